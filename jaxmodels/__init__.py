@@ -1,0 +1,58 @@
+"""Hugging Face checkpoints as pure Flax modules, tensor-parallel on any JAX mesh.
+
+The names in `__all__` are the public API. Each is imported on first use, so importing the
+package is quick and leaves JAX untouched.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxmodels.analysis.picture import plot_sharding as plot_sharding
+    from jaxmodels.checkpoints.loading import load as load
+    from jaxmodels.checkpoints.saving import save as save
+    from jaxmodels.checkpoints.tokenizer import load_tokenizer as load_tokenizer
+    from jaxmodels.errors import JaxModelsError as JaxModelsError
+    from jaxmodels.inference.completion import Completion as Completion
+    from jaxmodels.inference.generator import Generator as Generator
+    from jaxmodels.inference.sampling import Sampling as Sampling
+    from jaxmodels.inference.steps import decode_step as decode_step
+    from jaxmodels.inference.steps import prefill as prefill
+    from jaxmodels.models.base import reshard as reshard
+    from jaxmodels.models.llama.config import LlamaConfig as LlamaConfig
+    from jaxmodels.models.llama.model import LlamaForCausalLM as LlamaForCausalLM
+    from jaxmodels.models.llama.model import LlamaModel as LlamaModel
+    from jaxmodels.sharding.axes import Rules as Rules
+    from jaxmodels.sharding.mesh import emulate_devices as emulate_devices
+    from jaxmodels.sharding.mesh import make_mesh as make_mesh
+
+_HOMES = {
+    "Completion": "inference.completion",
+    "Generator": "inference.generator",
+    "JaxModelsError": "errors",
+    "LlamaConfig": "models.llama.config",
+    "LlamaForCausalLM": "models.llama.model",
+    "LlamaModel": "models.llama.model",
+    "Rules": "sharding.axes",
+    "Sampling": "inference.sampling",
+    "decode_step": "inference.steps",
+    "emulate_devices": "sharding.mesh",
+    "load": "checkpoints.loading",
+    "load_tokenizer": "checkpoints.tokenizer",
+    "make_mesh": "sharding.mesh",
+    "plot_sharding": "analysis.picture",
+    "prefill": "inference.steps",
+    "reshard": "models.base",
+    "save": "checkpoints.saving",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxmodels' has no attribute {name!r}")
+    return getattr(import_module(f"jaxmodels.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

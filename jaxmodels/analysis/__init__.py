@@ -1,0 +1,1 @@
+"""Views of a model and of what the compiler makes of it."""

@@ -1,0 +1,1 @@
+"""Finding, reading and writing Hugging Face folders."""

@@ -1,0 +1,117 @@
+"""A checkpoint's files, on disk or on the Hugging Face Hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from jaxmodels.checkpoints.staging import BACKUP
+from jaxmodels.errors import JaxModelsError
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Lists its files at once, and downloads each only when its path is asked for."""
+
+    name: str
+    files: frozenset[str]
+    root: Path | None  # None on the hub
+    commit: str | None = None  # so that every file comes from the same revision
+
+    @classmethod
+    def find(cls, location: Location, revision: str | None = None) -> "Folder":
+        name, path = os.fspath(location), Path(location).expanduser()
+        if name and path.is_dir():
+            if revision is not None:
+                raise JaxModelsError(f"{name} is a folder, and only hub models have a revision.")
+            return cls._on_disk(name, path)
+        if path.is_file():
+            raise JaxModelsError(
+                f"{name} is a file. Pass a folder with config.json and safetensors weights"
+                + (", since GGUF isn't supported." if path.suffix == ".gguf" else ".")
+            )
+        if isinstance(location, os.PathLike) or name.startswith((".", "/", "~")):
+            raise JaxModelsError(f"There is no folder {name}.")
+        with _explaining_hub_errors(name, revision):
+            return cls._on_hub(name, revision)
+
+    @classmethod
+    def _on_disk(cls, name: str, root: Path) -> "Folder":
+        if (root / BACKUP).is_dir() and not (root / "config.json").exists():
+            raise JaxModelsError(
+                f"A save to {name} was killed while it swapped files. "
+                f"Move the files in {root / BACKUP} back into {name} to restore the old model."
+            )
+        paths = [*root.glob("[!.]*"), *root.glob("[!.]*/*")]
+        files = (path.relative_to(root).as_posix() for path in paths if path.is_file())
+        return cls(name, frozenset(files), root)
+
+    @classmethod
+    def _on_hub(cls, name: str, revision: str | None) -> "Folder":
+        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        try:
+            info = hub.model_info(name, revision=revision, timeout=10 if cached else 60)
+        except Exception:  # the HTTP client's own errors have no common base that we can name
+            if not isinstance(cached, str):
+                raise
+            return cls._on_disk(name, Path(cached).parent)
+        folder = cls(name, frozenset(file.rfilename for file in info.siblings or ()), None, info.sha)
+        if "config.json" in folder.files:
+            # Asking by the revision's name records its commit, for later use without a network.
+            config = hub.hf_hub_download(name, "config.json", revision=revision)
+            return cls(name, folder.files, None, Path(config).parent.name)
+        return folder
+
+    def path(self, file: str) -> Path:
+        if self.root is not None:
+            return self.root / file
+        with _explaining_hub_errors(self.name, self.commit):
+            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+
+    def json(self, file: str) -> dict[str, Any]:
+        data = self.path(file).read_bytes()
+        refuse_lfs_pointer(file, data)
+        try:
+            entries = json.loads(data)  # from bytes, it detects byte-order marks and UTF-16
+        except ValueError as error:
+            raise JaxModelsError(f"{file} isn't valid JSON: {error}") from None
+        if not isinstance(entries, dict):
+            raise JaxModelsError(f"{file} must hold a JSON object, not a {type(entries).__name__}")
+        return entries
+
+
+def refuse_lfs_pointer(file: str, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise JaxModelsError(f"{file} is a Git LFS pointer, not the data: run `git lfs pull`")
+
+
+@contextmanager
+def _explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except hub_errors.GatedRepoError:
+        raise JaxModelsError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise JaxModelsError(f"{name} has no revision {revision!r}.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise JaxModelsError(
+            f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
+            f"Check the spelling. If the model is private, {log_in}."
+        ) from None
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise JaxModelsError(
+            f"{name!r} isn't a folder, and fetching it from the Hugging Face Hub failed: {reason}\n"
+            "Check the name, the network and the free disk space, or pass a local folder."
+        ) from error

@@ -1,0 +1,93 @@
+"""`jm.load`: from a hub name, a folder or a transformers model to weights on a mesh."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxmodels.checkpoints.matching import head_differs_from_table, match
+from jaxmodels.checkpoints.progress import byte_bar
+from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
+from jaxmodels.models.base import DTYPES, float_dtype
+from jaxmodels.models.config import Config
+from jaxmodels.sharding.axes import Rules
+from jaxmodels.sharding.layout import check_rules
+from jaxmodels.sharding.tensors import Tensor, fill
+
+
+def load(
+    source: Any,
+    *,
+    mesh: Mesh | None = None,
+    dtype: DTypeLike = "auto",
+    revision: str | None = None,
+    rules: Rules | None = None,
+    progress: bool = True,
+) -> Any:
+    """Load a model, reading each device's slice of the weights straight from the files.
+
+    Args:
+        source: A name on the Hugging Face Hub, a folder, or a transformers model.
+        mesh: Where the weights go. By default, on one device.
+        dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
+        revision: A branch, tag or commit on the hub.
+        rules: Which named axis goes on which mesh axis, if those aren't called "tp" and "dp".
+        progress: Whether to show a progress bar on standard error.
+
+    Returns:
+        A model of the class that the config's `architectures` names.
+
+    Raises:
+        JaxModelsError: Listing every problem, if the checkpoint is broken or unsupported.
+    """
+    chosen = None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
+    check_rules(mesh, Rules() if rules is None else rules)
+    checkpoint = open_checkpoint(source, revision)
+    config, tensors = _matched(checkpoint)
+    stored = _commonest_dtype(tensors)
+    if chosen is None and checkpoint.dtype not in (None, stored.name):
+        chosen = float_dtype(str(checkpoint.dtype))  # the config decides, as in transformers
+        if chosen != np.float32:
+            _warn(f"{checkpoint.name} stores {stored} weights, but its config asks for {chosen}.")
+    elif chosen is None and stored.name not in DTYPES:
+        chosen = float_dtype("float32")
+
+    model = checkpoint.model_class(
+        config, rngs=None, mesh=mesh, rules=rules, dtype=stored if chosen is None else chosen
+    )
+    model.generation_config = checkpoint.generation_config
+    with byte_bar("Loading weights", sum(t.nbytes for t in tensors.values()), progress) as bar:
+        return fill(model, tensors, chosen, bar.update)
+
+
+def _matched(checkpoint: Checkpoint) -> tuple[Config, dict[str, Tensor]]:
+    """The tensors under the model's names, and the config that describes them."""
+    name, config, weights = checkpoint.name, checkpoint.config, checkpoint.weights()
+    outline = checkpoint.model_class(config, rngs=None)
+    if config.tie_word_embeddings and head_differs_from_table(outline, weights):
+        _warn(f"{name} ties its head to its token table, but they differ, so both are kept.")
+        config = replace(config, tie_word_embeddings=False)
+        outline = checkpoint.model_class(config, rngs=None)
+    found = match(outline, weights)
+    if problems := weights.problems + found.problems:
+        unused = [f"{tensor} isn't used" for tensor in found.unused]
+        raise checkpoint.refusal(problems + unused, found.advice)
+    if found.unused:
+        _warn(f"{name} holds tensors that the model doesn't use: {', '.join(found.unused)}")
+    return config, found.tensors
+
+
+def _commonest_dtype(tensors: Mapping[str, Tensor]) -> np.dtype:
+    nbytes: Counter[np.dtype] = Counter()
+    for tensor in tensors.values():
+        nbytes[tensor.dtype] += tensor.nbytes
+    return nbytes.most_common(1)[0][0]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

@@ -1,0 +1,108 @@
+"""`jm.save`: from weights on any mesh to a folder that transformers opens."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from jaxmodels.checkpoints.folder import Location
+from jaxmodels.checkpoints.progress import byte_bar
+from jaxmodels.checkpoints.staging import staged
+from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
+from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.models.base import Model, require_weights
+from jaxmodels.models.registry import architecture
+from jaxmodels.sharding.tensors import Tensor, to_tensors
+
+_MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "generation_config.json",
+)
+
+
+def save(
+    model: Model,
+    folder: Location,
+    *,
+    tokenizer: Any = None,
+    max_shard_size: int | str = "5GB",
+    progress: bool = True,
+) -> None:
+    """Write `model` as a Hugging Face folder, at true shapes whatever its mesh.
+
+    A model already in the folder is replaced, and other files are left alone. If saving fails,
+    the folder stays as it was.
+
+    Args:
+        model: A model with weights.
+        folder: Created if need be.
+        tokenizer: Saved beside the model, if given.
+        max_shard_size: In bytes, or like "500MB" or "2GiB". One shard at a time is in host memory.
+        progress: Whether to show a progress bar on standard error.
+    """
+    require_weights(model)
+    shards = _shards(to_tensors(model), _bytes(max_shard_size))
+    dtype = model.dtype.name
+    about = {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
+    outdated = _MODEL_FILES + (() if tokenizer is None else TOKENIZER_FILES)
+    try:
+        with staged(Path(folder).expanduser(), outdated) as stage:
+            if tokenizer is not None:
+                save_tokenizer(tokenizer, stage)
+            _write_json(stage / "config.json", model.config.to_dict() | about)
+            if model.generation_config:
+                _write_json(stage / "generation_config.json", model.generation_config)
+            _write_weights(stage, shards, progress)
+    except (OSError, SafetensorError) as error:
+        raise JaxModelsError(f"Saving to {folder} failed, and left it as it was: {error}") from error
+
+
+def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = []
+    room = -1
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = limit
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{i:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards, 1)}
+
+
+def _write_weights(stage: Path, shards: dict[str, dict[str, Tensor]], progress: bool) -> None:
+    total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
+    with byte_bar("Saving weights", total, progress) as bar:
+        for file, shard in shards.items():
+            arrays = {}
+            for name, tensor in shard.items():
+                arrays[name] = np.ascontiguousarray(tensor.read())  # safetensors ignores strides
+                bar.update(tensor.nbytes)
+            save_file(arrays, stage / file, metadata={"format": "pt"})
+            # safetensors makes its files private to their owner, whatever the umask says.
+            (stage / file).chmod((stage / "config.json").stat().st_mode)
+    if len(shards) > 1:
+        weight_map = {name: file for file, shard in shards.items() for name in shard}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        _write_json(stage / "model.safetensors.index.json", index)
+
+
+def _write_json(path: Path, entries: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(dict(entries), indent=2, sort_keys=True) + "\n")
+
+
+def _bytes(size: int | str) -> int:
+    count = size
+    if found := re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B", str(size).strip().upper()):
+        count = int(float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1))
+    if not is_int(count, 1):
+        raise JaxModelsError(f'max_shard_size must be bytes or a size like "5GB", not {size!r}.')
+    return int(count)

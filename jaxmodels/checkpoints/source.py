@@ -1,0 +1,112 @@
+"""Opening a checkpoint: its configs now, its weights when they are wanted."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from jaxmodels.checkpoints.folder import Folder
+from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.base import DTYPES, Model
+from jaxmodels.models.config import Config
+from jaxmodels.models.registry import model_class
+
+# These describe a file and not a model. `save` writes its own.
+_ABOUT_THE_FILE = ("architectures", "dtype", "torch_dtype", "transformers_version")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    model_class: type[Model]
+    config: Config
+    generation_config: dict[str, Any]
+    dtype: str | None  # as the config states it
+    weights: Callable[[], Weights]  # downloads them, if need be
+
+    def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
+        return _refusal(self.name, problems, advice)
+
+
+def open_checkpoint(source: Any, revision: str | None = None) -> Checkpoint:
+    if isinstance(source, str | os.PathLike):
+        return _open_folder(Folder.find(source, revision))
+    if isinstance(source, Model) or not all(hasattr(source, a) for a in ("config", "state_dict")):
+        raise JaxModelsError(
+            f"Expected a hub name, a folder or a transformers model, not a {type(source).__name__}."
+            + (" To move a loaded model, use jm.reshard." if isinstance(source, Model) else "")
+        )
+    if revision is not None:
+        raise JaxModelsError("Only hub models have a revision, and this one is already in memory.")
+    name = type(source).__name__
+    entries = json.loads(source.config.to_json_string()) | {"architectures": [name]}
+    generation = getattr(source, "generation_config", None)
+    generation = {} if generation is None else json.loads(generation.to_json_string())
+    try:
+        cls, config = _read_config(entries)
+    except JaxModelsError as error:
+        raise _refusal(name, error.problems) from None
+    return Checkpoint(name, cls, config, _content(generation), None, lambda: live_weights(source))
+
+
+def _open_folder(folder: Folder) -> Checkpoint:
+    problems: list[str] = []
+    generation, config = {}, None
+    with _collecting(problems):
+        if "config.json" not in folder.files:
+            raise JaxModelsError("config.json is missing")
+        entries = folder.json("config.json")
+        cls, config = _read_config(entries)
+    with _collecting(problems):
+        if "generation_config.json" in folder.files:
+            generation = _content(folder.json("generation_config.json"))
+
+    def weights() -> Weights:
+        with _collecting(problems):
+            found = folder_weights(folder)
+            return Weights(found.tensors, problems + found.problems, found.lost)
+        raise _refusal(folder.name, problems)
+
+    on_disk = folder.root is not None
+    if config is None and (on_disk or "config.json" not in folder.files):
+        raise _refusal(folder.name, weights().problems)
+    if config is None or (problems and not on_disk):  # before a long download, not after it
+        raise _refusal(folder.name, problems)
+    stated = entries.get("dtype") or entries.get("torch_dtype")
+    dtype = stated if stated in DTYPES else None
+    return Checkpoint(folder.name, cls, config, generation, dtype, weights)
+
+
+def _read_config(entries: Mapping[str, Any]) -> tuple[type[Model], Config]:
+    problems: list[str] = []
+    if quantization := entries.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        problems.append(f"it is quantized ({method or 'unknown method'}): use the original model")
+    with _collecting(problems):
+        cls = model_class(entries)
+        config = cls.config_class.from_dict(_content(entries))
+    if problems:
+        raise JaxModelsError("The config isn't usable:", problems)
+    return cls, config
+
+
+def _content(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what varies between copies of one model, such as `_name_or_path`."""
+    return {k: v for k, v in entries.items() if k not in _ABOUT_THE_FILE and not k.startswith("_")}
+
+
+def _refusal(name: str, problems: list[str], advice: str = "") -> JaxModelsError:
+    return JaxModelsError(f"{name} can't be loaded:", problems, advice)
+
+
+@contextmanager
+def _collecting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except JaxModelsError as error:
+        problems += error.problems
+    except OSError as error:
+        problems.append(str(error))

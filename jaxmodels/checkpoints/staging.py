@@ -1,0 +1,63 @@
+"""Replacing a model's files in a folder all together, or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jaxmodels.errors import JaxModelsError
+
+STAGE = ".jaxmodels-new"
+BACKUP = ".jaxmodels-old"
+_MARKER = "config.json"  # leaves first and arrives last, so that no reader sees a mixture
+
+
+@contextmanager
+def staged(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
+    """Yield an empty directory, and if all goes well move its files into `folder`.
+
+    Files that match a pattern in `outdated` go; all others stay. Working inside `folder`, and
+    not renaming it, lets it be a mount point, a link or the working directory.
+    """
+    stage, backup, existed = folder / STAGE, folder / BACKUP, folder.exists()
+    if backup.exists() and not (folder / _MARKER).exists():
+        raise JaxModelsError(
+            f"{backup} holds a model from a save that was killed. Restore or delete it first."
+        )
+    for leftover in (stage, backup):
+        shutil.rmtree(leftover, ignore_errors=True)
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        for file in stage.rglob("*"):
+            if file.is_file():
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+        _swap(folder, stage, backup, outdated)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()  # succeeds only if nothing was saved
+
+
+def _swap(folder: Path, stage: Path, backup: Path, outdated: Sequence[str]) -> None:
+    new = sorted((path.name for path in stage.iterdir()), key=lambda name: name == _MARKER)
+    old = {path.name for pattern in outdated for path in folder.glob(pattern)}
+    old |= {name for name in new if os.path.lexists(folder / name)}
+    moves = [(folder / name, backup / name) for name in sorted(old, key=lambda n: n != _MARKER)]
+    moves += [(stage / name, folder / name) for name in new]
+    backup.mkdir()
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.rename(source)
+        backup.rmdir()
+        raise
+    shutil.rmtree(backup, ignore_errors=True)

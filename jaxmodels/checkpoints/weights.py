@@ -1,0 +1,102 @@
+"""Finding the weights in a folder or a live transformers model."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PureWindowsPath
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmodels.checkpoints.folder import Folder, refuse_lfs_pointer
+from jaxmodels.checkpoints.safetensors_file import read_safetensors
+from jaxmodels.checkpoints.torch_file import read_torch
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.sharding.tensors import Tensor
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass
+class Weights:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    # Names that a problem above already accounts for, so that they aren't called missing too.
+    lost: set[str] = field(default_factory=set)
+
+
+def folder_weights(folder: Folder) -> Weights:
+    """The first set of files that `folder` has. Raises if nothing at all can be read."""
+    file = next((name for name in WEIGHT_FILES if name in folder.files), None)
+    if file is None:
+        raise JaxModelsError(_why_no_weights(folder))
+    if not file.endswith(".json"):
+        return Weights(_read(folder, file))
+
+    index = folder.json(file).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(v, str) for v in index.values()):
+        raise JaxModelsError(f"{file} needs a weight_map from tensor names to file names")
+    weights = Weights()
+    for shard in sorted(set(index.values())):
+        names = [name for name, home in index.items() if home == shard]
+        try:
+            tensors = _read(folder, shard)
+        except JaxModelsError as error:
+            weights.problems += error.problems
+            weights.lost.update(names)
+            continue
+        # Only what the index assigns to this shard: folders often hold stale copies.
+        weights.tensors |= {name: tensors[name] for name in names if name in tensors}
+        absent = [name for name in names if name not in tensors]
+        weights.problems += [f"{name} isn't in {shard}, where {file} puts it" for name in absent]
+        weights.lost.update(absent)
+    return weights
+
+
+def _read(folder: Folder, file: str) -> dict[str, Tensor]:
+    # Judged by the name, not the resolved path: the hub's cache is made of links that lead out.
+    if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
+        raise JaxModelsError(f"the index names {file}, which is outside the folder")
+    if file.removeprefix("./") not in folder.files:
+        raise JaxModelsError(f"{file} is missing")
+    path = folder.path(file)
+    with path.open("rb") as handle:
+        start = handle.read(64)
+    refuse_lfs_pointer(file, start)
+    if start.startswith(b"GGUF"):
+        raise JaxModelsError(f"{file} is a GGUF file: use the model's safetensors release")
+    return read_safetensors(path) if file.endswith(".safetensors") else read_torch(path)
+
+
+def _why_no_weights(folder: Folder) -> str:
+    if "adapter_config.json" in folder.files:
+        base = folder.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
+        return f"it is a PEFT adapter, not a whole model: merge it into {base} first"
+    if any(name.endswith(".gguf") for name in folder.files):
+        return "its weights are GGUF files: use the model's safetensors release"
+    if any(name.endswith(".safetensors") and "-of-" in name for name in folder.files):
+        return "model.safetensors.index.json, which lists the shards, is missing"
+    return f"there are no weights: expected one of {', '.join(WEIGHT_FILES)}"
+
+
+def live_weights(model: Any) -> Weights:
+    """The weights of a transformers model, through its own methods, so torch isn't imported."""
+    weights = Weights()
+    for name, tensor in model.state_dict().items():
+        if tensor.is_meta:
+            weights.problems.append(f"{name} has no data: it is offloaded or on the meta device")
+            weights.lost.add(name)
+        else:
+            dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
+            weights.tensors[name] = Tensor(tuple(tensor.shape), dtype, partial(_numpy, tensor))
+    return weights
+
+
+def _numpy(tensor: Any) -> np.ndarray:
+    # torch hands over no bfloat16, but float32 holds every such value exactly.
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy(force=True)

@@ -1,0 +1,44 @@
+"""The one exception for bad input, and the pieces its messages share."""
+
+import difflib
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+
+class JaxModelsError(ValueError):
+    """Something the caller can fix. The message names the cause and the fix.
+
+    Where several things are wrong at once, `problems` holds a line for each.
+    """
+
+    def __init__(self, message: str, problems: Sequence[str] = (), advice: str = "") -> None:
+        lines = [message, *(f"  {problem}" for problem in problems), advice]
+        super().__init__("\n".join(filter(None, lines)))
+        self.problems = list(problems) or [message]
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` isn't one of `known`, and point at a likely misspelling."""
+    choices = list(known)
+    close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.75)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"{what} {name!r} isn't supported{hint}; choose from {', '.join(choices)}"
+
+
+def is_int(value: Any, minimum: float = -math.inf) -> bool:
+    """Whether `value` is a whole number of at least `minimum`. True and False aren't."""
+    return isinstance(value, Integral) and is_number(value, minimum)
+
+
+def is_number(value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> bool:
+    """Whether `value` is a finite number within the bounds. True and False aren't."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return False
+    return math.isfinite(value) and minimum <= float(value) <= maximum
+
+
+def require_int(name: str, value: Any, minimum: int) -> None:
+    if not is_int(value, minimum):
+        raise JaxModelsError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

@@ -1,0 +1,117 @@
+"""`jm.Generator`: prompts in, text out."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.inference.completion import Completion, Row
+from jaxmodels.inference.loop import Loop
+from jaxmodels.inference.options import Options, checkpoint_defaults
+from jaxmodels.inference.prompts import Messages, Prompt, as_list, encode, is_conversation
+from jaxmodels.models.base import require_weights
+from jaxmodels.models.decoder import CausalLM
+from jaxmodels.models.inputs import check_token_ids
+
+
+class Stream(Iterator[str]):
+    """Pieces of text as they are generated. They join to exactly `completion.text`."""
+
+    def __init__(self, row: Row, steps: Iterator[None]) -> None:
+        self._row, self._steps = row, steps
+
+    def __next__(self) -> str:
+        for _ in self._steps:
+            if piece := self._row.take_text():
+                return piece
+        if piece := self._row.take_text():
+            return piece
+        raise StopIteration
+
+    @property
+    def completion(self) -> Completion:
+        """The whole result. It generates whatever hasn't been read yet."""
+        for _ in self._steps:
+            pass
+        return self._row.completion()
+
+
+class Generator:
+    """Generates from a causal language model, on whatever mesh the model is.
+
+    A prompt is a text, a list of token ids, or a conversation: a list of
+    `{"role": ..., "content": ...}` messages, to which the chat template is applied.
+
+    Every method takes the same options, with defaults from the checkpoint's generation config:
+    the fields of `jm.Sampling`, and
+
+    - `max_new_tokens`: 256 if the checkpoint doesn't say, or as many as the context allows.
+    - `stop_strings`: a text, or several, that end a completion and are left out of it.
+    - `seed`: the same one gives the same text on any mesh. By default, a new one for each call.
+    - `do_sample`: rarely needed, since giving any sampling option turns sampling on.
+
+    Args:
+        model: From `jm.load`.
+        tokenizer: From `jm.load_tokenizer`. Prompts of ids need none.
+        batch_size: The most prompts to run together. By default, 8 for each data-parallel copy.
+    """
+
+    def __init__(
+        self, model: CausalLM, tokenizer: Any = None, *, batch_size: int | None = None
+    ) -> None:
+        require_weights(model)
+        if not isinstance(model, CausalLM):
+            raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
+        if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
+            raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
+        self.tokenizer = tokenizer
+        self.batch_size = 8 * model.layout.shards("batch") if batch_size is None else batch_size
+        require_int("batch_size", self.batch_size, 1)
+        self._defaults = checkpoint_defaults(model.config, model.generation_config)
+        self._loop = Loop(model)
+
+    @property
+    def model(self) -> CausalLM:
+        return self._loop.model
+
+    def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> list[Completion]:
+        """A completion for each prompt, in their order."""
+        resolved, prompts = self._options(options), as_list(prompts)
+        names = [f"Prompt {i + 1}" if prompts[1:] else "The prompt" for i in range(len(prompts))]
+        rows = [self._row(*pair, resolved) for pair in zip(names, prompts, strict=True)]
+        # Longest first: batches then hold little padding, and a lack of memory shows at once.
+        order = sorted(range(len(rows)), key=lambda i: -len(rows[i].prompt))
+        for start in range(0, len(order), self.batch_size):
+            batch = {i: rows[i] for i in order[start : start + self.batch_size]}
+            for _ in self._loop.run(batch, resolved):
+                pass
+        return [row.completion() for row in rows]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
+        if self.tokenizer is None:
+            raise JaxModelsError("Streaming gives text, so the Generator needs a tokenizer.")
+        resolved = self._options(options)
+        row = self._row("The prompt", prompt, resolved)
+        return Stream(row, self._loop.run({0: row}, resolved, remember=is_conversation(prompt)))
+
+    def chat(self, messages: Messages, **options: Any) -> Completion:
+        """The assistant's next turn.
+
+        Pass the whole conversation each time. The part that it shares with the previous one is
+        still in the cache, and isn't computed again.
+        """
+        if not is_conversation(messages):
+            raise JaxModelsError('chat takes messages, like [{"role": "user", "content": "Hi"}].')
+        return self.stream(messages, **options).completion
+
+    def _options(self, given: dict[str, Any]) -> Options:
+        options = Options.resolve(given, self._defaults)
+        check_token_ids("eos_token_id", options.sampling.eos_token_id, self.model.config.vocab_size)
+        if options.stop_strings and self.tokenizer is None:
+            raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
+        return options
+
+    def _row(self, name: str, prompt: Prompt, options: Options) -> Row:
+        ids = encode(name, prompt, self.tokenizer, self.model.config.vocab_size)
+        limit = options.limit(name, len(ids), self.model.model.rotary.context_length)
+        return Row(ids, limit, options, self.tokenizer, continues=isinstance(prompt, str))

@@ -1,0 +1,96 @@
+"""The options of one request: the caller's, over the checkpoint's, over ours."""
+
+import secrets
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError, is_int, require_int, unknown
+from jaxmodels.inference.sampling import SAMPLING_OPTIONS, Sampling
+from jaxmodels.models.config import Config
+
+DEFAULT_NEW_TOKENS = 256
+OPTIONS = ("max_new_tokens", "do_sample", *SAMPLING_OPTIONS, "stop_strings", "seed")
+_ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+# Entries of a generation config that would change the text, with the value at which they don't.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "typical_p": 1,
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), None),
+    **dict.fromkeys(("penalty_alpha", "guidance_scale", "exponential_decay_length_penalty"), None),
+}
+
+
+def checkpoint_defaults(config: Config, generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint says about generation. Old ones say it in the model's config."""
+    entries = dict(generation_config or config.extra)
+    entries.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
+    if ignored := [k for k, off in _UNSUPPORTED.items() if entries.get(k) not in (None, off, [])]:
+        message = f"The generation config sets {', '.join(ignored)}, which won't be applied."
+        warnings.warn(message, stacklevel=3)
+    if (eos := entries["eos_token_id"]) is not None:
+        # An EOS outside the vocabulary can never be chosen, so it is no fault of the caller's.
+        ids = eos if isinstance(eos, list | tuple) else [eos]
+        entries["eos_token_id"] = [i for i in ids if not is_int(i) or 0 <= i < config.vocab_size]
+    return {k: v for k, v in entries.items() if k in (*OPTIONS, "max_length") and v is not None}
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling
+    stop_strings: tuple[str, ...]
+    seed: int
+    max_new_tokens: int | None  # as the caller asked: a prompt that leaves less room is an error
+    default_new_tokens: int | None
+    default_length: int | None
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Options":
+        """An option that is None counts as not given."""
+        if problems := [unknown("The option", n, OPTIONS) for n in given if n not in OPTIONS]:
+            raise JaxModelsError("\n".join(problems))
+        given = {name: value for name, value in given.items() if value is not None}
+        merged = {"temperature": 1.0, **defaults, **given}
+        for name, minimum in [("max_new_tokens", 1), ("max_length", 1), ("seed", 0)]:
+            require_int(name, merged.get(name, minimum), minimum)
+
+        if not isinstance(do_sample := merged.get("do_sample", False), bool):
+            raise JaxModelsError(f"do_sample must be True or False, not {do_sample!r}.")
+        asked = [name for name in _ONLY_WHEN_SAMPLING if name in given]
+        if given.get("do_sample") is False and asked and given.get("temperature") != 0:
+            raise JaxModelsError(f"do_sample=False would ignore {' and '.join(asked)}. Drop one.")
+        if not (do_sample or asked):
+            merged = {k: v for k, v in merged.items() if k not in _ONLY_WHEN_SAMPLING}
+
+        stops = merged.get("stop_strings", ())
+        stops = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise JaxModelsError(f"stop_strings must be non-empty strings, not {stops!r}.")
+        if (seed := merged.get("seed", secrets.randbits(32))) >= 2**32:
+            raise JaxModelsError(f"seed must be below 2**32, not {seed}.")
+        return cls(
+            Sampling(**{name: merged[name] for name in SAMPLING_OPTIONS if name in merged}),
+            stops,
+            seed,
+            given.get("max_new_tokens"),
+            defaults.get("max_new_tokens"),
+            defaults.get("max_length"),
+        )
+
+    def limit(self, name: str, prompt_length: int, context_length: int) -> int:
+        """How many tokens may follow the prompt called `name`."""
+        room = context_length - prompt_length
+        if (self.max_new_tokens or 1) > room:
+            fix = f"Lower max_new_tokens to {room}, or shorten it." if room > 0 else "Shorten it."
+            raise JaxModelsError(
+                f"{name} has {prompt_length} tokens, and {self.max_new_tokens or 1} more would "
+                f"pass the model's context of {context_length}. {fix}"
+            )
+        by_length = max((self.default_length or 0) - prompt_length, 0)
+        usual = max(DEFAULT_NEW_TOKENS, self.sampling.min_new_tokens)
+        return self.max_new_tokens or min(room, self.default_new_tokens or by_length or usual)

@@ -1,0 +1,146 @@
+"""Choosing the next token from logits, on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from jaxmodels.errors import JaxModelsError, is_int, is_number
+from jaxmodels.layers.embedding import Embedding
+
+Scores = Float[Array, "batch vocab"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are chosen. The options apply in this order, as they do in transformers.
+
+    The defaults leave the logits alone and take the likeliest token.
+
+    Attributes:
+        repetition_penalty: Above 1, discourages tokens that the prompt or the answer holds.
+        min_new_tokens: No EOS is chosen before this many tokens.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keep this many of the likeliest tokens. 0 keeps all.
+        top_p: Keep the fewest likeliest tokens whose probabilities reach this sum.
+        min_p: Keep tokens at least this fraction as likely as the likeliest.
+        eos_token_id: An id, or several, at which a row is finished.
+        logprobs: Whether to compute each token's log-probability, before any of these options.
+    """
+
+    repetition_penalty: float = 1.0
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    eos_token_id: Sequence[int] | int | None = None
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        eos = () if self.eos_token_id is None else self.eos_token_id
+        eos = tuple(eos) if isinstance(eos, list | tuple) else (eos,)
+        object.__setattr__(self, "eos_token_id", eos)
+        demands = {
+            "repetition_penalty": (is_number(self.repetition_penalty, 1e-30), "a number above 0"),
+            "min_new_tokens": (is_int(self.min_new_tokens, 0), "a whole number of at least 0"),
+            "temperature": (is_number(self.temperature, 0), "a number of at least 0"),
+            "top_k": (is_int(self.top_k, 0), "a whole number of at least 0"),
+            "top_p": (is_number(self.top_p, 0, 1), "between 0 and 1"),
+            "min_p": (is_number(self.min_p, 0, 1), "between 0 and 1"),
+            "eos_token_id": (all(is_int(id, 0) for id in eos), "a token id or a list of them"),
+            "logprobs": (isinstance(self.logprobs, bool), "True or False"),
+        }
+        if problems := [
+            f"{name} must be {demand}, not {getattr(self, name)!r}"
+            for name, (met, demand) in demands.items()
+            if not met
+        ]:
+            raise JaxModelsError("These sampling options aren't valid:", problems)
+
+
+SAMPLING_OPTIONS = tuple(field.name for field in fields(Sampling))
+
+
+class Sampler(NamedTuple):
+    """`Sampling` as arrays, so that a new value needs no new compilation. None is off."""
+
+    eos_token_id: Any
+    repetition_penalty: Any
+    min_new_tokens: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> "Sampler":
+        off = Sampling()
+        on = {
+            name: np.float32(getattr(sampling, name))
+            for name in cls._fields[1:]
+            if getattr(sampling, name) != getattr(off, name)
+        }
+        if sampling.temperature < 1e-20 or sampling.top_k == 1:
+            on = {name: on[name] for name in on.keys() & {"repetition_penalty", "min_new_tokens"}}
+        return cls(np.array(sampling.eos_token_id, np.int32), *map(on.get, cls._fields[1:]))
+
+    def is_eos(self, ids: jax.Array) -> jax.Array:
+        return (ids[..., None] == self.eos_token_id).any(axis=-1)
+
+    def choose(
+        self,
+        logits: Scores,
+        head: Embedding,
+        seen: Bool[Array, "batch vocab"] | None,
+        step: Int[Array, ""],
+        keys: Key[Array, " batch"],
+    ) -> Int[Array, " batch"]:
+        """The `step`-th new token of each row, from logits that are padded and split."""
+        if seen is not None:
+            penalty = self.repetition_penalty
+            logits = jnp.where(seen, logits * jnp.where(logits < 0, penalty, 1 / penalty), logits)
+        if self.min_new_tokens is not None:
+            too_soon = self.is_eos(jnp.arange(logits.shape[-1])) & (step < self.min_new_tokens)
+            logits = jnp.where(too_soon, -jnp.inf, logits)
+        if self.temperature is None:
+            return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        # Whole and unpadded, so that every mesh sums in one order and draws the same noise.
+        scores = self.truncate(head.unpad(logits))
+
+        def draw(key: jax.Array, row: jax.Array) -> jax.Array:
+            return jax.random.categorical(jax.random.fold_in(key, step), row)
+
+        return jax.vmap(draw)(keys, scores).astype(jnp.int32)
+
+    def truncate(self, logits: Scores) -> Scores:
+        """Apply the temperature, and put minus infinity for every token that may not be drawn."""
+        scores = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
+        if self.top_k is not None:
+            scores = _keep_top(scores, jnp.ones_like(scores), self.top_k)
+        if self.top_p is not None:
+            scores = _keep_top(scores, jax.nn.softmax(scores), self.top_p)
+        if self.min_p is not None:
+            scores = jnp.where(jnp.exp(scores) >= self.min_p, scores, -jnp.inf)
+        return scores
+
+
+def _keep_top(scores: Scores, weights: Scores, total: jax.Array) -> Scores:
+    """Keep the highest scores until their weights reach `total`. The highest is zero.
+
+    Sorting a vocabulary can cost as much as a small model's step. But a score's distance below
+    zero orders like its bits, so the cut can be found a bit at a time, with a sum for each.
+    """
+    depth = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+
+    def try_bit(index: jax.Array, cut: jax.Array) -> jax.Array:
+        deeper = cut | (1 << (30 - index))
+        above = jnp.where(depth < deeper, weights, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(above < total, deeper, cut)
+
+    cut = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(depth[:, :1]))
+    return jnp.where(depth <= cut, scores, -jnp.inf)

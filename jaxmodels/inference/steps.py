@@ -1,0 +1,133 @@
+"""Prefill and the decode step: pure functions that `Generator` compiles, and users can too."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.sampling import Sampler, Sampling
+from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.models.decoder import CausalLM
+from jaxmodels.models.inputs import check_token_ids
+
+
+class DecodeState(struct.PyTreeNode):
+    """Generation between two steps. Its shapes never change, so it can be donated or scanned.
+
+    Attributes:
+        token: The newest token of each row, which the cache doesn't hold yet. A finished row
+            repeats its last. It is -1 where the model's output wasn't finite.
+        logprob: That token's log-probability, if `Sampling.logprobs` asked for it.
+        done: Whether each row has finished.
+        cache: The keys and values of all the tokens before.
+    """
+
+    token: Int[Array, " batch"]
+    logprob: Float[Array, " batch"] | None
+    done: Bool[Array, " batch"]
+    cache: Cache
+    sampler: Sampler
+    seen: Bool[Array, "batch padded_vocab"] | None  # for the repetition penalty
+    step: Int[Array, ""]
+    keys: Key[Array, " batch"]
+
+
+def prefill(
+    model: CausalLM,
+    input_ids: ArrayLike,
+    cache: Cache,
+    attention_mask: ArrayLike | None = None,
+    *,
+    sampling: Sampling | None = None,
+    key: jax.Array | None = None,
+) -> DecodeState:
+    """Run a batch of prompts into `cache`, and choose the first new token of each.
+
+    Args:
+        model: A causal language model.
+        input_ids: (batch, seq), padded on either side.
+        cache: From `model.new_cache`, with room for the prompts and the tokens to come.
+        attention_mask: (batch, seq), with 0 for padding.
+        sampling: By default greedy, with no EOS. Under jit, close over it or make it static.
+        key: A JAX random key, needed when the temperature is above 0.
+    """
+    sampling = Sampling() if sampling is None else sampling
+    check_token_ids("eos_token_id", sampling.eos_token_id, model.config.vocab_size)
+    if sampling.temperature and key is None:
+        raise JaxModelsError("Sampling needs a random key: pass key=jax.random.key(seed).")
+    if getattr(attention_mask, "ndim", 2) != 2:
+        raise JaxModelsError("prefill takes a padding mask of shape (batch, seq).")
+    hidden = model.model(input_ids, attention_mask, cache=cache)
+    ids = jnp.asarray(input_ids)
+    real = jnp.ones(ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
+    keys = row_keys(jax.random.key(0) if key is None else key, jnp.arange(len(ids)))
+    prompts = jnp.where(real, ids, -1)
+    args = (model, hidden, real, prompts, Sampler.of(sampling), keys)
+    return model.layout.run(lambda *args: first_state(*args, logprobs=sampling.logprobs), *args)
+
+
+def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
+    """Feed `state.token` to the model and choose the next. Under jit, donate `state`."""
+    running = ~state.done[:, None]
+    output = model.model(jnp.where(running, state.token[:, None], 0), running, cache=state.cache)
+    state = state.replace(cache=output.cache, step=state.step + 1)
+    return model.layout.run(_choose, model, output.last_hidden_state, state)
+
+
+def row_keys(key: jax.Array, rows: jax.Array) -> Key[Array, " batch"]:
+    """A key for each row, so that its text doesn't depend on which others share its batch."""
+    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, rows)
+
+
+def first_state(
+    model: CausalLM,
+    output: Any,
+    real: Bool[Array, "batch seq"],
+    prompts: Int[Array, "batch any"],
+    sampler: Sampler,
+    keys: Key[Array, " batch"],
+    *,
+    logprobs: bool,
+) -> DecodeState:
+    """Start from the bare model's `output`. `prompts` holds every id so far, and -1 for none."""
+    batch, seq = real.shape
+    last = jnp.where(real, jnp.arange(seq), 0).max(axis=1)
+    hidden = jnp.take_along_axis(output.last_hidden_state, last[:, None, None], axis=1)
+    seen = None
+    if sampler.repetition_penalty is not None:
+        unseen = jnp.zeros(model.head.weight.shape[0], bool)
+        seen = jax.vmap(lambda ids: unseen.at[ids].set(True, wrap_negative_indices=False))(prompts)
+    state = DecodeState(
+        token=jnp.zeros(batch, jnp.int32),
+        logprob=jnp.zeros(batch, jnp.float32) if logprobs else None,
+        done=~real.any(axis=1),
+        cache=output.cache,
+        sampler=jax.tree.map(jnp.asarray, sampler),
+        seen=seen,
+        step=jnp.int32(0),
+        keys=keys,
+    )
+    return _choose(model, hidden, state)
+
+
+def _choose(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
+    constrain = model.layout.constrain
+    logits = model.head.attend(hidden)[:, 0]
+    token = state.sampler.choose(logits, model.head, state.seen, state.step, state.keys)
+    token = jnp.where(jnp.isfinite(hidden).all(axis=(1, 2)), token, -1)
+    token = constrain(jnp.where(state.done, state.token, token), "batch")
+
+    chosen = jnp.arange(logits.shape[-1]) == token[:, None]  # unlike a lookup, this stays split
+    if state.seen is not None:
+        state = state.replace(seen=constrain(state.seen | chosen, "batch", "vocab"))
+    if state.logprob is not None:
+        logprob = jnp.where(chosen, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
+        state = state.replace(logprob=constrain(jnp.where(state.done, 0, logprob), "batch"))
+    done = state.done | state.sampler.is_eos(token) | (token < 0)
+    return state.replace(
+        token=token, done=constrain(done, "batch"), keys=constrain(state.keys, "batch")
+    )

@@ -1,0 +1,1 @@
+"""The layers that every model is built from."""

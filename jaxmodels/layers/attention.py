@@ -1,0 +1,125 @@
+"""The one attention: multi-head, grouped-query and multi-query, with or without a cache.
+
+Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head. Both axes can be
+split and padded on their own, and a device always has the KV heads that its queries need.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmodels.layers.cache import CACHE_AXES, LayerCache
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.linear import Linear, precision_for
+from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.rotary import Rotation
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.layout import pad_to
+from jaxmodels.sharding.parameters import Builder
+
+Heads = Float[Array, "batch seq kv_heads heads head_dim"]
+
+# Finite, so that a query with nothing to look at gives an average and not NaN.
+MASKED = -1e30
+
+
+class AttentionContext(NamedTuple):
+    """What the layers of one forward pass share: where each token is, and what it may see."""
+
+    real: Bool[Array, "batch seq"]  # false for padding
+    order: Int[Array, "batch seq"]  # how many real tokens come before, cached ones included
+    rotation: Rotation
+    mask: Float[Array, "#batch #all_heads seq keys"] | None  # replaces the causal mask
+
+
+class Attention(nnx.Module):
+    """Causal self-attention. With `window`, a token sees itself and the `window - 1` before it."""
+
+    def __init__(
+        self,
+        make: Builder,
+        width: int,
+        *,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm_eps: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        embed, channels = Axis("embed", width), Axis("head_dim", head_dim)
+        self.kv_heads = Axis("kv_heads", num_kv_heads)
+        self.heads = Axis("heads", num_heads // num_kv_heads)
+        self.layout = make.layout
+        self.window = window
+
+        def project(heads: Axis) -> Linear:
+            return Linear(make, [embed], [self.kv_heads, heads, channels], bias=qkv_bias)
+
+        if make.layout.shards("heads") == 1:
+            self.qkv_proj = project(Axis.fused(q_proj=self.heads.size, k_proj=1, v_proj=1))
+        else:  # several devices share each KV head, so q is split in a way that k and v aren't
+            self.q_proj = project(self.heads)
+            self.kv_proj = project(Axis.fused(k_proj=1, v_proj=1))
+        self.q_norm = None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
+        self.k_norm = None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
+        self.o_proj = Linear(make, [self.kv_heads, self.heads, channels], [embed], bias=output_bias)
+
+    def __call__(
+        self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None
+    ) -> tuple[Hidden, LayerCache | None]:
+        q, k, v = self._project(x)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = context.rotation(q), context.rotation(k)
+
+        seen = LayerCache(*(heads[:, :, :, 0].swapaxes(1, 2) for heads in (k, v)))
+        if cache is not None:
+            slots = jnp.where(context.real, context.order, cache.keys.shape[2])
+            written = cache.write(seen, slots)
+            seen = cache = LayerCache(*(self.layout.constrain(a, *CACHE_AXES) for a in written))
+
+        attended = attend(q, seen, self._bias(context, cache))
+        # A padded query head still averages real values, which would give o_proj a gradient.
+        attended = self.layout.mask_padding(attended, self.heads, 3)
+        attended = self.layout.constrain(attended, "batch", None, "kv_heads", "heads", "head_dim")
+        return self.o_proj(attended), cache
+
+    def _project(self, x: Hidden) -> list[Heads]:
+        if self.layout.shards("heads") == 1:
+            return jnp.split(self.qkv_proj(x), [self.heads.size, self.heads.size + 1], axis=3)
+        return [self.q_proj(x), *jnp.split(self.kv_proj(x), 2, axis=3)]
+
+    def _bias(self, context: AttentionContext, cache: LayerCache | None) -> jax.Array:
+        """What is added to the scores, as (batch, kv_heads, heads, seq, keys) or broadcastable."""
+        if (mask := context.mask) is not None:
+            if mask.shape[1] == 1:
+                return mask[:, None]
+            grouped = mask.reshape(len(mask), self.kv_heads.size, self.heads.size, *mask.shape[2:])
+            return pad_to(grouped, [len(mask), *map(self.layout.padded, (self.kv_heads, self.heads))])
+        query = context.order[:, :, None]
+        if cache is None:
+            key = context.order[:, None, :]
+            visible = (key <= query) & context.real[:, None, :]
+        else:
+            key = jnp.arange(cache.keys.shape[2])
+            visible = key <= query
+        if self.window is not None:
+            visible &= key > query - self.window
+        return jnp.where(visible, 0, MASKED)[:, None, None]
+
+
+def attend(q: Heads, seen: LayerCache, bias: jax.Array) -> Heads:
+    """softmax(q k / sqrt(head_dim) + bias) v, with the scores in float32."""
+
+    def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        precision = precision_for(q.dtype)
+        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+    scores = product("bskhd,bktd->bkhst", q, seen.keys) * q.shape[-1] ** -0.5
+    weights = jax.nn.softmax(scores + bias, axis=-1).astype(q.dtype)
+    return product("bkhst,bktd->bskhd", weights, seen.values).astype(q.dtype)

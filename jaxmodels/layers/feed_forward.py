@@ -1,0 +1,42 @@
+"""The feed-forward sublayer."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxmodels.layers.linear import Linear
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+Hidden = Float[Array, "batch seq embed"]
+
+# By transformers' names. Each maps zero to zero, which is what keeps padding harmless.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+
+class GatedFeedForward(nnx.Module):
+    """down(activation(gate(x)) * up(x)), with gate and up in one matmul."""
+
+    def __init__(
+        self, make: Builder, width: int, inner_width: int, *, activation: str, bias: bool
+    ) -> None:
+        embed, mlp = Axis("embed", width), Axis("mlp", inner_width)
+        gate_up = Axis.fused(gate_proj=1, up_proj=1)
+        self.gate_up_proj = Linear(make, [embed], [gate_up, mlp], bias=bias)
+        self.down_proj = Linear(make, [mlp], [embed], bias=bias)
+        self.activation = activation
+
+    def __call__(self, x: Hidden) -> Hidden:
+        gate_up = self.gate_up_proj(x)
+        gate, up = gate_up[:, :, 0], gate_up[:, :, 1]
+        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)

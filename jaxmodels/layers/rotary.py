@@ -1,0 +1,160 @@
+"""Rotary position embeddings (Su et al., 2021), and the scalings that stretch them."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxmodels.errors import is_number, unknown
+
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+    "longrope": ("short_factor", "long_factor"),
+    "proportional": (),
+}
+
+
+class Rotation(NamedTuple):
+    """The angle of each pair of channels at each position. Pairs are a head's two halves."""
+
+    cos: Float[Array, "batch seq pairs"]
+    sin: Float[Array, "batch seq pairs"]
+
+    def __call__(self, x: Float[Array, "batch seq kv_heads heads head_dim"]) -> jax.Array:
+        cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
+        first, second = jnp.split(x, 2, axis=-1)
+        rotated = [first * cos - second * sin, second * cos + first * sin]
+        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary:
+    """Rotary settings. Past the two sizes, the fields are transformers' `rope_parameters`."""
+
+    head_dim: int
+    max_position_embeddings: int
+    rope_type: str = "default"
+    rope_theta: float = 10_000.0
+    factor: float | None = None
+    original_max_position_embeddings: int | None = None
+    attention_factor: float | None = None
+    partial_rotary_factor: float = 1.0
+    low_freq_factor: float = 0.0
+    high_freq_factor: float = 0.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    def __call__(self, positions: Int[Array, "batch seq"]) -> Rotation:
+        lengths = positions.max(axis=1)[:, None, None] + 1
+        angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths)
+        return Rotation(jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude)
+
+    @property
+    def context_length(self) -> int:
+        """The longest sequence that these settings are meant for."""
+        if self.rope_type in ("linear", "dynamic", "yarn"):
+            return max(self.max_position_embeddings, int(self._trained_length * self._stretch))
+        return self.max_position_embeddings
+
+    @property
+    def stable_length(self) -> int:
+        """Up to this length, a token's angles don't depend on how many tokens follow it."""
+        changes = self.rope_type in ("dynamic", "longrope")
+        return self._trained_length if changes else self.context_length
+
+    def problems(self) -> list[str]:
+        kind, pairs = self.rope_type, self.head_dim // 2
+        if not isinstance(kind, str) or kind not in _REQUIRED:
+            return [unknown("rope_type", kind, _REQUIRED)]
+        found = [f"rope_type {kind!r} needs {n}" for n in _REQUIRED[kind] if not getattr(self, n)]
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if name in ("rope_type", "truncate") or value == field.default:
+                continue
+            if isinstance(field.default, tuple):
+                is_list = isinstance(value, tuple) and all(is_number(v, 1e-30) for v in value)
+                if not is_list or len(value) != pairs:
+                    found.append(f"{name} must list {pairs} positive numbers, half of head_dim")
+            elif not is_number(value, 1e-30):
+                found.append(f"{name} must be a positive number, not {value!r}")
+        if self.head_dim % 2:
+            found.append(f"head_dim must be even for rotary embeddings, not {self.head_dim}")
+        if self.partial_rotary_factor != 1 and kind != "proportional":
+            found.append("partial_rotary_factor is supported only with rope_type 'proportional'")
+        return found
+
+    @property
+    def _trained_length(self) -> int:
+        original = None if self.rope_type == "dynamic" else self.original_max_position_embeddings
+        return original or self.max_position_embeddings
+
+    @property
+    def _stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self._trained_length
+
+    def _frequencies(self, lengths: jax.Array) -> jax.Array | np.ndarray:
+        """Radians per position for each pair, in rows that are `lengths` tokens long."""
+        dim, trained, stretch = self.head_dim, self._trained_length, self._stretch
+        exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
+        plain = 1 / self.rope_theta**exponents
+        match self.rope_type:
+            case "linear":
+                return plain / stretch
+            case "proportional":
+                turning = np.arange(dim // 2) < int(self.partial_rotary_factor * dim // 2)
+                return np.where(turning, plain / (self.factor or 1), 0)
+            case "dynamic":
+                growth = stretch * jnp.maximum(lengths, trained) / trained - (stretch - 1)
+                return 1 / (self.rope_theta * growth ** (dim / (dim - 2))) ** exponents
+            case "longrope":
+                short, long = np.array([self.short_factor, self.long_factor], np.float32)
+                return plain / jnp.where(lengths > trained, long, short)
+            case "llama3":
+                turns = trained * plain / (2 * math.pi)
+                kept = _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+                return plain * kept + plain / stretch * (1 - kept)
+            case "yarn":
+                kept = 1 - _ramp(np.arange(dim // 2, dtype=np.float32), *self._yarn_band())
+                return plain * kept + plain / stretch * (1 - kept)
+        return plain
+
+    def _yarn_band(self) -> tuple[float, float]:
+        """The pairs that turn `beta_fast` and `beta_slow` times within the trained length."""
+        low, high = (
+            self.head_dim / 2 * math.log(self._trained_length / math.tau / turns, self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        return max(low, 0), min(high, self.head_dim - 1)
+
+    @property
+    def _amplitude(self) -> float:
+        """YaRN and LongRoPE also sharpen attention, by lengthening queries and keys."""
+        if self.rope_type not in ("yarn", "longrope"):
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        log_stretch = math.log(max(self._stretch, 1))
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + log_stretch / math.log(self._trained_length))
+        if self.mscale and self.mscale_all_dim:
+            return (10 + self.mscale * log_stretch) / (10 + self.mscale_all_dim * log_stretch)
+        return 1 + log_stretch / 10
+
+
+def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.clip((x - low) / (high - low or 1e-3), 0, 1)

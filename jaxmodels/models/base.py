@@ -1,0 +1,123 @@
+"""What every model has: a config, a place on a mesh, and weights that can move to another."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.models.config import Config, FrozenJson
+from jaxmodels.models.names import CheckpointNames
+from jaxmodels.sharding.axes import Rules
+from jaxmodels.sharding.layout import AnyMesh, Layout
+from jaxmodels.sharding.parameters import Builder
+from jaxmodels.sharding.tensors import fill, to_tensors
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+C = TypeVar("C", bound=Config)
+M = TypeVar("M", bound="Model")
+
+
+def float_dtype(dtype: DTypeLike) -> np.dtype:
+    """One of the dtypes that models compute in, from its name or its JAX or NumPy type."""
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise JaxModelsError(unknown("dtype", name, DTYPES))
+    return jnp.dtype(name)
+
+
+class Model(nnx.Module, Generic[C]):
+    """A pure module: a pytree of weights whose call changes nothing."""
+
+    config_class: ClassVar[type[Config]]
+    checkpoint_names: ClassVar[CheckpointNames]
+
+    def __init__(
+        self,
+        config: C,
+        *,
+        rngs: nnx.Rngs | None,
+        mesh: AnyMesh | None = None,
+        rules: Rules | None = None,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        """Build the model with random weights, already sharded over `mesh`.
+
+        With `rngs=None` it is abstract: it holds shapes and shardings, takes no memory, and can
+        be traced and compiled but not run.
+        """
+        if not isinstance(config, self.config_class):
+            name = f"jm.{self.config_class.__name__}"
+            raise JaxModelsError(
+                f"config must be a {name}. {name}.from_dict makes one from a config.json."
+            )
+        self.config = config
+        self.mesh = mesh
+        self.rules = Rules() if rules is None else rules
+        self.dtype = float_dtype(dtype)
+        group = config.num_attention_heads // config.num_key_value_heads
+        self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, group)
+        self.generation_config = {}
+        self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
+
+    def declare(self, make: Builder) -> None:
+        """Create the sub-modules."""
+        raise NotImplementedError
+
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        """The checkpoint's generation_config.json. Assign a new dict to change it."""
+        return self._generation_config
+
+    @generation_config.setter
+    def generation_config(self, entries: Mapping[str, Any]) -> None:
+        self._generation_config = FrozenJson(entries)
+
+    @property
+    def is_abstract(self) -> bool:
+        return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(self))
+
+    def num_parameters(self) -> int:
+        """The number of weights, without padding."""
+        return sum(int(np.prod(tensor.shape)) for tensor in to_tensors(self).values())
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Host copies of the weights, with transformers' names and shapes.
+
+        A gradient has the model's type, so this reads gradients too.
+        """
+        require_weights(self)
+        return {name: tensor.read() for name, tensor in to_tensors(self).items()}
+
+
+def require_weights(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
+    if model.is_abstract:
+        raise JaxModelsError(
+            "This model is abstract: it has shapes but no weights. "
+            "Load one with jm.load, or build it with rngs=nnx.Rngs(seed)."
+        )
+
+
+def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
+    """A copy of `model` on another mesh, padded anew. With no mesh, it is on one device.
+
+    Weights pass through the host one at a time. `rules` defaults to the model's own if the new
+    mesh has the same axis names, and to the standard ones otherwise.
+    """
+    require_weights(model)
+    names = [getattr(each, "axis_names", None) for each in (mesh, model.mesh)]
+    if rules is None and names[0] == names[1]:
+        rules = model.rules
+    empty = type(model)(model.config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
+    empty.generation_config = model.generation_config
+    return fill(empty, to_tensors(model))

@@ -1,0 +1,159 @@
+"""The calling convention that decoder-only models share, with and without an output head."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxmodels.errors import require_int
+from jaxmodels.layers.attention import AttentionContext
+from jaxmodels.layers.cache import CACHE_AXES, Cache, LayerCache
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.rotary import Rotary
+from jaxmodels.models.base import C, Model, require_weights
+from jaxmodels.models.inputs import Inputs, check_inputs
+from jaxmodels.sharding.axes import Axis
+
+
+class Output(struct.PyTreeNode):
+    """What a model returns, at true shapes. What wasn't asked for is None."""
+
+    last_hidden_state: Hidden
+    logits: Float[Array, "batch seq vocab"] | None = None
+    hidden_states: tuple[Hidden, ...] | None = None
+    cache: Cache | None = None
+
+
+class Decoder(Model[C]):
+    """Token table, causal blocks, final norm. A family declares the four attributes."""
+
+    embed_tokens: Embedding
+    rotary: Rotary
+    layers: Iterable[nnx.Module]  # each maps (x, context, cache) to (x, cache)
+    norm: Any
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
+        cache: Cache | None = None,
+        final_norm: bool = True,
+        output_hidden_states: bool = False,
+    ) -> Output:
+        """Compute hidden states.
+
+        Args:
+            input_ids: (batch, seq). Under jit, an id outside the vocabulary gives NaN.
+            attention_mask: (batch, seq) with 0 for padding, covering these tokens only. Or a
+                4-D mask that is added to the scores in place of the causal one:
+                (batch or 1, heads or 1, seq, keys), where keys is seq or the cache's capacity.
+            position_ids: (batch or 1, seq). By default, positions count real tokens.
+            inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
+            cache: From `new_cache` or an earlier output. Under jit, overfilling it gives NaN.
+            final_norm: Whether `last_hidden_state` goes through the final norm.
+            output_hidden_states: Also return the input of each block, then `last_hidden_state`.
+        """
+        require_weights(self)
+        inputs = check_inputs(
+            self.config, self.layout, input_ids, attention_mask, position_ids, inputs_embeds, cache
+        )
+        forward = partial(_forward, final_norm=final_norm, keep_states=output_hidden_states)
+        return self.layout.run(forward, self, inputs)
+
+    def new_cache(self, batch_size: int, capacity: int) -> Cache:
+        """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
+        require_int("batch_size", batch_size, 1)
+        require_int("capacity", capacity, 1)
+        config, layout = self.config, self.layout
+        rows = layout.padded(Axis("batch", batch_size))
+        kv_heads = layout.padded(Axis("kv_heads", config.num_key_value_heads))
+
+        def empty() -> jax.Array:
+            shape = (rows, kv_heads, capacity, config.head_dim)
+            return jnp.zeros(shape, self.dtype, device=layout.sharding(*CACHE_AXES))
+
+        layers = tuple(LayerCache(empty(), empty()) for _ in self.layers)
+        return Cache(layers, layout.constrain(jnp.zeros(batch_size, jnp.int32), "batch"), layout)
+
+
+@partial(jax.jit, static_argnames=("final_norm", "keep_states"))
+def _forward(model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: bool) -> Output:
+    layout, batch = model.layout, len(inputs.tokens)
+    inputs = inputs.padded(layout)
+    tokens, cache, context = inputs.tokens, inputs.cache, inputs.context(model.rotary)
+
+    x = model.embed_tokens(tokens) if tokens.ndim == 2 else tokens.astype(model.dtype)
+    states, written = [], []
+    for index, block in enumerate(model.layers):
+        states.append(x)
+        x, layer_cache = _run_block(block, x, context, cache and cache.layers[index])
+        written.append(layer_cache)
+    if final_norm:
+        x = model.norm(x)
+
+    def trim(rows: jax.Array) -> jax.Array:
+        return layout.constrain(rows[:batch], "batch")
+
+    if cache is not None:
+        lengths = cache.lengths + context.real.sum(axis=1, dtype=jnp.int32)
+        x = jnp.where(lengths[:, None, None] > cache.capacity, jnp.nan, x)
+        cache = cache.replace(layers=tuple(written), lengths=trim(lengths))
+    hidden_states = tuple(map(trim, [*states, x])) if keep_states else None
+    return Output(trim(x), hidden_states=hidden_states, cache=cache)
+
+
+@jax.jit  # so that a block is traced once, however many layers there are
+def _run_block(
+    block: Any, x: Hidden, context: AttentionContext, cache: LayerCache | None
+) -> tuple[Hidden, LayerCache | None]:
+    return block(x, context, cache)
+
+
+class CausalLM(Model[C]):
+    """A decoder and an output head. Generation needs nothing more of a family."""
+
+    model: Decoder
+    lm_head: Embedding | None  # None when tied, so that the table is one leaf with one gradient
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
+        cache: Cache | None = None,
+        output_hidden_states: bool = False,
+    ) -> Output:
+        """Compute float32 logits, and all that the bare model does from the same arguments."""
+        output = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            inputs_embeds=inputs_embeds,
+            cache=cache,
+            output_hidden_states=output_hidden_states,
+        )
+        return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))
+
+    @property
+    def head(self) -> Embedding:
+        return self.model.embed_tokens if self.lm_head is None else self.lm_head
+
+    def new_cache(self, batch_size: int, capacity: int) -> Cache:
+        """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
+        return self.model.new_cache(batch_size, capacity)
+
+
+@jax.jit
+def _logits(head: Embedding, x: Hidden) -> jax.Array:
+    logits = head.attend(x)
+    return logits if logits.shape[-1] == head.vocab.size else head.unpad(logits)

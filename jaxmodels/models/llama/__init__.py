@@ -1,0 +1,1 @@
+"""Llama, with Mistral, Qwen2 and Qwen3 as options."""

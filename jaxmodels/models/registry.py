@@ -1,0 +1,40 @@
+"""Which class serves each name in a config's `architectures`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.models.base import Model
+from jaxmodels.models.llama.model import LlamaForCausalLM, LlamaModel
+
+_LLAMA: dict[str, type[Model]] = {"ForCausalLM": LlamaForCausalLM, "Model": LlamaModel}
+
+# model_type: the stem of transformers' class names, and our class for each ending, default first.
+FAMILIES = {
+    "llama": ("Llama", _LLAMA),
+    "mistral": ("Mistral", _LLAMA),
+    "qwen2": ("Qwen2", _LLAMA),
+    "qwen3": ("Qwen3", _LLAMA),
+}
+
+
+def model_class(entries: Mapping[str, Any]) -> type[Model]:
+    """The class that the contents of a config.json ask for."""
+    kind, names = entries.get("model_type"), entries.get("architectures")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise JaxModelsError(unknown("model_type", kind, FAMILIES))
+    stem, classes = FAMILIES[kind]
+    if not names:
+        return next(iter(classes.values()))
+    name = names[0] if isinstance(names, list) else names
+    # Only the ending counts, as in transformers: early files spell the stem "LLaMA".
+    for ending, found in classes.items():
+        if str(name).endswith(ending):
+            return found
+    raise JaxModelsError(unknown("the architecture", name, [stem + ending for ending in classes]))
+
+
+def architecture(model: Model) -> str:
+    """transformers' name for the class of `model`."""
+    stem, classes = FAMILIES[model.config.model_type]
+    return next(stem + ending for ending, found in classes.items() if isinstance(model, found))

@@ -1,0 +1,1 @@
+"""Named axes, meshes, and how parameters are padded and placed to fit them."""

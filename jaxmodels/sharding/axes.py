@@ -1,0 +1,58 @@
+"""What a tensor's axes mean, and the table that puts each meaning on a mesh axis."""
+
+from dataclasses import dataclass, fields
+
+from jaxmodels.errors import JaxModelsError, unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The mesh axis that each named axis is split over, or None to replicate it.
+
+    Attributes:
+        batch: Rows of activations and of the cache.
+        kv_heads: Key and value heads, each with its group of query heads.
+        heads: The query heads within one group. On the same mesh axis as `kv_heads`, they are
+            split only over the devices that the KV heads leave spare.
+        mlp: The feed-forward width.
+        vocab: Rows of the token table and the output head.
+    """
+
+    batch: str | None = "dp"
+    kv_heads: str | None = "tp"
+    heads: str | None = "tp"
+    mlp: str | None = "tp"
+    vocab: str | None = "tp"
+
+    @classmethod
+    def using(cls, *, tp: str | None = "tp", dp: str | None = "dp") -> "Rules":
+        """The standard rules, for a mesh that calls its axes something else."""
+        return cls(batch=dp, kv_heads=tp, heads=tp, mlp=tp, vocab=tp)
+
+
+SPLIT_AXES = tuple(field.name for field in fields(Rules))
+WHOLE_AXES = ("embed", "head_dim", "fused")
+
+
+def check_axis_name(name: str) -> None:
+    if name not in SPLIT_AXES + WHOLE_AXES:
+        raise JaxModelsError(unknown("The axis name", name, SPLIT_AXES + WHOLE_AXES))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of a parameter, at its true (unpadded) size.
+
+    Where several projections share a parameter, `parts` lists their names and sizes along it.
+    """
+
+    name: str
+    size: int
+    parts: tuple[tuple[str, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        check_axis_name(self.name)
+
+    @classmethod
+    def fused(cls, **parts: int) -> "Axis":
+        return cls("fused", sum(parts.values()), tuple(parts.items()))

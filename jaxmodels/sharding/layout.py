@@ -1,0 +1,154 @@
+"""A mesh and its rules, resolved into shardings and padded sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.sharding.axes import Axis, Rules, check_axis_name
+
+AnyMesh = Mesh | AbstractMesh
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Answers every question that a layer has about devices. With no mesh, there is one device."""
+
+    mesh: AnyMesh | None = None
+    table: tuple[tuple[str, tuple[str, ...]], ...] = ()  # named axis -> mesh axes
+
+    @classmethod
+    def resolve(cls, mesh: AnyMesh | None, rules: Rules, kv_heads: int, group: int) -> "Layout":
+        """Apply `rules` to `mesh`, for attention with `group` query heads to each KV head."""
+        check_rules(mesh, rules)
+        if mesh is None:
+            return cls()
+        factors = {axis: {axis: size} for axis, size in mesh.shape.items()}
+        table = {
+            name: (axis,) for name, axis in asdict(rules).items() if mesh.shape.get(axis, 1) > 1
+        }
+        if rules.heads == rules.kv_heads and table.pop("heads", None):
+            axis = str(rules.heads)
+            outer, inner = _share_devices(mesh.shape[axis], kv_heads, group)
+            if inner > 1:
+                # Viewing the axis as two lets a KV head be one stored value on several devices.
+                # Copies in a larger array would each get their own gradient, and drift apart.
+                factors[axis] = {f"{axis}.kv": outer, f"{axis}.q": inner}
+                table = {name: tuple(factors[on]) for name, (on,) in table.items()}
+                table |= {"kv_heads": (f"{axis}.kv",), "heads": (f"{axis}.q",)}
+        shape = {name: size for parts in factors.values() for name, size in parts.items()}
+        return cls(_auto_mesh(mesh, shape), tuple(table.items()))
+
+    @property
+    def platform(self) -> str:
+        if isinstance(self.mesh, Mesh):
+            return str(self.mesh.devices.flat[0].platform)
+        return jax.default_backend()
+
+    def mesh_axes(self, name: str | None) -> tuple[str, ...]:
+        if name is None:
+            return ()
+        check_axis_name(name)
+        return dict(self.table).get(name, ())
+
+    def shards(self, name: str | None) -> int:
+        """How many pieces the named axis is cut into."""
+        sizes = {} if self.mesh is None else self.mesh.shape
+        return math.prod(sizes[axis] for axis in self.mesh_axes(name))
+
+    def padded(self, axis: Axis) -> int:
+        return axis.size + -axis.size % self.shards(axis.name)
+
+    def sharding(self, *names: str | None) -> NamedSharding | None:
+        spec = PartitionSpec(*(self.mesh_axes(name) or None for name in names))
+        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+
+    def constrain(self, x: jax.Array, *names: str | None) -> jax.Array:
+        """Pin the sharding of `x`. Axes past `names`, or trimmed to an uneven size, stay whole."""
+        pairs = zip(names, x.shape, strict=False)
+        even = [name if size % self.shards(name) == 0 else None for name, size in pairs]
+        sharding = self.sharding(*even)
+        return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)
+
+    def mask_padding(self, x: jax.Array, axis: Axis, dim: int, fill: float = 0) -> jax.Array:
+        """Overwrite the padded entries of `axis`, which is dimension `dim` of `x`."""
+        if x.shape[dim] == axis.size:
+            return x
+        real = jax.lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim) < axis.size
+        return jnp.where(real, x, fill)
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function`, which expects Auto axes, even if the caller works with Explicit ones."""
+        arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
+        meshes = [jax.sharding.get_abstract_mesh(), *(_mesh_of(array) for array in arrays)]
+        explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+        if self.mesh is None or not explicit:
+            return function(*args)
+        whole = NamedSharding(explicit[-1], PartitionSpec())
+        return jax.jit(jax.sharding.auto_axes(function, out_sharding=whole))(*args)
+
+
+def pad_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Append zeros along each leading axis of `x`, up to `shape`."""
+    extra = [(0, new - old) for new, old in zip(shape, x.shape, strict=False)]
+    if not any(after for _, after in extra):
+        return x
+    return jnp.pad(x, extra + [(0, 0)] * (x.ndim - len(extra)))
+
+
+def _mesh_of(array: jax.Array) -> AbstractMesh:
+    return jax.typeof(array).sharding.mesh
+
+
+def _share_devices(devices: int, kv_heads: int, group: int) -> tuple[int, int]:
+    """Factor `devices` into those across KV heads and those across the heads of one group.
+
+    No device holds two KV heads unless it must, and then the busiest has as few query heads as
+    it can. Ties go to the larger first factor, which keeps q, k and v in one matmul.
+    """
+    outers = [n for n in range(devices, min(kv_heads, devices) - 1, -1) if devices % n == 0]
+    outer = min(outers, key=lambda n: math.ceil(group / (devices // n)))
+    return outer, devices // outer
+
+
+def _auto_mesh(mesh: AnyMesh, shape: dict[str, int]) -> AnyMesh:
+    names, sizes, types = tuple(shape), tuple(shape.values()), (AxisType.Auto,) * len(shape)
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh(sizes, names, types)
+    return Mesh(mesh.devices.reshape(sizes), names, types)
+
+
+def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
+    if not isinstance(mesh, AnyMesh | None):
+        raise JaxModelsError(f"mesh must be a mesh, such as jm.make_mesh(tp=2), not {mesh!r}.")
+    if not isinstance(rules, Rules):
+        raise JaxModelsError(f"rules must be a jm.Rules, not {rules!r}.")
+    sizes = {} if mesh is None else dict(mesh.shape)
+    table = asdict(rules)
+    problems = [
+        f"{name} goes on {axis!r}, which isn't an axis of the mesh"
+        for name, axis in table.items()
+        if axis not in (*sizes, "tp", "dp", None)  # a mesh may leave out either standard axis
+    ]
+    problems += [
+        f"nothing goes on {axis!r}, so its {size} devices would all do the same work"
+        for axis, size in sizes.items()
+        if size > 1 and axis not in table.values()
+    ]
+    problems += [
+        f"batch and {name} both go on {axis!r}"
+        for name, axis in table.items()
+        if name != "batch" and axis is not None and axis == rules.batch
+    ]
+    if problems:
+        raise JaxModelsError(
+            f"The rules don't fit a mesh with axes {sizes}:",
+            problems,
+            'Name your axes with, for example, rules=jm.Rules.using(tp="model", dp="data").',
+        )

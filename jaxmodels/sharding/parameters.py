@@ -1,0 +1,113 @@
+"""Declaring a parameter once: its axes, its initializer, and the tensors that files hold for it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.layout import Layout, pad_to
+
+Region = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The region of a parameter that a checkpoint stores as one tensor."""
+
+    module: str | None  # its own module name, where the parameter fuses several
+    region: Region
+    file_shape: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.region)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A parameter's axes, grouped by the dimension that files flatten them into."""
+
+    groups: tuple[tuple[Axis, ...], ...]
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for group in self.groups for axis in group)
+
+    @property
+    def parts(self) -> list[Part]:
+        fused = [axis for axis in self.axes if axis.parts]
+        if not fused:
+            return [self._part(None, 0, 0)]
+        parts, start = [], 0
+        for module, size in fused[0].parts:
+            parts.append(self._part(module, start, size))
+            start += size
+        return parts
+
+    def _part(self, module: str | None, start: int, size: int) -> Part:
+        region = [slice(start, start + size) if a.parts else slice(0, a.size) for a in self.axes]
+        flat = [math.prod(size if a.parts else a.size for a in group) for group in self.groups]
+        return Part(module, tuple(region), tuple(flat))
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes a model's parameters, padded and sharded. Without `rngs` they are only shapes."""
+
+    layout: Layout
+    dtype: np.dtype
+    rngs: nnx.Rngs | None
+    stddev: float = 0.02
+
+    def normal(self, *groups: Sequence[Axis]) -> nnx.Param:
+        return self._param(groups, None)
+
+    def constant(self, value: float, *groups: Sequence[Axis]) -> nnx.Param:
+        return self._param(groups, value)
+
+    def _param(self, groups: Sequence[Sequence[Axis]], constant: float | None) -> nnx.Param:
+        declaration = Declaration(tuple(map(tuple, groups)))
+        names = tuple(axis.name for axis in declaration.axes)
+        shape = tuple(map(self.layout.padded, declaration.axes))
+        value: Any = jax.ShapeDtypeStruct(shape, self.dtype, sharding=self.layout.sharding(*names))
+        if self.rngs is not None:
+            # A key for each part, drawn at its true shape: a seed means the same on every mesh.
+            keys = [self.rngs.params() for _ in declaration.parts]
+            value = _initializer(replace(self, rngs=None), declaration, constant)(keys)
+        return nnx.Param(value, axes=names, declaration=declaration)
+
+
+@cache
+def _initializer(builder: Builder, declaration: Declaration, constant: float | None) -> Any:
+    axes, layout = declaration.axes, builder.layout
+
+    @partial(jax.jit, out_shardings=layout.sharding(*(axis.name for axis in axes)))
+    def initialize(keys: list[jax.Array]) -> jax.Array:
+        parts = [
+            builder.stddev * jax.random.normal(key, part.shape)
+            if constant is None
+            else jnp.full(part.shape, constant)
+            for key, part in zip(keys, declaration.parts, strict=True)
+        ]
+        fused = next((dim for dim, axis in enumerate(axes) if axis.parts), 0)
+        whole = jnp.concatenate(parts, fused).astype(builder.dtype)
+        return pad_to(whole, [layout.padded(axis) for axis in axes])
+
+    return initialize
+
+
+def is_param(node: Any) -> bool:
+    return isinstance(node, nnx.Param)
+
+
+def named_params(module: nnx.Module) -> dict[str, nnx.Param]:
+    """The parameters by dotted path, in pytree order."""
+    leaves = jax.tree.leaves_with_path(module, is_leaf=is_param)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): p for path, p in leaves}

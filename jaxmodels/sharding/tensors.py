@@ -1,0 +1,119 @@
+"""Between padded, fused, sharded parameters and the plain named tensors that files hold."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.sharding.parameters import Part, Region, named_params
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor that is read on demand. `read` may return a view of a mapped file."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def named_parts(path: str, param: nnx.Param) -> dict[str, Part]:
+    """The tensors in a parameter: `a.qkv_proj.weight` holds `a.q_proj.weight` and two more."""
+    *parents, leaf = path.split(".")
+    return {
+        ".".join([*parents[:-1], part.module, leaf]) if part.module else path: part
+        for part in param.declaration.parts
+    }
+
+
+def to_tensors(module: nnx.Module) -> dict[str, Tensor]:
+    """Every tensor of `module` at its true shape. Nothing leaves the devices until it is read."""
+    return {
+        name: Tensor(part.file_shape, param.dtype, partial(_gather, param.get_value(), part))
+        for path, param in named_params(module).items()
+        for name, part in named_parts(path, param).items()
+    }
+
+
+def fill(
+    module: M,
+    tensors: Mapping[str, Tensor],
+    dtype: np.dtype | None = None,
+    advance: Callable[[int], None] = lambda nbytes: None,
+) -> M:
+    """A copy of the abstract `module` that holds `tensors`, in `dtype` or else in their own."""
+    params = named_params(module)
+    arrays = {}
+    # Largest first: the buffers that a tensor needs in passing then add least to the peak.
+    for path in sorted(params, key=lambda path: -params[path].size):
+        sources = [(part, tensors[name]) for name, part in named_parts(path, params[path]).items()]
+        stored = jax.dtypes.result_type(*(tensor.dtype for _, tensor in sources))
+        arrays[path] = _place(params[path].get_value(), sources, stored if dtype is None else dtype)
+        advance(sum(tensor.nbytes for _, tensor in sources))
+    return jax.tree.unflatten(jax.tree.structure(module), [arrays[path] for path in params])
+
+
+def _place(
+    spec: jax.ShapeDtypeStruct, sources: list[tuple[Part, Tensor]], dtype: np.dtype
+) -> jax.Array:
+    def read_shard(index: Region) -> np.ndarray:
+        # Always a new buffer: a CPU device may keep using the one that it is handed.
+        region = _bounded(index, spec.shape)
+        shard = np.zeros([span.stop - span.start for span in region], dtype)
+        for part, tensor in sources:
+            if overlap := _overlap(region, part.region):
+                shard[overlap[0]] = tensor.read().reshape(part.shape)[overlap[1]]
+        return shard
+
+    if spec.sharding is None:
+        return jax.device_put(read_shard((slice(None),) * spec.ndim)).block_until_ready()
+    replicas: dict[tuple, list[jax.Device]] = {}
+    for device, index in spec.sharding.addressable_devices_indices_map(spec.shape).items():
+        replicas.setdefault(tuple((span.start, span.stop) for span in index), []).append(device)
+    shards = []
+    for bounds, devices in replicas.items():
+        shard = read_shard(tuple(slice(*span) for span in bounds))
+        # Waiting keeps one slice on the host at a time, however slow the transfer is.
+        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+    return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
+
+
+def _gather(array: jax.Array, part: Part) -> np.ndarray:
+    if not array.is_fully_addressable:
+        raise JaxModelsError("This model spans several hosts; its weights can't be read from one.")
+    tensor = np.empty(part.shape, array.dtype)
+    for shard in array.addressable_shards:
+        overlap = _overlap(part.region, _bounded(shard.index, array.shape))
+        if overlap and shard.replica_id == 0:
+            # JAX keeps the host copy of an array that it has read, so read a passing duplicate.
+            duplicate = jax.device_put(shard.data, shard.device, may_alias=False)
+            tensor[overlap[0]] = np.asarray(duplicate)[overlap[1]]
+    return tensor.reshape(part.file_shape)
+
+
+def _bounded(index: Region, shape: tuple[int, ...]) -> Region:
+    return tuple(slice(*span.indices(size)[:2]) for span, size in zip(index, shape, strict=True))
+
+
+def _overlap(first: Region, second: Region) -> tuple[Region, Region] | None:
+    """Where two regions meet, as an index into each."""
+    in_first, in_second = [], []
+    for a, b in zip(first, second, strict=True):
+        start, stop = max(a.start, b.start), min(a.stop, b.stop)
+        if start >= stop:
+            return None
+        in_first.append(slice(start - a.start, stop - a.start))
+        in_second.append(slice(start - b.start, stop - b.start))
+    return tuple(in_first), tuple(in_second)
