@@ -58,12 +58,14 @@ class Folder:
     def _on_hub(cls, name: str, revision: str | None) -> "Folder":
         cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
         try:
-            info = hub.model_info(name, revision=revision, timeout=10 if cached else 60)
+            info = hub.HfApi().model_info(name, revision=revision, timeout=10 if cached else 60)
         except Exception:  # the HTTP client's own errors have no common base that we can name
             if not isinstance(cached, str):
                 raise
             return cls._on_disk(name, Path(cached).parent)
-        folder = cls(name, frozenset(file.rfilename for file in info.siblings or ()), None, info.sha)
+        folder = cls(
+            name, frozenset(file.rfilename for file in info.siblings or ()), None, info.sha
+        )
         if "config.json" in folder.files:
             # Asking by the revision's name records its commit, for later use without a network.
             config = hub.hf_hub_download(name, "config.json", revision=revision)

@@ -45,9 +45,20 @@ def load(
     Raises:
         JaxModelsError: Listing every problem, if the checkpoint is broken or unsupported.
     """
+    checkpoint = open_checkpoint(source, revision)
+    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype, rules=rules, progress=progress)
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint,
+    *,
+    mesh: Mesh | None,
+    dtype: DTypeLike,
+    rules: Rules | None = None,
+    progress: bool = True,
+) -> Any:
     chosen = None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
     check_rules(mesh, Rules() if rules is None else rules)
-    checkpoint = open_checkpoint(source, revision)
     config, tensors = _matched(checkpoint)
     stored = _commonest_dtype(tensors)
     if chosen is None and checkpoint.dtype not in (None, stored.name):

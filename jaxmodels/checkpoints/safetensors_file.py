@@ -34,7 +34,9 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         with safe_open(path, "numpy"):
             pass
     except SafetensorError as error:
-        raise JaxModelsError(f"{path.name} is cut off or damaged ({error}): fetch it again") from None
+        raise JaxModelsError(
+            f"{path.name} is cut off or damaged ({error}): fetch it again"
+        ) from None
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))

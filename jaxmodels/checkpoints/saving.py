@@ -61,7 +61,9 @@ def save(
                 _write_json(stage / "generation_config.json", model.generation_config)
             _write_weights(stage, shards, progress)
     except (OSError, SafetensorError) as error:
-        raise JaxModelsError(f"Saving to {folder} failed, and left it as it was: {error}") from error
+        raise JaxModelsError(
+            f"Saving to {folder} failed, and left it as it was: {error}"
+        ) from error
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:

@@ -28,7 +28,9 @@ def load_tokenizer(source: Any, *, revision: str | None = None) -> Any:
     It follows tokenizer.json to the letter. `AutoTokenizer` rebuilds the tokenizer from its
     class instead, which changes how some models, SmolLM2 among them, split text.
     """
-    location = source if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", "")
+    location = (
+        source if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", "")
+    )
     if not location:
         raise JaxModelsError("Pass the hub name or folder that holds the tokenizer's files.")
     folder = Folder.find(location, revision)
@@ -50,7 +52,9 @@ def load_tokenizer(source: Any, *, revision: str | None = None) -> Any:
 def save_tokenizer(tokenizer: Any, target: Path) -> None:
     """Copy the files that `tokenizer` came from, unless it has been changed since."""
     if not hasattr(tokenizer, "save_pretrained"):
-        raise JaxModelsError(f"Expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
+        raise JaxModelsError(
+            f"Expected a transformers tokenizer, not a {type(tokenizer).__name__}."
+        )
     with suppress(JaxModelsError):  # its origin may be gone
         origin = Folder.find(tokenizer.name_or_path)
         if _state(_read(type(tokenizer), origin)) == _state(tokenizer):
@@ -70,7 +74,9 @@ def _read(cls: Any, folder: Folder) -> Any:
         try:
             return cls.from_pretrained(scratch)
         except Exception as error:  # tokenizers raises plain Exceptions
-            raise JaxModelsError(f"The tokenizer of {folder.name} can't be read: {error}") from error
+            raise JaxModelsError(
+                f"The tokenizer of {folder.name} can't be read: {error}"
+            ) from error
 
 
 def _copy(folder: Folder, files: list[str], target: Path) -> None:

@@ -47,7 +47,9 @@ def read_torch(path: Path) -> dict[str, Tensor]:
     except JaxModelsError:
         raise
     except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        raise JaxModelsError(f"{path.name} is cut off or damaged ({error}): fetch it again") from None
+        raise JaxModelsError(
+            f"{path.name} is cut off or damaged ({error}): fetch it again"
+        ) from None
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise JaxModelsError(f"{path.name} holds something other than a dict of named tensors")
     return {str(name): tensor for name, tensor in state.items()}
@@ -108,6 +110,10 @@ class _Unpickler(pickle.Unpickler):
         with self.path.open("rb") as file:
             file.seek(entry.header_offset + 26)  # the lengths of the entry's name and extra field
             start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-        if not 0 <= count * dtype.itemsize <= min(entry.file_size, self.path.stat().st_size - start):
+        if (
+            not 0
+            <= count * dtype.itemsize
+            <= min(entry.file_size, self.path.stat().st_size - start)
+        ):
             raise ValueError(f"storage {key} is smaller than its stated size")
         return _Storage(self.path, dtype, start, count)

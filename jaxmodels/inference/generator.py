@@ -6,11 +6,10 @@ from typing import Any
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.inference.completion import Completion, Row
 from jaxmodels.inference.loop import Loop
-from jaxmodels.inference.options import Options, checkpoint_defaults
-from jaxmodels.inference.prompts import Messages, Prompt, as_list, encode, is_conversation
+from jaxmodels.inference.prompts import Messages, Prompt, as_list, is_conversation
+from jaxmodels.inference.requests import Requests
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.inputs import check_token_ids
 
 
 class Stream(Iterator[str]):
@@ -59,30 +58,27 @@ class Generator:
         self, model: CausalLM, tokenizer: Any = None, *, batch_size: int | None = None
     ) -> None:
         require_weights(model)
-        if not isinstance(model, CausalLM):
-            raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
-        if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
-            raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
-        self.tokenizer = tokenizer
+        self._requests = Requests(model, tokenizer)
         self.batch_size = 8 * model.layout.shards("batch") if batch_size is None else batch_size
         require_int("batch_size", self.batch_size, 1)
-        self._defaults = checkpoint_defaults(model.config, model.generation_config)
         self._loop = Loop(model)
 
     @property
     def model(self) -> CausalLM:
         return self._loop.model
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._requests.tokenizer
+
     def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> list[Completion]:
         """A completion for each prompt, in their order."""
-        resolved, prompts = self._options(options), as_list(prompts)
-        names = [f"Prompt {i + 1}" if prompts[1:] else "The prompt" for i in range(len(prompts))]
-        rows = [self._row(*pair, resolved) for pair in zip(names, prompts, strict=True)]
+        rows = self._requests.prepare(as_list(prompts), options)
         # Longest first: batches then hold little padding, and a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda i: -len(rows[i].prompt))
         for start in range(0, len(order), self.batch_size):
             batch = {i: rows[i] for i in order[start : start + self.batch_size]}
-            for _ in self._loop.run(batch, resolved):
+            for _ in self._loop.run(batch):
                 pass
         return [row.completion() for row in rows]
 
@@ -90,9 +86,8 @@ class Generator:
         """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
         if self.tokenizer is None:
             raise JaxModelsError("Streaming gives text, so the Generator needs a tokenizer.")
-        resolved = self._options(options)
-        row = self._row("The prompt", prompt, resolved)
-        return Stream(row, self._loop.run({0: row}, resolved, remember=is_conversation(prompt)))
+        (row,) = self._requests.prepare([prompt], options)
+        return Stream(row, self._loop.run({0: row}, remember=is_conversation(prompt)))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """The assistant's next turn.
@@ -103,15 +98,3 @@ class Generator:
         if not is_conversation(messages):
             raise JaxModelsError('chat takes messages, like [{"role": "user", "content": "Hi"}].')
         return self.stream(messages, **options).completion
-
-    def _options(self, given: dict[str, Any]) -> Options:
-        options = Options.resolve(given, self._defaults)
-        check_token_ids("eos_token_id", options.sampling.eos_token_id, self.model.config.vocab_size)
-        if options.stop_strings and self.tokenizer is None:
-            raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
-        return options
-
-    def _row(self, name: str, prompt: Prompt, options: Options) -> Row:
-        ids = encode(name, prompt, self.tokenizer, self.model.config.vocab_size)
-        limit = options.limit(name, len(ids), self.model.model.rotary.context_length)
-        return Row(ids, limit, options, self.tokenizer, continues=isinstance(prompt, str))

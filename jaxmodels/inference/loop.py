@@ -35,16 +35,14 @@ class Loop:
         self._prefill, self._step = _compiled(structure, model.layout.platform)
         self._memory: Memory | None = None
 
-    def run(
-        self, rows: dict[int, Row], options: Options, *, remember: bool = False
-    ) -> Iterator[None]:
+    def run(self, rows: dict[int, Row], *, remember: bool = False) -> Iterator[None]:
         """Advance `rows`, keyed by their place in the request, and yield after each token.
 
         With `remember`, the one row starts from the last remembered cache and leaves its own.
         """
         batch = list(rows.values())
         with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
-            state, chosen = self._start(rows, options, remember)
+            state, chosen = self._start(rows, batch[0].options, remember)
         steps, longest = max(row.limit for row in batch), max(len(row.prompt) for row in batch)
         try:
             for step in range(1, steps + 1):
@@ -52,7 +50,7 @@ class Loop:
                 if step < steps:  # queue the next step, and only then wait for this one's token
                     with jax.set_mesh(None):
                         if longest + step > state.cache.capacity:
-                            state = state.replace(cache=_grown(state.cache, bucket(longest + step)))
+                            state = state.replace(cache=state.cache.grown(bucket(longest + step)))
                         state, chosen = self._step(self._weights, state)
                 tokens, logprobs = jax.device_get(previous)
                 for i, row in enumerate(batch):
@@ -94,9 +92,8 @@ class Loop:
         if row.cached_tokens == 0 or memory.cache.capacity > 2 * capacity:
             row.cached_tokens = 0  # a new, short conversation shouldn't pay for a long one's cache
             return None
-        lengths = np.full(memory.cache.lengths.shape, row.cached_tokens, np.int32)
-        lengths = self.model.layout.constrain(jnp.asarray(lengths), "batch")
-        return _grown(memory.cache.replace(lengths=lengths), capacity)
+        lengths = jnp.full_like(memory.cache.lengths, row.cached_tokens)
+        return memory.cache.replace(lengths=lengths).grown(capacity)
 
 
 def bucket(size: int, smallest: int = 32) -> int:
@@ -110,9 +107,6 @@ def _padded(sequences: list[list[int]], rows: int) -> np.ndarray:
     for row, sequence in zip(ids, sequences, strict=False):
         row[: len(sequence)] = sequence
     return ids
-
-
-_grown = jax.jit(Cache.grown, static_argnums=1)
 
 
 @lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code

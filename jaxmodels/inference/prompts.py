@@ -20,7 +20,9 @@ def is_conversation(prompt: Any) -> bool:
 def as_list(prompts: Any) -> list[Any]:
     """Several prompts as they are, or a single one in a list."""
     if isinstance(prompts, Mapping) or not hasattr(prompts, "__iter__"):
-        raise JaxModelsError(f"Expected a prompt or a list of them, not a {type(prompts).__name__}.")
+        raise JaxModelsError(
+            f"Expected a prompt or a list of them, not a {type(prompts).__name__}."
+        )
     if isinstance(prompts, str):
         return [prompts]
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)

@@ -1,6 +1,5 @@
 """Choosing the next token from logits, on the device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -38,11 +37,11 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    eos_token_id: Sequence[int] | int | None = None
+    eos_token_id: Any = ()
     logprobs: bool = False
 
     def __post_init__(self) -> None:
-        eos = () if self.eos_token_id is None else self.eos_token_id
+        eos: Any = () if self.eos_token_id is None else self.eos_token_id
         eos = tuple(eos) if isinstance(eos, list | tuple) else (eos,)
         object.__setattr__(self, "eos_token_id", eos)
         demands = {

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.layers.cache import CACHE_AXES, LayerCache
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.layers.linear import Linear, precision_for
+from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.matmul import precision_for
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.rotary import Rotation
 from jaxmodels.sharding.axes import Axis
@@ -100,7 +101,9 @@ class Attention(nnx.Module):
             if mask.shape[1] == 1:
                 return mask[:, None]
             grouped = mask.reshape(len(mask), self.kv_heads.size, self.heads.size, *mask.shape[2:])
-            return pad_to(grouped, [len(mask), *map(self.layout.padded, (self.kv_heads, self.heads))])
+            return pad_to(
+                grouped, [len(mask), *map(self.layout.padded, (self.kv_heads, self.heads))]
+            )
         query = context.order[:, :, None]
         if cache is None:
             key = context.order[:, None, :]
@@ -116,10 +119,12 @@ class Attention(nnx.Module):
 def attend(q: Heads, seen: LayerCache, bias: jax.Array) -> Heads:
     """softmax(q k / sqrt(head_dim) + bias) v, with the scores in float32."""
 
-    def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        precision = precision_for(q.dtype)
-        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+    def product(a: jax.Array, b: jax.Array, summed: int) -> jax.Array:
+        # Not einsum, which may swap its operands and so transpose the cache.
+        dims = ((a.ndim - 1,), (summed,)), ((0, 1), (0, 1))
+        return jax.lax.dot_general(a, b, dims, precision_for(q.dtype), jnp.float32)
 
-    scores = product("bskhd,bktd->bkhst", q, seen.keys) * q.shape[-1] ** -0.5
+    q = jnp.moveaxis(q, 1, 3)  # (batch, kv_heads, heads, seq, head_dim)
+    scores = product(q, seen.keys, 3) * q.shape[-1] ** -0.5
     weights = jax.nn.softmax(scores + bias, axis=-1).astype(q.dtype)
-    return product("bkhst,bktd->bskhd", weights, seen.values).astype(q.dtype)
+    return jnp.moveaxis(product(weights, seen.values, 2), 3, 1).astype(q.dtype)

@@ -1,11 +1,15 @@
 """The key-value cache: a value that goes into a model and comes back updated."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
 
 CACHE_AXES = ("batch", "kv_heads", None, "head_dim")
@@ -22,7 +26,9 @@ class LayerCache(NamedTuple):
             return head.at[slots].set(rows.astype(head.dtype), mode="drop")
 
         write_all = jax.vmap(jax.vmap(write_head, in_axes=(0, 0, None)))
-        return LayerCache(*(write_all(old, rows, slots) for old, rows in zip(self, new, strict=True)))
+        return LayerCache(
+            *(write_all(old, rows, slots) for old, rows in zip(self, new, strict=True))
+        )
 
 
 class Cache(struct.PyTreeNode):
@@ -36,6 +42,12 @@ class Cache(struct.PyTreeNode):
     lengths: Int[Array, " batch"]
     layout: Layout = struct.field(pytree_node=False)
 
+    @classmethod
+    def empty(cls, layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype) -> "Cache":
+        """`sizes` are the true (batch, kv_heads, capacity, head_dim)."""
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return _empty(layout, layers, sizes, dtype)
+
     @property
     def capacity(self) -> int:
         return self.layers[0].keys.shape[2]
@@ -44,8 +56,21 @@ class Cache(struct.PyTreeNode):
         """The same contents with room for `capacity` tokens in each row."""
         if capacity <= self.capacity:
             return self
+        return self.layout.run(partial(_grown, capacity=capacity), self)
 
-        def grow(x: jax.Array) -> jax.Array:
-            return self.layout.constrain(pad_to(x, (*x.shape[:2], capacity)), *CACHE_AXES)
 
-        return self.replace(layers=jax.tree.map(grow, self.layers))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _empty(layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype) -> Cache:
+    batch, kv_heads, *rest = sizes
+    shape = layout.padded(Axis("batch", batch)), layout.padded(Axis("kv_heads", kv_heads)), *rest
+    zeros = layout.constrain(jnp.zeros(shape, dtype), *CACHE_AXES)
+    lengths = layout.constrain(jnp.zeros(batch, jnp.int32), "batch")
+    return Cache((LayerCache(zeros, zeros),) * layers, lengths, layout)
+
+
+@partial(jax.jit, static_argnames="capacity")
+def _grown(cache: Cache, capacity: int) -> Cache:
+    def grow(x: jax.Array) -> jax.Array:
+        return cache.layout.constrain(pad_to(x, (*x.shape[:2], capacity)), *CACHE_AXES)
+
+    return cache.replace(layers=jax.tree.map(grow, cache.layers))

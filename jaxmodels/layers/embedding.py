@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxmodels.layers.linear import matmul
+from jaxmodels.layers.matmul import matmul
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -34,8 +34,7 @@ class Embedding(nnx.Module):
 
     def attend(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq padded_vocab"]:
         """Float32 logits against every row, still split, with minus infinity for padding."""
-        logits = matmul(x, self.weight[...], self.layout, dtype=jnp.dtype("float32"))
-        logits = self.layout.constrain(logits, "batch", None, "vocab")
+        logits = matmul(x, self.weight, self.layout, jnp.float32)
         return self.layout.mask_padding(logits, self.vocab, -1, -jnp.inf)
 
     def unpad(self, logits: Float[Array, "batch ... padded_vocab"]) -> jax.Array:

@@ -32,11 +32,11 @@ class GatedFeedForward(nnx.Module):
     ) -> None:
         embed, mlp = Axis("embed", width), Axis("mlp", inner_width)
         gate_up = Axis.fused(gate_proj=1, up_proj=1)
-        self.gate_up_proj = Linear(make, [embed], [gate_up, mlp], bias=bias)
+        self.gate_up_proj = Linear(make, [embed], [mlp, gate_up], bias=bias)
         self.down_proj = Linear(make, [mlp], [embed], bias=bias)
         self.activation = activation
 
     def __call__(self, x: Hidden) -> Hidden:
         gate_up = self.gate_up_proj(x)
-        gate, up = gate_up[:, :, 0], gate_up[:, :, 1]
+        gate, up = gate_up[..., 0], gate_up[..., 1]
         return self.down_proj(ACTIVATIONS[self.activation](gate) * up)

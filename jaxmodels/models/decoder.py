@@ -11,13 +11,12 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxmodels.errors import require_int
 from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import CACHE_AXES, Cache, LayerCache
+from jaxmodels.layers.cache import Cache, LayerCache
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.base import C, Model, require_weights
 from jaxmodels.models.inputs import Inputs, check_inputs
-from jaxmodels.sharding.axes import Axis
 
 
 class Output(struct.PyTreeNode):
@@ -72,16 +71,8 @@ class Decoder(Model[C]):
         """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
         require_int("batch_size", batch_size, 1)
         require_int("capacity", capacity, 1)
-        config, layout = self.config, self.layout
-        rows = layout.padded(Axis("batch", batch_size))
-        kv_heads = layout.padded(Axis("kv_heads", config.num_key_value_heads))
-
-        def empty() -> jax.Array:
-            shape = (rows, kv_heads, capacity, config.head_dim)
-            return jnp.zeros(shape, self.dtype, device=layout.sharding(*CACHE_AXES))
-
-        layers = tuple(LayerCache(empty(), empty()) for _ in self.layers)
-        return Cache(layers, layout.constrain(jnp.zeros(batch_size, jnp.int32), "batch"), layout)
+        sizes = (batch_size, self.config.num_key_value_heads, capacity, self.config.head_dim)
+        return Cache.empty(self.layout, self.config.num_hidden_layers, sizes, self.dtype)
 
 
 @partial(jax.jit, static_argnames=("final_norm", "keep_states"))

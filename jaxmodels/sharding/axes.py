@@ -12,7 +12,7 @@ class Rules:
     Attributes:
         batch: Rows of activations and of the cache.
         kv_heads: Key and value heads, each with its group of query heads.
-        heads: The query heads within one group. On the same mesh axis as `kv_heads`, they are
+        heads: The query heads within one group. They share the mesh axis of `kv_heads`, and are
             split only over the devices that the KV heads leave spare.
         mlp: The feed-forward width.
         vocab: Rows of the token table and the output head.

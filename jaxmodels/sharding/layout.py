@@ -33,7 +33,7 @@ class Layout:
         table = {
             name: (axis,) for name, axis in asdict(rules).items() if mesh.shape.get(axis, 1) > 1
         }
-        if rules.heads == rules.kv_heads and table.pop("heads", None):
+        if table.pop("heads", None):
             axis = str(rules.heads)
             outer, inner = _share_devices(mesh.shape[axis], kv_heads, group)
             if inner > 1:
@@ -146,6 +146,8 @@ def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
         for name, axis in table.items()
         if name != "batch" and axis is not None and axis == rules.batch
     ]
+    if rules.heads not in (rules.kv_heads, None):
+        problems.append("heads must go on the same mesh axis as kv_heads, or on none")
     if problems:
         raise JaxModelsError(
             f"The rules don't fit a mesh with axes {sizes}:",

@@ -92,17 +92,24 @@ class LlamaConfig(Config):
             settled["rope_parameters"] = FrozenJson(rope)
         if self.num_key_value_heads is None:
             settled["num_key_value_heads"] = self.num_attention_heads
-        if self.head_dim is None and is_int(self.hidden_size) and is_int(self.num_attention_heads, 1):
+        if (
+            self.head_dim is None
+            and is_int(self.hidden_size)
+            and is_int(self.num_attention_heads, 1)
+        ):
             settled["head_dim"] = self.hidden_size // self.num_attention_heads
         vars(self).update(settled)
         super().__post_init__()
 
     @property
     def rotary(self) -> Rotary:
-        sizes = {"head_dim": self.head_dim, "max_position_embeddings": self.max_position_embeddings}
-        known = {each.name for each in fields(Rotary)}
-        given = {k: _frozen(v) for k, v in self.rope_parameters.items() if k in known and v is not None}
-        return Rotary(**given | sizes)
+        given = {
+            each.name: _frozen(value)
+            for each in fields(Rotary)
+            if (value := self.rope_parameters.get(each.name)) is not None
+        }
+        given.update(head_dim=self.head_dim, max_position_embeddings=self.max_position_embeddings)
+        return Rotary(**given)
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"
@@ -139,7 +146,9 @@ class LlamaConfig(Config):
 
     def _problems(self) -> list[str]:
         bad_sizes = [name for name in _SIZES if not is_int(getattr(self, name), 1)]
-        found = [f"{n} must be a positive whole number, not {getattr(self, n)!r}" for n in bad_sizes]
+        found = [
+            f"{n} must be a positive whole number, not {getattr(self, n)!r}" for n in bad_sizes
+        ]
         for name in ("rms_norm_eps", "initializer_range"):
             if not is_number(value := getattr(self, name), 0):
                 found.append(f"{name} must be a number of at least 0, not {value!r}")

@@ -1,0 +1,96 @@
+"""A picture of how a model's weights lie over the devices."""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.base import Model
+from jaxmodels.sharding.parameters import named_params
+
+
+class Share(NamedTuple):
+    """One distinct slice of a weight."""
+
+    devices: list[int]
+    real: float  # the fraction that isn't padding
+
+
+def shares(param: nnx.Param) -> list[Share]:
+    """The slices of a parameter in order, from the sharding that its array really has."""
+    array = param.get_value()
+    if array.sharding is None:
+        return [Share([0], 1.0)]
+    holders = defaultdict(list)
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        spans = (span.indices(size)[:2] for span, size in zip(index, array.shape, strict=True))
+        holders[tuple(spans)].append(device.id)
+    found = []
+    for bounds, devices in sorted(holders.items()):
+        real = [
+            max(0, min(stop, axis.size) - start) / (stop - start)
+            for (start, stop), axis in zip(bounds, param.declaration.axes, strict=True)
+        ]
+        found.append(Share(sorted(devices), math.prod(real)))
+    return found
+
+
+def plot_sharding(model: Model) -> Any:
+    """Draw a bar for each kind of weight, cut as it is over the devices. Padding is hatched.
+
+    Layers are alike, so one stands for all. Returns a matplotlib figure.
+    """
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError:
+        raise JaxModelsError("plot_sharding needs matplotlib: pip install matplotlib") from None
+    kinds = {re.sub(r"\.\d+\.", ".*.", path): p for path, p in named_params(model).items()}
+    figure, axes = plt.subplots(figsize=(10, 0.55 * len(kinds) + 0.9), layout="constrained")
+    plt.close(figure)  # or a notebook shows it twice: as pyplot's, and as the returned value
+    colours = plt.colormaps["Set3"]
+    sizes = []
+    for row, param in enumerate(kinds.values()):
+        pieces = shares(param)
+        width = 1 / len(pieces)
+        for i, (devices, real) in enumerate(pieces):
+            colour = colours(devices[0] % 8) if len(pieces) > 1 else "0.93"
+            axes.barh(row, width, 0.75, i * width, color=colour, edgecolor="0.3")
+            if real < 1:
+                span = (width * (1 - real), 0.75, (i + real) * width)
+                axes.barh(row, *span, fill=False, hatch="///", edgecolor="0.5", linewidth=0)
+            box = {"facecolor": colour, "linewidth": 0, "pad": 1}
+            label = _device_label(devices, roomy=len(pieces) <= 4)
+            axes.text((i + 0.5) * width, row, label, ha="center", va="center", size=9, bbox=box)
+        sizes.append(_byte_label(param.size * param.dtype.itemsize // len(pieces)))
+    axes.set_yticks(
+        range(len(kinds)), [f"{n}\n{_shape_label(p)}" for n, p in kinds.items()], size=8
+    )
+    axes.set(xlim=(-0.003, 1.003), ylim=(len(kinds) - 0.5, -0.5), xticks=[], frame_on=False)
+    axes.tick_params(length=0)
+    right = axes.secondary_yaxis("right")
+    right.set_ticks(range(len(kinds)), sizes, size=9)
+    right.tick_params(length=0)
+    right.spines[:].set_visible(False)
+    shape = {} if model.mesh is None else model.mesh.shape
+    where = ", ".join(f"{name}={size}" for name, size in shape.items()) or "one device"
+    axes.set_title(f"{type(model).__name__} on {where} (hatched: padding)", loc="left", size=11)
+    axes.set_title("on each device", loc="right", x=1.1, size=9)
+    return figure
+
+
+def _device_label(devices: list[int], *, roomy: bool) -> str:
+    run = len(devices) > 2 and devices[-1] - devices[0] == len(devices) - 1
+    numbers = f"{devices[0]} to {devices[-1]}" if run else ", ".join(map(str, devices))
+    return f"device{'s' * (len(devices) > 1)} {numbers}" if roomy else numbers
+
+
+def _shape_label(param: nnx.Param) -> str:
+    return ", ".join(f"{axis.name} {axis.size}" for axis in param.declaration.axes)
+
+
+def _byte_label(count: int) -> str:
+    power = min(3, (max(count, 1).bit_length() - 1) // 10)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

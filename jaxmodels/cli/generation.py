@@ -1,0 +1,121 @@
+"""The commands `generate` and `chat`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from jaxmodels.checkpoints.source import open_checkpoint
+from jaxmodels.checkpoints.tokenizer import load_tokenizer
+from jaxmodels.cli.runtime import load_model, say, start_devices
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.completion import Completion
+from jaxmodels.inference.generator import Generator
+from jaxmodels.inference.options import OPTIONS, Options
+from jaxmodels.inference.prompts import Prompt
+from jaxmodels.inference.requests import Requests
+
+
+class _Session:
+    """Everything but the weights, so that mistakes show before those are downloaded."""
+
+    def __init__(self, args: Namespace) -> None:
+        if args.logprobs and not args.json:
+            raise JaxModelsError("--logprobs is shown only with --json.")
+        self.args = args
+        self.options = {name: value for name, value in vars(args).items() if name in OPTIONS}
+        Options.resolve(self.options, {})
+        self.mesh = start_devices(args)
+        self.checkpoint = open_checkpoint(args.model, args.revision)
+        self.tokenizer = load_tokenizer(args.model, revision=args.revision)
+        self.opening = [] if args.system is None else [_message("system", args.system)]
+
+    def load(self, prompts: list[Any]) -> Generator:
+        outline = self.checkpoint.model_class(self.checkpoint.config, rngs=None)
+        outline.generation_config = self.checkpoint.generation_config
+        Requests(outline, self.tokenizer).prepare(prompts, self.options)
+        return Generator(load_model(self.args, self.checkpoint, self.mesh), self.tokenizer)
+
+    def answer(self, generator: Generator, prompt: Prompt) -> Completion:
+        stream = generator.stream(prompt, **self.options)
+        if not self.args.json:
+            for piece in stream:
+                print(piece, end="", flush=True)
+        self.finish(stream.completion, "")
+        return stream.completion
+
+    def finish(self, completion: Completion, unprinted: str) -> None:
+        print(json.dumps(asdict(completion)) if self.args.json else unprinted, flush=True)
+        if completion.finish_reason == "length" and self.args.max_new_tokens is None:
+            say(f"Cut off after {len(completion.token_ids)} tokens. See --max-new-tokens.")
+
+
+def generate(args: Namespace) -> None:
+    if args.prompts.count("-") > 1:
+        raise JaxModelsError("Standard input holds one prompt, so pass - only once.")
+    prompts: list[Any] = [_read_stdin() if text == "-" else text for text in args.prompts]
+    session = _Session(args)
+    if session.tokenizer.chat_template and not args.raw:
+        if not all(text.strip() for text in prompts):
+            raise JaxModelsError("A prompt is empty.")
+        prompts = [[*session.opening, _message("user", text)] for text in prompts]
+    elif session.opening:
+        reason = "--raw leaves it out" if args.raw else f"{args.model} has none"
+        raise JaxModelsError(f"--system needs a chat template, and {reason}.")
+    generator = session.load(prompts)
+    if len(prompts) == 1:
+        session.answer(generator, prompts[0])
+        return
+    for number, completion in enumerate(generator.generate(prompts, **session.options), 1):
+        session.finish(completion, f"--- {number} ---\n{completion.text}")
+
+
+def chat(args: Namespace) -> None:
+    session = _Session(args)
+    if not session.tokenizer.chat_template:
+        raise JaxModelsError(f"{args.model} has no chat template. Use `jaxmodels generate`.")
+    generator = session.load([[*session.opening, _message("user", "Hello")]])
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # importing it gives input() editing and history
+        say("/reset starts over, /quit or Ctrl-D leaves, and Ctrl-C cuts an answer short.")
+    messages = session.opening
+    while (line := _read_line(interactive)) != "/quit":
+        if line == "/reset":
+            messages = session.opening
+        elif line:
+            asked = [*messages, _message("user", line)]
+            try:
+                text = session.answer(generator, asked).text
+                messages = [*asked, _message("assistant", text or "")]
+            except (KeyboardInterrupt, JaxModelsError) as error:
+                if not interactive:
+                    raise
+                say(f"{error}\nThat turn was dropped. /reset starts over.")
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read()
+    # UTF-16 is what Windows PowerShell writes; it always starts with a byte-order mark.
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return data.decode(encoding, "surrogateescape").replace("\r\n", "\n").removesuffix("\n")
+
+
+def _read_line(interactive: bool) -> str:
+    try:
+        if interactive and sys.stdout.isatty():
+            return input("> ").strip()
+        if interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
+        return input().removeprefix("\ufeff").strip()
+    except EOFError:
+        return "/quit"
+    except UnicodeDecodeError:
+        raise JaxModelsError("Standard input holds bytes that aren't text. Use UTF-8.") from None

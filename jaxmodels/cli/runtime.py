@@ -1,0 +1,85 @@
+"""What a command settles for its user: devices, dtype and the compilation cache."""
+
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxmodels.checkpoints.loading import load_checkpoint
+from jaxmodels.checkpoints.source import Checkpoint
+from jaxmodels.errors import require_int
+from jaxmodels.sharding.mesh import emulate_devices, make_mesh
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def start_devices(args: Namespace) -> jax.sharding.Mesh:
+    """Start JAX with enough devices for --tp and --dp."""
+    require_int("--tp", args.tp, 1)
+    require_int("--dp", args.dp, 1)
+    _keep_compilations()
+    count = args.tp * args.dp
+    if jax.config.jax_num_cpu_devices < count:  # type: ignore[attr-defined]
+        emulate_devices(count)
+    mesh = make_mesh(tp=args.tp, dp=args.dp)
+    if jax.default_backend() == "cpu" and count > 1:
+        say(f"No accelerator found, so the CPU is emulating {count} devices.")
+    return mesh
+
+
+def load_model(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> Any:
+    dtype = args.dtype
+    if dtype is None:
+        parameters = checkpoint.model_class(checkpoint.config, rngs=None).num_parameters()
+        dtype, reason = fast_dtype(mesh.devices.flat[0], parameters * args.dp)
+        say(f"Using {dtype}, since {reason}. Choose another with --dtype.")
+    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype)
+
+
+def fast_dtype(device: Any, parameters: int) -> tuple[str, str]:
+    """The dtype for a model of this size on `device`, and why."""
+    if device.platform != "cpu":
+        capability = str(getattr(device, "compute_capability", ""))  # NVIDIA's looks like "7.5"
+        if capability.replace(".", "").isdigit() and float(capability) < 8:
+            return "float16", f"the {device.device_kind} has no bfloat16 instructions"
+        return "bfloat16", f"the {device.device_kind} is fast at it"
+    if _cpu_has_bfloat16():
+        return "bfloat16", "this CPU has instructions for it"
+    if 4 * parameters > _host_memory() / 2:
+        return "bfloat16", "float32 would take over half of this machine's memory"
+    return "float32", "this CPU has no bfloat16 instructions"
+
+
+def _cpu_has_bfloat16() -> bool:
+    with suppress(OSError):
+        if sys.platform == "darwin":
+            query = ["sysctl", "-n", "hw.optional.arm.FEAT_BF16"]
+            return subprocess.run(query, capture_output=True).stdout.strip() == b"1"
+        return bool(
+            {"avx512_bf16", "amx_bf16", "bf16"} & {*Path("/proc/cpuinfo").read_text().split()}
+        )
+    return False
+
+
+def _host_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return float("inf")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _keep_compilations() -> None:
+    """Let the next run start from this one's compiled code. JAX's own variables take priority."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmodels"
+        with suppress(OSError):  # a read-only home only costs time
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

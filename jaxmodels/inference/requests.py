@@ -1,0 +1,37 @@
+"""Checking prompts and options against a model. This needs no weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.completion import Row
+from jaxmodels.inference.options import Options, checkpoint_defaults
+from jaxmodels.inference.prompts import encode
+from jaxmodels.models.base import Model
+from jaxmodels.models.decoder import CausalLM
+from jaxmodels.models.inputs import check_token_ids
+
+
+class Requests:
+    def __init__(self, model: Model, tokenizer: Any) -> None:
+        if not isinstance(model, CausalLM):
+            raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
+        if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
+            raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
+        self.tokenizer = tokenizer
+        self.vocab_size = model.config.vocab_size
+        self.context_length = model.model.rotary.context_length
+        self.defaults = checkpoint_defaults(model.config, model.generation_config)
+
+    def prepare(self, prompts: list[Any], given: Mapping[str, Any]) -> list[Row]:
+        options = Options.resolve(given, self.defaults)
+        check_token_ids("eos_token_id", options.sampling.eos_token_id, self.vocab_size)
+        if options.stop_strings and self.tokenizer is None:
+            raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
+        rows = []
+        for number, prompt in enumerate(prompts, 1):
+            name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
+            ids = encode(name, prompt, self.tokenizer, self.vocab_size)
+            limit = options.limit(name, len(ids), self.context_length)
+            rows.append(Row(ids, limit, options, self.tokenizer, continues=isinstance(prompt, str)))
+        return rows

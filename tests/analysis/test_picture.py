@@ -1,0 +1,18 @@
+import jaxmodels as jm
+from jaxmodels.analysis.picture import shares
+from tests.references import mesh, tiny
+
+
+def test_shares_show_who_holds_what_and_how_much_is_padding():
+    attention = jm.load(tiny(), mesh=mesh(8)).model.layers[0].self_attn
+    # 3 KV heads on pairs of devices; each pair splits a group of 3 query heads, padded to 4.
+    assert shares(attention.kv_proj.weight) == [([0, 1], 1), ([2, 3], 1), ([4, 5], 1), ([6, 7], 0)]
+    assert [share.real for share in shares(attention.q_proj.weight)] == [1, 0.5] * 3 + [0, 0]
+
+
+def test_the_picture_has_a_bar_for_each_kind_of_weight():
+    for devices in (None, mesh(2, 2)):
+        (axes,) = jm.plot_sharding(jm.load(tiny(), mesh=devices)).axes
+        labels = [label.get_text() for label in axes.get_yticklabels()]
+        assert len(labels) == 9
+        assert "model.layers.*.mlp.down_proj.weight\nembed 72, mlp 50" in labels

@@ -1,0 +1,130 @@
+import io
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from jaxmodels.cli import main, runtime
+from tests.references import byte_tokenizer, greedy, tiny
+
+TOKENIZER = byte_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny(vocab_size=259).save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def command(model, capsys, monkeypatch):
+    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
+
+    def run(name, *args, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        capsys.readouterr()
+        main([name, model, "--dtype=float32", "--max-new-tokens=6", *args])
+        return capsys.readouterr().out
+
+    return run
+
+
+def expected(text):
+    return greedy(tiny(vocab_size=259), TOKENIZER.encode(text), 6)
+
+
+def token_ids(output):
+    return [json.loads(line)["token_ids"] for line in output.splitlines()]
+
+
+def test_the_chat_template_is_applied_unless_raw(command):
+    answer = TOKENIZER.decode(expected("user: Hi</s>assistant: "), skip_special_tokens=True)
+    assert command("generate", "Hi", "--tp=2") == answer + "\n"
+    assert token_ids(command("generate", "Hi", "--raw", "--json")) == [expected("Hi")]
+    output = command("generate", "Hi", "Bye", "--system=Rhyme", "--json", "--dp=2")
+    prompts = [f"system: Rhyme</s>user: {text}</s>assistant: " for text in ("Hi", "Bye")]
+    assert token_ids(output) == list(map(expected, prompts))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_can_come_from_standard_input(command, encoding):
+    output = command("generate", "-", "--raw", "--json", stdin="é\r\nb\r\n".encode(encoding))
+    assert token_ids(output) == [expected("é\nb")]
+
+
+def test_chat_keeps_the_conversation_until_it_is_reset(command):
+    output = command("chat", "--json", stdin=b"Hi\n\nMore\n/reset\nHi\n/quit\nunread\n")
+    first, second, third = map(json.loads, output.splitlines())
+    opening = "user: Hi</s>assistant: "
+    assert first["token_ids"] == third["token_ids"] == expected(opening)
+    assert second["token_ids"] == expected(f"{opening}{first['text']}</s>user: More</s>assistant: ")
+    assert second["cached_tokens"] >= first["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["Hi", "--top-p=2"], "top_p must be between 0 and 1"),
+        (["Hi", "--tp=0"], "--tp must be"),
+        (["Hi", "--logprobs"], "only with --json"),
+        (["Hi", "--raw", "--system=x"], "--system needs a chat template"),
+        (["Hi", "--max-new-tokens=600"], "context of 512"),
+        (["Hi", "--temp=1"], "unrecognized arguments"),
+        (["caf\udce9"], "Convert it to UTF-8"),
+        ([" "], "is empty"),
+    ],
+)
+def test_a_mistake_exits_2_before_any_weight_is_loaded(command, capsys, monkeypatch, args, message):
+    monkeypatch.setattr(runtime, "load_checkpoint", None)
+    with pytest.raises(SystemExit) as caught:
+        command("generate", *args)
+    assert caught.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    environment |= {"JAX_LOG_COMPILES": "1"}
+    args = [
+        sys.executable,
+        "-m",
+        "jaxmodels",
+        "generate",
+        model,
+        "Hi",
+        "--tp=4",
+        "--max-new-tokens=3",
+    ]
+    first, second = (
+        subprocess.run(args, env=environment, capture_output=True, text=True, check=True)
+        for _ in range(2)
+    )
+    assert "emulating 4 devices" in first.stderr
+    assert "Choose another with --dtype" in first.stderr
+    assert first.stdout == second.stdout
+    assert "cache hit" not in first.stderr
+    assert "cache hit for 'jit_step'" in second.stderr
+    assert second.stderr.count("cache hit") == second.stderr.count("Finished XLA compilation")
+
+
+@pytest.mark.parametrize(
+    ("device", "instructions", "parameters", "dtype"),
+    [
+        ({"platform": "cpu"}, False, 1e8, "float32"),
+        ({"platform": "cpu"}, True, 1e8, "bfloat16"),
+        ({"platform": "cpu"}, False, 1e13, "bfloat16"),
+        ({"platform": "gpu", "compute_capability": "7.5"}, False, 1e8, "float16"),
+        ({"platform": "gpu", "compute_capability": "10.0"}, False, 1e8, "bfloat16"),
+        ({"platform": "gpu", "compute_capability": "gfx942"}, False, 1e8, "bfloat16"),
+        ({"platform": "tpu"}, False, 1e8, "bfloat16"),
+    ],
+)
+def test_the_dtype_suits_the_hardware(monkeypatch, device, instructions, parameters, dtype):
+    monkeypatch.setattr(runtime, "_cpu_has_bfloat16", lambda: instructions)
+    assert runtime.fast_dtype(SimpleNamespace(device_kind="x", **device), parameters)[0] == dtype

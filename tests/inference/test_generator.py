@@ -1,0 +1,235 @@
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxmodels as jm
+from jaxmodels.inference import loop
+from tests.references import assert_close, build, byte_tokenizer, greedy, mesh, run, tiny, token_ids
+
+PROMPTS = [token_ids(length, seed=length).tolist() for length in (5, 1, 12, 3, 40)]
+
+
+def generated(generator, prompts=PROMPTS, **options):
+    return [result.token_ids for result in generator.generate(prompts, **options)]
+
+
+@pytest.fixture(scope="module")
+def generator():
+    return jm.Generator(jm.load(tiny(), mesh=mesh(2)))
+
+
+@pytest.fixture
+def talker():
+    return jm.Generator(jm.load(tiny(vocab_size=259), mesh=mesh(2, 2)), byte_tokenizer())
+
+
+@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (2, 1), (3, 1), (4, 2), (8, 1), (1, 4)])
+def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tp, dp):
+    generator = jm.Generator(jm.load(tiny(), mesh=mesh(tp, dp)), batch_size=4)
+    assert generated(generator, max_new_tokens=12) == [greedy(tiny(), p, 12) for p in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "mistral", "sliding_window": 4},
+        {"family": "qwen3", "tie_word_embeddings": True, "num_key_value_heads": 1},
+    ],
+)
+def test_other_variants_decode_as_transformers_does(options):
+    generator = jm.Generator(jm.load(tiny(**options), mesh=mesh(4)))
+    expected = [greedy(tiny(**options), prompt, 12) for prompt in PROMPTS]
+    assert generated(generator, max_new_tokens=12) == expected
+
+
+def test_dynamic_rotary_scaling_generates_past_the_trained_length():
+    reference = build(max_position_embeddings=8, rope_scaling={"type": "dynamic", "factor": 4.0})
+    result = generated(jm.Generator(jm.load(reference)), PROMPTS[:1], max_new_tokens=20)
+    assert result == [greedy(reference, PROMPTS[0], 20)]
+
+
+def test_the_cache_grows_during_a_long_answer(generator):
+    (tokens,) = generated(generator, PROMPTS[:1], max_new_tokens=400)
+    logits = run(tiny(), [PROMPTS[0] + tokens[:-1]]).logits[0, 4:]
+    assert_close(logits[range(400), tokens], logits.amax(-1))  # the best, ties aside
+
+
+def test_each_row_stops_at_its_own_first_eos(generator):
+    eos = [greedy(tiny(), PROMPTS[0], 2)[-1], greedy(tiny(), PROMPTS[2], 5)[-1]]
+    for options in ({}, {"min_new_tokens": 6, "repetition_penalty": 1.3}):
+        results = generator.generate(PROMPTS, max_new_tokens=10, eos_token_id=eos, **options)
+        expected = [greedy(tiny(), p, 10, eos_token_id=eos, **options) for p in PROMPTS]
+        assert [result.token_ids for result in results] == expected
+        reasons = ["eos" if tokens[-1] in eos else "length" for tokens in expected]
+        assert [result.finish_reason for result in results] == reasons
+
+
+def test_log_probabilities_are_the_models_own(generator):
+    options = {"temperature": 2, "top_k": 5, "repetition_penalty": 1.5, "seed": 0}
+    results = generator.generate(PROMPTS, max_new_tokens=6, logprobs=True, **options)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        logits = run(tiny(), [prompt + result.token_ids[:-1]]).logits[0, -6:]
+        assert_close(result.logprobs, logits.log_softmax(-1)[range(6), result.token_ids])
+
+
+def test_a_seed_gives_the_same_tokens_on_any_mesh_and_in_any_batching():
+    options = {"max_new_tokens": 10, "temperature": 0.9, "top_p": 0.9, "top_k": 40, "min_p": 0.01}
+    alone = jm.Generator(jm.load(tiny()))
+    expected = generated(alone, seed=7, **options)
+    for devices, batch_size in [(mesh(3), 3), (mesh(4, 2), 8), (mesh(8), 8)]:
+        generator = jm.Generator(jm.load(tiny(), mesh=devices), batch_size=batch_size)
+        assert generated(generator, seed=7, **options) == expected
+    assert generated(alone, seed=8, **options) != expected
+    assert generated(alone, **options) != generated(alone, **options)
+    assert len(set(map(tuple, generated(alone, PROMPTS[:1] * 5, seed=7, **options)))) == 5
+
+
+def test_defaults_come_from_the_checkpoint_and_options_override_them():
+    reference, prompt = build(eos_token_id=50), PROMPTS[:1]
+    expected = greedy(tiny(), prompt[0], 6)
+    reference.generation_config.update(
+        do_sample=True, temperature=50.0, max_new_tokens=6, eos_token_id=[expected[3]]
+    )
+    generator = jm.Generator(jm.load(reference))
+    assert generated(generator, prompt, seed=0) != [expected[:4]]
+    for as_greedy in ({"temperature": 0}, {"top_k": 1}, {"do_sample": False}):
+        assert generated(generator, prompt, **as_greedy) == [expected[:4]]
+    assert generated(generator, prompt, temperature=0, eos_token_id=[]) == [expected]
+
+
+def test_a_checkpoints_sampling_options_are_idle_until_sampling_is_on():
+    model = jm.load(tiny())
+    model.generation_config = {"temperature": 50.0, "max_length": 11, "num_beams": 4}
+    with pytest.warns(UserWarning, match="num_beams, which won't be applied"):
+        generator = jm.Generator(model)
+    expected = [greedy(tiny(), PROMPTS[0], 6)]
+    assert generated(generator, PROMPTS[:1]) == expected
+    assert generated(generator, PROMPTS[:1], top_p=0.99, seed=0) != expected
+
+
+def test_many_lengths_and_option_values_need_few_compilations():
+    generator = jm.Generator(jm.load(tiny(num_hidden_layers=1), mesh=mesh(2)))
+    compiled = []
+
+    def record(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    for n in range(1, 51):
+        generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
+    jax.monitoring.unregister_event_duration_listener(record)
+    assert sorted(compiled) == ["jit(_empty)", "jit(prefill)", "jit(prefill)", "jit(step)"]
+
+
+def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
+    events, step, read = [], talker._loop._step, jax.device_get
+    monkeypatch.setattr(talker._loop, "_step", lambda *a: events.append("step") or step(*a))
+    monkeypatch.setattr(loop.jax, "device_get", lambda x: events.append("read") or read(x))
+    list(talker.stream("Hi", max_new_tokens=4, stop_strings="never"))
+    assert events == ["step", "read"] * 3 + ["read"]  # the first read is of prefill's token
+
+
+def test_streaming_gives_the_same_text_and_stop_strings_cut_it(talker):
+    ids = greedy(tiny(vocab_size=259), talker.tokenizer.encode("Hello"), 30)
+    text = talker.tokenizer.decode(ids, skip_special_tokens=True)
+    stream = talker.stream("Hello", max_new_tokens=30)
+    assert "".join(stream) == stream.completion.text == text
+    stop = next(text[i : i + 2] for i in range(5, 25) if "\ufffd" not in text[i : i + 2])
+    result, _ = talker.generate(["Hello", "x"], max_new_tokens=30, stop_strings=stop)
+    assert (result.text, result.finish_reason) == (text[: text.index(stop)], "stop")
+
+
+def test_chat_reuses_the_cache_and_answers_as_if_it_had_not(talker):
+    def check(messages):
+        ids = talker.tokenizer.apply_chat_template(messages, add_generation_prompt=True)[
+            "input_ids"
+        ]
+        assert ids.count(1) == 1  # one BOS
+        result = talker.chat(messages, max_new_tokens=8, repetition_penalty=1.2)
+        assert result.token_ids == greedy(tiny(vocab_size=259), ids, 8, repetition_penalty=1.2)
+        return result
+
+    messages = [{"role": "user", "content": "Hi"}]
+    first = check(messages)
+    assert first.cached_tokens == 0
+    messages += [{"role": "assistant", "content": first.text}]
+    messages += [{"role": "user", "content": "A question that needs a larger cache. " * 4}]
+    second = check(messages)
+    assert second.cached_tokens >= first.prompt_tokens
+    assert check(messages).cached_tokens == second.prompt_tokens - 1
+
+    abandoned = talker.stream(messages, max_new_tokens=20)
+    next(abandoned)
+    del abandoned
+    messages[0] = {"role": "user", "content": "Ho" + " long" * 9}
+    assert check(messages).cached_tokens == len("_user: H")
+
+
+def test_streams_can_be_interleaved(talker):
+    prompts = [[{"role": "user", "content": text}] for text in ("One", "Two")]
+    expected = [result.text for result in talker.generate(prompts, max_new_tokens=12)]
+    first, second = (talker.stream(prompt, max_new_tokens=12) for prompt in prompts)
+    start = next(first)
+    assert ["".join(second), start + "".join(first)] == expected[::-1]
+
+
+def test_a_single_prompt_and_arrays_are_understood(generator):
+    expected = [greedy(tiny(), PROMPTS[0], 2)]
+    for prompts in (
+        PROMPTS[0],
+        np.array(PROMPTS[:1]),
+        [torch.tensor(PROMPTS[0])],
+        iter(PROMPTS[:1]),
+    ):
+        assert generated(generator, prompts, max_new_tokens=2) == expected
+    assert generator.generate([]) == []
+
+
+def test_with_no_limit_given_an_answer_ends_at_the_context(generator):
+    (result,) = generator.generate([[5] * 509])
+    assert (len(result.token_ids), result.finish_reason) == (3, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[1]], {"temprature": 1}, "did you mean 'temperature'"),
+        ([[1]], {"top_p": 2, "temperature": -1}, r"(?s)temperature must be.*top_p must be"),
+        ([[1]], {"temperature": float("nan")}, "temperature must be"),
+        ([[1]], {"max_new_tokens": 0}, "max_new_tokens must be"),
+        ([[1]], {"seed": 2**40}, "seed must be"),
+        ([[1]], {"do_sample": False, "top_k": 5}, "would ignore top_k"),
+        ([[1]], {"eos_token_id": 500}, "token id 500"),
+        ([[1]], {"stop_strings": [""]}, "non-empty"),
+        ([[1]], {"stop_strings": "."}, "needs a tokenizer"),
+        (["text"], {}, "needs a tokenizer"),
+        ([[1], []], {}, "Prompt 2 is empty"),
+        ([[1], [101]], {}, "Prompt 2 holds the token id 101"),
+        ([[1.5]], {}, "must be one text, list of token ids"),
+        (None, {}, "not a NoneType"),
+        ([[1] * 500], {"max_new_tokens": 13}, "context of 512. Lower max_new_tokens to 12"),
+        ([[1] * 512], {}, "Shorten it"),
+    ],
+)
+def test_bad_requests_are_refused(generator, prompts, options, message):
+    with pytest.raises(jm.JaxModelsError, match=message):
+        generator.generate(prompts, **options)
+
+
+def test_bad_conversations_are_refused(talker):
+    with pytest.raises(jm.JaxModelsError, match="chat takes messages"):
+        talker.chat("Hi")
+    with pytest.raises(jm.JaxModelsError, match='Message 1 needs a "role" and a "content"'):
+        talker.chat([{"role": "user", "text": "Hi"}])
+    talker.tokenizer.chat_template = "{{ raise_exception('Roles must alternate') }}"
+    with pytest.raises(jm.JaxModelsError, match="Roles must alternate"):
+        talker.chat([{"role": "user", "content": "Hi"}])
+
+
+def test_an_overflow_is_an_error_and_not_a_run_of_zeros():
+    reference = build()
+    reference.model.layers[0].mlp.down_proj.weight.data *= 1e5
+    with pytest.raises(jm.JaxModelsError, match="bfloat16 or float32"):
+        jm.Generator(jm.load(reference, dtype="float16")).generate(PROMPTS[0])

@@ -1,0 +1,73 @@
+"""From tokens to streamed text, with the tokens scripted and no model."""
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+from jaxmodels.inference.completion import Row
+from jaxmodels.inference.options import Options
+from tests.references import byte_tokenizer
+
+
+def sentencepiece_like():
+    """Llama 2's scheme: a marker for spaces, dropped at the start, and bytes for the unknown."""
+    pieces = ["<s>", *(f"<0x{i:02X}>" for i in range(256)), "▁", "a", "b", "▁a"]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a")], byte_fallback=True))
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        + [decoders.Strip(" ", 1, 0)]  # noqa: RUF005
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+
+
+def stream(tokenizer, ids, prompt=(), **options):
+    row = Row(list(prompt), len(ids), Options.resolve(options, {}), tokenizer, continues=True)
+    pieces = []
+    for token in ids:
+        if row.finish_reason is None:
+            row.append(token, None)
+            pieces.append(row.take_text())
+    return pieces, row.completion()
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_pieces_join_to_the_text_up_to_its_first_stop_string(make):
+    tokenizer, rng = make(), np.random.default_rng(0)
+
+    def draw(size):
+        return "".join(rng.choice(list("aab é日🙂"), size))
+
+    for _ in range(300):
+        text, stops = draw(20), [draw(rng.integers(2, 5)) for _ in range(2)]
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        pieces, completion = stream(tokenizer, ids, stop_strings=stops)
+        ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        assert "".join(pieces) == completion.text
+        assert completion.finish_reason == ("stop" if ends else "length")
+        assert completion.text == text[: min(ends)[1] if ends else None]
+
+
+def test_bytes_that_form_no_character_decode_as_they_do_all_at_once():
+    tokenizer, rng = byte_tokenizer(), np.random.default_rng(0)
+    for ids in rng.integers(0, 259, (100, 30)).tolist():
+        pieces, _ = stream(tokenizer, ids)
+        assert "".join(pieces) == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_text_is_released_as_soon_as_it_is_certain():
+    tokenizer = byte_tokenizer()
+    ids = tokenizer.encode("aéxyz!", add_special_tokens=False)
+    assert stream(tokenizer, ids, stop_strings="xy!")[0] == ["a", "", "é", "", "", "xyz", "!"]
+
+
+@pytest.mark.parametrize("prompt", ["b", "b日日日"])
+def test_a_continuation_keeps_its_leading_space(prompt):
+    tokenizer = sentencepiece_like()
+    _, completion = stream(tokenizer, tokenizer.encode("a a"), tokenizer.encode(prompt))
+    assert completion.text == " a a"

@@ -1,0 +1,62 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxmodels as jm
+from jaxmodels.layers.matmul import matmul
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.parameters import Builder
+from tests.references import assert_close, mesh, tiny, token_ids
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("width", "tp", "dp"), [(64, 1, 1), (7, 1, 1), (96, 2, 2), (36, 3, 1)])
+def test_one_sixteen_bit_row_gives_the_exact_product_and_its_gradient(dtype, width, tp, dp):
+    layout = Layout.resolve(mesh(tp, dp), jm.Rules(), 8, 1)
+    make = Builder(layout, jnp.dtype(dtype), nnx.Rngs(0), stddev=1)
+    weight = make.normal([Axis("embed", 5)], [Axis("mlp", width)])
+    x = jax.random.normal(jax.random.key(1), (dp, 1, width), dtype)
+    rows, matrix = np.float64(x), np.float64(weight[...])
+
+    def product(x):
+        return matmul(x, weight, layout, jnp.float32)
+
+    assert_close(jax.jit(product)(x), rows @ matrix.T, atol=1e-5)
+    gradient = jax.jit(jax.grad(lambda x: product(x)[..., 2].sum()))(x)
+    assert_close(gradient, np.broadcast_to(matrix[2], x.shape), atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_decode_step_makes_no_copy_of_a_weight(dtype):
+    config = jm.LlamaConfig(
+        vocab_size=1024, hidden_size=512, intermediate_size=1024, num_hidden_layers=2
+    )
+    model = jm.LlamaForCausalLM(config, rngs=None, dtype=dtype)
+    step = jax.jit(lambda model, ids: model(ids).logits).lower(model, token_ids(1, 1))
+    smallest_weight_in_float32 = 512 * 512 * 4
+    assert step.compile().memory_analysis().temp_size_in_bytes < 1.5 * smallest_weight_in_float32
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accelerators_get_plain_products_at_a_stated_precision(platform, monkeypatch):
+    monkeypatch.setattr(Layout, "platform", "gpu" if platform == "cuda" else "tpu")
+    jax.clear_caches()
+
+    def dots(dtype):
+        model = jm.load(tiny(num_hidden_layers=1), dtype=dtype)
+        state = jm.prefill(model, token_ids(1, 3), model.new_cache(1, 8))
+        traced = jax.jit(jm.decode_step).trace(model, state)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "bitcast_convert" not in text
+        return re.findall(r"dot_general.*", text)
+
+    exact = dots("float32")
+    assert len(exact) == 7  # qkv, scores, values, output, gate and up, down, head
+    assert all("precision = [HIGHEST, HIGHEST]" in dot for dot in exact)
+    assert sum(dot.endswith("bf16>") for dot in dots("bfloat16")) == 4
+    jax.clear_caches()

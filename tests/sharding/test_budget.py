@@ -1,0 +1,125 @@
+"""What each device holds, and what the compiled programs send between them."""
+
+import math
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxmodels as jm
+from jaxmodels.inference.loop import Loop
+from tests.references import EVEN, mesh, tiny, token_ids
+
+LAYERS, WIDTH = 2, 72
+KINDS = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter|collective-broadcast"
+
+SHAPES = {
+    "even": EVEN | {"num_key_value_heads": 8},
+    "multi-query": EVEN | {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "padded": {"attention_bias": True, "mlp_bias": True},
+}
+CASES = [
+    ("even", 2, 1),
+    ("even", 4, 2),
+    ("multi-query", 4, 1),
+    ("padded", 2, 2),
+    ("padded", 3, 1),
+    ("padded", 8, 1),
+]
+
+
+def collectives(jitted, *args):
+    """The kind of each collective, and how many elements it leaves on a device."""
+    text = jitted.lower(*args).compile().as_text()
+    found = []
+    for result, kind in re.findall(rf"= (.*?) ({KINDS})(?:-start)?\(", text):
+        shapes = re.findall(r"\[([\d,]*)\]", result)
+        found.append((kind, sum(math.prod(map(int, re.findall(r"\d+", s))) for s in shapes)))
+    return Counter(found)
+
+
+@pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
+def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp):
+    model, ids = jm.load(tiny(**SHAPES[shape]), mesh=mesh(tp, dp)), token_ids(dp, 6)
+    budget = Counter({("all-reduce", 6 * WIDTH): 1 + 2 * LAYERS})
+    assert collectives(jax.jit(lambda m, x: m(x).last_hidden_state), model, ids) == budget
+    if shape == "padded":  # trimming the logits to their true width
+        budget["all-gather", 6 * math.ceil(101 / tp) * tp] = 1
+    assert collectives(jax.jit(lambda m, x: m(x).logits), model, ids) == budget
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
+def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
+    model = jm.load(tiny(**SHAPES[shape]), mesh=mesh(tp, dp), dtype=dtype)
+    ids, cache = token_ids(dp, 6), model.new_cache(dp, 32)
+    sampling = jm.Sampling(eos_token_id=[2, 5], repetition_penalty=1.2, min_new_tokens=2)
+    prefill = jax.jit(lambda m, x, c: jm.prefill(m, x, c, sampling=sampling))
+
+    def budget(tokens):  # the argmax gathers each device's best score and its id
+        return {("all-reduce", tokens * WIDTH): 1 + 2 * LAYERS, ("all-gather", tp): 2}
+
+    assert collectives(prefill, model, ids, cache) == budget(6)
+    state = prefill(model, ids, cache)
+    assert collectives(jax.jit(jm.decode_step), model, state) == budget(1)
+    assert collectives(Loop(model)._step, jax.tree.leaves(model), state) == budget(1)
+
+
+def test_log_probabilities_add_only_scalar_sums():
+    model = jm.load(tiny(), mesh=mesh(4))
+    sampling = jm.Sampling(logprobs=True)
+    state = jm.prefill(model, token_ids(1, 6), model.new_cache(1, 32), sampling=sampling)
+    found = collectives(jax.jit(jm.decode_step), model, state)
+    assert found.pop(("all-reduce", WIDTH)) == 1 + 2 * LAYERS
+    assert max(size for _, size in found) <= 4
+
+
+def test_data_parallelism_alone_sends_nothing():
+    model = jm.load(tiny(), mesh=mesh(dp=4))
+    state = jm.prefill(model, token_ids(4, 6), model.new_cache(4, 32))
+    assert not collectives(jax.jit(jm.decode_step), model, state)
+
+
+def elements_on_each_device(tree):
+    held = Counter()
+    for array in jax.tree.leaves(tree):
+        for shard in array.addressable_shards:
+            held[shard.device] += shard.data.size
+    return list(held.values())
+
+
+@pytest.mark.parametrize(
+    ("tp", "dp", "kv_heads", "heads", "mlp", "vocab"),  # on one device, of 3, 9, 50 and 101
+    [
+        (1, 1, 3, 9, 50, 101),
+        (2, 2, 2, 6, 25, 51),
+        (3, 1, 1, 3, 17, 34),
+        (4, 2, 1, 3, 13, 26),
+        (8, 1, 1, 2, 7, 13),
+    ],
+)
+def test_each_device_holds_only_its_share(tp, dp, kv_heads, heads, mlp, vocab):
+    block = (2 * heads + 2 * kv_heads) * 8 + 3 * mlp + 2
+    weights = (LAYERS * block + 2 * vocab + 1) * WIDTH
+    model = jm.load(tiny(), mesh=mesh(tp, dp))
+    fresh = jm.LlamaForCausalLM(model.config, mesh=mesh(tp, dp), rngs=nnx.Rngs(0))
+    assert elements_on_each_device(model) == [weights] * (tp * dp)
+    assert elements_on_each_device(fresh) == [weights] * (tp * dp)
+
+    cache = model.new_cache(4, 16)
+    state = jm.decode_step(model, jm.prefill(model, token_ids(4, 5), cache))
+    for each in (cache, state.cache):
+        share = LAYERS * 2 * (4 // dp) * kv_heads * 16 * 8
+        assert elements_on_each_device(each.layers) == [share] * (tp * dp)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("tp", "dp"), [(2, 1), (3, 1), (4, 2), (8, 1)])
+def test_hidden_states_are_bit_identical_on_every_tp_device(tp, dp, dtype):
+    model = jm.load(tiny(), mesh=mesh(tp, dp), dtype=dtype)
+    for hidden in model(token_ids(2, 7), output_hidden_states=True).hidden_states:
+        copies = Counter(np.asarray(shard.data).tobytes() for shard in hidden.addressable_shards)
+        assert list(copies.values()) == [tp] * dp

@@ -1,0 +1,109 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxmodels as jm
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.layout import Layout
+from tests.references import assert_close, greedy, mesh, run, tiny, token_ids
+
+
+def test_a_mesh_has_auto_axes_and_takes_the_devices_it_needs():
+    made = jm.make_mesh(tp=3, dp=2)
+    assert dict(made.shape) == {"dp": 2, "tp": 3}
+    assert made.axis_types == (AxisType.Auto, AxisType.Auto)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jm.make_mesh(tp=4, dp=4), r"need 16 devices, but only 8.*emulate_devices\(16\)"),
+        (lambda: jm.make_mesh(tp=0), "tp must be a whole number of at least 1"),
+        (lambda: jm.make_mesh(dp=1.5), "dp must be a whole number"),
+        (lambda: jm.emulate_devices(16), r"Restart.*emulate_devices\(16\) first"),
+        (lambda: Axis("head", 4), "did you mean 'heads'"),
+        (lambda: Layout().sharding("vocabb"), "did you mean 'vocab'"),
+    ],
+)
+def test_mistakes_name_their_fix(call, message):
+    jax.devices()
+    with pytest.raises(jm.JaxModelsError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        (jm.Rules(), "nothing goes on 'model'"),
+        (jm.Rules.using(tp="modle", dp="data"), "'modle', which isn't an axis"),
+        (jm.Rules.using(tp="model", dp="model"), "batch and mlp both go on 'model'"),
+    ],
+)
+def test_rules_that_do_not_fit_the_mesh_are_refused(rules, message):
+    with pytest.raises(jm.JaxModelsError, match=message):
+        jm.load(tiny(), mesh=jax.make_mesh((2, 4), ("data", "model")), rules=rules)
+
+
+@pytest.mark.parametrize(
+    ("tp", "kv_heads", "group", "expected"),
+    [
+        (2, 3, 3, (2, 1)),
+        (4, 3, 3, (4, 1)),
+        (8, 3, 3, (4, 2)),
+        (4, 1, 8, (1, 4)),
+        (8, 2, 1, (8, 1)),  # one query head can't be split
+        (16, 8, 8, (8, 2)),  # Llama 70B
+    ],
+)
+def test_spare_devices_split_the_query_heads_of_a_group(tp, kv_heads, group, expected):
+    abstract = jax.sharding.AbstractMesh((tp,), ("tp",))
+    layout = Layout.resolve(abstract, jm.Rules(), kv_heads, group)
+    assert (layout.shards("kv_heads"), layout.shards("heads")) == expected
+    assert layout.shards("mlp") == tp
+
+
+@pytest.mark.parametrize(
+    ("shape", "rules"),
+    [
+        ({"tp": 4}, None),
+        ({"model": 4, "data": 2}, jm.Rules.using(tp="model", dp="data")),
+        ({"tp": 8}, jm.Rules(vocab=None, heads=None)),
+        ({"tp": 2, "other": 3}, jm.Rules(mlp="other")),
+    ],
+)
+def test_any_explicit_mesh_works_through_the_rules(shape, rules):
+    explicit = jax.make_mesh(tuple(shape.values()), tuple(shape))
+    model, ids = jm.load(tiny(), mesh=explicit, rules=rules), token_ids(2, 5)
+    assert_close(model(ids).logits, run(tiny(), ids).logits)
+
+
+@pytest.mark.parametrize("tp", [2, 8])
+def test_explicitly_sharded_inputs_and_an_ambient_mesh_work(tp):
+    explicit, ids = jax.make_mesh((8 // tp, tp), ("dp", "tp")), token_ids(4, 5)
+    expected = run(tiny(), ids).logits
+    placed = jax.device_put(ids, NamedSharding(explicit, PartitionSpec("dp")))
+    assert_close(jm.load(tiny(), mesh=explicit)(placed).logits, expected)
+    with jax.set_mesh(explicit):
+        model = jm.load(tiny(), mesh=explicit)
+        assert_close(model(ids).logits + 1, expected + 1)
+        assert_close(jax.jit(lambda m, x: m(x).logits + 1)(model, placed), expected + 1)
+        (result,) = jm.Generator(model).generate(ids[:1], max_new_tokens=3)
+        state = jm.decode_step(model, jm.prefill(model, ids, model.new_cache(4, 8)))
+    assert result.token_ids == greedy(tiny(), ids[0], 3)
+    assert np.asarray(state.token)[0] == result.token_ids[1]
+
+
+def test_resharding_pads_anew_and_keeps_every_bit():
+    reference = tiny(attention_bias=True, mlp_bias=True)
+    model, ids = jm.load(reference), token_ids(2, 5)
+    model.generation_config = {"top_k": 7}
+    for target in [mesh(4), mesh(8), mesh(3, 2), None]:
+        model = jm.reshard(model, target)
+        assert model.mesh == target
+        assert model.generation_config == {"top_k": 7}
+        assert_close(model(ids).logits, run(reference, ids).logits)
+        weights = model.state_dict()
+        assert weights.keys() == reference.state_dict().keys()
+        for name, expected in reference.state_dict().items():
+            np.testing.assert_array_equal(weights[name], expected)

@@ -1,0 +1,64 @@
+import jaxmodels as jm
+from tests.processes import python
+from tests.references import byte_tokenizer, greedy, tiny
+
+
+def test_importing_the_package_imports_nothing_heavy():
+    code = "import sys, jaxmodels; print({'jax', 'numpy', 'transformers'} & set(sys.modules))"
+    assert python(code) == "set()"
+
+
+def test_no_public_name_starts_a_backend():
+    code = """
+from jaxmodels import *
+emulate_devices(3)  # refuses if a backend has started
+import jax
+print(len(jax.devices("cpu")))
+"""
+    assert python(code) == "3"
+
+
+def test_the_public_names_are_these_and_are_documented():
+    assert sorted(jm.__all__) == [
+        *["Completion", "Generator", "JaxModelsError", "LlamaConfig", "LlamaForCausalLM"],
+        *["LlamaModel", "Rules", "Sampling", "decode_step", "emulate_devices", "load"],
+        *["load_tokenizer", "make_mesh", "plot_sharding", "prefill", "reshard", "save"],
+    ]
+    assert all(getattr(jm, name).__doc__ for name in jm.__all__)
+
+
+def test_loading_generating_and_saving_need_no_torch(tmp_path):
+    reference, tokenizer = tiny(vocab_size=259), byte_tokenizer()
+    reference.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    code = """
+import sys
+sys.modules["torch"] = None  # any import of it now fails
+import jaxmodels as jm
+model, tokenizer = jm.load(sys.argv[1]), jm.load_tokenizer(sys.argv[1])
+print(jm.Generator(model, tokenizer).generate("Hi", max_new_tokens=4)[0].token_ids)
+jm.save(model, sys.argv[1] + "/again", tokenizer=tokenizer)
+"""
+    assert python(code, str(tmp_path)) == str(greedy(reference, tokenizer.encode("Hi"), 4))
+
+
+def test_emulated_devices_wait_for_a_slow_one():
+    """XLA would abort after 40 seconds."""
+    code = """
+import time, jaxmodels as jm
+jm.emulate_devices(2)
+import jax, numpy as np
+from jax.sharding import PartitionSpec as P
+
+def late(index):
+    time.sleep(43 * int(index))
+    return np.float32(1)
+
+def total():
+    one = jax.pure_callback(late, jax.ShapeDtypeStruct((), "float32"), jax.lax.axis_index("tp"))
+    return jax.lax.psum(one, "tp")
+
+mesh = jm.make_mesh(tp=2, devices=jax.devices("cpu"))
+print(jax.jit(jax.shard_map(total, mesh=mesh, in_specs=(), out_specs=P(), check_vma=False))())
+"""
+    assert python(code) == "2.0"
