@@ -19,10 +19,8 @@ def sentencepiece_like():
     backend.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1, 0)]  # noqa: RUF005
-    )
+    joining = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*joining, decoders.Strip(" ", 1, 0)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
 
 

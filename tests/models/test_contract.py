@@ -100,7 +100,7 @@ def test_what_cannot_be_raised_under_jit_gives_nan_in_its_own_row():
     ids, mask, cache = token_ids(2, 3), np.array([[1, 1, 1], [0, 1, 1]]), model.new_cache(2, 2)
     logits = jax.jit(lambda *args: model(ids, args[0], cache=args[1]).logits)(mask, cache)
     assert np.isnan(logits).any(axis=(1, 2)).tolist() == [True, False]
-    with pytest.raises(jm.JaxModelsError, match="holds 2 tokens in each row.*needs 3"):
+    with pytest.raises(jm.JaxModelsError, match=r"holds 2 tokens in each row.*needs 3"):
         model(ids, mask, cache=cache)
 
 
