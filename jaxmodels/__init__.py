@@ -8,7 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxmodels.analysis.picture import plot_sharding as plot_sharding
+    from jaxmodels.analysis.analyze import analyze as analyze
+    from jaxmodels.analysis.graph_picture import plot_graph as plot_graph
+    from jaxmodels.analysis.sharding_picture import plot_sharding as plot_sharding
     from jaxmodels.checkpoints.loading import load as load
     from jaxmodels.checkpoints.saving import save as save
     from jaxmodels.checkpoints.tokenizer import load_tokenizer as load_tokenizer
@@ -18,7 +20,20 @@ if TYPE_CHECKING:
     from jaxmodels.inference.sampling import Sampling as Sampling
     from jaxmodels.inference.steps import decode_step as decode_step
     from jaxmodels.inference.steps import prefill as prefill
+    from jaxmodels.inference.tasks.answering import answer as answer
+    from jaxmodels.inference.tasks.classification import classify as classify
+    from jaxmodels.inference.tasks.embedding import embed as embed
+    from jaxmodels.inference.tasks.fill_mask import fill_mask as fill_mask
     from jaxmodels.models.base import reshard as reshard
+    from jaxmodels.models.bert.config import BertConfig as BertConfig
+    from jaxmodels.models.bert.heads import BertForMaskedLM as BertForMaskedLM
+    from jaxmodels.models.bert.heads import BertForPreTraining as BertForPreTraining
+    from jaxmodels.models.bert.heads import BertForQuestionAnswering as BertForQuestionAnswering
+    from jaxmodels.models.bert.heads import (
+        BertForSequenceClassification as BertForSequenceClassification,
+    )
+    from jaxmodels.models.bert.heads import BertForTokenClassification as BertForTokenClassification
+    from jaxmodels.models.bert.model import BertModel as BertModel
     from jaxmodels.models.llama.config import LlamaConfig as LlamaConfig
     from jaxmodels.models.llama.model import LlamaForCausalLM as LlamaForCausalLM
     from jaxmodels.models.llama.model import LlamaModel as LlamaModel
@@ -27,6 +42,13 @@ if TYPE_CHECKING:
     from jaxmodels.sharding.mesh import make_mesh as make_mesh
 
 _HOMES = {
+    "BertConfig": "models.bert.config",
+    "BertForMaskedLM": "models.bert.heads",
+    "BertForPreTraining": "models.bert.heads",
+    "BertForQuestionAnswering": "models.bert.heads",
+    "BertForSequenceClassification": "models.bert.heads",
+    "BertForTokenClassification": "models.bert.heads",
+    "BertModel": "models.bert.model",
     "Completion": "inference.completion",
     "Generator": "inference.generator",
     "JaxModelsError": "errors",
@@ -35,12 +57,18 @@ _HOMES = {
     "LlamaModel": "models.llama.model",
     "Rules": "sharding.axes",
     "Sampling": "inference.sampling",
+    "analyze": "analysis.analyze",
+    "answer": "inference.tasks.answering",
+    "classify": "inference.tasks.classification",
     "decode_step": "inference.steps",
+    "embed": "inference.tasks.embedding",
     "emulate_devices": "sharding.mesh",
+    "fill_mask": "inference.tasks.fill_mask",
     "load": "checkpoints.loading",
     "load_tokenizer": "checkpoints.tokenizer",
     "make_mesh": "sharding.mesh",
-    "plot_sharding": "analysis.picture",
+    "plot_graph": "analysis.graph_picture",
+    "plot_sharding": "analysis.sharding_picture",
     "prefill": "inference.steps",
     "reshard": "models.base",
     "save": "checkpoints.saving",

@@ -42,3 +42,11 @@ def is_number(value: Any, minimum: float = -math.inf, maximum: float = math.inf)
 def require_int(name: str, value: Any, minimum: int) -> None:
     if not is_int(value, minimum):
         raise JaxModelsError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_utf8(name: str, text: str) -> None:
+    """Python passes undecodable bytes along as surrogates, which no tokenizer accepts."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise JaxModelsError(f"{name} holds bytes that aren't text. Convert it to UTF-8.") from None

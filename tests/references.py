@@ -29,16 +29,19 @@ EVEN = {"vocab_size": 128, "intermediate_size": 64, "num_attention_heads": 8}
 
 
 def build(family="llama", *, head=True, **options):
-    """Every parameter is random: norms at 1 and biases at 0 would hide mistakes."""
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | options)))
     auto = transformers.AutoModelForCausalLM if head else transformers.AutoModel
-    model = auto.from_config(config).eval()
+    return randomized(auto.from_config(config))
+
+
+def randomized(model):
+    """Every parameter is random: norms at 1 and biases at 0 would hide mistakes."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            weight.copy_(1 + 0.2 * noise if "norm" in name else 0.15 * noise)
-    return model
+            weight.copy_(1 + 0.2 * noise if "norm.weight" in name.lower() else 0.15 * noise)
+    return model.eval()
 
 
 tiny = cache(build)  # for tests that leave the model as it is
@@ -94,3 +97,40 @@ def byte_tokenizer():
 def edit_json(path, drop=(), **changes):
     entries = {k: v for k, v in json.loads(path.read_text()).items() if k not in drop}
     path.write_text(json.dumps(entries | changes))
+
+
+BERT_SIZES = {
+    "vocab_size": 101,
+    "hidden_size": 48,
+    "intermediate_size": 51,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 64,
+}
+
+
+def build_bert(name="BertModel", **options):
+    config = transformers.BertConfig(**BERT_SIZES | options)
+    return randomized(getattr(transformers, name)(config))
+
+
+def word_tokenizer():
+    """Each letter is a token, so a word of several is several. It cuts and pads unless stopped."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    tokenizer = transformers.BertTokenizer(
+        {t: i for i, t in enumerate(tokens)}, model_max_length=64
+    )
+    tokenizer.backend_tokenizer.enable_truncation(5)
+    tokenizer.backend_tokenizer.enable_padding(length=5)
+    return tokenizer
+
+
+def words(count, seed=0):
+    rng = np.random.default_rng(seed)
+    return " ".join("".join(rng.choice(list("abcdefgh"), rng.integers(1, 4))) for _ in range(count))
+
+
+def run_on_text(model, tokenizer, *text, **options):
+    with torch.no_grad():
+        return model(**tokenizer(*text, return_tensors="pt", truncation=True, **options))

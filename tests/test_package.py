@@ -19,11 +19,14 @@ print(len(jax.devices("cpu")))
 
 
 def test_the_public_names_are_these_and_are_documented():
-    assert sorted(jm.__all__) == [
-        *["Completion", "Generator", "JaxModelsError", "LlamaConfig", "LlamaForCausalLM"],
-        *["LlamaModel", "Rules", "Sampling", "decode_step", "emulate_devices", "load"],
-        *["load_tokenizer", "make_mesh", "plot_sharding", "prefill", "reshard", "save"],
-    ]
+    names = """
+        BertConfig BertForMaskedLM BertForPreTraining BertForQuestionAnswering
+        BertForSequenceClassification BertForTokenClassification BertModel Completion Generator
+        JaxModelsError LlamaConfig LlamaForCausalLM LlamaModel Rules Sampling analyze answer
+        classify decode_step embed emulate_devices fill_mask load load_tokenizer make_mesh plot_graph
+        plot_sharding prefill reshard save
+    """
+    assert sorted(jm.__all__) == names.split()
     assert all(getattr(jm, name).__doc__ for name in jm.__all__)
 
 

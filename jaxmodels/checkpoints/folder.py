@@ -28,7 +28,7 @@ class Folder:
 
     @classmethod
     def find(cls, location: Location, revision: str | None = None) -> "Folder":
-        name, path = os.fspath(location), Path(location).expanduser()
+        name, path = os.fspath(location), Path(os.path.expanduser(location))
         if name and path.is_dir():
             if revision is not None:
                 raise JaxModelsError(f"{name} is a folder, and only hub models have a revision.")
@@ -78,15 +78,18 @@ class Folder:
         with _explaining_hub_errors(self.name, self.commit):
             return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
 
-    def json(self, file: str) -> dict[str, Any]:
+    def json(self, file: str, kind: type = dict) -> Any:
         data = self.path(file).read_bytes()
         refuse_lfs_pointer(file, data)
         try:
             entries = json.loads(data)  # from bytes, it detects byte-order marks and UTF-16
         except ValueError as error:
             raise JaxModelsError(f"{file} isn't valid JSON: {error}") from None
-        if not isinstance(entries, dict):
-            raise JaxModelsError(f"{file} must hold a JSON object, not a {type(entries).__name__}")
+        if not isinstance(entries, kind):
+            wanted = "object" if kind is dict else "list"
+            raise JaxModelsError(
+                f"{file} must hold a JSON {wanted}, not a {type(entries).__name__}"
+            )
         return entries
 
 

@@ -20,6 +20,9 @@ _KEYS = {
     "heads": "num_attention_heads",
     "kv_heads": "num_key_value_heads",
     "head_dim": "head_dim",
+    "position": "max_position_embeddings",
+    "token_type": "type_vocab_size",
+    "label": "labels",
 }
 
 
@@ -33,9 +36,9 @@ class Match:
 
 def head_differs_from_table(model: Model, weights: Weights) -> bool:
     """Whether a checkpoint has both, unequal. transformers then unties them, and so do we."""
-    names, tensors = model.checkpoint_names, weights.tensors
-    table = tensors.get(names.prefix + names.table) or tensors.get(names.table)
-    head = tensors.get(names.head)
+    names = model.checkpoint_names
+    tensors = {names.plain(name): tensor for name, tensor in weights.tensors.items()}
+    table, head = tensors.get(names.table), tensors.get(names.head)
     if table is None or head is None or table.shape != head.shape:
         return table is not None and head is not None
     rows = (slice(start, start + 1024) for start in range(0, table.shape[0], 1024))
@@ -45,18 +48,20 @@ def head_differs_from_table(model: Model, weights: Weights) -> bool:
 def match(model: Model, weights: Weights) -> Match:
     """Find each tensor of the abstract `model`, and describe all that doesn't fit."""
     names, result = model.checkpoint_names, Match()
-    left = {name.removeprefix(names.prefix): name for name in weights.tensors}
-    lost = {name.removeprefix(names.prefix) for name in weights.lost}
+    left = {names.plain(name): name for name in weights.tensors}
+    lost = {names.plain(name) for name in weights.lost}
     if model.config.tie_word_embeddings and (head := left.pop(names.head, None)):
         left.setdefault(names.table, head)  # either one may stand for both
+    left |= {name: left.pop(twin) for name, twin in names.twins.items() if twin in left}
 
     for path, param in named_params(model).items():
-        for name, part in named_parts(path, param).items():
-            bare = name.removeprefix(names.prefix)
+        for own_name, part in named_parts(path, param).items():
+            name = names.in_file(own_name)
+            bare = names.plain(name)
             if bare not in left:
                 result.problems += [] if bare in lost else [f"{name} is missing"]
                 continue
-            tensor = result.tensors[name] = weights.tensors[left.pop(bare)]
+            tensor = result.tensors[own_name] = weights.tensors[left.pop(bare)]
             if tensor.dtype.itemsize < 2 or not jnp.issubdtype(tensor.dtype, jnp.floating):
                 result.problems.append(f"{name} is {tensor.dtype}: quantized weights can't be read")
             elif tensor.shape != part.file_shape:

@@ -1,7 +1,9 @@
 """`jm.save`: from weights on any mesh to a folder that transformers opens."""
 
 import json
+import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,21 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxmodels.checkpoints.folder import Location
-from jaxmodels.checkpoints.progress import byte_bar
+from jaxmodels.checkpoints.progress import progress_bar
+from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.checkpoints.staging import staged
 from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
 from jaxmodels.errors import JaxModelsError, is_int
-from jaxmodels.models.base import Model, require_weights
+from jaxmodels.models.base import Model, file_tensors, require_weights
 from jaxmodels.models.registry import architecture
-from jaxmodels.sharding.tensors import Tensor, to_tensors
+from jaxmodels.sharding.tensors import Tensor, commonest_dtype
 
 _MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
+    "model-#####-of-#####.safetensors".replace("#", "[0-9]"),
     "generation_config.json",
+    "modules.json",
 )
 
 
@@ -48,17 +52,27 @@ def save(
         progress: Whether to show a progress bar on standard error.
     """
     require_weights(model)
-    shards = _shards(to_tensors(model), _bytes(max_shard_size))
-    dtype = model.dtype.name
+    tensors = file_tensors(model)
+    if not model.config.tie_word_embeddings:
+        twins = model.checkpoint_names.twins
+        tensors |= {twin: tensors[name] for name, twin in twins.items() if name in tensors}
+    shards = _shards(tensors, _bytes(max_shard_size))
+    dtype = commonest_dtype(tensors).name  # not model.dtype: a user may have cast the weights
     about = {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
     outdated = _MODEL_FILES + (() if tokenizer is None else TOKENIZER_FILES)
+    modules = model.side_files.get("modules.json", [])
+    if lost := [m["path"] for m in modules if not str(m["type"]).endswith(EMBEDDING_MODULES)]:
+        warnings.warn(
+            f"The weights in {', '.join(lost)} were never loaded, so they aren't saved.",
+            stacklevel=2,
+        )
     try:
-        with staged(Path(folder).expanduser(), outdated) as stage:
+        with staged(Path(os.path.expanduser(folder)), outdated) as stage:
             if tokenizer is not None:
                 save_tokenizer(tokenizer, stage)
             _write_json(stage / "config.json", model.config.to_dict() | about)
-            if model.generation_config:
-                _write_json(stage / "generation_config.json", model.generation_config)
+            for name, contents in model.side_files.items():
+                _write_json(stage / name, contents)
             _write_weights(stage, shards, progress)
     except (OSError, SafetensorError) as error:
         raise JaxModelsError(
@@ -82,7 +96,7 @@ def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Te
 
 def _write_weights(stage: Path, shards: dict[str, dict[str, Tensor]], progress: bool) -> None:
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    with byte_bar("Saving weights", total, progress) as bar:
+    with progress_bar("Saving weights", total, progress) as bar:
         for file, shard in shards.items():
             arrays = {}
             for name, tensor in shard.items():
@@ -97,8 +111,9 @@ def _write_weights(stage: Path, shards: dict[str, dict[str, Tensor]], progress: 
         _write_json(stage / "model.safetensors.index.json", index)
 
 
-def _write_json(path: Path, entries: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(dict(entries), indent=2, sort_keys=True) + "\n")
+def _write_json(path: Path, contents: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
 
 
 def _bytes(size: int | str) -> int:

@@ -10,10 +10,12 @@ from typing import Any
 from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import DTYPES, Model
-from jaxmodels.models.config import Config
+from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
+from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.registry import model_class
 
+# The sentence-transformers modules that have no weights of their own.
+EMBEDDING_MODULES = ("Transformer", "Pooling", "Normalize")
 # These describe a file and not a model. `save` writes its own.
 _ABOUT_THE_FILE = ("architectures", "dtype", "torch_dtype", "transformers_version")
 
@@ -23,17 +25,27 @@ class Checkpoint:
     name: str
     model_class: type[Model]
     config: Config
-    generation_config: dict[str, Any]
+    side_files: FrozenJson
     dtype: str | None  # as the config states it
     weights: Callable[[], Weights]  # downloads them, if need be
+
+    def outline(self, **placement: Any) -> Any:
+        """The model without its weights."""
+        model = self.model_class(self.config, rngs=None, **placement)
+        model.side_files = self.side_files
+        return model
 
     def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
         return _refusal(self.name, problems, advice)
 
 
-def open_checkpoint(source: Any, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    source: Any, revision: str | None = None, architecture: str | type | None = None
+) -> Checkpoint:
+    chosen = {"architectures": [getattr(architecture, "__name__", architecture)]}
+    override = chosen if architecture else {}
     if isinstance(source, str | os.PathLike):
-        return _open_folder(Folder.find(source, revision))
+        return _open_folder(Folder.find(source, revision), override)
     if isinstance(source, Model) or not all(hasattr(source, a) for a in ("config", "state_dict")):
         raise JaxModelsError(
             f"Expected a hub name, a folder or a transformers model, not a {type(source).__name__}."
@@ -41,28 +53,31 @@ def open_checkpoint(source: Any, revision: str | None = None) -> Checkpoint:
         )
     if revision is not None:
         raise JaxModelsError("Only hub models have a revision, and this one is already in memory.")
-    name = type(source).__name__
-    entries = json.loads(source.config.to_json_string()) | {"architectures": [name]}
+    own = (c for c in type(source).__mro__ if c.__module__.startswith("transformers.models."))
+    name = next(own, type(source)).__name__  # of a user's subclass, only the weights are read
+    entries = json.loads(source.config.to_json_string()) | {"architectures": [name]} | override
     generation = getattr(source, "generation_config", None)
-    generation = {} if generation is None else json.loads(generation.to_json_string())
+    files = generation and {GENERATION_CONFIG: _content(json.loads(generation.to_json_string()))}
     try:
         cls, config = _read_config(entries)
     except JaxModelsError as error:
         raise _refusal(name, error.problems) from None
-    return Checkpoint(name, cls, config, _content(generation), None, lambda: live_weights(source))
+    return Checkpoint(name, cls, config, FrozenJson(files), None, lambda: live_weights(source))
 
 
-def _open_folder(folder: Folder) -> Checkpoint:
+def _open_folder(folder: Folder, override: dict[str, Any]) -> Checkpoint:
     problems: list[str] = []
-    generation, config = {}, None
+    files, config = {}, None
     with _collecting(problems):
         if "config.json" not in folder.files:
             raise JaxModelsError("config.json is missing")
-        entries = folder.json("config.json")
+        entries = folder.json("config.json") | override
         cls, config = _read_config(entries)
     with _collecting(problems):
-        if "generation_config.json" in folder.files:
-            generation = _content(folder.json("generation_config.json"))
+        if GENERATION_CONFIG in folder.files:
+            files[GENERATION_CONFIG] = _content(folder.json(GENERATION_CONFIG))
+    with _collecting(problems):
+        files |= _sentence_transformers_files(folder)
 
     def weights() -> Weights:
         with _collecting(problems):
@@ -77,7 +92,19 @@ def _open_folder(folder: Folder) -> Checkpoint:
         raise _refusal(folder.name, problems)
     stated = entries.get("dtype") or entries.get("torch_dtype")
     dtype = stated if stated in DTYPES else None
-    return Checkpoint(folder.name, cls, config, generation, dtype, weights)
+    return Checkpoint(folder.name, cls, config, FrozenJson(files), dtype, weights)
+
+
+def _sentence_transformers_files(folder: Folder) -> dict[str, Any]:
+    """The files that say how to turn hidden states into an embedding."""
+    if "modules.json" not in folder.files:
+        return {}
+    modules = folder.json("modules.json", list)
+    if not all(isinstance(m, dict) and {"path", "type"} <= m.keys() for m in modules):
+        raise JaxModelsError('modules.json must list objects with a "path" and a "type"')
+    names = {f"{module['path']}/config.json" for module in modules}
+    names |= {"sentence_bert_config.json", "config_sentence_transformers.json"}
+    return {"modules.json": modules} | {name: folder.json(name) for name in names & folder.files}
 
 
 def _read_config(entries: Mapping[str, Any]) -> tuple[type[Model], Config]:

@@ -1,8 +1,10 @@
 """Tokenizers, loaded and saved exactly as their files define them."""
 
+import inspect
 import json
 import os
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from jaxmodels.checkpoints.folder import Folder, refuse_lfs_pointer
 from jaxmodels.errors import JaxModelsError
 
+_USUAL_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "llama": "LlamaTokenizer"}
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -38,12 +41,17 @@ def load_tokenizer(source: Any, *, revision: str | None = None) -> Any:
         raise JaxModelsError(
             f"{folder.name} has no tokenizer: expected one of {', '.join(_VOCABULARIES)}."
         )
+    if folder.files & {*_VOCABULARIES} == {"tokenizer.model"} and not find_spec("sentencepiece"):
+        raise JaxModelsError(
+            f"{folder.name} has only a tokenizer.model: pip install sentencepiece protobuf"
+        )
     # Imported here because it takes seconds, and quietly because it advises installing torch.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    import transformers
 
     exact = "tokenizer.json" in folder.files
-    tokenizer = _read(PreTrainedTokenizerFast if exact else AutoTokenizer, folder)
+    cls = transformers.PreTrainedTokenizerFast if exact else _named_class(folder)
+    tokenizer = _read(cls or transformers.AutoTokenizer, folder)
     # Where `save_tokenizer` will look: a local directory, so that it needs no network.
     tokenizer.name_or_path = str(folder.path(min(_files(folder))).parent.absolute())
     return tokenizer
@@ -60,6 +68,11 @@ def save_tokenizer(tokenizer: Any, target: Path) -> None:
         if _state(_read(type(tokenizer), origin)) == _state(tokenizer):
             return _copy(origin, _files(origin), target)
     tokenizer.save_pretrained(target)
+    settings = json.loads((path := target / "tokenizer_config.json").read_bytes())
+    settings["split_special_tokens"] = tokenizer.split_special_tokens
+    if settings.get("tokenizer_class") == "TokenizersBackend":  # a name that only version 5 knows
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    path.write_text(json.dumps(settings, indent=2) + "\n")
     return None
 
 
@@ -72,11 +85,37 @@ def _read(cls: Any, folder: Folder) -> Any:
     with TemporaryDirectory() as scratch:
         _copy(folder, [*_files(folder), *folder.files & {"config.json"}], Path(scratch))
         try:
-            return cls.from_pretrained(scratch)
+            return _with_class_defaults(cls.from_pretrained(scratch), folder)
         except Exception as error:  # tokenizers raises plain Exceptions
             raise JaxModelsError(
                 f"The tokenizer of {folder.name} can't be read: {error}"
             ) from error
+
+
+def _settings(folder: Folder, file: str) -> dict[str, Any]:
+    return folder.json(file) if file in folder.files else {}
+
+
+def _named_class(folder: Folder) -> Any:
+    """The class that the files ask for. Asking `AutoTokenizer` would import torch."""
+    import transformers
+
+    name = _settings(folder, "tokenizer_config.json").get("tokenizer_class")
+    name = name or _USUAL_CLASSES.get(_settings(folder, "config.json").get("model_type", ""))
+    return getattr(transformers, str(name).removesuffix("Fast"), None)
+
+
+def _with_class_defaults(tokenizer: Any, folder: Folder) -> Any:
+    """Old files leave it to the class to know that "[MASK]" masks, and that types are inputs."""
+    if (cls := _named_class(folder)) is None:
+        return tokenizer
+    stated = _settings(folder, "tokenizer_config.json")
+    for name, parameter in inspect.signature(cls).parameters.items():
+        unset = name.endswith("_token") and name not in stated and not getattr(tokenizer, name, 1)
+        if unset and parameter.default in tokenizer.get_added_vocab():
+            setattr(tokenizer, name, parameter.default)
+    tokenizer.model_input_names = stated.get("model_input_names", cls.model_input_names)
+    return tokenizer
 
 
 def _copy(folder: Folder, files: list[str], target: Path) -> None:
@@ -96,5 +135,10 @@ def _state(tokenizer: Any) -> list[Any]:
     rules = tokenizer.get_vocab() if backend is None else json.loads(backend.to_str())
     per_call = {"padding": None, "truncation": None}
     settings = ("chat_template", "special_tokens_map", "all_special_tokens", "model_max_length")
-    sides = ("padding_side", "truncation_side")
-    return [rules | per_call, *(getattr(tokenizer, name) for name in settings + sides)]
+    habits = (
+        "padding_side",
+        "truncation_side",
+        "split_special_tokens",
+        "clean_up_tokenization_spaces",
+    )
+    return [rules | per_call, *(getattr(tokenizer, name) for name in settings + habits)]

@@ -4,27 +4,34 @@ Results go to standard output and everything else to standard error. JAX is impo
 the arguments have been parsed, so that `--help` is quick.
 """
 
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from jaxmodels.cli.arguments import build_parser
+from jaxmodels.cli.arguments import parse
 from jaxmodels.errors import JaxModelsError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = build_parser().parse_args(argv)
+    args = parse(argv)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that aren't UTF-8
     try:
-        getattr(import_module("jaxmodels.cli.generation"), args.command)(args)
+        module = import_module(f"jaxmodels.cli.{args.module}")
+        getattr(module, args.command.replace("-", "_"))(args)
     except JaxModelsError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         sys.exit(130)
-    except BrokenPipeError:  # as under `| head`; without this, Python complains again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing it fails again at exit
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            sys.exit(141)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

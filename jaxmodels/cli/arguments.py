@@ -1,23 +1,41 @@
 """The commands and their flags."""
 
-from argparse import ArgumentParser
+import re
+from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 
-def build_parser() -> ArgumentParser:
+def parse(argv: Sequence[str] | None) -> Namespace:
+    parser = _parser()
+    args, left = parser.parse_known_args(argv)
+    # argparse takes a list of arguments at one place only, and users put flags among them.
+    texts = getattr(args, "texts", getattr(args, "prompts", None))
+    left, literal = (
+        (left[: left.index("--")], left[left.index("--") + 1 :]) if "--" in left else (left, [])
+    )
+    if (left and texts is None) or any(re.fullmatch(r"-\S+", each) for each in left):
+        parser.error(f"unrecognized arguments: {' '.join(left)}")
+    if texts is not None:
+        texts += left + literal
+    return args
+
+
+def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="jaxmodels", description="Run Hugging Face checkpoints on any JAX mesh."
     )
     parser.add_argument("--version", action="version", version=version("jaxmodels"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str) -> ArgumentParser:
+    def command(name: str, module: str, summary: str) -> ArgumentParser:
         # No abbreviations: a flag added later would make somebody's script ambiguous.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(module=module)
         _add_model_flags(sub)
         return sub
 
-    generate = command("generate", "Answer a prompt, or continue it.")
+    generate = command("generate", "generation", "Answer a prompt, or continue it.")
     generate.add_argument(
         "prompts",
         nargs="+",
@@ -27,9 +45,53 @@ def build_parser() -> ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="don't apply the chat template")
     _add_generation_flags(generate)
 
-    chat = command("chat", "Talk to a model, a line at a time. /reset starts over; /quit leaves.")
+    chat = command(
+        "chat", "generation", "Talk to a model, a line at a time. /reset starts over; /quit leaves."
+    )
     _add_generation_flags(chat)
+
+    embed = command("embed", "tasks", "Turn texts into vectors.")
+    add = _add_text_flags(embed)
+    add("-o", "--output", metavar="FILE.npy", help="where to write them; or use --json")
+    add("--pooling", help="mean, cls, max and more (default: the checkpoint's)")
+    add("--normalize", action=BooleanOptionalAction, help="scale them to length one")
+
+    add = _add_text_flags(command("fill-mask", "tasks", "Guess the token at each [MASK]."))
+    add("--top-k", type=int, default=5, metavar="K", help="candidates for each mask (default: 5)")
+
+    add = _add_text_flags(command("classify", "tasks", "Label texts or pairs, or find entities."))
+    add("--pairs", action="store_true", help="take texts two at a time, or lines split by a tab")
+
+    add = _add_text_flags(command("answer", "tasks", "Find the answer to questions in a context."))
+    add("--context", metavar="TEXT", help="for all the questions")
+    add("--context-file", metavar="FILE", help="the same, from a file")
+    add("--max-answer-length", type=int, default=30, metavar="N", help="in tokens (default: 30)")
+    add("--overlap", type=int, metavar="N", help="tokens that neighbouring windows share")
+    add("--allow-no-answer", action="store_true", help="for models trained on SQuAD 2")
+
+    add = command(
+        "inspect", "inspection", "Show what the compiler builds, without the weights."
+    ).add_argument
+    add(
+        "--work",
+        choices=["forward", "gradient", "decode"],
+        default="forward",
+        help="a forward pass (the default), it with its backward pass, or one greedy decode step",
+    )
+    add("--batch-size", type=int, metavar="N", help="default: one row for each of --dp")
+    add("--sequence-length", type=int, metavar="N", help="for decode, the cache's (default: 128)")
     return parser
+
+
+def _add_text_flags(parser: ArgumentParser) -> Callable[..., Action]:
+    add = parser.add_argument
+    add("texts", nargs="*", metavar="TEXT")
+    add("--file", metavar="FILE", help="read texts from a file; - is standard input")
+    add("--format", choices=["lines", "jsonl", "csv"], help="default: by the file's extension")
+    add("--column", action="append", metavar="NAME", help="the column or key; twice for pairs")
+    add("--max-length", type=int, metavar="N", help="in tokens (default: the model's)")
+    add("--batch-size", type=int, metavar="N", help="default: suited to the texts' length")
+    return add
 
 
 def _add_model_flags(parser: ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.checkpoints.tokenizer import load_tokenizer
+from jaxmodels.cli.files import read_text
 from jaxmodels.cli.runtime import load_model, say, start_devices
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.completion import Completion
@@ -33,9 +34,7 @@ class _Session:
         self.opening = [] if args.system is None else [_message("system", args.system)]
 
     def load(self, prompts: list[Any]) -> Generator:
-        outline = self.checkpoint.model_class(self.checkpoint.config, rngs=None)
-        outline.generation_config = self.checkpoint.generation_config
-        Requests(outline, self.tokenizer).prepare(prompts, self.options)
+        Requests(self.checkpoint.outline(), self.tokenizer).prepare(prompts, self.options)
         return Generator(load_model(self.args, self.checkpoint, self.mesh), self.tokenizer)
 
     def answer(self, generator: Generator, prompt: Prompt) -> Completion:
@@ -55,7 +54,9 @@ class _Session:
 def generate(args: Namespace) -> None:
     if args.prompts.count("-") > 1:
         raise JaxModelsError("Standard input holds one prompt, so pass - only once.")
-    prompts: list[Any] = [_read_stdin() if text == "-" else text for text in args.prompts]
+    prompts: list[Any] = [
+        read_text("-").removesuffix("\n") if text == "-" else text for text in args.prompts
+    ]
     session = _Session(args)
     if session.tokenizer.chat_template and not args.raw:
         if not all(text.strip() for text in prompts):
@@ -81,9 +82,9 @@ def chat(args: Namespace) -> None:
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  # importing it gives input() editing and history
-        say("/reset starts over, /quit or Ctrl-D leaves, and Ctrl-C cuts an answer short.")
+        say("/reset starts over, /quit or Ctrl-D leaves, and Ctrl-C drops the turn in progress.")
     messages = session.opening
-    while (line := _read_line(interactive)) != "/quit":
+    while (line := _read_line(interactive)) not in ("/quit", "/exit"):
         if line == "/reset":
             messages = session.opening
         elif line:
@@ -101,13 +102,6 @@ def _message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def _read_stdin() -> str:
-    data = sys.stdin.buffer.read()
-    # UTF-16 is what Windows PowerShell writes; it always starts with a byte-order mark.
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return data.decode(encoding, "surrogateescape").replace("\r\n", "\n").removesuffix("\n")
-
-
 def _read_line(interactive: bool) -> str:
     try:
         if interactive and sys.stdout.isatty():
@@ -115,7 +109,11 @@ def _read_line(interactive: bool) -> str:
         if interactive:
             print("> ", end="", file=sys.stderr, flush=True)
         return input().removeprefix("\ufeff").strip()
-    except EOFError:
-        return "/quit"
+    except (EOFError, KeyboardInterrupt) as error:
+        if interactive:
+            say("")
+        elif isinstance(error, KeyboardInterrupt):
+            raise
+        return "/quit" if isinstance(error, EOFError) else ""
     except UnicodeDecodeError:
         raise JaxModelsError("Standard input holds bytes that aren't text. Use UTF-8.") from None

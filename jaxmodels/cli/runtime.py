@@ -34,13 +34,17 @@ def start_devices(args: Namespace) -> jax.sharding.Mesh:
     return mesh
 
 
+def choose_dtype(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> str:
+    if args.dtype is not None:
+        return args.dtype
+    parameters = checkpoint.outline().num_parameters() * args.dp
+    dtype, reason = fast_dtype(mesh.devices.flat[0], parameters)
+    say(f"Using {dtype}, since {reason}. Choose another with --dtype.")
+    return dtype
+
+
 def load_model(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> Any:
-    dtype = args.dtype
-    if dtype is None:
-        parameters = checkpoint.model_class(checkpoint.config, rngs=None).num_parameters()
-        dtype, reason = fast_dtype(mesh.devices.flat[0], parameters * args.dp)
-        say(f"Using {dtype}, since {reason}. Choose another with --dtype.")
-    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype)
+    return load_checkpoint(checkpoint, mesh=mesh, dtype=choose_dtype(args, checkpoint, mesh))
 
 
 def fast_dtype(device: Any, parameters: int) -> tuple[str, str]:

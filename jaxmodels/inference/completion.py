@@ -58,6 +58,8 @@ class Row:
         is_eos = token in self.options.sampling.eos_token_id
         if is_eos or len(self.token_ids) == self.limit:
             self.finish_reason = "eos" if is_eos else "length"
+        if token in self.options.stop_ids:
+            self.finish_reason = "stop"
         if self._decoder is None:
             return
         self.text += self._decoder.add([] if is_eos else [token], self.finish_reason is not None)
@@ -73,7 +75,8 @@ class Row:
         return self.text[start : self._taken]
 
     def completion(self) -> Completion:
-        assert self.finish_reason is not None
+        if self.finish_reason is None:
+            raise JaxModelsError("This generation was interrupted, so it has no completion.")
         return Completion(
             text=None if self._decoder is None else self.text,
             token_ids=self.token_ids,

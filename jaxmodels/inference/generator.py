@@ -51,7 +51,8 @@ class Generator:
     Args:
         model: From `jm.load`.
         tokenizer: From `jm.load_tokenizer`. Prompts of ids need none.
-        batch_size: The most prompts to run together. By default, 8 for each data-parallel copy.
+        batch_size: The most prompts to run together. By default, 8 for each data-parallel copy,
+            and fewer once they are over 512 tokens long.
     """
 
     def __init__(
@@ -59,8 +60,9 @@ class Generator:
     ) -> None:
         require_weights(model)
         self._requests = Requests(model, tokenizer)
-        self.batch_size = 8 * model.layout.shards("batch") if batch_size is None else batch_size
-        require_int("batch_size", self.batch_size, 1)
+        if batch_size is not None:
+            require_int("batch_size", batch_size, 1)
+        self.batch_size = batch_size
         self._loop = Loop(model)
 
     @property
@@ -76,10 +78,12 @@ class Generator:
         rows = self._requests.prepare(as_list(prompts), options)
         # Longest first: batches then hold little padding, and a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda i: -len(rows[i].prompt))
-        for start in range(0, len(order), self.batch_size):
-            batch = {i: rows[i] for i in order[start : start + self.batch_size]}
-            for _ in self._loop.run(batch):
+        while order:
+            usual = min(8, max(1, 4096 // len(rows[order[0]].prompt)))
+            size = self.batch_size or usual * self.model.layout.shards("batch")
+            for _ in self._loop.run({i: rows[i] for i in order[:size]}):
                 pass
+            order = order[size:]
         return [row.completion() for row in rows]
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:

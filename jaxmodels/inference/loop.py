@@ -1,5 +1,6 @@
 """The one decode loop. It keeps the device a step ahead of the host."""
 
+import weakref
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.inference.completion import Row
-from jaxmodels.inference.options import DEFAULT_NEW_TOKENS, Options
+from jaxmodels.inference.options import DEFAULT_NEW_TOKENS
 from jaxmodels.inference.sampling import Sampler
 from jaxmodels.inference.steps import DecodeState, decode_step, first_state, row_keys
 from jaxmodels.layers.cache import Cache
@@ -19,10 +20,11 @@ from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 
 class Memory(NamedTuple):
-    """A one-row cache from an earlier turn, and the tokens in it."""
+    """A one-row cache from an earlier turn, the tokens in it, and the weights that made it."""
 
     token_ids: list[int]
     cache: Cache
+    weights: list[weakref.ref]
 
 
 class Loop:
@@ -30,9 +32,6 @@ class Loop:
 
     def __init__(self, model: CausalLM) -> None:
         self.model = model
-        # Flattening a model takes milliseconds, which is too long to spend on every token.
-        self._weights, structure = jax.tree.flatten(model)
-        self._prefill, self._step = _compiled(structure, model.layout.platform)
         self._memory: Memory | None = None
 
     def run(self, rows: dict[int, Row], *, remember: bool = False) -> Iterator[None]:
@@ -41,8 +40,11 @@ class Loop:
         With `remember`, the one row starts from the last remembered cache and leaves its own.
         """
         batch = list(rows.values())
+        # Once for each batch: flattening takes milliseconds, and the model may have been updated.
+        weights, structure = jax.tree.flatten(self.model)
+        prefill, decode = compiled_steps(structure, self.model.layout.platform)
         with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
-            state, chosen = self._start(rows, batch[0].options, remember)
+            state, chosen = prefill(weights, *self._prefill_arguments(rows, weights, remember))
         steps, longest = max(row.limit for row in batch), max(len(row.prompt) for row in batch)
         try:
             for step in range(1, steps + 1):
@@ -51,7 +53,7 @@ class Loop:
                     with jax.set_mesh(None):
                         if longest + step > state.cache.capacity:
                             state = state.replace(cache=state.cache.grown(bucket(longest + step)))
-                        state, chosen = self._step(self._weights, state)
+                        state, chosen = decode(weights, state)
                 tokens, logprobs = jax.device_get(previous)
                 for i, row in enumerate(batch):
                     if row.finish_reason is None:
@@ -62,15 +64,17 @@ class Loop:
         except GeneratorExit:  # an abandoned stream still leaves a sound cache
             pass
         if remember:
-            self._memory = Memory(batch[0].prompt + batch[0].token_ids[:-1], state.cache)
+            token_ids = batch[0].prompt + batch[0].token_ids[:-1]
+            self._memory = Memory(token_ids, state.cache, list(map(weakref.ref, weights)))
 
-    def _start(self, rows: dict[int, Row], options: Options, remember: bool) -> Any:
+    def _prefill_arguments(self, rows: dict[int, Row], weights: list, remember: bool) -> tuple:
         batch = list(rows.values())
+        options = batch[0].options
         size = self.model.layout.padded(Axis("batch", bucket(len(batch), smallest=1)))
         # Attention pays for the whole cache, so a high limit gets its room only if it's reached.
         needed = max(len(row.prompt) + min(row.limit, DEFAULT_NEW_TOKENS) for row in batch)
         capacity = bucket(needed, smallest=128)
-        cache = self._recall(batch[0], capacity) if remember else None
+        cache = self._recall(batch[0], weights, capacity) if remember else None
         cache = cache or self.model.new_cache(size, capacity)
 
         sampler = Sampler.of(options.sampling)
@@ -79,13 +83,15 @@ class Loop:
         prompts = _padded([row.prompt for row in batch], size) if penalized else None
         places = np.array([*rows, *[0] * (size - len(rows))], np.int32)
         seed, logprobs = np.uint32(options.seed), options.sampling.logprobs
-        return self._prefill(self._weights, cache, unseen, prompts, sampler, seed, places, logprobs)
+        return cache, unseen, prompts, sampler, seed, places, logprobs
 
-    def _recall(self, row: Row, capacity: int) -> Cache | None:
+    def _recall(self, row: Row, weights: list, capacity: int) -> Cache | None:
         """The remembered cache, cut back to the tokens with which `row` begins."""
         memory, self._memory = self._memory, None  # it is about to be donated
         stable = self.model.model.rotary.stable_length
         if memory is None or max(len(row.prompt), len(memory.token_ids)) > stable:
+            return None
+        if any(old() is not new for old, new in zip(memory.weights, weights, strict=False)):
             return None
         pairs = list(zip(memory.token_ids, row.prompt[:-1], strict=False))
         row.cached_tokens = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
@@ -110,7 +116,7 @@ def _padded(sequences: list[list[int]], rows: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code
-def _compiled(structure: Any, platform: str) -> tuple[Any, Any]:
+def compiled_steps(structure: Any, platform: str) -> tuple[Any, Any]:
     options = CPU_COMPILER_OPTIONS if platform == "cpu" else None
     jit = partial(jax.jit, donate_argnums=1, compiler_options=options)
 

@@ -19,6 +19,8 @@ _UNSUPPORTED = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "typical_p": 1,
+    "encoder_repetition_penalty": 1,
+    **dict.fromkeys(("top_h", "max_time", "dola_layers", "watermarking_config"), None),
     **dict.fromkeys(("min_length", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), None),
@@ -33,6 +35,8 @@ def checkpoint_defaults(config: Config, generation_config: Mapping[str, Any]) ->
     if ignored := [k for k, off in _UNSUPPORTED.items() if entries.get(k) not in (None, off, [])]:
         message = f"The generation config sets {', '.join(ignored)}, which won't be applied."
         warnings.warn(message, stacklevel=3)
+    if entries.get("top_k") == -1:  # how vLLM spells "off"
+        entries["top_k"] = 0
     if (eos := entries["eos_token_id"]) is not None:
         # An EOS outside the vocabulary can never be chosen, so it is no fault of the caller's.
         ids = eos if isinstance(eos, list | tuple) else [eos]
@@ -48,6 +52,7 @@ class Options:
     max_new_tokens: int | None  # as the caller asked: a prompt that leaves less room is an error
     default_new_tokens: int | None
     default_length: int | None
+    stop_ids: tuple[int, ...] = ()  # the stop strings that are special tokens
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Options":
@@ -64,7 +69,7 @@ class Options:
         asked = [name for name in _ONLY_WHEN_SAMPLING if name in given]
         if given.get("do_sample") is False and asked and given.get("temperature") != 0:
             raise JaxModelsError(f"do_sample=False would ignore {' and '.join(asked)}. Drop one.")
-        if not (do_sample or asked):
+        if not (do_sample or asked) or merged["temperature"] == 0:
             merged = {k: v for k, v in merged.items() if k not in _ONLY_WHEN_SAMPLING}
 
         stops = merged.get("stop_strings", ())

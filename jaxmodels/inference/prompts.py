@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.errors import JaxModelsError, is_int, require_utf8
 from jaxmodels.models.inputs import check_token_ids
 
 Messages = Sequence[Mapping[str, Any]]
@@ -34,8 +33,7 @@ def encode(name: str, prompt: Prompt, tokenizer: Any, vocab_size: int) -> list[i
         if tokenizer is None:
             raise JaxModelsError(f"{name} is text, so the Generator needs a tokenizer.")
         text = prompt if isinstance(prompt, str) else _render(prompt, tokenizer)
-        if any("\ud800" <= character <= "\udfff" for character in text):
-            raise JaxModelsError(f"{name} holds bytes that aren't text. Convert it to UTF-8.")
+        require_utf8(name, text)
         # A chat template writes its own BOS token.
         ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
     else:
@@ -60,5 +58,5 @@ def _render(messages: Any, tokenizer: Any) -> str:
         return tokenizer.apply_chat_template(
             list(messages), add_generation_prompt=True, tokenize=False
         )
-    except (jinja2.TemplateError, TypeError) as error:
+    except Exception as error:  # a template is a program, and can raise anything
         raise JaxModelsError(f"The chat template refused these messages: {error}") from None

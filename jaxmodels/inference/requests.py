@@ -1,6 +1,7 @@
 """Checking prompts and options against a model. This needs no weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError
@@ -21,13 +22,30 @@ class Requests:
         self.tokenizer = tokenizer
         self.vocab_size = model.config.vocab_size
         self.context_length = model.model.rotary.context_length
-        self.defaults = checkpoint_defaults(model.config, model.generation_config)
+        self.model = model
 
     def prepare(self, prompts: list[Any], given: Mapping[str, Any]) -> list[Row]:
-        options = Options.resolve(given, self.defaults)
+        defaults = checkpoint_defaults(self.model.config, self.model.generation_config)
+        Options.resolve(given, {})
+        try:
+            options = Options.resolve(given, defaults)
+        except JaxModelsError as error:
+            advice = "Correct generation_config.json, or pass the option yourself."
+            raise JaxModelsError(
+                "The checkpoint's defaults aren't valid:", error.problems, advice
+            ) from None
         check_token_ids("eos_token_id", options.sampling.eos_token_id, self.vocab_size)
         if options.stop_strings and self.tokenizer is None:
             raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
+        special = _special_tokens(self.tokenizer) if options.stop_strings else {}
+        for stop in options.stop_strings:
+            if stop not in special and (inside := [token for token in special if token in stop]):
+                raise JaxModelsError(
+                    f"The stop string {stop!r} can never match, since the special token "
+                    f"{inside[0]!r} is left out of the text. Stop at that token alone."
+                )
+        stop_ids = tuple(special[stop] for stop in options.stop_strings if stop in special)
+        options = replace(options, stop_ids=stop_ids)
         rows = []
         for number, prompt in enumerate(prompts, 1):
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
@@ -35,3 +53,7 @@ class Requests:
             limit = options.limit(name, len(ids), self.context_length)
             rows.append(Row(ids, limit, options, self.tokenizer, continues=isinstance(prompt, str)))
         return rows
+
+
+def _special_tokens(tokenizer: Any) -> dict[str, int]:
+    return {t.content: id for id, t in tokenizer.added_tokens_decoder.items() if t.special}

@@ -60,6 +60,8 @@ class Sampling:
             if not met
         ]:
             raise JaxModelsError("These sampling options aren't valid:", problems)
+        if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1 or self.min_p > 0):
+            raise JaxModelsError("top_k, top_p and min_p need a temperature above 0, such as 1.")
 
 
 SAMPLING_OPTIONS = tuple(field.name for field in fields(Sampling))
@@ -99,7 +101,7 @@ class Sampler(NamedTuple):
         step: Int[Array, ""],
         keys: Key[Array, " batch"],
     ) -> Int[Array, " batch"]:
-        """The `step`-th new token of each row, from logits that are padded and split."""
+        """The `step`-th new token of each row, from padded, split logits. NaN gives -1."""
         if seen is not None:
             penalty = self.repetition_penalty
             logits = jnp.where(seen, logits * jnp.where(logits < 0, penalty, 1 / penalty), logits)
@@ -107,14 +109,15 @@ class Sampler(NamedTuple):
             too_soon = self.is_eos(jnp.arange(logits.shape[-1])) & (step < self.min_new_tokens)
             logits = jnp.where(too_soon, -jnp.inf, logits)
         if self.temperature is None:
-            return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+            return _argmax(logits)
         # Whole and unpadded, so that every mesh sums in one order and draws the same noise.
-        scores = self.truncate(head.unpad(logits))
+        logits = head.unpad(logits)
 
         def draw(key: jax.Array, row: jax.Array) -> jax.Array:
             return jax.random.categorical(jax.random.fold_in(key, step), row)
 
-        return jax.vmap(draw)(keys, scores).astype(jnp.int32)
+        drawn = jax.vmap(draw)(keys, self.truncate(logits)).astype(jnp.int32)
+        return jnp.where(jnp.isnan(logits).any(axis=-1), -1, drawn)
 
     def truncate(self, logits: Scores) -> Scores:
         """Apply the temperature, and put minus infinity for every token that may not be drawn."""
@@ -126,6 +129,19 @@ class Sampler(NamedTuple):
         if self.min_p is not None:
             scores = jnp.where(jnp.exp(scores) >= self.min_p, scores, -jnp.inf)
         return scores
+
+
+def _argmax(logits: Scores) -> Int[Array, " batch"]:
+    """The first highest, or -1 if any is NaN. Checking that apart would cost a collective."""
+    bad = jnp.isnan(logits)
+    ids = jnp.where(bad, -1, jnp.arange(logits.shape[-1], dtype=jnp.int32))
+
+    def better(a: tuple, b: tuple) -> tuple:
+        first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+    start = np.float32(-np.inf), np.int32(0)
+    return jax.lax.reduce((jnp.where(bad, jnp.inf, logits), ids), start, better, [1])[1]
 
 
 def _keep_top(scores: Scores, weights: Scores, total: jax.Array) -> Scores:

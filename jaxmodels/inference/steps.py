@@ -56,8 +56,14 @@ def prefill(
         key: A JAX random key, needed when the temperature is above 0.
     """
     sampling = Sampling() if sampling is None else sampling
+    if not isinstance(model, CausalLM):
+        raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
+    if cache is None:
+        raise JaxModelsError("prefill needs a cache: pass model.new_cache(batch_size, capacity).")
+    if not isinstance(sampling, Sampling):
+        raise JaxModelsError(f"sampling must be a jm.Sampling, not a {type(sampling).__name__}.")
     check_token_ids("eos_token_id", sampling.eos_token_id, model.config.vocab_size)
-    if sampling.temperature and key is None:
+    if (sampling.temperature or key is not None) and not isinstance(key, jax.Array):
         raise JaxModelsError("Sampling needs a random key: pass key=jax.random.key(seed).")
     if getattr(attention_mask, "ndim", 2) != 2:
         raise JaxModelsError("prefill takes a padding mask of shape (batch, seq).")

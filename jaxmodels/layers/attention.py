@@ -4,19 +4,23 @@ Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head. 
 split and padded on their own, and a device always has the KV heads that its queries need.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from jaxmodels.layers.cache import CACHE_AXES, LayerCache
+from jaxmodels.layers.dropout import Key, dropout
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.matmul import precision_for
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.rotary import Rotation
+from jaxmodels.layers.softmax import softmax
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
@@ -30,14 +34,16 @@ MASKED = -1e30
 class AttentionContext(NamedTuple):
     """What the layers of one forward pass share: where each token is, and what it may see."""
 
-    real: Bool[Array, "batch seq"]  # false for padding
-    order: Int[Array, "batch seq"]  # how many real tokens come before, cached ones included
-    rotation: Rotation
-    mask: Float[Array, "#batch #all_heads seq keys"] | None  # replaces the causal mask
+    mask: Float[Array, "#batch #all_heads #seq keys"] | None  # without one, attention is causal
+    rotation: Rotation | None = None
+    # For causal attention and the cache: which tokens aren't padding, and how many real tokens
+    # come before each, cached ones included. Both are (batch, seq).
+    real: Any = None
+    order: Any = None
 
 
 class Attention(nnx.Module):
-    """Causal self-attention. With `window`, a token sees itself and the `window - 1` before it."""
+    """Self-attention. With `window`, a token sees itself and the `window - 1` before it."""
 
     def __init__(
         self,
@@ -51,12 +57,14 @@ class Attention(nnx.Module):
         output_bias: bool = False,
         qk_norm_eps: float | None = None,
         window: int | None = None,
+        dropout: float = 0.0,
     ) -> None:
         embed, channels = Axis("embed", width), Axis("head_dim", head_dim)
         self.kv_heads = Axis("kv_heads", num_kv_heads)
         self.heads = Axis("heads", num_heads // num_kv_heads)
         self.layout = make.layout
         self.window = window
+        self.dropout = dropout
 
         def project(heads: Axis) -> Linear:
             return Linear(make, [embed], [self.kv_heads, heads, channels], bias=qkv_bias)
@@ -70,21 +78,23 @@ class Attention(nnx.Module):
         self.k_norm = None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
         self.o_proj = Linear(make, [self.kv_heads, self.heads, channels], [embed], bias=output_bias)
 
+    @jax.named_scope("attention")
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None
+        self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None, key: Key = None
     ) -> tuple[Hidden, LayerCache | None]:
         q, k, v = self._project(x)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = context.rotation(q), context.rotation(k)
+        if context.rotation is not None:
+            q, k = context.rotation(q), context.rotation(k)
 
-        seen = LayerCache(*(heads[:, :, :, 0].swapaxes(1, 2) for heads in (k, v)))
+        seen = LayerCache(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
         if cache is not None:
             slots = jnp.where(context.real, context.order, cache.keys.shape[2])
             written = cache.write(seen, slots)
             seen = cache = LayerCache(*(self.layout.constrain(a, *CACHE_AXES) for a in written))
 
-        attended = attend(q, seen, self._bias(context, cache))
+        attended = attend(q, seen, self._bias(context, cache), partial(self._drop, key=key))
         # A padded query head still averages real values, which would give o_proj a gradient.
         attended = self.layout.mask_padding(attended, self.heads, 3)
         attended = self.layout.constrain(attended, "batch", None, "kv_heads", "heads", "head_dim")
@@ -94,6 +104,18 @@ class Attention(nnx.Module):
         if self.layout.shards("heads") == 1:
             return jnp.split(self.qkv_proj(x), [self.heads.size, self.heads.size + 1], axis=3)
         return [self.q_proj(x), *jnp.split(self.kv_proj(x), 2, axis=3)]
+
+    def _drop(self, weights: jax.Array, key: Key) -> jax.Array:
+        """A key for each head: the draws then stay on its device, and don't depend on padding."""
+        if key is None:
+            return weights
+
+        def drop_head(weights: jax.Array, number: jax.Array) -> jax.Array:
+            return dropout(weights, self.dropout, jax.random.fold_in(key, number))
+
+        kv_head, head = jnp.indices(weights.shape[1:3])
+        drop_group = jax.vmap(drop_head, (1, 0), 1)
+        return jax.vmap(drop_group, (1, 0), 1)(weights, kv_head * self.heads.size + head)
 
     def _bias(self, context: AttentionContext, cache: LayerCache | None) -> jax.Array:
         """What is added to the scores, as (batch, kv_heads, heads, seq, keys) or broadcastable."""
@@ -116,7 +138,7 @@ class Attention(nnx.Module):
         return jnp.where(visible, 0, MASKED)[:, None, None]
 
 
-def attend(q: Heads, seen: LayerCache, bias: jax.Array) -> Heads:
+def attend(q: Heads, seen: LayerCache, bias: jax.Array, drop: Callable) -> Heads:
     """softmax(q k / sqrt(head_dim) + bias) v, with the scores in float32."""
 
     def product(a: jax.Array, b: jax.Array, summed: int) -> jax.Array:
@@ -126,5 +148,5 @@ def attend(q: Heads, seen: LayerCache, bias: jax.Array) -> Heads:
 
     q = jnp.moveaxis(q, 1, 3)  # (batch, kv_heads, heads, seq, head_dim)
     scores = product(q, seen.keys, 3) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(scores + bias, axis=-1).astype(q.dtype)
+    weights = drop(softmax(scores + bias)).astype(q.dtype)
     return jnp.moveaxis(product(weights, seen.values, 2), 3, 1).astype(q.dtype)

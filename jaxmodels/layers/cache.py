@@ -45,8 +45,15 @@ class Cache(struct.PyTreeNode):
     @classmethod
     def empty(cls, layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype) -> "Cache":
         """`sizes` are the true (batch, kv_heads, capacity, head_dim)."""
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            return _empty(layout, layers, sizes, dtype)
+        batch, kv_heads, *rest = sizes
+        shape = *map(layout.padded, [Axis("batch", batch), Axis("kv_heads", kv_heads)]), *rest
+        zeros = jax.jit(
+            _zeros, static_argnums=(0, 1, 2), out_shardings=layout.sharding(*CACHE_AXES)
+        )
+        lengths = np.zeros(batch, np.int32)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # no ambient mesh
+            placed = jax.device_put(lengths, layout.fitting(lengths.shape, "batch"))
+            return cls(zeros(layers, shape, dtype), placed, layout)
 
     @property
     def capacity(self) -> int:
@@ -59,13 +66,8 @@ class Cache(struct.PyTreeNode):
         return self.layout.run(partial(_grown, capacity=capacity), self)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _empty(layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype) -> Cache:
-    batch, kv_heads, *rest = sizes
-    shape = layout.padded(Axis("batch", batch)), layout.padded(Axis("kv_heads", kv_heads)), *rest
-    zeros = layout.constrain(jnp.zeros(shape, dtype), *CACHE_AXES)
-    lengths = layout.constrain(jnp.zeros(batch, jnp.int32), "batch")
-    return Cache((LayerCache(zeros, zeros),) * layers, lengths, layout)
+def _zeros(layers: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[LayerCache, ...]:
+    return (LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)),) * layers
 
 
 @partial(jax.jit, static_argnames="capacity")

@@ -11,32 +11,43 @@ from jaxmodels.sharding.parameters import Builder
 
 
 class Embedding(nnx.Module):
-    """A row for each token. The row `padding_idx` gets no gradient from lookups."""
+    """A vector for each of `rows`. The row `padding_idx` gets no gradient from lookups."""
 
     def __init__(
-        self, make: Builder, vocab_size: int, width: int, *, padding_idx: int | None = None
+        self, make: Builder, rows: Axis, embed: Axis, *, padding_idx: int | None = None
     ) -> None:
-        self.vocab = Axis("vocab", vocab_size)
-        self.weight = make.normal([self.vocab], [Axis("embed", width)])
+        self.weight = make.normal([rows], [embed])
+        self.rows = rows
         self.layout = make.layout
         self.dtype = make.dtype
-        self.padding_idx = None if padding_idx is None else padding_idx % vocab_size
+        self.padding_idx = None if padding_idx is None else padding_idx % rows.size
 
+    @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
-        # This compiles to a lookup in each device's own range, and one all-reduce.
-        rows = jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(self.dtype)
-        rows = self.layout.constrain(rows, "batch", None, "embed")
+        # On a split table, this compiles to a lookup in each device's range and one all-reduce.
+        found = jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(self.dtype)
+        found = self.layout.constrain(found, "batch", None, "embed")
         ids = ids[..., None]
         if self.padding_idx is not None:
-            rows = jnp.where(ids == self.padding_idx, jax.lax.stop_gradient(rows), rows)
+            found = jnp.where(ids == self.padding_idx, jax.lax.stop_gradient(found), found)
         # Nothing can be raised under jit, and a clamped id would pass for a real one.
-        return jnp.where((ids >= 0) & (ids < self.vocab.size), rows, jnp.nan)
+        return found + jnp.where((ids >= 0) & (ids < self.rows.size), 0, jnp.nan).astype(self.dtype)
 
+    def lookup_or_cast(self, tokens: jax.Array) -> Float[Array, "batch seq embed"]:
+        """Embeddings, from either ids or embeddings."""
+        return self(tokens) if tokens.ndim == 2 else tokens.astype(self.dtype)
+
+    @jax.named_scope("head")
     def attend(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq padded_vocab"]:
         """Float32 logits against every row, still split, with minus infinity for padding."""
         logits = matmul(x, self.weight, self.layout, jnp.float32)
-        return self.layout.mask_padding(logits, self.vocab, -1, -jnp.inf)
+        return self.layout.mask_padding(logits, self.rows, -1, -jnp.inf)
 
+    def trim(self, logits: Float[Array, "batch ... padded_vocab"]) -> jax.Array:
+        """Logits at their true width. They stay split unless there is padding to remove."""
+        return logits if logits.shape[-1] == self.rows.size else self.unpad(logits)
+
+    @jax.named_scope("head")
     def unpad(self, logits: Float[Array, "batch ... padded_vocab"]) -> jax.Array:
         """Gather and then trim. The other way round, shards also pass their edges along."""
-        return self.layout.constrain(logits, "batch")[..., : self.vocab.size]
+        return self.layout.constrain(logits, "batch")[..., : self.rows.size]

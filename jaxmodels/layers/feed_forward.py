@@ -1,7 +1,6 @@
 """The feed-forward sublayer."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 from flax import nnx
@@ -18,10 +17,29 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
+
+
+def activate(name: str, x: jax.Array) -> jax.Array:
+    """In float32, since GELU takes the difference of nearly equal numbers."""
+    return ACTIVATIONS[name](x.astype("float32")).astype(x.dtype)
+
+
+class FeedForward(nnx.Module):
+    """down(activation(up(x)))."""
+
+    def __init__(self, make: Builder, width: int, inner_width: int, *, activation: str) -> None:
+        embed, mlp = Axis("embed", width), Axis("mlp", inner_width)
+        self.up_proj = Linear(make, [embed], [mlp], bias=True)
+        self.down_proj = Linear(make, [mlp], [embed], bias=True)
+        self.activation = activation
+
+    @jax.named_scope("feed_forward")
+    def __call__(self, x: Hidden) -> Hidden:
+        return self.down_proj(activate(self.activation, self.up_proj(x)))
 
 
 class GatedFeedForward(nnx.Module):
@@ -36,7 +54,8 @@ class GatedFeedForward(nnx.Module):
         self.down_proj = Linear(make, [mlp], [embed], bias=bias)
         self.activation = activation
 
+    @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden) -> Hidden:
         gate_up = self.gate_up_proj(x)
         gate, up = gate_up[..., 0], gate_up[..., 1]
-        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)
+        return self.down_proj(activate(self.activation, gate) * up)

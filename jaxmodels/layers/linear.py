@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxmodels.layers.matmul import matmul
 from jaxmodels.sharding.axes import Axis
@@ -24,6 +25,6 @@ class Linear(nnx.Module):
         self.bias = make.constant(0, outputs) if bias else None
         self.layout = make.layout
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.weight, self.layout, x.dtype)
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        y = matmul(x, self.weight, self.layout, x.dtype if dtype is None else dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)

@@ -1,5 +1,7 @@
 """Normalization layers. Their statistics are float32 whatever the activations are."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -17,5 +19,41 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        scale = jax.lax.rsqrt(_mean(wide * wide) + self.eps)
         return (wide * scale * self.weight[...]).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    """Gives the last axis a mean of zero and a variance of one, then a learned scale and shift."""
+
+    def __init__(self, make: Builder, axis: Axis, eps: float) -> None:
+        self.weight = make.constant(1, [axis])
+        self.bias = make.constant(0, [axis])
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        normal = normalize(x.astype(jnp.float32), self.eps)
+        return (normal * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+
+def _standardize(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+    # Two passes: mean(x * x) - mean(x) ** 2 loses all its digits when the mean is large.
+    centred = x - _mean(x)
+    scale = jax.lax.rsqrt(_mean(centred * centred) + eps)
+    return centred * scale, scale
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def normalize(x: jax.Array, eps: float) -> jax.Array:
+    return _standardize(x, eps)[0]
+
+
+@normalize.defjvp
+def _normalize_jvp(eps: float, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """In terms of the result, which the scale's gradient needs anyway, so nothing else is saved."""
+    (normal, scale), (dx,) = _standardize(primals[0], eps), tangents
+    return normal, scale * (dx - _mean(dx) - normal * _mean(normal * dx))
+
+
+def _mean(x: jax.Array) -> jax.Array:
+    return jnp.mean(x, axis=-1, keepdims=True)

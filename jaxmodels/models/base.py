@@ -15,8 +15,9 @@ from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import AnyMesh, Layout
 from jaxmodels.sharding.parameters import Builder
-from jaxmodels.sharding.tensors import fill, to_tensors
+from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 
+GENERATION_CONFIG = "generation_config.json"
 DTYPES = ("float32", "bfloat16", "float16")
 
 C = TypeVar("C", bound=Config)
@@ -26,7 +27,7 @@ M = TypeVar("M", bound="Model")
 def float_dtype(dtype: DTypeLike) -> np.dtype:
     """One of the dtypes that models compute in, from its name or its JAX or NumPy type."""
     try:
-        name = jnp.dtype(dtype).name
+        name = "None" if dtype is None else jnp.dtype(dtype).name
     except TypeError:
         name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
@@ -59,27 +60,35 @@ class Model(nnx.Module, Generic[C]):
             raise JaxModelsError(
                 f"config must be a {name}. {name}.from_dict makes one from a config.json."
             )
+        if not isinstance(rngs, nnx.Rngs | None):
+            raise JaxModelsError("rngs must be nnx.Rngs(seed), or None for an abstract model.")
         self.config = config
         self.mesh = mesh
         self.rules = Rules() if rules is None else rules
         self.dtype = float_dtype(dtype)
         group = config.num_attention_heads // config.num_key_value_heads
         self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, group)
-        self.generation_config = {}
+        self.side_files = FrozenJson()  # the checkpoint's other JSON files, by name
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
 
     def declare(self, make: Builder) -> None:
         """Create the sub-modules."""
         raise NotImplementedError
 
+    def nested(self, cls: type[M], make: Builder, config: Config) -> M:
+        """Another model as a part of this one."""
+        return cls(config, rngs=make.rngs, mesh=self.mesh, rules=self.rules, dtype=self.dtype)
+
     @property
     def generation_config(self) -> Mapping[str, Any]:
         """The checkpoint's generation_config.json. Assign a new dict to change it."""
-        return self._generation_config
+        return FrozenJson(self.side_files.get(GENERATION_CONFIG))
 
     @generation_config.setter
     def generation_config(self, entries: Mapping[str, Any]) -> None:
-        self._generation_config = FrozenJson(entries)
+        if not isinstance(entries, Mapping):
+            raise JaxModelsError("generation_config takes a dict, such as config.to_diff_dict().")
+        self.side_files = FrozenJson({**self.side_files, GENERATION_CONFIG: dict(entries)})
 
     @property
     def is_abstract(self) -> bool:
@@ -95,7 +104,23 @@ class Model(nnx.Module, Generic[C]):
         A gradient has the model's type, so this reads gradients too.
         """
         require_weights(self)
-        return {name: tensor.read() for name, tensor in to_tensors(self).items()}
+        return {name: tensor.read() for name, tensor in file_tensors(self).items()}
+
+
+def file_tensors(model: Model) -> dict[str, Tensor]:
+    """The model's tensors under the names that a checkpoint gives them."""
+    return {model.checkpoint_names.in_file(path): t for path, t in to_tensors(model).items()}
+
+
+def run_block(index: int, block: Any, *args: Any) -> Any:
+    """Call one of a stack of like blocks. They are traced once, however many there are."""
+    with jax.named_scope(f"layers.{index}"):
+        return _block(block, *args)
+
+
+@jax.jit
+def _block(block: Any, *args: Any) -> Any:
+    return block(*args)
 
 
 def require_weights(model: Model) -> None:
@@ -119,5 +144,5 @@ def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
     if rules is None and names[0] == names[1]:
         rules = model.rules
     empty = type(model)(model.config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
-    empty.generation_config = model.generation_config
+    empty.side_files = model.side_files
     return fill(empty, to_tensors(model))

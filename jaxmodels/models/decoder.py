@@ -6,26 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
-from jaxtyping import Array, ArrayLike, Float
+from flax import nnx
+from jaxtyping import ArrayLike
 
 from jaxmodels.errors import require_int
-from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import Cache, LayerCache
+from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.base import C, Model, require_weights
+from jaxmodels.models.base import C, Model, require_weights, run_block
 from jaxmodels.models.inputs import Inputs, check_inputs
-
-
-class Output(struct.PyTreeNode):
-    """What a model returns, at true shapes. What wasn't asked for is None."""
-
-    last_hidden_state: Hidden
-    logits: Float[Array, "batch seq vocab"] | None = None
-    hidden_states: tuple[Hidden, ...] | None = None
-    cache: Cache | None = None
+from jaxmodels.models.outputs import Output
 
 
 class Decoder(Model[C]):
@@ -81,31 +72,24 @@ def _forward(model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: b
     inputs = inputs.padded(layout)
     tokens, cache, context = inputs.tokens, inputs.cache, inputs.context(model.rotary)
 
-    x = model.embed_tokens(tokens) if tokens.ndim == 2 else tokens.astype(model.dtype)
+    x = model.embed_tokens.lookup_or_cast(tokens)
     states, written = [], []
     for index, block in enumerate(model.layers):
         states.append(x)
-        x, layer_cache = _run_block(block, x, context, cache and cache.layers[index])
+        x, layer_cache = run_block(index, block, x, context, cache and cache.layers[index])
         written.append(layer_cache)
     if final_norm:
         x = model.norm(x)
 
-    def trim(rows: jax.Array) -> jax.Array:
-        return layout.constrain(rows[:batch], "batch")
-
+    trim = partial(layout.trim, batch=batch)
     if cache is not None:
         lengths = cache.lengths + context.real.sum(axis=1, dtype=jnp.int32)
         x = jnp.where(lengths[:, None, None] > cache.capacity, jnp.nan, x)
-        cache = cache.replace(layers=tuple(written), lengths=trim(lengths))
+        cache = cache.replace(
+            layers=tuple(written), lengths=layout.constrain(trim(lengths), "batch")
+        )
     hidden_states = tuple(map(trim, [*states, x])) if keep_states else None
     return Output(trim(x), hidden_states=hidden_states, cache=cache)
-
-
-@jax.jit  # so that a block is traced once, however many layers there are
-def _run_block(
-    block: Any, x: Hidden, context: AttentionContext, cache: LayerCache | None
-) -> tuple[Hidden, LayerCache | None]:
-    return block(x, context, cache)
 
 
 class CausalLM(Model[C]):
@@ -146,5 +130,4 @@ class CausalLM(Model[C]):
 
 @jax.jit
 def _logits(head: Embedding, x: Hidden) -> jax.Array:
-    logits = head.attend(x)
-    return logits if logits.shape[-1] == head.vocab.size else head.unpad(logits)
+    return head.trim(head.attend(x))

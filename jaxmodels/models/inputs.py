@@ -1,4 +1,4 @@
-"""Checking a decoder's arguments, and turning them into what attention needs."""
+"""Checking a model's arguments, and turning them into what attention needs."""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ class Inputs(NamedTuple):
     attention_mask: jax.Array | None
     position_ids: jax.Array | None
     cache: Cache | None
+    token_type_ids: jax.Array | None = None
 
     def padded(self, layout: Layout) -> "Inputs":
         """With rows of padding added, so that the batch divides over the mesh."""
@@ -34,20 +35,43 @@ class Inputs(NamedTuple):
         cache = self.cache
         if cache is not None:
             cache = cache.replace(lengths=pad(cache.lengths))
-        return Inputs(pad(self.tokens), pad(self.attention_mask), pad(self.position_ids), cache)
+        tokens, mask, positions = map(pad, (self.tokens, self.attention_mask, self.position_ids))
+        return Inputs(tokens, mask, positions, cache, pad(self.token_type_ids))
+
+    @property
+    def real(self) -> jax.Array:
+        """Which tokens aren't padding."""
+        mask = self.attention_mask
+        return (
+            jnp.ones(self.tokens.shape[:2], bool) if mask is None or mask.ndim == 4 else mask != 0
+        )
+
+    @property
+    def first(self) -> jax.Array:
+        """The index of each row's first real token."""
+        return jnp.argmax(self.real, axis=1)
 
     def context(self, rotary: Rotary) -> AttentionContext:
-        real, mask = jnp.ones(self.tokens.shape[:2], bool), self.attention_mask
-        if mask is not None and mask.ndim == 2:
-            real, mask = mask != 0, None
-        elif mask is not None:
-            mask = jnp.where(mask, 0, MASKED) if mask.dtype == bool else mask
-            mask = jnp.maximum(mask.astype(jnp.float32), MASKED)
+        """For causal attention."""
+        real = self.real
         order = jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
         if self.cache is not None:
             order += self.cache.lengths[:, None]
         positions = order if self.position_ids is None else self.position_ids
-        return AttentionContext(real, order, rotary(jnp.where(real, positions, 0)), mask)
+        return AttentionContext(
+            self._own_mask(), rotary(jnp.where(real, positions, 0)), real, order
+        )
+
+    def bidirectional_mask(self) -> jax.Array:
+        mask = self._own_mask()
+        return jnp.where(self.real, 0, MASKED)[:, None, None] if mask is None else mask
+
+    def _own_mask(self) -> jax.Array | None:
+        """The caller's 4-D mask, as finite values to add."""
+        if (mask := self.attention_mask) is None or mask.ndim == 2:
+            return None
+        mask = jnp.where(mask, 0, MASKED) if mask.dtype == bool else mask
+        return jnp.maximum(mask.astype(jnp.float32), MASKED)
 
 
 def check_inputs(
@@ -71,7 +95,8 @@ def check_inputs(
     batch, seq = tokens.shape[:2]
     if position_ids is not None:
         position_ids = _as_array("position_ids", position_ids, {1, batch}, seq, whole=True)
-    if cache is not None and not (isinstance(cache, Cache) and cache.layout == layout):
+    fits = isinstance(cache, Cache) and len(cache.layers) == config.num_hidden_layers
+    if cache is not None and not (fits and cache.layout == layout):
         raise JaxModelsError("cache must come from this model's new_cache, or from a call to it.")
     if attention_mask is not None:
         keys = seq if cache is None else cache.capacity
@@ -79,6 +104,34 @@ def check_inputs(
     inputs = Inputs(tokens, attention_mask, position_ids, cache)
     if cache is not None:
         _check_room(cache, inputs)
+    return inputs
+
+
+def check_encoder_inputs(
+    config: Any,
+    layout: Layout,
+    input_ids: Any,
+    attention_mask: Any,
+    position_ids: Any,
+    inputs_embeds: Any,
+    token_type_ids: Any,
+    key: Any,
+) -> Inputs:
+    """Also what a model with tables of positions and token types needs."""
+    inputs = check_inputs(config, layout, input_ids, attention_mask, position_ids, inputs_embeds)
+    (batch, seq), longest = inputs.tokens.shape[:2], config.max_position_embeddings
+    if token_type_ids is not None:
+        types = _as_array("token_type_ids", token_type_ids, {1, batch}, seq, whole=True)
+        inputs = inputs._replace(token_type_ids=types)
+    if position_ids is None and seq > longest:
+        raise JaxModelsError(f"This model takes at most {longest} tokens, not {seq}. Cut the text.")
+    for name, count in [("position_ids", longest), ("token_type_ids", config.type_vocab_size)]:
+        ids = getattr(inputs, name)
+        known = ids is not None and not isinstance(ids, jax.core.Tracer)
+        if known and not np.isin(ids, range(count)).all():
+            raise JaxModelsError(f"{name} must be between 0 and {count - 1} for this model.")
+    if not (key is None or isinstance(key, jax.Array)):
+        raise JaxModelsError(f"dropout_key must be a key such as jax.random.key(0), not {key!r}.")
     return inputs
 
 

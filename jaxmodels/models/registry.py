@@ -5,12 +5,23 @@ from typing import Any
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.models.base import Model
+from jaxmodels.models.bert import heads
+from jaxmodels.models.bert.model import BertModel
 from jaxmodels.models.llama.model import LlamaForCausalLM, LlamaModel
 
 _LLAMA: dict[str, type[Model]] = {"ForCausalLM": LlamaForCausalLM, "Model": LlamaModel}
+_BERT: dict[str, type[Model]] = {
+    "Model": BertModel,
+    "ForMaskedLM": heads.BertForMaskedLM,
+    "ForPreTraining": heads.BertForPreTraining,
+    "ForSequenceClassification": heads.BertForSequenceClassification,
+    "ForTokenClassification": heads.BertForTokenClassification,
+    "ForQuestionAnswering": heads.BertForQuestionAnswering,
+}
 
 # model_type: the stem of transformers' class names, and our class for each ending, default first.
 FAMILIES = {
+    "bert": ("Bert", _BERT),
     "llama": ("Llama", _LLAMA),
     "mistral": ("Mistral", _LLAMA),
     "qwen2": ("Qwen2", _LLAMA),
@@ -27,9 +38,10 @@ def model_class(entries: Mapping[str, Any]) -> type[Model]:
     if not names:
         return next(iter(classes.values()))
     name = names[0] if isinstance(names, list) else names
-    # Only the ending counts, as in transformers: early files spell the stem "LLaMA".
+    # Any of the family's stems, in any case: early files say "LLaMA", and Mistral's say "Llama".
+    stems = [each for each, theirs in FAMILIES.values() if theirs is classes]
     for ending, found in classes.items():
-        if str(name).endswith(ending):
+        if str(name).lower() in [(each + ending).lower() for each in stems]:
             return found
     raise JaxModelsError(unknown("the architecture", name, [stem + ending for ending in classes]))
 

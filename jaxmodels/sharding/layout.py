@@ -69,12 +69,19 @@ class Layout:
         spec = PartitionSpec(*(self.mesh_axes(name) or None for name in names))
         return None if self.mesh is None else NamedSharding(self.mesh, spec)
 
+    def fitting(self, shape: Sequence[int], *names: str | None) -> NamedSharding | None:
+        """Like `sharding`, but an axis that was trimmed to an uneven size stays whole."""
+        pairs = zip(names, shape, strict=False)
+        return self.sharding(*(name if n % self.shards(name) == 0 else None for name, n in pairs))
+
     def constrain(self, x: jax.Array, *names: str | None) -> jax.Array:
-        """Pin the sharding of `x`. Axes past `names`, or trimmed to an uneven size, stay whole."""
-        pairs = zip(names, x.shape, strict=False)
-        even = [name if size % self.shards(name) == 0 else None for name, size in pairs]
-        sharding = self.sharding(*even)
+        """Pin the sharding of `x`. Its axes past `names` stay whole."""
+        sharding = self.fitting(x.shape, *names)
         return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)
+
+    def trim(self, x: jax.Array, batch: int) -> jax.Array:
+        """Drop the rows that were added to make a batch divide."""
+        return x if len(x) == batch else self.constrain(x[:batch], "batch")
 
     def mask_padding(self, x: jax.Array, axis: Axis, dim: int, fill: float = 0) -> jax.Array:
         """Overwrite the padded entries of `axis`, which is dimension `dim` of `x`."""

@@ -1,6 +1,7 @@
 """Between padded, fused, sharded parameters and the plain named tensors that files hold."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,13 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def commonest_dtype(tensors: Mapping[str, Tensor]) -> np.dtype:
+    nbytes: Counter[np.dtype] = Counter()
+    for tensor in tensors.values():
+        nbytes[tensor.dtype] += tensor.nbytes
+    return nbytes.most_common(1)[0][0]
 
 
 def named_parts(path: str, param: nnx.Param) -> dict[str, Part]:
@@ -90,7 +98,9 @@ def _place(
     return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
 
 
-def _gather(array: jax.Array, part: Part) -> np.ndarray:
+def _gather(array: jax.Array | np.ndarray, part: Part) -> np.ndarray:
+    if isinstance(array, np.ndarray):  # as after jax.device_get
+        return array[part.region].reshape(part.file_shape).copy()
     if not array.is_fully_addressable:
         raise JaxModelsError("This model spans several hosts; its weights can't be read from one.")
     tensor = np.empty(part.shape, array.dtype)

@@ -243,3 +243,9 @@ def test_bad_arguments_are_refused(folder):
     assert "'int8' isn't supported" in refusal(folder, dtype=np.int8)
     assert "jm.make_mesh(tp=2)" in refusal(folder, mesh=2)
     assert "jm.reshard" in refusal(jm.load(folder))
+
+
+def test_a_subclass_of_a_transformers_model_loads():
+    reference = build()
+    reference.__class__ = type("Mine", (transformers.LlamaForCausalLM,), {})
+    assert_loads_as(reference, tiny())

@@ -2,6 +2,8 @@ import itertools
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -59,7 +61,7 @@ def test_the_generation_config_and_the_tokenizer_come_along(folder, tmp_path):
     assert transformers.GenerationConfig.from_pretrained(out) == generation
 
 
-@pytest.mark.parametrize("change", ["tokens", "template", "origin"])
+@pytest.mark.parametrize("change", ["tokens", "template", "splitting", "origin"])
 def test_a_changed_tokenizer_is_saved_as_it_is_now(tmp_path, change):
     byte_tokenizer().save_pretrained(tmp_path / "in")
     tokenizer = jm.load_tokenizer(tmp_path / "in")
@@ -67,11 +69,13 @@ def test_a_changed_tokenizer_is_saved_as_it_is_now(tmp_path, change):
         tokenizer.add_tokens(["<new>"])
     elif change == "template":
         tokenizer.chat_template = "changed"
+    elif change == "splitting":
+        tokenizer.split_special_tokens = True
     else:
         shutil.rmtree(tmp_path / "in")
     jm.save(jm.load(tiny()), tmp_path / "out", tokenizer=tokenizer)
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert saved.encode("a<new>") == tokenizer.encode("a<new>")
+    assert saved.encode("a<new></s>") == tokenizer.encode("a<new></s>")
     assert saved.chat_template == tokenizer.chat_template
 
 
@@ -138,3 +142,14 @@ def test_bad_arguments_write_nothing(folder):
         with pytest.raises(jm.JaxModelsError, match=message):
             jm.save(model, target, **options)
     assert contents(folder) == before
+
+
+def test_cast_weights_on_the_host_are_saved_as_they_are(folder):
+    (folder / "model-best-of-3.safetensors").write_text("mine")
+    model = jm.load(folder, mesh=mesh(2), dtype="bfloat16")
+    model = jax.tree.map(lambda x: np.float32(x) * 1.001, model)
+    model.generation_config = {"top_k": np.int64(3)}
+    jm.save(model, folder)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_close(saved.lm_head.weight, tiny().lm_head.weight.bfloat16().float() * 1.001, atol=0)
+    assert (folder / "model-best-of-3.safetensors").exists()

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference import loop
@@ -101,11 +102,14 @@ def test_defaults_come_from_the_checkpoint_and_options_override_them():
 def test_a_checkpoints_sampling_options_are_idle_until_sampling_is_on():
     model = jm.load(tiny())
     model.generation_config = {"temperature": 50.0, "max_length": 11, "num_beams": 4}
+    generator, expected = jm.Generator(model), [greedy(tiny(), PROMPTS[0], 6)]
     with pytest.warns(UserWarning, match="num_beams, which won't be applied"):
-        generator = jm.Generator(model)
-    expected = [greedy(tiny(), PROMPTS[0], 6)]
-    assert generated(generator, PROMPTS[:1]) == expected
+        assert generated(generator, PROMPTS[:1]) == expected
+    model.generation_config = {"temperature": 50.0, "max_length": 11, "top_k": -1}
     assert generated(generator, PROMPTS[:1], top_p=0.99, seed=0) != expected
+    model.generation_config = {"max_new_tokens": "5"}
+    with pytest.raises(jm.JaxModelsError, match=r"Correct generation_config\.json"):
+        generator.generate(PROMPTS[:1])
 
 
 def test_many_lengths_and_option_values_need_few_compilations():
@@ -120,12 +124,14 @@ def test_many_lengths_and_option_values_need_few_compilations():
     for n in range(1, 51):
         generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
     jax.monitoring.unregister_event_duration_listener(record)
-    assert sorted(compiled) == ["jit(_empty)", "jit(prefill)", "jit(prefill)", "jit(step)"]
+    assert sorted(compiled) == ["jit(_zeros)", "jit(prefill)", "jit(prefill)", "jit(step)"]
 
 
 def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
-    events, step, read = [], talker._loop._step, jax.device_get
-    monkeypatch.setattr(talker._loop, "_step", lambda *a: events.append("step") or step(*a))
+    events, read = [], jax.device_get
+    prefill, step = loop.compiled_steps(jax.tree.structure(talker.model), "cpu")
+    watched = prefill, lambda *args: events.append("step") or step(*args)
+    monkeypatch.setattr(loop, "compiled_steps", lambda *_: watched)
     monkeypatch.setattr(loop.jax, "device_get", lambda x: events.append("read") or read(x))
     list(talker.stream("Hi", max_new_tokens=4, stop_strings="never"))
     assert events == ["step", "read"] * 3 + ["read"]  # the first read is of prefill's token
@@ -233,3 +239,33 @@ def test_an_overflow_is_an_error_and_not_a_run_of_zeros():
     reference.model.layers[0].mlp.down_proj.weight.data *= 1e5
     with pytest.raises(jm.JaxModelsError, match="bfloat16 or float32"):
         jm.Generator(jm.load(reference, dtype="float16")).generate(PROMPTS[0])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_nan_in_one_logit_is_an_error(temperature):
+    reference = build()
+    reference.lm_head.weight.data[70] = np.nan
+    with pytest.raises(jm.JaxModelsError, match="aren't finite"):
+        jm.Generator(jm.load(reference, mesh=mesh(2))).generate([[5]], temperature=temperature)
+
+
+def test_weights_updated_in_place_are_used_and_the_chat_cache_is_not(talker):
+    messages, other = [{"role": "user", "content": "Hi"}], build(vocab_size=259)
+    other.model.embed_tokens.weight.data *= -1
+    talker.chat(messages, max_new_tokens=4)
+    nnx.update(talker.model, nnx.state(jm.load(other, mesh=mesh(2, 2))))
+    result = talker.chat(messages, max_new_tokens=4)
+    ids = talker.tokenizer.encode("user: Hi</s>assistant: ")
+    assert (result.token_ids, result.cached_tokens) == (greedy(other, ids, 4), 0)
+
+
+def test_a_special_token_can_be_a_stop_string():
+    reference, tokenizer = tiny(vocab_size=259), byte_tokenizer()
+    ids = greedy(reference, [5, 6], 4)
+    stop = tokenizer.convert_ids_to_tokens(ids[-1])
+    tokenizer.add_special_tokens({"extra_special_tokens": [stop]})
+    generator = jm.Generator(jm.load(reference), tokenizer)
+    (result,) = generator.generate([[5, 6]], max_new_tokens=9, stop_strings=stop)
+    assert (result.token_ids, result.finish_reason) == (ids[: ids.index(ids[-1]) + 1], "stop")
+    with pytest.raises(jm.JaxModelsError, match="can never match"):
+        generator.generate([[5, 6]], stop_strings="</s>user")

@@ -37,7 +37,17 @@ def test_the_state_can_be_donated_and_compiles_once():
     assert state.token.tolist() == [greedy(tiny(), row, 4)[-1] for row in ids]
 
 
-def test_sampling_without_a_key_is_refused():
+def test_bad_arguments_are_refused():
     model = jm.load(tiny())
-    with pytest.raises(jm.JaxModelsError, match="needs a random key"):
-        jm.prefill(model, [[1]], model.new_cache(1, 4), sampling=jm.Sampling(temperature=1))
+    cache, warm = model.new_cache(1, 4), jm.Sampling(temperature=1)
+    for call, message in [
+        (lambda: jm.prefill(model, [[1]], cache, sampling=warm), "needs a random key"),
+        (lambda: jm.prefill(model, [[1]], cache, sampling=warm, key=0), "needs a random key"),
+        (lambda: jm.prefill(model, [[1]], None), "needs a cache"),
+        (lambda: jm.prefill(model.model, [[1]], cache), "no language head"),
+        (lambda: jm.prefill(model, [[1]], cache, sampling={}), "must be a jm.Sampling"),
+        (lambda: jm.prefill(jm.load(tiny(num_hidden_layers=1)), [[1]], cache), "this model's"),
+        (lambda: jm.Sampling(top_p=0.9), "need a temperature"),
+    ]:
+        with pytest.raises(jm.JaxModelsError, match=message):
+            call()

@@ -81,6 +81,7 @@ def test_unknown_keys_survive_a_round_trip():
         ({"rope_parameters": {"rope_theta": -1}}, ["rope_theta must be a positive number"]),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["only with"]),
         ({"rope_parameters": {"type": "longrope", "long_factor": [1]}}, ["must list 4"]),
+        ({"extra": {"is_causal": False}}, ["is_causal=False isn't supported"]),
         ({"sliding_window": 4}, ["'llama' has no option sliding_window"]),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, ["for every layer"]),
         ({"pad_token_id": 101}, ["pad_token_id must be below"]),

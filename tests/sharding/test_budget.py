@@ -1,7 +1,6 @@
 """What each device holds, and what the compiled programs send between them."""
 
 import math
-import re
 from collections import Counter
 
 import jax
@@ -10,11 +9,11 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.inference.loop import Loop
-from tests.references import EVEN, mesh, tiny, token_ids
+from jaxmodels.inference.loop import compiled_steps
+from tests.references import EVEN, build_bert, mesh, tiny, token_ids
 
 LAYERS, WIDTH = 2, 72
-KINDS = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter|collective-broadcast"
+SUMS = 1 + 2 * LAYERS
 
 SHAPES = {
     "even": EVEN | {"num_key_value_heads": 8},
@@ -31,24 +30,36 @@ CASES = [
 ]
 
 
-def collectives(jitted, *args):
-    """The kind of each collective, and how many elements it leaves on a device."""
-    text = jitted.lower(*args).compile().as_text()
-    found = []
-    for result, kind in re.findall(rf"= (.*?) ({KINDS})(?:-start)?\(", text):
-        shapes = re.findall(r"\[([\d,]*)\]", result)
-        found.append((kind, sum(math.prod(map(int, re.findall(r"\d+", s))) for s in shapes)))
-    return Counter(found)
+def assert_budget(fn, *args, sums, floats, gathered=()):
+    """`sums` all-reduces of `floats` values each, and a gather of each size in `gathered`."""
+    report = jm.analyze(fn, *args)
+    limit = 4 * (sums * floats + sum(gathered))
+    report.assert_collectives(
+        all_reduce=sums, all_gather=len(gathered), axes=["tp"], max_bytes=limit
+    )
+    report.assert_no_gathered_weights()
+    sizes = sorted(each.bytes // 4 for each in report.collectives)
+    assert sizes == sorted([floats] * sums + list(gathered))
 
 
 @pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
 def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp):
     model, ids = jm.load(tiny(**SHAPES[shape]), mesh=mesh(tp, dp)), token_ids(dp, 6)
-    budget = Counter({("all-reduce", 6 * WIDTH): 1 + 2 * LAYERS})
-    assert collectives(jax.jit(lambda m, x: m(x).last_hidden_state), model, ids) == budget
-    if shape == "padded":  # trimming the logits to their true width
-        budget["all-gather", 6 * math.ceil(101 / tp) * tp] = 1
-    assert collectives(jax.jit(lambda m, x: m(x).logits), model, ids) == budget
+    assert_budget(model.model, ids, sums=SUMS, floats=6 * WIDTH)
+    trimming = [6 * math.ceil(101 / tp) * tp] if shape == "padded" else []
+    assert_budget(model, ids, sums=SUMS, floats=6 * WIDTH, gathered=trimming)
+
+
+@pytest.mark.parametrize(("tp", "dp"), [(2, 2), (4, 1), (5, 1), (8, 1)])
+def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
+    model, ids = (
+        jm.load(build_bert("BertForSequenceClassification"), mesh=mesh(tp, dp)),
+        token_ids(dp, 6),
+    )
+    for key in (None, jax.random.key(0)):
+        assert_budget(
+            lambda m, x, k: m(x, x > 9, dropout_key=k), model, ids, key, sums=SUMS, floats=6 * 48
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -58,29 +69,26 @@ def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     ids, cache = token_ids(dp, 6), model.new_cache(dp, 32)
     sampling = jm.Sampling(eos_token_id=[2, 5], repetition_penalty=1.2, min_new_tokens=2)
     prefill = jax.jit(lambda m, x, c: jm.prefill(m, x, c, sampling=sampling))
-
-    def budget(tokens):  # the argmax gathers each device's best score and its id
-        return {("all-reduce", tokens * WIDTH): 1 + 2 * LAYERS, ("all-gather", tp): 2}
-
-    assert collectives(prefill, model, ids, cache) == budget(6)
+    budget = {"sums": SUMS, "gathered": [tp, tp]}  # each device's best score, and its id
+    assert_budget(prefill, model, ids, cache, floats=6 * WIDTH, **budget)
     state = prefill(model, ids, cache)
-    assert collectives(jax.jit(jm.decode_step), model, state) == budget(1)
-    assert collectives(Loop(model)._step, jax.tree.leaves(model), state) == budget(1)
+    assert_budget(jm.decode_step, model, state, floats=WIDTH, **budget)
+    weights, structure = jax.tree.flatten(model)
+    assert_budget(compiled_steps(structure, "cpu")[1], weights, state, floats=WIDTH, **budget)
 
 
 def test_log_probabilities_add_only_scalar_sums():
     model = jm.load(tiny(), mesh=mesh(4))
     sampling = jm.Sampling(logprobs=True)
     state = jm.prefill(model, token_ids(1, 6), model.new_cache(1, 32), sampling=sampling)
-    found = collectives(jax.jit(jm.decode_step), model, state)
-    assert found.pop(("all-reduce", WIDTH)) == 1 + 2 * LAYERS
-    assert max(size for _, size in found) <= 4
+    found = jm.analyze(jm.decode_step, model, state).collectives
+    assert [each.bytes for each in found if each.bytes > 4 * 4] == [4 * WIDTH] * SUMS
 
 
 def test_data_parallelism_alone_sends_nothing():
     model = jm.load(tiny(), mesh=mesh(dp=4))
     state = jm.prefill(model, token_ids(4, 6), model.new_cache(4, 32))
-    assert not collectives(jax.jit(jm.decode_step), model, state)
+    jm.analyze(jm.decode_step, model, state).assert_collectives()
 
 
 def elements_on_each_device(tree):

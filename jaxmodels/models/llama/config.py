@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
-from jaxmodels.layers.feed_forward import ACTIVATIONS
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.config import Config, FrozenJson
+from jaxmodels.models.config import Config, FrozenJson, frozen
 
 # The options that each type has. transformers passes over the others in a config.json.
 _OPTIONS = {
@@ -40,16 +39,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-)
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _WITH_ORIGINAL_LENGTH = ("llama3", "yarn", "longrope")
 
@@ -62,6 +51,8 @@ class LlamaConfig(Config):
     which has biases on q, k and v; or "qwen3", which normalizes each q and k head. The window
     applies to the layers that `layer_types` marks, or without it to all.
     """
+
+    is_causal = True
 
     model_type: str = "llama"
     vocab_size: int = 32000
@@ -84,27 +75,16 @@ class LlamaConfig(Config):
     eos_token_id: int | tuple[int, ...] | None = 2
 
     def __post_init__(self) -> None:
-        settled = {name: _frozen(value) for name, value in vars(self).items()}
         if isinstance(self.rope_parameters, Mapping):
-            rope = {"rope_type": "default", "rope_theta": 10_000.0, **self.rope_parameters}
-            legacy = rope.pop("type", "default")
-            rope["rope_type"] = self.rope_parameters.get("rope_type", legacy)
-            settled["rope_parameters"] = FrozenJson(rope)
-        if self.num_key_value_heads is None:
-            settled["num_key_value_heads"] = self.num_attention_heads
-        if (
-            self.head_dim is None
-            and is_int(self.hidden_size)
-            and is_int(self.num_attention_heads, 1)
-        ):
-            settled["head_dim"] = self.hidden_size // self.num_attention_heads
-        vars(self).update(settled)
+            rope = {"rope_theta": 10_000.0, **self.rope_parameters}
+            rope.setdefault("rope_type", rope.pop("type", "default"))
+            object.__setattr__(self, "rope_parameters", FrozenJson(rope))
         super().__post_init__()
 
     @property
     def rotary(self) -> Rotary:
         given = {
-            each.name: _frozen(value)
+            each.name: frozen(value)
             for each in fields(Rotary)
             if (value := self.rope_parameters.get(each.name)) is not None
         }
@@ -145,18 +125,9 @@ class LlamaConfig(Config):
         return dict(FrozenJson({**self.extra, **own}))
 
     def _problems(self) -> list[str]:
-        bad_sizes = [name for name in _SIZES if not is_int(getattr(self, name), 1)]
-        found = [
-            f"{n} must be a positive whole number, not {getattr(self, n)!r}" for n in bad_sizes
-        ]
-        for name in ("rms_norm_eps", "initializer_range"):
-            if not is_number(value := getattr(self, name), 0):
-                found.append(f"{name} must be a number of at least 0, not {value!r}")
-        for name in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
-            if not isinstance(value := getattr(self, name), bool):
-                found.append(f"{name} must be true or false, not {value!r}")
-        if not isinstance(self.hidden_act, str) or self.hidden_act not in ACTIVATIONS:
-            found.append(unknown("hidden_act", self.hidden_act, ACTIVATIONS))
+        found = super()._problems()
+        if not is_number(self.rms_norm_eps, 0):
+            found.append(f"rms_norm_eps must be at least 0, not {self.rms_norm_eps!r}")
         if self.model_type not in _OPTIONS:
             found.append(unknown("model_type", self.model_type, _OPTIONS))
         for name in _ALL_OPTIONS:
@@ -164,7 +135,7 @@ class LlamaConfig(Config):
                 found.append(f"model_type {self.model_type!r} has no option {name}")
         if not (self.sliding_window is None or is_int(self.sliding_window, 1)):
             found.append(f"sliding_window must be positive or null, not {self.sliding_window!r}")
-        return found if bad_sizes else found + self._problems_between_sizes()
+        return found if self._bad_sizes else found + self._problems_between_sizes()
 
     def _problems_between_sizes(self) -> list[str]:
         found = []
@@ -173,9 +144,7 @@ class LlamaConfig(Config):
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
                 f"num_key_value_heads ({self.num_key_value_heads})"
             )
-        pad, types = self.pad_token_id, self.layer_types
-        if pad is not None and not (is_int(pad, -self.vocab_size) and pad < self.vocab_size):
-            found.append(f"pad_token_id must be below vocab_size ({self.vocab_size}), not {pad!r}")
+        types = self.layer_types
         if types is not None and not (
             isinstance(types, tuple)
             and len(types) == self.num_hidden_layers
@@ -187,10 +156,6 @@ class LlamaConfig(Config):
         if any(isinstance(value, dict) for value in self.rope_parameters.values()):
             found.append("rotary settings that differ between layers aren't supported")
         return found + self.rotary.problems()
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
 
 
 def _pop_rope(entries: dict[str, Any]) -> Any:

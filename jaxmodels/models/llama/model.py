@@ -56,12 +56,11 @@ class LlamaModel(Decoder[LlamaConfig]):
 
     def declare(self, make: Builder) -> None:
         config = self.config
-        self.embed_tokens = Embedding(
-            make, config.vocab_size, config.hidden_size, padding_idx=config.pad_token_id
-        )
+        vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
+        self.embed_tokens = Embedding(make, vocab, embed, padding_idx=config.pad_token_id)
         self.rotary = config.rotary
         self.layers = nnx.List(LlamaBlock(make, config, i) for i in range(config.num_hidden_layers))
-        self.norm = RMSNorm(make, Axis("embed", config.hidden_size), config.rms_norm_eps)
+        self.norm = RMSNorm(make, embed, config.rms_norm_eps)
 
 
 class LlamaForCausalLM(CausalLM[LlamaConfig]):
@@ -72,8 +71,6 @@ class LlamaForCausalLM(CausalLM[LlamaConfig]):
 
     def declare(self, make: Builder) -> None:
         config = self.config
-        self.model = LlamaModel(
-            config, rngs=make.rngs, mesh=self.mesh, rules=self.rules, dtype=self.dtype
-        )
-        tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Embedding(make, config.vocab_size, config.hidden_size)
+        vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
+        self.model = self.nested(LlamaModel, make, config)
+        self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)

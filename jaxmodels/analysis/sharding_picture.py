@@ -1,15 +1,17 @@
 """A picture of how a model's weights lie over the devices."""
 
 import math
-import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 from flax import nnx
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.analysis.figures import new_figure
+from jaxmodels.analysis.tables import any_layer, byte_size
 from jaxmodels.models.base import Model
 from jaxmodels.sharding.parameters import named_params
+
+_COLOURS = ("#8dd3c7", "#ffffb3", "#bebada", "#fb8072", "#80b1d3", "#fdb462", "#b3de69", "#fccde5")
 
 
 class Share(NamedTuple):
@@ -43,20 +45,14 @@ def plot_sharding(model: Model) -> Any:
 
     Layers are alike, so one stands for all. Returns a matplotlib figure.
     """
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError:
-        raise JaxModelsError("plot_sharding needs matplotlib: pip install matplotlib") from None
-    kinds = {re.sub(r"\.\d+\.", ".*.", path): p for path, p in named_params(model).items()}
-    figure, axes = plt.subplots(figsize=(10, 0.55 * len(kinds) + 0.9), layout="constrained")
-    plt.close(figure)  # or a notebook shows it twice: as pyplot's, and as the returned value
-    colours = plt.colormaps["Set3"]
+    kinds = {any_layer(path): param for path, param in named_params(model).items()}
+    figure, axes = new_figure(10, 0.55 * len(kinds) + 0.9)
     sizes = []
     for row, param in enumerate(kinds.values()):
         pieces = shares(param)
         width = 1 / len(pieces)
         for i, (devices, real) in enumerate(pieces):
-            colour = colours(devices[0] % 8) if len(pieces) > 1 else "0.93"
+            colour = _COLOURS[devices[0] % len(_COLOURS)] if len(pieces) > 1 else "0.93"
             axes.barh(row, width, 0.75, i * width, color=colour, edgecolor="0.3")
             if real < 1:
                 span = (width * (1 - real), 0.75, (i + real) * width)
@@ -64,7 +60,7 @@ def plot_sharding(model: Model) -> Any:
             box = {"facecolor": colour, "linewidth": 0, "pad": 1}
             label = _device_label(devices, roomy=len(pieces) <= 4)
             axes.text((i + 0.5) * width, row, label, ha="center", va="center", size=9, bbox=box)
-        sizes.append(_byte_label(param.size * param.dtype.itemsize // len(pieces)))
+        sizes.append(byte_size(param.size * param.dtype.itemsize // len(pieces)))
     axes.set_yticks(
         range(len(kinds)), [f"{n}\n{_shape_label(p)}" for n, p in kinds.items()], size=8
     )
@@ -89,8 +85,3 @@ def _device_label(devices: list[int], *, roomy: bool) -> str:
 
 def _shape_label(param: nnx.Param) -> str:
     return ", ".join(f"{axis.name} {axis.size}" for axis in param.declaration.axes)
-
-
-def _byte_label(count: int) -> str:
-    power = min(3, (max(count, 1).bit_length() - 1) // 10)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -1,5 +1,5 @@
 import jaxmodels as jm
-from jaxmodels.analysis.picture import shares
+from jaxmodels.analysis.sharding_picture import shares
 from tests.references import mesh, tiny
 
 

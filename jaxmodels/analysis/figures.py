@@ -1,0 +1,15 @@
+"""The one place that imports matplotlib, which is optional."""
+
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError
+
+
+def new_figure(width: float, height: float) -> tuple[Any, Any]:
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError:
+        raise JaxModelsError("Pictures need matplotlib: pip install matplotlib") from None
+    figure, axes = plt.subplots(figsize=(width, height), layout="constrained")
+    plt.close(figure)  # or a notebook shows it twice: as pyplot's, and as the returned value
+    return figure, axes

@@ -1,0 +1,128 @@
+"""The commands `embed`, `fill-mask`, `classify` and `answer`."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.checkpoints.source import open_checkpoint
+from jaxmodels.checkpoints.tokenizer import load_tokenizer
+from jaxmodels.cli.files import Records, open_text, read_text
+from jaxmodels.cli.runtime import load_model, say, start_devices
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.tasks import answering, classification, embedding
+from jaxmodels.inference.tasks.fill_mask import fill_mask as fill
+
+
+def embed(args: Namespace) -> None:
+    if args.output is None and not args.json:
+        raise JaxModelsError("Say where the vectors go, with --output vectors.npy or --json.")
+    if args.output is not None:
+        target = Path(args.output)
+        if target.suffix != ".npy" or target.is_dir() or not os.access(target.parent, os.W_OK):
+            raise JaxModelsError(
+                f"--output must be a .npy file in a writable folder, not {target}."
+            )
+    with _inputs(args, ["text"]) as texts:
+        vectors = _run(args, embedding.embed, texts, pooling=args.pooling, normalize=args.normalize)
+    if args.output is not None:
+        partial = target.with_name(f".{target.stem}-{os.getpid()}.npy")
+        try:
+            np.save(partial, vectors)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        say(f"Wrote {len(vectors)} vectors of {vectors.shape[1]} values to {target}.")
+    for vector in vectors if args.json else ():
+        print(json.dumps({"embedding": vector.tolist()}))
+
+
+def fill_mask(args: Namespace) -> None:
+    def describe(mask: Any) -> str:
+        return ", ".join(f"{each.token} {each.score:.3f}" for each in mask.candidates)
+
+    with _inputs(args, ["text"]) as texts:
+        for masks in _run(args, fill, texts, top_k=args.top_k):
+            _print(args, {"masks": list(map(asdict, masks))}, " | ".join(map(describe, masks)))
+
+
+def classify(args: Namespace) -> None:
+    paired = args.pairs or len(args.column or ()) == 2
+    with _inputs(args, ["text", "text_pair"] if paired else ["text"]) as texts:
+        for result in _run(args, classification.classify, texts):
+            if isinstance(result, list):
+                found = (f"{e.label} {e.text!r} {e.start}:{e.end} {e.score:.3f}" for e in result)
+                _print(args, {"entities": list(map(asdict, result))}, " | ".join(found) or "(none)")
+            else:
+                _print(args, asdict(result), f"{result.label}\t{result.score:.4g}")
+
+
+class _WithContext:
+    """Questions that share a context. Unlike a generator, this can be counted and read twice."""
+
+    def __init__(self, questions: Any, context: str) -> None:
+        self.questions, self.context = questions, context
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return ((question, self.context) for question in self.questions)
+
+
+def answer(args: Namespace) -> None:
+    if args.context is not None and args.context_file is not None:
+        raise JaxModelsError("Pass --context or --context-file, not both.")
+    if args.context_file == args.file == "-":
+        raise JaxModelsError("Standard input can hold the questions or the context, not both.")
+    context = args.context if args.context_file is None else read_text(args.context_file)
+    if context is None and args.texts:
+        raise JaxModelsError("Give the questions a --context or a --context-file.")
+    options = {n: getattr(args, n) for n in ("max_answer_length", "overlap", "allow_no_answer")}
+    with _inputs(args, ["question", "context"] if context is None else ["question"]) as rows:
+        pairs = rows if context is None else _WithContext(rows, context)
+        for result in _run(args, answering.answer, pairs, **options):
+            text = " ".join(result.text.split()) or "(no answer)"
+            _print(args, asdict(result), f"{text}\t{result.score:.3f}")
+
+
+@contextmanager
+def _inputs(args: Namespace, columns: list[str]) -> Iterator[Any]:
+    """The texts or pairs, from the arguments or from --file."""
+    if bool(args.texts) == (args.file is not None):
+        raise JaxModelsError("Give the texts either as arguments or with --file.")
+    if args.texts:
+        if args.format or args.column:
+            raise JaxModelsError("--format and --column describe a --file.")
+        if len(args.texts) % len(columns):
+            raise JaxModelsError("--pairs needs an even number of texts.")
+        firsts, seconds = args.texts[::2], args.texts[1::2]
+        yield args.texts if len(columns) == 1 else list(zip(firsts, seconds, strict=True))
+        return
+    if args.column and len(args.column) != len(columns):
+        raise JaxModelsError(f"Give --column once for each of: {', '.join(columns)}.")
+    with open_text(args.file) as file:
+        name = "standard input" if args.file == "-" else args.file
+        records = Records(file, name, args.format, args.column or columns, named=bool(args.column))
+        if records.blanks:
+            say(f"Skipping {records.blanks} blank line(s), which get no result.")
+        yield records
+
+
+def _run(args: Namespace, task: Callable[..., Any], inputs: Any, **options: Any) -> Any:
+    options |= {"max_length": args.max_length, "batch_size": args.batch_size}
+    mesh = start_devices(args)
+    checkpoint = open_checkpoint(args.model, args.revision)
+    tokenizer = load_tokenizer(args.model, revision=args.revision)
+    task(checkpoint.outline(), tokenizer, [], progress=False, **options)  # before any download
+    return task(load_model(args, checkpoint, mesh), tokenizer, inputs, **options)
+
+
+def _print(args: Namespace, entries: dict[str, Any], text: str) -> None:
+    print(json.dumps(entries) if args.json else text)

@@ -1,0 +1,1 @@
+"""What encoders are used for: embedding, filling masks, classifying and answering."""

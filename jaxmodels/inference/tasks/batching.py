@@ -1,0 +1,104 @@
+"""Running an encoder over rows of uneven length, in batches of a few fixed shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.models.base import Model
+from jaxmodels.models.inputs import check_encoder_inputs
+from jaxmodels.sharding.axes import Axis
+
+# A CPU is fastest while a batch's activations fit its cache. An accelerator needs more to do.
+_TOKENS_PER_BATCH = {"cpu": 512}
+_TOKENS_ELSEWHERE = 16384
+# Lengths round up to a power of two. From this many rows on, the padding costs more than
+# compiling three more lengths between each two.
+_MANY_ROWS = 1000
+
+
+class Batch(NamedTuple):
+    """The first three arguments of an encoder."""
+
+    input_ids: Any
+    attention_mask: Any
+    token_type_ids: Any
+
+
+def require_class(model: Any, task: str, *classes: type) -> None:
+    if not isinstance(model, classes):
+        wanted = " or ".join(cls.__name__ for cls in classes)
+        raise JaxModelsError(
+            f"{task} needs a {wanted}, and this is a {type(model).__name__}. "
+            "Use a checkpoint that was trained for the task."
+        )
+
+
+class Batcher:
+    """Rounds lengths up to a few sizes, and gives each of those one batch size."""
+
+    def __init__(self, model: Model, max_length: int, batch_size: int | None) -> None:
+        if batch_size is not None:
+            require_int("batch_size", batch_size, 1)
+        self.model, self.max_length, self.batch_size = model, max_length, batch_size
+        self._used: set[tuple[int, int]] = set()
+        self._rows_seen = 0
+
+    def run(
+        self,
+        forward: Callable[[Any, Batch], Any],
+        rows: Sequence[Any],
+        advance: Callable[[int], Any],
+    ) -> list[Any]:
+        """Each row's slice of what `forward` returns, in order. Rows have `ids` and `type_ids`."""
+        results: list[Any] = [None] * len(rows)
+        self._rows_seen += len(rows)
+
+        def collect(indices: list[int], output: Any) -> None:
+            leaves, structure = jax.tree.flatten(jax.device_get(output))
+            if any(np.isnan(leaf[: len(indices)]).any() for leaf in leaves):
+                raise JaxModelsError("The model gave NaN. If it runs in float16, try float32.")
+            for place, index in enumerate(indices):
+                results[index] = jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
+            advance(len(indices))
+
+        waiting = None
+        for indices, batch in self._batches(rows):
+            with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
+                started = indices, forward(self.model, batch)
+            if waiting:  # only now, so that the device is busy while the host reads
+                collect(*waiting)
+            waiting = started
+        if waiting:
+            collect(*waiting)
+        return results
+
+    def _batches(self, rows: Sequence[Any]) -> Iterator[tuple[list[int], Batch]]:
+        """Longest first, each batch filled up with the next shorter rows."""
+        lengths = [len(row.ids) for row in rows]
+        order = sorted(range(len(rows)), key=lambda i: -lengths[i])
+        while order:
+            shape = self._shape(len(order), lengths[order[0]])
+            indices = order[: min(shape[0], self.batch_size or shape[0])]
+            order = order[len(indices) :]
+            batch = Batch(*np.zeros((3, *shape), np.int32))
+            for place, i in enumerate(indices):
+                for array, values in zip(batch, (rows[i].ids, 1, rows[i].type_ids), strict=True):
+                    array[place, : lengths[i]] = values
+            config, layout = self.model.config, self.model.layout
+            check_encoder_inputs(config, layout, *batch[:2], None, None, batch.token_type_ids, None)
+            yield indices, batch
+
+    def _shape(self, rows_left: int, longest: int) -> tuple[int, int]:
+        layout = self.model.layout
+        power = max(16, 1 << (longest - 1).bit_length())
+        step = power // 8 if self._rows_seen >= _MANY_ROWS else power
+        length = min(longest + -longest % step, self.max_length)
+        budget = _TOKENS_PER_BATCH.get(layout.platform, _TOKENS_ELSEWHERE) * layout.shards("batch")
+        full = layout.padded(Axis("batch", self.batch_size or max(1, budget // length)))
+        if (full, length) not in self._used:  # else padding rows is cheaper than compiling
+            full = min(full, layout.padded(Axis("batch", 1 << (rows_left - 1).bit_length())))
+        self._used.add((full, length))
+        return full, length

@@ -1,0 +1,118 @@
+"""`jm.classify`: a label for each text or pair, or the entities in each text."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
+from jaxmodels.inference.tasks.texts import Text, Texts
+from jaxmodels.models.bert.heads import BertForSequenceClassification, BertForTokenClassification
+
+
+@dataclass(frozen=True, slots=True)
+class Classification:
+    """The best label with its score, and the score and logit of every label."""
+
+    label: str
+    score: float
+    scores: dict[str, float]
+    logits: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Entity:
+    """`text` is `[start:end]` of the input. `score` is the mean probability over its words."""
+
+    label: str
+    text: str
+    start: int
+    end: int
+    score: float
+
+
+def classify(
+    model: BertForSequenceClassification | BertForTokenClassification,
+    tokenizer: Any,
+    texts: Iterable[Text] | str,
+    *,
+    max_length: int | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> list[Any]:
+    """Classify texts, or find their entities, according to the model's head.
+
+    A sequence classifier takes texts or (text, text) pairs, and gives each a result with `label`,
+    `score`, `scores` and `logits`. Scores are a softmax; with one label or a multi-label model,
+    sigmoids; and for regression, the logits.
+
+    A token classifier gives each text a list of entities, with `label`, `text`, `start`, `end`
+    and `score`. The other arguments are those of `jm.embed`.
+    """
+    require_class(model, "classify", BertForSequenceClassification, BertForTokenClassification)
+    tagging, config = isinstance(model, BertForTokenClassification), model.config
+    limit = config.max_position_embeddings
+    source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None)
+    batcher = Batcher(model, source.max_length, batch_size)
+    results: list[Any] = []
+    for chunk, bar in source.chunks("Classifying", progress):
+        encodings = source.encode(chunk)
+        outputs = batcher.run(_tags if tagging else _scores, encodings, bar.update)
+        for text, encoding, output in zip(chunk, encodings, outputs, strict=True):
+            if tagging:
+                results.append(entities(text, encoding, config.labels, *output))
+            else:
+                results.append(_classification(config.labels, *output))
+    return results
+
+
+@jax.jit
+def _scores(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    logits, kind = model(*batch).logits, model.config.problem_type
+    if kind == "regression":
+        return logits, logits
+    independent = kind == "multi_label_classification" or logits.shape[-1] == 1
+    return logits, jax.nn.sigmoid(logits) if independent else jax.nn.softmax(logits)
+
+
+def _classification(labels: tuple[str, ...], logits: np.ndarray, scores: np.ndarray) -> Any:
+    best, named = int(logits.argmax()), dict(zip(labels, scores.tolist(), strict=True))
+    return Classification(labels[best], float(scores[best]), named, logits.tolist())
+
+
+@jax.jit
+def _tags(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    probabilities = jax.nn.softmax(model(*batch).logits)
+    return probabilities.argmax(axis=-1), probabilities.max(axis=-1)
+
+
+def entities(text: str, encoding: Any, labels: tuple[str, ...], tags: Any, scores: Any) -> list:
+    """Join tagged words. A word has its first token's tag, which is all that training teaches.
+
+    B-, S- and U- begin an entity, and E-, L-, S- and U- end one. Otherwise, neighbours with the
+    same label belong together.
+    """
+    offsets, words = encoding.offsets, encoding.word_ids
+    runs: list[tuple[str, list[tuple[int, int, float]]]] = []
+    open_label = None
+    for word, group in groupby(range(len(words)), key=words.__getitem__):
+        if word is None:
+            continue
+        tokens = list(group)
+        tag = labels[tags[tokens[0]]]
+        place, label = (tag[0], tag[2:]) if re.match("[BIELSU]-", tag) else ("I", tag)
+        if label != open_label or place in "BSU":
+            runs.append((label, []))
+        runs[-1][1].append((offsets[tokens[0]][0], offsets[tokens[-1]][1], scores[tokens[0]]))
+        open_label = None if place in "ELSU" else label
+    found = []
+    for label, run in runs:
+        starts, ends, probabilities = zip(*run, strict=True)
+        start, end = starts[0], ends[-1]
+        found += [Entity(label, text[start:end], start, end, fmean(probabilities))] * (label != "O")
+    return found

@@ -1,0 +1,91 @@
+"""`jm.fill_mask`: the likeliest tokens for each mask in a text."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
+from jaxmodels.inference.tasks.texts import Texts
+from jaxmodels.models.bert.heads import BertForMaskedLM, BertForPreTraining
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    token: str
+    token_id: int
+    score: float  # its probability
+
+
+@dataclass(frozen=True, slots=True)
+class FilledMask:
+    """One mask, at `text[start:end]`, and its candidates from the likeliest down."""
+
+    start: int
+    end: int
+    candidates: list[Candidate]
+
+
+def fill_mask(
+    model: BertForMaskedLM | BertForPreTraining,
+    tokenizer: Any,
+    texts: Iterable[str] | str,
+    *,
+    top_k: int = 5,
+    max_length: int | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> list[list[FilledMask]]:
+    """For each text, an entry for each of its masks: `start`, `end` and `top_k` `candidates`.
+
+    A candidate has `token`, `token_id` and `score`. The other arguments are those of `jm.embed`.
+    """
+    require_class(model, "fill_mask", BertForMaskedLM, BertForPreTraining)
+    require_int("top_k", top_k, 1)
+    if (mask := getattr(tokenizer, "mask_token", None)) is None:
+        raise JaxModelsError("fill_mask needs a tokenizer that has a mask token.")
+    mask_id, limit = tokenizer.mask_token_id, model.config.max_position_embeddings
+
+    def fault(text: str) -> str | None:
+        return None if mask in text else f"has no {mask} to fill"
+
+    source = Texts(texts, tokenizer, limit, max_length, pairs=False, fault=fault)
+    batcher = Batcher(model, source.max_length, batch_size)
+
+    def forward(model: Any, batch: Batch) -> Any:
+        is_mask = batch.input_ids == mask_id
+        count = 1 << int(is_mask.sum(axis=1).max() - 1).bit_length()
+        positions = np.argsort(~is_mask, axis=1, kind="stable")[:, :count]
+        return _predict(model, batch, positions, min(top_k, model.config.vocab_size))
+
+    def filled(encoding: Any, scores: np.ndarray, ids: np.ndarray) -> Iterator[FilledMask]:
+        spans = (s for s, id in zip(encoding.offsets, encoding.ids, strict=True) if id == mask_id)
+        for (start, end), best, odds in zip(spans, ids.tolist(), scores.tolist(), strict=False):
+            tokens = tokenizer.convert_ids_to_tokens(best)
+            yield FilledMask(start, end, list(map(Candidate, tokens, best, odds)))
+
+    results = []
+    for chunk, bar in source.chunks("Filling masks", progress):
+        encodings = source.encode(chunk)
+        for number, (text, encoding) in enumerate(zip(chunk, encodings, strict=True), 1):
+            if encoding.ids.count(mask_id) < text.count(mask):
+                raise JaxModelsError(
+                    f"Input {source.done + number} has a {mask} past its first "
+                    f"{source.max_length} tokens. Shorten the text before it."
+                )
+        outputs = batcher.run(forward, encodings, bar.update)
+        results += [list(filled(e, *output)) for e, output in zip(encodings, outputs, strict=True)]
+    return results
+
+
+@partial(jax.jit, static_argnums=3)
+def _predict(model: Any, batch: Batch, positions: jax.Array, top_k: int) -> Any:
+    """The head runs at the masks alone, since its logits are large."""
+    hidden = jnp.take_along_axis(model.bert(*batch).last_hidden_state, positions[..., None], axis=1)
+    logits = model.predictions(hidden, model.bert.embeddings.word_embeddings)
+    return jax.lax.top_k(jax.nn.softmax(logits), top_k)

@@ -1,0 +1,99 @@
+"""Reading any number of texts a chunk at a time, and tokenizing them."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any
+
+import tokenizers
+
+from jaxmodels.checkpoints.progress import progress_bar
+from jaxmodels.errors import JaxModelsError, require_int, require_utf8
+
+Text = str | tuple[str, str]
+CHUNK = 4096  # enough to sort into even batches, and few enough to cost little memory
+
+
+class Texts:
+    """The input of one task. Nothing here holds more than a chunk of it."""
+
+    def __init__(
+        self,
+        texts: Any,
+        tokenizer: Any,
+        model_limit: int,
+        max_length: int | None,
+        *,
+        pairs: bool | None,
+        fault: Callable[[Any], str | None] = lambda item: None,
+    ) -> None:
+        """`pairs` says whether items are two texts or one, with None for either.
+
+        `fault` says what else is wrong with an item, if anything.
+        """
+        if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
+            raise JaxModelsError(
+                f"Expected a text or a list of them, not a {type(texts).__name__}."
+            )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
+        self.items = [texts] if isinstance(texts, str) else texts
+        # A copy, without the padding and cutting that some tokenizer files switch on.
+        self.backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        if max_length is not None:
+            require_int("max_length", max_length, self.backend.num_special_tokens_to_add(True) + 2)
+            if max_length > model_limit:
+                raise JaxModelsError(
+                    f"max_length is {max_length}, but the model takes {model_limit}."
+                )
+        self.max_length = max_length or min(model_limit, int(tokenizer.model_max_length))
+        self.done = 0  # how many texts came before the current chunk
+        self._cut_count = 0
+        self._first_cut: list[int] = []
+        self._pairs, self._fault = pairs, fault
+        if not isinstance(self.items, Iterator):  # it can be read twice, so fail before the work
+            for number, item in enumerate(self.items, 1):
+                self._checked(number, item)
+
+    def chunks(
+        self, description: str, progress: bool, size: int = CHUNK
+    ) -> Iterator[tuple[list[Any], Any]]:
+        """Each chunk, with the progress bar that its batches advance."""
+        numbered = enumerate(self.items, 1)
+        total = len(self.items) if isinstance(self.items, Sized) else None
+        with progress_bar(description, total, progress, unit=" texts") as bar:
+            while chunk := [self._checked(*each) for each in islice(numbered, size)]:
+                yield chunk, bar
+                self.done += len(chunk)
+        if self._cut_count:
+            more = ", ..." * (self._cut_count > len(self._first_cut))
+            warnings.warn(
+                f"{self._cut_count} of {self.done} texts were cut to {self.max_length} tokens: "
+                f"number {', '.join(map(str, self._first_cut))}{more}",
+                stacklevel=4,
+            )
+
+    def encode(self, chunk: list[Any]) -> list[tokenizers.Encoding]:
+        """Tokenize, cutting what is too long. The cut texts are reported at the end."""
+        encodings = self.backend.encode_batch(chunk)
+        long = [i for i, encoding in enumerate(encodings) if len(encoding) > self.max_length]
+        self.backend.enable_truncation(self.max_length)
+        for i in long:
+            encodings[i] = self.backend.encode_batch([chunk[i]])[0]
+        self.backend.no_truncation()
+        self._cut_count += len(long)
+        self._first_cut = [*self._first_cut, *(self.done + i + 1 for i in long)][:5]
+        return encodings
+
+    def _checked(self, number: int, item: Any) -> Text:
+        is_pair = isinstance(item, list | tuple) and len(item) == 2
+        parts = list(item) if is_pair else [item]
+        if not all(isinstance(part, str) for part in parts) or self._pairs not in (None, is_pair):
+            wanted = {None: "a text or a pair of texts", True: "a pair of texts", False: "a text"}
+            raise JaxModelsError(f"Input {number} must be {wanted[self._pairs]}, not {item!r:.80}.")
+        require_utf8(f"Input {number}", "".join(parts))
+        if fault := self._fault(item):
+            raise JaxModelsError(f"Input {number} {fault}: {item!r:.80}")
+        return tuple(item) if is_pair else item

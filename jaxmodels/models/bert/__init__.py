@@ -1,0 +1,1 @@
+"""BERT and its task heads."""

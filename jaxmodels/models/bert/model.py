@@ -1,0 +1,155 @@
+"""BERT (Devlin et al., 2018): post-norm blocks of bidirectional attention and feed-forward."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import ArrayLike
+
+from jaxmodels.layers.attention import Attention, AttentionContext
+from jaxmodels.layers.dropout import Key, dropout, split_key
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.feed_forward import FeedForward, Hidden
+from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.models.base import Model, require_weights, run_block
+from jaxmodels.models.bert.config import BertConfig
+from jaxmodels.models.bert.names import NAMES
+from jaxmodels.models.inputs import Inputs, check_encoder_inputs
+from jaxmodels.models.outputs import Output
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+
+class BertEmbeddings(nnx.Module):
+    """The normalized sum of each token's, position's and segment's vector."""
+
+    def __init__(self, make: Builder, config: BertConfig) -> None:
+        embed = Axis("embed", config.hidden_size)
+        vocab = Axis("vocab", config.vocab_size)
+        positions = Axis("position", config.max_position_embeddings)
+        segments = Axis("token_type", config.type_vocab_size)
+        self.word_embeddings = Embedding(make, vocab, embed, padding_idx=config.pad_token_id)
+        self.position_embeddings = Embedding(make, positions, embed)
+        self.token_type_embeddings = Embedding(make, segments, embed)
+        self.norm = LayerNorm(make, embed, config.layer_norm_eps)
+        self.dropout = config.hidden_dropout_prob
+
+    def __call__(self, inputs: Inputs, key: Key) -> Hidden:
+        words, segments, positions = inputs.tokens, inputs.token_type_ids, inputs.position_ids
+        if segments is None:
+            segments = jnp.zeros((1, words.shape[1]), jnp.int32)
+        if positions is None:  # from the first real token, so that left padding changes nothing
+            positions = jnp.maximum(jnp.arange(words.shape[1]) - inputs.first[:, None], 0)
+        x = self.word_embeddings.lookup_or_cast(words) + self.token_type_embeddings(segments)
+        return dropout(self.norm(x + self.position_embeddings(positions)), self.dropout, key)
+
+
+class BertSelfAttention(nnx.Module):
+    """The attention sublayer: projection, attention, output, residual and norm."""
+
+    def __init__(self, make: Builder, config: BertConfig) -> None:
+        self.attn = Attention(
+            make,
+            config.hidden_size,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_attention_heads,
+            head_dim=config.head_dim,
+            qkv_bias=True,
+            output_bias=True,
+            dropout=config.attention_probs_dropout_prob,
+        )
+        self.norm = LayerNorm(make, Axis("embed", config.hidden_size), config.layer_norm_eps)
+        self.dropout = config.hidden_dropout_prob
+
+    def __call__(self, x: Hidden, mask: jax.Array, key: Key = None) -> Hidden:
+        """`mask` is added to the scores: (batch or 1, heads or 1, seq or 1, seq)."""
+        weights_key, output_key = split_key(key, 2)
+        attended, _ = self.attn(x, AttentionContext(mask), key=weights_key)
+        return self.norm(x + dropout(attended, self.dropout, output_key))
+
+
+class BertBlock(nnx.Module):
+    """Attention and then feed-forward, each added to its input and then normalized."""
+
+    def __init__(self, make: Builder, config: BertConfig) -> None:
+        width = config.hidden_size
+        self.attention = BertSelfAttention(make, config)
+        self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
+        self.norm = LayerNorm(make, Axis("embed", width), config.layer_norm_eps)
+        self.dropout = config.hidden_dropout_prob
+
+    def __call__(self, x: Hidden, mask: jax.Array, key: Key = None) -> Hidden:
+        attention_key, output_key = split_key(key, 2)
+        x = self.attention(x, mask, attention_key)
+        return self.norm(x + dropout(self.mlp(x), self.dropout, output_key))
+
+
+class Bert(Model[BertConfig]):
+    """The calling convention of the bare model and of every head."""
+
+    config_class = BertConfig
+    checkpoint_names = NAMES
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
+        dropout_key: Key = None,
+        output_hidden_states: bool = False,
+    ) -> Output:
+        """Encode a batch.
+
+        Args:
+            input_ids: (batch, seq). Under jit, an id outside its table gives NaN.
+            attention_mask: (batch, seq) with 0 for padding, or a 4-D mask to add to the scores.
+            token_type_ids: (batch or 1, seq). By default, zeros.
+            position_ids: (batch or 1, seq). By default, counted from the first real token.
+            inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
+            dropout_key: A JAX random key turns dropout on, the same way on every mesh.
+            output_hidden_states: Also return the input of each block, then `last_hidden_state`.
+        """
+        require_weights(self)
+        given = (input_ids, attention_mask, position_ids, inputs_embeds, token_type_ids)
+        inputs = check_encoder_inputs(self.config, self.layout, *given, dropout_key)
+        forward = partial(_forward, keep_states=output_hidden_states)
+        return self.layout.run(forward, self, inputs, dropout_key)
+
+    def forward(self, inputs: Inputs, key: Key) -> Output:
+        """The computation itself, on checked inputs whose batch divides over the mesh."""
+        raise NotImplementedError
+
+
+@partial(jax.jit, static_argnames="keep_states")
+def _forward(model: Bert, inputs: Inputs, key: Key, *, keep_states: bool) -> Output:
+    output = model.forward(inputs.padded(model.layout), key)
+    output = output if keep_states else output.replace(hidden_states=None)
+    return jax.tree.map(lambda rows: model.layout.trim(rows, len(inputs.tokens)), output)
+
+
+class BertModel(Bert):
+    """BERT without a head: `last_hidden_state`, and `pooler_output` if it has a pooler."""
+
+    def declare(self, make: Builder) -> None:
+        config, embed = self.config, Axis("embed", self.config.hidden_size)
+        self.embeddings = BertEmbeddings(make, config)
+        self.layers = nnx.List(BertBlock(make, config) for _ in range(config.num_hidden_layers))
+        self.pooler = (
+            Linear(make, [embed], [embed], bias=True) if config.add_pooling_layer else None
+        )
+
+    def forward(self, inputs: Inputs, key: Key) -> Output:
+        first_key, *keys = split_key(key, 1 + len(self.layers))
+        states, mask = [self.embeddings(inputs, first_key)], inputs.bidirectional_mask()
+        for index, block in enumerate(self.layers):
+            states.append(run_block(index, block, states[-1], mask, keys[index]))
+        output = Output(states[-1], hidden_states=tuple(states))
+        if self.pooler is None:
+            return output
+        first = jnp.take_along_axis(states[-1], inputs.first[:, None, None], axis=1)
+        return output.replace(pooler_output=jnp.tanh(self.pooler(first))[:, 0])

@@ -1,0 +1,26 @@
+"""BERT's checkpoint names."""
+
+from jaxmodels.models.names import CheckpointNames
+
+NAMES = CheckpointNames(
+    prefix="bert.",
+    table="embeddings.word_embeddings.weight",
+    head="cls.predictions.decoder.weight",
+    leftovers=r"embeddings\.(position_ids|token_type_ids)$",
+    renames={
+        r"\blayers\.": "encoder.layer.",
+        r"attn\.q_proj": "self.query",
+        r"attn\.k_proj": "self.key",
+        r"attn\.v_proj": "self.value",
+        r"attn\.o_proj": "output.dense",
+        r"mlp\.up_proj": "intermediate.dense",
+        r"mlp\.down_proj": "output.dense",
+        r"(attention|\d)\.norm": r"\1.output.LayerNorm",
+        r"^predictions\.(dense|norm)": r"predictions.transform.\1",
+        r"^(predictions|seq_relationship)": r"cls.\1",
+        r"\bpooler\.": "pooler.dense.",
+        r"\.norm\.": ".LayerNorm.",
+    },
+    old_spellings={r"\.gamma$": ".weight", r"\.beta$": ".bias"},
+    twins={"cls.predictions.bias": "cls.predictions.decoder.bias"},
+)

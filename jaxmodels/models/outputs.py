@@ -1,0 +1,21 @@
+"""What a model returns."""
+
+from flax import struct
+from jaxtyping import Array, Float
+
+from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.feed_forward import Hidden
+
+
+class Output(struct.PyTreeNode):
+    """Under transformers' names, at true shapes. What a model doesn't compute is None."""
+
+    last_hidden_state: Hidden
+    hidden_states: tuple[Hidden, ...] | None = None
+    logits: Float[Array, "batch ..."] | None = None
+    cache: Cache | None = None
+    pooler_output: Float[Array, "batch embed"] | None = None
+    prediction_logits: Float[Array, "batch seq vocab"] | None = None
+    seq_relationship_logits: Float[Array, "batch 2"] | None = None
+    start_logits: Float[Array, "batch seq"] | None = None
+    end_logits: Float[Array, "batch seq"] | None = None

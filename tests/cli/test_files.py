@@ -1,0 +1,57 @@
+import pytest
+
+import jaxmodels as jm
+from jaxmodels.cli.files import Records, open_text
+
+TEXTS = ["Café, au lait", 'She said "no"; twice']
+
+
+def read(tmp_path, name, text, columns=("text",), encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    with open_text(str(tmp_path / name)) as file:
+        return list(Records(file, name, None, columns, named=False))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", 'Café, au lait \n\nShe said "no"; twice\n\n'),
+        ("a.jsonl", '{"id": 1, "Text": "Caf\\u00e9, au lait"}\n\n"She said \\"no\\"; twice"'),
+        ("a.csv", 'id,text\n1, "Café, au lait"\n,\n2,"She said ""no""; twice",\n'),
+        ("a.CSV", 'My sheet;\n\nid; Text \n1;Café, au lait\n2;"She said ""no""; twice"\n'),
+        ("a.csv", 'sep=;\ntext\nCafé, au lait\n"She said ""no""; twice"\n'),
+        ("a.tsv", 'text\nCafé, au lait\nShe said "no"; twice\n'),
+    ],
+)
+def test_files_read_the_same_however_they_were_saved(tmp_path, name, text, newline, encoding):
+    assert read(tmp_path, name, text.replace("\n", newline), encoding=encoding) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a", "q\tc"), ("a.jsonl", '["q", "c"]'), ("a.csv", "Context,question\nc,q")],
+)
+def test_pairs_are_read_in_the_order_asked_for(tmp_path, name, text):
+    assert read(tmp_path, name, text, ("question", "context")) == [("q", "c")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "\n", "holds no texts"),
+        ("a.txt", "fine\ncafé", "Line 2 of a.txt holds bytes that aren't text"),
+        ("a.xlsx", "PK\0\0", "isn't a text file"),
+        ("a.jsonl", '"a"\n{"text": "b"', "Line 2 .* isn't one whole JSON value"),
+        ("a.jsonl", '{"body": "b"}', r"has \['body'\].*--column"),
+        ("a.jsonl", '{"text": null}', "needs a text for 'text', not None"),
+        ("a.csv", "id,body\n1,b", "--column"),
+        ("a.csv", 'text\n"a\nb"\nc, d', "Line 4 .* more cells than the header"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c', "Line 3 .* unclosed quote"),
+        ("a.csv", "id,text\n1,", "Line 2 .* needs a text"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, name, text, message):
+    with pytest.raises(jm.JaxModelsError, match=message):
+        read(tmp_path, name, text, encoding="latin-1")
