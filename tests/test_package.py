@@ -23,8 +23,8 @@ def test_the_public_names_are_these_and_are_documented():
         BertConfig BertForMaskedLM BertForPreTraining BertForQuestionAnswering
         BertForSequenceClassification BertForTokenClassification BertModel Completion Generator
         JaxModelsError LlamaConfig LlamaForCausalLM LlamaModel Rules Sampling analyze answer
-        classify decode_step embed emulate_devices fill_mask load load_tokenizer make_mesh plot_graph
-        plot_sharding prefill reshard save
+        classify decode_step embed emulate_devices fill_mask load load_tokenizer make_mesh
+        plot_graph plot_sharding prefill reshard save
     """
     assert sorted(jm.__all__) == names.split()
     assert all(getattr(jm, name).__doc__ for name in jm.__all__)

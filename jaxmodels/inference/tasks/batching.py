@@ -1,6 +1,7 @@
 """Running an encoder over rows of uneven length, in batches of a few fixed shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -56,23 +57,23 @@ class Batcher:
         results: list[Any] = [None] * len(rows)
         self._rows_seen += len(rows)
 
-        def collect(indices: list[int], output: Any) -> None:
-            leaves, structure = jax.tree.flatten(jax.device_get(output))
-            if any(np.isnan(leaf[: len(indices)]).any() for leaf in leaves):
-                raise JaxModelsError("The model gave NaN. If it runs in float16, try float32.")
-            for place, index in enumerate(indices):
-                results[index] = jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
-            advance(len(indices))
+        def compute(work: tuple[list[int], Batch]) -> Any:
+            return work[0], jax.device_get(forward(self.model, work[1]))
 
-        waiting = None
-        for indices, batch in self._batches(rows):
-            with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
-                started = indices, forward(self.model, batch)
-            if waiting:  # only now, so that the device is busy while the host reads
-                collect(*waiting)
-            waiting = started
-        if waiting:
-            collect(*waiting)
+        # One batch's matmuls fill the gaps that the other's serial steps leave. Several devices
+        # take one batch at a time, since their collectives must all be launched in one order.
+        mesh = self.model.layout.mesh
+        pool = ThreadPoolExecutor(2 if mesh is None or mesh.size == 1 else 1)
+        try:
+            for indices, output in pool.map(compute, self._batches(rows)):
+                leaves, structure = jax.tree.flatten(output)
+                if any(np.isnan(leaf[: len(indices)]).any() for leaf in leaves):
+                    raise JaxModelsError("The model gave NaN. If it runs in float16, try float32.")
+                for place, index in enumerate(indices):
+                    results[index] = jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
+                advance(len(indices))
+        finally:
+            pool.shutdown(cancel_futures=True)
         return results
 
     def _batches(self, rows: Sequence[Any]) -> Iterator[tuple[list[int], Batch]]:
