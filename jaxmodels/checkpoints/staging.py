@@ -34,12 +34,25 @@ def staged(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
             if file.is_file():
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
+        _keep_neighbours(folder, stage, outdated)
         _swap(folder, stage, backup, outdated)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
         if not existed:
             with suppress(OSError):
                 folder.rmdir()  # succeeds only if nothing was saved
+
+
+def _keep_neighbours(folder: Path, stage: Path, outdated: Sequence[str]) -> None:
+    """A subfolder is swapped whole, so copy in what else the old one holds."""
+
+    def copy_if_absent(source: str, target: str) -> None:
+        if not os.path.lexists(target):
+            shutil.copy2(source, target)
+
+    for new in stage.iterdir():
+        if new.is_dir() and (old := folder / new.name).is_dir() and new.name not in outdated:
+            shutil.copytree(old, new, copy_function=copy_if_absent, dirs_exist_ok=True)
 
 
 def _swap(folder: Path, stage: Path, backup: Path, outdated: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Requests
 
 
-class _Session:
+class _Command:
     """Everything but the weights, so that mistakes show before those are downloaded."""
 
     def __init__(self, args: Namespace) -> None:
@@ -57,40 +57,40 @@ def generate(args: Namespace) -> None:
     prompts: list[Any] = [
         read_text("-").removesuffix("\n") if text == "-" else text for text in args.prompts
     ]
-    session = _Session(args)
-    if session.tokenizer.chat_template and not args.raw:
+    command = _Command(args)
+    if command.tokenizer.chat_template and not args.raw:
         if not all(text.strip() for text in prompts):
             raise JaxModelsError("A prompt is empty.")
-        prompts = [[*session.opening, _message("user", text)] for text in prompts]
-    elif session.opening:
+        prompts = [[*command.opening, _message("user", text)] for text in prompts]
+    elif command.opening:
         reason = "--raw leaves it out" if args.raw else f"{args.model} has none"
         raise JaxModelsError(f"--system needs a chat template, and {reason}.")
-    generator = session.load(prompts)
+    generator = command.load(prompts)
     if len(prompts) == 1:
-        session.answer(generator, prompts[0])
+        command.answer(generator, prompts[0])
         return
-    for number, completion in enumerate(generator.generate(prompts, **session.options), 1):
-        session.finish(completion, f"--- {number} ---\n{completion.text}")
+    for number, completion in enumerate(generator.generate(prompts, **command.options), 1):
+        command.finish(completion, f"--- {number} ---\n{completion.text}")
 
 
 def chat(args: Namespace) -> None:
-    session = _Session(args)
-    if not session.tokenizer.chat_template:
+    command = _Command(args)
+    if not command.tokenizer.chat_template:
         raise JaxModelsError(f"{args.model} has no chat template. Use `jaxmodels generate`.")
-    generator = session.load([[*session.opening, _message("user", "Hello")]])
+    generator = command.load([[*command.opening, _message("user", "Hello")]])
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  # importing it gives input() editing and history
         say("/reset starts over, /quit or Ctrl-D leaves, and Ctrl-C drops the turn in progress.")
-    messages = session.opening
+    messages = command.opening
     while (line := _read_line(interactive)) not in ("/quit", "/exit"):
         if line == "/reset":
-            messages = session.opening
+            messages = command.opening
         elif line:
             asked = [*messages, _message("user", line)]
             try:
-                text = session.answer(generator, asked).text
+                text = command.answer(generator, asked).text
                 messages = [*asked, _message("assistant", text or "")]
             except (KeyboardInterrupt, JaxModelsError) as error:
                 if not interactive:

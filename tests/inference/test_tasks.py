@@ -69,8 +69,10 @@ def test_a_module_that_would_change_the_vectors_is_refused(tmp_path):
     model = sentence_transformer(tmp_path, {"pooling_mode": "mean"}, "Dense")
     with pytest.raises(jm.JaxModelsError, match="Dense module"):
         jm.embed(model, word_tokenizer(), TEXTS)
+    (tmp_path / "1_Pooling" / "notes.txt").write_text("mine")
     with pytest.warns(UserWarning, match="2_Dense"):
-        jm.save(model, tmp_path / "out")
+        jm.save(model, tmp_path)
+    assert (tmp_path / "1_Pooling" / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(("count", "most"), [(500, 7), (5000, 25)])
