@@ -151,5 +151,6 @@ def test_cast_weights_on_the_host_are_saved_as_they_are(folder):
     model.generation_config = {"top_k": np.int64(3)}
     jm.save(model, folder)
     saved = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    assert_close(saved.lm_head.weight, tiny().lm_head.weight.bfloat16().float() * 1.001, atol=0)
+    expected = tiny().lm_head.weight.bfloat16().float() * 1.001
+    assert_close(saved.lm_head.weight.detach(), expected, atol=0)
     assert (folder / "model-best-of-3.safetensors").exists()
