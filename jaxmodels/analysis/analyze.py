@@ -163,13 +163,20 @@ def _memory(stats: Any) -> Memory | None:
 def _notes(closed: Any) -> list[str]:
     kinds = {equation.primitive.name for equation in equations(closed.jaxpr)}
     constants = sum(np.prod(var.aval.shape) for var in closed.jaxpr.constvars)
-    notes = {
-        "XLA counts the FLOPs of a loop's body once.": kinds & {"scan", "while"},
-        "The operations in a while loop are counted once, since its length isn't known.": "while"
-        in kinds,
-        "A cond counts its busiest branch for operations, and every branch for collectives.": "cond"
-        in kinds,
-        f"The function closes over {constants:,} values, which are compiled in as constants. "
-        "Pass weights as arguments to see them as variables.": constants > 1024,
-    }
-    return [note for note, applies in notes.items() if applies]
+    notes = []
+    if kinds & {"scan", "while"}:
+        notes.append("XLA counts the FLOPs of a loop's body once.")
+    if "while" in kinds:
+        notes.append(
+            "The operations in a while loop are counted once, since its length isn't known."
+        )
+    if "cond" in kinds:
+        notes.append(
+            "A cond counts its busiest branch for operations, and every branch for collectives."
+        )
+    if constants > 1024:
+        notes.append(
+            f"The function closes over {constants:,} values, which are compiled in as constants. "
+            "Pass weights as arguments to see them as variables."
+        )
+    return notes

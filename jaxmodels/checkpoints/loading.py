@@ -68,10 +68,8 @@ def load_checkpoint(
     elif chosen is None and stored.name not in DTYPES:
         chosen = float_dtype("float32")
 
-    model = checkpoint.model_class(
-        config, rngs=None, mesh=mesh, rules=rules, dtype=stored if chosen is None else chosen
-    )
-    model.side_files = checkpoint.side_files
+    placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
+    model = replace(checkpoint, config=config).outline(**placement)
     with progress_bar("Loading weights", sum(t.nbytes for t in tensors.values()), progress) as bar:
         return fill(model, tensors, chosen, bar.update)
 

@@ -8,15 +8,13 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import Options, checkpoint_defaults
 from jaxmodels.inference.prompts import encode
-from jaxmodels.models.base import Model
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.models.decoder import require_language_head
 from jaxmodels.models.inputs import check_token_ids
 
 
 class Requests:
-    def __init__(self, model: Model, tokenizer: Any) -> None:
-        if not isinstance(model, CausalLM):
-            raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        require_language_head(model)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
             raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
         self.tokenizer = tokenizer
@@ -26,7 +24,7 @@ class Requests:
 
     def prepare(self, prompts: list[Any], given: Mapping[str, Any]) -> list[Row]:
         defaults = checkpoint_defaults(self.model.config, self.model.generation_config)
-        Options.resolve(given, {})
+        Options.resolve(given, {})  # alone first, so that a fault below is the checkpoint's
         try:
             options = Options.resolve(given, defaults)
         except JaxModelsError as error:

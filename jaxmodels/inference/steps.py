@@ -11,7 +11,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.sampling import Sampler, Sampling
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.models.decoder import CausalLM, require_language_head
 from jaxmodels.models.inputs import check_token_ids
 
 
@@ -56,8 +56,7 @@ def prefill(
         key: A JAX random key, needed when the temperature is above 0.
     """
     sampling = Sampling() if sampling is None else sampling
-    if not isinstance(model, CausalLM):
-        raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
+    require_language_head(model)
     if cache is None:
         raise JaxModelsError("prefill needs a cache: pass model.new_cache(batch_size, capacity).")
     if not isinstance(sampling, Sampling):

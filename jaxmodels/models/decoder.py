@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import ArrayLike
 
-from jaxmodels.errors import require_int
+from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
@@ -126,6 +126,11 @@ class CausalLM(Model[C]):
     def new_cache(self, batch_size: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
         return self.model.new_cache(batch_size, capacity)
+
+
+def require_language_head(model: Model) -> None:
+    if not isinstance(model, CausalLM):
+        raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
 
 
 @jax.jit
