@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from jaxmodels.analysis.analyze import analyze as analyze
     from jaxmodels.analysis.graph_picture import plot_graph as plot_graph
     from jaxmodels.analysis.sharding_picture import plot_sharding as plot_sharding
+    from jaxmodels.checkpoints.images import load_images as load_images
     from jaxmodels.checkpoints.loading import load as load
+    from jaxmodels.checkpoints.magma import load_magma as load_magma
     from jaxmodels.checkpoints.saving import save as save
     from jaxmodels.checkpoints.tokenizer import load_tokenizer as load_tokenizer
     from jaxmodels.errors import JaxModelsError as JaxModelsError
@@ -34,9 +36,17 @@ if TYPE_CHECKING:
     )
     from jaxmodels.models.bert.heads import BertForTokenClassification as BertForTokenClassification
     from jaxmodels.models.bert.model import BertModel as BertModel
+    from jaxmodels.models.gptj.config import GPTJConfig as GPTJConfig
+    from jaxmodels.models.gptj.finetuneanon import (
+        check_finetuneanon_config as check_finetuneanon_config,
+    )
+    from jaxmodels.models.gptj.model import GPTJForCausalLM as GPTJForCausalLM
+    from jaxmodels.models.gptj.model import GPTJModel as GPTJModel
     from jaxmodels.models.llama.config import LlamaConfig as LlamaConfig
     from jaxmodels.models.llama.model import LlamaForCausalLM as LlamaForCausalLM
     from jaxmodels.models.llama.model import LlamaModel as LlamaModel
+    from jaxmodels.models.magma.config import MagmaConfig as MagmaConfig
+    from jaxmodels.models.magma.model import Magma as Magma
     from jaxmodels.sharding.axes import Rules as Rules
     from jaxmodels.sharding.mesh import emulate_devices as emulate_devices
     from jaxmodels.sharding.mesh import make_mesh as make_mesh
@@ -50,21 +60,29 @@ _HOMES = {
     "BertForTokenClassification": "models.bert.heads",
     "BertModel": "models.bert.model",
     "Completion": "inference.completion",
+    "GPTJConfig": "models.gptj.config",
+    "GPTJForCausalLM": "models.gptj.model",
+    "GPTJModel": "models.gptj.model",
     "Generator": "inference.generator",
     "JaxModelsError": "errors",
     "LlamaConfig": "models.llama.config",
     "LlamaForCausalLM": "models.llama.model",
     "LlamaModel": "models.llama.model",
+    "Magma": "models.magma.model",
+    "MagmaConfig": "models.magma.config",
     "Rules": "sharding.axes",
     "Sampling": "inference.sampling",
     "analyze": "analysis.analyze",
     "answer": "inference.tasks.answering",
+    "check_finetuneanon_config": "models.gptj.finetuneanon",
     "classify": "inference.tasks.classification",
     "decode_step": "inference.steps",
     "embed": "inference.tasks.embedding",
     "emulate_devices": "sharding.mesh",
     "fill_mask": "inference.tasks.fill_mask",
     "load": "checkpoints.loading",
+    "load_images": "checkpoints.images",
+    "load_magma": "checkpoints.magma",
     "load_tokenizer": "checkpoints.tokenizer",
     "make_mesh": "sharding.mesh",
     "plot_graph": "analysis.graph_picture",

@@ -21,10 +21,11 @@ print(len(jax.devices("cpu")))
 def test_the_public_names_are_these_and_are_documented():
     names = """
         BertConfig BertForMaskedLM BertForPreTraining BertForQuestionAnswering
-        BertForSequenceClassification BertForTokenClassification BertModel Completion Generator
-        JaxModelsError LlamaConfig LlamaForCausalLM LlamaModel Rules Sampling analyze answer
-        classify decode_step embed emulate_devices fill_mask load load_tokenizer make_mesh
-        plot_graph plot_sharding prefill reshard save
+        BertForSequenceClassification BertForTokenClassification BertModel Completion GPTJConfig
+        GPTJForCausalLM GPTJModel Generator JaxModelsError LlamaConfig LlamaForCausalLM LlamaModel
+        Magma MagmaConfig Rules Sampling analyze answer check_finetuneanon_config classify
+        decode_step embed emulate_devices fill_mask load load_images load_magma load_tokenizer
+        make_mesh plot_graph plot_sharding prefill reshard save
     """
     assert sorted(jm.__all__) == names.split()
     assert all(getattr(jm, name).__doc__ for name in jm.__all__)

@@ -15,6 +15,10 @@ from jaxmodels.checkpoints.staging import BACKUP
 from jaxmodels.errors import JaxModelsError
 
 Location = str | os.PathLike[str]
+_FILE_HINTS = {
+    ".gguf": ", since GGUF isn't supported.",
+    ".pt": ". For MAGMA's original file, use jm.load_magma or `jaxmodels caption --config`.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Folder:
         if path.is_file():
             raise JaxModelsError(
                 f"{name} is a file. Pass a folder with config.json and safetensors weights"
-                + (", since GGUF isn't supported." if path.suffix == ".gguf" else ".")
+                + _FILE_HINTS.get(path.suffix, ".")
             )
         if isinstance(location, os.PathLike) or name.startswith((".", "/", "~")):
             raise JaxModelsError(f"There is no folder {name}.")
@@ -79,18 +83,19 @@ class Folder:
             return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
 
     def json(self, file: str, kind: type = dict) -> Any:
-        data = self.path(file).read_bytes()
-        refuse_lfs_pointer(file, data)
-        try:
-            entries = json.loads(data)  # from bytes, it detects byte-order marks and UTF-16
-        except ValueError as error:
-            raise JaxModelsError(f"{file} isn't valid JSON: {error}") from None
-        if not isinstance(entries, kind):
-            wanted = "object" if kind is dict else "list"
-            raise JaxModelsError(
-                f"{file} must hold a JSON {wanted}, not a {type(entries).__name__}"
-            )
-        return entries
+        return parse_json(file, self.path(file).read_bytes(), kind)
+
+
+def parse_json(file: str, data: bytes, kind: type = dict) -> Any:
+    refuse_lfs_pointer(file, data)
+    try:
+        entries = json.loads(data)  # from bytes, it detects byte-order marks and UTF-16
+    except ValueError as error:
+        raise JaxModelsError(f"{file} isn't valid JSON: {error}") from None
+    if not isinstance(entries, kind):
+        wanted = "object" if kind is dict else "list"
+        raise JaxModelsError(f"{file} must hold a JSON {wanted}, not a {type(entries).__name__}")
+    return entries
 
 
 def refuse_lfs_pointer(file: str, start: bytes) -> None:

@@ -1,21 +1,24 @@
 """`jm.load`: from a hub name, a folder or a transformers model to weights on a mesh."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxmodels.checkpoints.matching import head_differs_from_table, match
 from jaxmodels.checkpoints.progress import progress_bar
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
-from jaxmodels.models.base import DTYPES, Model, float_dtype
+from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
-from jaxmodels.sharding.tensors import Tensor, commonest_dtype, fill
+from jaxmodels.sharding.tensors import Tensor, fill, initial_tensors
 
 
 def load(
@@ -25,6 +28,11 @@ def load(
     dtype: DTypeLike = "auto",
     revision: str | None = None,
     architecture: str | type[Model] | None = None,
+    config: Config | None = None,
+    check_config: bool = True,
+    adapters: Mapping[str, Any] | None = None,
+    fresh: str | None = None,
+    seed: int = 0,
     rules: Rules | None = None,
     progress: bool = True,
 ) -> Any:
@@ -36,6 +44,11 @@ def load(
         dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
         revision: A branch, tag or commit on the hub.
         architecture: A class, or its name, to use in place of the config's `architectures`.
+        config: One of our configs, to use in place of the checkpoint's.
+        check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
+        adapters: For GPT-J and MAGMA, the config's `adapter_config`.
+        fresh: "adapters" creates the adapters that the checkpoint lacks, ready to be trained.
+        seed: For the weights that `fresh` creates.
         rules: Which named axis goes on which mesh axis, if those aren't called "tp" and "dp".
         progress: Whether to show a progress bar on standard error.
 
@@ -45,8 +58,17 @@ def load(
     Raises:
         JaxModelsError: Listing every problem, if the checkpoint is broken or unsupported.
     """
-    checkpoint = open_checkpoint(source, revision, architecture)
-    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype, rules=rules, progress=progress)
+    checkpoint = open_checkpoint(source, revision, architecture, config, check_config)
+    if adapters is not None:
+        if not hasattr(checkpoint.config, "adapter_config"):
+            raise JaxModelsError(
+                f"Only GPT-J and MAGMA take adapters, and {checkpoint.name} is neither."
+            )
+        changes: dict[str, Any] = {"adapter_config": adapters}
+        checkpoint = replace(checkpoint, config=replace(checkpoint.config, **changes))
+    return load_checkpoint(
+        checkpoint, mesh=mesh, dtype=dtype, fresh=fresh, seed=seed, rules=rules, progress=progress
+    )
 
 
 def load_checkpoint(
@@ -54,13 +76,19 @@ def load_checkpoint(
     *,
     mesh: Mesh | None,
     dtype: DTypeLike,
+    fresh: str | None = None,
+    seed: int = 0,
     rules: Rules | None = None,
     progress: bool = True,
 ) -> Any:
-    chosen = None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
+    chosen = chosen_dtype(dtype)
     check_rules(mesh, Rules() if rules is None else rules)
-    config, tensors = _matched(checkpoint)
-    stored = commonest_dtype(tensors)
+    require_int("seed", seed, 0)
+    names = checkpoint.model_class.checkpoint_names
+    if fresh not in (None, *names.fresh):
+        raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
+    config, tensors, new_paths = _matched(checkpoint, fresh)
+    stored = main_dtype(names, tensors)
     if chosen is None and checkpoint.dtype not in (None, stored.name):
         chosen = float_dtype(str(checkpoint.dtype))  # the config decides, as in transformers
         if chosen != np.float32:
@@ -70,27 +98,43 @@ def load_checkpoint(
 
     placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
     model = replace(checkpoint, config=config).outline(**placement)
+    if new_paths:
+        tensors |= initial_tensors(model, new_paths, nnx.Rngs(seed))
     with progress_bar("Loading weights", sum(t.nbytes for t in tensors.values()), progress) as bar:
-        return fill(model, tensors, chosen, bar.update)
+        return fill(
+            model, tensors, lambda p: chosen is not None or names.has_own_dtype(p), bar.update
+        )
 
 
-def _matched(checkpoint: Checkpoint) -> tuple[Config, dict[str, Tensor]]:
-    """The tensors under the model's names, and the config that describes them."""
-    name, config, weights = checkpoint.name, checkpoint.config, checkpoint.weights()
-    names = checkpoint.model_class.checkpoint_names
-    config = config.for_tensors([names.plain(n) for n in (*weights.tensors, *weights.lost)])
-    outline = checkpoint.model_class(config, rngs=None)
-    if config.tie_word_embeddings and head_differs_from_table(outline, weights):
+def chosen_dtype(dtype: DTypeLike) -> np.dtype | None:
+    """None stands for "auto"."""
+    return None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
+
+
+def _matched(
+    checkpoint: Checkpoint, fresh: str | None
+) -> tuple[Config, dict[str, Tensor], list[str]]:
+    """The config that describes the tensors, those under the model's names, and the fresh ones."""
+    name, weights = checkpoint.name, checkpoint.weights()
+    names = checkpoint.model_class.checkpoint_names.to_read(weights.shapes)
+    try:
+        config = checkpoint.config.for_tensors(weights.shapes)
+    except JaxModelsError as error:
+        raise checkpoint.refusal(weights.problems + error.problems) from None
+    if config.tie_word_embeddings and head_differs_from_table(names, weights):
         _warn(f"{name} ties its head to its token table, but they differ, so both are kept.")
         config = replace(config, tie_word_embeddings=False)
-        outline = checkpoint.model_class(config, rngs=None)
-    found = match(outline, weights)
+    found = match(checkpoint.model_class(config, rngs=None), weights, names, fresh)
     if problems := weights.problems + found.problems:
         unused = [f"{tensor} isn't used" for tensor in found.unused]
         raise checkpoint.refusal(problems + unused, found.advice)
+    if fresh is not None and fresh not in found.absent:
+        raise JaxModelsError(
+            f'fresh="{fresh}" has nothing to create: {name} has all that its config asks for.'
+        )
     if found.unused:
         _warn(f"{name} holds tensors that the model doesn't use: {', '.join(found.unused)}")
-    return config, found.tensors
+    return config, found.tensors, found.absent.get(fresh or "", [])
 
 
 def _warn(message: str) -> None:

@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.models.base import Model
-from jaxmodels.sharding.parameters import named_params
+from jaxmodels.models.config import Config
+from jaxmodels.models.names import CheckpointNames
+from jaxmodels.sharding.parameters import Declaration, Part, named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts
 
 # The config keys behind each named axis, to say which of them a wrong shape contradicts.
@@ -31,23 +33,24 @@ class Match:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # under the model's names
     problems: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    # What the checkpoint lacks altogether and could be made anew: its kind, and its paths.
+    absent: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     advice: str = ""
 
 
-def head_differs_from_table(model: Model, weights: Weights) -> bool:
+def head_differs_from_table(names: CheckpointNames, weights: Weights) -> bool:
     """Whether a checkpoint has both, unequal. transformers then unties them, and so do we."""
-    names = model.checkpoint_names
     tensors = {names.plain(name): tensor for name, tensor in weights.tensors.items()}
     table, head = tensors.get(names.table), tensors.get(names.head)
-    if table is None or head is None or table.shape != head.shape:
+    if table is None or head is None or table.shape != head.shape or len(table.shape) != 2:
         return table is not None and head is not None
     rows = (slice(start, start + 1024) for start in range(0, table.shape[0], 1024))
     return not all(np.array_equal(table.read()[some], head.read()[some]) for some in rows)
 
 
-def match(model: Model, weights: Weights) -> Match:
+def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | None) -> Match:
     """Find each tensor of the abstract `model`, and describe all that doesn't fit."""
-    names, result = model.checkpoint_names, Match()
+    result, missing = Match(), {}
     left = {names.plain(name): name for name in weights.tensors}
     lost = {names.plain(name) for name in weights.lost}
     if model.config.tie_word_embeddings and (head := left.pop(names.head, None)):
@@ -57,30 +60,50 @@ def match(model: Model, weights: Weights) -> Match:
     for path, param in named_params(model).items():
         for own_name, part in named_parts(path, param).items():
             name = names.in_file(own_name)
-            bare = names.plain(name)
-            if bare not in left:
-                result.problems += [] if bare in lost else [f"{name} is missing"]
-                continue
-            tensor = result.tensors[own_name] = weights.tensors[left.pop(bare)]
-            if tensor.dtype.itemsize < 2 or not jnp.issubdtype(tensor.dtype, jnp.floating):
-                result.problems.append(f"{name} is {tensor.dtype}: quantized weights can't be read")
-            elif tensor.shape != part.file_shape:
-                keys = _keys_behind(param.declaration.groups, part.file_shape, tensor.shape)
-                given = ", ".join(f"{key}={getattr(model.config, key)}" for key in keys)
-                result.problems.append(
-                    f"{name} has shape {tensor.shape}, but {given} implies {part.file_shape}"
-                )
-                if keys == ["vocab_size"]:
-                    result.advice = f"If you added tokens, set vocab_size to {tensor.shape[0]}."
+            if (bare := names.plain(name)) in left:
+                tensor = result.tensors[own_name] = weights.tensors[left.pop(bare)]
+                _compare(name, tensor, param.declaration, part, model.config, result)
+            elif bare not in lost:
+                missing[own_name] = name
+
+    for kind, pattern in names.fresh.items():
+        begun = {found[0] for path in result.tensors if (found := re.search(pattern, path))}
+        for path in missing:
+            if (found := re.search(pattern, path)) and found[0] not in begun:
+                result.absent[kind].append(path)
+    result.problems += [
+        f"{name} is missing"
+        for path, name in missing.items()
+        if path not in result.absent.get(fresh or "", ())
+    ]
+    for kind in result.absent.keys() - {fresh}:
+        result.advice = f'It has no such {kind}. To start from new ones, pass fresh="{kind}".'
     result.problems = _fold_layers(result.problems)
     result.unused = _fold_layers([name for name in left.values() if not names.is_leftover(name)])
     return result
 
 
-def _keys_behind(groups: tuple, wanted: tuple[int, ...], found: tuple[int, ...]) -> list[str]:
+def _compare(
+    name: str, tensor: Tensor, declared: Declaration, part: Part, config: Config, result: Match
+) -> None:
+    if tensor.dtype.itemsize < 2 or not jnp.issubdtype(tensor.dtype, jnp.floating):
+        result.problems.append(f"{name} is {tensor.dtype}: quantized weights can't be read")
+    elif tensor.shape != part.file_shape:
+        keys = _keys_behind(config, declared.groups, part.file_shape, tensor.shape)
+        given = ", ".join(f"{key}={getattr(config, key)}" for key in keys) or "the config"
+        result.problems.append(
+            f"{name} has shape {tensor.shape}, but {given} implies {part.file_shape}"
+        )
+        if keys == ["vocab_size"] and tensor.shape:
+            result.advice = f"If you added tokens, set vocab_size to {tensor.shape[0]}."
+
+
+def _keys_behind(config: Config, groups: tuple, wanted: tuple, found: tuple) -> list[str]:
     same_rank = len(wanted) == len(found)
     wrong = [g for dim, g in enumerate(groups) if not same_rank or wanted[dim] != found[dim]]
-    names = {axis.name for group in wrong for axis in group}
+    # An adapter's width and a longer head are on these axes too, but other keys set them.
+    usual = {"mlp": config.intermediate_size, "vocab": config.vocab_size}
+    names = {a.name for group in wrong for a in group if usual.get(a.name, a.size) == a.size}
     if "kv_heads" in names:
         names.add("heads")
     return [key for name, key in _KEYS.items() if name in names]
@@ -90,7 +113,7 @@ def _fold_layers(lines: list[str]) -> list[str]:
     """Join lines that differ only in their layer number, as in `layers.{0-31}.mlp`."""
     layers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for line in lines:
-        if found := re.fullmatch(r"([^\s\d]*\.)(\d+)(\..*)", line):
+        if found := re.fullmatch(r"(\S*?\.)(\d{1,9})(\..*)", line):
             layers[found[1], found[3]].append(int(found[2]))
         else:
             layers[line, ""] = []

@@ -18,9 +18,9 @@ from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.checkpoints.staging import staged
 from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
 from jaxmodels.errors import JaxModelsError, is_int
-from jaxmodels.models.base import Model, file_tensors, require_weights
+from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
 from jaxmodels.models.registry import architecture
-from jaxmodels.sharding.tensors import Tensor, commonest_dtype
+from jaxmodels.sharding.tensors import Tensor
 
 _MODEL_FILES = (
     "model.safetensors",
@@ -57,13 +57,19 @@ def save(
         twins = model.checkpoint_names.twins
         tensors |= {twin: tensors[name] for name, twin in twins.items() if name in tensors}
     shards = _shards(tensors, _bytes(max_shard_size))
-    dtype = commonest_dtype(tensors).name  # not model.dtype: a user may have cast the weights
+    dtype = main_dtype(model.checkpoint_names, tensors).name  # a user may have cast the weights
     about = {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
     outdated = _MODEL_FILES + (() if tokenizer is None else TOKENIZER_FILES)
     modules = model.side_files.get("modules.json", [])
     if lost := [m["path"] for m in modules if not str(m["type"]).endswith(EMBEDDING_MODULES)]:
         warnings.warn(
             f"The weights in {', '.join(lost)} were never loaded, so they aren't saved.",
+            stacklevel=2,
+        )
+    if not model.config.is_portable and model.config.model_type == "gptj":
+        warnings.warn(
+            "transformers' GPT-J has no adapters and no lm_head_size, so only jm.load opens "
+            "this folder whole.",
             stacklevel=2,
         )
     try:

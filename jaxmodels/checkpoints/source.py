@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jaxmodels.checkpoints.folder import Folder
@@ -40,12 +41,15 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: Any, revision: str | None = None, architecture: str | type | None = None
+    source: Any,
+    revision: str | None = None,
+    architecture: str | type | None = None,
+    config: Config | None = None,
+    check_config: bool = True,
 ) -> Checkpoint:
-    chosen = {"architectures": [getattr(architecture, "__name__", architecture)]}
-    override = chosen if architecture else {}
+    read_config = partial(_read_config, architecture=architecture, given=config, check=check_config)
     if isinstance(source, str | os.PathLike):
-        return _open_folder(Folder.find(source, revision), override)
+        return _open_folder(Folder.find(source, revision), read_config)
     if isinstance(source, Model) or not all(hasattr(source, a) for a in ("config", "state_dict")):
         raise JaxModelsError(
             f"Expected a hub name, a folder or a transformers model, not a {type(source).__name__}."
@@ -55,27 +59,27 @@ def open_checkpoint(
         raise JaxModelsError("Only hub models have a revision, and this one is already in memory.")
     own = (c for c in type(source).__mro__ if c.__module__.startswith("transformers.models."))
     name = next(own, type(source)).__name__  # of a user's subclass, only the weights are read
-    entries = json.loads(source.config.to_json_string()) | {"architectures": [name]} | override
+    entries = json.loads(source.config.to_json_string()) | {"architectures": [name]}
     generation = getattr(source, "generation_config", None)
-    files = generation and {GENERATION_CONFIG: _content(json.loads(generation.to_json_string()))}
+    files = generation and {GENERATION_CONFIG: content(json.loads(generation.to_json_string()))}
     try:
-        cls, config = _read_config(entries)
+        cls, config = read_config(entries)
     except JaxModelsError as error:
         raise _refusal(name, error.problems) from None
     return Checkpoint(name, cls, config, FrozenJson(files), None, lambda: live_weights(source))
 
 
-def _open_folder(folder: Folder, override: dict[str, Any]) -> Checkpoint:
+def _open_folder(folder: Folder, read_config: Callable[[Any], Any]) -> Checkpoint:
     problems: list[str] = []
     files, config = {}, None
     with _collecting(problems):
         if "config.json" not in folder.files:
             raise JaxModelsError("config.json is missing")
-        entries = folder.json("config.json") | override
-        cls, config = _read_config(entries)
+        entries = folder.json("config.json")
+        cls, config = read_config(entries)
     with _collecting(problems):
         if GENERATION_CONFIG in folder.files:
-            files[GENERATION_CONFIG] = _content(folder.json(GENERATION_CONFIG))
+            files[GENERATION_CONFIG] = content(folder.json(GENERATION_CONFIG))
     with _collecting(problems):
         files |= _sentence_transformers_files(folder)
 
@@ -107,20 +111,28 @@ def _sentence_transformers_files(folder: Folder) -> dict[str, Any]:
     return {"modules.json": modules} | {name: folder.json(name) for name in names & folder.files}
 
 
-def _read_config(entries: Mapping[str, Any]) -> tuple[type[Model], Config]:
+def _read_config(
+    entries: dict[str, Any], architecture: str | type | None, given: Config | None, check: bool
+) -> tuple[type[Model], Config]:
     problems: list[str] = []
+    if architecture:
+        entries = entries | {"architectures": [getattr(architecture, "__name__", architecture)]}
     if quantization := entries.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         problems.append(f"it is quantized ({method or 'unknown method'}): use the original model")
     with _collecting(problems):
         cls = model_class(entries)
-        config = cls.config_class.from_dict(_content(entries))
+        config = cls.config_class.from_dict(content(entries)) if given is None else given
+        if type(config) is not cls.config_class:
+            raise JaxModelsError(f"config must be a jm.{cls.config_class.__name__} for this model")
+        if check:
+            config.check_against(entries)
     if problems:
         raise JaxModelsError("The config isn't usable:", problems)
     return cls, config
 
 
-def _content(entries: Mapping[str, Any]) -> dict[str, Any]:
+def content(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Without what varies between copies of one model, such as `_name_or_path`."""
     return {k: v for k, v in entries.items() if k not in _ABOUT_THE_FILE and not k.startswith("_")}
 

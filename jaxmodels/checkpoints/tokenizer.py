@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from jaxmodels.checkpoints.folder import Folder, refuse_lfs_pointer
+from jaxmodels.checkpoints.folder import Folder, Location, refuse_lfs_pointer
 from jaxmodels.errors import JaxModelsError
 
 _USUAL_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "llama": "LlamaTokenizer"}
@@ -55,6 +55,10 @@ def load_tokenizer(source: Any, *, revision: str | None = None) -> Any:
     # Where `save_tokenizer` will look: a local directory, so that it needs no network.
     tokenizer.name_or_path = str(folder.path(min(_files(folder))).parent.absolute())
     return tokenizer
+
+
+def has_tokenizer(location: Location, revision: str | None) -> bool:
+    return bool(Folder.find(location, revision).files & {*_VOCABULARIES})
 
 
 def save_tokenizer(tokenizer: Any, target: Path) -> None:

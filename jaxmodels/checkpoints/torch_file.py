@@ -1,119 +1,211 @@
 """Reading what `torch.save` wrote, without torch and without running the file's code.
 
-The file is a zip of `<root>/data.pkl` and an uncompressed `<root>/data/<key>` for each storage.
+A pickle describes each tensor as a view of a storage. From torch 1.6 on, the file is a zip of
+`<root>/data.pkl` and an uncompressed `<root>/data/<key>` for each storage. Before, it was five
+pickles (a magic number, a version, facts about the machine, the object, the storages' keys) and
+then each storage, after eight bytes that count its elements.
 """
 
-import pickle
+import io
+import math
 import struct
 import zipfile
-from collections import OrderedDict
+import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.checkpoints.pickles import MAX_BYTES, Damage, plain_dict, text, unpickle
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.sharding.tensors import Tensor
 
-_STORAGES = {
+_DTYPES = {
     "DoubleStorage": "float64",
     "FloatStorage": "float32",
     "HalfStorage": "float16",
     "BFloat16Storage": "bfloat16",
     "LongStorage": "int64",
     "IntStorage": "int32",
+    "ShortStorage": "int16",
     "CharStorage": "int8",
     "ByteStorage": "uint8",
     "BoolStorage": "bool",
 }
-_LEGACY_START = b"\x80\x02\x8a\x0a"  # a pickle of torch's ten-byte magic number
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 def read_torch(path: Path) -> dict[str, Tensor]:
-    """The tensors of a saved state dict, each mapped only while it is in use."""
-    with path.open("rb") as file:
-        if file.read(4) == _LEGACY_START:
-            raise JaxModelsError(
-                f"{path.name} is in the format from before torch 1.6, which isn't supported: "
-                "open the model with transformers and pass it to jm.load"
-            )
+    """The tensors of a state dict, bare or as DeepSpeed's `module`. Each is mapped while in use."""
+    reader = _Reader(path)
     try:
-        with zipfile.ZipFile(path) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            with archive.open(name) as data:
-                state = _Unpickler(data, path, archive, name.removesuffix(".pkl")).load()
-    except JaxModelsError:
+        with path.open("rb") as file:
+            state = reader.zip(file) if file.read(2) == b"PK" else reader.legacy(file)
+        if isinstance(state, dict) and isinstance(state.get("module"), dict):
+            state = state["module"]
+        if not isinstance(state, dict) or not all(isinstance(v, _View) for v in state.values()):
+            raise JaxModelsError(f"{path.name} holds something other than a dict of named tensors")
+        return {text(name): view.tensor() for name, view in state.items()}
+    except (JaxModelsError, PermissionError):
         raise
-    except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        raise JaxModelsError(
-            f"{path.name} is cut off or damaged ({error}): fetch it again"
-        ) from None
-    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise JaxModelsError(f"{path.name} holds something other than a dict of named tensors")
-    return {str(name): tensor for name, tensor in state.items()}
+    except Exception as error:  # damaged bytes can raise nearly anything
+        reason = str(error) if isinstance(error, Damage) else "it doesn't parse"
+        raise _damaged(path, reason) from None
 
 
-@dataclass(frozen=True)
+def _damaged(path: Path, reason: str) -> JaxModelsError:
+    return JaxModelsError(f"{path.name} is cut off or damaged ({reason}): fetch it again")
+
+
+@dataclass
 class _Storage:
     path: Path
     dtype: np.dtype
-    start: int
     count: int
+    start: int | None = None
+    checksum: int = 0  # 0 if there is none, or once it has been compared
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+    def place(self, start: int, checksum: int = 0) -> None:
+        if not 0 <= start <= self.path.stat().st_size - self.nbytes:
+            raise Damage("a storage reaches past its end")
+        self.start, self.checksum = start, checksum
+
+    def map(self) -> np.ndarray:
+        assert self.start is not None
+        if self.checksum:
+            found = 0
+            with self.path.open("rb") as file:  # not mapped: that would hold all of it in memory
+                file.seek(self.start)
+                for done in range(0, self.nbytes, 2**20):
+                    found = zlib.crc32(file.read(min(2**20, self.nbytes - done)), found)
+            if found != self.checksum:
+                raise _damaged(self.path, "a tensor doesn't match its checksum")
+            self.checksum = 0
+        return np.memmap(self.path, np.uint8, "r", self.start, self.nbytes)
 
 
-def _rebuild_tensor(
-    storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
-) -> Tensor:
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if not all(is_int(n, 0) for n in (offset, *shape, *strides)) or last >= storage.count > 0:
-        raise ValueError("a tensor reaches outside its storage")
+class _View(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
-    def read() -> np.ndarray:
-        size = storage.dtype.itemsize
-        data = np.memmap(storage.path, np.uint8, "r", storage.start, storage.count * size)
+    def tensor(self) -> Tensor:
+        storage, offset, shape, strides = self
+        if max(len(shape), len(strides)) > 32 or storage.start is None:
+            raise Damage("a tensor has no data")
+        _require_sizes(offset, *shape, *strides)
+        last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        # With strides of zero, a few bytes can claim to be any size.
+        if all(shape) and (last >= storage.count or math.prod(shape) > max(storage.count, 2**28)):
+            raise Damage("a tensor reaches outside its storage")
+        return Tensor(tuple(shape), storage.dtype, self._read)
+
+    def _read(self) -> np.ndarray:
+        storage, offset, shape, strides = self
+        size, data = storage.dtype.itemsize, storage.map()
         return np.ndarray(shape, storage.dtype, data, offset * size, [s * size for s in strides])
 
-    return Tensor(tuple(shape), storage.dtype, read)
 
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.storages: dict[str, _Storage] = {}
+        self.pairs_left = 10**6
 
-class _Unpickler(pickle.Unpickler):
-    """Resolves the few names that a state dict needs, and imports nothing."""
+    def zip(self, file: IO[bytes]) -> Any:
+        with zipfile.ZipFile(file) as archive:
+            entries = {each.filename.partition("/")[2]: each for each in archive.infolist()}
 
-    def __init__(self, data: IO[bytes], path: Path, archive: zipfile.ZipFile, prefix: str) -> None:
-        super().__init__(data)
-        self.path, self.archive, self.prefix = path, archive, prefix
+        def seek(name: str) -> zipfile.ZipInfo:
+            if (entry := entries.get(name)) is None:
+                raise Damage(f"it has no {name}")
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise JaxModelsError(f"{self.path.name} has been compressed: use the original file")
+            file.seek(entry.header_offset)
+            signature, *lengths = struct.unpack("<4s22xHH", file.read(30))
+            if signature != b"PK\3\4":
+                raise Damage(f"{name} isn't where it should be")
+            file.seek(sum(lengths), io.SEEK_CUR)  # past the entry's name and extra field
+            return entry
 
-    def find_class(self, module: str, name: str) -> Any:
+        def read(name: str) -> bytes:
+            entry = seek(name)
+            data = file.read(min(entry.file_size, MAX_BYTES))
+            if entry.CRC not in (0, zlib.crc32(data)):  # torch can be told to write none
+                raise Damage(f"{name} doesn't match its checksum")
+            return data
+
+        if "byteorder" in entries and read("byteorder") != b"little":
+            raise JaxModelsError(f"{self.path.name} is big-endian: save it as safetensors")
+        state = unpickle(io.BytesIO(read("data.pkl")), self._resolve, self._storage)
+        for key, storage in self.storages.items():
+            entry = seek(f"data/{key}")
+            if entry.file_size != storage.nbytes:
+                raise Damage(f"storage {key} doesn't have its stated size")
+            storage.place(file.tell(), entry.CRC)
+        return state
+
+    def legacy(self, file: IO[bytes]) -> Any:
+        file.seek(0)
+        pickles = io.BytesIO(file.read(MAX_BYTES))
+        load = partial(unpickle, pickles, self._resolve, self._storage)
+        if load() != _LEGACY_MAGIC:
+            raise JaxModelsError(f"{self.path.name} wasn't written by torch.save")
+        _version, _machine, state, keys = (load() for _ in range(4))
+        file.seek(pickles.tell())
+        for key in keys:
+            storage = self.storages[text(key)]
+            if struct.unpack("<q", file.read(8)) != (storage.count,):
+                raise Damage(f"storage {key} doesn't have its stated size")
+            storage.place(file.tell())
+            file.seek(storage.nbytes, io.SEEK_CUR)
+        return state
+
+    def _resolve(self, module: str, name: str) -> Any:
         match module, name:
             case "collections", "OrderedDict":
-                return OrderedDict
-            case "torch._utils", "_rebuild_tensor_v2":
-                return lambda *args: _rebuild_tensor(*args)  # a pickle can alter what it's given
-            case "torch._utils", "_rebuild_parameter":
-                return lambda tensor, *_: tensor
-            case "torch", "Size":
-                return tuple
-            case "torch", _ if name in _STORAGES:
-                return _STORAGES[name]
+                return self._ordered_dict
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda *arguments: _View(*arguments[:4])
+            case (
+                ("torch._utils", "_rebuild_parameter")
+                | ("torch", "Size")
+                | ("builtins" | "__builtin__", "set")
+            ):
+                return lambda contents=(), *_: contents
+            case "torch" | "torch.cuda", _ if name in _DTYPES:
+                return _DTYPES[name]
         raise JaxModelsError(
             f"{self.path.name} asks to run {module}.{name}, and code in a checkpoint is never "
             "run: save the model's state_dict() alone"
         )
 
-    def persistent_load(self, pid: Any) -> _Storage:
-        _, dtype_name, key, _device, count = pid
-        entry, dtype = self.archive.getinfo(f"{self.prefix}/{key}"), jnp.dtype(dtype_name)
-        if entry.compress_type != zipfile.ZIP_STORED:
-            raise JaxModelsError(f"{self.path.name} has been compressed: use the original file")
-        with self.path.open("rb") as file:
-            file.seek(entry.header_offset + 26)  # the lengths of the entry's name and extra field
-            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-        if (
-            not 0
-            <= count * dtype.itemsize
-            <= min(entry.file_size, self.path.stat().st_size - start)
-        ):
-            raise ValueError(f"storage {key} is smaller than its stated size")
-        return _Storage(self.path, dtype, start, count)
+    def _ordered_dict(self, pairs: Any = ()) -> dict[str, Any]:
+        """Python 2 passes the entries here. A file could have one long list copied many times."""
+        self.pairs_left -= len(pairs)
+        if self.pairs_left < 0:
+            raise Damage("its pickle is too long")
+        return plain_dict(pairs)
+
+    def _storage(self, reference: Any) -> _Storage:
+        _, dtype, key, _device, count, *window = reference[:6]
+        _require_sizes(count)
+        if text(dtype) not in _DTYPES.values() or any(each is not None for each in window):
+            raise Damage("a storage is of an unknown kind")
+        storage = self.storages.setdefault(text(key), _Storage(self.path, jnp.dtype(dtype), count))
+        if (storage.dtype, storage.count) != (jnp.dtype(dtype), count):
+            raise Damage(f"storage {key} is described in two ways")
+        return storage
+
+
+def _require_sizes(*values: Any) -> None:
+    if not all(type(value) is int and 0 <= value < 2**48 for value in values):
+        raise Damage("it states an impossible size")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,6 +28,10 @@ class Weights:
     problems: list[str] = field(default_factory=list)
     # Names that a problem above already accounts for, so that they aren't called missing too.
     lost: set[str] = field(default_factory=set)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(self.lost, ()) | {name: t.shape for name, t in self.tensors.items()}
 
 
 def folder_weights(folder: Folder) -> Weights:
@@ -64,7 +68,11 @@ def _read(folder: Folder, file: str) -> dict[str, Tensor]:
         raise JaxModelsError(f"the index names {file}, which is outside the folder")
     if file.removeprefix("./") not in folder.files:
         raise JaxModelsError(f"{file} is missing")
-    path = folder.path(file)
+    return read_weights(folder.path(file), file)
+
+
+def read_weights(path: Path, file: str) -> dict[str, Tensor]:
+    """The tensors at `path`, which the user knows as `file`."""
     with path.open("rb") as handle:
         start = handle.read(64)
     refuse_lfs_pointer(file, start)

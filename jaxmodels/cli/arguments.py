@@ -5,6 +5,8 @@ from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
+_DTYPES = ("float32", "bfloat16", "float16")
+
 
 def parse(argv: Sequence[str] | None) -> Namespace:
     parser = _parser()
@@ -49,6 +51,17 @@ def _parser() -> ArgumentParser:
         "chat", "generation", "Talk to a model, a line at a time. /reset starts over; /quit leaves."
     )
     _add_generation_flags(chat)
+
+    caption = command("caption", "generation", "Describe images with MAGMA.")
+    add = caption.add_argument
+    add("texts", nargs="+", metavar="IMAGE", help="one is streamed and several run as a batch")
+    add("--prompt", default="A picture of", help='follows each image (default: "%(default)s")')
+    add("--config", metavar="YAML", help="needed when MODEL is the original checkpoint")
+    add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
+    add("--no-check-config", action="store_true", help="don't hold that against the tensors")
+    add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
+    add("--tokenizer", metavar="NAME", help="default: the model's own, or else GPT-2's")
+    _add_generation_flags(caption, chat=False)
 
     embed = command("embed", "tasks", "Turn texts into vectors.")
     add = _add_text_flags(embed)
@@ -102,15 +115,16 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     add("--dp", type=int, default=1, metavar="N", help="copies to split a batch over")
     add(
         "--dtype",
-        choices=["float32", "bfloat16", "float16", "auto"],
+        choices=[*_DTYPES, "auto"],
         help="auto is the checkpoint's own (default: one that is fast on this hardware)",
     )
     add("--json", action="store_true", help="print each result as a line of JSON")
 
 
-def _add_generation_flags(parser: ArgumentParser) -> None:
+def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
     add = parser.add_argument_group("generation (defaults come from the checkpoint)").add_argument
-    add("--system", metavar="TEXT", help="a system message for the chat template")
+    if chat:
+        add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--max-new-tokens", type=int, metavar="N", help="stop after this many tokens")
     add("--min-new-tokens", type=int, metavar="N", help="allow no EOS before this many")
     add("--temperature", type=float, metavar="T", help="0 is greedy")

@@ -1,14 +1,18 @@
-"""The commands `generate` and `chat`."""
+"""The commands `generate`, `chat` and `caption`."""
 
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from jaxmodels.checkpoints.source import open_checkpoint
-from jaxmodels.checkpoints.tokenizer import load_tokenizer
+from jaxmodels.checkpoints.images import open_image
+from jaxmodels.checkpoints.magma import open_magma
+from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
+from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jaxmodels.cli.files import read_text
 from jaxmodels.cli.runtime import load_model, say, start_devices
 from jaxmodels.errors import JaxModelsError
@@ -19,23 +23,44 @@ from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Requests
 
 
+def _open_model(args: Namespace) -> tuple[Checkpoint, Any]:
+    checkpoint = open_checkpoint(args.model, args.revision)
+    return checkpoint, load_tokenizer(args.model, revision=args.revision)
+
+
+def _open_magma(args: Namespace) -> tuple[Checkpoint, Any]:
+    configs = (args.config, args.vision_dtype, args.lm_config, not args.no_check_config)
+    checkpoint = open_magma(args.model, *configs, args.revision)
+    if args.config is None and args.tokenizer is None and has_tokenizer(args.model, args.revision):
+        return checkpoint, load_tokenizer(args.model, revision=args.revision)
+    return checkpoint, load_tokenizer(args.tokenizer or "openai-community/gpt2")
+
+
 class _Command:
     """Everything but the weights, so that mistakes show before those are downloaded."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Namespace, open_model: Callable = _open_model) -> None:
         if args.logprobs and not args.json:
             raise JaxModelsError("--logprobs is shown only with --json.")
         self.args = args
         self.options = {name: value for name, value in vars(args).items() if name in OPTIONS}
         Options.resolve(self.options, {})
         self.mesh = start_devices(args)
-        self.checkpoint = open_checkpoint(args.model, args.revision)
-        self.tokenizer = load_tokenizer(args.model, revision=args.revision)
-        self.opening = [] if args.system is None else [_message("system", args.system)]
+        self.checkpoint, self.tokenizer = open_model(args)
+        system = getattr(args, "system", None)
+        self.opening = [] if system is None else [_message("system", system)]
 
     def load(self, prompts: list[Any]) -> Generator:
         Requests(self.checkpoint.outline(), self.tokenizer).prepare(prompts, self.options)
         return Generator(load_model(self.args, self.checkpoint, self.mesh), self.tokenizer)
+
+    def answer_all(self, prompts: list[Any], titles: Iterable[Any]) -> None:
+        generator = self.load(prompts)
+        if len(prompts) == 1:
+            self.answer(generator, prompts[0])
+            return
+        for title, done in zip(titles, generator.generate(prompts, **self.options), strict=True):
+            self.finish(done, f"--- {title} ---\n{done.text}")
 
     def answer(self, generator: Generator, prompt: Prompt) -> Completion:
         stream = generator.stream(prompt, **self.options)
@@ -65,12 +90,14 @@ def generate(args: Namespace) -> None:
     elif command.opening:
         reason = "--raw leaves it out" if args.raw else f"{args.model} has none"
         raise JaxModelsError(f"--system needs a chat template, and {reason}.")
-    generator = command.load(prompts)
-    if len(prompts) == 1:
-        command.answer(generator, prompts[0])
-        return
-    for number, completion in enumerate(generator.generate(prompts, **command.options), 1):
-        command.finish(completion, f"--- {number} ---\n{completion.text}")
+    command.answer_all(prompts, range(1, len(prompts) + 1))
+
+
+def caption(args: Namespace) -> None:
+    for file in args.texts:  # before the checkpoint is opened, which may download it
+        open_image(file, file)
+    prompts = [[Path(file), args.prompt] for file in args.texts]
+    _Command(args, _open_magma).answer_all(prompts, args.texts)
 
 
 def chat(args: Namespace) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.options import Options
+from jaxmodels.inference.prompts import IMAGE, Encoded
 
 FinishReason = Literal["eos", "stop", "length"]
 
@@ -34,9 +35,9 @@ class Row:
     """One prompt's progress. Streamed or not, its text is made here, so the two agree."""
 
     def __init__(
-        self, prompt: list[int], limit: int, options: Options, tokenizer: Any, *, continues: bool
+        self, prompt: Encoded, limit: int, options: Options, tokenizer: Any, *, continues: bool
     ) -> None:
-        self.prompt, self.limit, self.options = prompt, limit, options
+        (self.prompt, self.images), self.limit, self.options = prompt, limit, options
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.cached_tokens = 0
@@ -44,7 +45,7 @@ class Row:
         self.text = ""
         self._taken = 0
         # SentencePiece drops the space before a first token, which a continued text needs.
-        context = prompt[-8:] if continues else []
+        context = [id for id in self.prompt[-8:] if id != IMAGE] if continues else []
         self._decoder = None if tokenizer is None else _Decoder(tokenizer, context)
 
     def append(self, token: int, logprob: float | None) -> None:

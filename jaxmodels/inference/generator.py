@@ -38,7 +38,9 @@ class Generator:
     """Generates from a causal language model, on whatever mesh the model is.
 
     A prompt is a text, a list of token ids, or a conversation: a list of
-    `{"role": ..., "content": ...}` messages, to which the chat template is applied.
+    `{"role": ..., "content": ...}` messages, to which the chat template is applied. For MAGMA
+    it may also be an image, or a list of images and texts. An image is a `pathlib.Path`, a Pillow
+    image or an array.
 
     Every method takes the same options, with defaults from the checkpoint's generation config:
     the fields of `jm.Sampling`, and

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmodels.checkpoints.images import load_images
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import DEFAULT_NEW_TOKENS
+from jaxmodels.inference.prompts import IMAGE
 from jaxmodels.inference.sampling import Sampler
 from jaxmodels.inference.steps import DecodeState, decode_step, first_state, row_keys
 from jaxmodels.layers.cache import Cache
@@ -83,7 +85,25 @@ class Loop:
         prompts = _padded([row.prompt for row in batch], size) if penalized else None
         places = np.array([*rows, *[0] * (size - len(rows))], np.int32)
         seed, logprobs = np.uint32(options.seed), options.sampling.logprobs
-        return cache, unseen, prompts, sampler, seed, places, logprobs
+        images = self._image_tokens(batch, unseen)
+        return cache, unseen, images, prompts, sampler, seed, places, logprobs
+
+    def _image_tokens(self, batch: list[Row], ids: np.ndarray) -> np.ndarray | None:
+        """Embeddings shaped like `ids`, with the images' in their places.
+
+        Images go through the encoder a fixed few at a time, so that it compiles once.
+        """
+        if not (images := [image for row in batch for image in row.images]):
+            return None
+        model: Any = self.model
+        size, count, tokens = model.config.image_size, model.layout.shards("batch"), []
+        for start in range(0, len(images), count):
+            some = images[start : start + count]
+            pixels = np.resize(load_images(some, size), (count, 3, size, size))
+            tokens += list(np.asarray(model.embed_images(pixels))[: len(some)])
+        embeds = np.zeros((*ids.shape, model.config.hidden_size), model.dtype)
+        embeds[ids == IMAGE] = np.concatenate(tokens)
+        return embeds
 
     def _recall(self, row: Row, weights: list, capacity: int) -> Cache | None:
         """The remembered cache, cut back to the tokens with which `row` begins."""
@@ -125,14 +145,18 @@ def compiled_steps(structure: Any, platform: str) -> tuple[Any, Any]:
         weights: list[jax.Array],
         cache: Cache,
         ids: jax.Array,
+        images: jax.Array | None,
         prompts: jax.Array,
         sampler: Sampler,
         seed: jax.Array,
         places: jax.Array,
         logprobs: bool,
     ) -> Any:
-        model, real = jax.tree.unflatten(structure, weights), ids >= 0
-        output = model.model(jnp.maximum(ids, 0), real, cache=cache)
+        model, real = jax.tree.unflatten(structure, weights), ids != -1
+        embeds = model.model.embed_tokens(jnp.maximum(ids, 0))
+        if images is not None:
+            embeds = jnp.where(ids[..., None] == IMAGE, images, embeds)
+        output = model.model(None, real, inputs_embeds=embeds, cache=cache)
         keys = row_keys(jax.random.key(seed), places)
         state = first_state(model, output, real, prompts, sampler, keys, logprobs=logprobs)
         return state, (state.token, state.logprob)

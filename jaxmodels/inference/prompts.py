@@ -1,15 +1,26 @@
-"""From a prompt, in any of its three forms, to token ids."""
+"""From a prompt, in any of its forms, to token ids and the images among them."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmodels.checkpoints.images import is_image, open_image
 from jaxmodels.errors import JaxModelsError, is_int, require_utf8
+from jaxmodels.models.config import Config
 from jaxmodels.models.inputs import check_token_ids
 
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Messages
+Prompt = str | Sequence[int] | Messages | Sequence[Any]  # the last: images and texts, in order
+
+IMAGE = -2  # in place of an id, at each of an image's tokens
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    images: list[Any]  # as they were given: the pixels of many would fill the memory
 
 
 def is_conversation(prompt: Any) -> bool:
@@ -18,30 +29,68 @@ def is_conversation(prompt: Any) -> bool:
 
 def as_list(prompts: Any) -> list[Any]:
     """Several prompts as they are, or a single one in a list."""
+    dimensions = getattr(prompts, "ndim", None)
+    if isinstance(prompts, str) or (is_image(prompts) and dimensions in (None, 3)):
+        return [prompts]
     if isinstance(prompts, Mapping) or not hasattr(prompts, "__iter__"):
         raise JaxModelsError(
             f"Expected a prompt or a list of them, not a {type(prompts).__name__}."
         )
-    if isinstance(prompts, str):
-        return [prompts]
-    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [items] if is_conversation(items) or any(map(is_int, items)) else items
+    items = prompts.tolist() if hasattr(prompts, "tolist") and dimensions != 4 else list(prompts)
+    is_mixed = any(map(is_image, items)) and not any(map(_has_images, items))
+    is_mixed &= not all(map(is_image, items))
+    return [items] if is_conversation(items) or is_mixed or any(map(is_int, items)) else items
 
 
-def encode(name: str, prompt: Prompt, tokenizer: Any, vocab_size: int) -> list[int]:
-    if isinstance(prompt, str) or is_conversation(prompt):
-        if tokenizer is None:
-            raise JaxModelsError(f"{name} is text, so the Generator needs a tokenizer.")
-        text = prompt if isinstance(prompt, str) else _render(prompt, tokenizer)
-        require_utf8(name, text)
-        # A chat template writes its own BOS token.
-        ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
-    else:
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not all(map(is_int, ids)):
-            raise JaxModelsError(f"{name} must be one text, list of token ids or list of messages.")
+def encode(name: str, prompt: Prompt, tokenizer: Any, config: Config) -> Encoded:
+    tokens_per_image = getattr(config, "tokens_per_image", 0)
+    in_parts = isinstance(prompt, list | tuple) and any(isinstance(p, str) for p in prompt)
+    parts: Any = prompt if _has_images(prompt) or (tokens_per_image and in_parts) else [prompt]
+    ids: list[int] = []
+    images: list[Any] = []
+    for part in parts:
+        if tokens_per_image and _names_an_image(part):
+            raise JaxModelsError(
+                f"{name} has the text {part!r}. For the image in that file, pass Path({part!r})."
+            )
+        if not is_image(part):
+            ids += _token_ids(name, part, tokenizer, config.vocab_size, first=not ids)
+        elif tokens_per_image:
+            open_image(f"Image {len(images) + 1} of {name.lower()}", part)
+            ids += [IMAGE] * tokens_per_image
+            images.append(part)
+        else:
+            raise JaxModelsError(
+                f"{name} must be one text, list of token ids or list of messages: "
+                "this model takes no images."
+            )
     if not ids:
         raise JaxModelsError(f"{name} is empty. The model needs at least one token to continue.")
+    return Encoded(ids, images)
+
+
+def _has_images(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(map(is_image, prompt))
+
+
+def _names_an_image(part: Any) -> bool:
+    """A text is never opened as a file, since it may come from anyone. But this one is a slip."""
+    is_name = isinstance(part, str) and part.lower().endswith(_IMAGE_SUFFIXES)
+    return is_name and os.path.isfile(os.path.expanduser(part))  # noqa: PTH113  # it never raises
+
+
+def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: bool) -> list[int]:
+    if isinstance(part, str) or is_conversation(part):
+        if tokenizer is None:
+            raise JaxModelsError(f"{name} is text, so the Generator needs a tokenizer.")
+        text = part if isinstance(part, str) else _render(part, tokenizer)
+        require_utf8(name, text)
+        opens = first and isinstance(part, str)  # a chat template writes its own BOS token
+        ids = tokenizer.encode(text, add_special_tokens=opens, verbose=False)
+    else:
+        ids = part.tolist() if hasattr(part, "tolist") else part
+        if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not all(map(is_int, ids)):
+            raise JaxModelsError(f"{name} must be one text, list of token ids or list of messages.")
     check_token_ids(name, np.array(ids), vocab_size)
     return [int(id) for id in ids]
 

@@ -47,9 +47,10 @@ class Requests:
         rows = []
         for number, prompt in enumerate(prompts, 1):
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
-            ids = encode(name, prompt, self.tokenizer, self.vocab_size)
-            limit = options.limit(name, len(ids), self.context_length)
-            rows.append(Row(ids, limit, options, self.tokenizer, continues=isinstance(prompt, str)))
+            encoded = encode(name, prompt, self.tokenizer, self.model.config)
+            limit = options.limit(name, len(encoded.ids), self.context_length)
+            continues = isinstance(prompt, str) or bool(encoded.images)
+            rows.append(Row(encoded, limit, options, self.tokenizer, continues=continues))
         return rows
 
 

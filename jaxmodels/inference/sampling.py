@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number
-from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.head import Head
 
 Scores = Float[Array, "batch vocab"]
 
@@ -96,7 +96,7 @@ class Sampler(NamedTuple):
     def choose(
         self,
         logits: Scores,
-        head: Embedding,
+        head: Head,
         seen: Bool[Array, "batch vocab"] | None,
         step: Int[Array, ""],
         keys: Key[Array, " batch"],

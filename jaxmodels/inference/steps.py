@@ -12,7 +12,7 @@ from jaxmodels.inference.sampling import Sampler, Sampling
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.models.decoder import CausalLM, require_language_head
-from jaxmodels.models.inputs import check_token_ids
+from jaxmodels.models.inputs import as_array, check_ids, check_token_ids
 
 
 class DecodeState(struct.PyTreeNode):
@@ -42,6 +42,7 @@ def prefill(
     cache: Cache,
     attention_mask: ArrayLike | None = None,
     *,
+    inputs_embeds: ArrayLike | None = None,
     sampling: Sampling | None = None,
     key: jax.Array | None = None,
 ) -> DecodeState:
@@ -52,6 +53,7 @@ def prefill(
         input_ids: (batch, seq), padded on either side.
         cache: From `model.new_cache`, with room for the prompts and the tokens to come.
         attention_mask: (batch, seq), with 0 for padding.
+        inputs_embeds: To read in place of the ids' own embeddings, such as `Magma.embed` gives.
         sampling: By default greedy, with no EOS. Under jit, close over it or make it static.
         key: A JAX random key, needed when the temperature is above 0.
     """
@@ -66,8 +68,11 @@ def prefill(
         raise JaxModelsError("Sampling needs a random key: pass key=jax.random.key(seed).")
     if getattr(attention_mask, "ndim", 2) != 2:
         raise JaxModelsError("prefill takes a padding mask of shape (batch, seq).")
-    hidden = model.model(input_ids, attention_mask, cache=cache)
-    ids = jnp.asarray(input_ids)
+    ids = check_ids(model.config, input_ids)
+    if inputs_embeds is not None:
+        as_array("inputs_embeds", inputs_embeds, *ids.shape, model.config.hidden_size)
+    own_ids = ids if inputs_embeds is None else None
+    hidden = model.model(own_ids, attention_mask, inputs_embeds=inputs_embeds, cache=cache)
     real = jnp.ones(ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
     keys = row_keys(jax.random.key(0) if key is None else key, jnp.arange(len(ids)))
     prompts = jnp.where(real, ids, -1)
@@ -98,13 +103,13 @@ def first_state(
     *,
     logprobs: bool,
 ) -> DecodeState:
-    """Start from the bare model's `output`. `prompts` holds every id so far, and -1 for none."""
+    """Start from the bare model's `output`. `prompts` has every id so far. Negatives are none."""
     batch, seq = real.shape
     last = jnp.where(real, jnp.arange(seq), 0).max(axis=1)
     hidden = jnp.take_along_axis(output.last_hidden_state, last[:, None, None], axis=1)
     seen = None
     if sampler.repetition_penalty is not None:
-        unseen = jnp.zeros(model.head.weight.shape[0], bool)
+        unseen = jnp.zeros(model.layout.padded(model.head.table.rows), bool)
         seen = jax.vmap(lambda ids: unseen.at[ids].set(True, wrap_negative_indices=False))(prompts)
     state = DecodeState(
         token=jnp.zeros(batch, jnp.int32),
@@ -121,7 +126,7 @@ def first_state(
 
 def _choose(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
     constrain = model.layout.constrain
-    logits = model.head.attend(hidden)[:, 0]
+    logits = model.head.padded(hidden)[:, 0]
     token = state.sampler.choose(logits, model.head, state.seen, state.step, state.keys)
     token = jnp.where(jnp.isfinite(hidden).all(axis=(1, 2)), token, -1)
     token = constrain(jnp.where(state.done, state.token, token), "batch")

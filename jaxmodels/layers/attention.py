@@ -19,6 +19,7 @@ from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.matmul import precision_for
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.layers.rotary import Rotation
 from jaxmodels.layers.softmax import softmax
 from jaxmodels.sharding.axes import Axis
@@ -82,6 +83,19 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None, key: Key = None
     ) -> tuple[Hidden, LayerCache | None]:
+        attended, cache = self._attend(x, context, cache, key)
+        return self.o_proj(attended), cache
+
+    @jax.named_scope("attention")
+    def partial(
+        self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None
+    ) -> tuple[PartialSum, LayerCache | None]:
+        attended, cache = self._attend(x, context, cache, None)
+        return self.o_proj.partial(attended), cache
+
+    def _attend(
+        self, x: Hidden, context: AttentionContext, cache: LayerCache | None, key: Key
+    ) -> tuple[Heads, LayerCache | None]:
         q, k, v = self._project(x)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -97,8 +111,7 @@ class Attention(nnx.Module):
         attended = attend(q, seen, self._bias(context, cache), partial(self._drop, key=key))
         # A padded query head still averages real values, which would give o_proj a gradient.
         attended = self.layout.mask_padding(attended, self.heads, 3)
-        attended = self.layout.constrain(attended, "batch", None, "kv_heads", "heads", "head_dim")
-        return self.o_proj(attended), cache
+        return self.layout.constrain(attended, "batch", None, "kv_heads", "heads"), cache
 
     def _project(self, x: Hidden) -> list[Heads]:
         if self.layout.shards("heads") == 1:

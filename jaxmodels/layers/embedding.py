@@ -1,4 +1,4 @@
-"""The token table, split by rows, which also serves as an output head."""
+"""The token table, split by rows."""
 
 import jax
 import jax.numpy as jnp
@@ -37,17 +37,6 @@ class Embedding(nnx.Module):
         """Embeddings, from either ids or embeddings."""
         return self(tokens) if tokens.ndim == 2 else tokens.astype(self.dtype)
 
-    @jax.named_scope("head")
-    def attend(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq padded_vocab"]:
-        """Float32 logits against every row, still split, with minus infinity for padding."""
-        logits = matmul(x, self.weight, self.layout, jnp.float32)
-        return self.layout.mask_padding(logits, self.rows, -1, -jnp.inf)
-
-    def trim(self, logits: Float[Array, "batch ... padded_vocab"]) -> jax.Array:
-        """Logits at their true width. They stay split unless there is padding to remove."""
-        return logits if logits.shape[-1] == self.rows.size else self.unpad(logits)
-
-    @jax.named_scope("head")
-    def unpad(self, logits: Float[Array, "batch ... padded_vocab"]) -> jax.Array:
-        """Gather and then trim. The other way round, shards also pass their edges along."""
-        return self.layout.constrain(logits, "batch")[..., : self.rows.size]
+    def attend(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq padded_rows"]:
+        """The float32 product with every row, still split."""
+        return matmul(x, self.weight, self.layout, jnp.float32)

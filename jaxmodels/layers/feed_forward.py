@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -40,6 +41,10 @@ class FeedForward(nnx.Module):
     @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden) -> Hidden:
         return self.down_proj(activate(self.activation, self.up_proj(x)))
+
+    @jax.named_scope("feed_forward")
+    def partial(self, x: Hidden) -> PartialSum:
+        return self.down_proj.partial(activate(self.activation, self.up_proj(x)))
 
 
 class GatedFeedForward(nnx.Module):

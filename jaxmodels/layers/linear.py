@@ -6,7 +6,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.matmul import matmul
+from jaxmodels.layers.matmul import matmul, matmul_shares
+from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -28,3 +29,9 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         y = matmul(x, self.weight, self.layout, x.dtype if dtype is None else dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+    def partial(self, x: jax.Array) -> PartialSum:
+        """The result of a row-parallel layer, before its all-reduce."""
+        spread_over = self.layout.mesh_axes(self.weight.axes[1:])
+        shares = {spread_over: matmul_shares(x, self.weight, self.layout)}
+        return PartialSum(shares, 0 if self.bias is None else self.bias[...], self.layout, x.dtype)

@@ -13,6 +13,7 @@ from jaxmodels.sharding.layout import Layout
 
 Rows = Float[Array, "rows in"]
 Matrix = Float[Array, "out in"]
+Shares = Float[Array, "shards batch seq out"]
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -25,19 +26,33 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
 
     Among the inputs and among the outputs, split axes must come first.
     """
-    (batch, seq), count = x.shape[:2], x.ndim - 2
-    outputs, inputs = weight.axes[:-count], weight.axes[-count:]
-    # Given a weight of more than two axes, XLA's CPU backend transposes it on every call.
-    rows = x.reshape(batch * seq, -1)
+    count = x.ndim - 2
+    rows, matrix, shards = _flatten(x, weight, layout)
+    y = _product(rows, matrix, shards, layout, dtype).reshape(*x.shape[:2], *weight.shape[:-count])
+    return layout.constrain(y, "batch", None, *weight.axes[:-count]).astype(dtype)
+
+
+def matmul_shares(x: jax.Array, weight: nnx.Param, layout: Layout) -> Shares:
+    """What each device contributes to `matmul`, for one output axis. Nothing is communicated."""
+    rows, matrix, shards = _flatten(x, weight, layout)
+    one_share = partial(_product, shards=1, layout=layout, dtype=x.dtype)
+    shares = jax.vmap(one_share, 1)(*(a.reshape(len(a), shards, -1) for a in (rows, matrix)))
+    return layout.constrain(shares.reshape(shards, *x.shape[:2], -1), weight.axes[1:], "batch")
+
+
+def _flatten(x: jax.Array, weight: nnx.Param, layout: Layout) -> tuple[Rows, Matrix, int]:
+    """Given a weight of more than two axes, XLA's CPU backend transposes it on every call."""
+    rows = x.reshape(x.shape[0] * x.shape[1], -1)
     matrix = weight[...].reshape(-1, rows.shape[1]).astype(x.dtype)
+    return rows, matrix, layout.shards(weight.axes[2 - x.ndim :])
+
+
+def _product(rows: Rows, matrix: Matrix, shards: int, layout: Layout, dtype: DTypeLike) -> Array:
     if layout.platform != "cpu":
-        y = _dot(rows, matrix, dtype)  # a wider result would double the bytes of an all-reduce
-    elif x.dtype != jnp.float32 and len(rows) <= layout.shards("batch"):
-        y = _folded_dot(rows, matrix, math.prod(map(layout.shards, inputs)))
-    else:
-        y = _dot(rows, matrix, jnp.float32)  # the only result that its 16-bit kernel has
-    y = y.reshape(batch, seq, *weight.shape[:-count])
-    return layout.constrain(y, "batch", None, *outputs).astype(dtype)
+        return _dot(rows, matrix, dtype)  # a wider result would double the bytes of an all-reduce
+    if rows.dtype != jnp.float32 and len(rows) <= layout.shards("batch"):
+        return _folded_dot(rows, matrix, shards)
+    return _dot(rows, matrix, jnp.float32)  # the only result that its 16-bit kernel has
 
 
 def _dot(rows: Rows, matrix: Matrix, dtype: DTypeLike) -> jax.Array:

@@ -36,6 +36,22 @@ class LayerNorm(nnx.Module):
         return (normal * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
+class BatchNorm(nnx.Module):
+    """Normalizes each channel by stored statistics, so that no row affects another."""
+
+    def __init__(self, make: Builder, channels: int, *, scale: float = 1) -> None:
+        axis = [Axis("channel", channels)]
+        self.weight = make.constant(scale, axis)
+        self.bias = make.constant(0, axis)
+        self.running_mean = make.statistic(0, axis)
+        self.running_var = make.statistic(1, axis)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        mean, variance = jax.lax.stop_gradient((self.running_mean[...], self.running_var[...]))
+        scale = self.weight[...] * jax.lax.rsqrt(variance.astype(jnp.float32) + 1e-5)
+        return ((x.astype(jnp.float32) - mean) * scale + self.bias[...]).astype(x.dtype)
+
+
 def _standardize(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     # Two passes: mean(x * x) - mean(x) ** 2 loses all its digits when the mean is large.
     centred = x - _mean(x)

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxmodels.errors import is_number, unknown
@@ -22,25 +22,29 @@ _REQUIRED = {
 }
 
 
-class Rotation(NamedTuple):
-    """The angle of each pair of channels at each position. Pairs are a head's two halves."""
+class Rotation(struct.PyTreeNode):
+    """The angle of each pair of channels at each position. Channels past the pairs don't turn."""
 
     cos: Float[Array, "batch seq pairs"]
     sin: Float[Array, "batch seq pairs"]
+    interleaved: bool = struct.field(pytree_node=False)
 
     def __call__(self, x: Float[Array, "batch seq kv_heads heads head_dim"]) -> jax.Array:
         cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
-        first, second = jnp.split(x, 2, axis=-1)
-        rotated = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+        turning, still = jnp.split(x, [2 * cos.shape[-1]], axis=-1)
+        pair_shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
+        first, second = jnp.unstack(turning.reshape(*x.shape[:-1], *pair_shape), axis=axis)
+        turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis)
+        return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), still], axis=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary:
-    """Rotary settings. Past the two sizes, the fields are transformers' `rope_parameters`."""
+    """Rotary settings. From `rope_type` on, the fields are transformers' `rope_parameters`."""
 
-    head_dim: int
+    head_dim: int  # how many of a head's channels turn
     max_position_embeddings: int
+    interleaved: bool  # whether pairs are neighbours, or one from each half of those channels
     rope_type: str = "default"
     rope_theta: float = 10_000.0
     factor: float | None = None
@@ -60,7 +64,8 @@ class Rotary:
     def __call__(self, positions: Int[Array, "batch seq"]) -> Rotation:
         lengths = positions.max(axis=1)[:, None, None] + 1
         angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths)
-        return Rotation(jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude)
+        cos, sin = jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude
+        return Rotation(cos, sin, self.interleaved)
 
     @property
     def context_length(self) -> int:
@@ -82,7 +87,7 @@ class Rotary:
         found = [f"rope_type {kind!r} needs {n}" for n in _REQUIRED[kind] if not getattr(self, n)]
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
-            if name in ("rope_type", "truncate") or value == field.default:
+            if name in ("interleaved", "rope_type", "truncate") or value == field.default:
                 continue
             if isinstance(field.default, tuple):
                 is_list = isinstance(value, tuple) and all(is_number(v, 1e-30) for v in value)

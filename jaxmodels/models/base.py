@@ -1,5 +1,6 @@
 """What every model has: a config, a place on a mesh, and weights that can move to another."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -14,8 +15,8 @@ from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import AnyMesh, Layout
-from jaxmodels.sharding.parameters import Builder
-from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
+from jaxmodels.sharding.parameters import Builder, named_params
+from jaxmodels.sharding.tensors import Tensor, commonest_dtype, fill, to_tensors
 
 GENERATION_CONFIG = "generation_config.json"
 DTYPES = ("float32", "bfloat16", "float16")
@@ -24,14 +25,14 @@ C = TypeVar("C", bound=Config)
 M = TypeVar("M", bound="Model")
 
 
-def float_dtype(dtype: DTypeLike) -> np.dtype:
+def float_dtype(dtype: DTypeLike, what: str = "dtype") -> np.dtype:
     """One of the dtypes that models compute in, from its name or its JAX or NumPy type."""
     try:
         name = "None" if dtype is None else jnp.dtype(dtype).name
     except TypeError:
         name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
-        raise JaxModelsError(unknown("dtype", name, DTYPES))
+        raise JaxModelsError(unknown(what, name, DTYPES))
     return jnp.dtype(name)
 
 
@@ -95,8 +96,9 @@ class Model(nnx.Module, Generic[C]):
         return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(self))
 
     def num_parameters(self) -> int:
-        """The number of weights, without padding."""
-        return sum(int(np.prod(tensor.shape)) for tensor in to_tensors(self).values())
+        """The number of weights, without padding or stored statistics."""
+        params = (p for p in named_params(self).values() if isinstance(p, nnx.Param))
+        return sum(math.prod(axis.size for axis in p.declaration.axes) for p in params)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Host copies of the weights, with transformers' names and shapes.
@@ -109,12 +111,18 @@ class Model(nnx.Module, Generic[C]):
 
 def file_tensors(model: Model) -> dict[str, Tensor]:
     """The model's tensors under the names that a checkpoint gives them."""
-    return {model.checkpoint_names.in_file(path): t for path, t in to_tensors(model).items()}
+    names = model.checkpoint_names.to_write(model.config)
+    return {names.in_file(path): tensor for path, tensor in to_tensors(model).items()}
 
 
-def run_block(index: int, block: Any, *args: Any) -> Any:
+def main_dtype(names: CheckpointNames, tensors: Mapping[str, Tensor]) -> np.dtype:
+    """The dtype of the model that has these tensors."""
+    return commonest_dtype({n: t for n, t in tensors.items() if not names.has_own_dtype(n)})
+
+
+def run_block(index: int, block: Any, *args: Any, stack: str = "layers") -> Any:
     """Call one of a stack of like blocks. They are traced once, however many there are."""
-    with jax.named_scope(f"layers.{index}"):
+    with jax.named_scope(f"{stack}.{index}"):
         return _block(block, *args)
 
 

@@ -2,12 +2,14 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
 from jaxmodels.layers.feed_forward import ACTIVATIONS
+
+Shapes = Mapping[str, tuple[int, ...]]  # by a checkpoint's own tensor names
 
 
 def _plain(value: Any) -> Any:
@@ -92,9 +94,17 @@ class Config(ABC):
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json that transformers reads as this config."""
 
-    def for_tensors(self, names: Collection[str]) -> Self:
-        """This config, with whatever only a checkpoint's tensor names can tell."""
+    def for_tensors(self, shapes: Shapes) -> Self:
+        """This config, with whatever only a checkpoint's tensors can tell."""
         return self
+
+    def check_against(self, entries: Mapping[str, Any]) -> None:  # noqa: B027  # most have none
+        """Refuse a config.json of another model type, unless it describes this model."""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether transformers computes the same from a folder with this config."""
+        return True
 
     @property
     def _bad_sizes(self) -> list[str]:

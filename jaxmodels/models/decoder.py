@@ -13,6 +13,7 @@ from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.head import Head
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.base import C, Model, require_weights, run_block
 from jaxmodels.models.inputs import Inputs, check_inputs
@@ -93,7 +94,7 @@ def _forward(model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: b
 
 
 class CausalLM(Model[C]):
-    """A decoder and an output head. Generation needs nothing more of a family."""
+    """A decoder, an output head and perhaps an `lm_head_bias`. Generation needs nothing more."""
 
     model: Decoder
     lm_head: Embedding | None  # None when tied, so that the table is one leaf with one gradient
@@ -120,8 +121,9 @@ class CausalLM(Model[C]):
         return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))
 
     @property
-    def head(self) -> Embedding:
-        return self.model.embed_tokens if self.lm_head is None else self.lm_head
+    def head(self) -> Head:
+        table = self.model.embed_tokens if self.lm_head is None else self.lm_head
+        return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
 
     def new_cache(self, batch_size: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
@@ -134,5 +136,5 @@ def require_language_head(model: Model) -> None:
 
 
 @jax.jit
-def _logits(head: Embedding, x: Hidden) -> jax.Array:
-    return head.trim(head.attend(x))
+def _logits(head: Head, x: Hidden) -> jax.Array:
+    return head(x)

@@ -87,14 +87,12 @@ def check_inputs(
     if (input_ids is None) == (inputs_embeds is None):
         raise JaxModelsError("Pass exactly one of input_ids and inputs_embeds.")
     if inputs_embeds is None:
-        tokens = _as_array("input_ids", input_ids, "batch", "seq", whole=True)
-        if not isinstance(tokens, jax.core.Tracer):
-            check_token_ids("input_ids", tokens, config.vocab_size)
+        tokens = check_ids(config, input_ids)
     else:
-        tokens = _as_array("inputs_embeds", inputs_embeds, "batch", "seq", config.hidden_size)
+        tokens = as_array("inputs_embeds", inputs_embeds, "batch", "seq", config.hidden_size)
     batch, seq = tokens.shape[:2]
     if position_ids is not None:
-        position_ids = _as_array("position_ids", position_ids, {1, batch}, seq, whole=True)
+        position_ids = as_array("position_ids", position_ids, {1, batch}, seq, whole=True)
     fits = isinstance(cache, Cache) and len(cache.layers) == config.num_hidden_layers
     if cache is not None and not (fits and cache.layout == layout):
         raise JaxModelsError("cache must come from this model's new_cache, or from a call to it.")
@@ -121,7 +119,7 @@ def check_encoder_inputs(
     inputs = check_inputs(config, layout, input_ids, attention_mask, position_ids, inputs_embeds)
     (batch, seq), longest = inputs.tokens.shape[:2], config.max_position_embeddings
     if token_type_ids is not None:
-        types = _as_array("token_type_ids", token_type_ids, {1, batch}, seq, whole=True)
+        types = as_array("token_type_ids", token_type_ids, {1, batch}, seq, whole=True)
         inputs = inputs._replace(token_type_ids=types)
     if position_ids is None and seq > longest:
         raise JaxModelsError(f"This model takes at most {longest} tokens, not {seq}. Cut the text.")
@@ -130,9 +128,20 @@ def check_encoder_inputs(
         known = ids is not None and not isinstance(ids, jax.core.Tracer)
         if known and not np.isin(ids, range(count)).all():
             raise JaxModelsError(f"{name} must be between 0 and {count - 1} for this model.")
+    check_dropout_key(key)
+    return inputs
+
+
+def check_dropout_key(key: Any) -> None:
     if not (key is None or isinstance(key, jax.Array)):
         raise JaxModelsError(f"dropout_key must be a key such as jax.random.key(0), not {key!r}.")
-    return inputs
+
+
+def check_ids(config: Config, input_ids: Any) -> Any:
+    ids = as_array("input_ids", input_ids, "batch", "seq", whole=True)
+    if not isinstance(ids, jax.core.Tracer):
+        check_token_ids("input_ids", ids, config.vocab_size)
+    return ids
 
 
 def check_token_ids(name: str, ids: Any, vocab_size: int) -> None:
@@ -146,14 +155,14 @@ def check_token_ids(name: str, ids: Any, vocab_size: int) -> None:
 
 def _check_mask(mask: Any, batch: int, heads: int, seq: int, keys: int) -> Any:
     if getattr(mask, "ndim", None) == 4:
-        mask = _as_array("A 4-D attention_mask", mask, {1, batch}, {1, heads}, {1, seq}, keys)
+        mask = as_array("A 4-D attention_mask", mask, {1, batch}, {1, heads}, {1, seq}, keys)
         if jnp.issubdtype(mask.dtype, jnp.integer):
             raise JaxModelsError(
                 "A 4-D attention_mask must be floats to add to the scores, or booleans that are "
                 "true where a key is seen. Integers could mean either."
             )
         return mask
-    mask = _as_array("attention_mask", mask, batch, seq)
+    mask = as_array("attention_mask", mask, batch, seq)
     if not isinstance(mask, jax.core.Tracer) and not np.isin(mask, (0, 1)).all():
         raise JaxModelsError(
             "A 2-D attention_mask must hold 1 for tokens and 0 for padding. "
@@ -179,7 +188,7 @@ def _check_room(cache: Cache, inputs: Inputs) -> None:
         )
 
 
-def _as_array(name: str, value: Any, *dims: str | int | set[int], whole: bool = False) -> Any:
+def as_array(name: str, value: Any, *dims: str | int | set[int], whole: bool = False) -> Any:
     """`value` as an array. Each of `dims` is a size, a choice of sizes, or a name for any size."""
     if not isinstance(value, jax.Array):
         try:

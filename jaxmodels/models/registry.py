@@ -7,9 +7,12 @@ from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.models.base import Model
 from jaxmodels.models.bert import heads
 from jaxmodels.models.bert.model import BertModel
+from jaxmodels.models.gptj.model import GPTJForCausalLM, GPTJModel
 from jaxmodels.models.llama.model import LlamaForCausalLM, LlamaModel
+from jaxmodels.models.magma.model import Magma
 
 _LLAMA: dict[str, type[Model]] = {"ForCausalLM": LlamaForCausalLM, "Model": LlamaModel}
+_GPTJ: dict[str, type[Model]] = {"ForCausalLM": GPTJForCausalLM, "Model": GPTJModel}
 _BERT: dict[str, type[Model]] = {
     "Model": BertModel,
     "ForMaskedLM": heads.BertForMaskedLM,
@@ -20,9 +23,12 @@ _BERT: dict[str, type[Model]] = {
 }
 
 # model_type: the stem of transformers' class names, and our class for each ending, default first.
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, dict[str, type[Model]]]] = {
     "bert": ("Bert", _BERT),
+    "gpt_neo": ("GPTNeo", _GPTJ),  # only as finetuneanon's GPT-J
+    "gptj": ("GPTJ", _GPTJ),
     "llama": ("Llama", _LLAMA),
+    "magma": ("Magma", {"": Magma}),
     "mistral": ("Mistral", _LLAMA),
     "qwen2": ("Qwen2", _LLAMA),
     "qwen3": ("Qwen3", _LLAMA),

@@ -31,7 +31,7 @@ class Rules:
 
 
 SPLIT_AXES = tuple(field.name for field in fields(Rules))
-WHOLE_AXES = ("embed", "head_dim", "fused", "position", "token_type", "label")
+WHOLE_AXES = ("embed", "head_dim", "fused", "position", "token_type", "label", "channel", "kernel")
 
 
 def check_axis_name(name: str) -> None:

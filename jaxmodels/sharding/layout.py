@@ -13,6 +13,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.sharding.axes import Axis, Rules, check_axis_name
 
 AnyMesh = Mesh | AbstractMesh
+Name = str | tuple[str, ...] | None  # of one axis, or of several that were flattened into one
 T = TypeVar("T")
 
 
@@ -51,13 +52,13 @@ class Layout:
             return str(self.mesh.devices.flat[0].platform)
         return jax.default_backend()
 
-    def mesh_axes(self, name: str | None) -> tuple[str, ...]:
-        if name is None:
-            return ()
+    def mesh_axes(self, name: Name) -> tuple[str, ...]:
+        if not isinstance(name, str):
+            return tuple(axis for each in name or () for axis in self.mesh_axes(each))
         check_axis_name(name)
         return dict(self.table).get(name, ())
 
-    def shards(self, name: str | None) -> int:
+    def shards(self, name: Name) -> int:
         """How many pieces the named axis is cut into."""
         sizes = {} if self.mesh is None else self.mesh.shape
         return math.prod(sizes[axis] for axis in self.mesh_axes(name))
@@ -65,16 +66,16 @@ class Layout:
     def padded(self, axis: Axis) -> int:
         return axis.size + -axis.size % self.shards(axis.name)
 
-    def sharding(self, *names: str | None) -> NamedSharding | None:
+    def sharding(self, *names: Name) -> NamedSharding | None:
         spec = PartitionSpec(*(self.mesh_axes(name) or None for name in names))
         return None if self.mesh is None else NamedSharding(self.mesh, spec)
 
-    def fitting(self, shape: Sequence[int], *names: str | None) -> NamedSharding | None:
+    def fitting(self, shape: Sequence[int], *names: Name) -> NamedSharding | None:
         """Like `sharding`, but an axis that was trimmed to an uneven size stays whole."""
         pairs = zip(names, shape, strict=False)
         return self.sharding(*(name if n % self.shards(name) == 0 else None for name, n in pairs))
 
-    def constrain(self, x: jax.Array, *names: str | None) -> jax.Array:
+    def constrain(self, x: jax.Array, *names: Name) -> jax.Array:
         """Pin the sharding of `x`. Its axes past `names` stay whole."""
         sharding = self.fitting(x.shape, *names)
         return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)

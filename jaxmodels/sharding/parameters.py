@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
 
 Region = tuple[slice, ...]
+V = TypeVar("V", bound=nnx.Variable)
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,25 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Initializer:
+    """A normal distribution, clipped at `clip` deviations. With no deviation, a constant."""
+
+    mean: float = 0.0
+    stddev: float = 0.0
+    clip: float = math.inf
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if not self.stddev:
+            return jnp.full(shape, self.mean, jnp.float32)
+        return self.mean + self.stddev * jax.random.normal(key, shape).clip(-self.clip, self.clip)
+
+
+@dataclass(frozen=True)
 class Declaration:
     """A parameter's axes, grouped by the dimension that files flatten them into."""
 
     groups: tuple[tuple[Axis, ...], ...]
+    initializer: Initializer
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -65,49 +81,50 @@ class Builder:
     dtype: np.dtype
     rngs: nnx.Rngs | None
     stddev: float = 0.02
+    clip: float = math.inf
 
     def normal(self, *groups: Sequence[Axis]) -> nnx.Param:
-        return self._param(groups, None)
+        return self._make(nnx.Param, groups, Initializer(0, self.stddev, self.clip))
 
     def constant(self, value: float, *groups: Sequence[Axis]) -> nnx.Param:
-        return self._param(groups, value)
+        return self._make(nnx.Param, groups, Initializer(value))
 
-    def _param(self, groups: Sequence[Sequence[Axis]], constant: float | None) -> nnx.Param:
-        declaration = Declaration(tuple(map(tuple, groups)))
+    def statistic(self, value: float, *groups: Sequence[Axis]) -> nnx.BatchStat:
+        """Stored and placed like a parameter, but never trained."""
+        return self._make(nnx.BatchStat, groups, Initializer(value))
+
+    def _make(self, kind: type[V], groups: Sequence[Sequence[Axis]], initializer: Initializer) -> V:
+        declaration = Declaration(tuple(map(tuple, groups)), initializer)
         names = tuple(axis.name for axis in declaration.axes)
         shape = tuple(map(self.layout.padded, declaration.axes))
         value: Any = jax.ShapeDtypeStruct(shape, self.dtype, sharding=self.layout.sharding(*names))
         if self.rngs is not None:
             # A key for each part, drawn at its true shape: a seed means the same on every mesh.
             keys = [self.rngs.params() for _ in declaration.parts]
-            value = _initializer(replace(self, rngs=None), declaration, constant)(keys)
-        return nnx.Param(value, axes=names, declaration=declaration)
+            value = _compiled_initializer(declaration, self.layout, self.dtype)(keys)
+        return kind(value, axes=names, declaration=declaration)
 
 
 @cache
-def _initializer(builder: Builder, declaration: Declaration, constant: float | None) -> Any:
-    axes, layout = declaration.axes, builder.layout
+def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dtype) -> Any:
+    axes = declaration.axes
 
     @partial(jax.jit, out_shardings=layout.sharding(*(axis.name for axis in axes)))
     def initialize(keys: list[jax.Array]) -> jax.Array:
-        parts = [
-            builder.stddev * jax.random.normal(key, part.shape)
-            if constant is None
-            else jnp.full(part.shape, constant)
-            for key, part in zip(keys, declaration.parts, strict=True)
-        ]
+        pairs = zip(keys, declaration.parts, strict=True)
+        parts = [declaration.initializer(key, part.shape) for key, part in pairs]
         fused = next((dim for dim, axis in enumerate(axes) if axis.parts), 0)
-        whole = jnp.concatenate(parts, fused).astype(builder.dtype)
+        whole = jnp.concatenate(parts, fused).astype(dtype)
         return pad_to(whole, [layout.padded(axis) for axis in axes])
 
     return initialize
 
 
 def is_param(node: Any) -> bool:
-    return isinstance(node, nnx.Param)
+    return isinstance(node, nnx.Variable)
 
 
 def named_params(module: nnx.Module) -> dict[str, nnx.Param]:
-    """The parameters by dotted path, in pytree order."""
+    """The parameters and statistics by dotted path, in pytree order."""
     leaves = jax.tree.leaves_with_path(module, is_leaf=is_param)
     return {jax.tree_util.keystr(path, simple=True, separator="."): p for path, p in leaves}

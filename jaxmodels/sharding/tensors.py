@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -55,20 +55,41 @@ def to_tensors(module: nnx.Module) -> dict[str, Tensor]:
     }
 
 
+def initial_tensors(
+    module: nnx.Module, names: Collection[str], rngs: nnx.Rngs
+) -> dict[str, Tensor]:
+    """New values for some tensors of the abstract `module`, as their declarations ask."""
+
+    def draw(param: nnx.Param, part: Part) -> Tensor:
+        make = partial(param.declaration.initializer, rngs.params(), part.file_shape)
+        return Tensor(part.file_shape, param.dtype, lambda: np.asarray(make(), param.dtype))
+
+    return {
+        name: draw(param, part)
+        for path, param in named_params(module).items()
+        for name, part in named_parts(path, param).items()
+        if name in names
+    }
+
+
 def fill(
     module: M,
     tensors: Mapping[str, Tensor],
-    dtype: np.dtype | None = None,
+    cast: Callable[[str], bool] = lambda path: False,
     advance: Callable[[int], None] = lambda nbytes: None,
 ) -> M:
-    """A copy of the abstract `module` that holds `tensors`, in `dtype` or else in their own."""
+    """A copy of the abstract `module` that holds `tensors`.
+
+    They keep their dtypes, except in the parameters whose paths `cast` accepts.
+    """
     params = named_params(module)
     arrays = {}
     # Largest first: the buffers that a tensor needs in passing then add least to the peak.
     for path in sorted(params, key=lambda path: -params[path].size):
         sources = [(part, tensors[name]) for name, part in named_parts(path, params[path]).items()]
         stored = jax.dtypes.result_type(*(tensor.dtype for _, tensor in sources))
-        arrays[path] = _place(params[path].get_value(), sources, stored if dtype is None else dtype)
+        spec = params[path].get_value()
+        arrays[path] = _place(spec, sources, spec.dtype if cast(path) else stored)
         advance(sum(tensor.nbytes for _, tensor in sources))
     return jax.tree.unflatten(jax.tree.structure(module), [arrays[path] for path in params])
 

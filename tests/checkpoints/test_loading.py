@@ -1,7 +1,5 @@
 import json
 import os
-import pickle
-import zipfile
 
 import numpy as np
 import pytest
@@ -86,18 +84,6 @@ def test_sharded_torch_files_load(sharded):
     weight_map = {name: f"{file}.bin" for name, file in index.items()}
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert_loads_as(folder, tiny())
-
-
-def test_a_pickle_never_runs_code(folder):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(folder / "made"),)
-
-    (folder / "model.safetensors").unlink()
-    with zipfile.ZipFile(folder / "pytorch_model.bin", "w") as archive:
-        archive.writestr("archive/data.pkl", pickle.dumps({"x": MakesFolder()}))
-    assert "mkdir, and code in a checkpoint is never run" in refusal(folder)
-    assert not (folder / "made").exists()
 
 
 @pytest.mark.parametrize("case", ["absent", "equal", "different", "only the head"])

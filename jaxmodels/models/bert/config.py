@@ -1,11 +1,11 @@
 """BERT's config, and its form in config.json."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
-from jaxmodels.models.config import Config, FrozenJson
+from jaxmodels.models.config import Config, FrozenJson, Shapes
 
 _PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
 _NOT_IN_FILES = ("num_key_value_heads", "head_dim", "labels", "add_pooling_layer", "extra")
@@ -63,8 +63,8 @@ class BertConfig(Config):
         own["label2id"] = {label: index for index, label in enumerate(self.labels)}
         return dict(FrozenJson({**self.extra, **own}))
 
-    def for_tensors(self, names: Collection[str]) -> Self:
-        return replace(self, add_pooling_layer=any(name.startswith("pooler.") for name in names))
+    def for_tensors(self, shapes: Shapes) -> Self:
+        return replace(self, add_pooling_layer=any("pooler.dense." in name for name in shapes))
 
     def _problems(self) -> list[str]:
         found = super()._problems()

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxmodels.layers.dropout import Key, dropout, split_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden, activate
+from jaxmodels.layers.head import Head
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.models.bert.config import BertConfig
@@ -45,9 +46,8 @@ class TokenPredictions(nnx.Module):
         self.activation = config.hidden_act
 
     def __call__(self, x: Hidden, table: Embedding) -> jax.Array:
-        head = table if self.decoder is None else self.decoder
-        x = self.norm(activate(self.activation, self.dense(x)))
-        return head.trim(head.attend(x) + self.bias[...])
+        head = Head(table if self.decoder is None else self.decoder, self.bias, table.rows.size)
+        return head(self.norm(activate(self.activation, self.dense(x))))
 
 
 class BertForMaskedLM(BertWithHead):

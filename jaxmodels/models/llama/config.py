@@ -89,6 +89,7 @@ class LlamaConfig(Config):
             if (value := self.rope_parameters.get(each.name)) is not None
         }
         given.update(head_dim=self.head_dim, max_position_embeddings=self.max_position_embeddings)
+        given.update(interleaved=False)
         return Rotary(**given)
 
     def window(self, layer: int) -> int | None:

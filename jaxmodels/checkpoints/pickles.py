@@ -1,0 +1,88 @@
+"""Reading the data in a pickle, within bounds on time and memory, and running none of its code.
+
+Restricting `pickle.Unpickler` isn't enough for that. A few bytes can make it reserve gigabytes
+for its memo, or hash a tuple so deeply nested that the process dies.
+"""
+
+import pickletools
+from collections.abc import Callable
+from itertools import islice
+from typing import IO, Any
+
+MAX_BYTES = 2**24
+_MAX_STEPS = 2_000_000  # a tensor takes about 30
+
+_LITERALS = {"BININT", "BININT1", "BININT2", "INT", "LONG1", "BINFLOAT", "BINSTRING"}
+_LITERALS |= {"SHORT_BINSTRING", "BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES"}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+
+class Damage(Exception):
+    """What is wrong with a file, in words that its user can be shown."""
+
+
+def unpickle(
+    file: IO[bytes], resolve: Callable[[str, str], Any], persistent: Callable[[Any], Any]
+) -> Any:
+    """The next value in `file`. Sets become lists, and objects' attributes are passed over.
+
+    `resolve` gives a stand-in for each module and name that the pickle asks for. Only those
+    stand-ins are ever called. Damaged input can raise any exception.
+    """
+    stack: list[Any] = []
+    below: list[list[Any]] = []  # what each open mark has set aside
+    memo: dict[Any, Any] = {}
+    argument: Any
+    for opcode, argument, _ in islice(pickletools.genops(file), _MAX_STEPS):
+        name, items = opcode.name, []
+        if pickletools.markobject in opcode.stack_before:
+            items, stack = stack, below.pop()
+        elif count := {"APPEND": 1, "SETITEM": 2, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}.get(name):
+            items = [stack.pop() for _ in range(count)][::-1]
+        match name:
+            case _ if name in _LITERALS or name in _CONSTANTS:
+                stack.append(_CONSTANTS.get(name, argument))
+            case "EMPTY_LIST" | "EMPTY_SET" | "EMPTY_DICT":
+                stack.append({} if name == "EMPTY_DICT" else [])
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3" | "FROZENSET":
+                stack.append(tuple(items))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                list.extend(stack[-1], items)
+            case "SETITEM" | "SETITEMS":
+                dict.update(stack[-1], plain_dict(zip(items[::2], items[1::2], strict=True)))
+            case "MARK":
+                below.append(stack)
+                stack = []
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "GLOBAL" | "STACK_GLOBAL":
+                module, member = argument.split(" ") if argument else (stack.pop(-2), stack.pop())
+                stack.append(resolve(text(module), text(member)))
+            case "REDUCE":
+                function, arguments = stack.pop(-2), stack.pop()
+                stack.append(function(*arguments[:8]))
+            case "BINPERSID":
+                stack.append(persistent(stack.pop()))
+            case "BUILD":
+                stack.pop()
+            case "PROTO" | "FRAME":
+                pass
+            case "STOP":
+                return stack.pop()
+            case _:
+                raise Damage(f"its pickle has the unexpected instruction {name}")
+    raise Damage("its pickle is too long")
+
+
+def plain_dict(pairs: Any = ()) -> dict[str, Any]:
+    """Only the entries that have names. Hashing any other key could take without limit."""
+    return {key: value for key, value in pairs if isinstance(key, str)}
+
+
+def text(value: Any) -> str:
+    """`value`, if it is safe to look up and to show."""
+    if not isinstance(value, str) or len(value) > 1000:
+        raise Damage("its pickle has something else where a name belongs")
+    return value

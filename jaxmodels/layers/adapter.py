@@ -1,0 +1,63 @@
+"""Adapters (Houlsby et al., 2019; He et al., 2022): small bottlenecks around a frozen sublayer."""
+
+from dataclasses import dataclass, replace
+
+import jax
+from flax import nnx
+
+from jaxmodels.errors import is_int, unknown
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.partial_sums import PartialSum
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+_TYPES = ("normal", "parallel", "scaled_parallel")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterConfig:
+    adapter_type: str = "normal"
+    downsample_factor: int = 4
+    add_layernorm: bool = False
+
+    def problems(self, width: int) -> list[str]:
+        found = []
+        if self.adapter_type not in _TYPES:
+            found.append(unknown("adapter_type", self.adapter_type, _TYPES))
+        if not (is_int(factor := self.downsample_factor, 1) and factor <= width):
+            found.append(f"downsample_factor must be a whole number, 1 to {width}, not {factor!r}")
+        if not isinstance(self.add_layernorm, bool):
+            found.append(f"add_layernorm must be true or false, not {self.add_layernorm!r}")
+        return found
+
+
+class Adapter(nnx.Module):
+    """Adds A = up(relu(down(norm))) to a sublayer f.
+
+    normal: f(x) + A(f(x)). parallel: f(x) + A(x). scaled_parallel: f(x) + scale * A(x).
+    """
+
+    def __init__(self, make: Builder, width: int, config: AdapterConfig) -> None:
+        make = replace(make, stddev=1e-3, clip=2)  # so that a new one changes almost nothing
+        embed, middle = Axis("embed", width), Axis("mlp", width // config.downsample_factor)
+        self.norm = LayerNorm(make, embed, 1e-5) if config.add_layernorm else None
+        self.down = Linear(make, [embed], [middle], bias=True)
+        self.up = Linear(make, [middle], [embed], bias=True)
+        self.down.bias, self.up.bias = make.normal([middle]), make.normal([embed])
+        scaled = config.adapter_type == "scaled_parallel"
+        self.scale = make.constant(1, [Axis("channel", 1)]) if scaled else None
+        self.parallel = config.adapter_type != "normal"
+
+    @jax.named_scope("adapter")
+    def __call__(self, x: Hidden, output: PartialSum) -> PartialSum:
+        """Adapt the `output` that the sublayer made of `x`."""
+        if not self.parallel:
+            whole = output.total()
+            return self._bottleneck(whole) + whole
+        change = self._bottleneck(x)
+        return output + (change if self.scale is None else change * self.scale[...])
+
+    def _bottleneck(self, x: Hidden) -> PartialSum:
+        return self.up.partial(jax.nn.relu(self.down(x if self.norm is None else self.norm(x))))

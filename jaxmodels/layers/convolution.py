@@ -1,0 +1,48 @@
+"""Layers for images, which are (batch, height, width, channels). Every device holds them whole."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxmodels.layers.matmul import precision_for
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+FeatureMap = Float[Array, "batch height width channels"]
+
+
+class Convolution(nnx.Module):
+    """Square, with no bias. It pads both sides alike, which "SAME" doesn't at a stride of 2."""
+
+    def __init__(
+        self, make: Builder, inputs: int, outputs: int, size: int, stride: int = 1
+    ) -> None:
+        kernel = [Axis("kernel", size)]
+        make = replace(make, stddev=(2 / (inputs * size * size)) ** 0.5)  # He et al., 2015
+        self.weight = make.normal(
+            [Axis("channel", outputs)], [Axis("channel", inputs)], kernel, kernel
+        )
+        self.stride = stride
+        self.layout = make.layout
+
+    def __call__(self, x: FeatureMap) -> FeatureMap:
+        # A CPU has no fast 16-bit convolution.
+        dtype = jnp.float32 if self.layout.platform == "cpu" else x.dtype
+        margin = self.weight.shape[-1] // 2
+        return jax.lax.conv_general_dilated(
+            x.astype(dtype),
+            self.weight[...].astype(x.dtype).astype(dtype),
+            (self.stride,) * 2,
+            [(margin, margin)] * 2,
+            dimension_numbers=("NHWC", "OIHW", "NHWC"),
+            precision=precision_for(x.dtype),
+        ).astype(x.dtype)
+
+
+def average_pool(x: FeatureMap, size: int) -> FeatureMap:
+    """The mean of each square of `size` by `size` pixels. `size` must divide both sides."""
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, height // size, size, width // size, size, channels).mean(axis=(2, 4))

@@ -1,0 +1,1 @@
+"""GPT-J, with optional adapters."""

@@ -1,0 +1,168 @@
+"""GPT-J's config, and its form in config.json."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self
+
+from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
+from jaxmodels.layers.adapter import AdapterConfig
+from jaxmodels.layers.rotary import Rotary
+from jaxmodels.models.config import Config, FrozenJson, Shapes
+from jaxmodels.models.gptj.finetuneanon import as_gptj, check_finetuneanon_config
+from jaxmodels.models.gptj.names import is_neo
+from jaxmodels.models.gptj.stored import stored_adapters, stored_sizes
+
+# Of what we add to transformers' files. Raise it when older code would misread a new folder.
+FORMAT_VERSION = 1
+
+_SITES = ("mlp", "attention")
+_IN_FILES = {
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "hidden_act": "activation_function",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTJConfig(Config):
+    """The architecture, under transformers' names. The defaults are GPT-J 6B's.
+
+    Attributes:
+        vocab_size: The true vocabulary: the rows of the token table, and the width of the logits.
+        lm_head_size: The rows of the head, if it stores more than that.
+        rotary_dim: How many of each head's channels turn with the position.
+        adapter_config: For "mlp", "attention" or both, a dict of `adapter_type` ("normal",
+            "parallel" or "scaled_parallel"), `downsample_factor` (4) and `add_layernorm` (False).
+    """
+
+    is_causal = True
+
+    model_type: str = field(default="gptj", init=False)
+    vocab_size: int = 50400
+    lm_head_size: int | None = None
+    hidden_size: int = 4096
+    intermediate_size: int = None  # type: ignore[assignment]  # 4 * hidden_size
+    num_hidden_layers: int = 28
+    num_attention_heads: int = 16
+    num_key_value_heads: int = field(init=False, repr=False)
+    head_dim: int = field(init=False, repr=False)
+    hidden_act: str = "gelu_new"
+    max_position_embeddings: int = 2048
+    rotary_dim: int = 64
+    layer_norm_epsilon: float = 1e-5
+    adapter_config: Mapping[str, Any] | None = None
+    pad_token_id: int | None = None
+    bos_token_id: int | None = 50256
+    eos_token_id: int | tuple[int, ...] | None = 50256
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        values.update(model_type=self.model_type, num_key_value_heads=None, head_dim=None)
+        if self.intermediate_size is None:
+            values["intermediate_size"] = 4 * self.hidden_size if is_int(self.hidden_size, 1) else 1
+        if self.lm_head_size == self.vocab_size:
+            values["lm_head_size"] = None
+        super().__post_init__()
+        if self.adapter_config is not None:
+            values["adapter_config"] = FrozenJson({s: asdict(a) for s, a in self.adapters.items()})
+
+    @property
+    def head_rows(self) -> int:
+        return self.lm_head_size or self.vocab_size
+
+    @property
+    def rotary(self) -> Rotary:
+        longest = self.max_position_embeddings
+        return Rotary(head_dim=self.rotary_dim, max_position_embeddings=longest, interleaved=True)
+
+    @property
+    def adapters(self) -> dict[str, AdapterConfig]:
+        given = self.adapter_config or {}
+        return {
+            site: AdapterConfig(**given[site]) for site in sorted(given) if given[site] is not None
+        }
+
+    @property
+    def is_portable(self) -> bool:
+        return not self.adapters and self.lm_head_size is None
+
+    @classmethod
+    def from_dict(cls, entries: Mapping[str, Any]) -> Self:
+        """Read the contents of a config.json: transformers' GPT-J, or finetuneanon's GPT-Neo."""
+        rest = dict(entries)
+        if (kind := rest.pop("model_type", cls.model_type)) == "gpt_neo":
+            rest = as_gptj(rest)
+        elif kind not in (cls.model_type, "gptj"):
+            raise JaxModelsError(unknown("model_type", kind, [cls.model_type, "gpt_neo"]))
+        if not is_int(version := rest.pop("jaxmodels_format", 1), 1) or version > FORMAT_VERSION:
+            raise JaxModelsError(f"it is in format {version!r}, from a newer jaxmodels: upgrade")
+        rest = {ours: rest.pop(key) for ours, key in _IN_FILES.items() if key in rest} | rest
+        names = {each.name for each in fields(cls) if each.init} - {"extra"}
+        return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a config.json. transformers reads it, but knows of no adapters."""
+        skipped = {"extra", "num_key_value_heads", "head_dim"}
+        own = {_IN_FILES.get(k, k): v for k, v in vars(self).items() if k not in skipped}
+        own["adapter_config"] = dict(own["adapter_config"] or {})
+        if self.is_portable:
+            del own["adapter_config"], own["lm_head_size"]
+        else:
+            own["jaxmodels_format"] = FORMAT_VERSION
+        return dict(FrozenJson({**self.extra, **own}))
+
+    def check_against(self, entries: Mapping[str, Any]) -> None:
+        if entries.get("model_type") == "gpt_neo":
+            check_finetuneanon_config(self, entries)
+
+    def for_tensors(self, shapes: Shapes) -> Self:
+        """A GPT-Neo config tells neither of MAGMA's adapters nor of its longer head."""
+        if not is_neo(shapes):
+            return self
+        rows = max(self.vocab_size, stored_sizes(shapes).get("lm_head_size", 0))
+        adapters = stored_adapters(shapes, None if self.adapter_config is None else self.adapters)
+        return replace(
+            self,
+            lm_head_size=self.lm_head_size or rows,
+            tie_word_embeddings=False,
+            adapter_config={site: asdict(each) for site, each in adapters.items()} or None,
+        )
+
+    def _problems(self) -> list[str]:
+        found = super()._problems()
+        if not is_number(self.layer_norm_epsilon, 0):
+            found.append(f"layer_norm_epsilon must be at least 0, not {self.layer_norm_epsilon!r}")
+        if self._bad_sizes:
+            return found
+        width, heads, turning = self.hidden_size, self.num_attention_heads, self.rotary_dim
+        if width % heads:
+            found.append(f"hidden_size ({width}) must be a multiple of the heads ({heads})")
+        elif not is_int(turning, 2) or turning % 2 or turning > self.head_dim:
+            found.append(f"rotary_dim must be even, from 2 to {self.head_dim}, not {turning!r}")
+        if (rows := self.lm_head_size) is not None and not is_int(rows, self.vocab_size):
+            found.append(f"lm_head_size must be at least {self.vocab_size}, not {rows!r}")
+        if rows is not None and self.tie_word_embeddings:
+            found.append("a tied head can't have an lm_head_size of its own")
+        return found + _adapter_problems(self.adapter_config, width)
+
+
+def _adapter_problems(given: Any, width: int) -> list[str]:
+    if not isinstance(given, Mapping | None):
+        return [
+            f'adapters must be a dict like {{"mlp": {{"downsample_factor": 4}}}}, not {given!r}'
+        ]
+    found, keys = [], [each.name for each in fields(AdapterConfig)]
+    for site, entries in (given or {}).items():
+        if site not in _SITES:
+            found.append(unknown("an adapter on", site, _SITES))
+        elif not isinstance(entries, Mapping | None):
+            found.append(f"the {site} adapter must be a dict of {', '.join(keys)}")
+        elif strange := [key for key in entries or () if key not in keys]:
+            found += [unknown(f"the {site} adapter's option", key, keys) for key in strange]
+        else:
+            problems = AdapterConfig(**entries or {}).problems(width)
+            found += [f"the {site} adapter's {problem}" for problem in problems]
+    return found

@@ -1,0 +1,74 @@
+"""GPT-J (Wang and Komatsuzaki, 2021): attention and feed-forward side by side, with adapters."""
+
+from typing import ClassVar
+
+from flax import nnx
+
+from jaxmodels.layers.adapter import Adapter
+from jaxmodels.layers.attention import Attention, AttentionContext
+from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.feed_forward import FeedForward, Hidden
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.models.decoder import CausalLM, Decoder
+from jaxmodels.models.gptj.config import GPTJConfig
+from jaxmodels.models.gptj.names import NAMES
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+
+class GPTJBlock(nnx.Module):
+    """Both sublayers read one normalized input, and their results cross devices as one sum."""
+
+    def __init__(self, make: Builder, config: GPTJConfig) -> None:
+        width, heads = config.hidden_size, config.num_attention_heads
+        self.ln_1 = LayerNorm(make, Axis("embed", width), config.layer_norm_epsilon)
+        self.attn = Attention(
+            make, width, num_heads=heads, num_kv_heads=heads, head_dim=config.head_dim
+        )
+        self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
+        adapters = {site: Adapter(make, width, each) for site, each in config.adapters.items()}
+        self.attention_adapter = adapters.get("attention")
+        self.mlp_adapter = adapters.get("mlp")
+
+    def __call__(
+        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
+    ) -> tuple[Hidden, LayerCache | None]:
+        normed = self.ln_1(x)
+        attended, cache = self.attn.partial(normed, context, cache)
+        fed = self.mlp.partial(normed)
+        if self.attention_adapter is not None:
+            attended = self.attention_adapter(normed, attended)
+        if self.mlp_adapter is not None:
+            fed = self.mlp_adapter(normed, fed)
+        return x + (attended + fed).total(), cache
+
+
+class GPTJModel(Decoder[GPTJConfig]):
+    """GPT-J without a head: from tokens to hidden states."""
+
+    config_class = GPTJConfig
+    checkpoint_names = NAMES
+
+    def declare(self, make: Builder) -> None:
+        config, embed = self.config, Axis("embed", self.config.hidden_size)
+        self.embed_tokens = Embedding(make, Axis("vocab", config.vocab_size), embed)
+        self.rotary = config.rotary
+        self.layers = nnx.List(GPTJBlock(make, config) for _ in range(config.num_hidden_layers))
+        self.norm = LayerNorm(make, embed, config.layer_norm_epsilon)
+
+
+class GPTJForCausalLM(CausalLM[GPTJConfig]):
+    """GPT-J as a language model. `model` is the bare `GPTJModel`."""
+
+    config_class: ClassVar[type[GPTJConfig]] = GPTJConfig
+    checkpoint_names = NAMES
+
+    def declare(self, make: Builder) -> None:
+        self.declare_language_model(make, self.config)
+
+    def declare_language_model(self, make: Builder, config: GPTJConfig) -> None:
+        rows, embed = Axis("vocab", config.head_rows), Axis("embed", config.hidden_size)
+        self.model = self.nested(GPTJModel, make, config)
+        self.lm_head = None if config.tie_word_embeddings else Embedding(make, rows, embed)
+        self.lm_head_bias = make.constant(0, [rows])

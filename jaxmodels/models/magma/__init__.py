@@ -1,0 +1,1 @@
+"""MAGMA: CLIP's ResNet in front of a GPT-J with adapters."""

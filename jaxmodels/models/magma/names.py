@@ -1,0 +1,20 @@
+"""MAGMA's checkpoint names. We write the original's too."""
+
+from dataclasses import dataclass, replace
+
+from jaxmodels.models.gptj import names as gptj
+from jaxmodels.models.magma.config import MagmaConfig
+from jaxmodels.models.names import CheckpointNames
+
+
+@dataclass(frozen=True, kw_only=True)
+class MagmaNames(gptj.GPTJNames):
+    def to_write(self, config: MagmaConfig) -> CheckpointNames:
+        return self.neo(config.adapters, under_lm=True)
+
+
+NAMES = replace(
+    MagmaNames(**vars(gptj.NAMES)),
+    leftovers=rf"{gptj.NAMES.leftovers}|\.num_batches_tracked$",
+    own_dtype="^image_prefix",
+)
