@@ -1,6 +1,7 @@
 """The one product of activations and a weight. It picks the form that the platform runs fastest."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -27,32 +28,35 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
     Among the inputs and among the outputs, split axes must come first.
     """
     count = x.ndim - 2
-    rows, matrix, shards = _flatten(x, weight, layout)
-    y = _product(rows, matrix, shards, layout, dtype).reshape(*x.shape[:2], *weight.shape[:-count])
+    rows, matrix = _flatten(x, weight)
+    product = _form(rows, layout, dtype, layout.shards(weight.axes[-count:]))
+    y = product(rows, matrix).reshape(*x.shape[:2], *weight.shape[:-count])
     return layout.constrain(y, "batch", None, *weight.axes[:-count]).astype(dtype)
 
 
 def matmul_shares(x: jax.Array, weight: nnx.Param, layout: Layout) -> Shares:
     """What each device contributes to `matmul`, for one output axis. Nothing is communicated."""
-    rows, matrix, shards = _flatten(x, weight, layout)
-    one_share = partial(_product, shards=1, layout=layout, dtype=x.dtype)
-    shares = jax.vmap(one_share, 1)(*(a.reshape(len(a), shards, -1) for a in (rows, matrix)))
-    return layout.constrain(shares.reshape(shards, *x.shape[:2], -1), weight.axes[1:], "batch")
+    (rows, matrix), inputs = _flatten(x, weight), weight.axes[1:]
+    product, batch = _form(rows, layout, x.dtype, 1), layout.if_even("batch", len(x))
+    # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
+    axes = [(batch, inputs), (None, inputs)], (inputs, batch)
+    shares = layout.on_each_device(lambda *args: product(*args)[None], *axes)(rows, matrix)
+    return shares.reshape(len(shares), *x.shape[:2], -1)
 
 
-def _flatten(x: jax.Array, weight: nnx.Param, layout: Layout) -> tuple[Rows, Matrix, int]:
+def _flatten(x: jax.Array, weight: nnx.Param) -> tuple[Rows, Matrix]:
     """Given a weight of more than two axes, XLA's CPU backend transposes it on every call."""
     rows = x.reshape(x.shape[0] * x.shape[1], -1)
-    matrix = weight[...].reshape(-1, rows.shape[1]).astype(x.dtype)
-    return rows, matrix, layout.shards(weight.axes[2 - x.ndim :])
+    return rows, weight[...].reshape(-1, rows.shape[1]).astype(x.dtype)
 
 
-def _product(rows: Rows, matrix: Matrix, shards: int, layout: Layout, dtype: DTypeLike) -> Array:
+def _form(rows: Rows, layout: Layout, dtype: DTypeLike, shards: int) -> Callable:
+    """The fastest product here, for a summed axis that is cut into `shards`."""
     if layout.platform != "cpu":
-        return _dot(rows, matrix, dtype)  # a wider result would double the bytes of an all-reduce
+        return partial(_dot, dtype=dtype)  # a wider result would double an all-reduce's bytes
     if rows.dtype != jnp.float32 and len(rows) <= layout.shards("batch"):
-        return _folded_dot(rows, matrix, shards)
-    return _dot(rows, matrix, jnp.float32)  # the only result that its 16-bit kernel has
+        return partial(_folded_dot, shards=shards)
+    return partial(_dot, dtype=jnp.float32)  # the only result that its 16-bit kernel has
 
 
 def _dot(rows: Rows, matrix: Matrix, dtype: DTypeLike) -> jax.Array:

@@ -67,13 +67,32 @@ class Layout:
         return axis.size + -axis.size % self.shards(axis.name)
 
     def sharding(self, *names: Name) -> NamedSharding | None:
-        spec = PartitionSpec(*(self.mesh_axes(name) or None for name in names))
-        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+        return None if self.mesh is None else NamedSharding(self.mesh, self._spec(*names))
+
+    def _spec(self, *names: Name) -> PartitionSpec:
+        return PartitionSpec(*(self.mesh_axes(name) or None for name in names))
 
     def fitting(self, shape: Sequence[int], *names: Name) -> NamedSharding | None:
         """Like `sharding`, but an axis that was trimmed to an uneven size stays whole."""
-        pairs = zip(names, shape, strict=False)
-        return self.sharding(*(name if n % self.shards(name) == 0 else None for name, n in pairs))
+        return self.sharding(*map(self.if_even, names, shape))
+
+    def if_even(self, name: Name, size: int) -> Name:
+        return name if size % self.shards(name) == 0 else None
+
+    def on_each_device(
+        self, function: Callable, inputs: Sequence[Sequence[Name]], output: Sequence[Name]
+    ) -> Callable:
+        """`jax.shard_map`, given the axis names of each argument and of the result."""
+        if self.mesh is None:
+            return function
+        mesh, specs = self.mesh, tuple(self._spec(*names) for names in inputs)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=self._spec(*output))
+
+        def call(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # whatever the ambient one is
+                return mapped(*args)
+
+        return call
 
     def constrain(self, x: jax.Array, *names: Name) -> jax.Array:
         """Pin the sharding of `x`. Its axes past `names` stay whole."""

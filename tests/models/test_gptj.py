@@ -208,3 +208,20 @@ def test_every_mismatch_is_listed_with_both_values(tmp_path):
 def test_a_bad_config_is_named(changes, message):
     with pytest.raises(jm.JaxModelsError, match=message):
         replace(CONFIG, **changes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_step_makes_no_copy_of_a_weight(dtype):
+    config = replace(CONFIG, intermediate_size=8192, num_hidden_layers=1)
+    model = jm.GPTJModel(config, mesh=mesh(2), dtype=dtype, rngs=None)
+    shard = 4096 * WIDTH * np.dtype(dtype).itemsize
+    assert jm.analyze(model, IDS[:1, :1]).memory.temporary < shard * 0.6
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_transformations_and_an_ambient_mesh_change_nothing(axis_type):
+    reference, ambient = build_gptj(), jax.make_mesh((4, 2), ("tp", "dp"), (axis_type,) * 2)
+    model, expected = jm.load(reference, mesh=ambient), run(reference, IDS).logits
+    assert_close(jax.vmap(lambda ids: model(ids).logits)(IDS[:, None])[:, 0], expected)
+    with jax.set_mesh(ambient):
+        assert_close(jax.jit(lambda m, ids: m(ids).logits)(model, IDS), expected)
