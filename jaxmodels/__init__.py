@@ -26,6 +26,13 @@ if TYPE_CHECKING:
     from jaxmodels.inference.tasks.classification import classify as classify
     from jaxmodels.inference.tasks.embedding import embed as embed
     from jaxmodels.inference.tasks.fill_mask import fill_mask as fill_mask
+    from jaxmodels.inference.tasks.scoring import score as score
+    from jaxmodels.layers.serialized.linear import SerializedLinear as SerializedLinear
+    from jaxmodels.layers.serialized.loss import (
+        serialized_cross_entropy as serialized_cross_entropy,
+    )
+    from jaxmodels.layers.serialized.split import SerializedEmbedding as SerializedEmbedding
+    from jaxmodels.layers.serialized.split import SplitProjection as SplitProjection
     from jaxmodels.models.base import reshard as reshard
     from jaxmodels.models.bert.config import BertConfig as BertConfig
     from jaxmodels.models.bert.heads import BertForMaskedLM as BertForMaskedLM
@@ -72,6 +79,9 @@ _HOMES = {
     "MagmaConfig": "models.magma.config",
     "Rules": "sharding.axes",
     "Sampling": "inference.sampling",
+    "SerializedEmbedding": "layers.serialized.split",
+    "SerializedLinear": "layers.serialized.linear",
+    "SplitProjection": "layers.serialized.split",
     "analyze": "analysis.analyze",
     "answer": "inference.tasks.answering",
     "check_finetuneanon_config": "models.gptj.finetuneanon",
@@ -90,6 +100,8 @@ _HOMES = {
     "prefill": "inference.steps",
     "reshard": "models.base",
     "save": "checkpoints.saving",
+    "score": "inference.tasks.scoring",
+    "serialized_cross_entropy": "layers.serialized.loss",
 }
 __all__ = list(_HOMES)
 

@@ -22,7 +22,7 @@ class JaxModelsError(ValueError):
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` isn't one of `known`, and point at a likely misspelling."""
     choices = list(known)
-    close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.75)
+    close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.76)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     return f"{what} {name!r} isn't supported{hint}; choose from {', '.join(choices)}"
 

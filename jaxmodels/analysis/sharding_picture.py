@@ -8,6 +8,7 @@ from flax import nnx
 
 from jaxmodels.analysis.figures import new_figure
 from jaxmodels.analysis.tables import any_layer, byte_size
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model
 from jaxmodels.sharding.parameters import named_params
 
@@ -43,9 +44,13 @@ def shares(param: nnx.Param) -> list[Share]:
 def plot_sharding(model: Model) -> Any:
     """Draw a bar for each kind of weight, cut as it is over the devices. Padding is hatched.
 
-    Layers are alike, so one stands for all. Returns a matplotlib figure.
+    Layers are alike, so one stands for all. MAGMA's ResNet, which is whole on every device, is
+    left out. Returns a matplotlib figure.
     """
-    kinds = {any_layer(path): param for path, param in named_params(model).items()}
+    if not isinstance(model, Model):
+        raise JaxModelsError(f"Expected a whole model, not a {type(model).__name__}.")
+    params = named_params(model)
+    kinds = {any_layer(path): p for path, p in params.items() if ".enc." not in path}
     figure, axes = new_figure(10, 0.55 * len(kinds) + 0.9)
     sizes = []
     for row, param in enumerate(kinds.values()):

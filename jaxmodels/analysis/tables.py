@@ -115,7 +115,7 @@ def byte_size(count: int) -> str:
 
 
 def any_layer(name: str) -> str:
-    return re.sub(r"(?<=layers\.)\d+|(?<=layers\[)\d+", "*", name)
+    return re.sub(r"(?<=layers[.\[])\d+|(?<=layer\d[.\[])\d+", "*", name)
 
 
 def _file_name(source: str | None) -> str:

@@ -15,10 +15,8 @@ from jaxmodels.checkpoints.staging import BACKUP
 from jaxmodels.errors import JaxModelsError
 
 Location = str | os.PathLike[str]
-_FILE_HINTS = {
-    ".gguf": ", since GGUF isn't supported.",
-    ".pt": ". For MAGMA's original file, use jm.load_magma or `jaxmodels caption --config`.",
-}
+MAGMA_HINT = "For MAGMA's original file, use jm.load_magma or `jaxmodels caption --config`."
+_FILE_HINTS = {".gguf": ", since GGUF isn't supported.", ".pt": f". {MAGMA_HINT}"}
 
 
 @dataclass(frozen=True)

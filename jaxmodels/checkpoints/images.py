@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from io import IOBase
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ def load_images(images: Any, size: int) -> np.ndarray:
         Float32 `pixel_values` of shape (images, 3, size, size).
     """
     require_int("size", size, 1)
-    single = isinstance(images, str) or not isinstance(images, Iterable)
+    single = isinstance(images, str | bytes | IOBase) or not isinstance(images, Iterable)
     images = [images] if single or getattr(images, "ndim", 4) < 4 else list(images)
     squares = np.empty((len(images), size, size, 3), np.float32)
     for number, image in enumerate(images, 1):
@@ -36,17 +38,22 @@ def load_images(images: Any, size: int) -> np.ndarray:
 
 
 def is_image(value: Any) -> bool:
-    return isinstance(value, os.PathLike | Image.Image) or getattr(value, "ndim", 0) >= 2
+    """Whether a prompt holds `value` as an image. Tokenizers give 2-D arrays too, of wide ints."""
+    if getattr(value, "ndim", 0) == 2:
+        return not str(value.dtype).endswith(("int32", "int64"))
+    return isinstance(value, os.PathLike | Image.Image) or getattr(value, "ndim", 0) > 2
 
 
 def open_image(name: str, source: Any) -> Image.Image:
     """`source` upright and in RGB, as a viewer would show it."""
-    if not (isinstance(source, str) or is_image(source)):
+    if not (isinstance(source, str | os.PathLike | Image.Image) or hasattr(source, "ndim")):
         raise JaxModelsError(
             f"{name} must be a path, a Pillow image or an array of pixels, not {source!r:.60}."
         )
     if hasattr(source, "ndim"):
-        source = _from_array(name, np.asarray(source))
+        source = _from_array(
+            name, np.asarray(source.detach() if hasattr(source, "detach") else source)
+        )
     if isinstance(source, Image.Image) and not all(source.size):
         raise JaxModelsError(f"{name} has no pixels.")
     try:
@@ -63,16 +70,21 @@ def open_image(name: str, source: Any) -> Image.Image:
             f"{name} isn't an image that Pillow reads. Convert it to JPEG or PNG."
         ) from None
     except Exception as error:  # each of Pillow's decoders raises its own kinds
-        reason = getattr(error, "strerror", None) or error
+        reason = getattr(error, "strerror", None) or str(error) or "it has been closed"
         raise JaxModelsError(f"{name} can't be read as an image: {reason}") from None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    is_scaled = image.format == "PPM"  # to 16 bits, whatever the file's own range is
+    with suppress(Exception):  # a broken EXIF block costs only the rotation
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
         levels = np.nan_to_num(np.asarray(image, np.float32))
-        narrow = image.mode in ("I", "F")  # these state no range, so take the least that holds them
+        # These two modes state no range, so take the least that holds them.
+        narrow = image.mode in ("I", "F") and not is_scaled
         white = next((n for n in (1, 255) if narrow and levels.max() <= n), 65535)
+        levels = np.where(levels == image.info.get("transparency"), white, levels)
         image = Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
@@ -84,9 +96,9 @@ def _from_array(name: str, pixels: np.ndarray) -> Image.Image:
     shape, channels = pixels.shape, (1, 3, 4)
     if pixels.ndim == 3 and shape[0] in channels and shape[2] not in channels:
         pixels = np.moveaxis(pixels, 0, -1)
-    if pixels.shape[2:] not in [(), (1,), (3,), (4,)] or not pixels.size:
+    if pixels.ndim < 2 or pixels.shape[2:] not in [(), (1,), (3,), (4,)] or not pixels.size:
         raise JaxModelsError(f"{name} has the shape {shape}, not (height, width, 1, 3 or 4).")
-    white = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
+    white = 65535 if pixels.dtype.name == "uint16" else 255 if pixels.dtype.kind in "iu" else 1
     if pixels.dtype.kind in "OSUc" or not 0 <= pixels.min() <= pixels.max() <= white:
         raise JaxModelsError(
             f"{name} is {pixels.dtype}, so its values must be from 0 to {white}. "

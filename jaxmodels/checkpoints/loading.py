@@ -14,8 +14,10 @@ from jaxmodels.checkpoints.matching import head_differs_from_table, match
 from jaxmodels.checkpoints.progress import progress_bar
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config
+from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
 from jaxmodels.sharding.tensors import Tensor, fill, initial_tensors
@@ -30,6 +32,7 @@ def load(
     architecture: str | type[Model] | None = None,
     config: Config | None = None,
     check_config: bool = True,
+    serialize: int | None = None,
     adapters: Mapping[str, Any] | None = None,
     fresh: str | None = None,
     seed: int = 0,
@@ -46,6 +49,7 @@ def load(
         architecture: A class, or its name, to use in place of the config's `architectures`.
         config: One of our configs, to use in place of the checkpoint's.
         check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
+        serialize: Keep the token table and the head in this many pieces on each device.
         adapters: For GPT-J and MAGMA, the config's `adapter_config`.
         fresh: "adapters" creates the adapters that the checkpoint lacks, ready to be trained.
         seed: For the weights that `fresh` creates.
@@ -60,14 +64,20 @@ def load(
     """
     checkpoint = open_checkpoint(source, revision, architecture, config, check_config)
     if adapters is not None:
-        if not hasattr(checkpoint.config, "adapter_config"):
+        if not isinstance(checkpoint.config, GPTJConfig):
             raise JaxModelsError(
                 f"Only GPT-J and MAGMA take adapters, and {checkpoint.name} is neither."
             )
-        changes: dict[str, Any] = {"adapter_config": adapters}
-        checkpoint = replace(checkpoint, config=replace(checkpoint.config, **changes))
+        checkpoint = replace(checkpoint, config=checkpoint.config.with_adapters(adapters))
     return load_checkpoint(
-        checkpoint, mesh=mesh, dtype=dtype, fresh=fresh, seed=seed, rules=rules, progress=progress
+        checkpoint,
+        mesh=mesh,
+        dtype=dtype,
+        serialize=serialize,
+        fresh=fresh,
+        seed=seed,
+        rules=rules,
+        progress=progress,
     )
 
 
@@ -76,6 +86,7 @@ def load_checkpoint(
     *,
     mesh: Mesh | None,
     dtype: DTypeLike,
+    serialize: int | None = None,
     fresh: str | None = None,
     seed: int = 0,
     rules: Rules | None = None,
@@ -84,6 +95,9 @@ def load_checkpoint(
     chosen = chosen_dtype(dtype)
     check_rules(mesh, Rules() if rules is None else rules)
     require_int("seed", seed, 0)
+    if serialize is not None:
+        require_int("serialize", serialize, 1)
+        checkpoint.outline(serialize, mesh=mesh, rules=rules)  # too many pieces fail now
     names = checkpoint.model_class.checkpoint_names
     if fresh not in (None, *names.fresh):
         raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
@@ -97,7 +111,8 @@ def load_checkpoint(
         chosen = float_dtype("float32")
 
     placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
-    model = replace(checkpoint, config=config).outline(**placement)
+    model = replace(checkpoint, config=config).outline(serialize, **placement)
+    tensors = in_pieces(model, tensors)
     if new_paths:
         tensors |= initial_tensors(model, new_paths, nnx.Rngs(seed))
     with progress_bar("Loading weights", sum(t.nbytes for t in tensors.values()), progress) as bar:
@@ -125,7 +140,7 @@ def _matched(
         _warn(f"{name} ties its head to its token table, but they differ, so both are kept.")
         config = replace(config, tie_word_embeddings=False)
     found = match(checkpoint.model_class(config, rngs=None), weights, names, fresh)
-    if problems := weights.problems + found.problems:
+    if (problems := weights.problems + found.problems) or (checkpoint.strict and found.unused):
         unused = [f"{tensor} isn't used" for tensor in found.unused]
         raise checkpoint.refusal(problems + unused, found.advice)
     if fresh is not None and fresh not in found.absent:

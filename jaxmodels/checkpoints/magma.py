@@ -28,6 +28,10 @@ from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
 
 ORIGINAL_FILE = "mp_rank_00_model_states.pt"
+_ADVICE = [
+    "Correct lm_config. Its vocab_size is the token table's rows, even if the head has more.",
+    "If the language model isn't GPT-J 6B, pass its config as lm_config (--lm-config).",
+]
 
 
 def load_magma(
@@ -39,6 +43,9 @@ def load_magma(
     vision_dtype: DTypeLike | None = None,
     lm_config: Any = None,
     check_config: bool = True,
+    serialize: int | None = None,
+    fresh: str | None = None,
+    seed: int = 0,
     revision: str | None = None,
     rules: Rules | None = None,
     progress: bool = True,
@@ -51,10 +58,14 @@ def load_magma(
         config_yaml: The YAML file that the model was trained with, or its contents as a dict.
         mesh: Where the weights go. By default, on one device.
         dtype: Of the transformer: "float32", "bfloat16", "float16", or "auto" for the file's.
-        vision_dtype: Of the image prefix. By default, the same, or what a saved model had.
+        vision_dtype: Of the image prefix. By default, `dtype`'s, or what a saved model had.
         lm_config: The language model's sizes, if they aren't GPT-J 6B's: a `jm.GPTJConfig`, or a
             GPT-J or finetuneanon config as a file, a dict or a transformers config.
-        check_config: Whether to hold `lm_config` against the sizes of the tensors first.
+        check_config: Whether to hold `lm_config` against the sizes of the tensors first, and to
+            refuse a file with tensors that the model doesn't use.
+        serialize: Keep the token table and the head in this many pieces on each device.
+        fresh: "adapters" creates the adapters that the YAML has and the checkpoint lacks.
+        seed: For the weights that `fresh` creates.
         revision: A branch, tag or commit on the hub.
         rules: Which named axis goes on which mesh axis, if those aren't called "tp" and "dp".
         progress: Whether to show a progress bar on standard error.
@@ -65,7 +76,16 @@ def load_magma(
     chosen_dtype(dtype)  # these two now, since opening may download the weights
     check_rules(mesh, Rules() if rules is None else rules)
     opened = open_magma(checkpoint, config_yaml, vision_dtype, lm_config, check_config, revision)
-    return load_checkpoint(opened, mesh=mesh, dtype=dtype, rules=rules, progress=progress)
+    return load_checkpoint(
+        opened,
+        mesh=mesh,
+        dtype=dtype,
+        serialize=serialize,
+        fresh=fresh,
+        seed=seed,
+        rules=rules,
+        progress=progress,
+    )
 
 
 def open_magma(
@@ -104,12 +124,10 @@ def open_magma(
     weights = Weights(read_weights(file, file.name))
     if check_config:
         problems += size_problems(language, stored_sizes(weights.shapes), "the tensors")
-        refuse_mismatch(
-            problems, "Pass the language model's own config as lm_config (--lm-config)."
-        )
+        refuse_mismatch(problems, _ADVICE[lm_config is None])
     config = original.with_encoder(config, settings, weights.shapes)
     files = FrozenJson({GENERATION_CONFIG: original.SAMPLING})
-    return Checkpoint(os.fspath(source), Magma, config, files, None, lambda: weights)
+    return Checkpoint(os.fspath(source), Magma, config, files, None, lambda: weights, check_config)
 
 
 def _open_saved(source: Location, revision: str | None, vision_dtype: Any) -> Checkpoint:

@@ -34,7 +34,7 @@ class Match:
     problems: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     # What the checkpoint lacks altogether and could be made anew: its kind, and its paths.
-    absent: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    absent: dict[str, list[str]] = field(default_factory=dict)
     advice: str = ""
 
 
@@ -50,34 +50,36 @@ def head_differs_from_table(names: CheckpointNames, weights: Weights) -> bool:
 
 def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | None) -> Match:
     """Find each tensor of the abstract `model`, and describe all that doesn't fit."""
-    result, missing = Match(), {}
+    result = Match()
     left = {names.plain(name): name for name in weights.tensors}
     lost = {names.plain(name) for name in weights.lost}
     if model.config.tie_word_embeddings and (head := left.pop(names.head, None)):
         left.setdefault(names.table, head)  # either one may stand for both
     left |= {name: left.pop(twin) for name, twin in names.twins.items() if twin in left}
 
-    for path, param in named_params(model).items():
-        for own_name, part in named_parts(path, param).items():
-            name = names.in_file(own_name)
-            if (bare := names.plain(name)) in left:
-                tensor = result.tensors[own_name] = weights.tensors[left.pop(bare)]
-                _compare(name, tensor, param.declaration, part, model.config, result)
-            elif bare not in lost:
-                missing[own_name] = name
-
+    declared = {
+        own_name: (names.in_file(own_name), param.declaration, part)
+        for path, param in named_params(model).items()
+        for own_name, part in named_parts(path, param).items()
+    }
+    result.tensors = {
+        path: weights.tensors[left.pop(bare)]
+        for path, (name, *_) in declared.items()
+        if (bare := names.plain(name)) in left
+    }
     for kind, pattern in names.fresh.items():
-        begun = {found[0] for path in result.tensors if (found := re.search(pattern, path))}
-        for path in missing:
-            if (found := re.search(pattern, path)) and found[0] not in begun:
-                result.absent[kind].append(path)
-    result.problems += [
-        f"{name} is missing"
-        for path, name in missing.items()
-        if path not in result.absent.get(fresh or "", ())
-    ]
+        groups = {path: found[0] for path in declared if (found := re.search(pattern, path))}
+        begun = {group for path, group in groups.items() if path in result.tensors}
+        if paths := [path for path, group in groups.items() if group not in begun]:
+            result.absent[kind] = paths
+
+    for path, (name, declaration, part) in declared.items():
+        if path in result.tensors:
+            _compare(name, result.tensors[path], declaration, part, model.config, result)
+        elif names.plain(name) not in lost and path not in result.absent.get(fresh or "", ()):
+            result.problems.append(f"{name} is missing")
     for kind in result.absent.keys() - {fresh}:
-        result.advice = f'It has no such {kind}. To start from new ones, pass fresh="{kind}".'
+        result.advice = f'It has no such {kind}. To train new ones, load with fresh="{kind}".'
     result.problems = _fold_layers(result.problems)
     result.unused = _fold_layers([name for name in left.values() if not names.is_leftover(name)])
     return result

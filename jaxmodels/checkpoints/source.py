@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from jaxmodels.checkpoints.folder import Folder
+from jaxmodels.checkpoints.folder import MAGMA_HINT, Folder
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.serialized.swapping import serialize_tables
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.registry import model_class
@@ -29,12 +30,13 @@ class Checkpoint:
     side_files: FrozenJson
     dtype: str | None  # as the config states it
     weights: Callable[[], Weights]  # downloads them, if need be
+    strict: bool = False  # whether a tensor that the model doesn't use is an error
 
-    def outline(self, **placement: Any) -> Any:
+    def outline(self, serialize: int | None = None, **placement: Any) -> Any:
         """The model without its weights."""
         model = self.model_class(self.config, rngs=None, **placement)
         model.side_files = self.side_files
-        return model
+        return model if serialize is None else serialize_tables(model, serialize)
 
     def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
         return _refusal(self.name, problems, advice)
@@ -74,7 +76,8 @@ def _open_folder(folder: Folder, read_config: Callable[[Any], Any]) -> Checkpoin
     files, config = {}, None
     with _collecting(problems):
         if "config.json" not in folder.files:
-            raise JaxModelsError("config.json is missing")
+            hint = f". {MAGMA_HINT}" * any(name.endswith("_states.pt") for name in folder.files)
+            raise JaxModelsError(f"config.json is missing{hint}")
         entries = folder.json("config.json")
         cls, config = read_config(entries)
     with _collecting(problems):

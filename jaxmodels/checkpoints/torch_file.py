@@ -157,8 +157,10 @@ class _Reader:
         file.seek(0)
         pickles = io.BytesIO(file.read(MAX_BYTES))
         load = partial(unpickle, pickles, self._resolve, self._storage)
-        if load() != _LEGACY_MAGIC:
-            raise JaxModelsError(f"{self.path.name} wasn't written by torch.save")
+        if not pickles.getvalue().startswith(b"\x80") or load() != _LEGACY_MAGIC:
+            raise JaxModelsError(
+                f"{self.path.name} wasn't written by torch.save with its usual options"
+            )
         _version, _machine, state, keys = (load() for _ in range(4))
         file.seek(pickles.tell())
         for key in keys:

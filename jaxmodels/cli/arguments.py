@@ -63,6 +63,10 @@ def _parser() -> ArgumentParser:
     add("--tokenizer", metavar="NAME", help="default: the model's own, or else GPT-2's")
     _add_generation_flags(caption, chat=False)
 
+    add = _add_text_flags(command("score", "tasks", "Give texts' log-probability and perplexity."))
+    add("--whole", action="store_true", help="score all of --file as one text")
+    add("--stride", type=int, metavar="N", help="tokens between windows (default: half of one)")
+
     embed = command("embed", "tasks", "Turn texts into vectors.")
     add = _add_text_flags(embed)
     add("-o", "--output", metavar="FILE.npy", help="where to write them; or use --json")
@@ -118,6 +122,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
         choices=[*_DTYPES, "auto"],
         help="auto is the checkpoint's own (default: one that is fast on this hardware)",
     )
+    add("--serialize", type=int, metavar="N", help="keep the token table and head in N pieces")
     add("--json", action="store_true", help="print each result as a line of JSON")
 
 

@@ -33,7 +33,10 @@ def _open_magma(args: Namespace) -> tuple[Checkpoint, Any]:
     checkpoint = open_magma(args.model, *configs, args.revision)
     if args.config is None and args.tokenizer is None and has_tokenizer(args.model, args.revision):
         return checkpoint, load_tokenizer(args.model, revision=args.revision)
-    return checkpoint, load_tokenizer(args.tokenizer or "openai-community/gpt2")
+    try:
+        return checkpoint, load_tokenizer(args.tokenizer or "openai-community/gpt2")
+    except JaxModelsError as error:
+        raise JaxModelsError(f"{error}\n--tokenizer names another copy of the tokenizer.") from None
 
 
 class _Command:

@@ -1,10 +1,11 @@
-"""The commands `embed`, `fill-mask`, `classify` and `answer`."""
+"""The commands `score`, `embed`, `fill-mask`, `classify` and `answer`."""
 
 import json
+import math
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,22 @@ from jaxmodels.checkpoints.tokenizer import load_tokenizer
 from jaxmodels.cli.files import Records, open_text, read_text
 from jaxmodels.cli.runtime import load_model, say, start_devices
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.tasks import answering, classification, embedding
+from jaxmodels.inference.tasks import answering, classification, embedding, scoring
 from jaxmodels.inference.tasks.fill_mask import fill_mask as fill
+
+
+def score(args: Namespace) -> None:
+    if args.whole and (args.file is None or args.texts or args.format or args.column):
+        raise JaxModelsError("--whole takes one plain --file, and no other texts.")
+    with nullcontext([read_text(args.file)]) if args.whole else _inputs(args, ["text"]) as texts:
+        results = _run(args, scoring.score, texts, stride=args.stride)
+    for each in results:
+        summary = f"log-probability {each.logprob:.3f}\ttokens {len(each.token_ids)}"
+        perplexity = "none" if each.perplexity is None else f"{each.perplexity:.3f}"
+        _print(args, asdict(each), f"{summary}\tperplexity {perplexity}")
+    if len(results) > 1 and (tokens := sum(len(each.token_ids) for each in results)):
+        overall = math.exp(-sum(each.logprob for each in results) / tokens)
+        say(f"Perplexity over all {tokens} tokens: {overall:.3f}")
 
 
 def embed(args: Namespace) -> None:

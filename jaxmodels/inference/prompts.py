@@ -30,7 +30,7 @@ def is_conversation(prompt: Any) -> bool:
 def as_list(prompts: Any) -> list[Any]:
     """Several prompts as they are, or a single one in a list."""
     dimensions = getattr(prompts, "ndim", None)
-    if isinstance(prompts, str) or (is_image(prompts) and dimensions in (None, 3)):
+    if isinstance(prompts, str) or (is_image(prompts) and dimensions != 4):
         return [prompts]
     if isinstance(prompts, Mapping) or not hasattr(prompts, "__iter__"):
         raise JaxModelsError(
@@ -49,9 +49,10 @@ def encode(name: str, prompt: Prompt, tokenizer: Any, config: Config) -> Encoded
     ids: list[int] = []
     images: list[Any] = []
     for part in parts:
-        if tokens_per_image and _names_an_image(part):
+        if tokens_per_image and isinstance(part, str) and _looks_like_an_image(part):
             raise JaxModelsError(
-                f"{name} has the text {part!r}. For the image in that file, pass Path({part!r})."
+                f"{name} has the text {part!r}. For an image, pass Path(...) of a local file, or "
+                "use `jaxmodels caption`."
             )
         if not is_image(part):
             ids += _token_ids(name, part, tokenizer, config.vocab_size, first=not ids)
@@ -73,10 +74,10 @@ def _has_images(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and any(map(is_image, prompt))
 
 
-def _names_an_image(part: Any) -> bool:
+def _looks_like_an_image(text: str) -> bool:
     """A text is never opened as a file, since it may come from anyone. But this one is a slip."""
-    is_name = isinstance(part, str) and part.lower().endswith(_IMAGE_SUFFIXES)
-    return is_name and os.path.isfile(os.path.expanduser(part))  # noqa: PTH113  # it never raises
+    is_one_name = " " not in text or os.path.isfile(text)  # noqa: PTH113  # this one never raises
+    return text.lower().endswith(_IMAGE_SUFFIXES) and is_one_name
 
 
 def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: bool) -> list[int]:
@@ -89,8 +90,12 @@ def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: 
         ids = tokenizer.encode(text, add_special_tokens=opens, verbose=False)
     else:
         ids = part.tolist() if hasattr(part, "tolist") else part
+        ids = ids[0] if getattr(part, "shape", ())[:-1] == (1,) else ids  # a tokenizer's one row
         if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not all(map(is_int, ids)):
-            raise JaxModelsError(f"{name} must be one text, list of token ids or list of messages.")
+            raise JaxModelsError(
+                f"{name} must be one text, list of token ids or list of messages. "
+                "For MAGMA, it may be a list of images, texts and lists of ids."
+            )
     check_token_ids(name, np.array(ids), vocab_size)
     return [int(id) for id in ids]
 

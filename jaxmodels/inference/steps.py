@@ -53,7 +53,7 @@ def prefill(
         input_ids: (batch, seq), padded on either side.
         cache: From `model.new_cache`, with room for the prompts and the tokens to come.
         attention_mask: (batch, seq), with 0 for padding.
-        inputs_embeds: To read in place of the ids' own embeddings, such as `Magma.embed` gives.
+        inputs_embeds: To read in place of the ids' own, such as `Magma.embed_inputs` gives.
         sampling: By default greedy, with no EOS. Under jit, close over it or make it static.
         key: A JAX random key, needed when the temperature is above 0.
     """

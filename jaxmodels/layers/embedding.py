@@ -17,10 +17,13 @@ class Embedding(nnx.Module):
         self, make: Builder, rows: Axis, embed: Axis, *, padding_idx: int | None = None
     ) -> None:
         self.weight = make.normal([rows], [embed])
-        self.rows = rows
         self.layout = make.layout
         self.dtype = make.dtype
         self.padding_idx = None if padding_idx is None else padding_idx % rows.size
+
+    @property
+    def rows(self) -> Axis:
+        return self.weight.declaration.axes[0]
 
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:

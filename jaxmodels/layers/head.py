@@ -1,11 +1,12 @@
 """The output head: from hidden states to logits over a split, padded vocabulary."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 from jaxtyping import Array, Float
 
-from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.sharding.axes import Axis
 
@@ -18,7 +19,7 @@ class Head(struct.PyTreeNode):
     Rows of the table from `vocab_size` up count as padding, whatever they hold.
     """
 
-    table: Embedding
+    table: Any  # an Embedding, or a SerializedEmbedding
     bias: nnx.Param | None
     vocab_size: int = struct.field(pytree_node=False)
 

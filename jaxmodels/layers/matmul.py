@@ -29,7 +29,7 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
     """
     count = x.ndim - 2
     rows, matrix = _flatten(x, weight)
-    product = _form(rows, layout, dtype, layout.shards(weight.axes[-count:]))
+    product = fastest_product(rows, layout, dtype, layout.shards(weight.axes[-count:]))
     y = product(rows, matrix).reshape(*x.shape[:2], *weight.shape[:-count])
     return layout.constrain(y, "batch", None, *weight.axes[:-count]).astype(dtype)
 
@@ -37,7 +37,7 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
 def matmul_shares(x: jax.Array, weight: nnx.Param, layout: Layout) -> Shares:
     """What each device contributes to `matmul`, for one output axis. Nothing is communicated."""
     (rows, matrix), inputs = _flatten(x, weight), weight.axes[1:]
-    product, batch = _form(rows, layout, x.dtype, 1), layout.if_even("batch", len(x))
+    product, batch = fastest_product(rows, layout, x.dtype), layout.if_even("batch", len(x))
     # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
     axes = [(batch, inputs), (None, inputs)], (inputs, batch)
     shares = layout.on_each_device(lambda *args: product(*args)[None], *axes)(rows, matrix)
@@ -50,7 +50,7 @@ def _flatten(x: jax.Array, weight: nnx.Param) -> tuple[Rows, Matrix]:
     return rows, weight[...].reshape(-1, rows.shape[1]).astype(x.dtype)
 
 
-def _form(rows: Rows, layout: Layout, dtype: DTypeLike, shards: int) -> Callable:
+def fastest_product(rows: Rows, layout: Layout, dtype: DTypeLike, shards: int = 1) -> Callable:
     """The fastest product here, for a summed axis that is cut into `shards`."""
     if layout.platform != "cpu":
         return partial(_dot, dtype=dtype)  # a wider result would double an all-reduce's bytes

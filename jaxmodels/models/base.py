@@ -11,6 +11,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.layers.serialized.swapping import (
+    in_pieces,
+    plain_layers,
+    serialize_tables,
+    serialized_tables,
+)
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.axes import Rules
@@ -112,7 +118,7 @@ class Model(nnx.Module, Generic[C]):
 def file_tensors(model: Model) -> dict[str, Tensor]:
     """The model's tensors under the names that a checkpoint gives them."""
     names = model.checkpoint_names.to_write(model.config)
-    return {names.in_file(path): tensor for path, tensor in to_tensors(model).items()}
+    return {names.in_file(path): tensor for path, tensor in to_tensors(plain_layers(model)).items()}
 
 
 def main_dtype(names: CheckpointNames, tensors: Mapping[str, Tensor]) -> np.dtype:
@@ -153,4 +159,6 @@ def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
         rules = model.rules
     empty = type(model)(model.config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
     empty.side_files = model.side_files
-    return fill(empty, to_tensors(model))
+    if tables := list(serialized_tables(model).values()):
+        empty = serialize_tables(empty, tables[0].cut.factor)
+    return fill(empty, in_pieces(empty, to_tensors(plain_layers(model))))

@@ -132,7 +132,7 @@ class CausalLM(Model[C]):
 
 def require_language_head(model: Model) -> None:
     if not isinstance(model, CausalLM):
-        raise JaxModelsError(f"A {type(model).__name__} has no language head to generate with.")
+        raise JaxModelsError(f"A {type(model).__name__} has no language head to predict tokens.")
 
 
 @jax.jit

@@ -82,11 +82,21 @@ class Layout:
     def on_each_device(
         self, function: Callable, inputs: Sequence[Sequence[Name]], output: Sequence[Name]
     ) -> Callable:
-        """`jax.shard_map`, given the axis names of each argument and of the result."""
-        if self.mesh is None:
+        """`jax.shard_map`, given the axis names of each argument and of the result.
+
+        Gradients are summed over devices once, on the way out, even if `function` is a loop.
+        """
+        if (mesh := self.mesh) is None or mesh.size == 1:
             return function
-        mesh, specs = self.mesh, tuple(self._spec(*names) for names in inputs)
-        mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=self._spec(*output))
+        mapped = jax.shard_map(
+            function,
+            mesh=mesh,
+            in_specs=tuple(self._spec(*names) for names in inputs),
+            out_specs=self._spec(*output),
+            # A sum over an axis of one device would still copy the gradient.
+            axis_names={axis for axis, size in mesh.shape.items() if size > 1},
+            check_vma=False,
+        )
 
         def call(*args: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # whatever the ambient one is
@@ -112,13 +122,17 @@ class Layout:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function`, which expects Auto axes, even if the caller works with Explicit ones."""
-        arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
-        meshes = [jax.sharding.get_abstract_mesh(), *(_mesh_of(array) for array in arrays)]
-        explicit = [mesh for mesh in meshes if mesh.explicit_axes]
-        if self.mesh is None or not explicit:
-            return function(*args)
-        whole = NamedSharding(explicit[-1], PartitionSpec())
-        return jax.jit(jax.sharding.auto_axes(function, out_sharding=whole))(*args)
+        return function(*args) if self.mesh is None else with_auto_axes(function, *args)
+
+
+def with_auto_axes(function: Callable[..., T], *args: Any) -> T:
+    """Call `function`. If that takes turning Explicit axes off, its results are replicated."""
+    arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(_mesh_of(array) for array in arrays)]
+    if not (explicit := [mesh for mesh in meshes if mesh.explicit_axes]):
+        return function(*args)
+    whole = NamedSharding(explicit[-1], PartitionSpec())
+    return jax.jit(jax.sharding.auto_axes(function, out_sharding=whole))(*args)
 
 
 def pad_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:

@@ -45,6 +45,8 @@ def test_transparency_shows_white(tmp_path):
     shown = Image.fromarray(np.where(pixels[..., 3:], pixels[..., :3], np.uint8(255)))
     assert_shows(tmp_path / "a.png", shown)
     assert_shows(pixels, shown)
+    Image.fromarray(np.full((4, 4), 300, np.uint16)).save(tmp_path / "a.png", transparency=300)
+    assert_shows(tmp_path / "a.png", Image.new("RGB", (9, 9), "white"))
     Image.new("P", (9, 9), 0).save(tmp_path / "a.gif", transparency=0)
     assert_shows(tmp_path / "a.gif", Image.new("RGB", (9, 9), "white"))
 
@@ -53,6 +55,13 @@ def test_transparency_shows_white(tmp_path):
 def test_sixteen_bits_are_scaled_not_clipped(tmp_path, suffix):
     Image.fromarray(np.uint16(GREY) * 257).save(file := tmp_path / f"a.{suffix}")
     assert_shows(file, GREY)
+    Image.fromarray(np.full((4, 4), 200, np.uint16)).save(file)
+    assert_shows(file, Image.new("L", (4, 4), 1))
+
+
+def test_a_broken_exif_block_costs_only_the_rotation(tmp_path):
+    PHOTO.save(tmp_path / "a.png", exif=b"Exif\0\0garbagegarbage")
+    assert_shows(tmp_path / "a.png", PHOTO)
 
 
 def test_arrays_come_in_many_forms():
@@ -60,7 +69,7 @@ def test_arrays_come_in_many_forms():
     for form in (
         pixels / 255,
         np.int64(pixels),
-        np.uint16(pixels) * 257,
+        (np.uint16(pixels) * 257).astype(">u2"),
         pixels.transpose(2, 0, 1),
     ):
         assert_shows(form, PHOTO)

@@ -87,6 +87,10 @@ def test_adapters_and_a_longer_head_survive_saving_with_a_warning(tmp_path):
     again = jm.load(tmp_path / "ours")
     assert again.config == model.config
     assert_same_logits(again, reference)
+    other = ADAPTERS["mixed"] | {"attention": {"adapter_type": "parallel", "add_layernorm": True}}
+    for change in ({"adapters": other}, {"config": replace(again.config, adapter_config=other)}):
+        with pytest.raises(jm.JaxModelsError, match=r"attention adapters are .*'normal'"):
+            jm.load(tmp_path / "ours", **change)
     edit_json(tmp_path / "ours" / "config.json", jaxmodels_format=2)
     with pytest.raises(jm.JaxModelsError, match="format 2, from a newer jaxmodels"):
         jm.load(tmp_path / "ours")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import jaxmodels as jm
@@ -108,7 +109,7 @@ def test_rows_take_their_own_images_under_jit_and_in_a_users_loop(generator):
     assert np.isnan(logits[2]).all()
     with pytest.raises(jm.JaxModelsError, match=r"258 4 times for each image.*\[8, 4, 3\]"):
         model(tokens, pixel_values=pixels)
-    embeds = model.embed(tokens[:2], pixels[:2])
+    embeds = model.embed_inputs(tokens[:2], pixels[:2])
     state = jm.prefill(model, tokens[:2], model.new_cache(2, 16), inputs_embeds=embeds)
     assert state.token.tolist() == [reference_for().greedy(each, 1)[0] for each in parts]
 
@@ -181,6 +182,27 @@ def test_every_missing_and_unexpected_name_is_listed(tmp_path):
         load(files)
     expected = [f"{name} is missing" for name in missing] + ["surprise isn't used"]
     assert sorted(caught.value.problems) == sorted(expected)
+    with pytest.raises(jm.JaxModelsError, match="surprise isn't used"):
+        load(reference_for().save(tmp_path, surprise=torch.ones(1)))
+
+
+def test_adapters_that_only_the_yaml_has_can_be_fresh(files):
+    settings = yaml.safe_load(files[1].read_text()) | {"image_embed_dropout_prob": "1e-1"}
+    settings["adapter_config"]["attention"] = {}
+    with pytest.raises(jm.JaxModelsError, match='fresh="adapters"'):
+        load([files[0], settings])
+    state = load([files[0], settings], fresh="adapters").state_dict()
+    assert np.abs(state["lm.transformer.h.1.attn.adapter.0.weight"]).max() == np.float32(2e-3)
+
+
+def test_an_array_of_two_axes_is_ids_or_a_grey_image_by_its_dtype(generator):
+    grey = FIRST.convert("L")
+    for prompt, parts in [
+        (np.asarray(grey), [grey.convert("RGB")]),
+        ([FIRST, np.array([[65, 66]])], [FIRST, [65, 66]]),
+    ]:
+        (result,) = generator.generate(prompt, **GREEDY)
+        assert result.token_ids == reference_for().greedy(parts, 6)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +245,7 @@ def test_mistakes_in_prompts_are_named(generator, tmp_path):
     FIRST.save(file := str(tmp_path / "cat.jpg"))
     for prompts, message in [
         ([file, "A picture of"], r"pass Path\("),
-        ([[file, "A picture of"]], r"pass Path\("),
+        ([["https://example.com/no.jpg", "A picture of"]], r"pass Path\("),
         ([tmp_path / "dog.jpg", "A"], "no file .*dog.jpg"),
         ([[FIRST] * 64], "256 tokens.*context of 256"),
     ]:

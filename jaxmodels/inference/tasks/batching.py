@@ -1,4 +1,4 @@
-"""Running an encoder over rows of uneven length, in batches of a few fixed shapes."""
+"""Running a model over rows of uneven length, in batches of a few fixed shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.base import Model
-from jaxmodels.models.inputs import check_encoder_inputs
+from jaxmodels.models.inputs import check_encoder_inputs, check_ids
 from jaxmodels.sharding.axes import Axis
 
 # A CPU is fastest while a batch's activations fit its cache. An accelerator needs more to do.
@@ -89,7 +89,10 @@ class Batcher:
                 for array, values in zip(batch, (rows[i].ids, 1, rows[i].type_ids), strict=True):
                     array[place, : lengths[i]] = values
             config, layout = self.model.config, self.model.layout
-            check_encoder_inputs(config, layout, *batch[:2], None, None, batch.token_type_ids, None)
+            if config.is_causal:
+                check_ids(config, batch.input_ids)
+            else:
+                check_encoder_inputs(config, layout, *batch[:2], None, None, batch[2], None)
             yield indices, batch
 
     def _shape(self, rows_left: int, longest: int) -> tuple[int, int]:

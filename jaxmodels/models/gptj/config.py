@@ -10,7 +10,7 @@ from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.config import Config, FrozenJson, Shapes
 from jaxmodels.models.gptj.finetuneanon import as_gptj, check_finetuneanon_config
 from jaxmodels.models.gptj.names import is_neo
-from jaxmodels.models.gptj.stored import stored_adapters, stored_sizes
+from jaxmodels.models.gptj.stored import require_among, stored_adapters, stored_sizes
 
 # Of what we add to transformers' files. Raise it when older code would misread a new folder.
 FORMAT_VERSION = 1
@@ -67,7 +67,9 @@ class GPTJConfig(Config):
             values["lm_head_size"] = None
         super().__post_init__()
         if self.adapter_config is not None:
-            values["adapter_config"] = FrozenJson({s: asdict(a) for s, a in self.adapters.items()})
+            values["adapter_config"] = FrozenJson(
+                {s: asdict(a) for s, a in self.adapter_options.items()}
+            )
 
     @property
     def head_rows(self) -> int:
@@ -79,7 +81,7 @@ class GPTJConfig(Config):
         return Rotary(head_dim=self.rotary_dim, max_position_embeddings=longest, interleaved=True)
 
     @property
-    def adapters(self) -> dict[str, AdapterConfig]:
+    def adapter_options(self) -> dict[str, AdapterConfig]:
         given = self.adapter_config or {}
         return {
             site: AdapterConfig(**given[site]) for site in sorted(given) if given[site] is not None
@@ -87,7 +89,7 @@ class GPTJConfig(Config):
 
     @property
     def is_portable(self) -> bool:
-        return not self.adapters and self.lm_head_size is None
+        return not self.adapter_config and self.lm_head_size is None
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> Self:
@@ -114,16 +116,26 @@ class GPTJConfig(Config):
             own["jaxmodels_format"] = FORMAT_VERSION
         return dict(FrozenJson({**self.extra, **own}))
 
+    def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:
+        """Adapters can be added, but trained ones would mean something else under other options."""
+        changed = replace(self, adapter_config=adapter_config)
+        require_among(self.adapter_options, changed.adapter_options)
+        return changed
+
     def check_against(self, entries: Mapping[str, Any]) -> None:
         if entries.get("model_type") == "gpt_neo":
             check_finetuneanon_config(self, entries)
+        elif entries.get("adapter_config"):
+            require_among(type(self).from_dict(entries).adapter_options, self.adapter_options)
 
     def for_tensors(self, shapes: Shapes) -> Self:
         """A GPT-Neo config tells neither of MAGMA's adapters nor of its longer head."""
         if not is_neo(shapes):
             return self
         rows = max(self.vocab_size, stored_sizes(shapes).get("lm_head_size", 0))
-        adapters = stored_adapters(shapes, None if self.adapter_config is None else self.adapters)
+        adapters = stored_adapters(
+            shapes, None if self.adapter_config is None else self.adapter_options
+        )
         return replace(
             self,
             lm_head_size=self.lm_head_size or rows,

@@ -27,7 +27,9 @@ class GPTJBlock(nnx.Module):
             make, width, num_heads=heads, num_kv_heads=heads, head_dim=config.head_dim
         )
         self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
-        adapters = {site: Adapter(make, width, each) for site, each in config.adapters.items()}
+        adapters = {
+            site: Adapter(make, width, each) for site, each in config.adapter_options.items()
+        }
         self.attention_adapter = adapters.get("attention")
         self.mlp_adapter = adapters.get("mlp")
 
@@ -65,9 +67,9 @@ class GPTJForCausalLM(CausalLM[GPTJConfig]):
     checkpoint_names = NAMES
 
     def declare(self, make: Builder) -> None:
-        self.declare_language_model(make, self.config)
+        self._declare_language_model(make, self.config)
 
-    def declare_language_model(self, make: Builder, config: GPTJConfig) -> None:
+    def _declare_language_model(self, make: Builder, config: GPTJConfig) -> None:
         rows, embed = Axis("vocab", config.head_rows), Axis("embed", config.hidden_size)
         self.model = self.nested(GPTJModel, make, config)
         self.lm_head = None if config.tie_word_embeddings else Embedding(make, rows, embed)

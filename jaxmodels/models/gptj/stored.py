@@ -28,22 +28,28 @@ def stored_adapters(
     shapes: Shapes, wanted: Mapping[str, AdapterConfig] | None
 ) -> Mapping[str, AdapterConfig]:
     """The checkpoint's adapters. If `wanted` is given, those, and they must include them."""
-    stored, problems = wrapped_adapters(shapes), []
+    stored = wrapped_adapters(shapes)
     for site, found in stored.items():
-        asked = (wanted or {}).get(site)
-        down = rf"\.{'mlp' if site == 'mlp' else 'attn'}\.(1\.)?adapter\.{int(found.add_layernorm)}"
-        factor = (asked or found).downsample_factor
-        middle, width = _matrix(shapes, down) or (1, factor)
-        factor = factor if width // factor == middle else width // middle
-        stored[site] = found = replace(found, downsample_factor=factor)
-        if wanted is not None and asked != found:
-            problems.append(
-                f"its {site} adapters are {asdict(found)}, "
-                f"but the config asks for {'none' if asked is None else asdict(asked)}"
-            )
-    if problems:
-        raise JaxModelsError("The adapters don't match:", problems)
-    return stored if wanted is None else wanted
+        home = "mlp" if site == "mlp" else "attn"
+        factor = (wanted or {}).get(site, found).downsample_factor
+        down = _matrix(shapes, rf"\.{home}\.(1\.)?adapter\.{int(found.add_layernorm)}")
+        if down and down[1] // factor != down[0]:
+            factor = down[1] // down[0]
+        stored[site] = replace(found, downsample_factor=factor)
+    if wanted is None:
+        return stored
+    require_among(stored, wanted)
+    return wanted
+
+
+def require_among(stored: Mapping[str, AdapterConfig], wanted: Mapping[str, AdapterConfig]) -> None:
+    if problems := [
+        f"its {site} adapters are {asdict(found)}, "
+        f"but the config asks for {asdict(wanted[site]) if site in wanted else 'none'}"
+        for site, found in stored.items()
+        if wanted.get(site) != found
+    ]:
+        raise JaxModelsError("The checkpoint's adapters don't match:", problems)
 
 
 def _matrix(shapes: Shapes, module: str) -> tuple[int, ...] | None:

@@ -10,7 +10,7 @@ from jaxmodels.models.gptj.config import GPTJConfig
 
 @dataclass(frozen=True, kw_only=True)
 class MagmaConfig(GPTJConfig):
-    """The fields of `jm.GPTJConfig`, and these. By default, the encoder is CLIP's RN50x16.
+    """The fields of `jm.GPTJConfig`, and these. By default, RN50x16 and no adapters.
 
     Attributes:
         encoder_layers: The blocks in each of the ResNet's four stages.

@@ -54,7 +54,7 @@ class Magma(GPTJForCausalLM):
 
     def declare(self, make: Builder) -> None:
         self.image_prefix = ImagePrefix(make, self.config)
-        self.declare_language_model(make, self.config.lm_config)
+        self._declare_language_model(make, self.config.lm_config)
 
     def __call__(
         self,
@@ -68,11 +68,11 @@ class Magma(GPTJForCausalLM):
         cache: Cache | None = None,
         output_hidden_states: bool = False,
     ) -> Output:
-        """Compute logits as GPT-J does. With `pixel_values`, its input comes from `embed`."""
+        """Compute logits as GPT-J does. `pixel_values` go through `embed_inputs` first."""
         if pixel_values is not None:
             if input_ids is None or inputs_embeds is not None:
                 raise JaxModelsError("pixel_values go with input_ids, not with inputs_embeds.")
-            inputs_embeds = self.embed(input_ids, pixel_values, dropout_key=dropout_key)
+            inputs_embeds = self.embed_inputs(input_ids, pixel_values, dropout_key=dropout_key)
         return super().__call__(
             input_ids if pixel_values is None else None,
             attention_mask,
@@ -88,7 +88,7 @@ class Magma(GPTJForCausalLM):
         pixels = check_images(self.config, pixel_values, dropout_key, "images")
         return self.layout.run(_embed_images, self, pixels, dropout_key)
 
-    def embed(
+    def embed_inputs(
         self, input_ids: ArrayLike, pixel_values: ArrayLike, *, dropout_key: Key = None
     ) -> Hidden:
         """The embeddings of words and images together, for `inputs_embeds`.

@@ -10,7 +10,7 @@ from jaxmodels.models.names import CheckpointNames
 @dataclass(frozen=True, kw_only=True)
 class MagmaNames(gptj.GPTJNames):
     def to_write(self, config: MagmaConfig) -> CheckpointNames:
-        return self.neo(config.adapters, under_lm=True)
+        return self.neo(config.adapter_options, under_lm=True)
 
 
 NAMES = replace(

@@ -33,10 +33,12 @@ def options(settings: Mapping[str, Any]) -> dict[str, Any]:
         )
     if name not in _ENCODERS:
         raise JaxModelsError(unknown("encoder_name", name, _ENCODERS))
+    rate = settings.get("image_embed_dropout_prob", 0.0)
+    is_exponent = isinstance(rate, str) and re.fullmatch(r"\d+e-\d+", rate)  # PyYAML wants a dot
     return _ENCODERS[name] | {
         "adapter_config": settings.get("adapter_config") or {},
         "use_image_embed_layernorm": settings.get("use_image_embed_layernorm", False),
-        "image_embed_dropout_prob": settings.get("image_embed_dropout_prob", 0.0),
+        "image_embed_dropout_prob": float(rate) if is_exponent else rate,
     }
 
 

@@ -1,0 +1,1 @@
+"""Layers and a loss that work through a large matrix piece by piece."""

@@ -1,0 +1,116 @@
+"""`jm.serialized_cross_entropy`: the language-model loss, without ever holding all the logits."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.layers.attention import MASKED
+from jaxmodels.layers.head import Head
+from jaxmodels.layers.matmul import Matrix, Rows, fastest_product
+from jaxmodels.layers.serialized.cuts import Cut
+from jaxmodels.layers.serialized.split import SerializedEmbedding
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.layout import Layout, pad_to
+
+IGNORED = -100
+_LOGITS_AT_ONCE = 2**23  # on each device
+_FEWEST_COLUMNS = 256  # a narrower matmul runs well below a device's speed
+
+
+def serialized_cross_entropy(
+    head: Head, hidden_states: ArrayLike, labels: ArrayLike, *, factor: int | None = None
+) -> Float[Array, "..."]:
+    """Minus the log-probability of each label, in float32. It is 0 where the label is -100.
+
+    Each device works through its share of the vocabulary in steps, and keeps two numbers for each
+    token. The backward pass computes each step's logits again.
+
+    Args:
+        head: A language model's `head`.
+        hidden_states: (..., hidden_size), from its bare `model`.
+        labels: (...): the token that each state should predict. Nothing is shifted for you.
+            Under jit, one that is outside the vocabulary gives NaN.
+        factor: The number of steps. By default, 16 or as many as keep each one's logits to 32
+            MiB, but none narrower than 256 ids.
+    """
+    if not isinstance(head, Head):
+        raise JaxModelsError(f"Pass a language model's .head, not a {type(head).__name__}.")
+    if factor is not None:
+        require_int("factor", factor, 1)
+    hidden = jnp.asarray(hidden_states)
+    labels = labels if isinstance(labels, jax.Array) else np.asarray(labels)
+    width = jax.tree.leaves(head.table)[0].shape[1]
+    if hidden.shape != (*labels.shape, width) or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise JaxModelsError(
+            f"hidden_states must be (..., {width}), with an integer label for each, "
+            f"not {hidden.shape} with {labels.dtype} labels of {labels.shape}."
+        )
+    if not isinstance(labels, jax.core.Tracer) and not _is_valid(head, np.asarray(labels)).all():
+        raise JaxModelsError(f"Labels must be from 0 to {head.vocab_size - 1}, or {IGNORED}.")
+    return head.table.layout.run(partial(_losses, factor=factor), head, hidden, labels)
+
+
+def _is_valid(head: Head, labels: Any) -> Any:
+    return (labels == IGNORED) | ((labels >= 0) & (labels < head.vocab_size))
+
+
+@partial(jax.jit, static_argnames="factor")
+@jax.named_scope("loss")
+def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None) -> jax.Array:
+    layout, table = head.table.layout, head.table
+    tokens = layout.padded(Axis("batch", labels.size))
+    rows = pad_to(hidden.reshape(labels.size, hidden.shape[-1]), [tokens])
+    targets = pad_to(labels.ravel(), [tokens])
+    ids = jnp.arange(layout.padded(table.rows))
+    bias = 0 if head.bias is None else head.bias[...].astype(jnp.float32)
+    bias = jnp.where(ids < head.vocab_size, bias, MASKED)
+
+    if isinstance(table, SerializedEmbedding):
+        pieces = [
+            (piece.weight[...], table.cut.take(bias, 0, *span), table.cut.take(ids, 0, *span))
+            for piece, span in zip(table.pieces, table.cut.spans, strict=True)
+        ]
+    else:
+        pieces = [(table.weight[...], bias, ids)]
+    summarize = layout.on_each_device(
+        partial(_summarize, layout=layout, factor=factor),
+        [["batch"], ["batch"], ["vocab"]],
+        ["vocab", None, "batch"],
+    )
+    log_sums, scores = jnp.unstack(summarize(rows, targets, pieces), axis=1)
+    losses = layout.constrain(jax.nn.logsumexp(log_sums, axis=0) - scores.sum(axis=0), "batch")
+    losses = jnp.where(labels == IGNORED, 0, losses[: labels.size].reshape(labels.shape))
+    return jnp.where(_is_valid(head, labels), losses, jnp.nan)
+
+
+def _summarize(
+    rows: Rows, labels: Int[Array, " rows"], pieces: list, layout: Layout, factor: int | None
+) -> Float[Array, "steps 2 rows"]:
+    """On one device, for each step: its logits' logsumexp, and the label's logit if it has it."""
+    wide = rows.astype(jnp.float32)  # so that the steps' gradients add up in float32
+    product = fastest_product(rows, layout, jnp.float32)
+
+    def in_steps(weight: Matrix, bias: jax.Array, ids: jax.Array) -> jax.Array:
+        steps = -(-(factor or _usual_factor(len(rows), len(pieces) * len(weight))) // len(pieces))
+        cut = Cut(len(weight), 1, min(steps, len(weight)))
+
+        def step(_: None, start: Any, own: Any, part: Matrix, shift: jax.Array) -> tuple:
+            logits = product(wide.astype(rows.dtype), part.astype(rows.dtype))
+            logits += jnp.where(own, shift, MASKED)
+            is_label = own & (cut.take(ids, 0, start, cut.longest) == labels[:, None])
+            score = jnp.where(is_label, logits, 0).sum(axis=1)
+            return None, jnp.stack([jax.nn.logsumexp(logits, axis=1), score])
+
+        return cut.scan(step, None, [weight, bias], [0, 0])[1]
+
+    return jnp.concatenate([in_steps(*piece) for piece in pieces])
+
+
+def _usual_factor(tokens: int, vocab: int) -> int:
+    wanted = max(16, -(-tokens * vocab // _LOGITS_AT_ONCE))
+    return max(1, min(wanted, vocab // _FEWEST_COLUMNS))

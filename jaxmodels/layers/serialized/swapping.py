@@ -1,0 +1,66 @@
+"""Putting serialized layers into a model, and taking them out again."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.serialized.linear import SerializedLinear
+from jaxmodels.layers.serialized.split import SerializedEmbedding, Split
+from jaxmodels.sharding.tensors import Tensor
+
+M = TypeVar("M")
+
+
+def serialize_tables(model: M, factor: int) -> M:
+    """A copy of `model` whose vocabulary-sized tables are in `factor` pieces."""
+
+    def swap(table: Embedding) -> Any:
+        return (
+            SerializedEmbedding.from_model(table, factor) if table.rows.name == "vocab" else table
+        )
+
+    return _swapped(model, Embedding, swap)
+
+
+def plain_layers(model: M) -> M:
+    """A copy of `model` with each serialized layer turned back into an ordinary one."""
+    return _swapped(model, SerializedLinear | Split, lambda layer: layer.to_model())
+
+
+def serialized_tables(model: Any) -> dict[str, SerializedEmbedding]:
+    nodes = jax.tree.leaves_with_path(model, lambda node: isinstance(node, SerializedEmbedding))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): node
+        for path, node in nodes
+        if isinstance(node, SerializedEmbedding)
+    }
+
+
+def in_pieces(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The `tensors` of a plain model for the serialized `model`, so no table is placed whole."""
+    result = dict(tensors)
+    for path, table in serialized_tables(model).items():
+        whole = result.pop(f"{path}.weight")
+        for number, span in enumerate(table.cut.spans):
+            rows = (members := table.cut.members(*span))[members < table.cut.size]
+            shape, read = (len(rows), whole.shape[1]), partial(_read_rows, whole, rows)
+            result[f"{path}.split_embeddings.{number}.weight"] = replace(
+                whole, shape=shape, read=read
+            )
+    return result
+
+
+def _read_rows(tensor: Tensor, rows: np.ndarray) -> np.ndarray:
+    return tensor.read()[rows]
+
+
+def _swapped(model: M, kind: Any, swap: Any) -> M:
+    def matches(node: Any) -> bool:
+        return isinstance(node, kind)
+
+    return jax.tree.map(lambda node: swap(node) if matches(node) else node, model, is_leaf=matches)
