@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from jaxmodels.checkpoints.images import load_images as load_images
     from jaxmodels.checkpoints.loading import load as load
     from jaxmodels.checkpoints.magma import load_magma as load_magma
+    from jaxmodels.checkpoints.peft import load_lora as load_lora
+    from jaxmodels.checkpoints.peft import save_lora as save_lora
     from jaxmodels.checkpoints.saving import save as save
     from jaxmodels.checkpoints.tokenizer import load_tokenizer as load_tokenizer
     from jaxmodels.errors import JaxModelsError as JaxModelsError
@@ -33,7 +35,6 @@ if TYPE_CHECKING:
     )
     from jaxmodels.layers.serialized.split import SerializedEmbedding as SerializedEmbedding
     from jaxmodels.layers.serialized.split import SplitProjection as SplitProjection
-    from jaxmodels.models.base import reshard as reshard
     from jaxmodels.models.bert.config import BertConfig as BertConfig
     from jaxmodels.models.bert.heads import BertForMaskedLM as BertForMaskedLM
     from jaxmodels.models.bert.heads import BertForPreTraining as BertForPreTraining
@@ -52,11 +53,19 @@ if TYPE_CHECKING:
     from jaxmodels.models.llama.config import LlamaConfig as LlamaConfig
     from jaxmodels.models.llama.model import LlamaForCausalLM as LlamaForCausalLM
     from jaxmodels.models.llama.model import LlamaModel as LlamaModel
+    from jaxmodels.models.lora import add_lora as add_lora
+    from jaxmodels.models.lora import merge_lora as merge_lora
     from jaxmodels.models.magma.config import MagmaConfig as MagmaConfig
     from jaxmodels.models.magma.model import Magma as Magma
+    from jaxmodels.models.resharding import reshard as reshard
     from jaxmodels.sharding.axes import Rules as Rules
     from jaxmodels.sharding.mesh import emulate_devices as emulate_devices
     from jaxmodels.sharding.mesh import make_mesh as make_mesh
+    from jaxmodels.training.finetune import finetune as finetune
+    from jaxmodels.training.state import TrainState as TrainState
+    from jaxmodels.training.step import train_step as train_step
+    from jaxmodels.training.trainable import join_trainable as join_trainable
+    from jaxmodels.training.trainable import split_trainable as split_trainable
 
 _HOMES = {
     "BertConfig": "models.bert.config",
@@ -82,6 +91,8 @@ _HOMES = {
     "SerializedEmbedding": "layers.serialized.split",
     "SerializedLinear": "layers.serialized.linear",
     "SplitProjection": "layers.serialized.split",
+    "TrainState": "training.state",
+    "add_lora": "models.lora",
     "analyze": "analysis.analyze",
     "answer": "inference.tasks.answering",
     "check_finetuneanon_config": "models.gptj.finetuneanon",
@@ -90,18 +101,25 @@ _HOMES = {
     "embed": "inference.tasks.embedding",
     "emulate_devices": "sharding.mesh",
     "fill_mask": "inference.tasks.fill_mask",
+    "finetune": "training.finetune",
+    "join_trainable": "training.trainable",
     "load": "checkpoints.loading",
     "load_images": "checkpoints.images",
+    "load_lora": "checkpoints.peft",
     "load_magma": "checkpoints.magma",
     "load_tokenizer": "checkpoints.tokenizer",
     "make_mesh": "sharding.mesh",
+    "merge_lora": "models.lora",
     "plot_graph": "analysis.graph_picture",
     "plot_sharding": "analysis.sharding_picture",
     "prefill": "inference.steps",
-    "reshard": "models.base",
+    "reshard": "models.resharding",
     "save": "checkpoints.saving",
+    "save_lora": "checkpoints.peft",
     "score": "inference.tasks.scoring",
     "serialized_cross_entropy": "layers.serialized.loss",
+    "split_trainable": "training.trainable",
+    "train_step": "training.step",
 }
 __all__ = list(_HOMES)
 

@@ -19,10 +19,10 @@ class JaxModelsError(ValueError):
         self.problems = list(problems) or [message]
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> str:
+def unknown(what: str, name: object, known: Iterable[str], *, guess: bool = True) -> str:
     """Say that `name` isn't one of `known`, and point at a likely misspelling."""
     choices = list(known)
-    close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.76)
+    close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.75) if guess else []
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     return f"{what} {name!r} isn't supported{hint}; choose from {', '.join(choices)}"
 
@@ -42,6 +42,11 @@ def is_number(value: Any, minimum: float = -math.inf, maximum: float = math.inf)
 def require_int(name: str, value: Any, minimum: int) -> None:
     if not is_int(value, minimum):
         raise JaxModelsError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_seed(seed: Any) -> None:
+    if not (is_int(seed, 0) and seed < 2**32):
+        raise JaxModelsError(f"seed must be a whole number from 0 and below 2**32, not {seed!r}.")
 
 
 def require_utf8(name: str, text: str) -> None:

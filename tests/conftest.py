@@ -5,6 +5,8 @@ import pytest
 import jaxmodels as jm
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Compiling takes most of the tests' time. This skips only LLVM's passes, not XLA's own.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jm.emulate_devices(8)
 
 

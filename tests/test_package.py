@@ -24,9 +24,10 @@ def test_the_public_names_are_these_and_are_documented():
         BertForSequenceClassification BertForTokenClassification BertModel Completion GPTJConfig
         GPTJForCausalLM GPTJModel Generator JaxModelsError LlamaConfig LlamaForCausalLM LlamaModel
         Magma MagmaConfig Rules Sampling SerializedEmbedding SerializedLinear SplitProjection
-        analyze answer check_finetuneanon_config classify decode_step embed emulate_devices
-        fill_mask load load_images load_magma load_tokenizer make_mesh plot_graph plot_sharding
-        prefill reshard save score serialized_cross_entropy
+        TrainState add_lora analyze answer check_finetuneanon_config classify decode_step embed
+        emulate_devices fill_mask finetune join_trainable load load_images load_lora load_magma
+        load_tokenizer make_mesh merge_lora plot_graph plot_sharding prefill reshard save save_lora
+        score serialized_cross_entropy split_trainable train_step
     """
     assert sorted(jm.__all__) == names.split()
     assert all(getattr(jm, name).__doc__ for name in jm.__all__)

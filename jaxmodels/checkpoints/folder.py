@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from jaxmodels.checkpoints.staging import BACKUP
+from jaxmodels.checkpoints.staging import BACKUP, MARKERS, was_killed
 from jaxmodels.errors import JaxModelsError
 
 Location = str | os.PathLike[str]
@@ -47,7 +47,7 @@ class Folder:
 
     @classmethod
     def _on_disk(cls, name: str, root: Path) -> "Folder":
-        if (root / BACKUP).is_dir() and not (root / "config.json").exists():
+        if was_killed(root):
             raise JaxModelsError(
                 f"A save to {name} was killed while it swapped files. "
                 f"Move the files in {root / BACKUP} back into {name} to restore the old model."
@@ -58,7 +58,8 @@ class Folder:
 
     @classmethod
     def _on_hub(cls, name: str, revision: str | None) -> "Folder":
-        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        copies = (hub.try_to_load_from_cache(name, file, revision=revision) for file in MARKERS)
+        cached = next((path for path in copies if isinstance(path, str)), None)
         try:
             info = hub.HfApi().model_info(name, revision=revision, timeout=10 if cached else 60)
         except Exception:  # the HTTP client's own errors have no common base that we can name
@@ -68,11 +69,26 @@ class Folder:
         folder = cls(
             name, frozenset(file.rfilename for file in info.siblings or ()), None, info.sha
         )
-        if "config.json" in folder.files:
+        for marker in (file for file in MARKERS if file in folder.files):
             # Asking by the revision's name records its commit, for later use without a network.
-            config = hub.hf_hub_download(name, "config.json", revision=revision)
+            config = hub.hf_hub_download(name, marker, revision=revision)
             return cls(name, folder.files, None, Path(config).parent.name)
         return folder
+
+    @property
+    def is_adapter(self) -> bool:
+        return "adapter_config.json" in self.files and "config.json" not in self.files
+
+    def base(self) -> "Folder":
+        """The model that the adapter in this folder changes."""
+        config, opening = self.json("adapter_config.json"), f"{self.name} is a PEFT adapter"
+        advice = "Load its base model, and then call jm.load_lora(model, adapter)."
+        if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+            raise JaxModelsError(f"{opening} that doesn't name its base model. {advice}")
+        try:
+            return Folder.find(base, config.get("revision"))
+        except JaxModelsError as error:
+            raise JaxModelsError(f"{opening} for {base}. {error}\n{advice}") from None
 
     def path(self, file: str) -> Path:
         if self.root is not None:

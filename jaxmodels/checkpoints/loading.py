@@ -1,25 +1,26 @@
 """`jm.load`: from a hub name, a folder or a transformers model to weights on a mesh."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxmodels.checkpoints.matching import head_differs_from_table, match
 from jaxmodels.checkpoints.progress import progress_bar
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
-from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.errors import JaxModelsError, require_int, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
-from jaxmodels.models.config import Config
+from jaxmodels.models.config import Config, frozen
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
+from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, fill, initial_tensors
 
 
@@ -34,6 +35,7 @@ def load(
     check_config: bool = True,
     serialize: int | None = None,
     adapters: Mapping[str, Any] | None = None,
+    labels: Sequence[str] | None = None,
     fresh: str | None = None,
     seed: int = 0,
     rules: Rules | None = None,
@@ -42,7 +44,8 @@ def load(
     """Load a model, reading each device's slice of the weights straight from the files.
 
     Args:
-        source: A name on the Hugging Face Hub, a folder, or a transformers model.
+        source: A name on the Hugging Face Hub, a folder, or a transformers model. For a LoRA
+            adapter, its base model is loaded too.
         mesh: Where the weights go. By default, on one device.
         dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
         revision: A branch, tag or commit on the hub.
@@ -51,7 +54,9 @@ def load(
         check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
         serialize: Keep the token table and the head in this many pieces on each device.
         adapters: For GPT-J and MAGMA, the config's `adapter_config`.
-        fresh: "adapters" creates the adapters that the checkpoint lacks, ready to be trained.
+        labels: For BERT, the classes of its classifier.
+        fresh: Create the "adapters" or the "head" that the checkpoint lacks, ready to be trained.
+            A classifier for other `labels` is replaced.
         seed: For the weights that `fresh` creates.
         rules: Which named axis goes on which mesh axis, if those aren't called "tp" and "dp".
         progress: Whether to show a progress bar on standard error.
@@ -69,6 +74,9 @@ def load(
                 f"Only GPT-J and MAGMA take adapters, and {checkpoint.name} is neither."
             )
         checkpoint = replace(checkpoint, config=checkpoint.config.with_adapters(adapters))
+    if labels is not None:
+        differ = frozen(labels) != getattr(checkpoint.config, "labels", None)
+        checkpoint = checkpoint.with_labels(labels, new_head=differ and fresh == "head")
     return load_checkpoint(
         checkpoint,
         mesh=mesh,
@@ -94,13 +102,20 @@ def load_checkpoint(
 ) -> Any:
     chosen = chosen_dtype(dtype)
     check_rules(mesh, Rules() if rules is None else rules)
-    require_int("seed", seed, 0)
+    require_seed(seed)
     if serialize is not None:
         require_int("serialize", serialize, 1)
         checkpoint.outline(serialize, mesh=mesh, rules=rules)  # too many pieces fail now
     names = checkpoint.model_class.checkpoint_names
     if fresh not in (None, *names.fresh):
         raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
+    if fresh and not any(
+        re.search(names.fresh[fresh], p) for p in named_params(checkpoint.outline())
+    ):
+        raise JaxModelsError(f'fresh="{fresh}" has nothing to create: this model has no {fresh}.')
+    if checkpoint.lora is not None:
+        checkpoint.lora.attach(checkpoint.outline())
+        fresh = fresh or ("head" if checkpoint.lora.has_head else None)
     config, tensors, new_paths = _matched(checkpoint, fresh)
     stored = main_dtype(names, tensors)
     if chosen is None and checkpoint.dtype not in (None, stored.name):
@@ -114,11 +129,12 @@ def load_checkpoint(
     model = replace(checkpoint, config=config).outline(serialize, **placement)
     tensors = in_pieces(model, tensors)
     if new_paths:
-        tensors |= initial_tensors(model, new_paths, nnx.Rngs(seed))
+        tensors |= initial_tensors(model, new_paths, seed)
     with progress_bar("Loading weights", sum(t.nbytes for t in tensors.values()), progress) as bar:
-        return fill(
+        model = fill(
             model, tensors, lambda p: chosen is not None or names.has_own_dtype(p), bar.update
         )
+    return model if checkpoint.lora is None else checkpoint.lora.attach(model)
 
 
 def chosen_dtype(dtype: DTypeLike) -> np.dtype | None:
@@ -143,10 +159,6 @@ def _matched(
     if (problems := weights.problems + found.problems) or (checkpoint.strict and found.unused):
         unused = [f"{tensor} isn't used" for tensor in found.unused]
         raise checkpoint.refusal(problems + unused, found.advice)
-    if fresh is not None and fresh not in found.absent:
-        raise JaxModelsError(
-            f'fresh="{fresh}" has nothing to create: {name} has all that its config asks for.'
-        )
     if found.unused:
         _warn(f"{name} holds tensors that the model doesn't use: {', '.join(found.unused)}")
     return config, found.tensors, found.absent.get(fresh or "", [])

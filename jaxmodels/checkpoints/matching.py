@@ -80,8 +80,8 @@ def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | N
             result.problems.append(f"{name} is missing")
     for kind in result.absent.keys() - {fresh}:
         result.advice = f'It has no such {kind}. To train new ones, load with fresh="{kind}".'
-    result.problems = _fold_layers(result.problems)
-    result.unused = _fold_layers([name for name in left.values() if not names.is_leftover(name)])
+    result.problems = fold_layers(result.problems)
+    result.unused = fold_layers([name for name in left.values() if not names.is_leftover(name)])
     return result
 
 
@@ -111,7 +111,7 @@ def _keys_behind(config: Config, groups: tuple, wanted: tuple, found: tuple) -> 
     return [key for name, key in _KEYS.items() if name in names]
 
 
-def _fold_layers(lines: list[str]) -> list[str]:
+def fold_layers(lines: list[str]) -> list[str]:
     """Join lines that differ only in their layer number, as in `layers.{0-31}.mlp`."""
     layers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for line in lines:

@@ -1,24 +1,16 @@
 """`jm.save`: from weights on any mesh to a folder that transformers opens."""
 
-import json
-import os
 import re
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-
 from jaxmodels.checkpoints.folder import Location
-from jaxmodels.checkpoints.progress import progress_bar
 from jaxmodels.checkpoints.source import EMBEDDING_MODULES
-from jaxmodels.checkpoints.staging import staged
-from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
+from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
+from jaxmodels.models.lora import lora_layers
 from jaxmodels.models.registry import architecture
 from jaxmodels.sharding.tensors import Tensor
 
@@ -52,6 +44,11 @@ def save(
         progress: Whether to show a progress bar on standard error.
     """
     require_weights(model)
+    if lora_layers(model):
+        raise JaxModelsError(
+            "This model has LoRA weights. Save those alone with jm.save_lora, or all in one with "
+            "jm.save(jm.merge_lora(model), ...)."
+        )
     tensors = file_tensors(model)
     if not model.config.tie_word_embeddings:
         twins = model.checkpoint_names.twins
@@ -59,7 +56,6 @@ def save(
     shards = _shards(tensors, _bytes(max_shard_size))
     dtype = main_dtype(model.checkpoint_names, tensors).name  # a user may have cast the weights
     about = {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
-    outdated = _MODEL_FILES + (() if tokenizer is None else TOKENIZER_FILES)
     modules = model.side_files.get("modules.json", [])
     if lost := [m["path"] for m in modules if not str(m["type"]).endswith(EMBEDDING_MODULES)]:
         warnings.warn(
@@ -72,18 +68,13 @@ def save(
             "this folder whole.",
             stacklevel=2,
         )
-    try:
-        with staged(Path(os.path.expanduser(folder)), outdated) as stage:
-            if tokenizer is not None:
-                save_tokenizer(tokenizer, stage)
-            _write_json(stage / "config.json", model.config.to_dict() | about)
-            for name, contents in model.side_files.items():
-                _write_json(stage / name, contents)
-            _write_weights(stage, shards, progress)
-    except (OSError, SafetensorError) as error:
-        raise JaxModelsError(
-            f"Saving to {folder} failed, and left it as it was: {error}"
-        ) from error
+    files = {"config.json": model.config.to_dict() | about, **model.side_files}
+    if len(shards) > 1:
+        files["model.safetensors.index.json"] = {
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+            "weight_map": {name: file for file, shard in shards.items() for name in shard},
+        }
+    write_folder(model.mesh, folder, files, shards, _MODEL_FILES, tokenizer, progress)
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:
@@ -98,28 +89,6 @@ def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Te
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {f"model-{i:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards, 1)}
-
-
-def _write_weights(stage: Path, shards: dict[str, dict[str, Tensor]], progress: bool) -> None:
-    total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    with progress_bar("Saving weights", total, progress) as bar:
-        for file, shard in shards.items():
-            arrays = {}
-            for name, tensor in shard.items():
-                arrays[name] = np.ascontiguousarray(tensor.read())  # safetensors ignores strides
-                bar.update(tensor.nbytes)
-            save_file(arrays, stage / file, metadata={"format": "pt"})
-            # safetensors makes its files private to their owner, whatever the umask says.
-            (stage / file).chmod((stage / "config.json").stat().st_mode)
-    if len(shards) > 1:
-        weight_map = {name: file for file, shard in shards.items() for name in shard}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        _write_json(stage / "model.safetensors.index.json", index)
-
-
-def _write_json(path: Path, contents: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
 
 
 def _bytes(size: int | str) -> int:

@@ -4,15 +4,17 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from jaxmodels.checkpoints.folder import MAGMA_HINT, Folder
+from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.swapping import serialize_tables
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
+from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.registry import model_class
 
@@ -31,6 +33,22 @@ class Checkpoint:
     dtype: str | None  # as the config states it
     weights: Callable[[], Weights]  # downloads them, if need be
     strict: bool = False  # whether a tensor that the model doesn't use is an error
+    lora: Adapter | None = None  # to be added once the weights are loaded
+
+    def with_labels(self, labels: Any, *, new_head: bool) -> "Checkpoint":
+        """With `new_head`, a stored classifier is left out."""
+        if not isinstance(old := self.config, BertConfig):
+            raise JaxModelsError(f"Only BERT has labels, and {self.name} is a {old.model_type}.")
+        config = replace(old, labels=labels)
+        if not new_head:
+            return replace(self, config=config)
+
+        def weights() -> Weights:
+            found = self.weights()
+            kept = {n: t for n, t in found.tensors.items() if not n.startswith("classifier.")}
+            return replace(found, tensors=kept)
+
+        return replace(self, config=replace(config, problem_type=None), weights=weights)
 
     def outline(self, serialize: int | None = None, **placement: Any) -> Any:
         """The model without its weights."""
@@ -51,7 +69,16 @@ def open_checkpoint(
 ) -> Checkpoint:
     read_config = partial(_read_config, architecture=architecture, given=config, check=check_config)
     if isinstance(source, str | os.PathLike):
-        return _open_folder(Folder.find(source, revision), read_config)
+        folder = Folder.find(source, revision)
+        if not folder.is_adapter:
+            return _open_folder(folder, read_config)
+        base, adapter = folder.base(), Adapter.open(folder)
+        if architecture is None and adapter.class_ending:
+            read_config = partial(read_config, architecture=adapter.class_ending)
+        opened = replace(_open_folder(base, read_config), lora=adapter)
+        return (
+            opened if adapter.labels is None else opened.with_labels(adapter.labels, new_head=True)
+        )
     if isinstance(source, Model) or not all(hasattr(source, a) for a in ("config", "state_dict")):
         raise JaxModelsError(
             f"Expected a hub name, a folder or a transformers model, not a {type(source).__name__}."

@@ -10,7 +10,8 @@ from jaxmodels.errors import JaxModelsError
 
 STAGE = ".jaxmodels-new"
 BACKUP = ".jaxmodels-old"
-_MARKER = "config.json"  # leaves first and arrives last, so that no reader sees a mixture
+# Of a model and of an adapter. One leaves first and arrives last, so no reader sees a mixture.
+MARKERS = ("config.json", "adapter_config.json")
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def staged(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
     not renaming it, lets it be a mount point, a link or the working directory.
     """
     stage, backup, existed = folder / STAGE, folder / BACKUP, folder.exists()
-    if backup.exists() and not (folder / _MARKER).exists():
+    if was_killed(folder):
         raise JaxModelsError(
             f"{backup} holds a model from a save that was killed. Restore or delete it first."
         )
@@ -43,6 +44,11 @@ def staged(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
                 folder.rmdir()  # succeeds only if nothing was saved
 
 
+def was_killed(folder: Path) -> bool:
+    """Whether a save died while it swapped files, after it had moved old ones away."""
+    return any((folder / BACKUP).glob("*")) and not any((folder / n).exists() for n in MARKERS)
+
+
 def _keep_neighbours(folder: Path, stage: Path, outdated: Sequence[str]) -> None:
     """A subfolder is swapped whole, so copy in what else the old one holds."""
 
@@ -56,10 +62,10 @@ def _keep_neighbours(folder: Path, stage: Path, outdated: Sequence[str]) -> None
 
 
 def _swap(folder: Path, stage: Path, backup: Path, outdated: Sequence[str]) -> None:
-    new = sorted((path.name for path in stage.iterdir()), key=lambda name: name == _MARKER)
+    new = sorted((path.name for path in stage.iterdir()), key=lambda name: name in MARKERS)
     old = {path.name for pattern in outdated for path in folder.glob(pattern)}
     old |= {name for name in new if os.path.lexists(folder / name)}
-    moves = [(folder / name, backup / name) for name in sorted(old, key=lambda n: n != _MARKER)]
+    moves = [(folder / name, backup / name) for name in sorted(old, key=lambda n: n not in MARKERS)]
     moves += [(stage / name, folder / name) for name in new]
     backup.mkdir()
     begun = []

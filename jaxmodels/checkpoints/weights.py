@@ -82,9 +82,6 @@ def read_weights(path: Path, file: str) -> dict[str, Tensor]:
 
 
 def _why_no_weights(folder: Folder) -> str:
-    if "adapter_config.json" in folder.files:
-        base = folder.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
-        return f"it is a PEFT adapter, not a whole model: merge it into {base} first"
     if any(name.endswith(".gguf") for name in folder.files):
         return "its weights are GGUF files: use the model's safetensors release"
     if any(name.endswith(".safetensors") and "-of-" in name for name in folder.files):

@@ -56,11 +56,7 @@ def _parser() -> ArgumentParser:
     add = caption.add_argument
     add("texts", nargs="+", metavar="IMAGE", help="one is streamed and several run as a batch")
     add("--prompt", default="A picture of", help='follows each image (default: "%(default)s")')
-    add("--config", metavar="YAML", help="needed when MODEL is the original checkpoint")
-    add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
-    add("--no-check-config", action="store_true", help="don't hold that against the tensors")
-    add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
-    add("--tokenizer", metavar="NAME", help="default: the model's own, or else GPT-2's")
+    _add_magma_flags(caption)
     _add_generation_flags(caption, chat=False)
 
     add = _add_text_flags(command("score", "tasks", "Give texts' log-probability and perplexity."))
@@ -86,6 +82,8 @@ def _parser() -> ArgumentParser:
     add("--overlap", type=int, metavar="N", help="tokens that neighbouring windows share")
     add("--allow-no-answer", action="store_true", help="for models trained on SQuAD 2")
 
+    _add_training_flags(command("finetune", "training", "Train a model on a file of examples."))
+
     add = command(
         "inspect", "inspection", "Show what the compiler builds, without the weights."
     ).add_argument
@@ -98,6 +96,52 @@ def _parser() -> ArgumentParser:
     add("--batch-size", type=int, metavar="N", help="default: one row for each of --dp")
     add("--sequence-length", type=int, metavar="N", help="for decode, the cache's (default: 128)")
     return parser
+
+
+def _add_magma_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("MAGMA").add_argument
+    add("--config", metavar="YAML", help="needed when MODEL is the original checkpoint")
+    add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
+    add("--no-check-config", action="store_true", help="don't hold that against the tensors")
+    add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
+    add("--tokenizer", metavar="NAME", help="default: the model's own, or else GPT-2's")
+
+
+def _add_training_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a JSON Lines or CSV file; - is standard input")
+    add("-o", "--output", required=True, metavar="DIR", help="an unfinished run there is resumed")
+    add("--format", choices=["lines", "jsonl", "csv"], help="default: by the file's extension")
+    add("--column", action="append", default=[], metavar="KEY=NAME", help="as in text=review")
+    add("--max-length", type=int, metavar="N", help="in tokens (default: up to 1024)")
+    add("--eval-data", metavar="FILE", help="default: hold out some of DATA")
+    add("--eval-fraction", type=float, metavar="F", help="default: 0.05, up to 500 rows")
+    add("--eval-every", type=int, metavar="STEPS", help="default: each epoch")
+    add("--save-every", type=int, metavar="STEPS", help="default: 100")
+
+    add = parser.add_argument_group("what trains").add_argument
+    add("--train", choices=["all", "lora", "adapters"], help="default: what MODEL has, or else all")
+    add("--lora-rank", type=int, metavar="R", help="default: 8")
+    add("--lora-alpha", type=float, metavar="A", help="default: twice the rank")
+    add("--lora-target", action="append", metavar="NAME", help="as in q_proj (default: all)")
+    add("--merge", action="store_true", help="save LoRA merged into a whole model")
+    add("--adapter", action="append", metavar="SITE[:TYPE[:FACTOR]]", help="add one to GPT-J")
+
+    add = parser.add_argument_group("how it trains").add_argument
+    add("--epochs", type=float, metavar="N", help="default: 1")
+    add("--steps", type=int, metavar="N", help="in place of --epochs")
+    add("--batch-size", type=int, metavar="N", help="rows in each step, in all (default: 8)")
+    add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
+    add("--learning-rate", type=float, metavar="R", help="default: 2e-5; LoRA 2e-4; adapters 8e-4")
+    add("--encoder-learning-rate", type=float, metavar="R", help="MAGMA's (with adapters: 2e-6)")
+    add("--warmup", type=float, metavar="N", help="steps, or a fraction of them (default: 0.05)")
+    add("--schedule", choices=["cosine", "linear", "constant"], help="default: cosine")
+    add("--weight-decay", type=float, metavar="D", help="default: 0")
+    add("--clip", type=float, metavar="NORM", help="of the gradient (default: 1; 0 is off)")
+    add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
+    add("--fully-sharded", action="store_true", help="split weights and optimizer state over dp")
+    add("--seed", type=int, help="for the order, new weights and dropout (default: 0)")
+    _add_magma_flags(parser)
 
 
 def _add_text_flags(parser: ArgumentParser) -> Callable[..., Action]:
@@ -124,6 +168,12 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     )
     add("--serialize", type=int, metavar="N", help="keep the token table and head in N pieces")
     add("--json", action="store_true", help="print each result as a line of JSON")
+
+    add = parser.add_argument_group("several hosts, each running this command").add_argument
+    add("--distributed", action="store_true", help="find the others, on a TPU slice or under Slurm")
+    add("--coordinator", metavar="HOST:PORT", help="or name the first one, with the next two flags")
+    add("--hosts", type=int, metavar="N", help="how many processes there are")
+    add("--host-index", type=int, metavar="I", help="which one this is, from 0")
 
 
 def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:

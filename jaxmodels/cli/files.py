@@ -17,6 +17,7 @@ from jaxmodels.errors import JaxModelsError, require_utf8
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 Rows = Iterator[tuple[int, list[Any] | None]]  # a line number, and its values or None if blank
+Places = list[int | None]
 
 
 @contextmanager
@@ -61,7 +62,7 @@ class Records:
     ) -> None:
         """`named` says that the user chose `columns`, which plain lines then can't honour."""
         self.file, self.name, self.columns = file, name, columns
-        self.format = format or _FORMATS.get(Path(name).suffix.lower(), "lines")
+        self.format = format or self.format_of(name) or "lines"
         if named and self.format == "lines":
             raise JaxModelsError("--column needs CSV or JSON Lines. Say which with --format.")
         self.blanks = 0  # between rows, where they shift the numbering of the results
@@ -74,6 +75,10 @@ class Records:
         if not self._count:
             raise JaxModelsError(f"{name} holds no texts.")
 
+    @staticmethod
+    def format_of(name: str) -> str | None:
+        return _FORMATS.get(Path(name).suffix.lower())
+
     def __len__(self) -> int:
         return self._count
 
@@ -84,11 +89,19 @@ class Records:
         self.file.seek(0)
         read = {"lines": self._lines, "jsonl": self._json_lines, "csv": self._csv}[self.format]
         for line, values in read():
-            for column, value in zip(self.columns, values or (), strict=False):
-                if not isinstance(value, str) or not value.strip():
-                    raise self._error(line, f"needs a text for {column!r}, not {value!r:.40}")
-                require_utf8(f"Line {line} of {self.name}", value)
+            self._check(line, values or [])
             yield line, values
+
+    def _check(self, line: int, values: list[Any]) -> None:
+        for column, value in zip(self.columns, values, strict=False):
+            if not isinstance(value, str) or not value.strip():
+                raise self._error(line, f"needs a text for {column!r}, not {value!r:.40}")
+            require_utf8(f"Line {line} of {self.name}", value)
+
+    def _places(self, names: list[str]) -> Places | None:
+        """Where each column is among these names, if they will do."""
+        places = find_columns(self.columns, names)
+        return None if None in places else places
 
     def _lines(self) -> Rows:
         for number, line in enumerate(self.file, 1):
@@ -108,12 +121,12 @@ class Records:
                 reason = getattr(error, "msg", error)
                 raise self._error(number, f"isn't one whole JSON value ({reason})") from None
             if isinstance(row, dict):
-                if (places := _find(self.columns, list(row))) is None:
+                if (places := self._places(list(row))) is None:
                     raise self._no_columns(number, list(row))
-                row = [list(row.values())[place] for place in places]
+                row = _pick(list(row.values()), places)
             row = row if isinstance(row, list) else [row]
             if len(row) != len(self.columns):
-                raise self._error(number, f"needs {' and '.join(self.columns)}, one row to a line")
+                raise self._error(number, f"needs {self._wanted()}, one row to a line")
             yield number, row
 
     def _csv(self) -> Rows:
@@ -131,13 +144,13 @@ class Records:
                         f"has more cells than the header. Quote texts that hold a {delimiter!r}",
                     )
                 cells = [cell.strip() for cell in row] + [""] * len(header)
-                yield number, [cells[place] for place in places] if any(cells) else None
+                yield number, _pick(cells, places) if any(cells) else None
         except csv.Error as error:
             raise self._error(
                 skipped + line + 1, f"has a stray or unclosed quote ({error})"
             ) from None
 
-    def _header(self) -> tuple[int, str, list[str], list[int]]:
+    def _header(self) -> tuple[int, str, list[str], Places]:
         """The first line that names the columns. Spreadsheets often put a title above it."""
         opening = list(islice(self.file, 20))
         stated = re.fullmatch(r"sep=(.)\s*", opening[0]) if opening else None
@@ -146,9 +159,12 @@ class Records:
                 stated[1] if stated else "\t,;|" if self.name.endswith(".tsv") else ",;\t|"
             ):
                 header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if (places := _find(self.columns, header)) is not None:
+                if (places := self._places(header)) is not None:
                     return number, delimiter, header, places
         raise self._no_columns(1, [line.strip() for line in opening[:1]])
+
+    def _wanted(self) -> str:
+        return " and ".join(self.columns)
 
     def _no_columns(self, line: int, found: list[str]) -> JaxModelsError:
         wanted = " and ".join(map(repr, self.columns))
@@ -158,11 +174,15 @@ class Records:
         return JaxModelsError(f"Line {line} of {self.name} {problem}.")
 
 
-def _find(columns: Sequence[str], names: list[str]) -> list[int] | None:
-    """Where each column is, whatever its case and spacing. None unless each is there once."""
+def _pick(values: list[Any], places: Places) -> list[Any]:
+    return [None if place is None else values[place] for place in places]
+
+
+def find_columns(columns: Sequence[str], names: list[str]) -> Places:
+    """Where each column is, whatever its case and spacing. None unless it is there once."""
 
     def plain(name: str) -> str:
         return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
     wanted, found = list(map(plain, columns)), list(map(plain, names))
-    return list(map(found.index, wanted)) if all(found.count(n) == 1 for n in wanted) else None
+    return [found.index(name) if found.count(name) == 1 else None for name in wanted]

@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxmodels.checkpoints.images import open_image
-from jaxmodels.checkpoints.magma import open_magma
-from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
-from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jaxmodels.cli.files import read_text
+from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
 from jaxmodels.cli.runtime import load_model, say, start_devices
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.completion import Completion
@@ -23,26 +21,10 @@ from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Requests
 
 
-def _open_model(args: Namespace) -> tuple[Checkpoint, Any]:
-    checkpoint = open_checkpoint(args.model, args.revision)
-    return checkpoint, load_tokenizer(args.model, revision=args.revision)
-
-
-def _open_magma(args: Namespace) -> tuple[Checkpoint, Any]:
-    configs = (args.config, args.vision_dtype, args.lm_config, not args.no_check_config)
-    checkpoint = open_magma(args.model, *configs, args.revision)
-    if args.config is None and args.tokenizer is None and has_tokenizer(args.model, args.revision):
-        return checkpoint, load_tokenizer(args.model, revision=args.revision)
-    try:
-        return checkpoint, load_tokenizer(args.tokenizer or "openai-community/gpt2")
-    except JaxModelsError as error:
-        raise JaxModelsError(f"{error}\n--tokenizer names another copy of the tokenizer.") from None
-
-
 class _Command:
     """Everything but the weights, so that mistakes show before those are downloaded."""
 
-    def __init__(self, args: Namespace, open_model: Callable = _open_model) -> None:
+    def __init__(self, args: Namespace, open_model: Callable = open_with_tokenizer) -> None:
         if args.logprobs and not args.json:
             raise JaxModelsError("--logprobs is shown only with --json.")
         self.args = args
@@ -100,7 +82,7 @@ def caption(args: Namespace) -> None:
     for file in args.texts:  # before the checkpoint is opened, which may download it
         open_image(file, file)
     prompts = [[Path(file), args.prompt] for file in args.texts]
-    _Command(args, _open_magma).answer_all(prompts, args.texts)
+    _Command(args, open_magma_with_tokenizer).answer_all(prompts, args.texts)
 
 
 def chat(args: Namespace) -> None:

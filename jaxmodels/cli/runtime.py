@@ -12,7 +12,7 @@ import jax
 
 from jaxmodels.checkpoints.loading import load_checkpoint
 from jaxmodels.checkpoints.source import Checkpoint
-from jaxmodels.errors import require_int
+from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.sharding.mesh import emulate_devices, make_mesh
 
 
@@ -25,13 +25,37 @@ def start_devices(args: Namespace) -> jax.sharding.Mesh:
     require_int("--tp", args.tp, 1)
     require_int("--dp", args.dp, 1)
     _keep_compilations()
-    count = args.tp * args.dp
+    hosts = _join_other_hosts(args)
+    if (args.tp * args.dp) % hosts:
+        raise JaxModelsError(f"--tp times --dp must cover the devices of all {hosts} hosts.")
+    count = args.tp * args.dp // hosts
     if jax.config.jax_num_cpu_devices < count:  # type: ignore[attr-defined]
         emulate_devices(count)
     mesh = make_mesh(tp=args.tp, dp=args.dp)
+    if jax.process_count() > 1 and mesh.size < jax.device_count():
+        raise JaxModelsError(f"--tp times --dp must be {jax.device_count()}, to use every host.")
+    if jax.process_index() > 0:  # all have the same results
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     if jax.default_backend() == "cpu" and count > 1:
         say(f"No accelerator found, so the CPU is emulating {count} devices.")
     return mesh
+
+
+def _join_other_hosts(args: Namespace) -> int:
+    """The number of processes. It can't be asked of JAX, which would start with one CPU device."""
+    named = (args.coordinator, args.hosts, args.host_index)
+    if named == (None, None, None) and not args.distributed:
+        return 1
+    if named != (None, None, None) and (None in named or not 0 <= args.host_index < args.hosts):
+        raise JaxModelsError("Pass --coordinator, --hosts and a --host-index below that together.")
+    try:
+        jax.distributed.initialize(*named)
+    except (ValueError, RuntimeError) as error:
+        raise JaxModelsError(
+            f"Joining the other hosts failed: {error}\n"
+            "Outside Slurm and TPU slices, pass --coordinator, --hosts and --host-index."
+        ) from None
+    return args.hosts or int(os.environ.get("SLURM_NTASKS", 1))
 
 
 def choose_dtype(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> str:

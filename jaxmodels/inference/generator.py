@@ -1,5 +1,6 @@
 """`jm.Generator`: prompts in, text out."""
 
+import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxmodels.inference.prompts import Messages, Prompt, as_list, is_conversati
 from jaxmodels.inference.requests import Requests
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM
+from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 
 
 class Stream(Iterator[str]):
@@ -77,7 +79,7 @@ class Generator:
 
     def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> list[Completion]:
         """A completion for each prompt, in their order."""
-        rows = self._requests.prepare(as_list(prompts), options)
+        rows = self._prepare(as_list(prompts), options)
         # Longest first: batches then hold little padding, and a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda i: -len(rows[i].prompt))
         while order:
@@ -92,7 +94,7 @@ class Generator:
         """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
         if self.tokenizer is None:
             raise JaxModelsError("Streaming gives text, so the Generator needs a tokenizer.")
-        (row,) = self._requests.prepare([prompt], options)
+        (row,) = self._prepare([prompt], options)
         return Stream(row, self._loop.run({0: row}, remember=is_conversation(prompt)))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
@@ -104,3 +106,10 @@ class Generator:
         if not is_conversation(messages):
             raise JaxModelsError('chat takes messages, like [{"role": "user", "content": "Hi"}].')
         return self.stream(messages, **options).completion
+
+    def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Row]:
+        if options.get("seed") is None and "seed" not in self.model.generation_config:
+            options["seed"] = secrets.randbits(32)
+            if spans_hosts(self.model.mesh):
+                options["seed"] = from_every_host(options["seed"])[0]
+        return self._requests.prepare(prompts, options)

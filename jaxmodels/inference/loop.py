@@ -18,6 +18,7 @@ from jaxmodels.inference.steps import DecodeState, decode_step, first_state, row
 from jaxmodels.layers.cache import Cache
 from jaxmodels.models.decoder import CausalLM
 from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 
@@ -56,7 +57,7 @@ class Loop:
                         if longest + step > state.cache.capacity:
                             state = state.replace(cache=state.cache.grown(bucket(longest + step)))
                         state, chosen = decode(weights, state)
-                tokens, logprobs = jax.device_get(previous)
+                tokens, logprobs = to_host(previous)
                 for i, row in enumerate(batch):
                     if row.finish_reason is None:
                         row.append(int(tokens[i]), None if logprobs is None else float(logprobs[i]))
@@ -100,7 +101,7 @@ class Loop:
         for start in range(0, len(images), count):
             some = images[start : start + count]
             pixels = np.resize(load_images(some, size), (count, 3, size, size))
-            tokens += list(np.asarray(model.embed_images(pixels))[: len(some)])
+            tokens += list(to_host(model.embed_images(pixels))[: len(some)])
         embeds = np.zeros((*ids.shape, model.config.hidden_size), model.dtype)
         embeds[ids == IMAGE] = np.concatenate(tokens)
         return embeds

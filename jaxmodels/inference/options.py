@@ -1,6 +1,5 @@
 """The options of one request: the caller's, over the checkpoint's, over ours."""
 
-import secrets
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -76,7 +75,7 @@ class Options:
         stops = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise JaxModelsError(f"stop_strings must be non-empty strings, not {stops!r}.")
-        if (seed := merged.get("seed", secrets.randbits(32))) >= 2**32:
+        if (seed := merged.get("seed", 0)) >= 2**32:
             raise JaxModelsError(f"seed must be below 2**32, not {seed}.")
         return cls(
             Sampling(**{name: merged[name] for name in SAMPLING_OPTIONS if name in merged}),

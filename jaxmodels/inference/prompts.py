@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmodels.checkpoints.images import is_image, open_image
+from jaxmodels.checkpoints.tokenizer import render_chat
 from jaxmodels.errors import JaxModelsError, is_int, require_utf8
 from jaxmodels.models.config import Config
 from jaxmodels.models.inputs import check_token_ids
@@ -84,7 +85,7 @@ def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: 
     if isinstance(part, str) or is_conversation(part):
         if tokenizer is None:
             raise JaxModelsError(f"{name} is text, so the Generator needs a tokenizer.")
-        text = part if isinstance(part, str) else _render(part, tokenizer)
+        text = part if isinstance(part, str) else render_chat(tokenizer, part, opening=True)
         require_utf8(name, text)
         opens = first and isinstance(part, str)  # a chat template writes its own BOS token
         ids = tokenizer.encode(text, add_special_tokens=opens, verbose=False)
@@ -98,19 +99,3 @@ def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: 
             )
     check_token_ids(name, np.array(ids), vocab_size)
     return [int(id) for id in ids]
-
-
-def _render(messages: Any, tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        raise JaxModelsError(
-            "This tokenizer has no chat template. Use a chat or instruct model, or pass plain text."
-        )
-    for number, message in enumerate(messages, 1):
-        if not (isinstance(message, Mapping) and "role" in message and "content" in message):
-            raise JaxModelsError(f'Message {number} needs a "role" and a "content": {message!r}')
-    try:
-        return tokenizer.apply_chat_template(
-            list(messages), add_generation_prompt=True, tokenize=False
-        )
-    except Exception as error:  # a template is a program, and can raise anything
-        raise JaxModelsError(f"The chat template refused these messages: {error}") from None

@@ -28,7 +28,9 @@ class Embedding(nnx.Module):
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
         # On a split table, this compiles to a lookup in each device's range and one all-reduce.
-        found = jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(self.dtype)
+        found = jnp.take(self.layout.in_use(self.weight), ids, axis=0, mode="clip").astype(
+            self.dtype
+        )
         found = self.layout.constrain(found, "batch", None, "embed")
         ids = ids[..., None]
         if self.padding_idx is not None:

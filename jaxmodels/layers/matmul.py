@@ -28,7 +28,7 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
     Among the inputs and among the outputs, split axes must come first.
     """
     count = x.ndim - 2
-    rows, matrix = _flatten(x, weight)
+    rows, matrix = _flatten(x, weight, layout)
     product = fastest_product(rows, layout, dtype, layout.shards(weight.axes[-count:]))
     y = product(rows, matrix).reshape(*x.shape[:2], *weight.shape[:-count])
     return layout.constrain(y, "batch", None, *weight.axes[:-count]).astype(dtype)
@@ -36,7 +36,7 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
 
 def matmul_shares(x: jax.Array, weight: nnx.Param, layout: Layout) -> Shares:
     """What each device contributes to `matmul`, for one output axis. Nothing is communicated."""
-    (rows, matrix), inputs = _flatten(x, weight), weight.axes[1:]
+    (rows, matrix), inputs = _flatten(x, weight, layout), weight.axes[1:]
     product, batch = fastest_product(rows, layout, x.dtype), layout.if_even("batch", len(x))
     # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
     axes = [(batch, inputs), (None, inputs)], (inputs, batch)
@@ -44,10 +44,10 @@ def matmul_shares(x: jax.Array, weight: nnx.Param, layout: Layout) -> Shares:
     return shares.reshape(len(shares), *x.shape[:2], -1)
 
 
-def _flatten(x: jax.Array, weight: nnx.Param) -> tuple[Rows, Matrix]:
+def _flatten(x: jax.Array, weight: nnx.Param, layout: Layout) -> tuple[Rows, Matrix]:
     """Given a weight of more than two axes, XLA's CPU backend transposes it on every call."""
     rows = x.reshape(x.shape[0] * x.shape[1], -1)
-    return rows, weight[...].reshape(-1, rows.shape[1]).astype(x.dtype)
+    return rows, layout.in_use(weight).reshape(-1, rows.shape[1]).astype(x.dtype)
 
 
 def fastest_product(rows: Rows, layout: Layout, dtype: DTypeLike, shards: int = 1) -> Callable:

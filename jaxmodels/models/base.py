@@ -12,17 +12,14 @@ from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.serialized.swapping import (
-    in_pieces,
     plain_layers,
-    serialize_tables,
-    serialized_tables,
 )
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import AnyMesh, Layout
 from jaxmodels.sharding.parameters import Builder, named_params
-from jaxmodels.sharding.tensors import Tensor, commonest_dtype, fill, to_tensors
+from jaxmodels.sharding.tensors import Tensor, commonest_dtype, to_tensors
 
 GENERATION_CONFIG = "generation_config.json"
 DTYPES = ("float32", "bfloat16", "float16")
@@ -75,6 +72,7 @@ class Model(nnx.Module, Generic[C]):
         self.dtype = float_dtype(dtype)
         group = config.num_attention_heads // config.num_key_value_heads
         self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, group)
+        self.rematerialize = False  # whether the backward pass computes each block again
         self.side_files = FrozenJson()  # the checkpoint's other JSON files, by name
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
 
@@ -126,17 +124,6 @@ def main_dtype(names: CheckpointNames, tensors: Mapping[str, Tensor]) -> np.dtyp
     return commonest_dtype({n: t for n, t in tensors.items() if not names.has_own_dtype(n)})
 
 
-def run_block(index: int, block: Any, *args: Any, stack: str = "layers") -> Any:
-    """Call one of a stack of like blocks. They are traced once, however many there are."""
-    with jax.named_scope(f"{stack}.{index}"):
-        return _block(block, *args)
-
-
-@jax.jit
-def _block(block: Any, *args: Any) -> Any:
-    return block(*args)
-
-
 def require_weights(model: Model) -> None:
     if not isinstance(model, Model):
         raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
@@ -145,20 +132,3 @@ def require_weights(model: Model) -> None:
             "This model is abstract: it has shapes but no weights. "
             "Load one with jm.load, or build it with rngs=nnx.Rngs(seed)."
         )
-
-
-def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
-    """A copy of `model` on another mesh, padded anew. With no mesh, it is on one device.
-
-    Weights pass through the host one at a time. `rules` defaults to the model's own if the new
-    mesh has the same axis names, and to the standard ones otherwise.
-    """
-    require_weights(model)
-    names = [getattr(each, "axis_names", None) for each in (mesh, model.mesh)]
-    if rules is None and names[0] == names[1]:
-        rules = model.rules
-    empty = type(model)(model.config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
-    empty.side_files = model.side_files
-    if tables := list(serialized_tables(model).values()):
-        empty = serialize_tables(empty, tables[0].cut.factor)
-    return fill(empty, in_pieces(empty, to_tensors(plain_layers(model))))

@@ -15,7 +15,8 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.base import C, Model, require_weights, run_block
+from jaxmodels.models.base import C, Model, require_weights
+from jaxmodels.models.blocks import run_block
 from jaxmodels.models.inputs import Inputs, check_inputs
 from jaxmodels.models.outputs import Output
 
@@ -74,10 +75,10 @@ def _forward(model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: b
     tokens, cache, context = inputs.tokens, inputs.cache, inputs.context(model.rotary)
 
     x = model.embed_tokens.lookup_or_cast(tokens)
-    states, written = [], []
+    states, written, run = [], [], partial(run_block, rematerialize=model.rematerialize)
     for index, block in enumerate(model.layers):
         states.append(x)
-        x, layer_cache = run_block(index, block, x, context, cache and cache.layers[index])
+        x, layer_cache = run(f"layers.{index}", block, x, context, cache and cache.layers[index])
         written.append(layer_cache)
     if final_norm:
         x = model.norm(x)

@@ -12,6 +12,7 @@ from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.config import Config
 from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.layout import Layout, pad_to
 
 
@@ -145,7 +146,7 @@ def check_ids(config: Config, input_ids: Any) -> Any:
 
 
 def check_token_ids(name: str, ids: Any, vocab_size: int) -> None:
-    values = np.asarray(ids)
+    values = np.asarray(to_host(ids) if isinstance(ids, jax.Array) else ids)
     if len(bad := values[(values < 0) | (values >= vocab_size)]):
         raise JaxModelsError(
             f"{name} holds the token id {bad[0]}, but this model's ids run from 0 to "
@@ -181,7 +182,7 @@ def _check_room(cache: Cache, inputs: Inputs) -> None:
     if isinstance(cache.lengths, jax.core.Tracer) or isinstance(mask, jax.core.Tracer):
         return
     added = np.count_nonzero(mask, axis=1) if mask is not None and mask.ndim == 2 else seq
-    if (needed := (np.asarray(cache.lengths) + added).max()) > cache.capacity:
+    if (needed := (to_host(cache.lengths) + added).max()) > cache.capacity:
         raise JaxModelsError(
             f"The cache holds {cache.capacity} tokens in each row, but this call needs {needed}. "
             f"Make a larger one, or pass cache.grown({needed})."

@@ -39,15 +39,16 @@ def model_class(entries: Mapping[str, Any]) -> type[Model]:
     """The class that the contents of a config.json ask for."""
     kind, names = entries.get("model_type"), entries.get("architectures")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise JaxModelsError(unknown("model_type", kind, FAMILIES))
+        raise JaxModelsError(unknown("model_type", kind, FAMILIES, guess=False))  # gpt2 is no typo
     stem, classes = FAMILIES[kind]
     if not names:
         return next(iter(classes.values()))
     name = names[0] if isinstance(names, list) else names
     # Any of the family's stems, in any case: early files say "LLaMA", and Mistral's say "Llama".
+    # An adapter tells only the ending.
     stems = [each for each, theirs in FAMILIES.values() if theirs is classes]
     for ending, found in classes.items():
-        if str(name).lower() in [(each + ending).lower() for each in stems]:
+        if str(name).lower() in [(each + ending).lower() for each in ["", *stems]]:
             return found
     raise JaxModelsError(unknown("the architecture", name, [stem + ending for ending in classes]))
 

@@ -16,6 +16,8 @@ class Rules:
             split only over the devices that the KV heads leave spare.
         mlp: The feed-forward width.
         vocab: Rows of the token table and the output head.
+        embed: The model's width, in stored weights only. Put it on the axis of `batch` for fully
+            sharded training: each weight is then gathered just before it is used.
     """
 
     batch: str | None = "dp"
@@ -23,6 +25,7 @@ class Rules:
     heads: str | None = "tp"
     mlp: str | None = "tp"
     vocab: str | None = "tp"
+    embed: str | None = None
 
     @classmethod
     def using(cls, *, tp: str | None = "tp", dp: str | None = "dp") -> "Rules":
@@ -31,7 +34,7 @@ class Rules:
 
 
 SPLIT_AXES = tuple(field.name for field in fields(Rules))
-WHOLE_AXES = ("embed", "head_dim", "fused", "position", "token_type", "label", "channel", "kernel")
+WHOLE_AXES = ("head_dim", "fused", "position", "token_type", "label", "channel", "kernel", "rank")
 
 
 def check_axis_name(name: str) -> None:

@@ -56,7 +56,7 @@ class Layout:
         if not isinstance(name, str):
             return tuple(axis for each in name or () for axis in self.mesh_axes(each))
         check_axis_name(name)
-        return dict(self.table).get(name, ())
+        return () if name == "embed" else dict(self.table).get(name, ())  # but see `storage`
 
     def shards(self, name: Name) -> int:
         """How many pieces the named axis is cut into."""
@@ -67,7 +67,31 @@ class Layout:
         return axis.size + -axis.size % self.shards(axis.name)
 
     def sharding(self, *names: Name) -> NamedSharding | None:
-        return None if self.mesh is None else NamedSharding(self.mesh, self._spec(*names))
+        spec = self._spec(*names)
+        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+
+    def storage(self, axes: Sequence[Axis]) -> NamedSharding | None:
+        """How a parameter is kept. Unlike its uses, this may also be split along `embed`."""
+        names: list[Name] = [axis.name for axis in axes]
+        if "embed" in names and "embed" in dict(self.table):
+            dim, copies = names.index("embed"), self.shards("batch")
+            if axes[dim].size % copies:
+                raise JaxModelsError(
+                    f"A width of {axes[dim].size} can't be fully sharded over {copies} copies. "
+                    "Choose a dp that divides it."
+                )
+            names[dim] = "batch"
+        return self.sharding(*names)
+
+    def store(self, x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+        """Pin `x` to the sharding in which a parameter with these axes is kept."""
+        return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self.storage(axes))
+
+    def in_use(self, param: Any) -> jax.Array:
+        """A parameter's value, gathered if it is stored fully sharded."""
+        return (
+            self.constrain(param[...], *param.axes) if "embed" in dict(self.table) else param[...]
+        )
 
     def _spec(self, *names: Name) -> PartitionSpec:
         return PartitionSpec(*(self.mesh_axes(name) or None for name in names))
@@ -88,15 +112,14 @@ class Layout:
         """
         if (mesh := self.mesh) is None or mesh.size == 1:
             return function
-        mapped = jax.shard_map(
-            function,
-            mesh=mesh,
-            in_specs=tuple(self._spec(*names) for names in inputs),
-            out_specs=self._spec(*output),
-            # A sum over an axis of one device would still copy the gradient.
-            axis_names={axis for axis, size in mesh.shape.items() if size > 1},
-            check_vma=False,
-        )
+        # Claiming the axes of one device spares a sum over them, which would copy each gradient.
+        single = tuple(axis for axis, size in mesh.shape.items() if size == 1)
+
+        def spec(names: Sequence[Name]) -> PartitionSpec:
+            return PartitionSpec(single + self.mesh_axes(names[0]) or None, *self._spec(*names[1:]))
+
+        given, made = tuple(map(spec, inputs)), spec(output)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
 
         def call(*args: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # whatever the ambient one is
@@ -185,8 +208,10 @@ def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
     problems += [
         f"batch and {name} both go on {axis!r}"
         for name, axis in table.items()
-        if name != "batch" and axis is not None and axis == rules.batch
+        if name not in ("batch", "embed") and axis is not None and axis == rules.batch
     ]
+    if rules.embed not in (rules.batch, None):
+        problems.append("embed must go on the same mesh axis as batch, or on none")
     if rules.heads not in (rules.kv_heads, None):
         problems.append("heads must go on the same mesh axis as kv_heads, or on none")
     if problems:

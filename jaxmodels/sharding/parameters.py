@@ -1,7 +1,7 @@
 """Declaring a parameter once: its axes, its initializer, and the tensors that files hold for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
 
 Region = tuple[slice, ...]
+T = TypeVar("T")
 V = TypeVar("V", bound=nnx.Variable)
 
 
@@ -42,7 +43,9 @@ class Initializer:
     def __call__(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if not self.stddev:
             return jnp.full(shape, self.mean, jnp.float32)
-        return self.mean + self.stddev * jax.random.normal(key, shape).clip(-self.clip, self.clip)
+        # The barrier keeps XLA from folding the scale in on some meshes only, which changes bits.
+        draws = jax.lax.optimization_barrier(jax.random.normal(key, shape))
+        return self.mean + self.stddev * draws.clip(-self.clip, self.clip)
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,9 @@ class Builder:
         declaration = Declaration(tuple(map(tuple, groups)), initializer)
         names = tuple(axis.name for axis in declaration.axes)
         shape = tuple(map(self.layout.padded, declaration.axes))
-        value: Any = jax.ShapeDtypeStruct(shape, self.dtype, sharding=self.layout.sharding(*names))
+        value: Any = jax.ShapeDtypeStruct(
+            shape, self.dtype, sharding=self.layout.storage(declaration.axes)
+        )
         if self.rngs is not None:
             # A key for each part, drawn at its true shape: a seed means the same on every mesh.
             keys = [self.rngs.params() for _ in declaration.parts]
@@ -109,7 +114,7 @@ class Builder:
 def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dtype) -> Any:
     axes = declaration.axes
 
-    @partial(jax.jit, out_shardings=layout.sharding(*(axis.name for axis in axes)))
+    @partial(jax.jit, out_shardings=layout.storage(axes))
     def initialize(keys: list[jax.Array]) -> jax.Array:
         pairs = zip(keys, declaration.parts, strict=True)
         parts = [declaration.initializer(key, part.shape) for key, part in pairs]
@@ -120,11 +125,28 @@ def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dt
     return initialize
 
 
-def is_param(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
-def named_params(module: nnx.Module) -> dict[str, nnx.Param]:
+def named_params(module: Any) -> dict[str, nnx.Param]:
     """The parameters and statistics by dotted path, in pytree order."""
-    leaves = jax.tree.leaves_with_path(module, is_leaf=is_param)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): p for path, p in leaves}
+    return find_nodes(module, nnx.Variable)
+
+
+def map_nodes(function: Callable[[str, Any], Any], tree: T, kind: Any) -> T:
+    """A copy of `tree` with `function(path, node)` in place of each node of that `kind`."""
+
+    def visit(path: tuple, node: Any) -> Any:
+        return function(dotted(path), node) if isinstance(node, kind) else node
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: isinstance(node, kind))
+
+
+def find_nodes(tree: Any, kind: Any) -> dict[str, Any]:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
+    return {dotted(path): node for path, node in nodes if isinstance(node, kind)}
+
+
+def dotted(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def with_value(param: V, value: Any) -> V:
+    return jax.tree.map(lambda _: value, param, is_leaf=lambda node: node is not param)

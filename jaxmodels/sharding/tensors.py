@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxmodels.errors import JaxModelsError
-from jaxmodels.sharding.parameters import Part, Region, named_params
+from jaxmodels.sharding.hosts import to_host
+from jaxmodels.sharding.parameters import Part, Region, map_nodes, named_params, with_value
 
-M = TypeVar("M", bound=nnx.Module)
+M = TypeVar("M")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def named_parts(path: str, param: nnx.Param) -> dict[str, Part]:
     }
 
 
-def to_tensors(module: nnx.Module) -> dict[str, Tensor]:
+def to_tensors(module: Any) -> dict[str, Tensor]:
     """Every tensor of `module` at its true shape. Nothing leaves the devices until it is read."""
     return {
         name: Tensor(part.file_shape, param.dtype, partial(_gather, param.get_value(), part))
@@ -55,20 +55,19 @@ def to_tensors(module: nnx.Module) -> dict[str, Tensor]:
     }
 
 
-def initial_tensors(
-    module: nnx.Module, names: Collection[str], rngs: nnx.Rngs
-) -> dict[str, Tensor]:
-    """New values for some tensors of the abstract `module`, as their declarations ask."""
+def initial_tensors(module: Any, names: Collection[str], seed: int) -> dict[str, Tensor]:
+    """New values for some tensors of `module`, as their declarations ask. No mesh changes them."""
+    numbers = {name: number for number, name in enumerate(sorted(names))}
 
-    def draw(param: nnx.Param, part: Part) -> Tensor:
-        make = partial(param.declaration.initializer, rngs.params(), part.file_shape)
-        return Tensor(part.file_shape, param.dtype, lambda: np.asarray(make(), param.dtype))
+    def draw(name: str, param: nnx.Param, part: Part) -> np.ndarray:
+        key = jax.random.fold_in(jax.random.key(seed), numbers[name])
+        return np.asarray(param.declaration.initializer(key, part.file_shape), param.dtype)
 
     return {
-        name: draw(param, part)
+        name: Tensor(part.file_shape, param.dtype, partial(draw, name, param, part))
         for path, param in named_params(module).items()
         for name, part in named_parts(path, param).items()
-        if name in names
+        if name in numbers
     }
 
 
@@ -78,20 +77,21 @@ def fill(
     cast: Callable[[str], bool] = lambda path: False,
     advance: Callable[[int], None] = lambda nbytes: None,
 ) -> M:
-    """A copy of the abstract `module` that holds `tensors`.
+    """A copy of `module` with `tensors` in the parameters that they belong to.
 
     They keep their dtypes, except in the parameters whose paths `cast` accepts.
     """
     params = named_params(module)
-    arrays = {}
     # Largest first: the buffers that a tensor needs in passing then add least to the peak.
-    for path in sorted(params, key=lambda path: -params[path].size):
-        sources = [(part, tensors[name]) for name, part in named_parts(path, params[path]).items()]
+    for path, param in sorted(params.items(), key=lambda each: -each[1].size):
+        if (parts := named_parts(path, param)).keys().isdisjoint(tensors):
+            continue
+        sources = [(part, tensors[name]) for name, part in parts.items()]
         stored = jax.dtypes.result_type(*(tensor.dtype for _, tensor in sources))
-        spec = params[path].get_value()
-        arrays[path] = _place(spec, sources, spec.dtype if cast(path) else stored)
+        array = _place(param.get_value(), sources, param.dtype if cast(path) else stored)
+        params[path] = with_value(param, array)
         advance(sum(tensor.nbytes for _, tensor in sources))
-    return jax.tree.unflatten(jax.tree.structure(module), [arrays[path] for path in params])
+    return map_nodes(lambda path, _: params[path], module, nnx.Variable)
 
 
 def _place(
@@ -106,11 +106,13 @@ def _place(
                 shard[overlap[0]] = tensor.read().reshape(part.shape)[overlap[1]]
         return shard
 
-    if spec.sharding is None:
+    if not isinstance(spec.sharding, jax.sharding.NamedSharding):
         return jax.device_put(read_shard((slice(None),) * spec.ndim)).block_until_ready()
     replicas: dict[tuple, list[jax.Device]] = {}
     for device, index in spec.sharding.addressable_devices_indices_map(spec.shape).items():
-        replicas.setdefault(tuple((span.start, span.stop) for span in index), []).append(device)
+        replicas.setdefault(tuple((span.start, span.stop) for span in index or ()), []).append(
+            device
+        )
     shards = []
     for bounds, devices in replicas.items():
         shard = read_shard(tuple(slice(*span) for span in bounds))
@@ -120,10 +122,8 @@ def _place(
 
 
 def _gather(array: jax.Array | np.ndarray, part: Part) -> np.ndarray:
-    if isinstance(array, np.ndarray):  # as after jax.device_get
-        return array[part.region].reshape(part.file_shape).copy()
-    if not array.is_fully_addressable:
-        raise JaxModelsError("This model spans several hosts; its weights can't be read from one.")
+    if isinstance(array, np.ndarray) or not array.is_fully_addressable:
+        return to_host(array)[part.region].reshape(part.file_shape).copy()
     tensor = np.empty(part.shape, array.dtype)
     for shard in array.addressable_shards:
         overlap = _overlap(part.region, _bounded(shard.index, array.shape))

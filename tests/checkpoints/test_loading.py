@@ -203,8 +203,8 @@ def test_problems_in_the_config_and_in_every_shard_come_together(sharded):
         ({"model.safetensors": None, "model.safetensors.index.json": "{}"}, "needs a weight_map"),
         (
             {"model.safetensors": None, "config.json": None}
-            | {"adapter_config.json": '{"base_model_name_or_path": "my/base"}'},
-            "PEFT adapter, not a whole model: merge it into my/base",
+            | {"adapter_config.json": '{"base_model_name_or_path": "./base"}'},
+            "PEFT adapter for ./base. There is no folder",
         ),
         ({"config.json": None}, "config.json is missing"),
         ({"config.json": '{"a": 1,}'}, "config.json isn't valid JSON"),

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import jaxmodels as jm
-from jaxmodels.checkpoints import saving
+from jaxmodels.checkpoints import writing
 from tests.references import assert_close, build, byte_tokenizer, mesh, run, tiny, token_ids
 
 IDS = token_ids(2, 8)
@@ -104,9 +104,9 @@ def failing(function, call, error):
 
 
 def test_a_full_disk_leaves_the_old_folder_whole_and_no_new_one(folder, monkeypatch):
-    model, before, write = jm.load(tiny(num_hidden_layers=1)), contents(folder), saving.save_file
+    model, before, write = jm.load(tiny(num_hidden_layers=1)), contents(folder), writing.save_file
     for target in (folder, folder / "new"):
-        monkeypatch.setattr(saving, "save_file", failing(write, 1, OSError("No space left")))
+        monkeypatch.setattr(writing, "save_file", failing(write, 1, OSError("No space left")))
         with pytest.raises(jm.JaxModelsError, match="left it as it was: No space left"):
             jm.save(model, target, max_shard_size="50KB")
         assert contents(folder) == before

@@ -7,6 +7,7 @@ import transformers
 
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import Options
+from jaxmodels.inference.prompts import Encoded
 from tests.references import byte_tokenizer
 
 
@@ -25,7 +26,9 @@ def sentencepiece_like():
 
 
 def stream(tokenizer, ids, prompt=(), **options):
-    row = Row(list(prompt), len(ids), Options.resolve(options, {}), tokenizer, continues=True)
+    row = Row(
+        Encoded(list(prompt), []), len(ids), Options.resolve(options, {}), tokenizer, continues=True
+    )
     pieces = []
     for token in ids:
         if row.finish_reason is None:

@@ -1,15 +1,16 @@
 """`jm.answer`: the span of a context that answers a question."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.checkpoints.windows import Window, question_windows
+from jaxmodels.errors import require_int
 from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
 from jaxmodels.inference.tasks.texts import Texts
 from jaxmodels.models.bert.heads import BertForQuestionAnswering
@@ -23,15 +24,6 @@ class Answer:
     start: int
     end: int
     score: float
-
-
-class Window(NamedTuple):
-    """The whole question with a stretch of its context."""
-
-    ids: list[int]
-    type_ids: list[int]
-    context: slice  # where that stretch is in `ids`
-    skipped: int  # how many tokens of the context come before it
 
 
 def answer(
@@ -74,7 +66,7 @@ def answer(
     for chunk, bar in source.chunks("Answering", progress, size=64):
         encodings = source.backend.encode_batch(chunk)
         windows = [
-            list(_windows(f"Input {number}", encoding, source.max_length, overlap))
+            list(question_windows(f"Input {number}", encoding, source.max_length, overlap))
             for number, encoding in enumerate(encodings, source.done + 1)
         ]
         rows = [window for each in windows for window in each]
@@ -93,26 +85,6 @@ def _blank(pair: tuple[str, str]) -> str | None:
 def _logits(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
     output = model(*batch)
     return output.start_logits, output.end_logits
-
-
-def _windows(name: str, encoding: Any, length: int, overlap: int | None) -> Iterator[Window]:
-    context = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence == 1]
-    if not context:
-        raise JaxModelsError(f"{name} has a context with no tokens in it.")
-    ids, types, first, stop = encoding.ids, encoding.type_ids, context[0], context[-1] + 1
-    room = length - (len(ids) - len(context))
-    shared = min(128, max(room, 0) // 2) if overlap is None else overlap
-    if room < len(context) and room <= shared:
-        raise JaxModelsError(
-            f"{name} has a question that leaves {max(room, 0)} of a window's {length} tokens for "
-            f"its context, with an overlap of {shared}. Shorten it, or change those two."
-        )
-    for start in range(first, stop, max(1, room - shared)):
-        end = min(start + room, stop)
-        row_ids, row_types = (each[:first] + each[start:end] + each[stop:] for each in (ids, types))
-        yield Window(row_ids, row_types, slice(first, first + end - start), start - first)
-        if end == stop:
-            return
 
 
 def _best_span(

@@ -11,6 +11,7 @@ from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.base import Model
 from jaxmodels.models.inputs import check_encoder_inputs, check_ids
 from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.hosts import to_host
 
 # A CPU is fastest while a batch's activations fit its cache. An accelerator needs more to do.
 _TOKENS_PER_BATCH = {"cpu": 512}
@@ -58,7 +59,7 @@ class Batcher:
         self._rows_seen += len(rows)
 
         def compute(work: tuple[list[int], Batch]) -> Any:
-            return work[0], jax.device_get(forward(self.model, work[1]))
+            return work[0], to_host(forward(self.model, work[1]))
 
         # One batch's matmuls fill the gaps that the other's serial steps leave. Several devices
         # take one batch at a time, since their collectives must all be launched in one order.

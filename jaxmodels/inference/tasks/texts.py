@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from jaxmodels.checkpoints.progress import progress_bar
+from jaxmodels.checkpoints.tokenizer import plain_backend
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
 
 Text = str | tuple[str, str]
@@ -35,13 +36,8 @@ class Texts:
             raise JaxModelsError(
                 f"Expected a text or a list of them, not a {type(texts).__name__}."
             )
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
         self.items = [texts] if isinstance(texts, str) else texts
-        # A copy, without the padding and cutting that some tokenizer files switch on.
-        self.backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self.backend.no_padding()
-        self.backend.no_truncation()
+        self.backend = plain_backend(tokenizer)
         if max_length is not None:
             require_int("max_length", max_length, self.backend.num_special_tokens_to_add(True) + 2)
             if max_length > model_limit:

@@ -16,12 +16,15 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.serialized.cuts import Cut
 from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.parameters import with_value
 
 TABLES = (Embedding, nnx.Embed)
 LINEARS = (Linear, nnx.Linear, *TABLES)
 
 
 def require_kind(layer: Any, kinds: tuple[type, ...]) -> None:
+    if hasattr(layer, "lora_A"):
+        raise JaxModelsError("This layer has LoRA weights. Merge them first, with jm.merge_lora.")
     if not isinstance(layer, kinds):
         wanted = "nnx.Embed or token table" if kinds == TABLES else "nnx.Linear or linear layer"
         raise JaxModelsError(f"Expected an {wanted} of a model, not a {type(layer).__name__}.")
@@ -57,7 +60,7 @@ def with_arrays(layer: Any, arrays: Mapping[str, Any], outputs: int | None = Non
     copy = jax.tree.map(lambda leaf: leaf, layer)
     for name, array in arrays.items():
         param = getattr(copy, name)
-        setattr(copy, name, jax.tree.unflatten(jax.tree.structure(param), [array]))
+        setattr(copy, name, with_value(param, array))
         if outputs is not None and isinstance(layer, Linear | Embedding):
             (first, *others), *groups = param.declaration.groups
             groups = [(replace(first, size=outputs), *others), *groups]

@@ -221,7 +221,7 @@ def _moved(piece: Any, device: jax.Device, *, layout: Layout) -> Any:
     for name in kinds.output_dims(piece):
         param = getattr(piece, name)
         arrays[name] = jax.device_put(
-            param[...], layout.sharding(*param.axes) if layout.mesh else device
+            param[...], layout.storage(param.declaration.axes) if layout.mesh else device
         )
     copy = kinds.with_arrays(piece, arrays)
     if hasattr(copy, "layout"):

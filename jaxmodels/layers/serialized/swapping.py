@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.serialized.linear import SerializedLinear
 from jaxmodels.layers.serialized.split import SerializedEmbedding, Split
+from jaxmodels.sharding.parameters import find_nodes, map_nodes
 from jaxmodels.sharding.tensors import Tensor
 
 M = TypeVar("M")
@@ -19,26 +19,20 @@ M = TypeVar("M")
 def serialize_tables(model: M, factor: int) -> M:
     """A copy of `model` whose vocabulary-sized tables are in `factor` pieces."""
 
-    def swap(table: Embedding) -> Any:
-        return (
-            SerializedEmbedding.from_model(table, factor) if table.rows.name == "vocab" else table
-        )
+    def swap(_: str, table: Embedding) -> Any:
+        is_large = table.rows.name == "vocab"
+        return SerializedEmbedding.from_model(table, factor) if is_large else table
 
-    return _swapped(model, Embedding, swap)
+    return map_nodes(swap, model, Embedding)
 
 
 def plain_layers(model: M) -> M:
     """A copy of `model` with each serialized layer turned back into an ordinary one."""
-    return _swapped(model, SerializedLinear | Split, lambda layer: layer.to_model())
+    return map_nodes(lambda _, layer: layer.to_model(), model, SerializedLinear | Split)
 
 
 def serialized_tables(model: Any) -> dict[str, SerializedEmbedding]:
-    nodes = jax.tree.leaves_with_path(model, lambda node: isinstance(node, SerializedEmbedding))
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): node
-        for path, node in nodes
-        if isinstance(node, SerializedEmbedding)
-    }
+    return find_nodes(model, SerializedEmbedding)
 
 
 def in_pieces(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -57,10 +51,3 @@ def in_pieces(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _read_rows(tensor: Tensor, rows: np.ndarray) -> np.ndarray:
     return tensor.read()[rows]
-
-
-def _swapped(model: M, kind: Any, swap: Any) -> M:
-    def matches(node: Any) -> bool:
-        return isinstance(node, kind)
-
-    return jax.tree.map(lambda node: swap(node) if matches(node) else node, model, is_leaf=matches)

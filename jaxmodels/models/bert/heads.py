@@ -46,8 +46,13 @@ class TokenPredictions(nnx.Module):
         self.activation = config.hidden_act
 
     def __call__(self, x: Hidden, table: Embedding) -> jax.Array:
-        head = Head(table if self.decoder is None else self.decoder, self.bias, table.rows.size)
-        return head(self.norm(activate(self.activation, self.dense(x))))
+        return self.head(table)(self.transform(x))
+
+    def transform(self, x: Hidden) -> Hidden:
+        return self.norm(activate(self.activation, self.dense(x)))
+
+    def head(self, table: Embedding) -> Head:
+        return Head(table if self.decoder is None else self.decoder, self.bias, table.rows.size)
 
 
 class BertForMaskedLM(BertWithHead):

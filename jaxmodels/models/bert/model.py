@@ -13,9 +13,10 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.models.base import Model, require_weights, run_block
+from jaxmodels.models.base import Model, require_weights
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.bert.names import NAMES
+from jaxmodels.models.blocks import run_block
 from jaxmodels.models.inputs import Inputs, check_encoder_inputs
 from jaxmodels.models.outputs import Output
 from jaxmodels.sharding.axes import Axis
@@ -146,8 +147,9 @@ class BertModel(Bert):
     def forward(self, inputs: Inputs, key: Key) -> Output:
         first_key, *keys = split_key(key, 1 + len(self.layers))
         states, mask = [self.embeddings(inputs, first_key)], inputs.bidirectional_mask()
+        run = partial(run_block, rematerialize=self.rematerialize)
         for index, block in enumerate(self.layers):
-            states.append(run_block(index, block, states[-1], mask, keys[index]))
+            states.append(run(f"layers.{index}", block, states[-1], mask, keys[index]))
         output = Output(states[-1], hidden_states=tuple(states))
         if self.pooler is None:
             return output

@@ -22,5 +22,6 @@ NAMES = CheckpointNames(
         r"\.norm\.": ".LayerNorm.",
     },
     old_spellings={r"\.gamma$": ".weight", r"\.beta$": ".bias"},
+    fresh={"head": r"^(classifier|qa_outputs|predictions|seq_relationship)|pooler"},
     twins={"cls.predictions.bias": "cls.predictions.decoder.bias"},
 )

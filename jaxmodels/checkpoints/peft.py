@@ -1,0 +1,163 @@
+"""LoRA weights in PEFT's format: adapter_config.json and adapter_model.safetensors."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxmodels.checkpoints.folder import Folder, Location
+from jaxmodels.checkpoints.matching import fold_layers
+from jaxmodels.checkpoints.weights import read_weights
+from jaxmodels.checkpoints.writing import write_folder
+from jaxmodels.errors import JaxModelsError, is_int, is_number
+from jaxmodels.models import lora
+from jaxmodels.models.base import M, Model, require_weights
+from jaxmodels.models.registry import architecture
+from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
+
+CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_LABELS = "labels.json"  # PEFT keeps a classifier's weights, but not its classes' names
+_PREFIX = "base_model.model."
+_TASKS = {
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+# Options under which the same tensors mean something else. Others add tensors, which then show.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern"),
+    *("layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+)
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of `init_lora_weights`
+
+
+def load_lora(model: M, source: Location, *, revision: str | None = None) -> M:
+    """A copy of `model` with the LoRA weights that PEFT or `jm.save_lora` wrote to `source`."""
+    require_weights(model)
+    return Adapter.open(Folder.find(source, revision)).attach(model)
+
+
+def save_lora(
+    model: Model, folder: Location, *, base_model: Location | None = None, tokenizer: Any = None
+) -> None:
+    """Write a model's LoRA weights, and its task head if it has one, as PEFT does.
+
+    Args:
+        model: With weights from `jm.add_lora` or `jm.load_lora`.
+        folder: Created if need be. If saving fails, it stays as it was.
+        base_model: The hub name or folder of the model that these weights change. With it,
+            `jm.load(folder)` and PEFT's `Auto` classes load both together.
+        tokenizer: Saved beside the weights, if given.
+    """
+    require_weights(model)
+    layer, modules = lora.require_lora(model), lora.lora_modules(model)
+    names = [name for module, name in lora.linear_modules(model).items() if module in modules]
+    endings = sorted({name.rpartition(".")[2] for name in names})
+    head, base = lora.task_head(model), base_model and os.fspath(base_model)
+    files: dict[str, Any] = (
+        {_LABELS: getattr(model.config, "labels", ())} if "classifier.bias" in head else {}
+    )
+    files[CONFIG] = {
+        "peft_type": "LORA",
+        "task_type": next(
+            (k for k, end in _TASKS.items() if architecture(model).endswith(end)), None
+        ),
+        "base_model_name_or_path": str(Path(base).resolve())
+        if base and Path(base).is_dir()
+        else base,
+        "r": layer.rank,
+        "lora_alpha": layer.alpha,
+        "target_modules": endings if {*lora.find_targets(model, endings)} == {*modules} else names,
+        "modules_to_save": sorted({path.split(".")[-2] for path in head}) or None,
+        "inference_mode": True,
+    }
+    own = to_tensors(model)
+    tensors = {name: own[path] for path, name in _file_names(model).items()}
+    write_folder(model.mesh, folder, files, {_WEIGHTS[0]: tensors}, [_LABELS], tokenizer, False)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Folder
+    config: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Adapter":
+        file = next((name for name in _WEIGHTS if name in folder.files), None)
+        if CONFIG not in folder.files or file is None:
+            raise JaxModelsError(
+                f"{folder.name} isn't a PEFT adapter, with {CONFIG} and {_WEIGHTS[0]}."
+            )
+        config = folder.json(CONFIG)
+        problems = [f"{n} isn't supported" for n in _UNSUPPORTED if config.get(n)]
+        if (kind := config.get("peft_type")) != "LORA":
+            problems.append(f"peft_type is {kind!r}, and only LORA is supported")
+        elif not (is_int(config.get("r"), 1) and is_number(config.get("lora_alpha"), 1e-30)):
+            problems.append("r and lora_alpha must be positive numbers")
+        if (start := config.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
+            problems.append(f"init_lora_weights={start!r} also changed the base model's weights")
+        if problems:
+            raise _refusal(folder, problems, "Merge it with peft, and load the result.")
+        return cls(folder, config, read_weights(folder.path(file), file))
+
+    @property
+    def class_ending(self) -> str | None:
+        return _TASKS.get(str(self.config.get("task_type")))
+
+    @property
+    def has_head(self) -> bool:
+        return any(
+            f"{_PREFIX}{head}.weight" in self.tensors for head in ("classifier", "qa_outputs")
+        )
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        if _LABELS in self.folder.files:
+            return tuple(self.folder.json(_LABELS, list))
+        bias = self.tensors.get(f"{_PREFIX}classifier.bias")
+        return (
+            None
+            if bias is None
+            else tuple(f"LABEL_{index}" for index in range(math.prod(bias.shape)))
+        )
+
+    def attach(self, model: M) -> M:
+        """A copy of `model` with these weights. An abstract one is only checked."""
+        names, rank = model.checkpoint_names.to_write(model.config), self.config["r"]
+        left = {names.plain(name.removeprefix(_PREFIX)): t for name, t in self.tensors.items()}
+        modules = lora.linear_modules(model).items()
+        targets = [path for path, name in modules if names.plain(f"{name}.lora_A.weight") in left]
+        alpha = self.config["lora_alpha"] * (rank**0.5 if self.config.get("use_rslora") else 1)
+        adapted = lora.with_lora(model, targets, rank, alpha)
+        wanted, found, problems = to_tensors(adapted), {}, [] if targets else ["no layer matches"]
+        for path, name in _file_names(adapted).items():
+            if (tensor := left.pop(names.plain(name.removeprefix(_PREFIX)), None)) is None:
+                problems += [f"{name} is missing"] * lora.is_lora(path)
+            elif tensor.shape != wanted[path].shape:
+                problems.append(f"{name} has shape {tensor.shape}, not {wanted[path].shape}")
+            else:
+                found[path] = tensor
+        if problems := problems + [f"{name} has no place in this model" for name in left]:
+            advice = (
+                "Check the base model. Adapters on tables or the head must be merged with peft."
+            )
+            raise _refusal(self.folder, fold_layers(problems), advice)
+        return adapted if model.is_abstract else fill(adapted, found, lora.is_lora)
+
+
+def _file_names(model: Model) -> dict[str, str]:
+    names, head = model.checkpoint_names.to_write(model.config), lora.task_head(model)
+    return {
+        path: _PREFIX + names.in_file(path) + ".weight" * lora.is_lora(path)
+        for path in to_tensors(model)
+        if lora.is_lora(path) or path in head
+    }
+
+
+def _refusal(folder: Folder, problems: list[str], advice: str) -> JaxModelsError:
+    return JaxModelsError(f"{folder.name} can't be loaded:", problems, advice)

@@ -1,0 +1,133 @@
+"""The command `finetune`."""
+
+import json
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from jaxmodels.checkpoints.loading import load_checkpoint
+from jaxmodels.checkpoints.source import Checkpoint
+from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
+from jaxmodels.cli.runtime import choose_dtype, say, start_devices
+from jaxmodels.cli.training_data import read_rows
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models import lora
+from jaxmodels.models.gptj.config import GPTJConfig
+from jaxmodels.models.registry import model_class
+from jaxmodels.sharding.axes import Rules
+from jaxmodels.training.data.forms import BERT_HEADS, Rows, form_of, labels_in
+from jaxmodels.training.output import Output
+from jaxmodels.training.run import Run
+from jaxmodels.training.settings import OPTIONS, Settings
+from jaxmodels.training.trainable import usual_kind
+
+
+def finetune(args: Namespace) -> None:
+    options = {name: value for name, value in vars(args).items() if name in OPTIONS} | {
+        "dtype": None
+    }
+    Settings.of(options, "all")
+    files = [
+        path and read_rows(path, args.format, args.column) for path in (args.data, args.eval_data)
+    ]
+    mesh = start_devices(args)
+    checkpoint, tokenizer, fresh = _open(args, files[0] + (files[1] or []))
+    usual = "lora" if checkpoint.lora is not None else usual_kind(checkpoint.outline())
+    kind = options["train"] = args.train or usual
+    _check_flags(args, kind, checkpoint)
+    dtype = choose_dtype(args, checkpoint, mesh)
+    dtype = str(checkpoint.dtype or "float32") if dtype == "auto" else dtype
+    if dtype == "float16" and args.dtype != "float16":
+        say("Training in float32, since float16 loses small gradients.")
+        dtype = "float32"
+    options["dtype"] = dtype
+    placement: dict[str, Any] = {
+        "mesh": mesh,
+        "rules": Rules(embed="dp" if args.fully_sharded else None),
+        "dtype": "float32" if kind == "all" else dtype,  # what trains must not be rounded first
+        "serialize": args.serialize,
+    }
+
+    def adapted(model: Any) -> Any:
+        if kind != "lora" or checkpoint.lora is not None:
+            return model
+        settings = {
+            "rank": 8 if args.lora_rank is None else args.lora_rank,
+            "alpha": args.lora_alpha,
+        }
+        if model.is_abstract:
+            return lora.with_lora(model, lora.find_targets(model, args.lora_target), **settings)
+        return lora.add_lora(model, targets=args.lora_target, seed=args.seed or 0, **settings)
+
+    outline = checkpoint.outline(**placement)
+    outline = adapted(outline) if checkpoint.lora is None else checkpoint.lora.attach(outline)
+    run = Run(outline, tokenizer, files[0], files[1], options, progress=True)
+    base = args.model if checkpoint.lora is None else checkpoint.lora.folder.base().name
+    with closing(Output(args.output, mesh)) as output:
+        output.check(run.identity)
+        loading = {"fresh": fresh, "seed": args.seed or 0, **placement}
+        # In one expression, so that the loaded weights are freed once the state has its copy.
+        state = run.start(adapted(load_checkpoint(checkpoint, **loading)), output)
+        metrics = run.finish(state, base, merge=args.merge).metrics
+    last = {name: value for record in metrics for name, value in record.items()}
+    print(json.dumps(last | {"output": args.output}) if args.json else f"Saved to {args.output}")
+
+
+def _open(args: Namespace, rows: Rows) -> tuple[Checkpoint, Any, str | None]:
+    """The model that suits the data, its tokenizer, and what of it may have to be created."""
+    form = form_of(rows[0][1])
+    if form == "caption":
+        checkpoint, tokenizer = open_magma_with_tokenizer(args)
+    elif args.config or args.lm_config or args.vision_dtype or args.no_check_config:
+        raise JaxModelsError("MAGMA's flags need data with an image and a caption in each row.")
+    else:
+        checkpoint, tokenizer = open_with_tokenizer(args)
+    config: Any = checkpoint.config
+    if args.adapter:
+        if not isinstance(config, GPTJConfig):
+            raise JaxModelsError("Only GPT-J and MAGMA take adapters. Use --train lora.")
+        added = dict(map(_adapter, args.adapter))
+        config = config.with_adapters({**(config.adapter_config or {}), **added})
+        return replace(checkpoint, config=config), tokenizer, "adapters"
+    if config.is_causal or form not in BERT_HEADS:
+        return checkpoint, tokenizer, None
+    head = model_class({"model_type": "bert", "architectures": [BERT_HEADS[form]]})
+    known = config.labels if head is checkpoint.model_class else ()
+    checkpoint = replace(checkpoint, model_class=head)
+    if form in ("label", "tags") and (labels := labels_in(rows, known)) != known:
+        wanted = "a number" if len(labels) == 1 else ", ".join(labels)
+        say(f"Training a new head, for {wanted:.200}.")
+        checkpoint = checkpoint.with_labels(labels, new_head=True)
+    return checkpoint, tokenizer, "head"
+
+
+def _adapter(text: str) -> tuple[str, dict[str, Any]]:
+    site, *rest = text.split(":")
+    if len(rest) > 2:
+        raise JaxModelsError(
+            f"--adapter takes SITE[:TYPE[:FACTOR]], like mlp:parallel:4, not {text}."
+        )
+    values = [int(each) if each.isdecimal() else each for each in rest]
+    return site, dict(zip(("adapter_type", "downsample_factor"), values, strict=False))
+
+
+def _check_flags(args: Namespace, kind: str, checkpoint: Checkpoint) -> None:
+    shaping = [
+        n for n in ("lora_rank", "lora_alpha", "lora_target") if getattr(args, n) is not None
+    ]
+    flags = [f"--{name.replace('_', '-')}" for name in shaping]
+    if kind != "lora" and (flags or args.merge):
+        raise JaxModelsError(f"{[*flags, '--merge'][0]} needs --train lora.")
+    if flags and checkpoint.lora is not None:
+        raise JaxModelsError(
+            f"{args.model} is a LoRA adapter already, so {flags[0]} can't change it."
+        )
+    if args.fully_sharded and args.dp == 1:
+        raise JaxModelsError(
+            "--fully-sharded spreads the weights over --dp, so that must be above 1."
+        )
+    if args.adapter and kind == "lora":
+        raise JaxModelsError(
+            "--adapter makes new weights, which --train lora would leave untrained."
+        )

@@ -1,0 +1,113 @@
+"""Adding LoRA to a model, and merging it in. Modules go by their names in transformers."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError, is_number, require_int, require_seed, unknown
+from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.lora import LoraLinear
+from jaxmodels.models.base import M, Model, require_weights
+from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
+from jaxmodels.sharding.tensors import fill, initial_tensors, named_parts, to_tensors
+
+
+def add_lora(
+    model: M,
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    targets: Sequence[str] | None = None,
+    seed: int = 0,
+) -> M:
+    """A copy of `model` with new LoRA weights, which change nothing until they are trained.
+
+    The copy shares the other weights. `jm.TrainState.create(..., train="lora")` freezes those.
+
+    Args:
+        model: From `jm.load`.
+        rank: The width of the low-rank product.
+        alpha: The product is scaled by `alpha / rank`. By default, twice the rank.
+        targets: The ends of modules' names in transformers, such as ["q_proj", "v_proj"]. By
+            default, every projection of attention and the feed-forward.
+        seed: For the random half of each product.
+    """
+    require_weights(model)
+    require_seed(seed)
+    adapted = with_lora(model, find_targets(model, targets), rank, alpha)
+    new = [name for name in to_tensors(adapted) if is_lora(name)]
+    return fill(adapted, initial_tensors(adapted, new, seed))
+
+
+def merge_lora(model: M) -> M:
+    """A copy of `model` with its LoRA products added into the ordinary weights."""
+    require_weights(model)
+    require_lora(model)
+    return map_nodes(lambda _, layer: layer.merged(), model, LoraLinear)
+
+
+def with_lora(model: M, modules: Collection[str], rank: int, alpha: float | None) -> M:
+    """A copy with abstract LoRA weights on `modules`, which are keys of `linear_modules`."""
+    require_int("rank", rank, 1)
+    if not is_number(scale := 2 * rank if alpha is None else alpha, 1e-30):
+        raise JaxModelsError(f"alpha must be a positive number, not {alpha!r}.")
+    if lora_layers(model):
+        raise JaxModelsError("This model already has LoRA weights. Train those, or merge them.")
+
+    def adapt(path: str, layer: Linear) -> Linear:
+        parts = [name.rpartition(".")[2] for name in _modules_in(path, layer) if name in modules]
+        return LoraLinear(layer, parts, rank, scale) if parts else layer
+
+    return map_nodes(adapt, model, Linear)
+
+
+def linear_modules(model: Model) -> dict[str, str]:
+    """Each projection by our name, as if none were fused, with its name in files."""
+    names = model.checkpoint_names.to_write(model.config)
+    return {
+        module: names.in_file(f"{module}.weight").removesuffix(".weight")
+        for path, layer in find_nodes(model, Linear).items()
+        for module in _modules_in(path, layer)
+    }
+
+
+def find_targets(model: Model, targets: Sequence[str] | None) -> list[str]:
+    modules = linear_modules(model)
+    if targets is None:
+        return [name for name in modules if re.search(r"\blayers\..*_proj$", name)]
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    found = [[m for m, name in modules.items() if f".{name}".endswith(f".{t}")] for t in targets]
+    for target in (t for t, each in zip(targets or [""], found or [[]], strict=True) if not each):
+        endings = dict.fromkeys(name.rpartition(".")[2] for name in modules.values())
+        raise JaxModelsError(unknown("The LoRA target", target, endings))
+    return [module for each in found for module in each]
+
+
+def lora_layers(model: Any) -> list[LoraLinear]:
+    return list(find_nodes(model, LoraLinear).values())
+
+
+def require_lora(model: Model) -> LoraLinear:
+    """One of its LoRA layers, which all have the same rank and alpha."""
+    if not (layers := lora_layers(model)):
+        raise JaxModelsError("This model has no LoRA weights. jm.add_lora gives it some.")
+    return layers[0]
+
+
+def lora_modules(model: Model) -> list[str]:
+    return [name.removesuffix(".lora_A") for name in to_tensors(model) if name.endswith(".lora_A")]
+
+
+def is_lora(path: str) -> bool:
+    return path.endswith((".lora_A", ".lora_B"))
+
+
+def task_head(model: Model) -> list[str]:
+    """The paths that LoRA trains and saves whole, since a base model doesn't have them."""
+    pattern = r"(classifier|qa_outputs|bert\.pooler)\.(weight|bias)"
+    paths = [path for path in named_params(model) if re.fullmatch(pattern, path)]
+    return [] if all("pooler" in path for path in paths) else paths
+
+
+def _modules_in(path: str, layer: Linear) -> list[str]:
+    return [name.removesuffix(".weight") for name in named_parts(f"{path}.weight", layer.weight)]

@@ -1,0 +1,32 @@
+"""`jm.reshard`: moving a model to another mesh."""
+
+from jaxmodels.layers.serialized.swapping import (
+    in_pieces,
+    plain_layers,
+    serialize_tables,
+    serialized_tables,
+)
+from jaxmodels.models.base import M, require_weights
+from jaxmodels.models.lora import lora_layers, lora_modules, with_lora
+from jaxmodels.sharding.axes import Rules
+from jaxmodels.sharding.layout import AnyMesh
+from jaxmodels.sharding.tensors import fill, to_tensors
+
+
+def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
+    """A copy of `model` on another mesh, padded anew. With no mesh, it is on one device.
+
+    Weights pass through the host one at a time. `rules` defaults to the model's own if the new
+    mesh has the same axis names, and to the standard ones otherwise.
+    """
+    require_weights(model)
+    names = [getattr(each, "axis_names", None) for each in (mesh, model.mesh)]
+    if rules is None and names[0] == names[1]:
+        rules = model.rules
+    empty = type(model)(model.config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
+    empty.side_files = model.side_files
+    if lora := lora_layers(model):
+        empty = with_lora(empty, lora_modules(model), lora[0].rank, lora[0].alpha)
+    if tables := list(serialized_tables(model).values()):
+        empty = serialize_tables(empty, tables[0].cut.factor)
+    return fill(empty, in_pieces(empty, to_tensors(plain_layers(model))))

@@ -1,0 +1,1 @@
+"""Objectives, the training step, data, and runs that can be resumed."""

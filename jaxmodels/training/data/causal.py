@@ -1,0 +1,91 @@
+"""Examples for language models: which of a row's tokens are learned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.checkpoints.images import open_image
+from jaxmodels.checkpoints.tokenizer import render_chat
+from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.layers.serialized.loss import IGNORED
+from jaxmodels.models.magma.model import Magma
+from jaxmodels.training.data.encoder import Encoder, Example, Row, text_of
+
+
+class CausalEncoder(Encoder):
+    def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
+        super().__init__(model, tokenizer, max_length, model.model.rotary.context_length)
+        self.forms = ["caption"] if isinstance(model, Magma) else ["text", "completion", "chat"]
+        self.special = {i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+
+    def _text(self, row: Row) -> Iterator[Example]:
+        """A long text becomes several examples, which overlap by the token that isn't predicted."""
+        ids = self._ended(self.backend.encode(text_of(row, "text")).ids)
+        for start in range(0, len(ids) - 1, self.length - 1):
+            yield self._example(ids[start : start + self.length], learned=range(self.length))
+
+    def _completion(self, row: Row) -> Iterator[Example]:
+        if isinstance(row["prompt"], list) and isinstance(row["completion"], list):
+            yield from self._chat(
+                {"messages": row["prompt"] + row["completion"]}, len(row["prompt"])
+            )
+            return
+        prompt, completion = text_of(row, "prompt"), text_of(row, "completion")
+        start, ids = (self.backend.encode(text).ids for text in (prompt, prompt + completion))
+        if ids[: len(start)] != start:  # a token spans the join, which it can't when generating
+            ids = start + self.backend.encode(completion, add_special_tokens=False).ids
+        yield self._example(ids := self._ended(ids), learned=range(len(start), len(ids)))
+
+    def _chat(self, row: Row, first: int = 0) -> Iterator[Example]:
+        """Few templates mark the assistant's turns, so look for each where its opening ends."""
+        if not isinstance(messages := row["messages"], list) or not messages:
+            raise JaxModelsError("needs a list of messages, each with a role and a content")
+        require_utf8("It", text := render_chat(self.tokenizer, messages, opening=False))
+        encoding, learned = self.backend.encode(text, add_special_tokens=False), set[int]()
+        ids, (starts, ends) = encoding.ids, np.array(encoding.offsets).reshape(-1, 2).T
+        for number, message in enumerate(messages):
+            if message["role"] != "assistant" or number < max(first, 1):
+                continue
+            content = text_of(message, "content").strip()
+            before = render_chat(self.tokenizer, messages[:number], opening=True)
+            pairs = enumerate(zip(before, text, strict=False))
+            start = next((i for i, (a, b) in pairs if a != b), len(before))
+            if (found := text.find(content, start)) < 0:
+                raise JaxModelsError(f"has a message ({number + 1}) that the chat template changes")
+            stop = int(np.searchsorted(starts, found + len(content)))
+            closing = [
+                i + 1 for i in range(stop, min(stop + 3, len(ids))) if ids[i] in self.special
+            ]
+            learned.update(
+                range(int(np.searchsorted(ends, start, "right")), min(closing, default=stop))
+            )
+        if not learned:
+            raise JaxModelsError('has no answer to learn: no message has the role "assistant"')
+        yield self._example(ids, learned)
+
+    def _caption(self, row: Row) -> Iterator[Example]:
+        open_image("Its image", row["image"])
+        texts = (row.get("prompt") and text_of(row, "prompt"), text_of(row, "caption"))
+        prompt, caption = (
+            self.backend.encode(t or "", add_special_tokens=False).ids for t in texts
+        )
+        if self.config.image_token_id in prompt + caption:
+            raise JaxModelsError("has the token that marks images in its text")
+        start = [self.config.image_token_id] * self.config.tokens_per_image + prompt
+        ids = self._ended(start + caption)
+        yield self._example(ids, range(len(start), len(ids))) | {"image": row["image"]}
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        if (eos := self.tokenizer.eos_token_id) is None:
+            raise JaxModelsError("can't be ended, since the tokenizer has no EOS token")
+        return ids if ids[-1:] == [eos] else [*ids, eos]
+
+    def _example(self, ids: list[int], learned: Any) -> Example:
+        self.was_cut |= len(ids) > self.length
+        labels = [id if i in learned else IGNORED for i, id in enumerate(ids[: self.length])]
+        if {*labels[1:]} <= {IGNORED}:
+            raise JaxModelsError(
+                f"has nothing to learn in its first {self.length} tokens: raise max_length"
+            )
+        return {"input_ids": ids[: self.length], "labels": labels}

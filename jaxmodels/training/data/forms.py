@@ -1,0 +1,80 @@
+"""The forms that a row of training data can take, and the heads that learn from them."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from jaxmodels.errors import JaxModelsError, is_number
+
+Rows = list[tuple[str, Mapping[str, Any]]]  # each with a name for errors, like "Line 3 of a.csv"
+
+# The keys that each form needs. A row takes the first that it has all of.
+FORMS = {
+    "caption": ("image", "caption"),
+    "chat": ("messages",),
+    "completion": ("prompt", "completion"),
+    "answer": ("question", "context", "answer"),
+    "squad": ("question", "context", "answers"),
+    "tags": ("tokens", "tags"),
+    "label": ("text", "label"),
+    "text": ("text",),
+}
+KEYS = (*dict.fromkeys(key for keys in FORMS.values() for key in keys), "text_pair", "answer_start")
+BERT_HEADS = {
+    "text": "BertForMaskedLM",
+    "label": "BertForSequenceClassification",
+    "tags": "BertForTokenClassification",
+    "answer": "BertForQuestionAnswering",
+    "squad": "BertForQuestionAnswering",
+}
+
+
+def form_of(keys: Collection[str]) -> str | None:
+    return next((form for form, needed in FORMS.items() if all(k in keys for k in needed)), None)
+
+
+def describe(forms: Iterable[str]) -> str:
+    return "; or ".join(" and ".join(FORMS[form]) for form in forms)
+
+
+def label_name(value: Any) -> str:
+    """One spelling for a label, whether it came from JSON or from a spreadsheet."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if is_number(value):
+        return str(int(value)) if value == int(value) else str(value)
+    if not isinstance(value, str) or not value.strip():
+        raise JaxModelsError(f"needs a text or a number as its label, not {value!r:.40}")
+    return value.strip()
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        number = float(label_name(value).replace(",", "."))
+    except ValueError:
+        return None
+    return number if is_number(number) else None
+
+
+def labels_in(rows: Rows, known: tuple[str, ...]) -> tuple[str, ...]:
+    """The classes for these rows: the `known` ones if they serve. One alone means regression."""
+    first: dict[str, str] = {}
+    for name, row in rows:
+        tags = (
+            row["tags"] if isinstance(row.get("tags"), list) else str(row.get("tags", "")).split()
+        )
+        for value in tags if form_of(row) == "tags" else [row.get("label")]:
+            if isinstance(value, str | int | float) and str(value).strip():
+                first.setdefault(label_name(value), name)
+    numbers = [as_number(label) for label in first]
+    if None not in numbers and (len(known) == 1 or any(n % 1 for n in numbers if n)):
+        return known if len(known) == 1 else ("score",)
+    if first.keys() <= {*known} or first.keys() <= {*map(str, range(len(known)))}:
+        return known
+    seen: dict[str, str] = {}
+    for label, name in first.items():
+        if (other := seen.setdefault(label.casefold(), label)) != label:
+            raise JaxModelsError(f"{name} has the label {label!r}, and others {other!r}. Use one.")
+    if len(first) < 2:
+        raise JaxModelsError(f"A classifier needs two labels or more, and the data has {[*first]}.")
+    return tuple(sorted(first, key=str if None in numbers else as_number))  # type: ignore[arg-type]

@@ -1,0 +1,59 @@
+"""`jm.finetune`: from a model and a list of rows to a trained model."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing, nullcontext
+from typing import Any
+
+from jaxmodels.checkpoints.folder import Location
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.base import require_weights
+from jaxmodels.training.data.forms import Rows
+from jaxmodels.training.output import Output
+from jaxmodels.training.run import Finetuned, Run
+
+
+def finetune(
+    model: Any,
+    tokenizer: Any,
+    rows: Iterable[Mapping[str, Any]],
+    *,
+    eval_rows: Iterable[Mapping[str, Any]] | None = None,
+    output: Location | None = None,
+    base_model: Location | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Finetuned:
+    """Train a copy of `model`, and return it with the metrics of each step and evaluation.
+
+    Args:
+        model: With the head that the data needs, and with LoRA or adapters if those are to train.
+        tokenizer: From `jm.load_tokenizer`.
+        rows: Dicts such as {"text": ...}, {"prompt": ..., "completion": ...}, {"messages": ...},
+            {"text": ..., "label": ...} or {"image": ..., "caption": ...}.
+        eval_rows: To evaluate on. By default, `eval_fraction` of `rows` is held out: 5%, up to 500.
+        output: A folder for the metrics, the training state and the result. If it holds an
+            unfinished run, that is resumed.
+        base_model: For LoRA, the name that the saved adapter gives for its base.
+        progress: Whether to show progress on standard error.
+        options: `train`, `dtype`, `rematerialize` and `seed` as in `jm.TrainState.create`;
+            `epochs` (1) or `steps`; `batch_size` (8) and `accumulate` (1); `max_length` (1024);
+            `eval_every` (each epoch) and `save_every` (100); and an `optimizer`, or for AdamW
+            `learning_rate`, `encoder_learning_rate` (MAGMA's), `warmup` (0.05 of the steps, or a
+            number of them), `schedule` ("cosine", "linear", "constant"), `weight_decay` (0) and
+            `clip` (1, and 0 for none).
+
+    Raises:
+        JaxModelsError: Before training, naming bad rows. Or when the loss stops being finite.
+        KeyboardInterrupt: After Ctrl-C or SIGTERM, once the state has been saved.
+    """
+    require_weights(model)
+    held = None if eval_rows is None else _named("Evaluation row", eval_rows)
+    run = Run(model, tokenizer, _named("Row", rows), held, options, progress)
+    with nullcontext() if output is None else closing(Output(output, model.mesh)) as folder:
+        return run.finish(run.start(model, folder), base_model)
+
+
+def _named(word: str, rows: Any) -> Rows:
+    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+        raise JaxModelsError(f"Expected a list of dicts, one for each row, not {rows!r:.60}.")
+    return [(f"{word} {number}", row) for number, row in enumerate(rows, 1)]

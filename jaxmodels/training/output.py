@@ -1,0 +1,115 @@
+"""A run's output folder: its states, its metrics and, in the end, its model."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxmodels.checkpoints.folder import Location
+from jaxmodels.checkpoints.peft import save_lora
+from jaxmodels.checkpoints.saving import save
+from jaxmodels.checkpoints.staging import BACKUP, MARKERS
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.lora import lora_layers, merge_lora
+from jaxmodels.sharding.hosts import on_first_host
+from jaxmodels.training.state import TrainState
+from jaxmodels.training.storage import Storage
+
+STATES, METRICS = "training-state", "metrics.jsonl"
+
+
+class Output:
+    """Closing it lets another run use the folder."""
+
+    def __init__(self, folder: Location, mesh: Any) -> None:
+        self.folder, self.mesh = Path(os.path.expanduser(folder)), mesh
+        self._lock: int | None = None
+        if (
+            any((self.folder / name).exists() for name in MARKERS)
+            and not (self.folder / STATES).is_dir()
+        ):
+            raise JaxModelsError(
+                f"{folder} holds a model that training would replace, and no run to resume. "
+                "Choose another output folder."
+            )
+        try:
+            on_first_host(mesh, self._claim)
+            self.storage = Storage(self.folder / STATES)
+        except OSError as error:
+            self.close()
+            raise JaxModelsError(
+                f"{folder} can't be the output folder: {error.strerror}."
+            ) from None
+
+    def _claim(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if os.name == "posix":
+            import fcntl
+
+            self._lock = os.open(self.folder, os.O_RDONLY)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self.close()
+                raise JaxModelsError(f"Another run is writing to {self.folder}.") from None
+            except OSError:  # some shared file systems have no locks
+                pass
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def check(self, run: dict[str, Any]) -> None:
+        """Refuse to resume a run that was another in anything that `run` lists."""
+        stored = run if self.storage.step is None else self.storage.about()["run"]
+        if problems := [
+            f"the {name} differ"
+            if name in ("data", "weights")
+            else f"{name} was {stored.get(name)}, and is now {value}"
+            for name, value in run.items()
+            if stored.get(name) != value
+        ]:
+            raise JaxModelsError(
+                f"{self.folder} holds a different run:",
+                problems,
+                "Repeat that run's command to resume it, or choose another output folder.",
+            )
+
+    def resume(self, state: TrainState) -> tuple[TrainState, list[dict[str, Any]]]:
+        """The newest state, and the metrics up to it. Later ones are about to be measured again."""
+        step, path, records = self.storage.step, self.folder / METRICS, []
+        for line in path.read_text(errors="replace").splitlines() if step and path.exists() else ():
+            try:
+                if (record := json.loads(line))["step"] <= step:
+                    records.append(record)
+            except (ValueError, TypeError, KeyError):  # as when a kill cuts a line off
+                continue
+
+        def rewrite() -> None:
+            (new := path.with_name(f".{METRICS}")).write_text("".join(map(_line, records)))
+            new.replace(path)
+
+        on_first_host(self.mesh, rewrite)
+        return state if step is None else self.storage.restore(state), records
+
+    def log(self, record: dict[str, Any]) -> None:
+        if jax.process_index() == 0:
+            with (self.folder / METRICS).open("a") as file:
+                file.write(_line(record))
+
+    def save_model(self, model: Any, tokenizer: Any, *, only_lora: bool, base_model: Any) -> None:
+        # What a killed save set aside is this run's own earlier result.
+        on_first_host(self.mesh, lambda: shutil.rmtree(self.folder / BACKUP, ignore_errors=True))
+        if only_lora:
+            save_lora(model, self.folder, base_model=base_model, tokenizer=tokenizer)
+        else:
+            whole = merge_lora(model) if lora_layers(model) else model
+            save(whole, self.folder, tokenizer=tokenizer, progress=False)
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(record) + "\n"

@@ -1,0 +1,202 @@
+"""The training loop, with evaluation, saving and resuming."""
+
+import math
+import time
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import jax.numpy as jnp
+
+from jaxmodels.checkpoints.folder import Location
+from jaxmodels.checkpoints.progress import progress_bar, say_beside_bars
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.serialized.swapping import serialized_tables
+from jaxmodels.models.lora import lora_layers, lora_modules
+from jaxmodels.models.magma.model import Magma
+from jaxmodels.sharding.hosts import from_every_host, spans_hosts
+from jaxmodels.sharding.tensors import to_tensors
+from jaxmodels.training.data.dataset import Dataset, encode_rows, hold_out
+from jaxmodels.training.data.forms import Rows
+from jaxmodels.training.interrupts import deferring_interrupts
+from jaxmodels.training.output import Output
+from jaxmodels.training.settings import Settings
+from jaxmodels.training.state import TrainState
+from jaxmodels.training.step import evaluate, train_step
+from jaxmodels.training.trainable import split_trainable, usual_kind
+
+Record = dict[str, Any]
+_UNAPPLIED_DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
+
+
+class Finetuned(NamedTuple):
+    model: Any
+    metrics: list[Record]
+
+
+class Run:
+    """Making one checks the options and the data, for which an abstract model is enough."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        rows: Rows,
+        eval_rows: Rows | None,
+        options: Mapping[str, Any],
+        progress: bool,
+    ) -> None:
+        self.settings = settings = Settings.of(options, usual_kind(model))
+        self.tokenizer, self.progress, self.mesh = tokenizer, progress, model.mesh
+        self.output: Output | None = None
+        self.records: list[Record] = []
+        trainable, _ = split_trainable(model, settings.train)
+        if settings.encoder_learning_rate and not any(".enc." in path for path in trainable):
+            raise JaxModelsError(
+                "encoder_learning_rate is for MAGMA's image encoder, if it trains."
+            )
+        if eval_rows is not None and settings.eval_fraction is not None:
+            raise JaxModelsError("Give data to evaluate on, or eval_fraction, not both.")
+        if unapplied := [name for name in _UNAPPLIED_DROPOUT if model.config.extra.get(name)]:
+            warnings.warn(f"The config's {', '.join(unapplied)} won't be applied.", stacklevel=3)
+
+        groups = encode_rows(model, tokenizer, rows + (eval_rows or []), settings.max_length)
+        usual = 0 if eval_rows is not None else min(0.05, 500 / max(len(rows), 1))
+        fraction = usual if settings.eval_fraction is None else settings.eval_fraction
+        trained, held = hold_out(groups[: len(rows)], fraction, settings.seed)
+        held += [each for group in groups[len(rows) :] for each in group]
+        if not trained:
+            raise JaxModelsError("There are no rows left to train on.")
+        shared = (model.config, tokenizer, settings.batch_size, settings.seed)
+        self.data, self.held_out = Dataset(trained, *shared), Dataset(held, *shared)
+        self.steps = settings.steps or math.ceil((settings.epochs or 1) * self.data.steps_per_epoch)
+
+        # What a resumed run must share with the first. Its mesh, rate and length may change.
+        lora, pieces = lora_layers(model), serialized_tables(model).values()
+        self.identity = {
+            name: getattr(settings, name) for name in ("train", "batch_size", "seed")
+        } | {
+            "data": self.data.checksum(),
+            "LoRA": f"rank {lora[0].rank}, alpha {lora[0].alpha:g} on {len(lora_modules(model))}"
+            if lora
+            else "off",
+            "serialize": [
+                f"{t.cut.factor} at tp={t.cut.shards}" for t in pieces if settings.train == "all"
+            ][:1],
+        }
+
+    def start(self, model: Any, output: Output | None) -> TrainState:
+        settings, self.output = self.settings, output
+        if output is not None:
+            self.identity["weights"] = _checksum(model)
+            output.check(self.identity)
+        state = TrainState.create(
+            model,
+            settings.make_optimizer(self.steps, isinstance(model, Magma)),
+            **{
+                name: getattr(settings, name)
+                for name in ("train", "dtype", "rematerialize", "seed")
+            },
+        )
+        if output is not None:
+            state, self.records = output.resume(state)
+        return state
+
+    def finish(
+        self, state: TrainState, base_model: Location | None, merge: bool = False
+    ) -> Finetuned:
+        step, settings = int(state.step), self.settings
+        if step > self.steps:
+            raise JaxModelsError(f"The saved run has taken {step} steps, more than {self.steps}.")
+        held, trained = len(self.held_out.examples), len(self.data.examples)
+        resuming = f" Resuming after step {step}." * (step > 0)
+        self._say(f"{self.steps} steps on {trained} examples, with {held} held out.{resuming}")
+        with deferring_interrupts(self.output is not None) as interrupts:
+            state = self._train(state, step, interrupts)
+        if self.output is not None:
+            only_lora = settings.train == "lora" and not merge
+            self.output.save_model(
+                state.model, self.tokenizer, only_lora=only_lora, base_model=base_model
+            )
+        return Finetuned(state.model, self.records)
+
+    def _train(self, state: TrainState, done: int, interrupts: list[int]) -> TrainState:
+        settings, rate = self.settings, self.settings.rate_at(self.steps)
+        eval_every = settings.eval_every or self.data.steps_per_epoch
+        if done == 0:
+            self._evaluate(state, 0)
+        batch = self.data.batch(done)
+        with progress_bar("Training", self.steps, self.progress, " steps", done) as bar:
+            for step in range(done + 1, self.steps + 1):
+                began, tokens = time.perf_counter(), int(batch["attention_mask"].sum())
+                state, metrics = train_step(state, batch, accumulate=settings.accumulate)
+                batch = self.data.batch(step)  # while the devices work
+                if not metrics["finite"]:
+                    self._give_up(state, f"The loss or its gradient isn't finite at step {step}.")
+                loss, speed = float(metrics["loss"]), tokens / (time.perf_counter() - began)
+                record = {"step": step, "loss": loss, "grad_norm": float(metrics["grad_norm"])}
+                if settings.optimizer is None:
+                    record["learning_rate"] = float(rate(step - 1))
+                self._log(record | {"tokens_per_second": round(speed, 1)})
+                bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+                bar.update()
+
+                if step % eval_every == 0 or step == self.steps:
+                    self._evaluate(state, step)
+                if any(from_every_host(len(interrupts))) if spans_hosts(self.mesh) else interrupts:
+                    self._say(f"Stopping. {self._save(state)}The same command resumes the run.")
+                    raise KeyboardInterrupt
+                if step % settings.save_every == 0 or step == self.steps:
+                    self._save(state)
+        return state
+
+    def _evaluate(self, state: TrainState, step: int) -> None:
+        if batches := range(self.held_out.steps_per_epoch):
+            found = evaluate(
+                state.model, map(self.held_out.batch, batches), self.settings.accumulate
+            )
+            if not math.isfinite(found["loss"]):
+                self._give_up(state, f"The held-out loss isn't finite after step {step}.")
+            self._log({"step": step} | {f"eval_{name}": value for name, value in found.items()})
+            shown = ", ".join(f"{name} {value:.4f}" for name, value in found.items())
+            self._say(f"Step {step}, held out: {shown}")
+
+    def _give_up(self, state: TrainState, reason: str) -> NoReturn:
+        """A state that fails even on the batch that it was just trained on isn't kept."""
+        kept = ""
+        if self.output is not None and (step := int(state.step)):
+            again = evaluate(state.model, [self.data.batch(step - 1)], self.settings.accumulate)
+            if math.isfinite(again["loss"]):
+                self._save(state)
+            else:
+                self.output.storage.discard(step)
+            kept = self._saved()
+        raise JaxModelsError(f"{reason} {kept}Try a lower learning rate.")
+
+    def _save(self, state: TrainState) -> str:
+        if self.output is not None:
+            self.output.storage.save(state, self.identity)
+        return self._saved()
+
+    def _saved(self) -> str:
+        if self.output is None or (step := self.output.storage.step) is None:
+            return ""
+        return f"The state after step {step} is saved in {self.output.folder}. "
+
+    def _log(self, record: Record) -> None:
+        self.records.append(record)
+        if self.output is not None:
+            self.output.log(record)
+
+    def _say(self, message: str) -> None:
+        if self.progress:
+            say_beside_bars(message)
+
+
+def _checksum(model: Any) -> int:
+    """Of the last few norms and biases, which tell two checkpoints of one architecture apart."""
+    vectors = [
+        t for _, t in sorted(to_tensors(model).items()) if t.shape == (model.config.hidden_size,)
+    ]
+    return zlib.crc32(b"".join(t.read().astype(jnp.bfloat16).tobytes() for t in vectors[-4:]))

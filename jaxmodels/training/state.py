@@ -1,0 +1,119 @@
+"""`jm.TrainState`: all that a training step reads and writes."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx, struct
+from jax.typing import DTypeLike
+
+from jaxmodels.errors import JaxModelsError, require_seed
+from jaxmodels.models.base import Model, float_dtype, require_weights
+from jaxmodels.sharding.parameters import map_nodes, named_params
+from jaxmodels.training.objectives import objective_of
+from jaxmodels.training.trainable import Choice, join_trainable, split_trainable
+
+T = TypeVar("T")
+
+
+class TrainState(struct.PyTreeNode):
+    """A model in training. `create` makes one, and `jm.train_step` makes the next.
+
+    Attributes:
+        trainable: Float32 arrays by their paths. These are the optimizer's `params`.
+        opt_state: The optimizer's state. What mirrors a weight is sharded like it.
+        step: How many updates have been made.
+        frozen: The rest of the model.
+    """
+
+    trainable: dict[str, jax.Array]
+    opt_state: Any
+    step: jax.Array
+    seed: jax.Array
+    frozen: Any
+    optimizer: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls,
+        model: Model,
+        optimizer: optax.GradientTransformation,
+        *,
+        train: Choice = None,
+        dtype: DTypeLike | None = None,
+        rematerialize: bool = False,
+        seed: int = 0,
+    ) -> "TrainState":
+        """Start training `model`, on its mesh. The model itself is left as it is.
+
+        Args:
+            model: With a head. Load it with `rules=jm.Rules(embed="dp")` to shard it fully.
+            optimizer: Any of optax's.
+            train: "all", "lora" or "adapters", as in `jm.split_trainable`.
+            dtype: To compute in: "float32" or "bfloat16". By default, the model's. Trainable
+                weights are float32 either way, since small updates would be rounded away.
+            rematerialize: Compute each block again in the backward pass, to save memory.
+            seed: For dropout.
+        """
+        require_weights(model)
+        objective_of(model)
+        require_seed(seed)
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise JaxModelsError(
+                f"optimizer must be optax's, like optax.adamw(1e-4), not {optimizer!r}."
+            )
+        trainable, frozen = split_trainable(_configured(model, dtype, rematerialize), train)
+
+        @jax.jit
+        def start(trainable: dict[str, jax.Array]) -> tuple:
+            # Copies, since a step consumes them.
+            wide = {name: jnp.array(x, jnp.float32, copy=True) for name, x in trainable.items()}
+            return stored(frozen, (wide, optimizer.init(wide), jnp.int32(0), jnp.uint32(seed)))
+
+        with jax.set_mesh(None):
+            return cls(*start(trainable), frozen, optimizer)  # type: ignore[call-arg]
+
+    @property
+    def model(self) -> Any:
+        """The model so far. It shares arrays with this state, which the next step consumes."""
+        return join_trainable(self.trainable, self.frozen)
+
+
+def mirrored_param(params: dict[str, nnx.Param], path: tuple, leaf: Any, layout: Any) -> Any:
+    """The parameter of which `leaf` is the value, the gradient or a moment. None if it isn't."""
+    param = params.get(getattr(path[-1], "key", "")) if path else None
+    same_shape = param is not None and leaf.shape == tuple(
+        map(layout.padded, param.declaration.axes)
+    )
+    return param if same_shape else None
+
+
+def stored(frozen: Model, tree: T) -> T:
+    """Pin the shardings of `tree`. Left alone, jit puts fresh optimizer state on one device."""
+    params, layout = named_params(frozen), frozen.layout
+
+    def pin(path: tuple, leaf: jax.Array) -> jax.Array:
+        param = mirrored_param(params, path, leaf := jnp.asarray(leaf), layout)
+        return layout.store(leaf, () if param is None else param.declaration.axes)
+
+    return jax.tree.map_with_path(pin, tree)
+
+
+def _configured(model: Any, dtype: DTypeLike | None, rematerialize: bool) -> Any:
+    wanted = model.dtype if dtype is None else float_dtype(dtype)
+    vision = getattr(model.config, "vision_dtype", None)
+    if "float16" in (wanted.name, vision):
+        raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
+
+    def configure(module: nnx.Module) -> None:
+        if hasattr(module, "rematerialize"):
+            module.rematerialize = rematerialize
+        if "dtype" in vars(module) and not (vision and module is copy.image_prefix):
+            module.dtype = wanted  # type: ignore[attr-defined]
+
+    copy = map_nodes(lambda _, param: param, model, nnx.Variable)
+    for _, node in nnx.iter_graph(copy):
+        if isinstance(node, nnx.Module):
+            configure(node)
+    return copy

@@ -1,0 +1,93 @@
+"""`jm.train_step`: the one update, for every model."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.training.batches import check_batch, microbatches
+from jaxmodels.training.objectives import Batch, label_counts, objective_of
+from jaxmodels.training.state import TrainState, stored
+from jaxmodels.training.trainable import join_trainable
+
+
+def train_step(
+    state: TrainState, batch: Batch, *, accumulate: int = 1
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """Make one update. It is compiled, and it consumes `state`: go on with the one it returns.
+
+    Args:
+        state: From `jm.TrainState.create`, or from the last step.
+        batch: What the model's class takes in transformers, such as `input_ids`,
+            `attention_mask` and `labels`. A label of -100 is ignored. A language model's labels
+            line up with its `input_ids`, and are shifted here.
+        accumulate: Take the batch in this many parts, to save memory. The result is the same.
+
+    Returns:
+        The next state, and the batch's `loss` (a mean over its labels), `grad_norm` (before any
+        clipping) and `finite`. If that is false, no update was made.
+    """
+    if not isinstance(state, TrainState):
+        raise JaxModelsError(f"Expected a jm.TrainState, not a {type(state).__name__}.")
+    require_int("accumulate", accumulate, 1)
+    batch = check_batch(state.frozen, batch)
+    # The frozen weights go in apart, since they are shared with the caller's model.
+    next_state, metrics = _step(state.replace(frozen=None), state.frozen, batch, accumulate)
+    return next_state.replace(frozen=state.frozen), metrics
+
+
+@partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tuple[TrainState, dict]:
+    counts = jnp.maximum(label_counts(frozen, batch), 1)
+    keys = jax.random.split(jax.random.fold_in(jax.random.key(state.seed), state.step), accumulate)
+    parts = microbatches(batch, frozen.layout, accumulate)
+
+    def part_of_loss(trainable: dict, part: Batch, key: jax.Array) -> jax.Array:
+        terms = objective_of(frozen).terms(join_trainable(trainable, frozen), part, key)
+        return (jnp.stack([term.loss for term in terms]) / counts).sum()
+
+    def total(function: Any, trainable: dict) -> Any:
+        if accumulate == 1:
+            return function(trainable, {name: x[0] for name, x in parts.items()}, keys[0])
+
+        def add(sums: Any, each: tuple) -> tuple[Any, None]:
+            return stored(frozen, optax.tree.add(sums, function(trainable, *each))), None
+
+        first = jax.tree.map(lambda x: x[0], (parts, keys))
+        zeros = optax.tree.zeros_like(jax.eval_shape(function, trainable, *first))
+        return jax.lax.scan(add, zeros, (parts, keys))[0]
+
+    loss, grads = stored(frozen, total(jax.value_and_grad(part_of_loss), state.trainable))
+    for_line_searches = {"value": loss, "grad": grads, "value_fn": partial(total, part_of_loss)}
+    updates, opt_state = optax.with_extra_args_support(state.optimizer).update(
+        grads, state.opt_state, state.trainable, **for_line_searches
+    )
+    trainable = optax.apply_updates(state.trainable, updates)
+    updated = state.replace(trainable=trainable, opt_state=opt_state, step=state.step + 1)
+
+    norm = optax.tree.norm(grads)
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    kept = optax.tree.where(finite, updated, state)
+    return stored(frozen, (kept, {"loss": loss, "grad_norm": norm, "finite": finite}))
+
+
+def evaluate(model: Any, batches: Iterable[Batch], accumulate: int) -> dict[str, float]:
+    """The loss over all labels without dropout, and the accuracy if the labels are classes."""
+    sums = [jax.device_get(_sums(model, batch, accumulate)) for batch in batches]
+    terms, counts = jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=float), *sums)
+    found = {"loss": float(np.sum([term.loss for term in terms] / np.maximum(counts, 1)))}
+    if terms[0].correct is not None:
+        found["accuracy"] = float(sum(term.correct for term in terms) / max(counts.sum(), 1))
+    return found
+
+
+@partial(jax.jit, static_argnums=2)
+def _sums(model: Any, batch: Batch, accumulate: int) -> Any:
+    parts = microbatches(batch, model.layout, accumulate)
+    terms = jax.lax.map(lambda part: objective_of(model).terms(model, part, None), parts)
+    return stored(model, (jax.tree.map(jnp.sum, terms), label_counts(model, batch)))

@@ -1,0 +1,67 @@
+"""The one split of a model into what trains and what doesn't."""
+
+import re
+from collections.abc import Callable, Mapping
+
+import jax
+from flax import nnx
+
+from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.models.base import M, Model
+from jaxmodels.models.lora import is_lora, lora_layers, require_lora, task_head
+from jaxmodels.sharding.parameters import map_nodes, named_params, with_value
+
+Choice = str | Callable[[str], bool] | None
+KINDS = ("all", "lora", "adapters")
+
+
+def split_trainable(model: M, train: Choice = None) -> tuple[dict[str, jax.Array], M]:
+    """The arrays to train, by their paths, and the frozen rest of the model.
+
+    Args:
+        model: Any of ours.
+        train: "all"; "lora", with a task head if there is one; "adapters", with MAGMA's image
+            prefix; or a function that accepts paths. By default, LoRA or adapters if the model
+            has them, and otherwise all. Batch-norm statistics never train.
+    """
+    if not isinstance(model, Model):
+        raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
+    accepts = train if callable(train) else _choice(model, train or usual_kind(model))
+    params = named_params(model).items()
+    chosen = {n: p.get_value() for n, p in params if isinstance(p, nnx.Param) and accepts(n)}
+    if not chosen:
+        raise JaxModelsError("Nothing would be trained: `train` accepts none of the model's paths.")
+    return chosen, join_trainable(dict.fromkeys(chosen), model)
+
+
+def join_trainable(trainable: Mapping[str, jax.Array | None], frozen: M) -> M:
+    """The model that `jm.split_trainable` took apart, with these arrays."""
+    return map_nodes(
+        lambda path, param: with_value(param, trainable.get(path, param.get_value())),
+        frozen,
+        nnx.Variable,
+    )
+
+
+def usual_kind(model: Model) -> str:
+    if lora_layers(model):
+        return "lora"
+    return "adapters" if getattr(model.config, "adapter_config", None) else "all"
+
+
+def _choice(model: Model, kind: str) -> Callable[[str], bool]:
+    if kind == "all":
+        return lambda path: True
+    if kind == "lora":
+        require_lora(model)
+        head = task_head(model)
+        return lambda path: is_lora(path) or path in head
+    if kind != "adapters":
+        raise JaxModelsError(unknown("train", kind, KINDS))
+    paths = {path for path in named_params(model) if re.search(r"_adapter\.|^image_prefix", path)}
+    if not paths:
+        raise JaxModelsError(
+            'This model has no adapters. GPT-J gets some from jm.load(..., adapters={"mlp": {}}, '
+            'fresh="adapters"); other models take LoRA.'
+        )
+    return paths.__contains__

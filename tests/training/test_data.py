@@ -1,0 +1,168 @@
+"""Which tokens are learned, and training files as people save them."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxmodels as jm
+from jaxmodels.cli.training_data import read_rows
+from jaxmodels.training.data.dataset import Dataset, encode_rows
+from jaxmodels.training.data.forms import labels_in
+from tests.references import BERT_SIZES, SIZES, SMOL, byte_tokenizer, word_tokenizer, words
+
+BYTES, WORDS = byte_tokenizer(), word_tokenizer()
+LLAMA = jm.LlamaForCausalLM(jm.LlamaConfig(**SIZES | {"vocab_size": 49152}), rngs=None)
+CHAT = [
+    {"role": "system", "content": "Say Yes"},
+    {"role": "user", "content": "Yes"},
+    {"role": "assistant", "content": "Yes"},
+    {"role": "user", "content": "And?"},
+    {"role": "assistant", "content": "No é"},
+]
+
+
+def bert(head, **options):
+    return getattr(jm, f"BertFor{head}")(jm.BertConfig(**BERT_SIZES, **options), rngs=None)
+
+
+def examples(model, tokenizer, row, max_length=None):
+    return encode_rows(model, tokenizer, [("Row 1", row)], max_length)[0]
+
+
+def learned(row, tokenizer=BYTES, **options):
+    found = examples(LLAMA, tokenizer, row, **options)
+    return [tokenizer.decode([id for id in each["labels"][1:] if id != -100]) for each in found]
+
+
+def test_the_loss_covers_answers_and_their_end():
+    assert learned({"text": "Hello"}) == ["Hello</s>"]
+    assert learned({"text": "abcdefghijkl"}, max_length=8) == ["abcdefg", "hijkl</s>"]
+    assert learned({"prompt": "2+2=", "completion": "4"}) == ["4</s>"]
+    assert learned({"messages": CHAT}) == ["Yes</s>No é</s>"]
+    assert learned({"prompt": CHAT[:4], "completion": CHAT[4:]}) == ["No é</s>"]
+    with pytest.warns(UserWarning, match="1 of 1 rows were cut to 8 tokens"):
+        assert learned({"prompt": "abc", "completion": "defghi"}, max_length=8) == ["defg"]
+
+
+@pytest.mark.hub
+def test_a_template_without_markers_and_a_pad_token_that_is_the_eos():
+    tokenizer = jm.load_tokenizer(SMOL)
+    assert learned({"messages": CHAT[1:]}, tokenizer) == ["Yes<|im_end|>No é<|im_end|>"]
+    assert learned({"prompt": "Hel", "completion": "lo"}, tokenizer) == ["lo<|im_end|>"]
+    rows = [examples(LLAMA, tokenizer, {"text": text})[0] for text in ("Hi", "Hi there you")]
+    batch = Dataset(rows, LLAMA.config, tokenizer, 3, 0).batch(0)
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+    assert (batch["labels"] == tokenizer.eos_token_id).sum(axis=1).tolist() == [1, 1, 0]
+
+
+def test_a_tag_goes_on_a_words_first_token():
+    model = bert("TokenClassification", labels=["O", "X"])
+    (example,) = examples(model, WORDS, {"tokens": ["ab", "c", "de"], "tags": ["X", "O", 1]})
+    assert example["labels"].tolist() == [-100, 1, -100, 0, 1, -100, -100]
+
+
+def test_an_answer_is_marked_in_the_windows_that_hold_it():
+    context, model = f"{words(9)} xy z {words(9, 1)} xy z", bert("QuestionAnswering")
+    row = {"question": "a b", "context": context}
+    answers = {"text": ["xy z"], "answer_start": [len(context) - 4]}
+    for given, windows in [
+        ({"answer": "xy z"}, slice(0, -1)),
+        ({"answers": answers}, slice(-1, None)),
+    ]:
+        found = examples(model, WORDS, row | given, max_length=20)
+        spans = [e["input_ids"][e["start_positions"] : e["end_positions"] + 1] for e in found]
+        texts = list(map(WORDS.decode, spans))
+        assert set(texts) == {"xy z", "[CLS]"}
+        assert texts.count("xy z") == texts[windows].count("xy z")
+
+
+def test_masking_follows_berts_recipe_and_each_epoch_has_every_row_once():
+    model = bert("MaskedLM")
+    rows = [examples(model, WORDS, {"text": words(20, seed)})[0] for seed in range(500)]
+    batch = Dataset(rows, model.config, WORDS, 500, 0).batch(0)
+    chosen, real = batch["labels"] != -100, batch["attention_mask"].sum() - 2 * 500
+    assert chosen.sum() / real == pytest.approx(0.15, abs=0.01)
+    assert (batch["input_ids"] == WORDS.mask_token_id).sum() / chosen.sum() == pytest.approx(
+        0.8, abs=0.03
+    )
+    assert batch["labels"][chosen].min() > WORDS.mask_token_id  # no special token
+
+    data = Dataset([{"input_ids": np.int32([n])} for n in range(1, 8)], None, WORDS, 3, 0)
+    first, second = np.reshape(
+        [data.batch(step)["input_ids"] for step in range(6)], (2, 9)
+    ).tolist()
+    assert sorted(first) == sorted(second) == [0, 0, *range(1, 8)]
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("values", "known", "expected"),
+    [
+        (["b", " a", "b"], (), ("a", "b")),
+        ([10, 2.0, "1"], (), ("1", "2", "10")),
+        ([True, False], (), ("false", "true")),
+        ([1, "4,5"], (), ("score",)),
+        ([0, 1], ("bad", "good"), ("bad", "good")),
+        (["good", "ugly"], ("bad", "good"), ("good", "ugly")),
+    ],
+)
+def test_labels_come_from_the_data_unless_the_models_serve(values, known, expected):
+    assert labels_in([("Row", {"text": "a", "label": v}) for v in values], known) == expected
+
+
+ROWS = [{"text": "one, two", "label": "é"}, {"text": "three", "label": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "lines"),
+    [
+        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)), [1, 3]),
+        ("a.csv", '\ufefftext,label\r\n"one, two",é\r\n,\r\n\r\nthree,b', [2, 5]),
+        ("a.csv", "My data\nID;Label;Text\n1;é;one, two\n2; b ;three\n", [3, 4]),
+        ("a.tsv", "text\tlabel\none, two\té\nthree\tb\n", [2, 3]),
+    ],
+)
+def test_files_are_read_as_people_save_them(tmp_path, name, contents, lines):
+    (path := tmp_path / name).write_bytes(contents.encode())
+    assert read_rows(str(path), None, []) == [
+        (f"Line {n} of {path}", r) for n, r in zip(lines, ROWS, strict=True)
+    ]
+
+
+def test_columns_can_be_renamed_and_cells_hold_lists_and_paths(tmp_path):
+    def read(contents, *renames):
+        (tmp_path / "a.csv").write_text(contents)
+        return read_rows(str(tmp_path / "a.csv"), None, renames)[0][1]
+
+    assert read("Q,A\nWhy?,So.", "prompt=q", "completion=a") == {
+        "prompt": "Why?",
+        "completion": " So.",
+    }
+    assert read('tokens,tags\na b,"[""O"", ""X""]"') == {"tokens": "a b", "tags": ["O", "X"]}
+    assert read("image,caption\nx\\a.png,Hi")["image"] == str(tmp_path / "x" / "a.png")
+    with pytest.raises(jm.JaxModelsError, match=r"Line 1 .* training needs .*--column text=review"):
+        read("review,stars\nGood,5")
+
+
+def test_bad_rows_are_named_together():
+    rows = [
+        {"text": "fine"},
+        {"text": " "},
+        {"text": "a", "label": 1},
+        {"messages": CHAT[:2]},
+        {"messages": [{"role": "user"}]},
+        {"prompt": "x" * 600, "completion": "y"},
+        "text",
+    ]
+    with pytest.raises(jm.JaxModelsError) as caught:
+        encode_rows(LLAMA, BYTES, [(f"Line {n}", row) for n, row in enumerate(rows, 1)], None)
+    starts = [
+        "Line 2 needs a text",
+        "Line 3 has ['text', 'label'], but this model learns from",
+        "Line 4 has no answer",
+        'Line 5: Message 1 needs a "role"',
+        "Line 6 has nothing to learn in its first 512 tokens",
+        "Line 7 has []",
+    ]
+    assert [p[: len(s)] for p, s in zip(caught.value.problems, starts, strict=True)] == starts
