@@ -111,6 +111,13 @@ def test_labels_come_from_the_data_unless_the_models_serve(values, known, expect
     assert labels_in([("Row", {"text": "a", "label": v}) for v in values], known) == expected
 
 
+@pytest.mark.parametrize("slip", ["Café", "café.", "cafe\u0301"])
+def test_a_label_in_two_spellings_is_named(slip):
+    rows = [(f"Line {n}", {"text": "a", "label": v}) for n, v in enumerate(["café", "tea", slip], 1)]
+    with pytest.raises(jm.JaxModelsError, match=r"Line 3 has the label .* and others 'café'"):
+        labels_in(rows, ())
+
+
 ROWS = [{"text": "one, two", "label": "é"}, {"text": "three", "label": "b"}]
 
 

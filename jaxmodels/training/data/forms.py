@@ -1,6 +1,7 @@
 """The forms that a row of training data can take, and the heads that learn from them."""
 
 import json
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -73,7 +74,8 @@ def labels_in(rows: Rows, known: tuple[str, ...]) -> tuple[str, ...]:
         return known
     seen: dict[str, str] = {}
     for label, name in first.items():
-        if (other := seen.setdefault(label.casefold(), label)) != label:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
+        if (other := seen.setdefault(plain, label)) != label:
             raise JaxModelsError(f"{name} has the label {label!r}, and others {other!r}. Use one.")
     if len(first) < 2:
         raise JaxModelsError(f"A classifier needs two labels or more, and the data has {[*first]}.")
