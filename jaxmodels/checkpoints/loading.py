@@ -33,6 +33,7 @@ def load(
     architecture: str | type[Model] | None = None,
     config: Config | None = None,
     check_config: bool = True,
+    quantize: str | None = None,
     serialize: int | None = None,
     adapters: Mapping[str, Any] | None = None,
     labels: Sequence[str] | None = None,
@@ -52,6 +53,8 @@ def load(
         architecture: A class, or its name, to use in place of the config's `architectures`.
         config: One of our configs, to use in place of the checkpoint's.
         check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
+        quantize: "int8" or "int4" stores the large weights in that many bits. `dtype` is then what
+            the model computes in.
         serialize: Keep the token table and the head in this many pieces on each device.
         adapters: For GPT-J and MAGMA, the config's `adapter_config`.
         labels: For BERT, the classes of its classifier.
@@ -81,6 +84,7 @@ def load(
         checkpoint,
         mesh=mesh,
         dtype=dtype,
+        quantize=quantize,
         serialize=serialize,
         fresh=fresh,
         seed=seed,
@@ -94,6 +98,7 @@ def load_checkpoint(
     *,
     mesh: Mesh | None,
     dtype: DTypeLike,
+    quantize: str | None = None,
     serialize: int | None = None,
     fresh: str | None = None,
     seed: int = 0,
@@ -105,7 +110,7 @@ def load_checkpoint(
     require_seed(seed)
     if serialize is not None:
         require_int("serialize", serialize, 1)
-        checkpoint.outline(serialize, mesh=mesh, rules=rules)  # too many pieces fail now
+    checkpoint.outline(serialize, quantize, mesh=mesh, rules=rules)  # to fail before a download
     names = checkpoint.model_class.checkpoint_names
     if fresh not in (None, *names.fresh):
         raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
@@ -126,7 +131,7 @@ def load_checkpoint(
         chosen = float_dtype("float32")
 
     placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
-    model = replace(checkpoint, config=config).outline(serialize, **placement)
+    model = replace(checkpoint, config=config).outline(serialize, quantize, **placement)
     tensors = in_pieces(model, tensors)
     if new_paths:
         tensors |= initial_tensors(model, new_paths, seed)

@@ -43,6 +43,7 @@ def load_magma(
     vision_dtype: DTypeLike | None = None,
     lm_config: Any = None,
     check_config: bool = True,
+    quantize: str | None = None,
     serialize: int | None = None,
     fresh: str | None = None,
     seed: int = 0,
@@ -63,6 +64,7 @@ def load_magma(
             GPT-J or finetuneanon config as a file, a dict or a transformers config.
         check_config: Whether to hold `lm_config` against the sizes of the tensors first, and to
             refuse a file with tensors that the model doesn't use.
+        quantize: "int8" or "int4" stores the transformer's large weights in that many bits.
         serialize: Keep the token table and the head in this many pieces on each device.
         fresh: "adapters" creates the adapters that the YAML has and the checkpoint lacks.
         seed: For the weights that `fresh` creates.
@@ -80,6 +82,7 @@ def load_magma(
         opened,
         mesh=mesh,
         dtype=dtype,
+        quantize=quantize,
         serialize=serialize,
         fresh=fresh,
         seed=seed,

@@ -42,7 +42,12 @@ def load_lora(model: M, source: Location, *, revision: str | None = None) -> M:
 
 
 def save_lora(
-    model: Model, folder: Location, *, base_model: Location | None = None, tokenizer: Any = None
+    model: Model,
+    folder: Location,
+    *,
+    base_model: Location | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
 ) -> None:
     """Write a model's LoRA weights, and its task head if it has one, as PEFT does.
 
@@ -51,16 +56,18 @@ def save_lora(
         folder: Created if need be. If saving fails, it stays as it was.
         base_model: The hub name or folder of the model that these weights change. With it,
             `jm.load(folder)` and PEFT's `Auto` classes load both together.
+        revision: Of the base model on the hub, if it isn't the newest.
         tokenizer: Saved beside the weights, if given.
     """
     require_weights(model)
     layer, modules = lora.require_lora(model), lora.lora_modules(model)
     names = [name for module, name in lora.linear_modules(model).items() if module in modules]
     endings = sorted({name.rpartition(".")[2] for name in names})
+    matched = {n for n in lora.linear_modules(model).values() if n.rpartition(".")[2] in endings}
     head, base = lora.task_head(model), base_model and os.fspath(base_model)
-    files: dict[str, Any] = (
-        {_LABELS: getattr(model.config, "labels", ())} if "classifier.bias" in head else {}
-    )
+    files: dict[str, Any] = {}
+    if "classifier.bias" in head:
+        files[_LABELS] = {name: getattr(model.config, name) for name in ("labels", "problem_type")}
     files[CONFIG] = {
         "peft_type": "LORA",
         "task_type": next(
@@ -69,9 +76,10 @@ def save_lora(
         "base_model_name_or_path": str(Path(base).resolve())
         if base and Path(base).is_dir()
         else base,
+        "revision": revision,
         "r": layer.rank,
         "lora_alpha": layer.alpha,
-        "target_modules": endings if {*lora.find_targets(model, endings)} == {*modules} else names,
+        "target_modules": endings if matched == set(names) else names,
         "modules_to_save": sorted({path.split(".")[-2] for path in head}) or None,
         "inference_mode": True,
     }
@@ -116,15 +124,16 @@ class Adapter:
         )
 
     @property
-    def labels(self) -> tuple[str, ...] | None:
-        if _LABELS in self.folder.files:
-            return tuple(self.folder.json(_LABELS, list))
-        bias = self.tensors.get(f"{_PREFIX}classifier.bias")
-        return (
-            None
-            if bias is None
-            else tuple(f"LABEL_{index}" for index in range(math.prod(bias.shape)))
-        )
+    def classifier(self) -> dict[str, Any]:
+        """The fields of a config that describe its classifier, if it has one."""
+        if (bias := self.tensors.get(f"{_PREFIX}classifier.bias")) is None:
+            return {}
+        stated = self.folder.json(_LABELS) if _LABELS in self.folder.files else {}
+        numbered = [f"LABEL_{index}" for index in range(math.prod(bias.shape))]
+        return {
+            "labels": stated.get("labels", numbered),
+            "problem_type": stated.get("problem_type"),
+        }
 
     def attach(self, model: M) -> M:
         """A copy of `model` with these weights. An abstract one is only checked."""

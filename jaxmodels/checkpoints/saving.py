@@ -11,6 +11,7 @@ from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
 from jaxmodels.models.lora import lora_layers
+from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.models.registry import architecture
 from jaxmodels.sharding.tensors import Tensor
 
@@ -44,6 +45,7 @@ def save(
         progress: Whether to show a progress bar on standard error.
     """
     require_weights(model)
+    require_unquantized(model, "saved", "Keep the original, and quantize it when loading.")
     if lora_layers(model):
         raise JaxModelsError(
             "This model has LoRA weights. Save those alone with jm.save_lora, or all in one with "

@@ -16,6 +16,7 @@ from jaxmodels.layers.serialized.swapping import serialize_tables
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config, FrozenJson
+from jaxmodels.models.quantizing import quantized
 from jaxmodels.models.registry import model_class
 
 # The sentence-transformers modules that have no weights of their own.
@@ -48,12 +49,21 @@ class Checkpoint:
             kept = {n: t for n, t in found.tensors.items() if not n.startswith("classifier.")}
             return replace(found, tensors=kept)
 
-        return replace(self, config=replace(config, problem_type=None), weights=weights)
+        kind = "regression" if len(config.labels) == 1 else None
+        return replace(self, config=replace(config, problem_type=kind), weights=weights)
 
-    def outline(self, serialize: int | None = None, **placement: Any) -> Any:
+    def outline(
+        self, serialize: int | None = None, quantize: str | None = None, **placement: Any
+    ) -> Any:
         """The model without its weights."""
         model = self.model_class(self.config, rngs=None, **placement)
         model.side_files = self.side_files
+        if quantize is not None:
+            if serialize is not None:
+                raise JaxModelsError(
+                    "A quantized table can't be serialized. Choose one of the two."
+                )
+            return quantized(model, quantize)
         return model if serialize is None else serialize_tables(model, serialize)
 
     def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
@@ -76,9 +86,10 @@ def open_checkpoint(
         if architecture is None and adapter.class_ending:
             read_config = partial(read_config, architecture=adapter.class_ending)
         opened = replace(_open_folder(base, read_config), lora=adapter)
-        return (
-            opened if adapter.labels is None else opened.with_labels(adapter.labels, new_head=True)
-        )
+        if not (head := adapter.classifier):
+            return opened
+        opened = opened.with_labels(head["labels"], new_head=True)
+        return replace(opened, config=replace(opened.config, **head))
     if isinstance(source, Model) or not all(hasattr(source, a) for a in ("config", "state_dict")):
         raise JaxModelsError(
             f"Expected a hub name, a folder or a transformers model, not a {type(source).__name__}."

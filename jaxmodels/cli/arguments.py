@@ -166,6 +166,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
         choices=[*_DTYPES, "auto"],
         help="auto is the checkpoint's own (default: one that is fast on this hardware)",
     )
+    add("--quantize", choices=["int8", "int4"], help="store the large weights in fewer bits")
     add("--serialize", type=int, metavar="N", help="keep the token table and head in N pieces")
     add("--json", action="store_true", help="print each result as a line of JSON")
 

@@ -28,7 +28,7 @@ def inspect(args: Namespace) -> None:
     if dtype == "auto" and checkpoint.dtype is None:
         raise JaxModelsError("This config states no dtype, and no weights are read. Pass --dtype.")
     dtype = str(checkpoint.dtype) if dtype == "auto" else dtype
-    model = checkpoint.outline(args.serialize, mesh=mesh, dtype=dtype)
+    model = checkpoint.outline(args.serialize, args.quantize, mesh=mesh, dtype=dtype)
     if getattr(checkpoint.config, "adapter_config", {}) is None:
         say("The config names no adapters. Any that the weights hold are left out.")
     ids = jax.ShapeDtypeStruct((batch, length), jnp.int32)

@@ -69,7 +69,9 @@ def choose_dtype(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mes
 
 def load_model(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> Any:
     dtype = choose_dtype(args, checkpoint, mesh)
-    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype, serialize=args.serialize)
+    return load_checkpoint(
+        checkpoint, mesh=mesh, dtype=dtype, quantize=args.quantize, serialize=args.serialize
+    )
 
 
 def fast_dtype(device: Any, parameters: int) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -45,7 +46,8 @@ def finetune(args: Namespace) -> None:
     placement: dict[str, Any] = {
         "mesh": mesh,
         "rules": Rules(embed="dp" if args.fully_sharded else None),
-        "dtype": "float32" if kind == "all" else dtype,  # what trains must not be rounded first
+        "dtype": "float32" if kind == "all" or args.merge else dtype,  # or changes are rounded away
+        "quantize": args.quantize,
         "serialize": args.serialize,
     }
 
@@ -63,7 +65,10 @@ def finetune(args: Namespace) -> None:
     outline = checkpoint.outline(**placement)
     outline = adapted(outline) if checkpoint.lora is None else checkpoint.lora.attach(outline)
     run = Run(outline, tokenizer, files[0], files[1], options, progress=True)
-    base = args.model if checkpoint.lora is None else checkpoint.lora.folder.base().name
+    base = {"base_model": args.model, "revision": args.revision}
+    if checkpoint.lora is not None:
+        stated = checkpoint.lora.config
+        base = {"base_model": stated["base_model_name_or_path"], "revision": stated.get("revision")}
     with closing(Output(args.output, mesh)) as output:
         output.check(run.identity)
         loading = {"fresh": fresh, "seed": args.seed or 0, **placement}
@@ -76,7 +81,7 @@ def finetune(args: Namespace) -> None:
 
 def _open(args: Namespace, rows: Rows) -> tuple[Checkpoint, Any, str | None]:
     """The model that suits the data, its tokenizer, and what of it may have to be created."""
-    form = form_of(rows[0][1])
+    ((form, _),) = Counter(form_of(row) for _, row in rows).most_common(1)
     if form == "caption":
         checkpoint, tokenizer = open_magma_with_tokenizer(args)
     elif args.config or args.lm_config or args.vision_dtype or args.no_check_config:
@@ -93,9 +98,16 @@ def _open(args: Namespace, rows: Rows) -> tuple[Checkpoint, Any, str | None]:
     if config.is_causal or form not in BERT_HEADS:
         return checkpoint, tokenizer, None
     head = model_class({"model_type": "bert", "architectures": [BERT_HEADS[form]]})
+    predicts_tokens = hasattr(checkpoint.outline(), "predictions")
+    if form == "text" and args.train == "lora" and not predicts_tokens:
+        raise JaxModelsError(
+            f"{args.model} has no masked-token head, and LoRA wouldn't train one. Use --train all."
+        )
     known = config.labels if head is checkpoint.model_class else ()
     checkpoint = replace(checkpoint, model_class=head)
     if form in ("label", "tags") and (labels := labels_in(rows, known)) != known:
+        if checkpoint.lora is not None and checkpoint.lora.has_head:
+            raise JaxModelsError(f"{args.model} has a head for other labels. Start from its base.")
         wanted = "a number" if len(labels) == 1 else ", ".join(labels)
         say(f"Training a new head, for {wanted:.200}.")
         checkpoint = checkpoint.with_labels(labels, new_head=True)
@@ -126,6 +138,10 @@ def _check_flags(args: Namespace, kind: str, checkpoint: Checkpoint) -> None:
     if args.fully_sharded and args.dp == 1:
         raise JaxModelsError(
             "--fully-sharded spreads the weights over --dp, so that must be above 1."
+        )
+    if args.quantize and (kind != "lora" or args.merge):
+        raise JaxModelsError(
+            "A quantized model trains only with --train lora, and without --merge."
         )
     if args.adapter and kind == "lora":
         raise JaxModelsError(

@@ -1,6 +1,8 @@
 """Reading the rows of a training file, in any of their forms."""
 
+import ast
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +63,9 @@ class _Table(Records):
         return "an object with keys"
 
     def _no_columns(self, line: int, found: list[str]) -> JaxModelsError:
+        if self.renamed:
+            wanted = " and ".join(repr(self.columns[self.keys.index(key)]) for key in self.renamed)
+            return self._error(line, f"has {found!r:.120}, but --column names {wanted}")
         return self._error(
             line,
             f"has {found!r:.120}, but training needs {describe(FORMS)}. "
@@ -70,10 +75,16 @@ class _Table(Records):
 
 def _cells(row: dict[str, Any]) -> dict[str, Any]:
     """A cell is trimmed text, so lists come as JSON, and what follows a prompt needs its space."""
-    for key in row.keys() & {"messages", "tokens", "tags", "answers"}:
-        if row[key].startswith(("[", "{")):
-            with suppress(ValueError):
-                row[key] = json.loads(row[key])
+    for key in row.keys() & {"messages", "tokens", "tags", "answers", "prompt", "completion"}:
+        if re.match(r"\[\s*\{.role" if key in ("prompt", "completion") else r"[\[{]", row[key]):
+            row[key] = _parsed(row[key])
     for key in row.keys() & {"completion", "caption"} if row.get("prompt") else ():
-        row[key] = row[key] and f" {row[key]}"
+        row[key] = f" {row[key]}" if row[key] and isinstance(row[key], str) else row[key]
     return row
+
+
+def _parsed(cell: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's quotes
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return parse(cell)
+    return cell

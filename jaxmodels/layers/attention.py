@@ -17,9 +17,9 @@ from jaxmodels.layers.cache import CACHE_AXES, LayerCache
 from jaxmodels.layers.dropout import Key, dropout
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
-from jaxmodels.layers.matmul import precision_for
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.partial_sums import PartialSum
+from jaxmodels.layers.precision import precision_for
 from jaxmodels.layers.rotary import Rotation
 from jaxmodels.layers.softmax import softmax
 from jaxmodels.sharding.axes import Axis

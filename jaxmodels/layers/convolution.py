@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxmodels.layers.matmul import precision_for
+from jaxmodels.layers.precision import precision_for
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

@@ -6,8 +6,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmodels.layers.matmul import matmul
+from jaxmodels.layers.quantized import quantized_rows
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
+from jaxmodels.sharding.quantized import Quantized
 
 
 class Embedding(nnx.Module):
@@ -28,10 +30,11 @@ class Embedding(nnx.Module):
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
         # On a split table, this compiles to a lookup in each device's range and one all-reduce.
-        found = jnp.take(self.layout.in_use(self.weight), ids, axis=0, mode="clip").astype(
-            self.dtype
-        )
-        found = self.layout.constrain(found, "batch", None, "embed")
+        if isinstance(table := self.weight.get_value(), Quantized):
+            found = quantized_rows(table, ids, self.layout)
+        else:
+            found = jnp.take(self.layout.in_use(self.weight), ids, axis=0, mode="clip")
+        found = self.layout.constrain(found.astype(self.dtype), "batch", None, "embed")
         ids = ids[..., None]
         if self.padding_idx is not None:
             found = jnp.where(ids == self.padding_idx, jax.lax.stop_gradient(found), found)

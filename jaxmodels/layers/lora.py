@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmodels.layers.linear import Linear
-from jaxmodels.layers.matmul import matmul, precision_for
+from jaxmodels.layers.matmul import matmul
 from jaxmodels.layers.partial_sums import PartialSum
+from jaxmodels.layers.precision import precision_for
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, with_value
 

@@ -10,16 +10,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxmodels.layers.precision import precision_for
+from jaxmodels.layers.quantized import quantized_shares
 from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.quantized import Quantized
 
 Rows = Float[Array, "rows in"]
 Matrix = Float[Array, "out in"]
 Shares = Float[Array, "shards batch seq out"]
-
-
-def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
-    """Unless told otherwise, GPUs and TPUs multiply float32 with 10 or 7 bits of mantissa."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) -> jax.Array:
@@ -28,19 +26,26 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
     Among the inputs and among the outputs, split axes must come first.
     """
     count = x.ndim - 2
-    rows, matrix = _flatten(x, weight, layout)
-    product = fastest_product(rows, layout, dtype, layout.shards(weight.axes[-count:]))
-    y = product(rows, matrix).reshape(*x.shape[:2], *weight.shape[:-count])
+    if isinstance(weight.get_value(), Quantized):
+        y = jax.lax.reduce_sum(matmul_shares(x, weight, layout), (0,))
+    else:
+        rows, matrix = _flatten(x, weight, layout)
+        y = fastest_product(rows, layout, dtype, layout.shards(weight.axes[-count:]))(rows, matrix)
+    y = y.reshape(*x.shape[:2], *weight.shape[:-count])
     return layout.constrain(y, "batch", None, *weight.axes[:-count]).astype(dtype)
 
 
 def matmul_shares(x: jax.Array, weight: nnx.Param, layout: Layout) -> Shares:
     """What each device contributes to `matmul`, for one output axis. Nothing is communicated."""
-    (rows, matrix), inputs = _flatten(x, weight, layout), weight.axes[1:]
-    product, batch = fastest_product(rows, layout, x.dtype), layout.if_even("batch", len(x))
-    # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
-    axes = [(batch, inputs), (None, inputs)], (inputs, batch)
-    shares = layout.on_each_device(lambda *args: product(*args)[None], *axes)(rows, matrix)
+    batch = layout.if_even("batch", len(x))
+    if isinstance(value := weight.get_value(), Quantized):
+        shares = quantized_shares(x.reshape(x.shape[0] * x.shape[1], -1), value, layout, batch)
+    else:
+        (rows, matrix), inputs = _flatten(x, weight, layout), weight.axes[1:]
+        product = fastest_product(rows, layout, x.dtype)
+        # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
+        axes = [(batch, inputs), (None, inputs)], (inputs, batch)
+        shares = layout.on_each_device(lambda *args: product(*args)[None], *axes)(rows, matrix)
     return shares.reshape(len(shares), *x.shape[:2], -1)
 
 

@@ -8,6 +8,7 @@ from jaxmodels.errors import JaxModelsError, is_number, require_int, require_see
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.lora import LoraLinear
 from jaxmodels.models.base import M, Model, require_weights
+from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
 from jaxmodels.sharding.tensors import fill, initial_tensors, named_parts, to_tensors
 
@@ -43,6 +44,7 @@ def merge_lora(model: M) -> M:
     """A copy of `model` with its LoRA products added into the ordinary weights."""
     require_weights(model)
     require_lora(model)
+    require_unquantized(model, "merged", "Save its LoRA weights, and load them without quantize.")
     return map_nodes(lambda _, layer: layer.merged(), model, LoraLinear)
 
 
@@ -72,7 +74,8 @@ def linear_modules(model: Model) -> dict[str, str]:
 
 
 def find_targets(model: Model, targets: Sequence[str] | None) -> list[str]:
-    modules = linear_modules(model)
+    head = task_head(model)  # peft ignores LoRA on what it saves whole
+    modules = {m: name for m, name in linear_modules(model).items() if f"{m}.weight" not in head}
     if targets is None:
         return [name for name in modules if re.search(r"\blayers\..*_proj$", name)]
     targets = [targets] if isinstance(targets, str) else list(targets)

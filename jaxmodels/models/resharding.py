@@ -8,6 +8,7 @@ from jaxmodels.layers.serialized.swapping import (
 )
 from jaxmodels.models.base import M, require_weights
 from jaxmodels.models.lora import lora_layers, lora_modules, with_lora
+from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import AnyMesh
 from jaxmodels.sharding.tensors import fill, to_tensors
@@ -20,6 +21,7 @@ def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
     mesh has the same axis names, and to the standard ones otherwise.
     """
     require_weights(model)
+    require_unquantized(model, "resharded", "Load it again, on the new mesh.")
     names = [getattr(each, "axis_names", None) for each in (mesh, model.mesh)]
     if rules is None and names[0] == names[1]:
         rules = model.rules

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from flax import nnx
 
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import Part, Region, map_nodes, named_params, with_value
+from jaxmodels.sharding.quantized import Quantized
 
 M = TypeVar("M")
 
@@ -28,6 +29,9 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+Sources = list[tuple[Part, Tensor]]
 
 
 def commonest_dtype(tensors: Mapping[str, Tensor]) -> np.dtype:
@@ -94,34 +98,66 @@ def fill(
     return map_nodes(lambda path, _: params[path], module, nnx.Variable)
 
 
-def _place(
-    spec: jax.ShapeDtypeStruct, sources: list[tuple[Part, Tensor]], dtype: np.dtype
-) -> jax.Array:
-    def read_shard(index: Region) -> np.ndarray:
-        # Always a new buffer: a CPU device may keep using the one that it is handed.
-        region = _bounded(index, spec.shape)
-        shard = np.zeros([span.stop - span.start for span in region], dtype)
-        for part, tensor in sources:
-            if overlap := _overlap(region, part.region):
-                shard[overlap[0]] = tensor.read().reshape(part.shape)[overlap[1]]
-        return shard
+def _place(spec: Any, sources: Sources, dtype: np.dtype) -> Any:
+    if isinstance(spec, Quantized):
+        return _place_quantized(spec, sources)
+    return _assemble(spec, lambda region: _read(sources, region, dtype))
 
+
+def _place_quantized(spec: Quantized, sources: Sources) -> Quantized:
+    inner = math.prod(spec.shape[1 : len(spec.axes[1])])  # outputs for each entry of the first axis
+    step, whole = max(1, 2**18 * spec.shape[0] // spec.size), [slice(0, n) for n in spec.shape[1:]]
+
+    def blocks(start: int, stop: int) -> Iterator[np.ndarray]:
+        """These entries of the first axis, as (outputs, inputs), a megabyte at a time."""
+        for at in range(start, stop, step):
+            block = _read(sources, (slice(at, min(at + step, stop)), *whole), np.dtype("float32"))
+            yield block.reshape(len(block) * inner, -1)
+
+    gains = spec.gains_for(blocks(0, spec.shape[0]))
+
+    @cache
+    def encoded(start: int, stop: int) -> list[np.ndarray]:
+        parts = [spec.encode(block / gains.astype(np.float32)) for block in blocks(start, stop)]
+        return [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
+
+    def read(which: int, region: Region) -> np.ndarray:
+        rows, columns = region
+        start, stop = columns.start // inner, -(-columns.stop // inner)
+        own = slice(columns.start - start * inner, columns.stop - start * inner)
+        return encoded(start, stop)[which][rows, own].copy()
+
+    readers: tuple = partial(read, 0), partial(read, 1), lambda region: gains[region].copy()
+    return spec.holding(map(_assemble, spec.arrays, readers))
+
+
+def _read(sources: Sources, region: Region, dtype: np.dtype) -> np.ndarray:
+    # Always a new buffer: a CPU device may keep using the one that it is handed.
+    block = np.zeros([span.stop - span.start for span in region], dtype)
+    for part, tensor in sources:
+        if overlap := _overlap(region, part.region):
+            block[overlap[0]] = tensor.read().reshape(part.shape)[overlap[1]]
+    return block
+
+
+def _assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
+    """An array like `spec`, of which each distinct slice on this host is read once."""
     if not isinstance(spec.sharding, jax.sharding.NamedSharding):
-        return jax.device_put(read_shard((slice(None),) * spec.ndim)).block_until_ready()
+        return jax.device_put(read(tuple(slice(0, n) for n in spec.shape))).block_until_ready()
     replicas: dict[tuple, list[jax.Device]] = {}
     for device, index in spec.sharding.addressable_devices_indices_map(spec.shape).items():
-        replicas.setdefault(tuple((span.start, span.stop) for span in index or ()), []).append(
-            device
-        )
+        bounds = tuple((span.start, span.stop) for span in _bounded(index or (), spec.shape))
+        replicas.setdefault(bounds, []).append(device)
     shards = []
     for bounds, devices in replicas.items():
-        shard = read_shard(tuple(slice(*span) for span in bounds))
+        shard = read(tuple(slice(*span) for span in bounds))
         # Waiting keeps one slice on the host at a time, however slow the transfer is.
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
     return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
 
 
-def _gather(array: jax.Array | np.ndarray, part: Part) -> np.ndarray:
+def _gather(array: Any, part: Part) -> np.ndarray:
+    array = array[...] if isinstance(array, Quantized) else array
     if isinstance(array, np.ndarray) or not array.is_fully_addressable:
         return to_host(array)[part.region].reshape(part.file_shape).copy()
     tensor = np.empty(part.shape, array.dtype)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext
 from typing import Any
 
+import jax
+
 from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import require_weights
@@ -35,7 +37,8 @@ def finetune(
             unfinished run, that is resumed.
         base_model: For LoRA, the name that the saved adapter gives for its base.
         progress: Whether to show progress on standard error.
-        options: `train`, `dtype`, `rematerialize` and `seed` as in `jm.TrainState.create`;
+        options: `train` ("all", "lora" or "adapters"; by default what the model has);
+            `dtype`, `rematerialize` and `seed` as in `jm.TrainState.create`;
             `epochs` (1) or `steps`; `batch_size` (8) and `accumulate` (1); `max_length` (1024);
             `eval_every` (each epoch) and `save_every` (100); and an `optimizer`, or for AdamW
             `learning_rate`, `encoder_learning_rate` (MAGMA's), `warmup` (0.05 of the steps, or a
@@ -49,8 +52,11 @@ def finetune(
     require_weights(model)
     held = None if eval_rows is None else _named("Evaluation row", eval_rows)
     run = Run(model, tokenizer, _named("Row", rows), held, options, progress)
-    with nullcontext() if output is None else closing(Output(output, model.mesh)) as folder:
-        return run.finish(run.start(model, folder), base_model)
+    with (
+        jax.set_mesh(None),
+        nullcontext() if output is None else closing(Output(output, model.mesh)) as folder,
+    ):
+        return run.finish(run.start(model, folder), {"base_model": base_model})
 
 
 def _named(word: str, rows: Any) -> Rows:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxmodels.training.state import TrainState
 from jaxmodels.training.storage import Storage
 
 STATES, METRICS = "training-state", "metrics.jsonl"
+_WHOLE_MODEL = ("config.json", "model*.safetensors", "model.safetensors.index.json")
 
 
 class Output:
@@ -101,11 +103,19 @@ class Output:
             with (self.folder / METRICS).open("a") as file:
                 file.write(_line(record))
 
-    def save_model(self, model: Any, tokenizer: Any, *, only_lora: bool, base_model: Any) -> None:
-        # What a killed save set aside is this run's own earlier result.
-        on_first_host(self.mesh, lambda: shutil.rmtree(self.folder / BACKUP, ignore_errors=True))
-        if only_lora:
-            save_lora(model, self.folder, base_model=base_model, tokenizer=tokenizer)
+    def save_model(self, model: Any, tokenizer: Any, base: Mapping[str, Any] | None) -> None:
+        """With `base`, the arguments that name it for `save_lora`, only LoRA is saved."""
+
+        def clear() -> None:
+            # This run's own earlier result: of the other kind, or set aside by a killed save.
+            shutil.rmtree(self.folder / BACKUP, ignore_errors=True)
+            other = ("adapter_config.json", "adapter_model.*") if base is None else _WHOLE_MODEL
+            for path in (path for pattern in other for path in self.folder.glob(pattern)):
+                path.unlink()
+
+        on_first_host(self.mesh, clear)
+        if base is not None:
+            save_lora(model, self.folder, tokenizer=tokenizer, **base)
         else:
             whole = merge_lora(model) if lora_layers(model) else model
             save(whole, self.folder, tokenizer=tokenizer, progress=False)

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 
-from jaxmodels.checkpoints.folder import Location
 from jaxmodels.checkpoints.progress import progress_bar, say_beside_bars
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.swapping import serialized_tables
-from jaxmodels.models.lora import lora_layers, lora_modules
+from jaxmodels.models.lora import is_lora, lora_layers, lora_modules
 from jaxmodels.models.magma.model import Magma
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.tensors import to_tensors
@@ -72,19 +71,13 @@ class Run:
         self.data, self.held_out = Dataset(trained, *shared), Dataset(held, *shared)
         self.steps = settings.steps or math.ceil((settings.epochs or 1) * self.data.steps_per_epoch)
 
-        # What a resumed run must share with the first. Its mesh, rate and length may change.
-        lora, pieces = lora_layers(model), serialized_tables(model).values()
-        self.identity = {
-            name: getattr(settings, name) for name in ("train", "batch_size", "seed")
-        } | {
-            "data": self.data.checksum(),
-            "LoRA": f"rank {lora[0].rank}, alpha {lora[0].alpha:g} on {len(lora_modules(model))}"
-            if lora
-            else "off",
-            "serialize": [
-                f"{t.cut.factor} at tp={t.cut.shards}" for t in pieces if settings.train == "all"
-            ][:1],
-        }
+        if settings.eval_every and not held:
+            raise JaxModelsError("eval_every needs rows to evaluate on, and none are held out.")
+        if settings.warmup >= max(self.steps, 1):
+            raise JaxModelsError(
+                f"A warmup of {settings.warmup:g} leaves none of {self.steps} steps."
+            )
+        self.identity = _identity(model, settings, self.data)
 
     def start(self, model: Any, output: Output | None) -> TrainState:
         settings, self.output = self.settings, output
@@ -103,22 +96,21 @@ class Run:
             state, self.records = output.resume(state)
         return state
 
-    def finish(
-        self, state: TrainState, base_model: Location | None, merge: bool = False
-    ) -> Finetuned:
-        step, settings = int(state.step), self.settings
-        if step > self.steps:
+    def finish(self, state: TrainState, base: Mapping[str, Any], merge: bool = False) -> Finetuned:
+        """`base` names the base model, in the arguments of `save_lora`."""
+        if (step := int(state.step)) > self.steps:
             raise JaxModelsError(f"The saved run has taken {step} steps, more than {self.steps}.")
-        held, trained = len(self.held_out.examples), len(self.data.examples)
-        resuming = f" Resuming after step {step}." * (step > 0)
-        self._say(f"{self.steps} steps on {trained} examples, with {held} held out.{resuming}")
-        with deferring_interrupts(self.output is not None) as interrupts:
-            state = self._train(state, step, interrupts)
+        if step == self.steps:
+            self._say(f"This run has already taken its {step} steps. Its result is saved again.")
+        else:
+            held, trained = len(self.held_out.examples), len(self.data.examples)
+            resuming = f" Resuming after step {step}." * (step > 0)
+            self._say(f"{self.steps} steps on {trained} examples, with {held} held out.{resuming}")
+            with deferring_interrupts(self.output is not None) as interrupts:
+                state = self._train(state, step, interrupts)
         if self.output is not None:
-            only_lora = settings.train == "lora" and not merge
-            self.output.save_model(
-                state.model, self.tokenizer, only_lora=only_lora, base_model=base_model
-            )
+            only_lora = self.settings.train == "lora" and not merge
+            self.output.save_model(state.model, self.tokenizer, base if only_lora else None)
         return Finetuned(state.model, self.records)
 
     def _train(self, state: TrainState, done: int, interrupts: list[int]) -> TrainState:
@@ -194,9 +186,26 @@ class Run:
             say_beside_bars(message)
 
 
+def _identity(model: Any, settings: Settings, data: Dataset) -> dict[str, Any]:
+    """What a resumed run must share with the first. Its mesh, rate and length may change."""
+    found = {name: getattr(settings, name) for name in ("train", "batch_size", "seed")}
+    found |= {"data": data.checksum(), "lora": None, "serialize": None}
+    found["adapters"] = dict(getattr(model.config, "adapter_config", None) or {})
+    for layer in lora_layers(model)[:1]:
+        found["lora"] = {
+            "rank": layer.rank,
+            "alpha": layer.alpha,
+            "count": len(lora_modules(model)),
+        }
+    for table in serialized_tables(model).values() if settings.train == "all" else ():
+        found["serialize"] = {"factor": table.cut.factor, "tp": table.cut.shards}
+    return found
+
+
 def _checksum(model: Any) -> int:
-    """Of the last few norms and biases, which tell two checkpoints of one architecture apart."""
-    vectors = [
-        t for _, t in sorted(to_tensors(model).items()) if t.shape == (model.config.hidden_size,)
-    ]
-    return zlib.crc32(b"".join(t.read().astype(jnp.bfloat16).tobytes() for t in vectors[-4:]))
+    """Of the first block, as bfloat16 so that the dtype that it was loaded in doesn't count."""
+    total = 0
+    for name, tensor in sorted(to_tensors(model).items()):
+        if "layers.0." in name and not is_lora(name):
+            total = zlib.crc32(tensor.read().astype(jnp.bfloat16).tobytes(), total)
+    return total

@@ -1,6 +1,7 @@
 """`jm.train_step`: the one update, for every model."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.sharding.layout import Layout
 from jaxmodels.training.batches import check_batch, microbatches
 from jaxmodels.training.objectives import Batch, label_counts, objective_of
 from jaxmodels.training.state import TrainState, stored
@@ -35,10 +37,20 @@ def train_step(
     if not isinstance(state, TrainState):
         raise JaxModelsError(f"Expected a jm.TrainState, not a {type(state).__name__}.")
     require_int("accumulate", accumulate, 1)
+    is_traced = isinstance(state.step, jax.core.Tracer)
+    if not is_traced and state.step.is_deleted():
+        raise JaxModelsError("A step has consumed this state. Go on with the one that it returned.")
     batch = check_batch(state.frozen, batch)
-    # The frozen weights go in apart, since they are shared with the caller's model.
-    next_state, metrics = _step(state.replace(frozen=None), state.frozen, batch, accumulate)
+    with nullcontext() if is_traced else jax.set_mesh(None):  # it might clash with the model's
+        batch = {name: _off_explicit_axes(x, state.frozen.layout) for name, x in batch.items()}
+        # The frozen weights go in apart, since they are shared with the caller's model.
+        next_state, metrics = _step(state.replace(frozen=None), state.frozen, batch, accumulate)
     return next_state.replace(frozen=state.frozen), metrics
+
+
+def _off_explicit_axes(x: Any, layout: Layout) -> Any:
+    explicit = isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes
+    return jax.device_put(x, layout.fitting(x.shape, "batch")) if explicit else x
 
 
 @partial(jax.jit, donate_argnums=0, static_argnums=3)

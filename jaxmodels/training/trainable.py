@@ -10,6 +10,7 @@ from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.models.base import M, Model
 from jaxmodels.models.lora import is_lora, lora_layers, require_lora, task_head
 from jaxmodels.sharding.parameters import map_nodes, named_params, with_value
+from jaxmodels.sharding.quantized import Quantized
 
 Choice = str | Callable[[str], bool] | None
 KINDS = ("all", "lora", "adapters")
@@ -29,6 +30,8 @@ def split_trainable(model: M, train: Choice = None) -> tuple[dict[str, jax.Array
     accepts = train if callable(train) else _choice(model, train or usual_kind(model))
     params = named_params(model).items()
     chosen = {n: p.get_value() for n, p in params if isinstance(p, nnx.Param) and accepts(n)}
+    if any(isinstance(value, Quantized) for value in chosen.values()):
+        raise JaxModelsError("Quantized weights can't be trained. Train LoRA on top: jm.add_lora.")
     if not chosen:
         raise JaxModelsError("Nothing would be trained: `train` accepts none of the model's paths.")
     return chosen, join_trainable(dict.fromkeys(chosen), model)
@@ -62,6 +65,6 @@ def _choice(model: Model, kind: str) -> Callable[[str], bool]:
     if not paths:
         raise JaxModelsError(
             'This model has no adapters. GPT-J gets some from jm.load(..., adapters={"mlp": {}}, '
-            'fresh="adapters"); other models take LoRA.'
+            'fresh="adapters") or from --adapter; other models take LoRA.'
         )
     return paths.__contains__

@@ -98,6 +98,11 @@ def test_a_new_classifier_travels_with_berts_adapter(tmp_path):
     )
     assert_close(model(IDS).logits, run(reference, IDS).logits)
     assert jm.load(tmp_path / "ours").config.labels == ("no", "maybe", "yes")
+    scorer = jm.add_lora(jm.load(tmp_path / "base", fresh="head", **head | {"labels": ["size"]}))
+    jm.save_lora(scorer, tmp_path / "scorer", base_model=tmp_path / "base")
+    assert jm.load(tmp_path / "scorer").config.problem_type == "regression"
+    with pytest.raises(jm.JaxModelsError, match="target 'classifier'"):
+        jm.add_lora(jm.merge_lora(scorer), targets=["classifier"])
     reference.save_pretrained(tmp_path / "theirs")
     assert_close(jm.load(tmp_path / "theirs")(IDS).logits, run(reference, IDS).logits)
 

@@ -127,7 +127,7 @@ def test_fresh_adapters_join_stored_ones_but_never_replace_them(tmp_path):
     assert_close(kept, reference.transformer.h[0].mlp.adapter[0].weight, atol=0)
     for other in ({"mlp": {"adapter_type": "parallel"}}, {"mlp": {"downsample_factor": 2}}, {}):
         with pytest.raises(jm.JaxModelsError, match=r"mlp adapters are .*'normal'.*: 4.* asks for"):
-            jm.load(tmp_path, adapters=other, fresh="adapters")
+            jm.load(tmp_path, adapters=other, fresh="adapters" if other else None)
 
 
 def test_the_block_is_traced_once_and_each_layer_has_its_own_weights(monkeypatch):

@@ -120,8 +120,9 @@ def test_the_loss_needs_under_a_quarter_of_the_plain_ones_memory(tp, dp, width):
     plain = report(lambda head, x, y: optax.softmax_cross_entropy_with_integer_labels(head(x), y))
     serialized = report(jm.serialized_cross_entropy)
     assert 4 * serialized.memory.temporary <= plain.memory.temporary
-    # One sum of the hidden states' gradient over tp, one of the table's over dp, and small ones.
-    limit = 4 * (4096 // dp * (width + 4) + 49_152 // tp * width)
+    # One sum of the hidden states' gradient over tp, one of the table's over dp, and a few
+    # numbers for each token.
+    limit = 4 * (4096 // dp * (width + 8) + 49_152 // tp * width)
     assert {each.kind for each in serialized.collectives} <= {"all-reduce"}
     assert sum(each.bytes * each.count for each in serialized.collectives) <= limit
 

@@ -103,6 +103,8 @@ def test_masking_follows_berts_recipe_and_each_epoch_has_every_row_once():
         ([10, 2.0, "1"], (), ("1", "2", "10")),
         ([True, False], (), ("false", "true")),
         ([1, "4,5"], (), ("score",)),
+        ([1.5, 2.5, "N/A"], (), ("score",)),
+        (["a", -100, "b", float("nan")], (), ("a", "b")),
         ([0, 1], ("bad", "good"), ("bad", "good")),
         (["good", "ugly"], ("bad", "good"), ("good", "ugly")),
     ],
@@ -113,7 +115,9 @@ def test_labels_come_from_the_data_unless_the_models_serve(values, known, expect
 
 @pytest.mark.parametrize("slip", ["Café", "café.", "cafe\u0301"])
 def test_a_label_in_two_spellings_is_named(slip):
-    rows = [(f"Line {n}", {"text": "a", "label": v}) for n, v in enumerate(["café", "tea", slip], 1)]
+    rows = [
+        (f"Line {n}", {"text": "a", "label": v}) for n, v in enumerate(["café", "tea", slip], 1)
+    ]
     with pytest.raises(jm.JaxModelsError, match=r"Line 3 has the label .* and others 'café'"):
         labels_in(rows, ())
 
@@ -147,6 +151,11 @@ def test_columns_can_be_renamed_and_cells_hold_lists_and_paths(tmp_path):
         "completion": " So.",
     }
     assert read('tokens,tags\na b,"[""O"", ""X""]"') == {"tokens": "a b", "tags": ["O", "X"]}
+    assert read("tokens,tags\n['a'],['O']") == {"tokens": ["a"], "tags": ["O"]}
+    assert read("prompt,completion\n[{'role':1}],[1]") == {
+        "prompt": [{"role": 1}],
+        "completion": " [1]",
+    }
     assert read("image,caption\nx\\a.png,Hi")["image"] == str(tmp_path / "x" / "a.png")
     with pytest.raises(jm.JaxModelsError, match=r"Line 1 .* training needs .*--column text=review"):
         read("review,stars\nGood,5")
@@ -156,7 +165,7 @@ def test_bad_rows_are_named_together():
     rows = [
         {"text": "fine"},
         {"text": " "},
-        {"text": "a", "label": 1},
+        {"image": "a.png", "caption": "A"},
         {"messages": CHAT[:2]},
         {"messages": [{"role": "user"}]},
         {"prompt": "x" * 600, "completion": "y"},
@@ -166,7 +175,7 @@ def test_bad_rows_are_named_together():
         encode_rows(LLAMA, BYTES, [(f"Line {n}", row) for n, row in enumerate(rows, 1)], None)
     starts = [
         "Line 2 needs a text",
-        "Line 3 has ['text', 'label'], but this model learns from",
+        "Line 3 has ['image', 'caption'], but this model learns from",
         "Line 4 has no answer",
         'Line 5: Message 1 needs a "role"',
         "Line 6 has nothing to learn in its first 512 tokens",

@@ -68,7 +68,7 @@ def command(capsys, monkeypatch):
     monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
 
     def run(*args):
-        main(["finetune", *map(str, args), "--dtype=float32", "--json"])
+        main(["finetune", "--dtype=float32", "--json", *map(str, args)])
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -227,7 +227,8 @@ def test_training_state_of_format_1_still_resumes(tmp_path):
 def test_lora_from_the_command_opens_in_peft_or_merged(files, command, tmp_path):
     flags = [*files, *FLAGS, "--train=lora", "--lora-rank=2", "--lora-target=v_proj"]
     command(*flags, f"--output={tmp_path / 'lora'}")
-    command(*flags, f"--output={tmp_path / 'whole'}", "--merge")
+    shutil.copytree(tmp_path / "lora", tmp_path / "whole")
+    command(*flags, f"--output={tmp_path / 'whole'}", "--merge", "--dtype=bfloat16")
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "lora")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     with torch.no_grad():
@@ -236,6 +237,8 @@ def test_lora_from_the_command_opens_in_peft_or_merged(files, command, tmp_path)
         ]
     assert_close(logits[0], logits[1])
     assert (logits[0] - logits[2]).abs().max() > 0.01
+    with pytest.raises(SystemExit, match="2"):  # it would be merged a second time
+        command(tmp_path / "whole", *flags[1:], f"--output={tmp_path / 'whole'}", "--merge")
 
 
 @pytest.mark.filterwarnings("ignore:.*doesn't use")
@@ -293,6 +296,8 @@ def test_magma_trains_its_adapters_and_prefix_on_captions(command, files, tmp_pa
         ),
         (["--eval-data=BAD"], "Line 3 of BAD needs a text for 'text'"),
         (["--output=MODEL"], "holds a model that training would replace"),
+        (["--eval-every=1", "--eval-fraction=0"], "none are held out"),
+        (["--warmup=50"], "leaves none of 2 steps"),
         (["--hosts=2"], "--coordinator, --hosts and"),
     ],
 )

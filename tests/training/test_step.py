@@ -209,9 +209,19 @@ def test_state_is_sharded_like_its_weights_and_donated():
     assert bytes_on_each_device(model) == bytes_on_each_device(state.model) == [share] * 8
     assert bytes_on_each_device(state.opt_state) == [2 * share] * 8
     assert all(x.is_deleted() for x in jax.tree.leaves((first.trainable, first.opt_state)))
+    with pytest.raises(jm.JaxModelsError, match="consumed this state"):
+        jm.train_step(first, text_batch(0))
 
 
-def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_saves_memory():
+def test_an_ambient_explicit_mesh_and_a_batch_sharded_over_it_work():
+    devices, reference = jax.make_mesh((5,), ("dp",)), tiny(num_hidden_layers=1)
+    with jax.set_mesh(devices):
+        state = jm.TrainState.create(jm.add_lora(jm.load(reference, mesh=devices)), ADAMW)
+        _, metrics = jm.train_step(state, jax.device_put(text_batch(0), jax.P("dp")))
+    assert_close(metrics["loss"], transformers_loss(reference, text_batch(0)))
+
+
+def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_keeps_only_inputs():
     config = jm.LlamaConfig(
         vocab_size=101,
         hidden_size=64,
@@ -221,12 +231,17 @@ def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_saves_mem
     )
     model = jm.add_lora(jm.LlamaForCausalLM(config, mesh=mesh(2, 2), rngs=nnx.Rngs(0)))
     batch = dict.fromkeys(["input_ids", "labels"], token_ids(4, 256))
-    plain, forgetful = (
-        jm.analyze(jm.train_step, jm.TrainState.create(model, ADAMW, rematerialize=again), batch)
-        for again in (False, True)
-    )
-    assert {each.kind for each in plain.collectives} == {"all-reduce"}
-    assert forgetful.memory.temporary < 0.7 * plain.memory.temporary
+    plain, forgetful = (jm.TrainState.create(model, ADAMW, rematerialize=r) for r in (False, True))
+    assert {each.kind for each in jm.analyze(jm.train_step, plain, batch).collectives} == {
+        "all-reduce"
+    }
+
+    def hidden(trainable, frozen):
+        return jm.join_trainable(trainable, frozen).model(batch["input_ids"]).last_hidden_state
+
+    saved = jm.analyze(hidden, forgetful.trainable, forgetful.frozen, wrt=0).saved
+    stream = 4 * 256 * 64 * 4  # each block keeps its input, and the final norm a few more
+    assert sum(each.bytes for each in saved if not each.is_argument) < (6 + 4) * stream
 
 
 def test_bfloat16_computes_but_tiny_updates_still_add_up():

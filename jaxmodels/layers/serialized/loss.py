@@ -44,7 +44,7 @@ def serialized_cross_entropy(
         require_int("factor", factor, 1)
     hidden = jnp.asarray(hidden_states)
     labels = labels if isinstance(labels, jax.Array) else np.asarray(labels)
-    width = jax.tree.leaves(head.table)[0].shape[1]
+    width = getattr(head.table, "pieces", [head.table])[0].weight.shape[1]
     if hidden.shape != (*labels.shape, width) or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise JaxModelsError(
             f"hidden_states must be (..., {width}), with an integer label for each, "

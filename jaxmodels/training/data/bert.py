@@ -9,7 +9,7 @@ from jaxmodels.checkpoints.windows import question_windows
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.training.data.encoder import Encoder, Example, Row, text_of
-from jaxmodels.training.data.forms import BERT_HEADS, as_number, label_name
+from jaxmodels.training.data.forms import BERT_HEADS, IGNORED_LABEL, as_number, label_name
 
 
 class BertEncoder(Encoder):
@@ -95,6 +95,8 @@ class BertEncoder(Encoder):
 
     def _class(self, value: Any) -> int:
         name, labels = label_name(value), self.config.labels
+        if name == IGNORED_LABEL:
+            return IGNORED
         if name in labels:
             return labels.index(name)
         if name.isdecimal() and int(name) < len(labels) and as_number(labels[0]) is None:

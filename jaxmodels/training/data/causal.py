@@ -1,5 +1,6 @@
 """Examples for language models: which of a row's tokens are learned."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,9 @@ from jaxmodels.training.data.encoder import Encoder, Example, Row, text_of
 class CausalEncoder(Encoder):
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
         super().__init__(model, tokenizer, max_length, model.model.rotary.context_length)
-        self.forms = ["caption"] if isinstance(model, Magma) else ["text", "completion", "chat"]
+        self.forms = (
+            ["caption"] if isinstance(model, Magma) else ["text", "completion", "chat", "label"]
+        )
         self.special = {i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
 
     def _text(self, row: Row) -> Iterator[Example]:
@@ -24,6 +27,12 @@ class CausalEncoder(Encoder):
         ids = self._ended(self.backend.encode(text_of(row, "text")).ids)
         for start in range(0, len(ids) - 1, self.length - 1):
             yield self._example(ids[start : start + self.length], learned=range(self.length))
+
+    def _label(self, row: Row) -> Iterator[Example]:
+        warnings.warn(
+            "A language model learns the texts alone. Only BERT learns labels.", stacklevel=1
+        )
+        return self._text(row)
 
     def _completion(self, row: Row) -> Iterator[Example]:
         if isinstance(row["prompt"], list) and isinstance(row["completion"], list):

@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, is_number
@@ -21,6 +22,7 @@ FORMS = {
     "text": ("text",),
 }
 KEYS = (*dict.fromkeys(key for keys in FORMS.values() for key in keys), "text_pair", "answer_start")
+IGNORED_LABEL = "-100"
 BERT_HEADS = {
     "text": "BertForMaskedLM",
     "label": "BertForSequenceClassification",
@@ -61,14 +63,16 @@ def labels_in(rows: Rows, known: tuple[str, ...]) -> tuple[str, ...]:
     """The classes for these rows: the `known` ones if they serve. One alone means regression."""
     first: dict[str, str] = {}
     for name, row in rows:
-        tags = (
-            row["tags"] if isinstance(row.get("tags"), list) else str(row.get("tags", "")).split()
-        )
-        for value in tags if form_of(row) == "tags" else [row.get("label")]:
-            if isinstance(value, str | int | float) and str(value).strip():
+        tags = row.get("tags") if form_of(row) == "tags" else [row.get("label")]
+        for value in tags if isinstance(tags, list) else str(tags).split():
+            with suppress(JaxModelsError):  # such a row is named when it is tokenized
                 first.setdefault(label_name(value), name)
+    first.pop(IGNORED_LABEL, None)
     numbers = [as_number(label) for label in first]
-    if None not in numbers and (len(known) == 1 or any(n % 1 for n in numbers if n)):
+    # A stray word among numbers is a bad row, not a reason to make each number a class.
+    if 2 * numbers.count(None) < len(numbers) and (
+        len(known) == 1 or any(n % 1 for n in numbers if n)
+    ):
         return known if len(known) == 1 else ("score",)
     if first.keys() <= {*known} or first.keys() <= {*map(str, range(len(known)))}:
         return known

@@ -1,0 +1,104 @@
+"""Quantized models, against transformers running the weights that the codes stand for."""
+
+import copy
+
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+
+import jaxmodels as jm
+from tests.magma_reference import build_gptj
+from tests.references import EVEN, assert_close, build_bert, greedy, mesh, run, tiny, token_ids
+from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
+
+IDS = token_ids(2, 7)
+FAMILIES = {
+    "llama": tiny,
+    "tied": lambda: tiny(tie_word_embeddings=True, attention_bias=True),
+    "gptj": build_gptj,
+    "bert": lambda: build_bert("BertForMaskedLM"),
+}
+
+
+def with_weights_of(model, reference):
+    rounded = copy.deepcopy(reference)
+    rounded.load_state_dict({n: torch.tensor(x) for n, x in model.state_dict().items()}, False)
+    return rounded
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "tp", "dp"),
+    [
+        ("llama", "int4", 8, 1),
+        ("llama", "int8", 1, 1),
+        ("tied", "int8", 2, 2),
+        ("gptj", "int4", 4, 2),
+        ("bert", "int4", 1, 1),
+        ("bert", "int8", 4, 1),
+    ],
+)
+def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(family, kind, tp, dp):
+    reference = FAMILIES[family]()
+    model = jm.load(reference, mesh=mesh(tp, dp), quantize=kind)
+    rounded = with_weights_of(model, reference)
+    for (name, weight), decoded in zip(
+        reference.named_parameters(), rounded.parameters(), strict=True
+    ):
+        error = (decoded - weight).detach()
+        if weight.ndim == 1:
+            assert not error.any(), name
+        elif kind == "int8":
+            assert (error.abs().amax(1) <= weight.abs().amax(1) / 254 * 1.001).all(), name
+        else:  # 16 even steps, placed at best, miss a normal distribution by 0.107 deviations
+            assert error.std() <= 0.107 * weight.std(), name
+    assert_close(model(IDS).logits, run(rounded, IDS).logits)
+    if family != "bert":
+        (result,) = jm.Generator(model).generate(IDS[0], max_new_tokens=6)
+        assert result.token_ids == greedy(rounded, IDS[0], 6)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_a_mesh_changes_neither_the_codes_nor_the_budget(kind):
+    reference = tiny(**EVEN | {"num_key_value_heads": 8, "head_dim": 16, "intermediate_size": 128})
+    alone, spread = (jm.load(reference, mesh=m, quantize=kind) for m in (None, mesh(4, 2)))
+    jax.tree.map(np.testing.assert_array_equal, alone.state_dict(), spread.state_dict())
+    state = jm.prefill(spread, IDS, spread.new_cache(2, 16))
+    assert_budget(jm.decode_step, spread, state, sums=SUMS, floats=WIDTH, gathered=[4, 4])
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.30), ("int4", 0.18)])
+def test_devices_hold_less_and_a_pass_decodes_one_weight_at_a_time(kind, limit):
+    sizes = {"hidden_size": 288, "head_dim": 32, "intermediate_size": 768, "num_hidden_layers": 8}
+    model = jm.load(tiny(**sizes), mesh=mesh(3), quantize=kind)
+    held = sum(s.data.nbytes for x in jax.tree.leaves(model) for s in x.addressable_shards)
+    assert held <= limit * 4 * model.num_parameters()
+    assert 3 * jm.analyze(model, IDS).memory.temporary < 0.2 * 4 * model.num_parameters()
+
+
+def test_lora_trains_on_a_quantized_base_as_on_the_rounded_weights():
+    model = jm.load(tiny(), mesh=mesh(2), quantize="int4")
+    curves, batch = [], {"input_ids": IDS, "labels": IDS}
+    for base in (model, jm.load(with_weights_of(model, tiny()))):
+        state, losses = jm.TrainState.create(jm.add_lora(base), optax.adam(3e-3)), []
+        for _ in range(5):
+            state, metrics = jm.train_step(state, batch)
+            losses.append(float(metrics["loss"]))
+        curves.append(losses)
+    assert_close(*curves)
+    assert curves[0][-1] < curves[0][0] - 0.5
+
+
+def test_mistakes_are_named(tmp_path):
+    model = jm.load(tiny(), quantize="int8")
+    for mistake, message in [
+        (lambda: jm.load(tiny(), quantize="nf4"), "choose from int8, int4"),
+        (lambda: jm.load(tiny(), quantize="int8", serialize=2), "Choose one of the two"),
+        (lambda: jm.save(model, tmp_path), "can't be saved"),
+        (lambda: jm.reshard(model, mesh(2)), "Load it again"),
+        (lambda: jm.merge_lora(jm.add_lora(model)), "can't be merged"),
+        (lambda: jm.TrainState.create(model, optax.adam(1)), "Train LoRA on top"),
+    ]:
+        with pytest.raises(jm.JaxModelsError, match=message):
+            mistake()
