@@ -17,7 +17,6 @@ from jaxmodels.errors import JaxModelsError, require_int, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
-from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
 from jaxmodels.sharding.parameters import named_params
@@ -72,11 +71,7 @@ def load(
     """
     checkpoint = open_checkpoint(source, revision, architecture, config, check_config)
     if adapters is not None:
-        if not isinstance(checkpoint.config, GPTJConfig):
-            raise JaxModelsError(
-                f"Only GPT-J and MAGMA take adapters, and {checkpoint.name} is neither."
-            )
-        checkpoint = replace(checkpoint, config=checkpoint.config.with_adapters(adapters))
+        checkpoint = checkpoint.with_adapters(adapters)
     if labels is not None:
         differ = frozen(labels) != getattr(checkpoint.config, "labels", None)
         checkpoint = checkpoint.with_labels(labels, new_head=differ and fresh == "head")
@@ -110,16 +105,15 @@ def load_checkpoint(
     require_seed(seed)
     if serialize is not None:
         require_int("serialize", serialize, 1)
-    checkpoint.outline(serialize, quantize, mesh=mesh, rules=rules)  # to fail before a download
-    names = checkpoint.model_class.checkpoint_names
+    # All that can fail without the weights comes before their download.
+    outline = checkpoint.outline(serialize, quantize, mesh=mesh, rules=rules)
+    names = outline.checkpoint_names
     if fresh not in (None, *names.fresh):
         raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
-    if fresh and not any(
-        re.search(names.fresh[fresh], p) for p in named_params(checkpoint.outline())
-    ):
+    if fresh and not any(re.search(names.fresh[fresh], path) for path in named_params(outline)):
         raise JaxModelsError(f'fresh="{fresh}" has nothing to create: this model has no {fresh}.')
     if checkpoint.lora is not None:
-        checkpoint.lora.attach(checkpoint.outline())
+        checkpoint.lora.attach(outline)
         fresh = fresh or ("head" if checkpoint.lora.has_head else None)
     config, tensors, new_paths = _matched(checkpoint, fresh)
     stored = main_dtype(names, tensors)

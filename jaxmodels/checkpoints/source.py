@@ -16,6 +16,7 @@ from jaxmodels.layers.serialized.swapping import serialize_tables
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config, FrozenJson
+from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.quantizing import quantized
 from jaxmodels.models.registry import model_class
 
@@ -35,6 +36,13 @@ class Checkpoint:
     weights: Callable[[], Weights]  # downloads them, if need be
     strict: bool = False  # whether a tensor that the model doesn't use is an error
     lora: Adapter | None = None  # to be added once the weights are loaded
+
+    def with_adapters(self, adapters: Mapping[str, Any]) -> "Checkpoint":
+        if not isinstance(self.config, GPTJConfig):
+            raise JaxModelsError(
+                f"Only GPT-J and MAGMA take adapters. Train {self.name} with LoRA."
+            )
+        return replace(self, config=self.config.with_adapters(adapters))
 
     def with_labels(self, labels: Any, *, new_head: bool) -> "Checkpoint":
         """With `new_head`, a stored classifier is left out."""

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jaxmodels.checkpoints.loading import load_checkpoint
@@ -14,7 +15,6 @@ from jaxmodels.cli.runtime import choose_dtype, say, start_devices
 from jaxmodels.cli.training_data import read_rows
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models import lora
-from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.registry import model_class
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.training.data.forms import BERT_HEADS, Rows, form_of, labels_in
@@ -25,24 +25,15 @@ from jaxmodels.training.trainable import usual_kind
 
 
 def finetune(args: Namespace) -> None:
-    options = {name: value for name, value in vars(args).items() if name in OPTIONS} | {
-        "dtype": None
-    }
-    Settings.of(options, "all")
-    files = [
-        path and read_rows(path, args.format, args.column) for path in (args.data, args.eval_data)
-    ]
+    options = {name: value for name, value in vars(args).items() if name in OPTIONS}
+    Settings.of(options | {"dtype": None}, "all")
+    rows = read_rows(args.data, args.format, args.column)
+    eval_rows = args.eval_data and read_rows(args.eval_data, args.format, args.column)
     mesh = start_devices(args)
-    checkpoint, tokenizer, fresh = _open(args, files[0] + (files[1] or []))
-    usual = "lora" if checkpoint.lora is not None else usual_kind(checkpoint.outline())
-    kind = options["train"] = args.train or usual
+    checkpoint, tokenizer, fresh = _open(args, rows + (eval_rows or []))
+    kind = args.train or ("lora" if checkpoint.lora else usual_kind(checkpoint.outline()))
     _check_flags(args, kind, checkpoint)
-    dtype = choose_dtype(args, checkpoint, mesh)
-    dtype = str(checkpoint.dtype or "float32") if dtype == "auto" else dtype
-    if dtype == "float16" and args.dtype != "float16":
-        say("Training in float32, since float16 loses small gradients.")
-        dtype = "float32"
-    options["dtype"] = dtype
+    dtype = _compute_dtype(args, checkpoint, mesh)
     placement: dict[str, Any] = {
         "mesh": mesh,
         "rules": Rules(embed="dp" if args.fully_sharded else None),
@@ -50,33 +41,47 @@ def finetune(args: Namespace) -> None:
         "quantize": args.quantize,
         "serialize": args.serialize,
     }
-
-    def adapted(model: Any) -> Any:
-        if kind != "lora" or checkpoint.lora is not None:
-            return model
-        settings = {
-            "rank": 8 if args.lora_rank is None else args.lora_rank,
-            "alpha": args.lora_alpha,
-        }
-        if model.is_abstract:
-            return lora.with_lora(model, lora.find_targets(model, args.lora_target), **settings)
-        return lora.add_lora(model, targets=args.lora_target, seed=args.seed or 0, **settings)
+    adapted = (
+        partial(_with_new_lora, args) if kind == "lora" and not checkpoint.lora else lambda m: m
+    )
 
     outline = checkpoint.outline(**placement)
-    outline = adapted(outline) if checkpoint.lora is None else checkpoint.lora.attach(outline)
-    run = Run(outline, tokenizer, files[0], files[1], options, progress=True)
-    base = {"base_model": args.model, "revision": args.revision}
-    if checkpoint.lora is not None:
-        stated = checkpoint.lora.config
-        base = {"base_model": stated["base_model_name_or_path"], "revision": stated.get("revision")}
+    outline = checkpoint.lora.attach(outline) if checkpoint.lora else adapted(outline)
+    run = Run(outline, tokenizer, rows, eval_rows, options | {"train": kind, "dtype": dtype}, True)
     with closing(Output(args.output, mesh)) as output:
         output.check(run.identity)
         loading = {"fresh": fresh, "seed": args.seed or 0, **placement}
         # In one expression, so that the loaded weights are freed once the state has its copy.
         state = run.start(adapted(load_checkpoint(checkpoint, **loading)), output)
-        metrics = run.finish(state, base, merge=args.merge).metrics
+        metrics = run.finish(state, _base(args, checkpoint), merge=args.merge).metrics
     last = {name: value for record in metrics for name, value in record.items()}
     print(json.dumps(last | {"output": args.output}) if args.json else f"Saved to {args.output}")
+
+
+def _compute_dtype(args: Namespace, checkpoint: Checkpoint, mesh: Any) -> str:
+    dtype = choose_dtype(args, checkpoint, mesh)
+    dtype = str(checkpoint.dtype or "float32") if dtype == "auto" else dtype
+    if dtype == "float16" and args.dtype != "float16":
+        say("Training in float32, since float16 loses small gradients.")
+        return "float32"
+    return dtype
+
+
+def _with_new_lora(args: Namespace, model: Any) -> Any:
+    rank, alpha = 8 if args.lora_rank is None else args.lora_rank, args.lora_alpha
+    if model.is_abstract:
+        return lora.with_lora(model, lora.find_targets(model, args.lora_target), rank, alpha)
+    return lora.add_lora(
+        model, rank=rank, alpha=alpha, targets=args.lora_target, seed=args.seed or 0
+    )
+
+
+def _base(args: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The model that a saved adapter changes."""
+    if checkpoint.lora is None:
+        return {"base_model": args.model, "revision": args.revision}
+    stated = checkpoint.lora.config
+    return {"base_model": stated["base_model_name_or_path"], "revision": stated.get("revision")}
 
 
 def _open(args: Namespace, rows: Rows) -> tuple[Checkpoint, Any, str | None]:
@@ -90,11 +95,11 @@ def _open(args: Namespace, rows: Rows) -> tuple[Checkpoint, Any, str | None]:
         checkpoint, tokenizer = open_with_tokenizer(args)
     config: Any = checkpoint.config
     if args.adapter:
-        if not isinstance(config, GPTJConfig):
-            raise JaxModelsError("Only GPT-J and MAGMA take adapters. Use --train lora.")
-        added = dict(map(_adapter, args.adapter))
-        config = config.with_adapters({**(config.adapter_config or {}), **added})
-        return replace(checkpoint, config=config), tokenizer, "adapters"
+        adapters = {
+            **(getattr(config, "adapter_config", None) or {}),
+            **dict(map(_adapter, args.adapter)),
+        }
+        return checkpoint.with_adapters(adapters), tokenizer, "adapters"
     if config.is_causal or form not in BERT_HEADS:
         return checkpoint, tokenizer, None
     head = model_class({"model_type": "bert", "architectures": [BERT_HEADS[form]]})
