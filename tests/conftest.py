@@ -1,12 +1,16 @@
 import os
+from importlib.metadata import version
 
 import pytest
 
 import jaxmodels as jm
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-# Compiling takes most of the tests' time. This skips only LLVM's passes, not XLA's own.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Compiling takes most of the tests' time. These make machine code sooner and slower, and leave
+# XLA's partitioning alone. Tests that ask for `default_compiler` run as users' programs do.
+QUICK = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+QUICK += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jm.emulate_devices(8)
 
 
@@ -17,6 +21,15 @@ def _forget_compiled_code():
 
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def default_compiler(monkeypatch):
+    """For the processes that a test starts. This one keeps the flags that it has."""
+    import jax
+
+    jax.devices()
+    monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
 @pytest.mark.hub
+@pytest.mark.usefixtures("default_compiler")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_top_to_bottom_and_draws_its_figure(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

@@ -12,7 +12,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     parser = _parser()
     args, left = parser.parse_known_args(argv)
     # argparse takes a list of arguments at one place only, and users put flags among them.
-    texts = getattr(args, "texts", getattr(args, "prompts", None))
+    texts = getattr(args, "texts", None)
     left, literal = (
         (left[: left.index("--")], left[left.index("--") + 1 :]) if "--" in left else (left, [])
     )
@@ -39,11 +39,13 @@ def _parser() -> ArgumentParser:
 
     generate = command("generate", "generation", "Answer a prompt, or continue it.")
     generate.add_argument(
-        "prompts",
-        nargs="+",
+        "texts",
+        nargs="*",
         metavar="PROMPT",
         help="one is streamed and several run as a batch; - reads standard input",
     )
+    _add_file_flags(generate)
+    generate.add_argument("--batch-size", type=int, metavar="N", help="prompts that run at once")
     generate.add_argument("--raw", action="store_true", help="don't apply the chat template")
     _add_generation_flags(generate)
 
@@ -144,12 +146,17 @@ def _add_training_flags(parser: ArgumentParser) -> None:
     _add_magma_flags(parser)
 
 
-def _add_text_flags(parser: ArgumentParser) -> Callable[..., Action]:
+def _add_file_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("texts", nargs="*", metavar="TEXT")
     add("--file", metavar="FILE", help="read texts from a file; - is standard input")
     add("--format", choices=["lines", "jsonl", "csv"], help="default: by the file's extension")
     add("--column", action="append", metavar="NAME", help="the column or key; twice for pairs")
+
+
+def _add_text_flags(parser: ArgumentParser) -> Callable[..., Action]:
+    add = parser.add_argument
+    add("texts", nargs="*", metavar="TEXT")
+    _add_file_flags(parser)
     add("--max-length", type=int, metavar="N", help="in tokens (default: the model's)")
     add("--batch-size", type=int, metavar="N", help="default: suited to the texts' length")
     return add
@@ -191,4 +198,11 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
     add("--seed", type=int, help="makes sampling repeatable")
     add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="end at this text")
     add("--eos-token-id", action="append", type=int, metavar="ID", help="end at this token")
+    add(
+        "--prompt-lookup",
+        type=int,
+        dest="prompt_lookup_num_tokens",
+        metavar="N",
+        help="guess N tokens at a time from the prompt; faster for answers that copy from it",
+    )
     add("--logprobs", action="store_true", help="with --json, add each token's log-probability")

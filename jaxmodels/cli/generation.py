@@ -13,7 +13,8 @@ from jaxmodels.checkpoints.images import open_image
 from jaxmodels.cli.files import read_text
 from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
 from jaxmodels.cli.runtime import load_model, say, start_devices
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.cli.texts import given_texts
+from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.inference.completion import Completion
 from jaxmodels.inference.generator import Generator
 from jaxmodels.inference.options import OPTIONS, Options
@@ -27,7 +28,9 @@ class _Command:
     def __init__(self, args: Namespace, open_model: Callable = open_with_tokenizer) -> None:
         if args.logprobs and not args.json:
             raise JaxModelsError("--logprobs is shown only with --json.")
-        self.args = args
+        self.args, self.batch_size = args, getattr(args, "batch_size", None)
+        if self.batch_size is not None:
+            require_int("--batch-size", self.batch_size, 1)
         self.options = {name: value for name, value in vars(args).items() if name in OPTIONS}
         Options.resolve(self.options, {})
         self.mesh = start_devices(args)
@@ -37,7 +40,8 @@ class _Command:
 
     def load(self, prompts: list[Any]) -> Generator:
         Requests(self.checkpoint.outline(), self.tokenizer).prepare(prompts, self.options)
-        return Generator(load_model(self.args, self.checkpoint, self.mesh), self.tokenizer)
+        model = load_model(self.args, self.checkpoint, self.mesh)
+        return Generator(model, self.tokenizer, batch_size=self.batch_size)
 
     def answer_all(self, prompts: list[Any], titles: Iterable[Any]) -> None:
         generator = self.load(prompts)
@@ -62,11 +66,11 @@ class _Command:
 
 
 def generate(args: Namespace) -> None:
-    if args.prompts.count("-") > 1:
+    if args.texts.count("-") > 1:
         raise JaxModelsError("Standard input holds one prompt, so pass - only once.")
-    prompts: list[Any] = [
-        read_text("-").removesuffix("\n") if text == "-" else text for text in args.prompts
-    ]
+    args.texts = [read_text("-").removesuffix("\n") if text == "-" else text for text in args.texts]
+    with given_texts(args, ["prompt"]) as texts:
+        prompts: list[Any] = list(texts)
     command = _Command(args)
     if command.tokenizer.chat_template and not args.raw:
         if not all(text.strip() for text in prompts):

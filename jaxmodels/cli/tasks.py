@@ -5,7 +5,7 @@ import math
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 
 from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.checkpoints.tokenizer import load_tokenizer
-from jaxmodels.cli.files import Records, open_text, read_text
+from jaxmodels.cli.files import read_text
 from jaxmodels.cli.runtime import load_model, say, start_devices
+from jaxmodels.cli.texts import given_texts
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.tasks import answering, classification, embedding, scoring
 from jaxmodels.inference.tasks.fill_mask import fill_mask as fill
@@ -24,7 +25,9 @@ from jaxmodels.inference.tasks.fill_mask import fill_mask as fill
 def score(args: Namespace) -> None:
     if args.whole and (args.file is None or args.texts or args.format or args.column):
         raise JaxModelsError("--whole takes one plain --file, and no other texts.")
-    with nullcontext([read_text(args.file)]) if args.whole else _inputs(args, ["text"]) as texts:
+    with (
+        nullcontext([read_text(args.file)]) if args.whole else given_texts(args, ["text"]) as texts
+    ):
         results = _run(args, scoring.score, texts, stride=args.stride)
     for each in results:
         summary = f"log-probability {each.logprob:.3f}\ttokens {len(each.token_ids)}"
@@ -44,7 +47,7 @@ def embed(args: Namespace) -> None:
             raise JaxModelsError(
                 f"--output must be a .npy file in a writable folder, not {target}."
             )
-    with _inputs(args, ["text"]) as texts:
+    with given_texts(args, ["text"]) as texts:
         vectors = _run(args, embedding.embed, texts, pooling=args.pooling, normalize=args.normalize)
     if args.output is not None:
         partial = target.with_name(f".{target.stem}-{os.getpid()}.npy")
@@ -62,14 +65,14 @@ def fill_mask(args: Namespace) -> None:
     def describe(mask: Any) -> str:
         return ", ".join(f"{each.token} {each.score:.3f}" for each in mask.candidates)
 
-    with _inputs(args, ["text"]) as texts:
+    with given_texts(args, ["text"]) as texts:
         for masks in _run(args, fill, texts, top_k=args.top_k):
             _print(args, {"masks": list(map(asdict, masks))}, " | ".join(map(describe, masks)))
 
 
 def classify(args: Namespace) -> None:
     paired = args.pairs or len(args.column or ()) == 2
-    with _inputs(args, ["text", "text_pair"] if paired else ["text"]) as texts:
+    with given_texts(args, ["text", "text_pair"] if paired else ["text"]) as texts:
         for result in _run(args, classification.classify, texts):
             if isinstance(result, list):
                 found = (f"{e.label} {e.text!r} {e.start}:{e.end} {e.score:.3f}" for e in result)
@@ -100,34 +103,11 @@ def answer(args: Namespace) -> None:
     if context is None and args.texts:
         raise JaxModelsError("Give the questions a --context or a --context-file.")
     options = {n: getattr(args, n) for n in ("max_answer_length", "overlap", "allow_no_answer")}
-    with _inputs(args, ["question", "context"] if context is None else ["question"]) as rows:
+    with given_texts(args, ["question", "context"] if context is None else ["question"]) as rows:
         pairs = rows if context is None else _WithContext(rows, context)
         for result in _run(args, answering.answer, pairs, **options):
             text = " ".join(result.text.split()) or "(no answer)"
             _print(args, asdict(result), f"{text}\t{result.score:.3f}")
-
-
-@contextmanager
-def _inputs(args: Namespace, columns: list[str]) -> Iterator[Any]:
-    """The texts or pairs, from the arguments or from --file."""
-    if bool(args.texts) == (args.file is not None):
-        raise JaxModelsError("Give the texts either as arguments or with --file.")
-    if args.texts:
-        if args.format or args.column:
-            raise JaxModelsError("--format and --column describe a --file.")
-        if len(args.texts) % len(columns):
-            raise JaxModelsError("--pairs needs an even number of texts.")
-        firsts, seconds = args.texts[::2], args.texts[1::2]
-        yield args.texts if len(columns) == 1 else list(zip(firsts, seconds, strict=True))
-        return
-    if args.column and len(args.column) != len(columns):
-        raise JaxModelsError(f"Give --column once for each of: {', '.join(columns)}.")
-    with open_text(args.file) as file:
-        name = "standard input" if args.file == "-" else args.file
-        records = Records(file, name, args.format, args.column or columns, named=bool(args.column))
-        if records.blanks:
-            say(f"Skipping {records.blanks} blank line(s), which get no result.")
-        yield records
 
 
 def _run(args: Namespace, task: Callable[..., Any], inputs: Any, **options: Any) -> Any:

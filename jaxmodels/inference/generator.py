@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, require_int
@@ -50,6 +51,8 @@ class Generator:
     - `max_new_tokens`: 256 if the checkpoint doesn't say, or as many as the context allows.
     - `stop_strings`: a text, or several, that end a completion and are left out of it.
     - `seed`: the same one gives the same text on any mesh. By default, a new one for each call.
+    - `prompt_lookup_num_tokens`: guess this many tokens at a time from earlier in the text. It is
+      faster where an answer copies from its prompt, and changes no token.
     - `do_sample`: rarely needed, since giving any sampling option turns sampling on.
 
     Args:
@@ -82,12 +85,14 @@ class Generator:
         rows = self._prepare(as_list(prompts), options)
         # Longest first: batches then hold little padding, and a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda i: -len(rows[i].prompt))
-        while order:
-            usual = min(8, max(1, 4096 // len(rows[order[0]].prompt)))
-            size = self.batch_size or usual * self.model.layout.shards("batch")
-            for _ in self._loop.run({i: rows[i] for i in order[:size]}):
+
+        def slots(place: int) -> int:
+            usual = min(8, max(1, 4096 // len(rows[place].prompt)))
+            return self.batch_size or usual * self.model.layout.shards("batch")
+
+        for size, places in groupby(order, slots):
+            for _ in self._loop.run({place: rows[place] for place in places}, size):
                 pass
-            order = order[size:]
         return [row.completion() for row in rows]
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:

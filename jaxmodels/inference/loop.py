@@ -1,25 +1,25 @@
-"""The one decode loop. It keeps the device a step ahead of the host."""
+"""The one decode loop. It keeps every slot of a batch busy, and the device ahead of the host."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.checkpoints.images import load_images
 from jaxmodels.inference.completion import Row
+from jaxmodels.inference.lookup import guess
 from jaxmodels.inference.options import DEFAULT_NEW_TOKENS
-from jaxmodels.inference.prompts import IMAGE
-from jaxmodels.inference.sampling import Sampler
-from jaxmodels.inference.steps import DecodeState, decode_step, first_state, row_keys
+from jaxmodels.inference.prefilling import bucket, read_prompts
+from jaxmodels.inference.programs import compiled_steps
+from jaxmodels.inference.steps import SKIPPED
 from jaxmodels.layers.cache import Cache
 from jaxmodels.models.decoder import CausalLM
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
-from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 
 class Memory(NamedTuple):
@@ -31,80 +31,39 @@ class Memory(NamedTuple):
 
 
 class Loop:
-    """Generates for one batch at a time. Every shape is rounded up, so compilations are few."""
+    """Generates for one request at a time. Every shape is rounded up, so compilations are few."""
 
     def __init__(self, model: CausalLM) -> None:
         self.model = model
         self._memory: Memory | None = None
 
-    def run(self, rows: dict[int, Row], *, remember: bool = False) -> Iterator[None]:
-        """Advance `rows`, keyed by their place in the request, and yield after each token.
+    def run(
+        self, rows: dict[int, Row], slots: int = 1, *, remember: bool = False
+    ) -> Iterator[None]:
+        """Advance `rows`, keyed by their place in the request, and yield as tokens arrive.
 
-        With `remember`, the one row starts from the last remembered cache and leaves its own.
+        At most `slots` run at once, and one that finishes makes way for the next. With
+        `remember`, the one row starts from the last remembered cache and leaves its own.
         """
-        batch = list(rows.values())
-        # Once for each batch: flattening takes milliseconds, and the model may have been updated.
-        weights, structure = jax.tree.flatten(self.model)
-        prefill, decode = compiled_steps(structure, self.model.layout.platform)
+        waiting = iter(rows.items())
+        first = dict(islice(waiting, slots))
+        row, batch = next(iter(first.values())), _Batch(self.model)
+        guesses, capacity = row.options.prompt_lookup_num_tokens, _capacity(first)
         with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
-            state, chosen = prefill(weights, *self._prefill_arguments(rows, weights, remember))
-        steps, longest = max(row.limit for row in batch), max(len(row.prompt) for row in batch)
+            batch.start(first, self._recall(row, batch.weights, capacity) if remember else None)
         try:
-            for step in range(1, steps + 1):
-                previous = chosen
-                if step < steps:  # queue the next step, and only then wait for this one's token
-                    with jax.set_mesh(None):
-                        if longest + step > state.cache.capacity:
-                            state = state.replace(cache=state.cache.grown(bucket(longest + step)))
-                        state, chosen = decode(weights, state)
-                tokens, logprobs = to_host(previous)
-                for i, row in enumerate(batch):
-                    if row.finish_reason is None:
-                        row.append(int(tokens[i]), None if logprobs is None else float(logprobs[i]))
-                if all(row.finish_reason for row in batch):
-                    break
-                yield
+            while batch.unread:
+                with jax.set_mesh(None):
+                    batch.take_turn(waiting, guesses)
+                if batch.unread:
+                    yield
         except GeneratorExit:  # an abandoned stream still leaves a sound cache
             pass
         if remember:
-            token_ids = batch[0].prompt + batch[0].token_ids[:-1]
-            self._memory = Memory(token_ids, state.cache, list(map(weakref.ref, weights)))
-
-    def _prefill_arguments(self, rows: dict[int, Row], weights: list, remember: bool) -> tuple:
-        batch = list(rows.values())
-        options = batch[0].options
-        size = self.model.layout.padded(Axis("batch", bucket(len(batch), smallest=1)))
-        # Attention pays for the whole cache, so a high limit gets its room only if it's reached.
-        needed = max(len(row.prompt) + min(row.limit, DEFAULT_NEW_TOKENS) for row in batch)
-        capacity = bucket(needed, smallest=128)
-        cache = self._recall(batch[0], weights, capacity) if remember else None
-        cache = cache or self.model.new_cache(size, capacity)
-
-        sampler = Sampler.of(options.sampling)
-        unseen = _padded([row.prompt[row.cached_tokens :] for row in batch], size)
-        penalized = sampler.repetition_penalty is not None
-        prompts = _padded([row.prompt for row in batch], size) if penalized else None
-        places = np.array([*rows, *[0] * (size - len(rows))], np.int32)
-        seed, logprobs = np.uint32(options.seed), options.sampling.logprobs
-        images = self._image_tokens(batch, unseen)
-        return cache, unseen, images, prompts, sampler, seed, places, logprobs
-
-    def _image_tokens(self, batch: list[Row], ids: np.ndarray) -> np.ndarray | None:
-        """Embeddings shaped like `ids`, with the images' in their places.
-
-        Images go through the encoder a fixed few at a time, so that it compiles once.
-        """
-        if not (images := [image for row in batch for image in row.images]):
-            return None
-        model: Any = self.model
-        size, count, tokens = model.config.image_size, model.layout.shards("batch"), []
-        for start in range(0, len(images), count):
-            some = images[start : start + count]
-            pixels = np.resize(load_images(some, size), (count, 3, size, size))
-            tokens += list(to_host(model.embed_images(pixels))[: len(some)])
-        embeds = np.zeros((*ids.shape, model.config.hidden_size), model.dtype)
-        embeds[ids == IMAGE] = np.concatenate(tokens)
-        return embeds
+            token_ids = row.prompt + row.token_ids[:-1]
+            self._memory = Memory(
+                token_ids, batch.state.cache, list(map(weakref.ref, batch.weights))
+            )
 
     def _recall(self, row: Row, weights: list, capacity: int) -> Cache | None:
         """The remembered cache, cut back to the tokens with which `row` begins."""
@@ -123,47 +82,92 @@ class Loop:
         return memory.cache.replace(lengths=lengths).grown(capacity)
 
 
-def bucket(size: int, smallest: int = 32) -> int:
-    """Round up to a power of two, or from 256 on also to the point half-way between two."""
-    power = max(smallest, 1 << (size - 1).bit_length())
-    return power * 3 // 4 if 256 < size <= power * 3 // 4 else power
+class _Batch:
+    """The rows in the slots of one device state, and the results that the host has yet to read."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
+        self.weights, structure = jax.tree.flatten(model)  # anew, as it may have been updated
+        self.programs = compiled_steps(structure, model.layout.platform)
+        self.rows: list[Row] = []
+        self.unread: deque[tuple[list[Row], Any]] = deque()
+        self.state: Any = None
+
+    def start(self, rows: dict[int, Row], cache: Cache | None) -> None:
+        self.rows, self.state = list(rows.values()), self._prefill(rows, cache)
+
+    def take_turn(self, waiting: Iterator[tuple[int, Row]], guesses: int) -> None:
+        """Read what has been computed, and queue more. Once nothing is unread, all are done."""
+        if guesses:  # these follow from the newest tokens, so the device has to wait for the host
+            self._read(len(self.unread))
+            if not self._refill(waiting):
+                self._advance(guesses)
+        else:
+            ready = len(self.unread)
+            self._advance(0)  # first, so that the device works while the host reads
+            self._read(ready)
+            self._refill(waiting)
+        if all(row.finish_reason for row in self.rows):
+            self.unread.clear()
+
+    def _refill(self, waiting: Iterator[tuple[int, Row]]) -> bool:
+        """Give the slots of finished rows to waiting ones. Returns whether any was."""
+        free = [slot for slot, row in enumerate(self.rows) if row.finish_reason]
+        newcomers = list(zip(free, waiting, strict=False))
+        for slot, (place, row) in newcomers:
+            new = self._prefill({place: row}, None)
+            self._make_room(new.cache.capacity)
+            self.state = self.programs.replace(self.weights, self.state, new, np.int32(slot))
+            self.rows[slot] = row
+        return bool(newcomers)
+
+    def _advance(self, guesses: int) -> None:
+        """Queue a step, unless no row can use it. A finished row runs on, unheard."""
+        counts = [
+            len(row.token_ids) + sum(row in rows for rows, _ in self.unread) for row in self.rows
+        ]
+        needy = [
+            not row.finish_reason and n < row.limit
+            for row, n in zip(self.rows, counts, strict=True)
+        ]
+        if not any(needy):
+            return
+        longest = max(len(self.rows[i].prompt) + counts[i] for i in np.flatnonzero(needy))
+        drafts = np.full((len(self.state.token), guesses), -1, np.int32)
+        if guesses and longest + guesses <= self.model.model.rotary.stable_length:
+            for slot in np.flatnonzero(needy):
+                found = guess(self.rows[slot].prompt + self.rows[slot].token_ids, guesses)
+                drafts[slot, : len(found)] = found
+        if (drafts >= 0).any():
+            self._make_room(longest + guesses)
+            self.state, chosen = self.programs.verify(self.weights, self.state, drafts)
+        else:
+            self._make_room(longest)
+            self.state, chosen = self.programs.step(self.weights, self.state)
+        self.unread.append((list(self.rows), chosen))
+
+    def _read(self, count: int) -> None:
+        for _ in range(count):
+            rows, chosen = self.unread.popleft()
+            tokens, logprobs = jax.tree.map(np.atleast_2d, to_host(chosen))
+            for (step, slot), token in np.ndenumerate(tokens[:, : len(rows)]):
+                if token != SKIPPED and rows[slot].finish_reason is None:
+                    logprob = None if logprobs is None else float(logprobs[step, slot])
+                    rows[slot].append(int(token), logprob)
+
+    def _prefill(self, rows: dict[int, Row], cache: Cache | None) -> Any:
+        size = self.model.layout.padded(Axis("batch", bucket(len(rows), smallest=1)))
+        cache = cache or self.model.new_cache(size, _capacity(rows))
+        state, chosen = read_prompts(self.model, self.programs, self.weights, rows, cache)
+        self.unread.append((list(rows.values()), chosen))
+        return state
+
+    def _make_room(self, length: int) -> None:
+        if length > self.state.cache.capacity:
+            self.state = self.state.replace(cache=self.state.cache.grown(bucket(length)))
 
 
-def _padded(sequences: list[list[int]], rows: int) -> np.ndarray:
-    ids = np.full((rows, bucket(max(map(len, sequences)))), -1, np.int32)
-    for row, sequence in zip(ids, sequences, strict=False):
-        row[: len(sequence)] = sequence
-    return ids
-
-
-@lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code
-def compiled_steps(structure: Any, platform: str) -> tuple[Any, Any]:
-    options = CPU_COMPILER_OPTIONS if platform == "cpu" else None
-    jit = partial(jax.jit, donate_argnums=1, compiler_options=options)
-
-    # Each returns the new tokens a second time, since the next step consumes the state.
-    def prefill(
-        weights: list[jax.Array],
-        cache: Cache,
-        ids: jax.Array,
-        images: jax.Array | None,
-        prompts: jax.Array,
-        sampler: Sampler,
-        seed: jax.Array,
-        places: jax.Array,
-        logprobs: bool,
-    ) -> Any:
-        model, real = jax.tree.unflatten(structure, weights), ids != -1
-        embeds = model.model.embed_tokens(jnp.maximum(ids, 0))
-        if images is not None:
-            embeds = jnp.where(ids[..., None] == IMAGE, images, embeds)
-        output = model.model(None, real, inputs_embeds=embeds, cache=cache)
-        keys = row_keys(jax.random.key(seed), places)
-        state = first_state(model, output, real, prompts, sampler, keys, logprobs=logprobs)
-        return state, (state.token, state.logprob)
-
-    def step(weights: list[jax.Array], state: DecodeState) -> Any:
-        state = decode_step(jax.tree.unflatten(structure, weights), state)
-        return state, (state.token, state.logprob)
-
-    return jit(prefill, static_argnames="logprobs"), jit(step)
+def _capacity(rows: dict[int, Row]) -> int:
+    """Attention pays for the whole cache, so a high limit gets its room only if it's reached."""
+    needed = max(len(row.prompt) + min(row.limit, DEFAULT_NEW_TOKENS) for row in rows.values())
+    return bucket(needed, smallest=128)

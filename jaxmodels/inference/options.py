@@ -10,7 +10,8 @@ from jaxmodels.inference.sampling import SAMPLING_OPTIONS, Sampling
 from jaxmodels.models.config import Config
 
 DEFAULT_NEW_TOKENS = 256
-OPTIONS = ("max_new_tokens", "do_sample", *SAMPLING_OPTIONS, "stop_strings", "seed")
+_LOOKUP = "prompt_lookup_num_tokens"
+OPTIONS = ("max_new_tokens", "do_sample", *SAMPLING_OPTIONS, "stop_strings", "seed", _LOOKUP)
 _ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 # Entries of a generation config that would change the text, with the value at which they don't.
@@ -48,6 +49,7 @@ class Options:
     sampling: Sampling
     stop_strings: tuple[str, ...]
     seed: int
+    prompt_lookup_num_tokens: int
     max_new_tokens: int | None  # as the caller asked: a prompt that leaves less room is an error
     default_new_tokens: int | None
     default_length: int | None
@@ -60,7 +62,7 @@ class Options:
             raise JaxModelsError("\n".join(problems))
         given = {name: value for name, value in given.items() if value is not None}
         merged = {"temperature": 1.0, **defaults, **given}
-        for name, minimum in [("max_new_tokens", 1), ("max_length", 1), ("seed", 0)]:
+        for name, minimum in [("max_new_tokens", 1), ("max_length", 1), ("seed", 0), (_LOOKUP, 0)]:
             require_int(name, merged.get(name, minimum), minimum)
 
         if not isinstance(do_sample := merged.get("do_sample", False), bool):
@@ -81,6 +83,7 @@ class Options:
             Sampling(**{name: merged[name] for name in SAMPLING_OPTIONS if name in merged}),
             stops,
             seed,
+            merged.get(_LOOKUP, 0),
             given.get("max_new_tokens"),
             defaults.get("max_new_tokens"),
             defaults.get("max_length"),

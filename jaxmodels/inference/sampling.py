@@ -98,7 +98,7 @@ class Sampler(NamedTuple):
         logits: Scores,
         head: Head,
         seen: Bool[Array, "batch vocab"] | None,
-        step: Int[Array, ""],
+        step: Int[Array, " batch"],
         keys: Key[Array, " batch"],
     ) -> Int[Array, " batch"]:
         """The `step`-th new token of each row, from padded, split logits. NaN gives -1."""
@@ -106,17 +106,19 @@ class Sampler(NamedTuple):
             penalty = self.repetition_penalty
             logits = jnp.where(seen, logits * jnp.where(logits < 0, penalty, 1 / penalty), logits)
         if self.min_new_tokens is not None:
-            too_soon = self.is_eos(jnp.arange(logits.shape[-1])) & (step < self.min_new_tokens)
+            too_soon = self.is_eos(jnp.arange(logits.shape[-1])) & (
+                step[:, None] < self.min_new_tokens
+            )
             logits = jnp.where(too_soon, -jnp.inf, logits)
         if self.temperature is None:
             return _argmax(logits)
         # Whole and unpadded, so that every mesh sums in one order and draws the same noise.
         logits = head.unpad(logits)
 
-        def draw(key: jax.Array, row: jax.Array) -> jax.Array:
+        def draw(key: jax.Array, step: jax.Array, row: jax.Array) -> jax.Array:
             return jax.random.categorical(jax.random.fold_in(key, step), row)
 
-        drawn = jax.vmap(draw)(keys, self.truncate(logits)).astype(jnp.int32)
+        drawn = jax.vmap(draw)(keys, step, self.truncate(logits)).astype(jnp.int32)
         return jnp.where(jnp.isnan(logits).any(axis=-1), -1, drawn)
 
     def truncate(self, logits: Scores) -> Scores:

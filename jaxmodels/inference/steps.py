@@ -1,5 +1,6 @@
 """Prefill and the decode step: pure functions that `Generator` compiles, and users can too."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,10 +10,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.sampling import Sampler, Sampling
-from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.cache import CACHE_AXES, Cache
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.models.decoder import CausalLM, require_language_head
 from jaxmodels.models.inputs import as_array, check_ids, check_token_ids
+
+SKIPPED = -2
 
 
 class DecodeState(struct.PyTreeNode):
@@ -32,7 +35,7 @@ class DecodeState(struct.PyTreeNode):
     cache: Cache
     sampler: Sampler
     seen: Bool[Array, "batch padded_vocab"] | None  # for the repetition penalty
-    step: Int[Array, ""]
+    step: Int[Array, " batch"]  # how many tokens each row has before `token`
     keys: Key[Array, " batch"]
 
 
@@ -88,6 +91,58 @@ def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
     return model.layout.run(_choose, model, output.last_hidden_state, state)
 
 
+def verify_step(
+    model: CausalLM, state: DecodeState, drafts: Int[Array, "batch guesses"]
+) -> tuple[DecodeState, tuple]:
+    """As many `decode_step`s as a row's guesses allow, in one pass over the weights.
+
+    Each token is chosen just as it would have been, and the next is taken only if it was guessed.
+    Returns the tokens and log-probabilities of each step, with `SKIPPED` where none was taken.
+    """
+    fed = jnp.concatenate([state.token[:, None], drafts], axis=1)
+    real = ~state.done[:, None] & (fed >= 0)
+    output: Any = model.model(jnp.where(real, fed, 0), real, cache=state.cache)
+    hidden = output.last_hidden_state
+
+    def step(carry: tuple, each: tuple) -> tuple:
+        (old, going), (logits, finite, token) = carry, each
+        going &= ~old.done & (token == old.token)
+        new = _advance(model, old.replace(step=old.step + 1), logits, finite)
+        new = _by_row(
+            lambda a, b: jnp.where(going.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old
+        )
+        return (new, going), (jnp.where(going, new.token, SKIPPED), new.logprob)
+
+    each = model.head.padded(hidden).swapaxes(0, 1), jnp.isfinite(hidden).all(axis=2).T, fed.T
+    chosen: tuple
+    (new, _), chosen = jax.lax.scan(step, (state.replace(cache=None), ~state.done), each)
+    lengths = state.cache.lengths + new.step - state.step  # which forgets the wrong guesses
+    return _pinned(model, new.replace(cache=output.cache.replace(lengths=lengths))), chosen
+
+
+def replace_row(
+    model: CausalLM, state: DecodeState, new: DecodeState, slot: jax.Array
+) -> DecodeState:
+    """`state` with the first row of `new` in a slot. The new row's cache may be shorter."""
+
+    def put(old: jax.Array, rows: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(old, rows[:1], slot, 0)
+
+    return _pinned(model, _by_row(put, state, new))
+
+
+def _by_row(function: Callable, first: DecodeState, second: DecodeState) -> DecodeState:
+    """Combine the arrays that have a row for each prompt, which is all but the sampler's."""
+    both = (each.replace(sampler=None) for each in (first, second))
+    return jax.tree.map(function, *both).replace(sampler=first.sampler)
+
+
+def _pinned(model: CausalLM, state: DecodeState) -> DecodeState:
+    """With the shardings that `decode_step` leaves, so that it needn't be compiled again."""
+    axes = {1: ("batch",), 2: ("batch", "vocab"), 4: CACHE_AXES}
+    return _by_row(lambda x, _: model.layout.constrain(x, *axes[x.ndim]), state, state)
+
+
 def row_keys(key: jax.Array, rows: jax.Array) -> Key[Array, " batch"]:
     """A key for each row, so that its text doesn't depend on which others share its batch."""
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, rows)
@@ -118,17 +173,24 @@ def first_state(
         cache=output.cache,
         sampler=jax.tree.map(jnp.asarray, sampler),
         seen=seen,
-        step=jnp.int32(0),
+        step=jnp.zeros(batch, jnp.int32),
         keys=keys,
     )
     return _choose(model, hidden, state)
 
 
 def _choose(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
+    return _advance(
+        model, state, model.head.padded(hidden)[:, 0], jnp.isfinite(hidden[:, 0]).all(axis=1)
+    )
+
+
+def _advance(
+    model: CausalLM, state: DecodeState, logits: jax.Array, finite: jax.Array
+) -> DecodeState:
     constrain = model.layout.constrain
-    logits = model.head.padded(hidden)[:, 0]
     token = state.sampler.choose(logits, model.head, state.seen, state.step, state.keys)
-    token = jnp.where(jnp.isfinite(hidden).all(axis=(1, 2)), token, -1)
+    token = jnp.where(finite, token, -1)
     token = constrain(jnp.where(state.done, state.token, token), "batch")
 
     chosen = jnp.arange(logits.shape[-1]) == token[:, None]  # unlike a lookup, this stays split
@@ -138,6 +200,5 @@ def _choose(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
         logprob = jnp.where(chosen, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
         state = state.replace(logprob=constrain(jnp.where(state.done, 0, logprob), "batch"))
     done = state.done | state.sampler.is_eos(token) | (token < 0)
-    return state.replace(
-        token=token, done=constrain(done, "batch"), keys=constrain(state.keys, "batch")
-    )
+    by_row = {"done": done, "keys": state.keys, "step": state.step}
+    return state.replace(token=token, **{n: constrain(x, "batch") for n, x in by_row.items()})

@@ -43,9 +43,7 @@ class Initializer:
     def __call__(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if not self.stddev:
             return jnp.full(shape, self.mean, jnp.float32)
-        # The barrier keeps XLA from folding the scale in on some meshes only, which changes bits.
-        draws = jax.lax.optimization_barrier(jax.random.normal(key, shape))
-        return self.mean + self.stddev * draws.clip(-self.clip, self.clip)
+        return self.mean + self.stddev * jax.random.normal(key, shape).clip(-self.clip, self.clip)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,14 @@ def test_the_chat_template_is_applied_unless_raw(command):
     assert token_ids(output) == list(map(expected, prompts))
 
 
+def test_prompts_can_come_from_a_file(command, tmp_path):
+    (tmp_path / "a.csv").write_text("id;Prompt\n1;Hi\n2;Bye now\n3;Yes\n")
+    output = command(
+        "generate", f"--file={tmp_path / 'a.csv'}", "--raw", "--json", "--batch-size=2"
+    )
+    assert token_ids(output) == list(map(expected, ["Hi", "Bye now", "Yes"]))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_can_come_from_standard_input(command, encoding):
     output = command("generate", "-", "--raw", "--json", stdin="é\r\nb\r\n".encode(encoding))

@@ -15,6 +15,17 @@ def generated(generator, prompts=PROMPTS, **options):
     return [result.token_ids for result in generator.generate(prompts, **options)]
 
 
+def watch(monkeypatch, generator, events):
+    """Note the name of each compiled step that the generator calls."""
+    programs = loop.compiled_steps(jax.tree.structure(generator.model), "cpu")
+
+    def noting(name):
+        return lambda *args: events.append(name) or getattr(programs, name)(*args)
+
+    watched = programs._make(map(noting, programs._fields))
+    monkeypatch.setattr(loop, "compiled_steps", lambda *_: watched)
+
+
 @pytest.fixture(scope="module")
 def generator():
     return jm.Generator(jm.load(tiny(), mesh=mesh(2)))
@@ -129,12 +140,58 @@ def test_many_lengths_and_option_values_need_few_compilations():
 
 def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
     events, read = [], jax.device_get
-    prefill, step = loop.compiled_steps(jax.tree.structure(talker.model), "cpu")
-    watched = prefill, lambda *args: events.append("step") or step(*args)
-    monkeypatch.setattr(loop, "compiled_steps", lambda *_: watched)
+    watch(monkeypatch, talker, events)
     monkeypatch.setattr(loop.jax, "device_get", lambda x: events.append("read") or read(x))
     list(talker.stream("Hi", max_new_tokens=4, stop_strings="never"))
-    assert events == ["step", "read"] * 3 + ["read"]  # the first read is of prefill's token
+    assert events == ["prefill"] + ["step", "read"] * 3 + [
+        "read"
+    ]  # the first read is of prefill's token
+
+
+def test_a_finished_rows_slot_goes_to_the_next_prompt(generator, monkeypatch):
+    prompts, events = [token_ids(3 + n, seed=n).tolist() for n in range(8)], []
+    options = {"eos_token_id": list(range(3, 101, 7)), "repetition_penalty": 1.2}
+    expected = [greedy(tiny(), prompt, 30, **options) for prompt in prompts]
+    watch(monkeypatch, batched := jm.Generator(generator.model, batch_size=2), events)
+    assert generated(batched, prompts, max_new_tokens=30, **options) == expected
+    assert events.count("replace") == 6
+    free_at = [0, 0]  # longest prompt first, each to the slot that is free soonest
+    for tokens in reversed(expected):
+        free_at[free_at.index(min(free_at))] += len(tokens)
+    assert events.count("step") <= max(free_at)
+
+
+def test_long_prompts_are_read_in_chunks(monkeypatch):
+    reference, events = tiny(max_position_embeddings=1024, num_hidden_layers=1), []
+    prompts = [token_ids(length, seed=length).tolist() for length in (700, 20, 300)]
+    watch(monkeypatch, generator := jm.Generator(jm.load(reference), batch_size=4), events)
+    assert generated(generator, prompts, max_new_tokens=3) == [
+        greedy(reference, p, 3) for p in prompts
+    ]
+    assert events == ["extend", "extend", "prefill", "step", "step"]
+
+
+def test_prompt_lookup_changes_no_token_and_saves_steps(monkeypatch):
+    reference, events = tiny(vocab_size=7, num_hidden_layers=1), []  # so it soon repeats itself
+    prompts = [[3, 4, 5, 6, 3, 4], [5], [5, 6, 5, 6, 5]]
+    watch(
+        monkeypatch,
+        talker := jm.Generator(jm.load(reference, mesh=mesh(2, 2)), batch_size=2),
+        events,
+    )
+    expected = greedy(reference, prompts[0], 60)
+    assert generated(talker, prompts[:1], max_new_tokens=60, prompt_lookup_num_tokens=4) == [
+        expected
+    ]
+    assert len(events) < 45
+
+    options = {"temperature": 0.3, "seed": 1, "repetition_penalty": 1.1, "logprobs": True}
+    plain, guessing = (
+        talker.generate(prompts, max_new_tokens=30, prompt_lookup_num_tokens=n, **options)
+        for n in (0, 4)
+    )
+    assert [each.token_ids for each in guessing] == [each.token_ids for each in plain]
+    assert_close(*([each.logprobs for each in results] for results in (guessing, plain)))
 
 
 def test_streaming_gives_the_same_text_and_stop_strings_cut_it(talker):

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
+from tests.processes import python
 from tests.references import SIZES, assert_close, mesh, run, tiny, token_ids
 
 LLAMA_2 = {  # hidden, intermediate, layers, heads, KV heads: the published parameter count
@@ -26,10 +27,19 @@ def test_llama_2_traces_abstractly_with_its_parameter_count(sizes, count):
         assert logits.shape == (1, 2048, 32000)
 
 
-def test_a_seed_gives_the_same_weights_on_every_mesh():
-    config = jm.LlamaConfig(**SIZES, initializer_range=0.5)
-    alone = jm.LlamaForCausalLM(config, rngs=nnx.Rngs(3)).state_dict()
-    spread = jm.LlamaForCausalLM(config, rngs=nnx.Rngs(3), mesh=mesh(8)).state_dict()
+@pytest.mark.usefixtures("default_compiler")  # unoptimized code rounds differently in each program
+def test_a_seed_gives_the_same_weights_on_every_mesh(tmp_path):
+    code = f"""
+import sys, numpy as np, jaxmodels as jm
+from flax import nnx
+jm.emulate_devices(8)
+config = jm.LlamaConfig(**{SIZES}, initializer_range=0.5)
+for name, mesh in [("alone", None), ("spread", jm.make_mesh(tp=8))]:
+    weights = jm.LlamaForCausalLM(config, rngs=nnx.Rngs(3), mesh=mesh).state_dict()
+    np.savez(sys.argv[1] + "/" + name, **weights)
+"""
+    python(code, str(tmp_path))
+    alone, spread = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("alone", "spread"))
     jax.tree.map(np.testing.assert_array_equal, alone, spread)
     assert alone["lm_head.weight"].std() == pytest.approx(0.5, rel=0.05)
     assert (alone["model.norm.weight"] == 1).all()

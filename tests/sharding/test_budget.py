@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.inference.loop import compiled_steps
+from jaxmodels.inference.programs import compiled_steps
 from tests.references import EVEN, build_bert, mesh, tiny, token_ids
 
 LAYERS, WIDTH = 2, 72
@@ -74,7 +74,7 @@ def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     state = prefill(model, ids, cache)
     assert_budget(jm.decode_step, model, state, floats=WIDTH, **budget)
     weights, structure = jax.tree.flatten(model)
-    assert_budget(compiled_steps(structure, "cpu")[1], weights, state, floats=WIDTH, **budget)
+    assert_budget(compiled_steps(structure, "cpu").step, weights, state, floats=WIDTH, **budget)
 
 
 def test_log_probabilities_add_only_scalar_sums():

@@ -1,0 +1,77 @@
+"""The compiled steps that the decode loop calls. Each consumes the cache or state that it gets."""
+
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmodels.inference.prompts import IMAGE
+from jaxmodels.inference.sampling import Sampler
+from jaxmodels.inference.steps import (
+    DecodeState,
+    decode_step,
+    first_state,
+    replace_row,
+    row_keys,
+    verify_step,
+)
+from jaxmodels.layers.cache import Cache
+from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
+
+Weights = list[jax.Array]  # a model's leaves: flattening it at each step would take milliseconds
+
+
+class Programs(NamedTuple):
+    prefill: Any
+    step: Any
+    extend: Any
+    verify: Any
+    replace: Any
+
+
+@lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code
+def compiled_steps(structure: Any, platform: str) -> Programs:
+    options = CPU_COMPILER_OPTIONS if platform == "cpu" else None
+    jit = partial(jax.jit, donate_argnums=1, compiler_options=options)
+    model_of = partial(jax.tree.unflatten, structure)
+
+    def read(model: Any, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Any:
+        embeds = model.model.embed_tokens(jnp.maximum(ids, 0))
+        if images is not None:
+            embeds = jnp.where(ids[..., None] == IMAGE, images, embeds)
+        return model.model(None, ids != -1, inputs_embeds=embeds, cache=cache)
+
+    def extend(weights: Weights, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Cache:
+        return read(model_of(weights), cache, ids, images).cache
+
+    # These return the new tokens a second time, since the next step consumes the state.
+    def prefill(
+        weights: Weights,
+        cache: Cache,
+        ids: jax.Array,
+        images: jax.Array | None,
+        prompts: jax.Array,
+        sampler: Sampler,
+        seed: jax.Array,
+        places: jax.Array,
+        logprobs: bool,
+    ) -> Any:
+        model, keys = model_of(weights), row_keys(jax.random.key(seed), places)
+        output = read(model, cache, ids, images)
+        state = first_state(model, output, ids != -1, prompts, sampler, keys, logprobs=logprobs)
+        return state, (state.token, state.logprob)
+
+    def step(weights: Weights, state: DecodeState) -> Any:
+        state = decode_step(model_of(weights), state)
+        return state, (state.token, state.logprob)
+
+    def verify(weights: Weights, state: DecodeState, drafts: jax.Array) -> Any:
+        return verify_step(model_of(weights), state, drafts)
+
+    def replace(weights: Weights, state: DecodeState, new: DecodeState, slot: jax.Array) -> Any:
+        return replace_row(model_of(weights), state, new, slot)
+
+    return Programs(
+        jit(prefill, static_argnames="logprobs"), *map(jit, (step, extend, verify, replace))
+    )
