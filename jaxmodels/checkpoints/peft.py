@@ -68,14 +68,13 @@ def save_lora(
     files: dict[str, Any] = {}
     if "classifier.bias" in head:
         files[_LABELS] = {name: getattr(model.config, name) for name in ("labels", "problem_type")}
+    tasks = [task for task, ending in _TASKS.items() if architecture(model).endswith(ending)]
+    if base and Path(base).is_dir():
+        base = str(Path(base).resolve())
     files[CONFIG] = {
         "peft_type": "LORA",
-        "task_type": next(
-            (k for k, end in _TASKS.items() if architecture(model).endswith(end)), None
-        ),
-        "base_model_name_or_path": str(Path(base).resolve())
-        if base and Path(base).is_dir()
-        else base,
+        "task_type": tasks[0] if tasks else None,
+        "base_model_name_or_path": base,
         "revision": revision,
         "r": layer.rank,
         "lora_alpha": layer.alpha,

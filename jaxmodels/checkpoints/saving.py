@@ -15,7 +15,7 @@ from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.models.registry import architecture
 from jaxmodels.sharding.tensors import Tensor
 
-_MODEL_FILES = (
+MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "model-#####-of-#####.safetensors".replace("#", "[0-9]"),
@@ -76,7 +76,7 @@ def save(
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
             "weight_map": {name: file for file, shard in shards.items() for name in shard},
         }
-    write_folder(model.mesh, folder, files, shards, _MODEL_FILES, tokenizer, progress)
+    write_folder(model.mesh, folder, files, shards, MODEL_FILES, tokenizer, progress)
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:

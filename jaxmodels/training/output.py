@@ -11,7 +11,7 @@ import jax
 
 from jaxmodels.checkpoints.folder import Location
 from jaxmodels.checkpoints.peft import save_lora
-from jaxmodels.checkpoints.saving import save
+from jaxmodels.checkpoints.saving import MODEL_FILES, save
 from jaxmodels.checkpoints.staging import BACKUP, MARKERS
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.lora import lora_layers, merge_lora
@@ -20,7 +20,8 @@ from jaxmodels.training.state import TrainState
 from jaxmodels.training.storage import Storage
 
 STATES, METRICS = "training-state", "metrics.jsonl"
-_WHOLE_MODEL = ("config.json", "model*.safetensors", "model.safetensors.index.json")
+_WHOLE_MODEL = ("config.json", *MODEL_FILES)
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class Output:
@@ -29,10 +30,8 @@ class Output:
     def __init__(self, folder: Location, mesh: Any) -> None:
         self.folder, self.mesh = Path(os.path.expanduser(folder)), mesh
         self._lock: int | None = None
-        if (
-            any((self.folder / name).exists() for name in MARKERS)
-            and not (self.folder / STATES).is_dir()
-        ):
+        has_run = any(path.name.isdecimal() for path in (self.folder / STATES).glob("*"))
+        if not has_run and any((self.folder / name).exists() for name in MARKERS):
             raise JaxModelsError(
                 f"{folder} holds a model that training would replace, and no run to resume. "
                 "Choose another output folder."
@@ -109,9 +108,10 @@ class Output:
         def clear() -> None:
             # This run's own earlier result: of the other kind, or set aside by a killed save.
             shutil.rmtree(self.folder / BACKUP, ignore_errors=True)
-            other = ("adapter_config.json", "adapter_model.*") if base is None else _WHOLE_MODEL
-            for path in (path for pattern in other for path in self.folder.glob(pattern)):
-                path.unlink()
+            other = _ADAPTER if base is None else _WHOLE_MODEL
+            if (self.folder / other[0]).exists():
+                for path in [path for pattern in other for path in self.folder.glob(pattern)]:
+                    path.unlink()
 
         on_first_host(self.mesh, clear)
         if base is not None:

@@ -312,6 +312,13 @@ def test_a_mistake_exits_2_before_any_weight_is_loaded(
     assert message.replace("BAD", str(bad)) in capsys.readouterr().err
 
 
+def test_a_model_is_not_replaced_for_the_sake_of_a_run_that_never_saved(files, tmp_path):
+    shutil.copytree(files[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "training-state").mkdir()
+    with pytest.raises(jm.JaxModelsError, match="no run to resume"):
+        jm.finetune(jm.load(tmp_path), TOKENIZER, ROWS, output=tmp_path)
+
+
 TWO_HOSTS = """
 import json, sys
 import jax, numpy as np
