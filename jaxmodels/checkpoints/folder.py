@@ -100,6 +100,10 @@ class Folder:
         return parse_json(file, self.path(file).read_bytes(), kind)
 
 
+def refusal(name: str, problems: list[str], advice: str = "") -> JaxModelsError:
+    return JaxModelsError(f"{name} can't be loaded:", problems, advice)
+
+
 def parse_json(file: str, data: bytes, kind: type = dict) -> Any:
     refuse_lfs_pointer(file, data)
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxmodels.checkpoints.folder import Folder, Location
+from jaxmodels.checkpoints.folder import Folder, Location, refusal
 from jaxmodels.checkpoints.matching import fold_layers
 from jaxmodels.checkpoints.weights import read_weights
 from jaxmodels.checkpoints.writing import write_folder
@@ -109,7 +109,7 @@ class Adapter:
         if (start := config.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
             problems.append(f"init_lora_weights={start!r} also changed the base model's weights")
         if problems:
-            raise _refusal(folder, problems, "Merge it with peft, and load the result.")
+            raise refusal(folder.name, problems, "Merge it with peft, and load the result.")
         return cls(folder, config, read_weights(folder.path(file), file))
 
     @property
@@ -154,7 +154,7 @@ class Adapter:
             advice = (
                 "Check the base model. Adapters on tables or the head must be merged with peft."
             )
-            raise _refusal(self.folder, fold_layers(problems), advice)
+            raise refusal(self.folder.name, fold_layers(problems), advice)
         return adapted if model.is_abstract else fill(adapted, found, lora.is_lora)
 
 
@@ -165,7 +165,3 @@ def _file_names(model: Model) -> dict[str, str]:
         for path in to_tensors(model)
         if lora.is_lora(path) or path in head
     }
-
-
-def _refusal(folder: Folder, problems: list[str], advice: str) -> JaxModelsError:
-    return JaxModelsError(f"{folder.name} can't be loaded:", problems, advice)

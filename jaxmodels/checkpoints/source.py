@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from jaxmodels.checkpoints.folder import MAGMA_HINT, Folder
+from jaxmodels.checkpoints.folder import MAGMA_HINT, Folder, refusal
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
@@ -75,7 +75,7 @@ class Checkpoint:
         return model if serialize is None else serialize_tables(model, serialize)
 
     def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
-        return _refusal(self.name, problems, advice)
+        return refusal(self.name, problems, advice)
 
 
 def open_checkpoint(
@@ -113,7 +113,7 @@ def open_checkpoint(
     try:
         cls, config = read_config(entries)
     except JaxModelsError as error:
-        raise _refusal(name, error.problems) from None
+        raise refusal(name, error.problems) from None
     return Checkpoint(name, cls, config, FrozenJson(files), None, lambda: live_weights(source))
 
 
@@ -136,13 +136,13 @@ def _open_folder(folder: Folder, read_config: Callable[[Any], Any]) -> Checkpoin
         with _collecting(problems):
             found = folder_weights(folder)
             return Weights(found.tensors, problems + found.problems, found.lost)
-        raise _refusal(folder.name, problems)
+        raise refusal(folder.name, problems)
 
     on_disk = folder.root is not None
     if config is None and (on_disk or "config.json" not in folder.files):
-        raise _refusal(folder.name, weights().problems)
+        raise refusal(folder.name, weights().problems)
     if config is None or (problems and not on_disk):  # before a long download, not after it
-        raise _refusal(folder.name, problems)
+        raise refusal(folder.name, problems)
     stated = entries.get("dtype") or entries.get("torch_dtype")
     dtype = stated if stated in DTYPES else None
     return Checkpoint(folder.name, cls, config, FrozenJson(files), dtype, weights)
@@ -184,10 +184,6 @@ def _read_config(
 def content(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Without what varies between copies of one model, such as `_name_or_path`."""
     return {k: v for k, v in entries.items() if k not in _ABOUT_THE_FILE and not k.startswith("_")}
-
-
-def _refusal(name: str, problems: list[str], advice: str = "") -> JaxModelsError:
-    return JaxModelsError(f"{name} can't be loaded:", problems, advice)
 
 
 @contextmanager

@@ -113,8 +113,7 @@ class Generator:
         return self.stream(messages, **options).completion
 
     def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Row]:
-        if options.get("seed") is None and "seed" not in self.model.generation_config:
-            options["seed"] = secrets.randbits(32)
-            if spans_hosts(self.model.mesh):
-                options["seed"] = from_every_host(options["seed"])[0]
-        return self._requests.prepare(prompts, options)
+        seed = secrets.randbits(32)
+        if spans_hosts(self.model.mesh):
+            seed = from_every_host(seed)[0]
+        return self._requests.prepare(prompts, options, seed)

@@ -22,8 +22,10 @@ class Requests:
         self.context_length = model.model.rotary.context_length
         self.model = model
 
-    def prepare(self, prompts: list[Any], given: Mapping[str, Any]) -> list[Row]:
+    def prepare(self, prompts: list[Any], given: Mapping[str, Any], seed: int = 0) -> list[Row]:
+        """`seed` serves where neither the caller nor the checkpoint has one."""
         defaults = checkpoint_defaults(self.model.config, self.model.generation_config)
+        defaults.setdefault("seed", seed)
         Options.resolve(given, {})  # alone first, so that a fault below is the checkpoint's
         try:
             options = Options.resolve(given, defaults)

@@ -78,12 +78,13 @@ def find_targets(model: Model, targets: Sequence[str] | None) -> list[str]:
     modules = {m: name for m, name in linear_modules(model).items() if f"{m}.weight" not in head}
     if targets is None:
         return [name for name in modules if re.search(r"\blayers\..*_proj$", name)]
-    targets = [targets] if isinstance(targets, str) else list(targets)
-    found = [[m for m, name in modules.items() if f".{name}".endswith(f".{t}")] for t in targets]
-    for target in (t for t, each in zip(targets or [""], found or [[]], strict=True) if not each):
-        endings = dict.fromkeys(name.rpartition(".")[2] for name in modules.values())
-        raise JaxModelsError(unknown("The LoRA target", target, endings))
-    return [module for each in found for module in each]
+    chosen = []
+    for target in [targets] if isinstance(targets, str) else list(targets) or [""]:
+        if not (found := [m for m, name in modules.items() if f".{name}".endswith(f".{target}")]):
+            endings = dict.fromkeys(name.rpartition(".")[2] for name in modules.values())
+            raise JaxModelsError(unknown("The LoRA target", target, endings))
+        chosen += found
+    return chosen
 
 
 def lora_layers(model: Any) -> list[LoraLinear]:
