@@ -13,10 +13,11 @@ from jax.typing import DTypeLike
 from jaxmodels.checkpoints.matching import head_differs_from_table, match
 from jaxmodels.checkpoints.progress import progress_bar
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
-from jaxmodels.errors import JaxModelsError, require_int, require_seed, unknown
+from jaxmodels.errors import JaxModelsError, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
+from jaxmodels.models.packing import PLAIN, Packing
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
 from jaxmodels.sharding.parameters import named_params
@@ -34,6 +35,7 @@ def load(
     check_config: bool = True,
     quantize: str | None = None,
     serialize: int | None = None,
+    scan_layers: bool = False,
     adapters: Mapping[str, Any] | None = None,
     labels: Sequence[str] | None = None,
     fresh: str | None = None,
@@ -55,6 +57,8 @@ def load(
         quantize: "int8" or "int4" stores the large weights in that many bits. `dtype` is then what
             the model computes in.
         serialize: Keep the token table and the head in this many pieces on each device.
+        scan_layers: Run the layers as a loop, which compiles as soon at any depth but decodes
+            more slowly.
         adapters: For GPT-J and MAGMA, the config's `adapter_config`.
         labels: For BERT, the classes of its classifier.
         fresh: Create the "adapters" or the "head" that the checkpoint lacks, ready to be trained.
@@ -79,8 +83,7 @@ def load(
         checkpoint,
         mesh=mesh,
         dtype=dtype,
-        quantize=quantize,
-        serialize=serialize,
+        packing=Packing(quantize, serialize, scan_layers),
         fresh=fresh,
         seed=seed,
         rules=rules,
@@ -93,8 +96,7 @@ def load_checkpoint(
     *,
     mesh: Mesh | None,
     dtype: DTypeLike,
-    quantize: str | None = None,
-    serialize: int | None = None,
+    packing: Packing = PLAIN,
     fresh: str | None = None,
     seed: int = 0,
     rules: Rules | None = None,
@@ -103,10 +105,8 @@ def load_checkpoint(
     chosen = chosen_dtype(dtype)
     check_rules(mesh, Rules() if rules is None else rules)
     require_seed(seed)
-    if serialize is not None:
-        require_int("serialize", serialize, 1)
     # All that can fail without the weights comes before their download.
-    outline = checkpoint.outline(serialize, quantize, mesh=mesh, rules=rules)
+    outline = checkpoint.outline(packing, mesh=mesh, rules=rules)
     names = outline.checkpoint_names
     if fresh not in (None, *names.fresh):
         raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
@@ -125,7 +125,7 @@ def load_checkpoint(
         chosen = float_dtype("float32")
 
     placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
-    model = replace(checkpoint, config=config).outline(serialize, quantize, **placement)
+    model = replace(checkpoint, config=config).outline(packing, **placement)
     tensors = in_pieces(model, tensors)
     if new_paths:
         tensors |= initial_tensors(model, new_paths, seed)

@@ -24,6 +24,7 @@ from jaxmodels.models.gptj.stored import stored_sizes
 from jaxmodels.models.magma import original
 from jaxmodels.models.magma.config import MagmaConfig
 from jaxmodels.models.magma.model import Magma
+from jaxmodels.models.packing import Packing
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import check_rules
 
@@ -45,6 +46,7 @@ def load_magma(
     check_config: bool = True,
     quantize: str | None = None,
     serialize: int | None = None,
+    scan_layers: bool = False,
     fresh: str | None = None,
     seed: int = 0,
     revision: str | None = None,
@@ -66,6 +68,7 @@ def load_magma(
             refuse a file with tensors that the model doesn't use.
         quantize: "int8" or "int4" stores the transformer's large weights in that many bits.
         serialize: Keep the token table and the head in this many pieces on each device.
+        scan_layers: Run the transformer's layers as a loop, as in `jm.load`.
         fresh: "adapters" creates the adapters that the YAML has and the checkpoint lacks.
         seed: For the weights that `fresh` creates.
         revision: A branch, tag or commit on the hub.
@@ -75,15 +78,15 @@ def load_magma(
     Raises:
         JaxModelsError: Listing every mismatch, or every missing and unexpected tensor.
     """
-    chosen_dtype(dtype)  # these two now, since opening may download the weights
+    chosen_dtype(dtype)  # these three now, since opening may download the weights
+    packing = Packing(quantize, serialize, scan_layers)
     check_rules(mesh, Rules() if rules is None else rules)
     opened = open_magma(checkpoint, config_yaml, vision_dtype, lm_config, check_config, revision)
     return load_checkpoint(
         opened,
         mesh=mesh,
         dtype=dtype,
-        quantize=quantize,
-        serialize=serialize,
+        packing=packing,
         fresh=fresh,
         seed=seed,
         rules=rules,

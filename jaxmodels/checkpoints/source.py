@@ -12,12 +12,11 @@ from jaxmodels.checkpoints.folder import MAGMA_HINT, Folder, refusal
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.serialized.swapping import serialize_tables
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.gptj.config import GPTJConfig
-from jaxmodels.models.quantizing import quantized
+from jaxmodels.models.packing import PLAIN, Packing
 from jaxmodels.models.registry import model_class
 
 # The sentence-transformers modules that have no weights of their own.
@@ -60,19 +59,11 @@ class Checkpoint:
         kind = "regression" if len(config.labels) == 1 else None
         return replace(self, config=replace(config, problem_type=kind), weights=weights)
 
-    def outline(
-        self, serialize: int | None = None, quantize: str | None = None, **placement: Any
-    ) -> Any:
+    def outline(self, packing: Packing = PLAIN, **placement: Any) -> Any:
         """The model without its weights."""
         model = self.model_class(self.config, rngs=None, **placement)
         model.side_files = self.side_files
-        if quantize is not None:
-            if serialize is not None:
-                raise JaxModelsError(
-                    "A quantized table can't be serialized. Choose one of the two."
-                )
-            return quantized(model, quantize)
-        return model if serialize is None else serialize_tables(model, serialize)
+        return packing.of(model)
 
     def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
         return refusal(self.name, problems, advice)

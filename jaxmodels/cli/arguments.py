@@ -175,6 +175,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     )
     add("--quantize", choices=["int8", "int4"], help="store the large weights in fewer bits")
     add("--serialize", type=int, metavar="N", help="keep the token table and head in N pieces")
+    add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
     add("--json", action="store_true", help="print each result as a line of JSON")
 
     add = parser.add_argument_group("several hosts, each running this command").add_argument

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxmodels.analysis.analyze import analyze
 from jaxmodels.analysis.report import Report
 from jaxmodels.checkpoints.source import open_checkpoint
-from jaxmodels.cli.runtime import choose_dtype, say, start_devices
+from jaxmodels.cli.runtime import choose_dtype, chosen_packing, say, start_devices
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.inference.steps import decode_step, prefill
 from jaxmodels.models.decoder import CausalLM
@@ -28,7 +28,7 @@ def inspect(args: Namespace) -> None:
     if dtype == "auto" and checkpoint.dtype is None:
         raise JaxModelsError("This config states no dtype, and no weights are read. Pass --dtype.")
     dtype = str(checkpoint.dtype) if dtype == "auto" else dtype
-    model = checkpoint.outline(args.serialize, args.quantize, mesh=mesh, dtype=dtype)
+    model = checkpoint.outline(chosen_packing(args), mesh=mesh, dtype=dtype)
     if getattr(checkpoint.config, "adapter_config", {}) is None:
         say("The config names no adapters. Any that the weights hold are left out.")
     ids = jax.ShapeDtypeStruct((batch, length), jnp.int32)

@@ -13,6 +13,7 @@ import jax
 from jaxmodels.checkpoints.loading import load_checkpoint
 from jaxmodels.checkpoints.source import Checkpoint
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.models.packing import Packing
 from jaxmodels.sharding.mesh import emulate_devices, make_mesh
 
 
@@ -69,9 +70,11 @@ def choose_dtype(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mes
 
 def load_model(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> Any:
     dtype = choose_dtype(args, checkpoint, mesh)
-    return load_checkpoint(
-        checkpoint, mesh=mesh, dtype=dtype, quantize=args.quantize, serialize=args.serialize
-    )
+    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype, packing=chosen_packing(args))
+
+
+def chosen_packing(args: Namespace) -> Packing:
+    return Packing(args.quantize, args.serialize, args.scan_layers)
 
 
 def fast_dtype(device: Any, parameters: int) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from typing import Any
 from jaxmodels.checkpoints.loading import load_checkpoint
 from jaxmodels.checkpoints.source import Checkpoint
 from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
-from jaxmodels.cli.runtime import choose_dtype, say, start_devices
+from jaxmodels.cli.runtime import choose_dtype, chosen_packing, say, start_devices
 from jaxmodels.cli.training_data import read_rows
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models import lora
@@ -38,8 +38,7 @@ def finetune(args: Namespace) -> None:
         "mesh": mesh,
         "rules": Rules(embed="dp" if args.fully_sharded else None),
         "dtype": "float32" if kind == "all" or args.merge else dtype,  # or changes are rounded away
-        "quantize": args.quantize,
-        "serialize": args.serialize,
+        "packing": chosen_packing(args),
     }
     adapted = (
         partial(_with_new_lora, args) if kind == "lora" and not checkpoint.lora else lambda m: m

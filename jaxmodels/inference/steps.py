@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.sampling import Sampler, Sampling
-from jaxmodels.layers.cache import CACHE_AXES, Cache
+from jaxmodels.layers.cache import Cache, cache_axes
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.models.decoder import CausalLM, require_language_head
 from jaxmodels.models.inputs import as_array, check_ids, check_token_ids
@@ -139,7 +139,7 @@ def _by_row(function: Callable, first: DecodeState, second: DecodeState) -> Deco
 
 def _pinned(model: CausalLM, state: DecodeState) -> DecodeState:
     """With the shardings that `decode_step` leaves, so that it needn't be compiled again."""
-    axes = {1: ("batch",), 2: ("batch", "vocab"), 4: CACHE_AXES}
+    axes = {1: ("batch",), 2: ("batch", "vocab"), 4: cache_axes(4), 5: cache_axes(5)}
     return _by_row(lambda x, _: model.layout.constrain(x, *axes[x.ndim]), state, state)
 
 

@@ -4,7 +4,6 @@ Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head. 
 split and padded on their own, and a device always has the KV heads that its queries need.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,23 +12,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxmodels.layers.attend import HEAD_AXES, Heads, attend, attend_causally
 from jaxmodels.layers.cache import CACHE_AXES, LayerCache
 from jaxmodels.layers.dropout import Key, dropout
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.partial_sums import PartialSum
-from jaxmodels.layers.precision import precision_for
 from jaxmodels.layers.rotary import Rotation
-from jaxmodels.layers.softmax import softmax
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
-
-Heads = Float[Array, "batch seq kv_heads heads head_dim"]
-
-# Finite, so that a query with nothing to look at gives an average and not NaN.
-MASKED = -1e30
 
 
 class AttentionContext(NamedTuple):
@@ -37,10 +30,7 @@ class AttentionContext(NamedTuple):
 
     mask: Float[Array, "#batch #all_heads #seq keys"] | None  # without one, attention is causal
     rotation: Rotation | None = None
-    # For causal attention and the cache: which tokens aren't padding, and how many real tokens
-    # come before each, cached ones included. Both are (batch, seq).
-    real: Any = None
-    order: Any = None
+    order: Any = None  # an `Order`, for causal attention and the cache
 
 
 class Attention(nnx.Module):
@@ -102,16 +92,20 @@ class Attention(nnx.Module):
         if context.rotation is not None:
             q, k = context.rotation(q), context.rotation(k)
 
-        seen = LayerCache(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
+        new = LayerCache(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
         if cache is not None:
-            slots = jnp.where(context.real, context.order, cache.keys.shape[2])
-            written = cache.write(seen, slots)
-            seen = cache = LayerCache(*(self.layout.constrain(a, *CACHE_AXES) for a in written))
+            slots = jnp.where(context.order.real, context.order.slots, cache.keys.shape[2])
+            written = cache.write(new, slots)
+            cache = LayerCache(*(self.layout.constrain(a, *CACHE_AXES) for a in written))
 
-        attended = attend(q, seen, self._bias(context, cache), partial(self._drop, key=key))
+        if context.mask is None:
+            attended = attend_causally(q, new, cache, context.order, self.window, self.layout)
+        else:
+            bias = self._grouped(context.mask)
+            attended = attend(q, cache or new, bias, partial(self._drop, key=key))
         # A padded query head still averages real values, which would give o_proj a gradient.
         attended = self.layout.mask_padding(attended, self.heads, 3)
-        return self.layout.constrain(attended, "batch", None, "kv_heads", "heads"), cache
+        return self.layout.constrain(attended, *HEAD_AXES), cache
 
     def _project(self, x: Hidden) -> list[Heads]:
         if self.layout.shards("heads") == 1:
@@ -130,36 +124,9 @@ class Attention(nnx.Module):
         drop_group = jax.vmap(drop_head, (1, 0), 1)
         return jax.vmap(drop_group, (1, 0), 1)(weights, kv_head * self.heads.size + head)
 
-    def _bias(self, context: AttentionContext, cache: LayerCache | None) -> jax.Array:
-        """What is added to the scores, as (batch, kv_heads, heads, seq, keys) or broadcastable."""
-        if (mask := context.mask) is not None:
-            if mask.shape[1] == 1:
-                return mask[:, None]
-            grouped = mask.reshape(len(mask), self.kv_heads.size, self.heads.size, *mask.shape[2:])
-            return pad_to(
-                grouped, [len(mask), *map(self.layout.padded, (self.kv_heads, self.heads))]
-            )
-        query = context.order[:, :, None]
-        if cache is None:
-            key = context.order[:, None, :]
-            visible = (key <= query) & context.real[:, None, :]
-        else:
-            key = jnp.arange(cache.keys.shape[2])
-            visible = key <= query
-        if self.window is not None:
-            visible &= key > query - self.window
-        return jnp.where(visible, 0, MASKED)[:, None, None]
-
-
-def attend(q: Heads, seen: LayerCache, bias: jax.Array, drop: Callable) -> Heads:
-    """softmax(q k / sqrt(head_dim) + bias) v, with the scores in float32."""
-
-    def product(a: jax.Array, b: jax.Array, summed: int) -> jax.Array:
-        # Not einsum, which may swap its operands and so transpose the cache.
-        dims = ((a.ndim - 1,), (summed,)), ((0, 1), (0, 1))
-        return jax.lax.dot_general(a, b, dims, precision_for(q.dtype), jnp.float32)
-
-    q = jnp.moveaxis(q, 1, 3)  # (batch, kv_heads, heads, seq, head_dim)
-    scores = product(q, seen.keys, 3) * q.shape[-1] ** -0.5
-    weights = drop(softmax(scores + bias)).astype(q.dtype)
-    return jnp.moveaxis(product(weights, seen.values, 2), 3, 1).astype(q.dtype)
+    def _grouped(self, mask: jax.Array) -> jax.Array:
+        """As (batch, kv_heads, heads, seq, keys), or broadcastable to that."""
+        if mask.shape[1] == 1:
+            return mask[:, None]
+        grouped = mask.reshape(len(mask), self.kv_heads.size, self.heads.size, *mask.shape[2:])
+        return pad_to(grouped, [len(mask), *map(self.layout.padded, (self.kv_heads, self.heads))])

@@ -43,27 +43,44 @@ class Cache(struct.PyTreeNode):
     layout: Layout = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype) -> "Cache":
-        """`sizes` are the true (batch, kv_heads, capacity, head_dim)."""
+    def empty(
+        cls, layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype, *, stacked: bool
+    ) -> "Cache":
+        """`sizes` are the true (batch, kv_heads, capacity, head_dim).
+
+        For a stack of blocks, there is one `LayerCache`, with the layers on its second axis.
+        """
         batch, kv_heads, *rest = sizes
-        shape = *map(layout.padded, [Axis("batch", batch), Axis("kv_heads", kv_heads)]), *rest
-        zeros = jax.jit(
-            _zeros, static_argnums=(0, 1, 2), out_shardings=layout.sharding(*CACHE_AXES)
-        )
+        rows, heads = map(layout.padded, [Axis("batch", batch), Axis("kv_heads", kv_heads)])
+        shape = (rows, layers, heads, *rest) if stacked else (rows, heads, *rest)
+        sharding = layout.sharding(*cache_axes(len(shape)))
+        zeros = jax.jit(_zeros, static_argnums=(0, 1, 2), out_shardings=sharding)
         lengths = np.zeros(batch, np.int32)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # no ambient mesh
             placed = jax.device_put(lengths, layout.fitting(lengths.shape, "batch"))
-            return cls(zeros(layers, shape, dtype), placed, layout)
+            return cls(zeros(1 if stacked else layers, shape, dtype), placed, layout)
 
     @property
     def capacity(self) -> int:
-        return self.layers[0].keys.shape[2]
+        return self.layers[0].keys.shape[-2]
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.layers[0].keys.ndim > len(CACHE_AXES)
+
+    @property
+    def depth(self) -> int:
+        return self.layers[0].keys.shape[1] if self.is_stacked else len(self.layers)
 
     def grown(self, capacity: int) -> "Cache":
         """The same contents with room for `capacity` tokens in each row."""
         if capacity <= self.capacity:
             return self
         return self.layout.run(partial(_grown, capacity=capacity), self)
+
+
+def cache_axes(ndim: int) -> tuple:
+    return CACHE_AXES if ndim == len(CACHE_AXES) else ("batch", "layer", *CACHE_AXES[1:])
 
 
 def _zeros(layers: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[LayerCache, ...]:
@@ -73,6 +90,6 @@ def _zeros(layers: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[LayerC
 @partial(jax.jit, static_argnames="capacity")
 def _grown(cache: Cache, capacity: int) -> Cache:
     def grow(x: jax.Array) -> jax.Array:
-        return cache.layout.constrain(pad_to(x, (*x.shape[:2], capacity)), *CACHE_AXES)
+        return cache.layout.constrain(pad_to(x, (*x.shape[:-2], capacity)), *cache_axes(x.ndim))
 
     return cache.replace(layers=jax.tree.map(grow, cache.layers))

@@ -14,6 +14,7 @@ from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.layers.precision import precision_for
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, with_value
+from jaxmodels.sharding.stacking import as_one_layer, stacked
 
 
 class LoraLinear(Linear):
@@ -34,6 +35,8 @@ class LoraLinear(Linear):
         make = Builder(self.layout, np.dtype("float32"), None, (3 * fan_in) ** -0.5)  # as in PEFT
         self.lora_A = make.normal(each + middle, inputs)
         self.lora_B = make.constant(0, outputs, middle)
+        if layers := base.weight.declaration.layers:
+            self.lora_A, self.lora_B = stacked((self.lora_A, self.lora_B), layers)
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         y = super().__call__(x, dtype)
@@ -71,6 +74,8 @@ class LoraLinear(Linear):
 
 @jax.jit
 def _merged_weight(layer: LoraLinear) -> jax.Array:
+    if layer.weight.declaration.layers:
+        return jax.lax.map(lambda one: _merged_weight(as_one_layer(one)), layer)
     weight, summed = layer.weight[...], len(layer.lora_A.declaration.groups[0])
     up, down = (each[...].astype(jnp.float32) for each in (layer._up(), layer.lora_A))
     change = jnp.tensordot(up, down, summed, precision=precision_for(jnp.float32))

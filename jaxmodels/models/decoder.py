@@ -1,6 +1,5 @@
 """The calling convention that decoder-only models share, with and without an output head."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.base import C, Model, require_weights
-from jaxmodels.models.blocks import run_block
+from jaxmodels.models.blocks import Stack, run_blocks
 from jaxmodels.models.inputs import Inputs, check_inputs
 from jaxmodels.models.outputs import Output
 
@@ -26,7 +25,7 @@ class Decoder(Model[C]):
 
     embed_tokens: Embedding
     rotary: Rotary
-    layers: Iterable[nnx.Module]  # each maps (x, context, cache) to (x, cache)
+    layers: nnx.List | Stack  # each maps (x, context, cache) to (x, cache)
     norm: Any
 
     def __call__(
@@ -54,8 +53,12 @@ class Decoder(Model[C]):
             output_hidden_states: Also return the input of each block, then `last_hidden_state`.
         """
         require_weights(self)
+        if cache is not None and not self._could_have_made(cache):
+            raise JaxModelsError(
+                "cache must come from this model's new_cache, or from a call to it."
+            )
         inputs = check_inputs(
-            self.config, self.layout, input_ids, attention_mask, position_ids, inputs_embeds, cache
+            self.config, input_ids, attention_mask, position_ids, inputs_embeds, cache
         )
         forward = partial(_forward, final_norm=final_norm, keep_states=output_hidden_states)
         return self.layout.run(forward, self, inputs)
@@ -65,7 +68,12 @@ class Decoder(Model[C]):
         require_int("batch_size", batch_size, 1)
         require_int("capacity", capacity, 1)
         sizes = (batch_size, self.config.num_key_value_heads, capacity, self.config.head_dim)
-        return Cache.empty(self.layout, self.config.num_hidden_layers, sizes, self.dtype)
+        layers, stacked = self.config.num_hidden_layers, isinstance(self.layers, Stack)
+        return Cache.empty(self.layout, layers, sizes, self.dtype, stacked=stacked)
+
+    def _could_have_made(self, cache: Any) -> bool:
+        own = self.layout, self.config.num_hidden_layers, isinstance(self.layers, Stack)
+        return isinstance(cache, Cache) and (cache.layout, cache.depth, cache.is_stacked) == own
 
 
 @partial(jax.jit, static_argnames=("final_norm", "keep_states"))
@@ -75,21 +83,18 @@ def _forward(model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: b
     tokens, cache, context = inputs.tokens, inputs.cache, inputs.context(model.rotary)
 
     x = model.embed_tokens.lookup_or_cast(tokens)
-    states, written, run = [], [], partial(run_block, rematerialize=model.rematerialize)
-    for index, block in enumerate(model.layers):
-        states.append(x)
-        x, layer_cache = run(f"layers.{index}", block, x, context, cache and cache.layers[index])
-        written.append(layer_cache)
+    caches = None if cache is None else cache.layers
+    (*states, x), written = run_blocks(
+        model.layers, x, context, caches, rematerialize=model.rematerialize
+    )
     if final_norm:
         x = model.norm(x)
 
     trim = partial(layout.trim, batch=batch)
     if cache is not None:
-        lengths = cache.lengths + context.real.sum(axis=1, dtype=jnp.int32)
+        lengths = cache.lengths + inputs.real.sum(axis=1, dtype=jnp.int32)
         x = jnp.where(lengths[:, None, None] > cache.capacity, jnp.nan, x)
-        cache = cache.replace(
-            layers=tuple(written), lengths=layout.constrain(trim(lengths), "batch")
-        )
+        cache = cache.replace(layers=written, lengths=layout.constrain(trim(lengths), "batch"))
     hidden_states = tuple(map(trim, [*states, x])) if keep_states else None
     return Output(trim(x), hidden_states=hidden_states, cache=cache)
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.attention import MASKED, AttentionContext
+from jaxmodels.layers.attend import MASKED, Order
+from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.config import Config
@@ -55,13 +56,12 @@ class Inputs(NamedTuple):
     def context(self, rotary: Rotary) -> AttentionContext:
         """For causal attention."""
         real = self.real
-        order = jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
+        slots = jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
         if self.cache is not None:
-            order += self.cache.lengths[:, None]
-        positions = order if self.position_ids is None else self.position_ids
-        return AttentionContext(
-            self._own_mask(), rotary(jnp.where(real, positions, 0)), real, order
-        )
+            slots += self.cache.lengths[:, None]
+        positions = slots if self.position_ids is None else self.position_ids
+        rotation = rotary(jnp.where(real, positions, 0))
+        return AttentionContext(self._own_mask(), rotation, Order(real, slots))
 
     def bidirectional_mask(self) -> jax.Array:
         mask = self._own_mask()
@@ -77,7 +77,6 @@ class Inputs(NamedTuple):
 
 def check_inputs(
     config: Config,
-    layout: Layout,
     input_ids: Any,
     attention_mask: Any = None,
     position_ids: Any = None,
@@ -94,9 +93,6 @@ def check_inputs(
     batch, seq = tokens.shape[:2]
     if position_ids is not None:
         position_ids = as_array("position_ids", position_ids, {1, batch}, seq, whole=True)
-    fits = isinstance(cache, Cache) and len(cache.layers) == config.num_hidden_layers
-    if cache is not None and not (fits and cache.layout == layout):
-        raise JaxModelsError("cache must come from this model's new_cache, or from a call to it.")
     if attention_mask is not None:
         keys = seq if cache is None else cache.capacity
         attention_mask = _check_mask(attention_mask, batch, config.num_attention_heads, seq, keys)
@@ -108,7 +104,6 @@ def check_inputs(
 
 def check_encoder_inputs(
     config: Any,
-    layout: Layout,
     input_ids: Any,
     attention_mask: Any,
     position_ids: Any,
@@ -117,7 +112,7 @@ def check_encoder_inputs(
     key: Any,
 ) -> Inputs:
     """Also what a model with tables of positions and token types needs."""
-    inputs = check_inputs(config, layout, input_ids, attention_mask, position_ids, inputs_embeds)
+    inputs = check_inputs(config, input_ids, attention_mask, position_ids, inputs_embeds)
     (batch, seq), longest = inputs.tokens.shape[:2], config.max_position_embeddings
     if token_type_ids is not None:
         types = as_array("token_type_ids", token_type_ids, {1, batch}, seq, whole=True)

@@ -57,7 +57,12 @@ def with_lora(model: M, modules: Collection[str], rank: int, alpha: float | None
         raise JaxModelsError("This model already has LoRA weights. Train those, or merge them.")
 
     def adapt(path: str, layer: Linear) -> Linear:
-        parts = [name.rpartition(".")[2] for name in _modules_in(path, layer) if name in modules]
+        own = {name: name.rpartition(".")[2] for name in _modules_in(path, layer)}
+        parts = {part for name, part in own.items() if name in modules}
+        if any(part in parts and name not in modules for name, part in own.items()):
+            raise JaxModelsError(
+                "With scan_layers, LoRA goes on every layer or on none. Load the model without it."
+            )
         return LoraLinear(layer, parts, rank, scale) if parts else layer
 
     return map_nodes(adapt, model, Linear)

@@ -1,16 +1,14 @@
 """`jm.reshard`: moving a model to another mesh."""
 
-from jaxmodels.layers.serialized.swapping import (
-    in_pieces,
-    plain_layers,
-    serialize_tables,
-    serialized_tables,
-)
+from jaxmodels.layers.serialized.swapping import in_pieces, plain_layers, serialized_tables
 from jaxmodels.models.base import M, require_weights
+from jaxmodels.models.blocks import Stack
 from jaxmodels.models.lora import lora_layers, lora_modules, with_lora
+from jaxmodels.models.packing import Packing
 from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import AnyMesh
+from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import fill, to_tensors
 
 
@@ -27,8 +25,8 @@ def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
         rules = model.rules
     empty = type(model)(model.config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
     empty.side_files = model.side_files
+    factor = next((table.cut.factor for table in serialized_tables(model).values()), None)
+    empty = Packing(serialize=factor, scan_layers=bool(find_nodes(model, Stack))).of(empty)
     if lora := lora_layers(model):
         empty = with_lora(empty, lora_modules(model), lora[0].rank, lora[0].alpha)
-    if tables := list(serialized_tables(model).values()):
-        empty = serialize_tables(empty, tables[0].cut.factor)
     return fill(empty, in_pieces(empty, to_tensors(plain_layers(model))))

@@ -34,7 +34,10 @@ class Rules:
 
 
 SPLIT_AXES = tuple(field.name for field in fields(Rules))
-WHOLE_AXES = ("head_dim", "fused", "position", "token_type", "label", "channel", "kernel", "rank")
+WHOLE_AXES = (
+    *("head_dim", "fused", "position", "token_type", "label"),
+    *("channel", "kernel", "rank", "layer"),
+)
 
 
 def check_axis_name(name: str) -> None:

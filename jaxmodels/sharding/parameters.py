@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -26,10 +26,15 @@ class Part:
     module: str | None  # its own module name, where the parameter fuses several
     region: Region
     file_shape: tuple[int, ...]
+    layer: int | None = None  # its index, where the parameter is stacked
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(span.stop - span.start for span in self.region)
+
+    @property
+    def in_its_layer(self) -> "Part":
+        return replace(self, region=self.region[1:], layer=None)
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,24 @@ class Declaration:
 
     groups: tuple[tuple[Axis, ...], ...]
     initializer: Initializer
+    layers: int = 0  # if it is stacked, how many it holds along a leading axis
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for group in self.groups for axis in group)
+        leading = [Axis("layer", self.layers)] if self.layers else []
+        return (*leading, *(axis for group in self.groups for axis in group))
+
+    def holding(self, kind: type[V], value: Any) -> V:
+        return kind(value, axes=tuple(axis.name for axis in self.axes), declaration=self)
 
     @property
     def parts(self) -> list[Part]:
+        if self.layers:
+            return [
+                replace(part, region=(slice(i, i + 1), *part.region), layer=i)
+                for i in range(self.layers)
+                for part in replace(self, layers=0).parts
+            ]
         fused = [axis for axis in self.axes if axis.parts]
         if not fused:
             return [self._part(None, 0, 0)]
@@ -96,7 +112,6 @@ class Builder:
 
     def _make(self, kind: type[V], groups: Sequence[Sequence[Axis]], initializer: Initializer) -> V:
         declaration = Declaration(tuple(map(tuple, groups)), initializer)
-        names = tuple(axis.name for axis in declaration.axes)
         shape = tuple(map(self.layout.padded, declaration.axes))
         value: Any = jax.ShapeDtypeStruct(
             shape, self.dtype, sharding=self.layout.storage(declaration.axes)
@@ -105,7 +120,7 @@ class Builder:
             # A key for each part, drawn at its true shape: a seed means the same on every mesh.
             keys = [self.rngs.params() for _ in declaration.parts]
             value = _compiled_initializer(declaration, self.layout, self.dtype)(keys)
-        return kind(value, axes=names, declaration=declaration)
+        return declaration.holding(kind, value)
 
 
 @cache

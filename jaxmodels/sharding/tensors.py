@@ -5,15 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import Part, Region, map_nodes, named_params, with_value
 from jaxmodels.sharding.quantized import Quantized
+from jaxmodels.sharding.stacking import layer_of
 
 M = TypeVar("M")
 
@@ -42,12 +45,17 @@ def commonest_dtype(tensors: Mapping[str, Tensor]) -> np.dtype:
 
 
 def named_parts(path: str, param: nnx.Param) -> dict[str, Part]:
-    """The tensors in a parameter: `a.qkv_proj.weight` holds `a.q_proj.weight` and two more."""
+    """The tensors in a parameter: `a.qkv_proj.weight` holds `a.q_proj.weight` and two more.
+
+    A stacked `layers.each.a.weight` holds `layers.0.a.weight` and one for every other layer.
+    """
     *parents, leaf = path.split(".")
-    return {
-        ".".join([*parents[:-1], part.module, leaf]) if part.module else path: part
-        for part in param.declaration.parts
-    }
+
+    def name(part: Part) -> str:
+        own = ".".join([*parents[:-1], part.module, leaf]) if part.module else path
+        return own if part.layer is None else own.replace("layers.each.", f"layers.{part.layer}.")
+
+    return {name(part): part for part in param.declaration.parts}
 
 
 def to_tensors(module: Any) -> dict[str, Tensor]:
@@ -99,9 +107,15 @@ def fill(
 
 
 def _place(spec: Any, sources: Sources, dtype: np.dtype) -> Any:
-    if isinstance(spec, Quantized):
+    if not isinstance(spec, Quantized):
+        return _assemble(spec, lambda region: _read(sources, region, dtype))
+    if sources[0][0].layer is None:
         return _place_quantized(spec, sources)
-    return _assemble(spec, lambda region: _read(sources, region, dtype))
+    layers = [
+        _place_quantized(layer_of(spec, index), [(part.in_its_layer, t) for part, t in own])
+        for index, own in groupby(sources, lambda source: source[0].layer or 0)
+    ]
+    return jax.tree.map(lambda *each: jnp.stack(each), *layers)
 
 
 def _place_quantized(spec: Quantized, sources: Sources) -> Quantized:
@@ -157,6 +171,8 @@ def _assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
 
 
 def _gather(array: Any, part: Part) -> np.ndarray:
+    if part.layer is not None:
+        array, part = layer_of(array, part.layer), part.in_its_layer
     array = array[...] if isinstance(array, Quantized) else array
     if isinstance(array, np.ndarray) or not array.is_fully_addressable:
         return to_host(array)[part.region].reshape(part.file_shape).copy()

@@ -27,10 +27,10 @@ def check_batch(model: Any, batch: Batch) -> dict[str, Any]:
 
     given = batch["input_ids"], batch.get("attention_mask"), batch.get("position_ids")
     if model.config.is_causal:
-        inputs = check_inputs(model.config, model.layout, *given)
+        inputs = check_inputs(model.config, *given)
     else:
         types = batch.get("token_type_ids")
-        inputs = check_encoder_inputs(model.config, model.layout, *given, None, types, None)
+        inputs = check_encoder_inputs(model.config, *given, None, types, None)
     arrays = {"input_ids": inputs.tokens}
     arrays |= {n: getattr(inputs, n) for n in names if n in objective.inputs and hasattr(inputs, n)}
     if "pixel_values" in names:

@@ -60,3 +60,14 @@ def test_accelerators_get_plain_products_at_a_stated_precision(platform, monkeyp
     assert all("precision = [HIGHEST, HIGHEST]" in dot for dot in exact)
     assert sum(dot.endswith("bf16>") for dot in dots("bfloat16")) == 4
     jax.clear_caches()
+
+
+def test_a_gpu_casts_int8_codes_straight_into_its_products(monkeypatch):
+    monkeypatch.setattr(Layout, "platform", "gpu")
+    jax.clear_caches()
+    model = jm.load(tiny(num_hidden_layers=1), dtype="bfloat16", quantize="int8")
+    traced = jax.jit(lambda model: model(token_ids(1, 1)).logits).trace(model)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    jax.clear_caches()
+    cast_then_used = r"(%\d+) = stablehlo.convert .*xi8>\) -> .*xbf16>\n.*dot_general %\w+, \1,"
+    assert len(re.findall(cast_then_used, text)) == 5  # qkv, output, gate and up, down, head

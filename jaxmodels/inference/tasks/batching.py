@@ -93,7 +93,7 @@ class Batcher:
             if config.is_causal:
                 check_ids(config, batch.input_ids)
             else:
-                check_encoder_inputs(config, layout, *batch[:2], None, None, batch[2], None)
+                check_encoder_inputs(config, *batch[:2], None, None, batch[2], None)
             yield indices, batch
 
     def _shape(self, rows_left: int, longest: int) -> tuple[int, int]:

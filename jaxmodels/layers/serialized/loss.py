@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.layers.attention import MASKED
+from jaxmodels.layers.attend import MASKED
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.matmul import Matrix, Rows, fastest_product
 from jaxmodels.layers.serialized.cuts import Cut

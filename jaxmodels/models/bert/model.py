@@ -16,7 +16,7 @@ from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.models.base import Model, require_weights
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.bert.names import NAMES
-from jaxmodels.models.blocks import run_block
+from jaxmodels.models.blocks import run_blocks
 from jaxmodels.models.inputs import Inputs, check_encoder_inputs
 from jaxmodels.models.outputs import Output
 from jaxmodels.sharding.axes import Axis
@@ -81,10 +81,12 @@ class BertBlock(nnx.Module):
         self.norm = LayerNorm(make, Axis("embed", width), config.layer_norm_eps)
         self.dropout = config.hidden_dropout_prob
 
-    def __call__(self, x: Hidden, mask: jax.Array, key: Key = None) -> Hidden:
+    def __call__(
+        self, x: Hidden, mask: jax.Array, cache: None = None, key: Key = None
+    ) -> tuple[Hidden, None]:
         attention_key, output_key = split_key(key, 2)
         x = self.attention(x, mask, attention_key)
-        return self.norm(x + dropout(self.mlp(x), self.dropout, output_key))
+        return self.norm(x + dropout(self.mlp(x), self.dropout, output_key)), cache
 
 
 class Bert(Model[BertConfig]):
@@ -117,7 +119,7 @@ class Bert(Model[BertConfig]):
         """
         require_weights(self)
         given = (input_ids, attention_mask, position_ids, inputs_embeds, token_type_ids)
-        inputs = check_encoder_inputs(self.config, self.layout, *given, dropout_key)
+        inputs = check_encoder_inputs(self.config, *given, dropout_key)
         forward = partial(_forward, keep_states=output_hidden_states)
         return self.layout.run(forward, self, inputs, dropout_key)
 
@@ -145,11 +147,10 @@ class BertModel(Bert):
         )
 
     def forward(self, inputs: Inputs, key: Key) -> Output:
-        first_key, *keys = split_key(key, 1 + len(self.layers))
-        states, mask = [self.embeddings(inputs, first_key)], inputs.bidirectional_mask()
-        run = partial(run_block, rematerialize=self.rematerialize)
-        for index, block in enumerate(self.layers):
-            states.append(run(f"layers.{index}", block, states[-1], mask, keys[index]))
+        first_key, *rest = split_key(key, 1 + self.config.num_hidden_layers)
+        x, mask = self.embeddings(inputs, first_key), inputs.bidirectional_mask()
+        keys = None if key is None else jnp.array(rest)
+        states, _ = run_blocks(self.layers, x, mask, keys=keys, rematerialize=self.rematerialize)
         output = Output(states[-1], hidden_states=tuple(states))
         if self.pooler is None:
             return output

@@ -1,0 +1,53 @@
+"""Parameters that hold every layer's weight along a leading axis, for a loop to run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmodels.sharding.parameters import map_nodes
+
+T = TypeVar("T")
+
+
+def stacked(module: T, layers: int) -> T:
+    """An abstract `module`, with room for that many layers in each parameter."""
+
+    def grow(spec: Any) -> Any:
+        return _reshaped(spec, (layers, *spec.shape), lambda axes: (None, *axes))
+
+    return _declared(jax.tree.map(grow, module), layers)
+
+
+def as_one_layer(module: T) -> T:
+    """`module`, whose arrays a loop has sliced, with declarations to match."""
+    return _declared(module, 0)
+
+
+def layer_of(value: Any, index: int) -> Any:
+    """One layer of a stacked parameter's value, real or abstract."""
+
+    def take(x: Any) -> Any:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return _reshaped(x, x.shape[1:], lambda axes: axes[1:])
+        return x[index]
+
+    return jax.tree.map(take, value)
+
+
+def _declared(module: T, layers: int) -> T:
+    def declare(_: str, param: nnx.Variable) -> nnx.Variable:
+        declaration = replace(param.declaration, layers=layers)
+        return declaration.holding(type(param), param.get_value())
+
+    return map_nodes(declare, module, nnx.Variable)
+
+
+def _reshaped(spec: Any, shape: Sequence[int], change: Any) -> jax.ShapeDtypeStruct:
+    sharding = spec.sharding
+    if sharding is not None:
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*change(tuple(sharding.spec))))
+    return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
