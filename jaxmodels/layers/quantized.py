@@ -86,7 +86,8 @@ def _fused_row(x: Float[Array, " in"], weight: Quantized) -> Float[Array, "1 out
     (groups, width), sides = weight.scales.shape, 8 // weight.bits
     count = math.gcd(16 if sides == 1 else 4, len(weight.codes) // groups)
     codes = weight.codes.reshape(groups, -1, count, width)
-    x = pad_to(x * weight.gains, [sides * len(weight.codes)]).reshape(groups, sides, -1, count, 1)
+    x = x if sides == 1 else pad_to(x * weight.gains, [2 * len(weight.codes)])
+    x = x.reshape(groups, sides, -1, count, 1)
     sums = sum(
         side * x[:, number, :, j]
         for j in range(count)

@@ -65,7 +65,7 @@ class Rotary:
         lengths = positions.max(axis=1)[:, None, None] + 1
         angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths)
         cos, sin = jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude
-        return Rotation(cos, sin, self.interleaved)
+        return Rotation(_computed_once(cos), _computed_once(sin), self.interleaved)
 
     @property
     def context_length(self) -> int:
@@ -159,6 +159,11 @@ class Rotary:
         if self.mscale and self.mscale_all_dim:
             return (10 + self.mscale * log_stretch) / (10 + self.mscale_all_dim * log_stretch)
         return 1 + log_stretch / 10
+
+
+def _computed_once(x: jax.Array) -> jax.Array:
+    """XLA would repeat the sines in each head of each layer, but it never repeats a matmul."""
+    return jnp.matmul(x, np.eye(x.shape[-1], dtype=x.dtype), precision="highest")
 
 
 def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -24,6 +24,7 @@ import jaxmodels as jm
 
 GIB = 2**30
 CASES = [(1, 1, "auto"), (4, 1, "auto"), (3, 1, "auto"), (8, 1, "float32"), (2, 2, "auto")]
+CASES += [(1, 1, "int8"), (4, 1, "int4")]
 
 
 def write_checkpoint(folder, layers):
@@ -54,13 +55,14 @@ def measure(folder, tp, dp, dtype):
     jm.emulate_devices(tp * dp)
     load, mesh = jm.load, jm.make_mesh(tp=tp, dp=dp)
     runtime, start = resident("VmRSS"), time.perf_counter()
-    model = load(folder, mesh=mesh, dtype=dtype, progress=False)
+    chosen = {"quantize" if "int" in dtype else "dtype": dtype}
+    model = load(folder, mesh=mesh, progress=False, **chosen)
     seconds = time.perf_counter() - start
     placed = sum(s.data.nbytes for a in jax.tree.leaves(model) for s in a.addressable_shards)
     peak = resident("VmHWM")
     sizes = " | ".join(f"{size / GIB:.2f}" for size in (placed, runtime, peak))
-    ratio = (peak - runtime) / placed
-    print(f"| {tp} | {dp} | {model.dtype} | {sizes} | {ratio:.2f} | {seconds:.1f} |")
+    ratio, weights = (peak - runtime) / placed, chosen.get("quantize", model.dtype)
+    print(f"| {tp} | {dp} | {weights} | {sizes} | {ratio:.2f} | {seconds:.1f} |")
 
 
 def main():

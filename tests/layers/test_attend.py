@@ -96,3 +96,12 @@ def test_a_gpu_gives_cudnn_its_sixteen_bit_prompts_and_nothing_else(cudnn_calls)
 def test_without_cudnn_the_plain_form_serves(monkeypatch):
     monkeypatch.setattr(Layout, "platform", "gpu")
     assert not attend._has_cudnn(Layout(), np.dtype("float16"), 64)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_step_neither_copies_a_large_cache_nor_repeats_its_rotation(dtype):
+    model = jm.load(tiny(), dtype=dtype)
+    state = jax.eval_shape(jm.prefill, model, token_ids(1, 4), model.new_cache(1, 2**14))
+    step = jax.jit(jm.decode_step, donate_argnums=1).lower(model, state).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 3 * 2**14 * 8  # half of one layer's keys
+    assert step.as_text().count(" cosine(") <= 2

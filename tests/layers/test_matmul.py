@@ -56,7 +56,7 @@ def test_accelerators_get_plain_products_at_a_stated_precision(platform, monkeyp
         return re.findall(r"dot_general.*", text)
 
     exact = dots("float32")
-    assert len(exact) == 7  # qkv, scores, values, output, gate and up, down, head
+    assert len(exact) == 9  # sines, cosines, qkv, scores, values, output, gate and up, down, head
     assert all("precision = [HIGHEST, HIGHEST]" in dot for dot in exact)
     assert sum(dot.endswith("bf16>") for dot in dots("bfloat16")) == 4
     jax.clear_caches()

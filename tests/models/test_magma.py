@@ -64,6 +64,17 @@ def test_the_prefix_logits_and_caption_are_the_references(tmp_path, name, tp):
     assert result.token_ids == reference.greedy([FIRST, ids("A")], 6)
 
 
+def test_quantized_and_scanned_it_computes_with_its_rounded_weights(files):
+    model = load(files, mesh=mesh(2), quantize="int8", scan_layers=True)
+    rounded, weights = Magma(ADAPTERS["version 1"]), model.state_dict()
+    for name, tensor in rounded.original_state().items():
+        if tensor.ndim == 2:
+            assert_close(weights[name], tensor, atol=tensor.abs().max().item() / 250)
+            tensor.copy_(torch.tensor(weights[name]))
+    logits = model([[7, *MARKS, 8]], pixel_values=clip_pixels(FIRST)[None]).logits
+    assert_close(logits[0], rounded([[7], FIRST, [8]]))
+
+
 def test_prompts_mix_images_and_text_in_any_order_and_batch(generator, tmp_path):
     SECOND.save(tmp_path / "second.png")
     prompts = [

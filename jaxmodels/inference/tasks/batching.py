@@ -89,7 +89,7 @@ class Batcher:
             for place, i in enumerate(indices):
                 for array, values in zip(batch, (rows[i].ids, 1, rows[i].type_ids), strict=True):
                     array[place, : lengths[i]] = values
-            config, layout = self.model.config, self.model.layout
+            config = self.model.config
             if config.is_causal:
                 check_ids(config, batch.input_ids)
             else:
