@@ -8,6 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxmodels.analysis.planning.plan import plan as plan
+    from jaxmodels.analysis.planning.picture import plot_plan as plot_plan
+    from jaxmodels.analysis.verify import verify as verify
+    from jaxmodels.layers.attention import Attention as Attention
+    from jaxmodels.sharding.axes import Axis as Axis
+    from jaxmodels.models.decoder import CausalLM as CausalLM
+    from jaxmodels.models.decoder import Decoder as Decoder
+    from jaxmodels.layers.embedding import Embedding as Embedding
+    from jaxmodels.layers.feed_forward import FeedForward as FeedForward
+    from jaxmodels.layers.feed_forward import GatedFeedForward as GatedFeedForward
+    from jaxmodels.layers.norms import LayerNorm as LayerNorm
+    from jaxmodels.layers.norms import RMSNorm as RMSNorm
+    from jaxmodels.layers.linear import Linear as Linear
     from jaxmodels.analysis.analyze import analyze as analyze
     from jaxmodels.analysis.graph_picture import plot_graph as plot_graph
     from jaxmodels.analysis.sharding_picture import plot_sharding as plot_sharding
@@ -68,6 +81,8 @@ if TYPE_CHECKING:
     from jaxmodels.training.trainable import split_trainable as split_trainable
 
 _HOMES = {
+    "Attention": "layers.attention",
+    "Axis": "sharding.axes",
     "BertConfig": "models.bert.config",
     "BertForMaskedLM": "models.bert.heads",
     "BertForPreTraining": "models.bert.heads",
@@ -75,17 +90,25 @@ _HOMES = {
     "BertForSequenceClassification": "models.bert.heads",
     "BertForTokenClassification": "models.bert.heads",
     "BertModel": "models.bert.model",
+    "CausalLM": "models.decoder",
     "Completion": "inference.completion",
+    "Decoder": "models.decoder",
+    "Embedding": "layers.embedding",
+    "FeedForward": "layers.feed_forward",
     "GPTJConfig": "models.gptj.config",
     "GPTJForCausalLM": "models.gptj.model",
     "GPTJModel": "models.gptj.model",
+    "GatedFeedForward": "layers.feed_forward",
     "Generator": "inference.generator",
     "JaxModelsError": "errors",
+    "LayerNorm": "layers.norms",
+    "Linear": "layers.linear",
     "LlamaConfig": "models.llama.config",
     "LlamaForCausalLM": "models.llama.model",
     "LlamaModel": "models.llama.model",
     "Magma": "models.magma.model",
     "MagmaConfig": "models.magma.config",
+    "RMSNorm": "layers.norms",
     "Rules": "sharding.axes",
     "Sampling": "inference.sampling",
     "SerializedEmbedding": "layers.serialized.split",
@@ -110,7 +133,9 @@ _HOMES = {
     "load_tokenizer": "checkpoints.tokenizer",
     "make_mesh": "sharding.mesh",
     "merge_lora": "models.lora",
+    "plan": "analysis.planning.plan",
     "plot_graph": "analysis.graph_picture",
+    "plot_plan": "analysis.planning.picture",
     "plot_sharding": "analysis.sharding_picture",
     "prefill": "inference.steps",
     "reshard": "models.resharding",
@@ -120,6 +145,7 @@ _HOMES = {
     "serialized_cross_entropy": "layers.serialized.loss",
     "split_trainable": "training.trainable",
     "train_step": "training.step",
+    "verify": "analysis.verify",
 }
 __all__ = list(_HOMES)
 

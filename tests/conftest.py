@@ -1,5 +1,8 @@
 import os
+import re
 from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +15,17 @@ QUICK = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jm.emulate_devices(8)
+
+if find_spec("torch") is None:  # as on the newest Python, where the rest run against the wheel
+    needs_torch = re.compile(r"^(import torch|from tests\.\w*reference)", re.MULTILINE)
+    files = Path(__file__).parent.rglob("test_*.py")
+    collect_ignore = [str(file) for file in files if needs_torch.search(file.read_text())]
+    collect_ignore += ["test_benchmark.py", "test_docs.py"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("without_torch") and find_spec("torch"):
+        pytest.skip("scripts/test-wheel runs this")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -5,7 +5,8 @@ import torch
 import transformers
 
 import jaxmodels as jm
-from tests.references import assert_close, mesh, run_on_text
+from tests.common import assert_close, mesh
+from tests.references import run_on_text
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:.*doesn't use")]
 BASE, NER = "google-bert/bert-base-uncased", "dslim/bert-base-NER"

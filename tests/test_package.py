@@ -1,6 +1,9 @@
+import inspect
+
 import jaxmodels as jm
 from tests.processes import python
-from tests.references import byte_tokenizer, greedy, tiny
+from tests.common import byte_tokenizer
+from tests.references import greedy, tiny
 
 
 def test_importing_the_package_imports_nothing_heavy():
@@ -20,17 +23,23 @@ print(len(jax.devices("cpu")))
 
 def test_the_public_names_are_these_and_are_documented():
     names = """
-        BertConfig BertForMaskedLM BertForPreTraining BertForQuestionAnswering
-        BertForSequenceClassification BertForTokenClassification BertModel Completion GPTJConfig
-        GPTJForCausalLM GPTJModel Generator JaxModelsError LlamaConfig LlamaForCausalLM LlamaModel
-        Magma MagmaConfig Rules Sampling SerializedEmbedding SerializedLinear SplitProjection
+        Attention Axis BertConfig BertForMaskedLM BertForPreTraining BertForQuestionAnswering
+        BertForSequenceClassification BertForTokenClassification BertModel CausalLM Completion
+        Decoder Embedding FeedForward GPTJConfig GPTJForCausalLM GPTJModel GatedFeedForward
+        Generator JaxModelsError LayerNorm Linear LlamaConfig LlamaForCausalLM LlamaModel Magma
+        MagmaConfig RMSNorm Rules Sampling SerializedEmbedding SerializedLinear SplitProjection
         TrainState add_lora analyze answer check_finetuneanon_config classify decode_step embed
         emulate_devices fill_mask finetune join_trainable load load_images load_lora load_magma
-        load_tokenizer make_mesh merge_lora plot_graph plot_sharding prefill reshard save save_lora
-        score serialized_cross_entropy split_trainable train_step
+        load_tokenizer make_mesh merge_lora plan plot_graph plot_plan plot_sharding prefill reshard
+        save save_lora score serialized_cross_entropy split_trainable train_step verify
     """
     assert sorted(jm.__all__) == names.split()
-    assert all(getattr(jm, name).__doc__ for name in jm.__all__)
+    for name in jm.__all__:
+        assert getattr(jm, name).__doc__, name
+        for member, value in vars(getattr(jm, name)).items():
+            is_code = callable(getattr(value, "__func__", value)) or isinstance(value, property)
+            if is_code and not member.startswith("_") and not inspect.isclass(value):
+                assert inspect.getdoc(getattr(getattr(jm, name), member)), f"{name}.{member}"
 
 
 def test_loading_generating_and_saving_need_no_torch(tmp_path):

@@ -7,7 +7,9 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import jaxmodels as jm
-from tests.references import SMOL, assert_close, greedy, mesh, run
+from tests.common import SMOL, assert_close, mesh
+from tests.references import greedy, run
+from tests.test_installed import RECORD
 
 pytestmark = pytest.mark.hub
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -36,6 +38,13 @@ def test_logits_and_greedy_text_match(tokenizer, expected, tp, dp, record_proper
     result = jm.Generator(model, tokenizer).chat(QUESTION, max_new_tokens=32)
     assert result.token_ids == answer
     assert result.text == tokenizer.decode(answer)
+
+
+def test_the_record_for_tests_without_torch_is_transformers_own(expected):
+    ids, logits, answer = expected
+    loss = torch.nn.functional.cross_entropy(logits[0, :-1], torch.tensor(ids[1:])).item()
+    own = {"question": QUESTION[0]["content"], "prompt": ids, "answer": answer[:8]}
+    assert RECORD == own | {"loss": pytest.approx(loss, abs=1e-5)}
 
 
 def test_the_tokenizer_keeps_its_digit_rule(tokenizer):

@@ -4,6 +4,8 @@ from typing import Any
 
 from jaxmodels.errors import JaxModelsError
 
+COLOURS = ("#8dd3c7", "#ffffb3", "#bebada", "#fb8072", "#80b1d3", "#fdb462", "#b3de69", "#fccde5")
+
 
 def new_figure(width: float, height: float) -> tuple[Any, Any]:
     try:

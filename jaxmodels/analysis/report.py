@@ -9,6 +9,7 @@ from jaxmodels.analysis import tables
 from jaxmodels.analysis.collectives import KINDS, Collective
 from jaxmodels.analysis.operations import Node
 from jaxmodels.analysis.saved import SavedTensor
+from jaxmodels.display import Displayed, Table, as_text
 from jaxmodels.errors import JaxModelsError, unknown
 
 
@@ -43,7 +44,7 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
+class Report(Displayed):
     """What a function contains, before and after compilation.
 
     Attributes:
@@ -73,11 +74,8 @@ class Report:
         """Dicts, lists and numbers, ready for JSON."""
         return asdict(self)
 
-    def __repr__(self) -> str:
-        return tables.as_text(tables.of_report(self))
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(tables.of_report(self))
+    def _tables(self) -> list[Table]:
+        return tables.of_report(self)
 
     def assert_collectives(
         self, *, axes: Sequence[str] | None = None, max_bytes: int | None = None, **counts: int
@@ -145,7 +143,7 @@ def _differences(wanted: dict[str, int], found: Counter[str]) -> list[str]:
     return [f"{n}: expected {c}, found {found[n]}" for n, c in wanted.items() if found[n] != c]
 
 
-def _fail_on(problems: list[str], evidence: tables.Table) -> None:
+def _fail_on(problems: list[str], evidence: Table) -> None:
     __tracebackhide__ = True  # so that pytest points at the caller
     if problems:
-        raise AssertionError("\n".join([*dict.fromkeys(problems), "", tables.as_text([evidence])]))
+        raise AssertionError("\n".join([*dict.fromkeys(problems), "", as_text([evidence])]))

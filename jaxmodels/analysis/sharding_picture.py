@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from jaxmodels.analysis.figures import new_figure
-from jaxmodels.analysis.tables import any_layer, byte_size
+from jaxmodels.analysis.figures import COLOURS, new_figure
+from jaxmodels.display import any_layer, byte_size
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model
+from jaxmodels.models.summary import mesh_label
 from jaxmodels.sharding.parameters import named_params
 
-_COLOURS = ("#8dd3c7", "#ffffb3", "#bebada", "#fb8072", "#80b1d3", "#fdb462", "#b3de69", "#fccde5")
 
 
 class Share(NamedTuple):
@@ -57,7 +57,7 @@ def plot_sharding(model: Model) -> Any:
         pieces = shares(param)
         width = 1 / len(pieces)
         for i, (devices, real) in enumerate(pieces):
-            colour = _COLOURS[devices[0] % len(_COLOURS)] if len(pieces) > 1 else "0.93"
+            colour = COLOURS[devices[0] % len(COLOURS)] if len(pieces) > 1 else "0.93"
             axes.barh(row, width, 0.75, i * width, color=colour, edgecolor="0.3")
             if real < 1:
                 span = (width * (1 - real), 0.75, (i + real) * width)
@@ -75,8 +75,7 @@ def plot_sharding(model: Model) -> Any:
     right.set_ticks(range(len(kinds)), sizes, size=9)
     right.tick_params(length=0)
     right.spines[:].set_visible(False)
-    shape = {} if model.mesh is None else model.mesh.shape
-    where = ", ".join(f"{name}={size}" for name, size in shape.items()) or "one device"
+    where = mesh_label(model.mesh)
     axes.set_title(f"{type(model).__name__} on {where} (hatched: padding)", loc="left", size=11)
     axes.set_title("on each device", loc="right", x=1.1, size=9)
     return figure

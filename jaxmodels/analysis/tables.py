@@ -1,17 +1,9 @@
-"""A report as tables, for a terminal or a notebook. Rows that differ only by layer are joined."""
+"""A report as tables. Rows that differ only by layer are joined."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable
-from html import escape
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Table(NamedTuple):
-    title: str
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+from jaxmodels.display import Table, any_layer, byte_size, counted
 
 
 def of_report(report: Any) -> list[Table]:
@@ -23,7 +15,7 @@ def of_report(report: Any) -> list[Table]:
         *([] if report.saved is None else [of_saved(report)]),
         of_cost(report),
     ]
-    return tables + [Table(f"Note: {note}", (), []) for note in report.notes]
+    return tables + [Table(f"Note: {note}") for note in report.notes]
 
 
 def _of_arrays(title: str, arrays: list[Any]) -> Table:
@@ -34,7 +26,7 @@ def _of_arrays(title: str, arrays: list[Any]) -> Table:
         return f"{array.dtype}[{', '.join(parts)}]"
 
     total = byte_size(sum(array.bytes for array in arrays))
-    rows = _counted(((any_layer(a.name), shape(a), byte_size(a.bytes)), 1) for a in arrays)
+    rows = counted(((any_layer(a.name), shape(a), byte_size(a.bytes)), 1) for a in arrays)
     header = ("count", "name", "shape (size/mesh axis)", "on each device")
     return Table(f"{title}: {len(arrays)}, {total} on each device", header, rows)
 
@@ -60,7 +52,7 @@ def of_collectives(report: Any) -> Table:
         if counts
         else "Collectives: none"
     )
-    rows = _counted(zip(map(row, report.collectives), counts, strict=True))
+    rows = counted(zip(map(row, report.collectives), counts, strict=True))
     return Table(title, ("count", "kind", "axes", "size", "module", "source", ""), rows)
 
 
@@ -75,7 +67,7 @@ def of_saved(report: Any) -> Table:
     return Table(
         title,
         ("count", "shape", "size", "from", "source"),
-        _counted((row(s), 1) for s in report.saved),
+        counted((row(s), 1) for s in report.saved),
     )
 
 
@@ -86,44 +78,7 @@ def of_cost(report: Any) -> Table:
     return Table("On each device, by XLA's figures", tuple(cells), [tuple(cells.values())])
 
 
-def as_text(tables: list[Table]) -> str:
-    blocks = []
-    for title, header, rows in tables:
-        lines = [header, *rows] if header and rows else rows
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        body = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-        blocks.append("\n".join([title, *body]))
-    return "\n\n".join(blocks)
-
-
-def as_html(tables: list[Table]) -> str:
-    def line(tag: str, cells: tuple[str, ...]) -> str:
-        inner = "".join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells)
-        return f"<tr>{inner}</tr>"
-
-    html = ""
-    for title, header, rows in tables:
-        html += f"<p><b>{escape(title)}</b></p>"
-        if rows:
-            html += f"<table>{line('th', header)}{''.join(line('td', r) for r in rows)}</table>"
-    return html
-
-
-def byte_size(count: int) -> str:
-    power = min(4, (max(count, 1).bit_length() - 1) // 10)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def any_layer(name: str) -> str:
-    return re.sub(r"(?<=layers[.\[])\d+|(?<=layer\d[.\[])\d+", "*", name)
-
-
 def _file_name(source: str | None) -> str:
     return PurePath(source or "").name
 
 
-def _counted(rows: Iterable[tuple[tuple[str, ...], int]]) -> list[tuple[str, ...]]:
-    counts: Counter[tuple[str, ...]] = Counter()
-    for row, count in rows:
-        counts[row] += count
-    return [(str(count), *row) for row, count in counts.items()]

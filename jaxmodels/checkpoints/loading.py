@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxmodels.checkpoints.matching import head_differs_from_table, match
 from jaxmodels.checkpoints.progress import progress_bar
+from jaxmodels.checkpoints.room import require_room
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.errors import JaxModelsError, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
@@ -71,7 +72,8 @@ def load(
         A model of the class that the config's `architectures` names.
 
     Raises:
-        JaxModelsError: Listing every problem, if the checkpoint is broken or unsupported.
+        JaxModelsError: Listing every problem, if the checkpoint is broken or unsupported,
+            or saying what to change if it doesn't fit.
     """
     checkpoint = open_checkpoint(source, revision, architecture, config, check_config)
     if adapters is not None:
@@ -115,6 +117,9 @@ def load_checkpoint(
     if checkpoint.lora is not None:
         checkpoint.lora.attach(outline)
         fresh = fresh or ("head" if checkpoint.lora.has_head else None)
+    # Where only the files know their dtype, they are at least as large as in this one.
+    smallest = chosen if chosen is not None else checkpoint.dtype or "bfloat16"
+    require_room(checkpoint, packing, mesh, rules, smallest)
     config, tensors, new_paths = _matched(checkpoint, fresh)
     stored = main_dtype(names, tensors)
     if chosen is None and checkpoint.dtype not in (None, stored.name):
@@ -125,7 +130,9 @@ def load_checkpoint(
         chosen = float_dtype("float32")
 
     placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
-    model = replace(checkpoint, config=config).outline(packing, **placement)
+    checkpoint = replace(checkpoint, config=config)
+    require_room(checkpoint, packing, **placement)
+    model = checkpoint.outline(packing, **placement)
     tensors = in_pieces(model, tensors)
     if new_paths:
         tensors |= initial_tensors(model, new_paths, seed)

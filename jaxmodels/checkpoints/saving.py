@@ -8,6 +8,7 @@ from typing import Any
 from jaxmodels.checkpoints.folder import Location
 from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.checkpoints.writing import write_folder
+from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
 from jaxmodels.models.lora import lora_layers
@@ -55,7 +56,7 @@ def save(
     if not model.config.tie_word_embeddings:
         twins = model.checkpoint_names.twins
         tensors |= {twin: tensors[name] for name, twin in twins.items() if name in tensors}
-    shards = _shards(tensors, _bytes(max_shard_size))
+    shards = _shards(tensors, parse_size("max_shard_size", max_shard_size))
     dtype = main_dtype(model.checkpoint_names, tensors).name  # a user may have cast the weights
     about = {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
     modules = model.side_files.get("modules.json", [])
@@ -91,12 +92,3 @@ def _shards(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Te
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {f"model-{i:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards, 1)}
-
-
-def _bytes(size: int | str) -> int:
-    count = size
-    if found := re.fullmatch(r"(\d+\.?\d*) *([KMGT])(I?)B", str(size).strip().upper()):
-        count = int(float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1))
-    if not is_int(count, 1):
-        raise JaxModelsError(f'max_shard_size must be bytes or a size like "5GB", not {size!r}.')
-    return int(count)

@@ -76,15 +76,15 @@ def open_checkpoint(
     config: Config | None = None,
     check_config: bool = True,
 ) -> Checkpoint:
-    read_config = partial(_read_config, architecture=architecture, given=config, check=check_config)
+    read = partial(read_config, architecture=architecture, given=config, check=check_config)
     if isinstance(source, str | os.PathLike):
         folder = Folder.find(source, revision)
         if not folder.is_adapter:
-            return _open_folder(folder, read_config)
+            return _open_folder(folder, read)
         base, adapter = folder.base(), Adapter.open(folder)
         if architecture is None and adapter.class_ending:
-            read_config = partial(read_config, architecture=adapter.class_ending)
-        opened = replace(_open_folder(base, read_config), lora=adapter)
+            read = partial(read, architecture=adapter.class_ending)
+        opened = replace(_open_folder(base, read), lora=adapter)
         if not (head := adapter.classifier):
             return opened
         opened = opened.with_labels(head["labels"], new_head=True)
@@ -102,13 +102,13 @@ def open_checkpoint(
     generation = getattr(source, "generation_config", None)
     files = generation and {GENERATION_CONFIG: content(json.loads(generation.to_json_string()))}
     try:
-        cls, config = read_config(entries)
+        cls, config = read(entries)
     except JaxModelsError as error:
         raise refusal(name, error.problems) from None
     return Checkpoint(name, cls, config, FrozenJson(files), None, lambda: live_weights(source))
 
 
-def _open_folder(folder: Folder, read_config: Callable[[Any], Any]) -> Checkpoint:
+def _open_folder(folder: Folder, read: Callable[[Any], Any]) -> Checkpoint:
     problems: list[str] = []
     files, config = {}, None
     with _collecting(problems):
@@ -116,7 +116,7 @@ def _open_folder(folder: Folder, read_config: Callable[[Any], Any]) -> Checkpoin
             hint = f". {MAGMA_HINT}" * any(name.endswith("_states.pt") for name in folder.files)
             raise JaxModelsError(f"config.json is missing{hint}")
         entries = folder.json("config.json")
-        cls, config = read_config(entries)
+        cls, config = read(entries)
     with _collecting(problems):
         if GENERATION_CONFIG in folder.files:
             files[GENERATION_CONFIG] = content(folder.json(GENERATION_CONFIG))
@@ -151,8 +151,8 @@ def _sentence_transformers_files(folder: Folder) -> dict[str, Any]:
     return {"modules.json": modules} | {name: folder.json(name) for name in names & folder.files}
 
 
-def _read_config(
-    entries: dict[str, Any], architecture: str | type | None, given: Config | None, check: bool
+def read_config(
+    entries: dict[str, Any], architecture: str | type | None = None, given: Config | None = None, check: bool = True
 ) -> tuple[type[Model], Config]:
     problems: list[str] = []
     if architecture:

@@ -30,11 +30,13 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=version("jaxmodels"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, module: str, summary: str) -> ArgumentParser:
+    def command(name: str, module: str, summary: str, *, runs: bool = True) -> ArgumentParser:
         # No abbreviations: a flag added later would make somebody's script ambiguous.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(module=module)
         _add_model_flags(sub)
+        if runs:
+            _add_running_flags(sub)
         return sub
 
     generate = command("generate", "generation", "Answer a prompt, or continue it.")
@@ -97,7 +99,37 @@ def _parser() -> ArgumentParser:
     )
     add("--batch-size", type=int, metavar="N", help="default: one row for each of --dp")
     add("--sequence-length", type=int, metavar="N", help="for decode, the cache's (default: 128)")
+
+    _add_plan_flags(command("plan", "planning", "Show what each device will hold.", runs=False))
+
+    verify = command("verify", "verification", "Compare a model on its mesh with transformers.")
+    verify.set_defaults(dtype="float32")
+    add = verify.add_argument
+    add("--prompt", metavar="TEXT", help="to run through both")
+    add("--max-new-tokens", type=int, default=16, metavar="N", help="to compare (default: 16)")
+    add("--tolerance", type=float, metavar="E", help="for relative errors (default: by the dtype)")
     return parser
+
+
+def _add_plan_flags(parser: ArgumentParser) -> None:
+    parser.set_defaults(tp=None, dp=None)
+    parser.epilog = "MODEL may also be a config.json, or a built-in name such as llama-3-70b."
+    add = parser.add_argument
+    add("--devices", type=int, metavar="N", help="rank every mesh of N, in place of --tp and --dp")
+    add("--memory", metavar="SIZE", help="of each device, such as 16GiB")
+    add("--batch-size", type=int, metavar="N", help="rows in all (default: 1; in training, 8)")
+    add("--sequence-length", type=int, metavar="N", help="tokens in each (default: up to 2048)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--train", choices=["all", "lora", "adapters"], help="default: plan for inference")
+    add("--lora-rank", type=int, metavar="R", help="default: 8")
+    _add_memory_flags(add)
+
+
+def _add_memory_flags(add: Callable[..., Action]) -> None:
+    add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
+    add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
+    add("--fully-sharded", action="store_true", help="split weights and optimizer state over dp")
 
 
 def _add_magma_flags(parser: ArgumentParser) -> None:
@@ -133,15 +165,13 @@ def _add_training_flags(parser: ArgumentParser) -> None:
     add("--epochs", type=float, metavar="N", help="default: 1")
     add("--steps", type=int, metavar="N", help="in place of --epochs")
     add("--batch-size", type=int, metavar="N", help="rows in each step, in all (default: 8)")
-    add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
     add("--learning-rate", type=float, metavar="R", help="default: 2e-5; LoRA 2e-4; adapters 8e-4")
     add("--encoder-learning-rate", type=float, metavar="R", help="MAGMA's (with adapters: 2e-6)")
     add("--warmup", type=float, metavar="N", help="steps, or a fraction of them (default: 0.05)")
     add("--schedule", choices=["cosine", "linear", "constant"], help="default: cosine")
     add("--weight-decay", type=float, metavar="D", help="default: 0")
     add("--clip", type=float, metavar="NORM", help="of the gradient (default: 1; 0 is off)")
-    add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
-    add("--fully-sharded", action="store_true", help="split weights and optimizer state over dp")
+    _add_memory_flags(add)
     add("--seed", type=int, help="for the order, new weights and dropout (default: 0)")
     _add_magma_flags(parser)
 
@@ -168,15 +198,15 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit on the hub")
     add("--tp", type=int, default=1, metavar="N", help="devices to split the model over")
     add("--dp", type=int, default=1, metavar="N", help="copies to split a batch over")
-    add(
-        "--dtype",
-        choices=[*_DTYPES, "auto"],
-        help="auto is the checkpoint's own (default: one that is fast on this hardware)",
-    )
+    add("--dtype", choices=[*_DTYPES, "auto"], help="to compute in; auto is the checkpoint's own")
     add("--quantize", choices=["int8", "int4"], help="store the large weights in fewer bits")
+    add("--json", action="store_true", help="print each result as a line of JSON")
+
+
+def _add_running_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--serialize", type=int, metavar="N", help="keep the token table and head in N pieces")
     add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
-    add("--json", action="store_true", help="print each result as a line of JSON")
 
     add = parser.add_argument_group("several hosts, each running this command").add_argument
     add("--distributed", action="store_true", help="find the others, on a TPU slice or under Slurm")

@@ -14,6 +14,7 @@ from jaxmodels.checkpoints.loading import load_checkpoint
 from jaxmodels.checkpoints.source import Checkpoint
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.packing import Packing
+from jaxmodels.sharding.memory import host_memory
 from jaxmodels.sharding.mesh import emulate_devices, make_mesh
 
 
@@ -86,7 +87,7 @@ def fast_dtype(device: Any, parameters: int) -> tuple[str, str]:
         return "bfloat16", f"the {device.device_kind} is fast at it"
     if _cpu_has_bfloat16():
         return "bfloat16", "this CPU has instructions for it"
-    if 4 * parameters > _host_memory() / 2:
+    if 4 * parameters > host_memory() / 2:
         return "bfloat16", "float32 would take over half of this machine's memory"
     return "float32", "this CPU has no bfloat16 instructions"
 
@@ -100,12 +101,6 @@ def _cpu_has_bfloat16() -> bool:
             {"avx512_bf16", "amx_bf16", "bf16"} & {*Path("/proc/cpuinfo").read_text().split()}
         )
     return False
-
-
-def _host_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return float("inf")
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _keep_compilations() -> None:

@@ -40,7 +40,7 @@ class Order(NamedTuple):
 def attend(q: Heads, seen: LayerCache, bias: jax.Array, drop: Callable = lambda x: x) -> Heads:
     """With any `bias` that broadcasts to (batch, kv_heads, heads, seq, keys)."""
     weights = drop(softmax(_scores(q, seen.keys) + bias))
-    return jnp.moveaxis(_product(weights, seen.values, 2), 3, 1).astype(q.dtype)
+    return jnp.moveaxis(_product(weights.astype(q.dtype), seen.values, 2), 3, 1).astype(q.dtype)
 
 
 def attend_causally(
@@ -88,7 +88,7 @@ def _by_blocks(
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         total = total * fade + weights.sum(axis=-1, keepdims=True)
-        return new_top, total, weighted * fade + _product(weights, values, 2)
+        return new_top, total, weighted * fade + _product(weights.astype(q.dtype), values, 2)
 
     last = jnp.minimum(order.slots.max(where=order.real, initial=0), capacity - 1)
     first = 0 if window is None else order.slots.min(where=order.real, initial=last) - window + 1
@@ -164,4 +164,5 @@ def _scores(q: Heads, keys: jax.Array) -> Float[Array, "batch kv_heads heads seq
 def _product(a: jax.Array, b: jax.Array, summed: int) -> jax.Array:
     """In float32. Not einsum, which may swap its operands and so transpose the cache."""
     dims = ((a.ndim - 1,), (summed,)), ((0, 1), (0, 1))
-    return jax.lax.dot_general(a.astype(b.dtype), b, dims, precision_for(b.dtype), jnp.float32)
+    a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
+    return jax.lax.dot_general(a, b, dims, precision_for(a.dtype), jnp.float32)

@@ -51,7 +51,7 @@ class Cache(struct.PyTreeNode):
         For a stack of blocks, there is one `LayerCache`, with the layers on its second axis.
         """
         if layout.platform == "cpu" and dtype == jnp.bfloat16:
-            dtype = np.dtype("float32")  # or XLA widens and narrows all of it to write one token
+            dtype = np.dtype("float16")  # XLA would convert all of a bfloat16 one at each write
         batch, kv_heads, *rest = sizes
         rows, heads = map(layout.padded, [Axis("batch", batch), Axis("kv_heads", kv_heads)])
         shape = (rows, layers, heads, *rest) if stacked else (rows, heads, *rest)

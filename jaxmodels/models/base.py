@@ -11,9 +11,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.layers.serialized.swapping import (
-    plain_layers,
-)
+from jaxmodels.layers.serialized.swapping import plain_layers
+from jaxmodels.display import Displayed, Table
+from jaxmodels.models.summary import summary
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.axes import Rules
@@ -39,11 +39,11 @@ def float_dtype(dtype: DTypeLike, what: str = "dtype") -> np.dtype:
     return jnp.dtype(name)
 
 
-class Model(nnx.Module, Generic[C]):
+class Model(Displayed, nnx.Module, Generic[C]):
     """A pure module: a pytree of weights whose call changes nothing."""
 
-    config_class: ClassVar[type[Config]]
-    checkpoint_names: ClassVar[CheckpointNames]
+    config_class: ClassVar[type[Config]] = Config
+    checkpoint_names: ClassVar[CheckpointNames] = CheckpointNames()
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Model(nnx.Module, Generic[C]):
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
 
     def declare(self, make: Builder) -> None:
-        """Create the sub-modules."""
+        """Create the sub-modules. Each takes `make`, which places its parameters on the mesh."""
         raise NotImplementedError
 
     def nested(self, cls: type[M], make: Builder, config: Config) -> M:
@@ -111,6 +111,9 @@ class Model(nnx.Module, Generic[C]):
         """
         require_weights(self)
         return {name: tensor.read() for name, tensor in file_tensors(self).items()}
+
+    def _tables(self) -> list[Table]:
+        return [summary(self)]
 
 
 def file_tensors(model: Model) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
@@ -98,6 +98,10 @@ class Config(ABC):
         """This config, with whatever only a checkpoint's tensors can tell."""
         return self
 
+    def with_one_layer(self) -> Self:
+        """For sizing: every layer has the shapes of this one."""
+        return replace(self, num_hidden_layers=1)
+
     def check_against(self, entries: Mapping[str, Any]) -> None:  # noqa: B027  # most have none
         """Refuse a config.json of another model type, unless it describes this model."""
 
@@ -105,6 +109,11 @@ class Config(ABC):
     def is_portable(self) -> bool:
         """Whether transformers computes the same from a folder with this config."""
         return True
+
+    @property
+    def sums_in_a_block(self) -> int:
+        """How many activations a tensor-parallel block adds up over devices."""
+        return 2
 
     @property
     def _bad_sizes(self) -> list[str]:

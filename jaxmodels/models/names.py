@@ -24,10 +24,10 @@ class CheckpointNames:
         own_dtype: A pattern for tensors that don't follow the model's dtype.
     """
 
-    prefix: str
-    table: str
-    head: str
-    leftovers: str
+    prefix: str = "model."
+    table: str = "embed_tokens.weight"
+    head: str = "lm_head.weight"
+    leftovers: str = "$^"
     renames: Mapping[str, str] = field(default_factory=dict)
     old_spellings: Mapping[str, str] = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)

@@ -55,5 +55,11 @@ def model_class(entries: Mapping[str, Any]) -> type[Model]:
 
 def architecture(model: Model) -> str:
     """transformers' name for the class of `model`."""
-    stem, classes = FAMILIES[model.config.model_type]
-    return next(stem + ending for ending, found in classes.items() if isinstance(model, found))
+    stem, classes = FAMILIES.get(model.config.model_type, ("", {}))
+    for ending, found in classes.items():
+        if isinstance(model, found):
+            return stem + ending
+    raise JaxModelsError(
+        f"A {type(model).__name__} has no checkpoint format, since it isn't in the registry. "
+        "Train it with jm.train_step, and store its state_dict()."
+    )

@@ -9,6 +9,7 @@ import jax
 from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import require_weights
+from jaxmodels.models.registry import architecture
 from jaxmodels.training.data.forms import Rows
 from jaxmodels.training.output import Output
 from jaxmodels.training.run import Finetuned, Run
@@ -50,6 +51,8 @@ def finetune(
         KeyboardInterrupt: After Ctrl-C or SIGTERM, once the state has been saved.
     """
     require_weights(model)
+    if output is not None:
+        architecture(model)  # now, since a model that can't be saved would fail only at the end
     held = None if eval_rows is None else _named("Evaluation row", eval_rows)
     run = Run(model, tokenizer, _named("Row", rows), held, options, progress)
     with (

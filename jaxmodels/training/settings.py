@@ -99,8 +99,9 @@ class Settings:
 
 
 def _decays(params: Mapping[str, Any]) -> dict[str, bool]:
-    """Matrices do, and biases and norms don't."""
-    return {n: getattr(x, "ndim", 0) > 1 and not n.endswith("bias") for n, x in params.items()}
+    """Matrices do, and biases and norms don't, even when a stack gives them a second axis."""
+    ranks = {name: getattr(x, "ndim", 0) - ("layers.each." in name) for name, x in params.items()}
+    return {name: rank > 1 and not name.endswith("bias") for name, rank in ranks.items()}
 
 
 def _in_encoder(params: Mapping[str, Any]) -> dict[str, bool]:

@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmodels as jm
-from tests.references import mesh, tiny, token_ids
+from tests.common import mesh, token_ids
+from tests.references import tiny
 
 
 def array(*shape, split=None):

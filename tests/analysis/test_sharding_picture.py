@@ -1,6 +1,7 @@
 import jaxmodels as jm
 from jaxmodels.analysis.sharding_picture import shares
-from tests.references import mesh, tiny
+from tests.common import mesh
+from tests.references import tiny
 
 
 def test_shares_show_who_holds_what_and_how_much_is_padding():

@@ -12,7 +12,8 @@ import huggingface_hub
 import pytest
 
 import jaxmodels as jm
-from tests.references import assert_close, edit_json, run, tiny, token_ids
+from tests.common import assert_close, edit_json, token_ids
+from tests.references import run, tiny
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 

@@ -4,7 +4,7 @@ from PIL import Image
 
 import jaxmodels as jm
 from tests.magma_reference import clip_pixels, photo
-from tests.references import assert_close
+from tests.common import assert_close
 
 PHOTO = photo()
 GREY = PHOTO.convert("L")

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
 from tests.processes import python
-from tests.references import assert_close, build, edit_json, mesh, run, tiny, token_ids
+from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.references import build, run, tiny
 
 IDS = token_ids(2, 5)
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 99\n"

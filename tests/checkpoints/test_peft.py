@@ -9,17 +9,8 @@ import transformers
 
 import jaxmodels as jm
 from tests.magma_reference import build_gptj
-from tests.references import (
-    assert_close,
-    build,
-    build_bert,
-    edit_json,
-    greedy,
-    mesh,
-    run,
-    tiny,
-    token_ids,
-)
+from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.references import build, build_bert, greedy, run, tiny
 
 IDS = token_ids(2, 6)
 

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import jaxmodels as jm
 from jaxmodels.checkpoints import writing
-from tests.references import assert_close, build, byte_tokenizer, mesh, run, tiny, token_ids
+from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.references import build, run, tiny
 
 IDS = token_ids(2, 8)
 

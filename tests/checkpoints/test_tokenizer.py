@@ -1,7 +1,7 @@
 import pytest
 
 import jaxmodels as jm
-from tests.references import byte_tokenizer
+from tests.common import byte_tokenizer
 
 
 def test_files_with_a_byte_order_mark_load(tmp_path):

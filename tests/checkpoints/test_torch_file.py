@@ -13,7 +13,8 @@ import torch
 import jaxmodels as jm
 from jaxmodels.checkpoints.torch_file import read_torch
 from tests.processes import python
-from tests.references import assert_close, build_bert, run, tiny, token_ids
+from tests.common import assert_close, token_ids
+from tests.references import build_bert, run, tiny
 
 both_formats = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool]

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from jaxmodels.cli import main, runtime
-from tests.references import byte_tokenizer, greedy, tiny
+from tests.common import byte_tokenizer
+from tests.references import greedy, tiny
 
 TOKENIZER = byte_tokenizer()
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from jaxmodels.cli import main, runtime
-from tests.references import assert_close, build_bert, run_on_text, tiny, word_tokenizer
+from tests.common import assert_close
+from tests.references import build_bert, run_on_text, tiny, word_tokenizer
 
 TOKENIZER = word_tokenizer()
 

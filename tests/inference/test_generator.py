@@ -6,7 +6,8 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference import loop
-from tests.references import assert_close, build, byte_tokenizer, greedy, mesh, run, tiny, token_ids
+from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.references import build, greedy, run, tiny
 
 PROMPTS = [token_ids(length, seed=length).tolist() for length in (5, 1, 12, 3, 40)]
 

@@ -6,7 +6,8 @@ import transformers
 
 import jaxmodels as jm
 from jaxmodels.inference.sampling import Sampler
-from tests.references import assert_close, build, mesh, run, tiny, token_ids
+from tests.common import assert_close, mesh, token_ids
+from tests.references import build, run, tiny
 
 truncate = jax.jit(Sampler.truncate)
 

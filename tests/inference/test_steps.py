@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from tests.references import greedy, mesh, tiny, token_ids
+from tests.common import mesh, token_ids
+from tests.references import greedy, tiny
 
 
 @pytest.mark.parametrize(("tp", "dp"), [(1, 1), (4, 2)])

@@ -9,7 +9,8 @@ import transformers
 import jaxmodels as jm
 from jaxmodels.inference.tasks import batching, texts
 from jaxmodels.inference.tasks.classification import entities
-from tests.references import assert_close, build_bert, mesh, run_on_text, word_tokenizer, words
+from tests.common import assert_close, mesh
+from tests.references import build_bert, run_on_text, word_tokenizer, words
 
 TEXTS = [words(count, seed=count) for count in (9, 1, 20, 4, 0, 13, 2)]
 POOL = {

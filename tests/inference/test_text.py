@@ -8,7 +8,7 @@ import transformers
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import Options
 from jaxmodels.inference.prompts import Encoded
-from tests.references import byte_tokenizer
+from tests.common import byte_tokenizer
 
 
 def sentencepiece_like():

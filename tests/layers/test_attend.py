@@ -8,7 +8,8 @@ import torch
 import jaxmodels as jm
 from jaxmodels.layers import attend
 from jaxmodels.sharding.layout import Layout
-from tests.references import assert_close, mesh, run, tiny, token_ids
+from tests.common import assert_close, mesh, token_ids
+from tests.references import run, tiny
 
 WINDOWS = [{}, {"family": "mistral", "sliding_window": 5}]
 

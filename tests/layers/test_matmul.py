@@ -11,7 +11,8 @@ from jaxmodels.layers.matmul import matmul
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder
-from tests.references import assert_close, mesh, tiny, token_ids
+from tests.common import assert_close, mesh, token_ids
+from tests.references import tiny
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -16,7 +16,8 @@ from jaxmodels.layers.linear import Linear
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder
-from tests.references import mesh, tiny
+from tests.common import mesh
+from tests.references import tiny
 
 MODES = ["output_channels", "reducing_dim", "input_rows"]
 WRAPPERS = {mode: partial(jm.SerializedLinear.from_model, mode=mode) for mode in MODES}

@@ -9,7 +9,8 @@ from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
-from tests.references import BERT_SIZES, assert_close, build_bert, edit_json, mesh, run, token_ids
+from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.references import BERT_SIZES, build_bert, run
 
 OUTPUTS = {
     "BertModel": ["last_hidden_state", "pooler_output"],

@@ -6,7 +6,8 @@ import pytest
 import transformers
 
 import jaxmodels as jm
-from tests.references import SIZES, assert_close, edit_json, run, tiny, token_ids
+from tests.common import SIZES, assert_close, edit_json, token_ids
+from tests.references import run, tiny
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 NO_ROPE = {"drop": ["rope_parameters"]}

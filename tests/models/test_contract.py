@@ -7,7 +7,8 @@ from flax import nnx
 
 import jaxmodels as jm
 from tests.processes import python
-from tests.references import SIZES, assert_close, mesh, run, tiny, token_ids
+from tests.common import SIZES, assert_close, mesh, token_ids
+from tests.references import run, tiny
 
 LLAMA_2 = {  # hidden, intermediate, layers, heads, KV heads: the published parameter count
     (4096, 11008, 32, 32, 32): 6_738_415_616,

@@ -18,7 +18,8 @@ from tests.magma_reference import (
     build_gptj,
     save_neo,
 )
-from tests.references import assert_close, edit_json, greedy, mesh, run, token_ids
+from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.references import greedy, run
 
 IDS = token_ids(2, 9)
 CONFIG = jm.GPTJConfig.from_dict(NEO_CONFIG)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from tests.references import EVEN, assert_close, build, mesh, run, tiny, token_ids
+from tests.common import EVEN, assert_close, mesh, token_ids
+from tests.references import build, run, tiny
 
 MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (2, 2), (4, 2), (1, 4)]
 VARIANTS = {

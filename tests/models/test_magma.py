@@ -25,7 +25,8 @@ from tests.magma_reference import (
     photo,
 )
 from tests.processes import python
-from tests.references import assert_close, byte_tokenizer, mesh, tiny
+from tests.common import assert_close, byte_tokenizer, mesh
+from tests.references import tiny
 
 TOKENIZER = byte_tokenizer()
 FIRST, SECOND = photo(), photo(50, 120, seed=1)

@@ -10,7 +10,8 @@ import torch
 
 import jaxmodels as jm
 from tests.magma_reference import build_gptj
-from tests.references import EVEN, assert_close, build_bert, greedy, mesh, run, tiny, token_ids
+from tests.common import EVEN, assert_close, mesh, token_ids
+from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 
 IDS = token_ids(2, 7)

@@ -6,9 +6,11 @@ import optax
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.training.settings import Settings
 from tests.magma_reference import build_gptj
 from tests.models.test_quantized import with_weights_of
-from tests.references import assert_close, build_bert, greedy, mesh, run, tiny, token_ids
+from tests.common import assert_close, mesh, token_ids
+from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS
 
 IDS = token_ids(2, 7)
@@ -68,6 +70,13 @@ def test_training_gives_the_unstacked_model_s_weights(lora):
             state, _ = jm.train_step(state, {"input_ids": IDS, "labels": IDS})
         weights.append((jm.merge_lora(state.model) if lora else state.model).state_dict())
     jax.tree.map(assert_close, *weights)
+
+
+def test_weight_decay_passes_over_stacked_norms():
+    weights, _ = jm.split_trainable(jm.load(tiny(), scan_layers=True))
+    optimizer = Settings(train="all", weight_decay=1.0).make_optimizer(10, has_encoder=False)
+    updates, _ = optimizer.update(optax.tree.zeros_like(weights), optimizer.init(weights), weights)
+    assert all(update.any() != ("norm" in name) for name, update in updates.items())
 
 
 def test_layers_that_differ_are_refused():

@@ -10,7 +10,8 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference.programs import compiled_steps
-from tests.references import EVEN, build_bert, mesh, tiny, token_ids
+from tests.common import EVEN, mesh, token_ids
+from tests.common import BERT_SIZES, seeded, seeded_llama
 
 LAYERS, WIDTH = 2, 72
 SUMS = 1 + 2 * LAYERS
@@ -44,7 +45,7 @@ def assert_budget(fn, *args, sums, floats, gathered=()):
 
 @pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
 def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp):
-    model, ids = jm.load(tiny(**SHAPES[shape]), mesh=mesh(tp, dp)), token_ids(dp, 6)
+    model, ids = seeded_llama(mesh(tp, dp), **SHAPES[shape]), token_ids(dp, 6)
     assert_budget(model.model, ids, sums=SUMS, floats=6 * WIDTH)
     trimming = [6 * math.ceil(101 / tp) * tp] if shape == "padded" else []
     assert_budget(model, ids, sums=SUMS, floats=6 * WIDTH, gathered=trimming)
@@ -52,10 +53,8 @@ def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp)
 
 @pytest.mark.parametrize(("tp", "dp"), [(2, 2), (4, 1), (5, 1), (8, 1)])
 def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
-    model, ids = (
-        jm.load(build_bert("BertForSequenceClassification"), mesh=mesh(tp, dp)),
-        token_ids(dp, 6),
-    )
+    config = jm.BertConfig(**BERT_SIZES)
+    model, ids = seeded(jm.BertForSequenceClassification, config, mesh(tp, dp)), token_ids(dp, 6)
     for key in (None, jax.random.key(0)):
         assert_budget(
             lambda m, x, k: m(x, x > 9, dropout_key=k), model, ids, key, sums=SUMS, floats=6 * 48
@@ -65,7 +64,7 @@ def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
 def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
-    model = jm.load(tiny(**SHAPES[shape]), mesh=mesh(tp, dp), dtype=dtype)
+    model = seeded_llama(mesh(tp, dp), dtype=dtype, **SHAPES[shape])
     ids, cache = token_ids(dp, 6), model.new_cache(dp, 32)
     sampling = jm.Sampling(eos_token_id=[2, 5], repetition_penalty=1.2, min_new_tokens=2)
     prefill = jax.jit(lambda m, x, c: jm.prefill(m, x, c, sampling=sampling))
@@ -78,7 +77,7 @@ def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
 
 
 def test_log_probabilities_add_only_scalar_sums():
-    model = jm.load(tiny(), mesh=mesh(4))
+    model = seeded_llama(mesh(4))
     sampling = jm.Sampling(logprobs=True)
     state = jm.prefill(model, token_ids(1, 6), model.new_cache(1, 32), sampling=sampling)
     found = jm.analyze(jm.decode_step, model, state).collectives
@@ -86,7 +85,7 @@ def test_log_probabilities_add_only_scalar_sums():
 
 
 def test_data_parallelism_alone_sends_nothing():
-    model = jm.load(tiny(), mesh=mesh(dp=4))
+    model = seeded_llama(mesh(dp=4))
     state = jm.prefill(model, token_ids(4, 6), model.new_cache(4, 32))
     jm.analyze(jm.decode_step, model, state).assert_collectives()
 
@@ -112,7 +111,7 @@ def elements_on_each_device(tree):
 def test_each_device_holds_only_its_share(tp, dp, kv_heads, heads, mlp, vocab):
     block = (2 * heads + 2 * kv_heads) * 8 + 3 * mlp + 2
     weights = (LAYERS * block + 2 * vocab + 1) * WIDTH
-    model = jm.load(tiny(), mesh=mesh(tp, dp))
+    model = seeded_llama(mesh(tp, dp))
     fresh = jm.LlamaForCausalLM(model.config, mesh=mesh(tp, dp), rngs=nnx.Rngs(0))
     assert elements_on_each_device(model) == [weights] * (tp * dp)
     assert elements_on_each_device(fresh) == [weights] * (tp * dp)
@@ -127,7 +126,7 @@ def test_each_device_holds_only_its_share(tp, dp, kv_heads, heads, mlp, vocab):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (3, 1), (4, 2), (8, 1)])
 def test_hidden_states_are_bit_identical_on_every_tp_device(tp, dp, dtype):
-    model = jm.load(tiny(), mesh=mesh(tp, dp), dtype=dtype)
+    model = seeded_llama(mesh(tp, dp), dtype=dtype)
     for hidden in model(token_ids(2, 7), output_hidden_states=True).hidden_states:
         copies = Counter(np.asarray(shard.data).tobytes() for shard in hidden.addressable_shards)
         assert list(copies.values()) == [tp] * dp

@@ -6,7 +6,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxmodels as jm
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
-from tests.references import assert_close, greedy, mesh, run, tiny, token_ids
+from tests.common import assert_close, mesh, token_ids
+from tests.references import greedy, run, tiny
 
 
 def test_a_mesh_has_auto_axes_and_takes_the_devices_it_needs():

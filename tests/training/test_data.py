@@ -9,7 +9,8 @@ import jaxmodels as jm
 from jaxmodels.cli.training_data import read_rows
 from jaxmodels.training.data.dataset import Dataset, encode_rows
 from jaxmodels.training.data.forms import labels_in
-from tests.references import BERT_SIZES, SIZES, SMOL, byte_tokenizer, word_tokenizer, words
+from tests.common import SIZES, SMOL, byte_tokenizer
+from tests.references import BERT_SIZES, word_tokenizer, words
 
 BYTES, WORDS = byte_tokenizer(), word_tokenizer()
 LLAMA = jm.LlamaForCausalLM(jm.LlamaConfig(**SIZES | {"vocab_size": 49152}), rngs=None)

@@ -23,17 +23,8 @@ import jaxmodels as jm
 from jaxmodels.cli import main, runtime
 from jaxmodels.training import run as run_module
 from tests.magma_reference import photo
-from tests.references import (
-    assert_close,
-    build,
-    build_bert,
-    byte_tokenizer,
-    edit_json,
-    greedy,
-    mesh,
-    tiny,
-    word_tokenizer,
-)
+from tests.common import assert_close, byte_tokenizer, edit_json, mesh
+from tests.references import build, build_bert, greedy, tiny, word_tokenizer
 
 TOKENIZER, SMALL = byte_tokenizer(), {"vocab_size": 259, "num_hidden_layers": 1}
 ROWS = [{"prompt": f"{n} " * (n % 3 + 1), "completion": "abcdefg"[n % 7 :]} for n in range(10)]

@@ -13,7 +13,8 @@ from flax import nnx
 
 import jaxmodels as jm
 from tests.magma_reference import ADAPTERS, GPTJ_SIZES, IMAGE_TOKENS, VOCAB, Magma, build_gptj
-from tests.references import assert_close, build, build_bert, mesh, tiny, token_ids
+from tests.common import assert_close, mesh, token_ids
+from tests.references import build, build_bert, tiny
 
 RATE, STEPS, CLIP = 2e-3, 20, 0.5
 STILL = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -88,6 +88,10 @@ class GPTJConfig(Config):
         }
 
     @property
+    def sums_in_a_block(self) -> int:
+        return 1 + sum(each.adapter_type == "normal" for each in self.adapter_options.values())
+
+    @property
     def is_portable(self) -> bool:
         return not self.adapter_config and self.lm_head_size is None
 

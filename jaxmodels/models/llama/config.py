@@ -1,7 +1,7 @@
 """Llama's config, and the forms that it takes in config.json for four model types."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
@@ -95,6 +95,9 @@ class LlamaConfig(Config):
     def window(self, layer: int) -> int | None:
         slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"
         return self.sliding_window if slides else None
+
+    def with_one_layer(self) -> Self:
+        return replace(self, num_hidden_layers=1, layer_types=None)
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> Self:

@@ -1,0 +1,1 @@
+"""What a model will need on each device, from its config alone."""

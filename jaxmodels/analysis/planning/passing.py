@@ -1,0 +1,2 @@
+def activation_bytes(*a): return 0
+def communicated_bytes(*a): return 0

@@ -1,0 +1,75 @@
+"""The options of a plan, and the one-layer model that they describe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import optax
+from jax.sharding import AbstractMesh
+
+from jaxmodels.analysis.planning.subjects import Subject
+from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.models.bert.heads import BertForMaskedLM
+from jaxmodels.models.bert.model import BertModel
+from jaxmodels.models.lora import find_targets, with_lora
+from jaxmodels.models.packing import Packing
+from jaxmodels.sharding.axes import Rules
+from jaxmodels.training.trainable import KINDS
+
+_FOR_TRAINING = {"accumulate": 1, "rematerialize": False, "fully_sharded": False, "optimizer": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """`jm.plan` says what each means."""
+
+    tp: int
+    dp: int
+    batch_size: int
+    sequence_length: int
+    dtype: str
+    quantize: str | None
+    train: str | None
+    lora_rank: int | None
+    accumulate: int
+    rematerialize: bool
+    fully_sharded: bool
+    optimizer: Any
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "dp", "batch_size", "sequence_length", "accumulate"):
+            require_int(name, getattr(self, name), 1)
+        if self.train not in (None, *KINDS):
+            raise JaxModelsError(unknown("train", self.train, KINDS))
+        given = [name for name, off in _FOR_TRAINING.items() if getattr(self, name) != off]
+        if given and not self.train:
+            raise JaxModelsError(f'{given[0]} is about training, so also give train, such as "all".')
+        if self.lora_rank is not None and self.train != "lora":
+            raise JaxModelsError('lora_rank needs train="lora".')
+        if self.accumulate > self.batch_size:
+            raise JaxModelsError("accumulate cuts a batch into parts, so it can't exceed batch_size.")
+        if self.train and self.dtype == "float16":
+            raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
+        if not isinstance(self.optimizer, optax.GradientTransformation | None):
+            raise JaxModelsError(f"optimizer must be one of optax's, not {self.optimizer!r}.")
+
+    @property
+    def rows(self) -> int:
+        """That a device works on at once, padding included."""
+        return -(-self.batch_size // (self.dp * self.accumulate))
+
+    def one_layer_of(self, subject: Subject) -> Any:
+        cls = subject.model_class
+        if self.train and cls is BertModel:  # it needs a head to train, and this is the largest
+            cls = BertForMaskedLM
+        model = cls(
+            subject.config.with_one_layer(),
+            rngs=None,
+            mesh=AbstractMesh((self.dp, self.tp), ("dp", "tp")),
+            rules=Rules(embed="dp" if self.fully_sharded else None),
+            dtype=self.dtype,
+        )
+        model = Packing(self.quantize).of(model)
+        if self.train != "lora":
+            return model
+        rank = 8 if self.lora_rank is None else self.lora_rank
+        return with_lora(model, find_targets(model, None), rank, None)

@@ -1,0 +1,53 @@
+"""Running a checkpoint in transformers. This is the one module that imports torch."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.base import Model
+from jaxmodels.models.registry import architecture
+
+
+def require_torch() -> None:
+    if find_spec("torch") is None:
+        raise JaxModelsError(
+            "Verifying runs transformers on torch, which isn't installed: pip install torch"
+        )
+
+
+def open_reference(source: Any, model: Model, revision: str | None) -> Any:
+    """transformers' model of the same class, in float32. A live one is taken as it is."""
+    require_torch()
+    if not isinstance(source, str | os.PathLike):
+        if isinstance(source, Model) or not hasattr(source, "state_dict"):
+            kind = type(source).__name__
+            raise JaxModelsError(f"Expected a name, a folder or a transformers model, not a {kind}.")
+        if source.training or revision is not None:
+            raise JaxModelsError("A live reference must be in eval mode, and has no revision.")
+        return source
+    import transformers
+
+    cls, location = getattr(transformers, architecture(model)), os.path.expanduser(source)
+    try:
+        config = transformers.AutoConfig.from_pretrained(location, revision=revision)
+        if config.model_type != model.config.model_type:
+            raise ValueError(f"it would run it as {config.model_type}, which is another model")
+        return cls.from_pretrained(location, revision=revision, dtype="float32")
+    except Exception as error:  # it raises many kinds
+        raise JaxModelsError(f"transformers can't open {source}: {error}") from error
+
+
+def run_reference(reference: Any, ids: list[int]) -> dict[str, Any]:
+    """Its outputs for one row, as float32 arrays without the batch axis."""
+    import torch
+
+    def plain(x: Any) -> np.ndarray:
+        return x[0].float().cpu().numpy()
+
+    with torch.no_grad():
+        output = reference(torch.tensor([ids], device=reference.device), output_hidden_states=True)
+    found = {name: plain(x) for name, x in output.items() if torch.is_tensor(x)}
+    return found | {"hidden_states": list(map(plain, output.hidden_states))}

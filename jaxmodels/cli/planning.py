@@ -1,0 +1,13 @@
+"""The command `plan`. It starts no devices."""
+
+import json
+from argparse import Namespace
+
+from jaxmodels.analysis.planning import plan as planning
+
+
+def plan(args: Namespace) -> None:
+    apart = ("command", "module", "model", "json")
+    options = {n: value for n, value in vars(args).items() if n not in apart and value is not None}
+    result = planning.plan(args.model, **options)
+    print(json.dumps(result.to_dict()) if args.json else result)

@@ -1,0 +1,187 @@
+"""Plans, against real arrays, XLA's own figures and hand calculations."""
+
+import json
+from collections import Counter
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxmodels as jm
+from jaxmodels.checkpoints import room
+from jaxmodels.cli import main
+from tests.common import mesh, seeded, seeded_llama, token_ids
+from tests.processes import python
+
+GIB = 2**30
+SIZES = {"vocab_size": 2000, "hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+LLAMA = jm.LlamaForCausalLM, jm.LlamaConfig(**SIZES, intermediate_size=352, num_key_value_heads=2)
+GPTJ = jm.GPTJForCausalLM, jm.GPTJConfig(**SIZES, rotary_dim=8, adapter_config={"mlp": {}})
+BERT = jm.BertForMaskedLM, jm.BertConfig(**SIZES, intermediate_size=512)
+
+
+def held(tree):
+    """The bytes in the buffers of the device that has most."""
+    devices = Counter({None: 0})
+    for shard in (shard for x in jax.tree.leaves(tree) for shard in x.addressable_shards):
+        devices[shard.device] += shard.data.nbytes
+    return max(devices.values())
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    jm.save(seeded_llama(num_hidden_layers=3), folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("tp", "dp", "dtype", "quantize"),
+    [(1, 1, "float32", None), (8, 1, "bfloat16", None), (2, 2, "float16", "int8"), (4, 2, "float32", "int4")],
+)
+def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
+    options = {"dtype": dtype, "quantize": quantize}
+    model = jm.load(saved, mesh=mesh(tp, dp), **options)
+    plan = jm.plan(saved, tp=tp, dp=dp, batch_size=3, sequence_length=50, **options)
+    assert (plan.weights, plan.cache) == (held(model), held(model.new_cache(3, 50).layers))
+
+
+@pytest.mark.parametrize(
+    ("train", "sharded", "optimizer"),
+    [("all", False, None), ("all", True, optax.adafactor(min_dim_size_to_factor=8)), ("lora", True, None)],
+)
+def test_a_training_state_is_the_real_bytes(saved, train, sharded, optimizer):
+    rules = jm.Rules(embed="dp" if sharded else None)
+    model = jm.load(saved, mesh=mesh(4, 2), rules=rules, dtype="bfloat16")
+    model = jm.add_lora(model) if train == "lora" else model
+    state = jm.TrainState.create(model, optimizer or optax.adamw(1e-3))
+    options = {"train": train, "fully_sharded": sharded, "optimizer": optimizer}
+    plan = jm.plan(saved, tp=4, dp=2, dtype="bfloat16", **options)
+    real = map(held, [state.model, state.trainable, state.opt_state])
+    assert (plan.weights, plan.gradients, plan.optimizer_state) == tuple(real)
+
+
+@pytest.mark.parametrize(("family", "tp", "length"), [(LLAMA, 1, 512), (LLAMA, 4, 64), (GPTJ, 2, 256)])
+def test_generation_needs_and_sends_what_xla_says(family, tp, length):
+    model = family[0](family[1], rngs=None, mesh=mesh(tp))
+    plan = jm.plan(model, tp=tp, batch_size=4, sequence_length=length)
+    prefill, ids = jax.jit(jm.prefill, donate_argnums=2), token_ids(4, length)
+    report = jm.analyze(prefill, model, ids, model.new_cache(4, length))
+    assert plan.total == pytest.approx(report.memory.total, rel=0.15)
+    sums = sum(each.bytes for each in report.collectives if each.kind == "all-reduce")
+    assert plan.communication == sums / ids.size
+
+
+@pytest.mark.parametrize(
+    ("family", "train", "tp", "dp"),
+    [(LLAMA, "all", 2, 2), (LLAMA, "lora", 1, 1), (GPTJ, "adapters", 1, 1), (BERT, "all", 1, 1)],
+)
+def test_training_needs_and_sends_what_xla_says(family, train, tp, dp):
+    model, ids = seeded(*family, mesh(tp, dp)), token_ids(8, 128)
+    plan = jm.plan(model, tp=tp, dp=dp, train=train, batch_size=8, sequence_length=128)
+    state = jm.TrainState.create(jm.add_lora(model) if train == "lora" else model, optax.adamw(1))
+    step = jax.jit(jm.train_step, donate_argnums=0)
+    report = jm.analyze(step, state, {"input_ids": ids, "labels": ids})
+    assert plan.total == pytest.approx(report.memory.total, rel=0.15)
+    sent = sum(each.bytes * each.count for each in report.collectives)
+    assert plan.communication == pytest.approx(sent / (ids.size / dp), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),  # as published
+    [
+        ("meta-llama/Llama-2-7b-chat-hf", 6_738_415_616),
+        ("llama-2-13b", 13_015_864_320),
+        ("llama-2-70b", 68_976_648_192),
+        ("meta-llama/Meta-Llama-3-8B-Instruct", 8_030_261_248),
+        ("llama-3-70b", 70_553_706_496),
+        ("llama-3.1-405b", 405_853_388_800),
+        ("gpt-j-6b", 6_050_882_784),
+        ("bert-base", 109_482_240),
+        ("bert-large", 335_141_888),
+    ],
+)
+def test_built_in_configs_have_their_published_sizes(name, parameters):
+    assert jm.plan(name, dtype="bfloat16").weights == 2 * parameters
+
+
+def test_magma_is_built_in_with_its_adapters_and_image_prefix():
+    assert jm.plan("magma").weights / GIB == pytest.approx(11.99, abs=0.01)  # its published tensors
+
+
+def test_padding_is_counted_by_hand(saved):
+    plan = jm.plan(saved, tp=2, batch_size=1, sequence_length=10)
+    kv_head = (3 + 2 + 3) * 8 * 72  # the fourth of three, with its q, k, v and output
+    in_all = 3 * kv_head + 2 * 72 + 3 * 2 * 10 * 8  # and a row of each table, and its cache
+    assert plan.padding == 4 * in_all / 2
+
+
+def test_meshes_are_ranked_and_advice_holds():
+    plan = jm.plan("llama-3-8b", devices=8, memory="16GiB", batch_size=8)
+    ranked = [(each.options["tp"], each.fits) for each in (plan, *plan.alternatives)]
+    assert ranked == [(2, True), (4, True), (8, True), (1, False)]
+    assert jm.plan("llama-3-8b", devices=8, memory="16GiB").options["tp"] == 8  # no copy idles
+
+    for options in ({}, {"train": "all"}):
+        request = {"source": "llama-3-70b", "memory": "16GiB", "tp": 8} | options
+        plan = jm.plan(**request)
+        assert not plan.fits
+        assert plan.advice
+        for line in plan.advice:
+            changes = line.removeprefix("With ").partition(", each")[0].replace(" and ", ", ")
+            assert jm.plan(**request | eval(f"dict({changes})")).fits, line
+
+
+def test_a_plan_starts_no_backend():
+    code = """
+import jaxmodels as jm
+jm.plan("llama-3.1-405b", devices=64, memory="80GB", train="lora", quantize="int4")
+jm.emulate_devices(3)
+"""
+    python(code)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(room, "room_on", lambda devices: 8 * GIB)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    message = r"(?s)float32 its weights need 25.1 GiB.*room for 8 GiB.*quantize='int8'.* 6\.2"
+    with pytest.raises(jm.JaxModelsError, match=message):
+        jm.load(tmp_path, dtype="float32")
+
+
+def test_the_command_prints_tables_or_json(saved, capsys):
+    main(["plan", "llama-2-70b", "--memory=16GiB", "--devices=8"])
+    assert "With quantize='int8'" in capsys.readouterr().out
+    main(["plan", str(saved / "config.json"), "--dp=2", "--batch-size=2", "--json"])
+    assert json.loads(capsys.readouterr().out)["cache"] == 2 * 3 * 3 * 512 * 8 * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory": "lots"}, 'like "16GiB"'),
+        ({"devices": 8, "tp": 2}, "devices to compare meshes"),
+        ({"devices": 0}, "devices must be"),
+        ({"rematerialize": True}, "about training"),
+        ({"train": "all", "lora_rank": 4}, "needs train"),
+        ({"train": "all", "quantize": "int8"}, "LoRA"),
+        ({"train": "all", "dtype": "float16"}, "bfloat16"),
+        ({"train": "adapters"}, "no adapters"),
+        ({"revision": "main"}, "Only hub models"),
+        ({"sequence_length": 5000}, "at most 4096"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(jm.JaxModelsError, match=message):
+        jm.plan("llama-2-7b", **options)
+
+
+def test_plans_and_models_display_as_tables():
+    plan, model = jm.plan("llama-3-8b", devices=2, memory="16GiB"), seeded_llama(mesh(2))
+    assert plan._repr_html_().count("<tr>") == 3
+    bars = jm.plot_plan(plan).axes[0].patches
+    totals = [each.total / GIB for each in (plan, *plan.alternatives)]
+    np.testing.assert_allclose([bar.get_x() + bar.get_width() for bar in bars[-2:]], totals)
+    assert "2      model.layers.*.mlp.down_proj.weight" in str(model)
+    assert "embed 72, mlp 50/2" in model._repr_html_()
+    assert "on tp=2" in repr(jax.tree.map(lambda x: None, model))
