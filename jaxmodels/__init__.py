@@ -8,22 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxmodels.analysis.planning.plan import plan as plan
-    from jaxmodels.analysis.planning.picture import plot_plan as plot_plan
-    from jaxmodels.analysis.verify import verify as verify
-    from jaxmodels.layers.attention import Attention as Attention
-    from jaxmodels.sharding.axes import Axis as Axis
-    from jaxmodels.models.decoder import CausalLM as CausalLM
-    from jaxmodels.models.decoder import Decoder as Decoder
-    from jaxmodels.layers.embedding import Embedding as Embedding
-    from jaxmodels.layers.feed_forward import FeedForward as FeedForward
-    from jaxmodels.layers.feed_forward import GatedFeedForward as GatedFeedForward
-    from jaxmodels.layers.norms import LayerNorm as LayerNorm
-    from jaxmodels.layers.norms import RMSNorm as RMSNorm
-    from jaxmodels.layers.linear import Linear as Linear
     from jaxmodels.analysis.analyze import analyze as analyze
     from jaxmodels.analysis.graph_picture import plot_graph as plot_graph
+    from jaxmodels.analysis.planning.picture import plot_plan as plot_plan
+    from jaxmodels.analysis.planning.plan import plan as plan
     from jaxmodels.analysis.sharding_picture import plot_sharding as plot_sharding
+    from jaxmodels.analysis.verify import verify as verify
     from jaxmodels.checkpoints.images import load_images as load_images
     from jaxmodels.checkpoints.loading import load as load
     from jaxmodels.checkpoints.magma import load_magma as load_magma
@@ -42,6 +32,13 @@ if TYPE_CHECKING:
     from jaxmodels.inference.tasks.embedding import embed as embed
     from jaxmodels.inference.tasks.fill_mask import fill_mask as fill_mask
     from jaxmodels.inference.tasks.scoring import score as score
+    from jaxmodels.layers.attention import Attention as Attention
+    from jaxmodels.layers.embedding import Embedding as Embedding
+    from jaxmodels.layers.feed_forward import FeedForward as FeedForward
+    from jaxmodels.layers.feed_forward import GatedFeedForward as GatedFeedForward
+    from jaxmodels.layers.linear import Linear as Linear
+    from jaxmodels.layers.norms import LayerNorm as LayerNorm
+    from jaxmodels.layers.norms import RMSNorm as RMSNorm
     from jaxmodels.layers.serialized.linear import SerializedLinear as SerializedLinear
     from jaxmodels.layers.serialized.loss import (
         serialized_cross_entropy as serialized_cross_entropy,
@@ -57,6 +54,8 @@ if TYPE_CHECKING:
     )
     from jaxmodels.models.bert.heads import BertForTokenClassification as BertForTokenClassification
     from jaxmodels.models.bert.model import BertModel as BertModel
+    from jaxmodels.models.decoder import CausalLM as CausalLM
+    from jaxmodels.models.decoder import Decoder as Decoder
     from jaxmodels.models.gptj.config import GPTJConfig as GPTJConfig
     from jaxmodels.models.gptj.finetuneanon import (
         check_finetuneanon_config as check_finetuneanon_config,
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from jaxmodels.models.magma.config import MagmaConfig as MagmaConfig
     from jaxmodels.models.magma.model import Magma as Magma
     from jaxmodels.models.resharding import reshard as reshard
+    from jaxmodels.sharding.axes import Axis as Axis
     from jaxmodels.sharding.axes import Rules as Rules
     from jaxmodels.sharding.mesh import emulate_devices as emulate_devices
     from jaxmodels.sharding.mesh import make_mesh as make_mesh

@@ -74,8 +74,6 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps(entries | changes))
 
 
-
-
 def seeded_llama(mesh=None, dtype="float32", **options):
     """With random weights, for tests of shapes and programs. Drawing them compiles nothing."""
     return seeded(jm.LlamaForCausalLM, jm.LlamaConfig(**SIZES | options), mesh, dtype)

@@ -4,11 +4,11 @@ import json
 from functools import cache
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 
 from tests.common import BERT_SIZES, SIZES
+
 
 def build(family="llama", *, head=True, **options):
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | options)))
@@ -41,8 +41,6 @@ def greedy(model, prompt, count, **options):
     options = {"do_sample": False, "pad_token_id": 0, "max_new_tokens": count} | options
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return output[0, ids.shape[1] :].tolist()
-
-
 
 
 def build_bert(name="BertModel", **options):

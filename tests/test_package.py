@@ -1,8 +1,8 @@
 import inspect
 
 import jaxmodels as jm
-from tests.processes import python
 from tests.common import byte_tokenizer
+from tests.processes import python
 from tests.references import greedy, tiny
 
 

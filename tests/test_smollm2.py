@@ -44,7 +44,7 @@ def test_the_record_for_tests_without_torch_is_transformers_own(expected):
     ids, logits, answer = expected
     loss = torch.nn.functional.cross_entropy(logits[0, :-1], torch.tensor(ids[1:])).item()
     own = {"question": QUESTION[0]["content"], "prompt": ids, "answer": answer[:8]}
-    assert RECORD == own | {"loss": pytest.approx(loss, abs=1e-5)}
+    assert own | {"loss": pytest.approx(loss, abs=1e-5)} == RECORD
 
 
 def test_the_tokenizer_keeps_its_digit_rule(tokenizer):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model
-from jaxmodels.models.registry import architecture
+from jaxmodels.models.registry import architecture, is_users_own
 
 
 def require_torch() -> None:
@@ -24,10 +24,14 @@ def open_reference(source: Any, model: Model, revision: str | None) -> Any:
     if not isinstance(source, str | os.PathLike):
         if isinstance(source, Model) or not hasattr(source, "state_dict"):
             kind = type(source).__name__
-            raise JaxModelsError(f"Expected a name, a folder or a transformers model, not a {kind}.")
+            raise JaxModelsError(
+                f"Expected a name, a folder or a transformers model, not a {kind}."
+            )
         if source.training or revision is not None:
             raise JaxModelsError("A live reference must be in eval mode, and has no revision.")
         return source
+    if is_users_own(type(model)):
+        raise JaxModelsError("For your own class, open the reference in transformers and pass that.")
     import transformers
 
     cls, location = getattr(transformers, architecture(model)), os.path.expanduser(source)

@@ -14,7 +14,6 @@ from jaxmodels.models.summary import mesh_label
 from jaxmodels.sharding.parameters import named_params
 
 
-
 class Share(NamedTuple):
     """One distinct slice of a weight."""
 

@@ -80,5 +80,3 @@ def of_cost(report: Any) -> Table:
 
 def _file_name(source: str | None) -> str:
     return PurePath(source or "").name
-
-

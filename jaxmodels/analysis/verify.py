@@ -102,11 +102,13 @@ def verify(
     tolerance = _TOLERANCES[model.dtype.name] if tolerance is None else tolerance
     reference = open_reference(reference, model, revision)
     batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every copy is checked
-    ours = _stages(vars(model(batch, output_hidden_states=True)))  # type: ignore[operator]
+    ours = _stages(vars(model(batch, output_hidden_states=True)))
     theirs = _stages(run_reference(reference, ids))
     names = [n for n in ours | theirs if n not in _HEADS or (n in ours and n in theirs)]
     if any(n not in ours or n not in theirs or ours[n].shape[1:] != theirs[n].shape for n in names):
-        raise JaxModelsError("The reference has other sizes than the model. Pass the model's source.")
+        raise JaxModelsError(
+            "The reference has other sizes than the model. Pass the model's source."
+        )
 
     errors = {name: _error(to_host(ours[name]), theirs[name]) for name in names}
     first = next((name for name, error in errors.items() if not error <= tolerance), None)
@@ -129,9 +131,13 @@ def check_request(model: Model, input_ids: Any, max_new_tokens: int, tolerance: 
     """The ids to run. This needs no weights."""
     require_unquantized(model, "verified", "Verify it unquantized, and compare the two by score.")
     if lora_layers(model):
-        raise JaxModelsError("transformers has no LoRA. Merge it, save that, and verify the result.")
+        raise JaxModelsError(
+            "transformers has no LoRA. Merge it, save that, and verify the result."
+        )
     if not model.config.is_portable:
-        raise JaxModelsError("transformers has neither MAGMA nor adapters, so there is no reference.")
+        raise JaxModelsError(
+            "transformers has neither MAGMA nor adapters, so there is no reference."
+        )
     require_int("max_new_tokens", max_new_tokens, 1)
     if not (tolerance is None or is_number(tolerance, 0)):
         raise JaxModelsError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
@@ -181,7 +187,9 @@ def _collectives(model: Any, batch: np.ndarray) -> Check:
     sent = sum((each.count or 1) * each.bytes for each in report.collectives)
     if others := {each.kind for each in report.collectives} - {"all-reduce"}:
         return Check(False, f"{' and '.join(sorted(others))}, where only all-reduces are needed")
-    detail = f"{count} all-reduces of {byte_size(sent)}; the budget is {sums} of {byte_size(allowed)}"
+    detail = (
+        f"{count} all-reduces of {byte_size(sent)}; the budget is {sums} of {byte_size(allowed)}"
+    )
     return Check(count <= sums and sent <= allowed, detail)
 
 

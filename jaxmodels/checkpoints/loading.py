@@ -52,7 +52,8 @@ def load(
         mesh: Where the weights go. By default, on one device.
         dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
         revision: A branch, tag or commit on the hub.
-        architecture: A class, or its name, to use in place of the config's `architectures`.
+        architecture: A class, or its name, to use in place of the config's `architectures`. It
+            may be a class of your own, whose modules have the checkpoint's names.
         config: One of our configs, to use in place of the checkpoint's.
         check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
         quantize: "int8" or "int4" stores the large weights in that many bits. `dtype` is then what
@@ -129,7 +130,7 @@ def load_checkpoint(
     elif chosen is None and stored.name not in DTYPES:
         chosen = float_dtype("float32")
 
-    placement = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
+    placement: dict[str, Any] = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
     checkpoint = replace(checkpoint, config=config)
     require_room(checkpoint, packing, **placement)
     model = checkpoint.outline(packing, **placement)

@@ -29,7 +29,7 @@ def require_room(
         model = shallow.outline(Packing(options["quantize"]), dtype=options["dtype"], **placement)
         return at_depth(checkpoint.config.num_hidden_layers, model)
 
-    options = {"dtype": str(dtype), "quantize": packing.quantize}
+    options: dict[str, Any] = {"dtype": str(dtype), "quantize": packing.quantize}
     if devices[0].platform != "cpu":  # more emulated devices would bring no more memory
         options["tp"] = sizes[axis]
     if (needed := needs(options)) > (room := room_on(devices)):

@@ -1,6 +1,5 @@
 """`jm.save`: from weights on any mesh to a folder that transformers opens."""
 
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from jaxmodels.checkpoints.folder import Location
 from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.display import parse_size
-from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
 from jaxmodels.models.lora import lora_layers
 from jaxmodels.models.quantizing import require_unquantized

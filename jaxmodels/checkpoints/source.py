@@ -17,7 +17,7 @@ from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.packing import PLAIN, Packing
-from jaxmodels.models.registry import model_class
+from jaxmodels.models.registry import is_users_own, model_class
 
 # The sentence-transformers modules that have no weights of their own.
 EMBEDDING_MODULES = ("Transformer", "Pooling", "Normalize")
@@ -152,7 +152,10 @@ def _sentence_transformers_files(folder: Folder) -> dict[str, Any]:
 
 
 def read_config(
-    entries: dict[str, Any], architecture: str | type | None = None, given: Config | None = None, check: bool = True
+    entries: dict[str, Any],
+    architecture: Any = None,
+    given: Config | None = None,
+    check: bool = True,
 ) -> tuple[type[Model], Config]:
     problems: list[str] = []
     if architecture:
@@ -161,10 +164,12 @@ def read_config(
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         problems.append(f"it is quantized ({method or 'unknown method'}): use the original model")
     with _collecting(problems):
-        cls = model_class(entries)
+        cls = architecture if is_users_own(architecture) else model_class(entries)
+        if given is None and cls.config_class is Config:
+            raise JaxModelsError(f"{cls.__name__} has no config_class to read it, so pass config=")
         config = cls.config_class.from_dict(content(entries)) if given is None else given
-        if type(config) is not cls.config_class:
-            raise JaxModelsError(f"config must be a jm.{cls.config_class.__name__} for this model")
+        if not isinstance(config, Config) or cls.config_class not in (type(config), Config):
+            raise JaxModelsError(f"config must be a {cls.config_class.__name__} for this model")
         if check:
             config.check_against(entries)
     if problems:

@@ -168,6 +168,6 @@ class _Batch:
 
 
 def _capacity(rows: dict[int, Row]) -> int:
-    """Attention pays for the whole cache, so a high limit gets its room only if it's reached."""
+    """A high limit gets its room only if it is reached, since most answers end long before."""
     needed = max(len(row.prompt) + min(row.limit, DEFAULT_NEW_TOKENS) for row in rows.values())
     return bucket(needed, smallest=128)

@@ -10,12 +10,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxmodels.display import Displayed, Table
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.serialized.swapping import plain_layers
-from jaxmodels.display import Displayed, Table
-from jaxmodels.models.summary import summary
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.names import CheckpointNames
+from jaxmodels.models.summary import summary
 from jaxmodels.sharding.axes import Rules
 from jaxmodels.sharding.layout import AnyMesh, Layout
 from jaxmodels.sharding.parameters import Builder, named_params
@@ -42,7 +42,7 @@ def float_dtype(dtype: DTypeLike, what: str = "dtype") -> np.dtype:
 class Model(Displayed, nnx.Module, Generic[C]):
     """A pure module: a pytree of weights whose call changes nothing."""
 
-    config_class: ClassVar[type[Config]] = Config
+    config_class: ClassVar[type[Config]] = Config  # type: ignore[type-abstract]
     checkpoint_names: ClassVar[CheckpointNames] = CheckpointNames()
 
     def __init__(

@@ -53,6 +53,13 @@ def model_class(entries: Mapping[str, Any]) -> type[Model]:
     raise JaxModelsError(unknown("the architecture", name, [stem + ending for ending in classes]))
 
 
+def is_users_own(architecture: Any) -> bool:
+    """Whether it is a model class that no checkpoint names."""
+    known = [cls for _, classes in FAMILIES.values() for cls in classes.values()]
+    is_model = isinstance(architecture, type) and issubclass(architecture, Model)
+    return is_model and architecture not in known
+
+
 def architecture(model: Model) -> str:
     """transformers' name for the class of `model`."""
     stem, classes = FAMILIES.get(model.config.model_type, ("", {}))

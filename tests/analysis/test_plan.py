@@ -37,7 +37,12 @@ def saved(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("tp", "dp", "dtype", "quantize"),
-    [(1, 1, "float32", None), (8, 1, "bfloat16", None), (2, 2, "float16", "int8"), (4, 2, "float32", "int4")],
+    [
+        (1, 1, "float32", None),
+        (8, 1, "bfloat16", None),
+        (2, 2, "float16", "int8"),
+        (4, 2, "float32", "int4"),
+    ],
 )
 def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
     options = {"dtype": dtype, "quantize": quantize}
@@ -48,7 +53,11 @@ def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
 
 @pytest.mark.parametrize(
     ("train", "sharded", "optimizer"),
-    [("all", False, None), ("all", True, optax.adafactor(min_dim_size_to_factor=8)), ("lora", True, None)],
+    [
+        ("all", False, None),
+        ("all", True, optax.adafactor(min_dim_size_to_factor=8)),
+        ("lora", True, None),
+    ],
 )
 def test_a_training_state_is_the_real_bytes(saved, train, sharded, optimizer):
     rules = jm.Rules(embed="dp" if sharded else None)
@@ -61,7 +70,9 @@ def test_a_training_state_is_the_real_bytes(saved, train, sharded, optimizer):
     assert (plan.weights, plan.gradients, plan.optimizer_state) == tuple(real)
 
 
-@pytest.mark.parametrize(("family", "tp", "length"), [(LLAMA, 1, 512), (LLAMA, 4, 64), (GPTJ, 2, 256)])
+@pytest.mark.parametrize(
+    ("family", "tp", "length"), [(LLAMA, 1, 512), (LLAMA, 4, 64), (GPTJ, 2, 256)]
+)
 def test_generation_needs_and_sends_what_xla_says(family, tp, length):
     model = family[0](family[1], rngs=None, mesh=mesh(tp))
     plan = jm.plan(model, tp=tp, batch_size=4, sequence_length=length)
@@ -141,7 +152,9 @@ jm.emulate_devices(3)
     python(code)
 
 
-def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(tmp_path, monkeypatch):
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(room, "room_on", lambda devices: 8 * GIB)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     message = r"(?s)float32 its weights need 25.1 GiB.*room for 8 GiB.*quantize='int8'.* 6\.2"

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 import jaxmodels as jm
-from tests.magma_reference import clip_pixels, photo
 from tests.common import assert_close
+from tests.magma_reference import clip_pixels, photo
 
 PHOTO = photo()
 GREY = PHOTO.convert("L")

@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
-from tests.processes import python
 from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.processes import python
 from tests.references import build, run, tiny
 
 IDS = token_ids(2, 5)

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import jaxmodels as jm
-from tests.magma_reference import build_gptj
 from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.magma_reference import build_gptj
 from tests.references import build, build_bert, greedy, run, tiny
 
 IDS = token_ids(2, 6)

@@ -12,8 +12,8 @@ import torch
 
 import jaxmodels as jm
 from jaxmodels.checkpoints.torch_file import read_torch
-from tests.processes import python
 from tests.common import assert_close, token_ids
+from tests.processes import python
 from tests.references import build_bert, run, tiny
 
 both_formats = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])

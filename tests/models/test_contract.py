@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from tests.processes import python
 from tests.common import SIZES, assert_close, mesh, token_ids
+from tests.processes import python
 from tests.references import run, tiny
 
 LLAMA_2 = {  # hidden, intermediate, layers, heads, KV heads: the published parameter count

@@ -9,6 +9,7 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.models.gptj.model import GPTJBlock
+from tests.common import assert_close, edit_json, mesh, token_ids
 from tests.magma_reference import (
     ADAPTERS,
     HEAD_ROWS,
@@ -18,7 +19,6 @@ from tests.magma_reference import (
     build_gptj,
     save_neo,
 )
-from tests.common import assert_close, edit_json, mesh, token_ids
 from tests.references import greedy, run
 
 IDS = token_ids(2, 9)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
+from tests.common import assert_close, byte_tokenizer, mesh
 from tests.magma_reference import (
     ADAPTERS,
     GPTJ_SIZES,
@@ -25,7 +26,6 @@ from tests.magma_reference import (
     photo,
 )
 from tests.processes import python
-from tests.common import assert_close, byte_tokenizer, mesh
 from tests.references import tiny
 
 TOKENIZER = byte_tokenizer()

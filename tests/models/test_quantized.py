@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from tests.magma_reference import build_gptj
 from tests.common import EVEN, assert_close, mesh, token_ids
+from tests.magma_reference import build_gptj
 from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 

@@ -7,9 +7,9 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.training.settings import Settings
+from tests.common import assert_close, mesh, token_ids
 from tests.magma_reference import build_gptj
 from tests.models.test_quantized import with_weights_of
-from tests.common import assert_close, mesh, token_ids
 from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS
 

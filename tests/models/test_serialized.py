@@ -11,8 +11,8 @@ import transformers
 
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
-from tests.magma_reference import HEAD_ROWS, VOCAB, build_gptj, save_neo
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.magma_reference import HEAD_ROWS, VOCAB, build_gptj, save_neo
 from tests.references import build, build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 

@@ -10,8 +10,7 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference.programs import compiled_steps
-from tests.common import EVEN, mesh, token_ids
-from tests.common import BERT_SIZES, seeded, seeded_llama
+from tests.common import BERT_SIZES, EVEN, mesh, seeded, seeded_llama, token_ids
 
 LAYERS, WIDTH = 2, 72
 SUMS = 1 + 2 * LAYERS

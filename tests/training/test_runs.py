@@ -22,8 +22,8 @@ from safetensors.numpy import load_file
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
 from jaxmodels.training import run as run_module
-from tests.magma_reference import photo
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
+from tests.magma_reference import photo
 from tests.references import build, build_bert, greedy, tiny, word_tokenizer
 
 TOKENIZER, SMALL = byte_tokenizer(), {"vocab_size": 259, "num_hidden_layers": 1}

@@ -12,8 +12,8 @@ import torch
 from flax import nnx
 
 import jaxmodels as jm
-from tests.magma_reference import ADAPTERS, GPTJ_SIZES, IMAGE_TOKENS, VOCAB, Magma, build_gptj
 from tests.common import assert_close, mesh, token_ids
+from tests.magma_reference import ADAPTERS, GPTJ_SIZES, IMAGE_TOKENS, VOCAB, Magma, build_gptj
 from tests.references import build, build_bert, tiny
 
 RATE, STEPS, CLIP = 2e-3, 20, 0.5

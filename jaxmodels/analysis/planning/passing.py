@@ -1,2 +1,6 @@
-def activation_bytes(*a): return 0
-def communicated_bytes(*a): return 0
+def activation_bytes(*a):
+    return 0
+
+
+def communicated_bytes(*a):
+    return 0

@@ -151,7 +151,9 @@ def plan(
     )
     if work.sequence_length > context:
         raise JaxModelsError(f"{subject.name} takes at most {context} tokens. Plan for fewer.")
-    best, *others = [_plan(subject, work, limit)] if devices is None else _ranked(subject, work, limit, devices)
+    best, *others = (
+        [_plan(subject, work, limit)] if devices is None else _ranked(subject, work, limit, devices)
+    )
     if limit is None or best.fits:
         return replace(best, alternatives=tuple(others))
     lines = advice(best.options, lambda new: _plan(subject, replace(work, **new)).total, limit)

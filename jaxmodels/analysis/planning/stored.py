@@ -24,8 +24,8 @@ def stored_bytes(model: Any, layers: int, work: Workload) -> dict[str, int]:
     trainable: dict[str, Any] = {}
     state, cache, cache_padding = None, 0, 0.0
     if work.train:
-        trainable, frozen = split_trainable(model, work.train)
-        trainable = {name: x.update(dtype=jnp.float32) for name, x in trainable.items()}
+        trainable, frozen = split_trainable(model, work.train)  # of shapes, not arrays
+        trainable = {name: _wide(x) for name, x in trainable.items()}
         model, state = join_trainable(trainable, frozen), _optimizer_state(frozen, trainable, work)
     elif isinstance(model, CausalLM):
         axes = Axis("batch", work.batch_size), Axis("kv_heads", config.num_key_value_heads)
@@ -43,6 +43,10 @@ def stored_bytes(model: Any, layers: int, work: Workload) -> dict[str, int]:
         "optimizer_state": at_depth(layers, state),
         "padding": at_depth(layers, padding, float) + round(cache_padding),
     }
+
+
+def _wide(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, jnp.float32, sharding=x.sharding)
 
 
 def _optimizer_state(frozen: Any, trainable: dict[str, Any], work: Workload) -> Any:

@@ -38,7 +38,9 @@ def _llama(
     )
 
 
-_BERT_LARGE = BertConfig(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16)
+_BERT_LARGE = BertConfig(
+    hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16
+)
 BUILT_IN: dict[str, tuple[Config, str]] = {
     "llama-2-7b": (_llama(4096, 11008, 32, 32, 32000, 4096), "float16"),
     "llama-2-13b": (_llama(5120, 13824, 40, 40, 32000, 4096), "float16"),
@@ -57,7 +59,9 @@ _ENDINGS = ("-hf", "-chat", "-instruct")  # of Meta's names, for checkpoints of 
 def subject_of(source: Any, revision: str | None) -> Subject:
     if (known := _without_the_hub(source)) is not None:
         if revision is not None:
-            raise JaxModelsError(f"Only hub models have a revision, and {known.name} isn't read there.")
+            raise JaxModelsError(
+                f"Only hub models have a revision, and {known.name} isn't read there."
+            )
         return known
     try:
         found = open_checkpoint(source, revision)

@@ -42,13 +42,19 @@ class Workload:
             raise JaxModelsError(unknown("train", self.train, KINDS))
         given = [name for name, off in _FOR_TRAINING.items() if getattr(self, name) != off]
         if given and not self.train:
-            raise JaxModelsError(f'{given[0]} is about training, so also give train, such as "all".')
+            raise JaxModelsError(
+                f'{given[0]} is about training, so also give train, such as "all".'
+            )
         if self.lora_rank is not None and self.train != "lora":
             raise JaxModelsError('lora_rank needs train="lora".')
         if self.accumulate > self.batch_size:
-            raise JaxModelsError("accumulate cuts a batch into parts, so it can't exceed batch_size.")
+            raise JaxModelsError(
+                "accumulate cuts a batch into parts, so it can't exceed batch_size."
+            )
         if self.train and self.dtype == "float16":
-            raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
+            raise JaxModelsError(
+                "In float16, small gradients vanish. Train in bfloat16 or float32."
+            )
         if not isinstance(self.optimizer, optax.GradientTransformation | None):
             raise JaxModelsError(f"optimizer must be one of optax's, not {self.optimizer!r}.")
 
