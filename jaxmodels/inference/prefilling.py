@@ -13,8 +13,7 @@ from jaxmodels.layers.cache import Cache
 from jaxmodels.sharding.hosts import to_host
 
 # A chunk's attention scores are all that grows with a prompt. A CPU is at full speed with few.
-_CHUNK = {"cpu": 256}
-_CHUNK_ELSEWHERE = 2048
+CPU_CHUNK, ACCELERATOR_CHUNK = 256, 2048
 
 
 def read_prompts(
@@ -23,7 +22,8 @@ def read_prompts(
     """The first state of `rows`, which are keyed by their place in the request, and its tokens."""
     batch, size = list(rows.values()), len(cache.lengths)
     options, unseen = batch[0].options, [row.prompt[row.cached_tokens :] for row in batch]
-    longest, chunk = max(map(len, unseen)), _CHUNK.get(model.layout.platform, _CHUNK_ELSEWHERE)
+    longest = max(map(len, unseen))
+    chunk = CPU_CHUNK if model.layout.platform == "cpu" else ACCELERATOR_CHUNK
     # Past its stable length, a token's rotation depends on the length of the whole prompt.
     if longest <= chunk or max(len(row.prompt) for row in batch) > model.model.rotary.stable_length:
         chunk = bucket(longest)

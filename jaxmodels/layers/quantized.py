@@ -57,7 +57,8 @@ def _product_forward(on_cpu: bool, rows: jax.Array, weight: Quantized) -> tuple:
 
 def _product_backward(on_cpu: bool, saved: tuple, gradient: jax.Array) -> tuple:
     """It decodes the weight again. Keeping it would hold the whole model at full precision."""
-    like, weight = saved
+    # Without the barrier, XLA would see that the forward pass has decoded it, and keep that.
+    (like, weight), gradient = jax.lax.optimization_barrier((saved, gradient))
     gradient = gradient.astype(like.dtype)
     matrix = _decoded_for(gradient, weight, on_cpu).T
     return _dot(gradient, matrix, jnp.float32).astype(like.dtype), None
@@ -67,9 +68,9 @@ _product.defvjp(_product_forward, _product_backward)
 
 
 def _decoded_for(x: jax.Array, weight: Quantized, on_cpu: bool) -> jax.Array:
-    if on_cpu:  # its scheduler would decode every weight at once, unless each has to wait for `x`
+    if on_cpu:  # it ignores barriers, and decodes every weight early unless each depends on `x`
         zero = jnp.minimum(jnp.abs(jnp.nan_to_num(x[0, 0])), 0)
-        weight = weight.replace(scales=weight.scales + zero.astype(weight.scales.dtype))
+        weight = weight.replace(codes=weight.codes + zero.astype(jnp.int8))
     return weight.decode(x.dtype)
 
 

@@ -92,12 +92,24 @@ def _call(block: Any, x: jax.Array, args: tuple) -> Any:
 def _call_again(inputs: tuple, gradients: Any) -> tuple:
     """The backward pass of a block that kept only its inputs.
 
-    `jax.checkpoint` holds the second call back with a barrier. XLA's CPU backend drops that, and
-    then computes every block early and saves nothing. It can't drop a true dependence.
+    A barrier holds the second call back, as in `jax.checkpoint`. XLA's CPU backend drops that, and
+    then interleaves all the blocks and saves nothing. But it does run a branch as a whole.
     """
-    block, x, args = inputs
-    first = jax.tree.leaves(gradients)[0][(slice(None), *[slice(1)] * (x.ndim - 1))]
-    return jax.vjp(_call, block, x + 0 * first, args)[1](gradients)
+
+    def backward(inputs: tuple, gradients: Any) -> tuple:
+        found = jax.vjp(_call, *inputs)[1](gradients)
+        return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, found)
+
+    def never(*both: Any) -> tuple:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(backward, *both))
+
+    barrier = jax.lax.optimization_barrier
+    return jax.lax.platform_dependent(
+        inputs,
+        gradients,
+        cpu=lambda *both: jax.lax.cond(barrier(True), backward, never, *both),
+        default=lambda *both: backward(*barrier(both)),
+    )
 
 
 _forgetful_call = jax.custom_vjp(lambda *inputs: _call(*inputs))

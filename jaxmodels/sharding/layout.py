@@ -66,6 +66,10 @@ class Layout:
     def padded(self, axis: Axis) -> int:
         return axis.size + -axis.size % self.shards(axis.name)
 
+    def share(self, axis: Axis) -> int:
+        """How much of the axis each device has, padding included."""
+        return self.padded(axis) // self.shards(axis.name)
+
     def sharding(self, *names: Name) -> NamedSharding | None:
         spec = self._spec(*names)
         return None if self.mesh is None else NamedSharding(self.mesh, spec)

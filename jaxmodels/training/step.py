@@ -76,15 +76,18 @@ def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tupl
 
     loss, grads = stored(frozen, total(jax.value_and_grad(part_of_loss), state.trainable))
     for_line_searches = {"value": loss, "grad": grads, "value_fn": partial(total, part_of_loss)}
-    updates, opt_state = optax.with_extra_args_support(state.optimizer).update(
-        grads, state.opt_state, state.trainable, **for_line_searches
-    )
-    trainable = optax.apply_updates(state.trainable, updates)
-    updated = state.replace(trainable=trainable, opt_state=opt_state, step=state.step + 1)
+
+    def update(state: TrainState) -> TrainState:
+        updates, opt_state = optax.with_extra_args_support(state.optimizer).update(
+            grads, state.opt_state, state.trainable, **for_line_searches
+        )
+        trainable = optax.apply_updates(state.trainable, updates)
+        return state.replace(trainable=trainable, opt_state=opt_state, step=state.step + 1)
 
     norm = optax.tree.norm(grads)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    kept = optax.tree.where(finite, updated, state)
+    # Not `where`, which would hold the old state and the new one at once.
+    kept = jax.lax.cond(finite, update, lambda state: state, state)
     return stored(frozen, (kept, {"loss": loss, "grad_norm": norm, "finite": finite}))
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jaxmodels.analysis.planning.passing import activation_bytes, communicated_bytes
+from jaxmodels.analysis.planning.activations import activation_bytes
+from jaxmodels.analysis.planning.communication import communicated_bytes
 from jaxmodels.analysis.planning.stored import stored_bytes
 from jaxmodels.analysis.planning.subjects import Subject, subject_of
 from jaxmodels.analysis.planning.workload import Workload

@@ -14,8 +14,8 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import named_params
-from jaxmodels.training.state import mirrored_param
-from jaxmodels.training.trainable import join_trainable, split_trainable
+from jaxmodels.training.state import TrainState, mirrored_param
+from jaxmodels.training.trainable import split_trainable
 
 
 def stored_bytes(model: Any, layers: int, work: Workload) -> dict[str, int]:
@@ -24,12 +24,11 @@ def stored_bytes(model: Any, layers: int, work: Workload) -> dict[str, int]:
     trainable: dict[str, Any] = {}
     state, cache, cache_padding = None, 0, 0.0
     if work.train:
-        trainable, frozen = split_trainable(model, work.train)  # of shapes, not arrays
-        trainable = {name: _wide(x) for name, x in trainable.items()}
-        model, state = join_trainable(trainable, frozen), _optimizer_state(frozen, trainable, work)
+        whole = abstract_state(model, work.train, work.optimizer)
+        model, trainable, state = whole.model, whole.trainable, whole.opt_state
     elif isinstance(model, CausalLM):
         axes = Axis("batch", work.batch_size), Axis("kv_heads", config.num_key_value_heads)
-        heads = math.prod(layout.padded(axis) // layout.shards(axis.name) for axis in axes)
+        heads = math.prod(map(layout.share, axes))
         cache = 2 * layers * heads * work.sequence_length * config.head_dim * model.dtype.itemsize
         cache_padding = cache * _padding(layout, axes)
     padding = {
@@ -45,20 +44,22 @@ def stored_bytes(model: Any, layers: int, work: Workload) -> dict[str, int]:
     }
 
 
-def _wide(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, jnp.float32, sharding=x.sharding)
+def abstract_state(model: Any, train: str, optimizer: Any = None) -> TrainState:
+    """The shapes and shardings that `TrainState.create` would give. By default, for AdamW."""
+    trainable, frozen = split_trainable(model, train)
+    params, layout, optimizer = named_params(frozen), model.layout, optimizer or optax.adamw(1e-4)
 
-
-def _optimizer_state(frozen: Any, trainable: dict[str, Any], work: Workload) -> Any:
-    params, layout = named_params(frozen), frozen.layout
+    def start(trainable: dict[str, jax.Array]) -> tuple:
+        wide = optax.tree.cast(trainable, jnp.float32)
+        return wide, optimizer.init(wide), jnp.int32(0), jnp.uint32(0)
 
     def place(path: tuple, leaf: Any) -> Any:
         param = mirrored_param(params, path, leaf, layout)
         sharding = None if param is None else layout.storage(param.declaration.axes)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    optimizer = work.optimizer or optax.adamw(1e-4)
-    return jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, trainable))
+    shapes = jax.eval_shape(start, jax.tree.map(lambda x: x.update(sharding=None), trainable))
+    return TrainState(*jax.tree.map_with_path(place, shapes), frozen, optimizer)  # type: ignore[call-arg]
 
 
 def _padding(layout: Layout, axes: Any) -> float:

@@ -96,7 +96,7 @@ def _summarize(
     product = fastest_product(rows, layout, jnp.float32)
 
     def in_steps(weight: Matrix, bias: jax.Array, ids: jax.Array) -> jax.Array:
-        steps = -(-(factor or _usual_factor(len(rows), len(pieces) * len(weight))) // len(pieces))
+        steps = -(-(factor or usual_factor(len(rows), len(pieces) * len(weight))) // len(pieces))
         cut = Cut(len(weight), 1, min(steps, len(weight)))
 
         def step(_: None, start: Any, own: Any, part: Matrix, shift: jax.Array) -> tuple:
@@ -111,6 +111,6 @@ def _summarize(
     return jnp.concatenate([in_steps(*piece) for piece in pieces])
 
 
-def _usual_factor(tokens: int, vocab: int) -> int:
+def usual_factor(tokens: int, vocab: int) -> int:
     wanted = max(16, -(-tokens * vocab // _LOGITS_AT_ONCE))
     return max(1, min(wanted, vocab // _FEWEST_COLUMNS))

@@ -1,6 +1,0 @@
-def activation_bytes(*a):
-    return 0
-
-
-def communicated_bytes(*a):
-    return 0
