@@ -44,8 +44,12 @@ def require_int(name: str, value: Any, minimum: int) -> None:
         raise JaxModelsError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def is_seed(value: Any) -> bool:
+    return is_int(value, 0) and value < 2**32
+
+
 def require_seed(seed: Any) -> None:
-    if not (is_int(seed, 0) and seed < 2**32):
+    if not is_seed(seed):
         raise JaxModelsError(f"seed must be a whole number from 0 and below 2**32, not {seed!r}.")
 
 

@@ -35,11 +35,14 @@ def test_the_public_names_are_these_and_are_documented():
     """
     assert sorted(jm.__all__) == names.split()
     for name in jm.__all__:
-        assert getattr(jm, name).__doc__, name
-        for member, value in vars(getattr(jm, name)).items():
-            is_code = callable(getattr(value, "__func__", value)) or isinstance(value, property)
-            if is_code and not member.startswith("_") and not inspect.isclass(value):
-                assert inspect.getdoc(getattr(getattr(jm, name), member)), f"{name}.{member}"
+        value = getattr(jm, name)
+        assert value.__doc__, name
+        ours = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("jaxmodels")]
+        for member, code in (each for cls in ours for each in vars(cls).items()):
+            is_code = isinstance(code, property) or inspect.isroutine(code)
+            if is_code and not member.startswith("_"):
+                assert inspect.getdoc(getattr(value, member)), f"{name}.{member}"
+        assert f"{name} as {name}" in inspect.getsource(jm)  # for type checkers
 
 
 def test_loading_generating_and_saving_need_no_torch(tmp_path):

@@ -31,7 +31,9 @@ def open_reference(source: Any, model: Model, revision: str | None) -> Any:
             raise JaxModelsError("A live reference must be in eval mode, and has no revision.")
         return source
     if is_users_own(type(model)):
-        raise JaxModelsError("For your own class, open the reference in transformers and pass that.")
+        raise JaxModelsError(
+            "For your own class, open the reference in transformers and pass that."
+        )
     import transformers
 
     cls, location = getattr(transformers, architecture(model)), os.path.expanduser(source)

@@ -1,7 +1,6 @@
 """A picture of how a model's weights lie over the devices."""
 
 import math
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -11,7 +10,10 @@ from jaxmodels.display import any_layer, byte_size
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model
 from jaxmodels.models.summary import mesh_label
+from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import named_params
+from jaxmodels.sharding.tensors import holders
 
 
 class Share(NamedTuple):
@@ -21,22 +23,19 @@ class Share(NamedTuple):
     real: float  # the fraction that isn't padding
 
 
-def shares(param: nnx.Param) -> list[Share]:
+def shares(param: nnx.Param, layout: Layout) -> list[Share]:
     """The slices of a parameter in order, from the sharding that its array really has."""
-    array = param.get_value()
-    if array.sharding is None:
+    value = param.get_value()  # quantized codes are cut like the weight that they stand for
+    sharding = getattr(value, "sharding", layout.storage(param.declaration.axes))
+    if sharding is None:
         return [Share([0], 1.0)]
-    holders = defaultdict(list)
-    for device, index in array.sharding.devices_indices_map(array.shape).items():
-        spans = (span.indices(size)[:2] for span, size in zip(index, array.shape, strict=True))
-        holders[tuple(spans)].append(device.id)
     found = []
-    for bounds, devices in sorted(holders.items()):
+    for bounds, devices in sorted(holders(sharding, value.shape).items()):
         real = [
             max(0, min(stop, axis.size) - start) / (stop - start)
             for (start, stop), axis in zip(bounds, param.declaration.axes, strict=True)
         ]
-        found.append(Share(sorted(devices), math.prod(real)))
+        found.append(Share(sorted(each.id for each in devices), math.prod(real)))
     return found
 
 
@@ -53,7 +52,7 @@ def plot_sharding(model: Model) -> Any:
     figure, axes = new_figure(10, 0.55 * len(kinds) + 0.9)
     sizes = []
     for row, param in enumerate(kinds.values()):
-        pieces = shares(param)
+        pieces = shares(param, model.layout)
         width = 1 / len(pieces)
         for i, (devices, real) in enumerate(pieces):
             colour = COLOURS[devices[0] % len(COLOURS)] if len(pieces) > 1 else "0.93"
@@ -64,7 +63,7 @@ def plot_sharding(model: Model) -> Any:
             box = {"facecolor": colour, "linewidth": 0, "pad": 1}
             label = _device_label(devices, roomy=len(pieces) <= 4)
             axes.text((i + 0.5) * width, row, label, ha="center", va="center", size=9, bbox=box)
-        sizes.append(byte_size(param.size * param.dtype.itemsize // len(pieces)))
+        sizes.append(byte_size(device_bytes(param)))
     axes.set_yticks(
         range(len(kinds)), [f"{n}\n{_shape_label(p)}" for n, p in kinds.items()], size=8
     )

@@ -14,8 +14,8 @@ from jaxmodels.display import Displayed, Table, byte_size
 from jaxmodels.errors import JaxModelsError, is_number, require_int
 from jaxmodels.inference.generator import Generator
 from jaxmodels.models.base import Model, require_weights
+from jaxmodels.models.checks import check_ids
 from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.inputs import check_ids
 from jaxmodels.models.lora import lora_layers
 from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.models.summary import mesh_label

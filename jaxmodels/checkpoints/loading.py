@@ -19,8 +19,7 @@ from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
 from jaxmodels.models.packing import PLAIN, Packing
-from jaxmodels.sharding.axes import Rules
-from jaxmodels.sharding.layout import check_rules
+from jaxmodels.sharding.axes import Rules, check_rules
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, fill, initial_tensors
 
@@ -130,7 +129,11 @@ def load_checkpoint(
     elif chosen is None and stored.name not in DTYPES:
         chosen = float_dtype("float32")
 
-    placement: dict[str, Any] = {"mesh": mesh, "rules": rules, "dtype": stored if chosen is None else chosen}
+    placement: dict[str, Any] = {
+        "mesh": mesh,
+        "rules": rules,
+        "dtype": stored if chosen is None else chosen,
+    }
     checkpoint = replace(checkpoint, config=config)
     require_room(checkpoint, packing, **placement)
     model = checkpoint.outline(packing, **placement)

@@ -25,8 +25,7 @@ from jaxmodels.models.magma import original
 from jaxmodels.models.magma.config import MagmaConfig
 from jaxmodels.models.magma.model import Magma
 from jaxmodels.models.packing import Packing
-from jaxmodels.sharding.axes import Rules
-from jaxmodels.sharding.layout import check_rules
+from jaxmodels.sharding.axes import Rules, check_rules
 
 ORIGINAL_FILE = "mp_rank_00_model_states.pt"
 _ADVICE = [

@@ -74,10 +74,12 @@ class Generator:
 
     @property
     def model(self) -> CausalLM:
+        """The one that it was given."""
         return self._loop.model
 
     @property
     def tokenizer(self) -> Any:
+        """The one that it was given, or None."""
         return self._requests.tokenizer
 
     def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> list[Completion]:

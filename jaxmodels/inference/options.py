@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmodels.errors import JaxModelsError, is_int, require_int, unknown
+from jaxmodels.errors import JaxModelsError, is_int, require_int, require_seed, unknown
 from jaxmodels.inference.sampling import SAMPLING_OPTIONS, Sampling
 from jaxmodels.models.config import Config
 
@@ -62,7 +62,7 @@ class Options:
             raise JaxModelsError("\n".join(problems))
         given = {name: value for name, value in given.items() if value is not None}
         merged = {"temperature": 1.0, **defaults, **given}
-        for name, minimum in [("max_new_tokens", 1), ("max_length", 1), ("seed", 0), (_LOOKUP, 0)]:
+        for name, minimum in [("max_new_tokens", 1), ("max_length", 1), (_LOOKUP, 0)]:
             require_int(name, merged.get(name, minimum), minimum)
 
         if not isinstance(do_sample := merged.get("do_sample", False), bool):
@@ -77,8 +77,7 @@ class Options:
         stops = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise JaxModelsError(f"stop_strings must be non-empty strings, not {stops!r}.")
-        if (seed := merged.get("seed", 0)) >= 2**32:
-            raise JaxModelsError(f"seed must be below 2**32, not {seed}.")
+        require_seed(seed := merged.get("seed", 0))
         return cls(
             Sampling(**{name: merged[name] for name in SAMPLING_OPTIONS if name in merged}),
             stops,

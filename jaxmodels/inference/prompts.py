@@ -9,8 +9,8 @@ import numpy as np
 from jaxmodels.checkpoints.images import is_image, open_image
 from jaxmodels.checkpoints.tokenizer import render_chat
 from jaxmodels.errors import JaxModelsError, is_int, require_utf8
+from jaxmodels.models.checks import check_token_ids
 from jaxmodels.models.config import Config
-from jaxmodels.models.inputs import check_token_ids
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Sequence[Any]  # the last: images and texts, in order

@@ -8,8 +8,8 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import Options, checkpoint_defaults
 from jaxmodels.inference.prompts import encode
+from jaxmodels.models.checks import check_token_ids
 from jaxmodels.models.decoder import require_language_head
-from jaxmodels.models.inputs import check_token_ids
 
 
 class Requests:

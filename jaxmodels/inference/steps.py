@@ -12,8 +12,8 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.sampling import Sampler, Sampling
 from jaxmodels.layers.cache import Cache, cache_axes
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.models.checks import as_array, check_ids, check_token_ids
 from jaxmodels.models.decoder import CausalLM, require_language_head
-from jaxmodels.models.inputs import as_array, check_ids, check_token_ids
 
 SKIPPED = -2
 

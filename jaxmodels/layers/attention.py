@@ -34,7 +34,11 @@ class AttentionContext(NamedTuple):
 
 
 class Attention(nnx.Module):
-    """Self-attention. With `window`, a token sees itself and the `window - 1` before it."""
+    """Self-attention, called with a block's `context` and `cache`. It also returns the new cache.
+
+    With `window`, a token sees itself and the `window - 1` before it. With `qk_norm_eps`, each
+    query and key head is normalized.
+    """
 
     def __init__(
         self,
@@ -80,6 +84,7 @@ class Attention(nnx.Module):
     def partial(
         self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None
     ) -> tuple[PartialSum, LayerCache | None]:
+        """The result before its all-reduce. Add others to it, and then take its `total()`."""
         attended, cache = self._attend(x, context, cache, None)
         return self.o_proj.partial(attended), cache
 

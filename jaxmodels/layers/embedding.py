@@ -25,6 +25,7 @@ class Embedding(nnx.Module):
 
     @property
     def rows(self) -> Axis:
+        """The axis that ids index."""
         return self.weight.declaration.axes[0]
 
     @jax.named_scope("embedding")

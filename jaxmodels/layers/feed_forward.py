@@ -44,6 +44,7 @@ class FeedForward(nnx.Module):
 
     @jax.named_scope("feed_forward")
     def partial(self, x: Hidden) -> PartialSum:
+        """The result before its all-reduce, as in `Attention.partial`."""
         return self.down_proj.partial(activate(self.activation, self.up_proj(x)))
 
 

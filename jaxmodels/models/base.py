@@ -16,8 +16,8 @@ from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.names import CheckpointNames
 from jaxmodels.models.summary import summary
-from jaxmodels.sharding.axes import Rules
-from jaxmodels.sharding.layout import AnyMesh, Layout
+from jaxmodels.sharding.axes import AnyMesh, Rules
+from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder, named_params
 from jaxmodels.sharding.tensors import Tensor, commonest_dtype, to_tensors
 
@@ -97,6 +97,7 @@ class Model(Displayed, nnx.Module, Generic[C]):
 
     @property
     def is_abstract(self) -> bool:
+        """Whether it has only the shapes of its weights."""
         return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(self))
 
     def num_parameters(self) -> int:

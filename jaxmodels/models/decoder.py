@@ -16,7 +16,8 @@ from jaxmodels.layers.head import Head
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.base import C, Model, require_weights
 from jaxmodels.models.blocks import Stack, run_blocks
-from jaxmodels.models.inputs import Inputs, check_inputs
+from jaxmodels.models.checks import check_inputs
+from jaxmodels.models.inputs import Inputs
 from jaxmodels.models.outputs import Output
 
 
@@ -128,6 +129,7 @@ class CausalLM(Model[C]):
 
     @property
     def head(self) -> Head:
+        """The output head, for `jm.serialized_cross_entropy` or to call on hidden states."""
         table = self.model.embed_tokens if self.lm_head is None else self.lm_head
         return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
 

@@ -1,19 +1,15 @@
-"""Checking a model's arguments, and turning them into what attention needs."""
+"""A model's arguments, and what attention needs of them."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.attend import MASKED, Order
 from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.config import Config
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.layout import Layout, pad_to
 
 
@@ -73,135 +69,3 @@ class Inputs(NamedTuple):
             return None
         mask = jnp.where(mask, 0, MASKED) if mask.dtype == bool else mask
         return jnp.maximum(mask.astype(jnp.float32), MASKED)
-
-
-def check_inputs(
-    config: Config,
-    input_ids: Any,
-    attention_mask: Any = None,
-    position_ids: Any = None,
-    inputs_embeds: Any = None,
-    cache: Cache | None = None,
-) -> Inputs:
-    """Shapes are always checked, and values wherever they aren't traced."""
-    if (input_ids is None) == (inputs_embeds is None):
-        raise JaxModelsError("Pass exactly one of input_ids and inputs_embeds.")
-    if inputs_embeds is None:
-        tokens = check_ids(config, input_ids)
-    else:
-        tokens = as_array("inputs_embeds", inputs_embeds, "batch", "seq", config.hidden_size)
-    batch, seq = tokens.shape[:2]
-    if position_ids is not None:
-        position_ids = as_array("position_ids", position_ids, {1, batch}, seq, whole=True)
-    if attention_mask is not None:
-        keys = seq if cache is None else cache.capacity
-        attention_mask = _check_mask(attention_mask, batch, config.num_attention_heads, seq, keys)
-    inputs = Inputs(tokens, attention_mask, position_ids, cache)
-    if cache is not None:
-        _check_room(cache, inputs)
-    return inputs
-
-
-def check_encoder_inputs(
-    config: Any,
-    input_ids: Any,
-    attention_mask: Any,
-    position_ids: Any,
-    inputs_embeds: Any,
-    token_type_ids: Any,
-    key: Any,
-) -> Inputs:
-    """Also what a model with tables of positions and token types needs."""
-    inputs = check_inputs(config, input_ids, attention_mask, position_ids, inputs_embeds)
-    (batch, seq), longest = inputs.tokens.shape[:2], config.max_position_embeddings
-    if token_type_ids is not None:
-        types = as_array("token_type_ids", token_type_ids, {1, batch}, seq, whole=True)
-        inputs = inputs._replace(token_type_ids=types)
-    if position_ids is None and seq > longest:
-        raise JaxModelsError(f"This model takes at most {longest} tokens, not {seq}. Cut the text.")
-    for name, count in [("position_ids", longest), ("token_type_ids", config.type_vocab_size)]:
-        ids = getattr(inputs, name)
-        known = ids is not None and not isinstance(ids, jax.core.Tracer)
-        if known and not np.isin(ids, range(count)).all():
-            raise JaxModelsError(f"{name} must be between 0 and {count - 1} for this model.")
-    check_dropout_key(key)
-    return inputs
-
-
-def check_dropout_key(key: Any) -> None:
-    if not (key is None or isinstance(key, jax.Array)):
-        raise JaxModelsError(f"dropout_key must be a key such as jax.random.key(0), not {key!r}.")
-
-
-def check_ids(config: Config, input_ids: Any) -> Any:
-    ids = as_array("input_ids", input_ids, "batch", "seq", whole=True)
-    if not isinstance(ids, jax.core.Tracer):
-        check_token_ids("input_ids", ids, config.vocab_size)
-    return ids
-
-
-def check_token_ids(name: str, ids: Any, vocab_size: int) -> None:
-    values = np.asarray(to_host(ids) if isinstance(ids, jax.Array) else ids)
-    if len(bad := values[(values < 0) | (values >= vocab_size)]):
-        raise JaxModelsError(
-            f"{name} holds the token id {bad[0]}, but this model's ids run from 0 to "
-            f"{vocab_size - 1}. Check that the tokenizer belongs to the model."
-        )
-
-
-def _check_mask(mask: Any, batch: int, heads: int, seq: int, keys: int) -> Any:
-    if getattr(mask, "ndim", None) == 4:
-        mask = as_array("A 4-D attention_mask", mask, {1, batch}, {1, heads}, {1, seq}, keys)
-        if jnp.issubdtype(mask.dtype, jnp.integer):
-            raise JaxModelsError(
-                "A 4-D attention_mask must be floats to add to the scores, or booleans that are "
-                "true where a key is seen. Integers could mean either."
-            )
-        return mask
-    mask = as_array("attention_mask", mask, batch, seq)
-    if not isinstance(mask, jax.core.Tracer) and not np.isin(mask, (0, 1)).all():
-        raise JaxModelsError(
-            "A 2-D attention_mask must hold 1 for tokens and 0 for padding. "
-            "An additive mask has the shape (batch, heads, seq, seq)."
-        )
-    return mask
-
-
-def _check_room(cache: Cache, inputs: Inputs) -> None:
-    (batch, seq), mask = inputs.tokens.shape[:2], inputs.attention_mask
-    if len(cache.lengths) != batch:
-        raise JaxModelsError(
-            f"The cache has {len(cache.lengths)} row(s) and the input has {batch}. "
-            f"Make it with new_cache({batch}, capacity)."
-        )
-    if isinstance(cache.lengths, jax.core.Tracer) or isinstance(mask, jax.core.Tracer):
-        return
-    added = np.count_nonzero(mask, axis=1) if mask is not None and mask.ndim == 2 else seq
-    if (needed := (to_host(cache.lengths) + added).max()) > cache.capacity:
-        raise JaxModelsError(
-            f"The cache holds {cache.capacity} tokens in each row, but this call needs {needed}. "
-            f"Make a larger one, or pass cache.grown({needed})."
-        )
-
-
-def as_array(name: str, value: Any, *dims: str | int | set[int], whole: bool = False) -> Any:
-    """`value` as an array. Each of `dims` is a size, a choice of sizes, or a name for any size."""
-    if not isinstance(value, jax.Array):
-        try:
-            value = np.asarray(value)
-        except ValueError:
-            raise JaxModelsError(
-                f"The rows of {name} differ in length. Pad them, and pass an attention_mask."
-            ) from None
-    choices = [{dim} if isinstance(dim, int) else dim for dim in dims]
-    if value.ndim != len(dims) or not all(
-        size > 0 if isinstance(choice, str) else size in choice
-        for size, choice in zip(value.shape, choices, strict=True)
-    ):
-        wanted = [c if isinstance(c, str) else " or ".join(map(str, sorted(c))) for c in choices]
-        raise JaxModelsError(
-            f"{name} must be a non-empty array of shape ({', '.join(wanted)}), not {value.shape}."
-        )
-    if whole and not jnp.issubdtype(value.dtype, jnp.integer):
-        raise JaxModelsError(f"{name} must hold integers, not {value.dtype}.")
-    return value

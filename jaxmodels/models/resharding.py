@@ -6,8 +6,7 @@ from jaxmodels.models.blocks import Stack
 from jaxmodels.models.lora import lora_layers, lora_modules, with_lora
 from jaxmodels.models.packing import Packing
 from jaxmodels.models.quantizing import require_unquantized
-from jaxmodels.sharding.axes import Rules
-from jaxmodels.sharding.layout import AnyMesh
+from jaxmodels.sharding.axes import AnyMesh, Rules
 from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import fill, to_tensors
 

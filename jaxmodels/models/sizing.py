@@ -62,7 +62,9 @@ def _ladders(options: Options) -> list[list[Options]]:
         "batch_size": rows and not train and [rows // n for n in _doublings(1, rows)],
         "sequence_length": length and [length // n for n in _doublings(1, length // 256)],
     }
-    steps: list[list[Options]] = [[{n: v} for v in values or () if v != options[n]] for n, values in ladders.items()]
+    steps: list[list[Options]] = [
+        [{n: v} for v in values or () if v != options[n]] for n, values in ladders.items()
+    ]
     return [ladder for ladder in steps if ladder]
 
 

@@ -1,8 +1,12 @@
 """What a tensor's axes mean, and the table that puts each meaning on a mesh axis."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
+
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxmodels.errors import JaxModelsError, unknown
+
+AnyMesh = Mesh | AbstractMesh
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,40 @@ class Rules:
         return cls(batch=dp, kv_heads=tp, heads=tp, mlp=tp, vocab=tp)
 
 
+def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
+    if not isinstance(mesh, AnyMesh | None):
+        raise JaxModelsError(f"mesh must be a mesh, such as jm.make_mesh(tp=2), not {mesh!r}.")
+    if not isinstance(rules, Rules):
+        raise JaxModelsError(f"rules must be a jm.Rules, not {rules!r}.")
+    sizes = {} if mesh is None else dict(mesh.shape)
+    table = asdict(rules)
+    problems = [
+        f"{name} goes on {axis!r}, which isn't an axis of the mesh"
+        for name, axis in table.items()
+        if axis not in (*sizes, "tp", "dp", None)  # a mesh may leave out either standard axis
+    ]
+    problems += [
+        f"nothing goes on {axis!r}, so its {size} devices would all do the same work"
+        for axis, size in sizes.items()
+        if size > 1 and axis not in table.values()
+    ]
+    problems += [
+        f"batch and {name} both go on {axis!r}"
+        for name, axis in table.items()
+        if name not in ("batch", "embed") and axis is not None and axis == rules.batch
+    ]
+    if rules.embed not in (rules.batch, None):
+        problems.append("embed must go on the same mesh axis as batch, or on none")
+    if rules.heads not in (rules.kv_heads, None):
+        problems.append("heads must go on the same mesh axis as kv_heads, or on none")
+    if problems:
+        raise JaxModelsError(
+            f"The rules don't fit a mesh with axes {sizes}:",
+            problems,
+            'Name your axes with, for example, rules=jm.Rules.using(tp="model", dp="data").',
+        )
+
+
 SPLIT_AXES = tuple(field.name for field in fields(Rules))
 WHOLE_AXES = (
     *("head_dim", "fused", "position", "token_type", "label"),
@@ -61,4 +99,5 @@ class Axis:
 
     @classmethod
     def fused(cls, **parts: int) -> "Axis":
+        """An axis that holds several projections, by their names in files and their sizes."""
         return cls("fused", sum(parts.values()), tuple(parts.items()))

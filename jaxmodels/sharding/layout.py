@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.sharding.axes import Axis, Rules, check_axis_name
+from jaxmodels.sharding.axes import AnyMesh, Axis, Rules, check_axis_name, check_rules
 
-AnyMesh = Mesh | AbstractMesh
 Name = str | tuple[str, ...] | None  # of one axis, or of several that were flattened into one
 T = TypeVar("T")
 
@@ -120,7 +119,8 @@ class Layout:
         single = tuple(axis for axis, size in mesh.shape.items() if size == 1)
 
         def spec(names: Sequence[Name]) -> PartitionSpec:
-            return PartitionSpec(single + self.mesh_axes(names[0]) or None, *self._spec(*names[1:]))
+            first, *rest = (tuple(a for a in self.mesh_axes(n) if a not in single) for n in names)
+            return PartitionSpec(*(axes or None for axes in (single + first, *rest)))
 
         given, made = tuple(map(spec, inputs)), spec(output)
         mapped = jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
@@ -190,37 +190,3 @@ def _auto_mesh(mesh: AnyMesh, shape: dict[str, int]) -> AnyMesh:
     if isinstance(mesh, AbstractMesh):
         return AbstractMesh(sizes, names, types)
     return Mesh(mesh.devices.reshape(sizes), names, types)
-
-
-def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
-    if not isinstance(mesh, AnyMesh | None):
-        raise JaxModelsError(f"mesh must be a mesh, such as jm.make_mesh(tp=2), not {mesh!r}.")
-    if not isinstance(rules, Rules):
-        raise JaxModelsError(f"rules must be a jm.Rules, not {rules!r}.")
-    sizes = {} if mesh is None else dict(mesh.shape)
-    table = asdict(rules)
-    problems = [
-        f"{name} goes on {axis!r}, which isn't an axis of the mesh"
-        for name, axis in table.items()
-        if axis not in (*sizes, "tp", "dp", None)  # a mesh may leave out either standard axis
-    ]
-    problems += [
-        f"nothing goes on {axis!r}, so its {size} devices would all do the same work"
-        for axis, size in sizes.items()
-        if size > 1 and axis not in table.values()
-    ]
-    problems += [
-        f"batch and {name} both go on {axis!r}"
-        for name, axis in table.items()
-        if name not in ("batch", "embed") and axis is not None and axis == rules.batch
-    ]
-    if rules.embed not in (rules.batch, None):
-        problems.append("embed must go on the same mesh axis as batch, or on none")
-    if rules.heads not in (rules.kv_heads, None):
-        problems.append("heads must go on the same mesh axis as kv_heads, or on none")
-    if problems:
-        raise JaxModelsError(
-            f"The rules don't fit a mesh with axes {sizes}:",
-            problems,
-            'Name your axes with, for example, rules=jm.Rules.using(tp="model", dp="data").',
-        )

@@ -158,16 +158,23 @@ def _assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
     """An array like `spec`, of which each distinct slice on this host is read once."""
     if not isinstance(spec.sharding, jax.sharding.NamedSharding):
         return jax.device_put(read(tuple(slice(0, n) for n in spec.shape))).block_until_ready()
-    replicas: dict[tuple, list[jax.Device]] = {}
-    for device, index in spec.sharding.addressable_devices_indices_map(spec.shape).items():
-        bounds = tuple((span.start, span.stop) for span in _bounded(index or (), spec.shape))
-        replicas.setdefault(bounds, []).append(device)
     shards = []
-    for bounds, devices in replicas.items():
+    for bounds, devices in holders(spec.sharding, spec.shape).items():
+        if not (devices := [each for each in devices if each in spec.sharding.addressable_devices]):
+            continue
         shard = read(tuple(slice(*span) for span in bounds))
         # Waiting keeps one slice on the host at a time, however slow the transfer is.
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
     return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
+
+
+def holders(sharding: Any, shape: tuple[int, ...]) -> dict[tuple, list[jax.Device]]:
+    """The devices that hold each distinct slice, by its (start, stop) along each axis."""
+    found: dict[tuple, list[jax.Device]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        bounds = tuple((span.start, span.stop) for span in _bounded(index, shape))
+        found.setdefault(bounds, []).append(device)
+    return found
 
 
 def _gather(array: Any, part: Part) -> np.ndarray:

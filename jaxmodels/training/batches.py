@@ -10,7 +10,7 @@ import numpy as np
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.models.bert import heads
-from jaxmodels.models.inputs import as_array, check_encoder_inputs, check_inputs
+from jaxmodels.models.checks import as_array, check_encoder_inputs, check_inputs
 from jaxmodels.models.magma.inputs import check_marked_ids
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.training.objectives import Batch, objective_of

@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
+from jaxmodels.errors import JaxModelsError, is_int, is_number, is_seed, unknown
 from jaxmodels.models.base import float_dtype
 from jaxmodels.training.trainable import KINDS
 
@@ -121,7 +121,7 @@ _DEMANDS: list[tuple[str, str, Any]] = [
     ("epochs learning_rate encoder_learning_rate", "above 0", lambda v: is_number(v, 1e-30)),
     ("warmup weight_decay clip", "a number of at least 0", lambda v: is_number(v, 0)),
     ("eval_fraction", "from 0 to below 1", lambda v: is_number(v, 0) and v < 1),
-    ("seed", "a whole number from 0 and below 2**32", lambda v: is_int(v, 0) and v < 2**32),
+    ("seed", "a whole number from 0 and below 2**32", is_seed),
     ("dtype", "float32 or bfloat16", lambda v: float_dtype(v).name != "float16"),
     ("rematerialize", "True or False", lambda v: isinstance(v, bool)),
     ("optimizer", "one of optax's", lambda v: isinstance(v, optax.GradientTransformation)),

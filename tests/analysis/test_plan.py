@@ -128,7 +128,8 @@ def test_padding_is_counted_by_hand(saved):
 
 
 def test_meshes_are_ranked_and_advice_holds():
-    plan = jm.plan("llama-3-8b", devices=8, memory="16GiB", batch_size=8)
+    # 14.96 GiB of weights and 1 GiB of cache for a row leave one device no room to work.
+    plan = jm.plan("llama-3-8b", devices=8, memory="16GiB", batch_size=8, sequence_length=8192)
     ranked = [(each.options["tp"], each.fits) for each in (plan, *plan.alternatives)]
     assert ranked == [(2, True), (4, True), (8, True), (1, False)]
     assert jm.plan("llama-3-8b", devices=8, memory="16GiB").options["tp"] == 8  # no copy idles

@@ -10,7 +10,7 @@ import jaxmodels as jm
 from jaxmodels.cli import main, runtime, verification
 from jaxmodels.inference import sampling
 from jaxmodels.layers.norms import RMSNorm
-from tests.common import EVEN, mesh
+from tests.common import EVEN, SIZES, mesh
 from tests.magma_reference import build_gptj
 from tests.references import build_bert, tiny
 
@@ -83,6 +83,23 @@ def test_a_needless_gather_and_a_wrong_choice_of_token_are_caught(monkeypatch):
     result = jm.verify(model, tiny(**EVEN, num_key_value_heads=2), max_new_tokens=2)
     assert failures(result) == ["collectives", "greedy text"]
     assert not result
+
+
+def test_a_class_of_the_users_own_loads_and_is_checked(folder):
+    class Mine(jm.CausalLM):
+        def declare(self, make):
+            self.model = self.nested(jm.LlamaModel, make, self.config)
+            axes = jm.Axis("vocab", 101), jm.Axis("embed", 72)
+            self.lm_head = jm.Embedding(make, *axes)
+
+    with pytest.raises(jm.JaxModelsError, match="pass config="):
+        jm.load(folder, architecture=Mine)
+    model = jm.load(folder, architecture=Mine, config=jm.LlamaConfig(**SIZES), mesh=mesh(2))
+    assert jm.verify(model, tiny(), max_new_tokens=2)
+    with pytest.raises(jm.JaxModelsError, match="open the reference"):
+        jm.verify(model, folder)
+    with pytest.raises(jm.JaxModelsError, match="no checkpoint format"):
+        jm.save(model, folder)
 
 
 def test_mistakes_are_named():

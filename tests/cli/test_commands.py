@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import hardware, main, runtime
 from tests.common import byte_tokenizer
 from tests.references import greedy, tiny
 
@@ -135,5 +135,5 @@ def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model,
     ],
 )
 def test_the_dtype_suits_the_hardware(monkeypatch, device, instructions, parameters, dtype):
-    monkeypatch.setattr(runtime, "_cpu_has_bfloat16", lambda: instructions)
-    assert runtime.fast_dtype(SimpleNamespace(device_kind="x", **device), parameters)[0] == dtype
+    monkeypatch.setattr(hardware, "_cpu_has_bfloat16", lambda: instructions)
+    assert hardware.fast_dtype(SimpleNamespace(device_kind="x", **device), parameters)[0] == dtype

@@ -64,28 +64,30 @@ def activation_bytes(model: Any, layers: int, work: Workload, gradients: int) ->
 
 
 def _in_inference(model: Any, work: Workload) -> float:
-    """Nothing outlives its block, so the largest sublayer sets the peak."""
+    """Nothing outlives its block, so one block or the head sets the peak."""
     width, length, size = Widths.of(model), work.sequence_length, model.dtype.itemsize
-    keys, head = length, 0.0
-    if model.config.is_causal:
-        length, keys = min(length, ACCELERATOR_CHUNK), min(length, KEYS_FOR_A_PROMPT)
-        if work.rows > 1:
-            head = size * bool(work.quantize)  # it is decoded whole
-        elif work.quantize or size == 2:
-            head = 0.5  # the partial sums of the product for one row
-    tokens = work.rows * length
-    attention = 12.5 * tokens * width.heads * keys
-    feed_forward = 7.5 * tokens * width.up
     decoded = size * width.up * width.stream * bool(work.quantize)
+    if not model.config.is_causal:
+        return work.rows * length * (9.5 * width.heads * length + 6.5 * width.up) + decoded / 2
+
+    tokens, keys = work.rows * min(length, ACCELERATOR_CHUNK), min(length, KEYS_FOR_A_PROMPT)
+    scores = (11.5 if keys == length else 7.5) * tokens * width.heads * keys
+    feed_forward = 7 * tokens * width.up
     if isinstance(model.config, GPTJConfig):  # its sublayers run side by side
-        block = attention + feed_forward + 12 * tokens * width.stream
+        smaller, larger = sorted([scores, feed_forward])
+        block = larger + 0.6 * smaller + 16 * tokens * width.stream
     else:
-        block = max(attention, feed_forward + decoded) + 5 * tokens * width.stream
+        attention = scores + 11 * tokens * width.heads * model.config.head_dim
+        block = max(attention, feed_forward + decoded) + 7 * tokens * width.stream
+
+    head: float = size * bool(work.quantize)  # it is decoded whole
+    if work.rows == 1 and (work.quantize or size == 2):
+        head = 0.5  # or in passing, into partial sums
     return max(block, head * width.vocab * width.stream)
 
 
 def _in_training(model: Any, layers: int, work: Workload) -> float:
-    """At the start of the backward pass: what the blocks saved, and the loss or one block's work."""
+    """As the backward pass starts: what the blocks saved, and the work of the loss or a block."""
     width, size = Widths.of(model), model.dtype.itemsize
     tokens = work.rows * work.sequence_length
     saved = tokens * _saved_by_a_block(model.config, width, work)
@@ -105,7 +107,7 @@ def _saved_by_a_block(config: Any, width: Widths, work: Workload) -> float:
     is_narrow, has_dropout = work.dtype != "float32", not config.is_causal
     scores = (4 + 2 * is_narrow + 10 * has_dropout) * width.heads * work.sequence_length
     stream = 60 if has_dropout else 11 if isinstance(config, GPTJConfig) else 23
-    rest = 8 * width.up + 4 * width.inner + 6 * width.qkv + stream * width.stream
+    rest: float = 8 * width.up + 4 * width.inner + 6 * width.qkv + stream * width.stream
     if is_narrow:
         rest *= 0.56
     if work.train == "adapters":  # a frozen layer needn't keep its input

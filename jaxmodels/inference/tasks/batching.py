@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.base import Model
-from jaxmodels.models.inputs import check_encoder_inputs, check_ids
+from jaxmodels.models.checks import check_encoder_inputs, check_ids
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
 

@@ -42,6 +42,7 @@ class Split(nnx.Module):
 
     @property
     def pieces(self) -> list[Any]:
+        """The sub-layers, in order."""
         return list(getattr(self, self.pieces_name))
 
     def to_model(self) -> Any:
@@ -140,10 +141,12 @@ class SerializedEmbedding(Split):
 
     @property
     def rows(self) -> Axis:
+        """The axis that ids index."""
         return Axis("vocab", self.cut.size)
 
     @property
     def dtype(self) -> Any:
+        """Of what a lookup gives."""
         return self.pieces[0].dtype
 
     @jax.named_scope("embedding")

@@ -17,7 +17,8 @@ from jaxmodels.models.base import Model, require_weights
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.bert.names import NAMES
 from jaxmodels.models.blocks import run_blocks
-from jaxmodels.models.inputs import Inputs, check_encoder_inputs
+from jaxmodels.models.checks import check_encoder_inputs
+from jaxmodels.models.inputs import Inputs
 from jaxmodels.models.outputs import Output
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder

@@ -73,15 +73,18 @@ class GPTJConfig(Config):
 
     @property
     def head_rows(self) -> int:
+        """How many rows the output head stores."""
         return self.lm_head_size or self.vocab_size
 
     @property
     def rotary(self) -> Rotary:
+        """The position embedding, for a `jm.Decoder`."""
         longest = self.max_position_embeddings
         return Rotary(head_dim=self.rotary_dim, max_position_embeddings=longest, interleaved=True)
 
     @property
     def adapter_options(self) -> dict[str, AdapterConfig]:
+        """`adapter_config` with its defaults filled in."""
         given = self.adapter_config or {}
         return {
             site: AdapterConfig(**given[site]) for site in sorted(given) if given[site] is not None

@@ -83,6 +83,7 @@ class LlamaConfig(Config):
 
     @property
     def rotary(self) -> Rotary:
+        """The position embedding, for a `jm.Decoder`."""
         given = {
             each.name: frozen(value)
             for each in fields(Rotary)
@@ -93,6 +94,7 @@ class LlamaConfig(Config):
         return Rotary(**given)
 
     def window(self, layer: int) -> int | None:
+        """The sliding window of this layer, if it has one."""
         slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"
         return self.sliding_window if slides else None
 

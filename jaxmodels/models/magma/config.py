@@ -39,10 +39,12 @@ class MagmaConfig(GPTJConfig):
 
     @property
     def tokens_per_image(self) -> int:
+        """How many places an image takes in a row."""
         return (self.image_size // 32) ** 2
 
     @property
     def lm_config(self) -> GPTJConfig:
+        """The language model alone."""
         return GPTJConfig(**{f.name: getattr(self, f.name) for f in fields(GPTJConfig) if f.init})
 
     @property

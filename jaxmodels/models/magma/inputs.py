@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.inputs import as_array, check_dropout_key, check_ids
+from jaxmodels.models.checks import as_array, check_dropout_key, check_ids
 from jaxmodels.models.magma.config import MagmaConfig
 
 

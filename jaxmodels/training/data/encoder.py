@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmodels.checkpoints.tokenizer import plain_backend
 from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.models.inputs import check_token_ids
+from jaxmodels.models.checks import check_token_ids
 from jaxmodels.training.data.forms import describe, form_of
 
 Example = dict[str, Any]  # one row of a batch, unpadded, and with an `image` for `pixel_values`

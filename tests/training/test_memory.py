@@ -1,0 +1,39 @@
+"""What a step holds at its peak by XLA's plan, against sizes worked out by hand."""
+
+import jax
+
+import jaxmodels as jm
+from tests.benchmarks.plans import compiled
+
+SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "vocab_size": 64}
+LAYER = 4 * (4 * 256 * 256 + 3 * 256 * 1024)  # its weights in float32
+USUAL = {"tp": 1, "dp": 1, "batch_size": 1, "sequence_length": 8, "dtype": "float32"}
+USUAL |= {"quantize": None, "train": "all", "rematerialize": False, "accumulate": 1}
+
+
+def temporary(layers, **options):
+    config = jm.LlamaConfig(**SIZES, num_hidden_layers=layers)
+    return compiled(jm.LlamaForCausalLM, config, USUAL | options).memory.temporary
+
+
+def test_an_update_holds_the_gradients_and_no_second_state():
+    assert temporary(4) < 1.3 * 4 * LAYER
+
+
+def test_lora_keeps_no_decoded_weights_for_the_backward_pass():
+    assert temporary(6, train="lora", quantize="int4") < 2 * LAYER
+
+
+def test_each_rematerialized_block_adds_only_its_input():
+    options = {"train": "lora", "rematerialize": True, "batch_size": 8, "sequence_length": 256}
+    added = (temporary(6, **options) - temporary(2, **options)) / 4
+    assert added < 1.5 * 8 * 256 * 256 * 4
+
+
+def test_an_accelerator_rematerializes_behind_barriers_and_without_branches():
+    model = jm.LlamaModel(jm.LlamaConfig(**SIZES, num_hidden_layers=2), rngs=None)
+    model.rematerialize = True
+    traced = jax.jit(jax.grad(lambda m: m([[1, 2]]).last_hidden_state.sum())).trace(model)
+    text = traced.lower(lowering_platforms=("tpu",)).compiler_ir("hlo").as_hlo_text()
+    assert "opt-barrier" in text
+    assert "pred[] opt-barrier" not in text
