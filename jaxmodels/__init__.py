@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jaxmodels.analysis.planning.picture import plot_plan as plot_plan
     from jaxmodels.analysis.planning.plan import plan as plan
     from jaxmodels.analysis.sharding_picture import plot_sharding as plot_sharding
-    from jaxmodels.analysis.verify import verify as verify
+    from jaxmodels.analysis.verifying.verify import verify as verify
     from jaxmodels.checkpoints.images import load_images as load_images
     from jaxmodels.checkpoints.loading import load as load
     from jaxmodels.checkpoints.magma import load_magma as load_magma
@@ -145,7 +145,7 @@ _HOMES = {
     "serialized_cross_entropy": "layers.serialized.loss",
     "split_trainable": "training.trainable",
     "train_step": "training.step",
-    "verify": "analysis.verify",
+    "verify": "analysis.verifying.verify",
 }
 __all__ = list(_HOMES)
 

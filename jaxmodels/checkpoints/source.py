@@ -134,9 +134,12 @@ def _open_folder(folder: Folder, read: Callable[[Any], Any]) -> Checkpoint:
         raise refusal(folder.name, weights().problems)
     if config is None or (problems and not on_disk):  # before a long download, not after it
         raise refusal(folder.name, problems)
+    return Checkpoint(folder.name, cls, config, FrozenJson(files), stated_dtype(entries), weights)
+
+
+def stated_dtype(entries: Mapping[str, Any]) -> str | None:
     stated = entries.get("dtype") or entries.get("torch_dtype")
-    dtype = stated if stated in DTYPES else None
-    return Checkpoint(folder.name, cls, config, FrozenJson(files), dtype, weights)
+    return stated if stated in DTYPES else None
 
 
 def _sentence_transformers_files(folder: Folder) -> dict[str, Any]:

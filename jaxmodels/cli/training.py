@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from jaxmodels.checkpoints.loading import load_checkpoint
+from jaxmodels.checkpoints.room import require_room
 from jaxmodels.checkpoints.source import Checkpoint
 from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
 from jaxmodels.cli.runtime import choose_dtype, chosen_packing, say, start_devices
@@ -46,6 +47,8 @@ def finetune(args: Namespace) -> None:
 
     outline = checkpoint.outline(**placement)
     outline = checkpoint.lora.attach(outline) if checkpoint.lora else adapted(outline)
+    hint = f"`jaxmodels plan {args.model} --train {kind} --memory SIZE` says what to change."
+    require_room(checkpoint, **placement, hint=hint)
     run = Run(outline, tokenizer, rows, eval_rows, options | {"train": kind, "dtype": dtype}, True)
     with closing(Output(args.output, mesh)) as output:
         output.check(run.identity)
@@ -67,7 +70,7 @@ def _compute_dtype(args: Namespace, checkpoint: Checkpoint, mesh: Any) -> str:
 
 
 def _with_new_lora(args: Namespace, model: Any) -> Any:
-    rank, alpha = 8 if args.lora_rank is None else args.lora_rank, args.lora_alpha
+    rank, alpha = lora.USUAL_RANK if args.lora_rank is None else args.lora_rank, args.lora_alpha
     if model.is_abstract:
         return lora.with_lora(model, lora.find_targets(model, args.lora_target), rank, alpha)
     return lora.add_lora(

@@ -4,14 +4,18 @@ import json
 import sys
 from argparse import Namespace
 
-from jaxmodels.analysis import verify as verification
-from jaxmodels.analysis.reference import require_torch
+from jaxmodels.analysis.verifying import verify as verification
+from jaxmodels.analysis.verifying.reference import require_torch
 from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jaxmodels.cli.runtime import chosen_packing, load_model, say, start_devices
 from jaxmodels.errors import require_utf8
 
-_PROMPT = "The lighthouse keeper counted 1,204 ships that winter, and wrote their names in a book."
+# Of over 32 tokens, so that a GPU gives it to cuDNN.
+_PROMPT = (
+    "The lighthouse keeper counted 1,204 ships that winter, and wrote their names in a book. When "
+    "spring came, she rowed to the mainland and read all of them aloud to the children at"
+)
 
 
 def verify(args: Namespace) -> None:

@@ -17,6 +17,7 @@ from jaxmodels.inference.steps import (
     verify_step,
 )
 from jaxmodels.layers.cache import Cache
+from jaxmodels.sharding.hosts import spans_hosts
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 Weights = list[jax.Array]  # a model's leaves: flattening it at each step would take milliseconds
@@ -60,11 +61,11 @@ def compiled_steps(structure: Any, platform: str) -> Programs:
         model, keys = model_of(weights), row_keys(jax.random.key(seed), places)
         output = read(model, cache, ids, images)
         state = first_state(model, output, ids != -1, prompts, sampler, keys, logprobs=logprobs)
-        return state, (state.token, state.logprob)
+        return state, _for_the_host(model, (state.token, state.logprob))
 
     def step(weights: Weights, state: DecodeState) -> Any:
-        state = decode_step(model_of(weights), state)
-        return state, (state.token, state.logprob)
+        state = decode_step(model := model_of(weights), state)
+        return state, _for_the_host(model, (state.token, state.logprob))
 
     def verify(weights: Weights, state: DecodeState, drafts: jax.Array) -> Any:
         return verify_step(model_of(weights), state, drafts)
@@ -75,3 +76,8 @@ def compiled_steps(structure: Any, platform: str) -> Programs:
     return Programs(
         jit(prefill, static_argnames="logprobs"), *map(jit, (step, extend, verify, replace))
     )
+
+
+def _for_the_host(model: Any, chosen: tuple) -> tuple:
+    """Whole on every host. Gathered any later, they would queue behind the next step."""
+    return jax.tree.map(model.layout.constrain, chosen) if spans_hosts(model.mesh) else chosen

@@ -22,7 +22,7 @@ MASKED = -1e30
 
 # How many slots of a cache a step reads at once. On a GPU, each turn of a loop waits for the host.
 _BLOCK = {"cpu": 64, "tpu": 1024, "gpu": 8192}
-KEYS_FOR_A_PROMPT = 256  # or more, where a step reads more
+KEYS_FOR_A_PROMPT = 256  # with that many queries or more, whose scores would fill the memory
 _FEWEST_FOR_CUDNN = 32  # its kernels spread queries over the GPU, and a step has too few
 
 
@@ -54,7 +54,8 @@ def attend_causally(
 ) -> Heads:
     """Each token sees those before it. `cached` already holds the `new` keys and values."""
     form: Callable
-    block = max(_BLOCK.get(layout.platform, _BLOCK["gpu"]), min(q.shape[1], KEYS_FOR_A_PROMPT))
+    block = max(_BLOCK.get(layout.platform, _BLOCK["gpu"]), q.shape[1])
+    block = KEYS_FOR_A_PROMPT if q.shape[1] >= KEYS_FOR_A_PROMPT else block
     if q.shape[1] >= _FEWEST_FOR_CUDNN and _has_cudnn(layout, q.dtype, q.shape[-1]):
         form = partial(_with_cudnn, window)
     elif cached is not None and cached.keys.shape[2] > block:

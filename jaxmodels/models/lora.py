@@ -12,11 +12,13 @@ from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
 from jaxmodels.sharding.tensors import fill, initial_tensors, named_parts, to_tensors
 
+USUAL_RANK = 8
+
 
 def add_lora(
     model: M,
     *,
-    rank: int = 8,
+    rank: int = USUAL_RANK,
     alpha: float | None = None,
     targets: Sequence[str] | None = None,
     seed: int = 0,

@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.models.base import M
-from jaxmodels.sharding.parameters import map_nodes, named_params, with_value
+from jaxmodels.sharding.parameters import find_nodes, map_nodes, with_value
 from jaxmodels.sharding.quantized import Quantized
 
 _BITS = {"int8": 8, "int4": 4}
@@ -31,6 +31,11 @@ def quantized(model: M, kind: Any) -> M:
     return map_nodes(convert, model, nnx.Variable)
 
 
+def quantization_of(model: Any) -> str | None:
+    bits = [value.bits for value in find_nodes(model, Quantized).values()]
+    return f"int{min(bits)}" if bits else None
+
+
 def require_unquantized(model: Any, action: str, advice: str) -> None:
-    if any(isinstance(param.get_value(), Quantized) for param in named_params(model).values()):
+    if quantization_of(model):
         raise JaxModelsError(f"A quantized model can't be {action}. {advice}")

@@ -25,9 +25,9 @@ def to_host(tree: Any) -> Any:
     return jax.device_get(jax.tree.map(fetch, tree))
 
 
-def from_every_host(number: int) -> list[int]:
-    """What each process passes, in order. It must be below 2**32."""
-    return multihost_utils.process_allgather(np.uint32(number)).tolist()
+def from_every_host(numbers: Any) -> list[Any]:
+    """What each process passes, in order: a number below 2**32, or lists of them."""
+    return multihost_utils.process_allgather(np.array(numbers, np.uint32)).tolist()
 
 
 def on_first_host(

@@ -3,11 +3,14 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+
+from jaxmodels.sharding.parameters import dotted
 
 
 def device_bytes(tree: Any) -> int:
@@ -19,6 +22,12 @@ def device_bytes(tree: Any) -> int:
         return math.prod(shape) * x.dtype.itemsize
 
     return sum(map(share, jax.tree.leaves(tree)))
+
+
+def at_depth(layers: int, tree: Any, size: Callable[[Any], float] = device_bytes) -> int:
+    """The bytes of `tree` if its one layer were that many. Building them all would be slow."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return round(sum(size(x) * (layers if "layers.0." in dotted(p) else 1) for p, x in leaves))
 
 
 def room_on(devices: list[Any]) -> float:

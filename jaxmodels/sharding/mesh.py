@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from jaxmodels.errors import JaxModelsError, require_int
@@ -59,4 +60,9 @@ def make_mesh(*, tp: int = 1, dp: int = 1, devices: Sequence[Any] | None = None)
             f"tp={tp} and dp={dp} need {needed} devices, but only {len(devices)} can be used. "
             f"Ask for fewer, or {emulate}."
         )
-    return jax.make_mesh((dp, tp), ("dp", "tp"), (AxisType.Auto,) * 2, devices=devices[:needed])
+    devices, axes = devices[:needed], (("dp", "tp"), (AxisType.Auto,) * 2)
+    try:
+        return jax.make_mesh((dp, tp), *axes, devices=devices)  # which follows a TPU's links
+    except (AssertionError, NotImplementedError, ValueError):
+        # It refuses GPUs on several nodes, and shapes that don't suit a TPU's torus.
+        return Mesh(np.reshape(devices, (dp, tp)), *axes)

@@ -18,11 +18,12 @@ from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.tensors import to_tensors
 from jaxmodels.training.data.dataset import Dataset, encode_rows, hold_out
 from jaxmodels.training.data.forms import Rows
+from jaxmodels.training.evaluation import evaluate
 from jaxmodels.training.interrupts import deferring_interrupts
 from jaxmodels.training.output import Output
 from jaxmodels.training.settings import Settings
 from jaxmodels.training.state import TrainState
-from jaxmodels.training.step import evaluate, train_step
+from jaxmodels.training.step import train_step
 from jaxmodels.training.trainable import split_trainable, usual_kind
 
 Record = dict[str, Any]

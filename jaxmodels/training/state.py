@@ -100,11 +100,15 @@ def stored(frozen: Model, tree: T) -> T:
     return jax.tree.map_with_path(pin, tree)
 
 
+def refuse_float16(*dtypes: str | None) -> None:
+    if "float16" in dtypes:
+        raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
+
+
 def _configured(model: Any, dtype: DTypeLike | None, rematerialize: bool) -> Any:
     wanted = model.dtype if dtype is None else float_dtype(dtype)
     vision = getattr(model.config, "vision_dtype", None)
-    if "float16" in (wanted.name, vision):
-        raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
+    refuse_float16(wanted.name, vision)
 
     def configure(module: nnx.Module) -> None:
         if hasattr(module, "rematerialize"):

@@ -1,13 +1,11 @@
 """`jm.train_step`: the one update, for every model."""
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
@@ -89,20 +87,3 @@ def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tupl
     # Not `where`, which would hold the old state and the new one at once.
     kept = jax.lax.cond(finite, update, lambda state: state, state)
     return stored(frozen, (kept, {"loss": loss, "grad_norm": norm, "finite": finite}))
-
-
-def evaluate(model: Any, batches: Iterable[Batch], accumulate: int) -> dict[str, float]:
-    """The loss over all labels without dropout, and the accuracy if the labels are classes."""
-    sums = [jax.device_get(_sums(model, batch, accumulate)) for batch in batches]
-    terms, counts = jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=float), *sums)
-    found = {"loss": float(np.sum([term.loss for term in terms] / np.maximum(counts, 1)))}
-    if terms[0].correct is not None:
-        found["accuracy"] = float(sum(term.correct for term in terms) / max(counts.sum(), 1))
-    return found
-
-
-@partial(jax.jit, static_argnums=2)
-def _sums(model: Any, batch: Batch, accumulate: int) -> Any:
-    parts = microbatches(batch, model.layout, accumulate)
-    terms = jax.lax.map(lambda part: objective_of(model).terms(model, part, None), parts)
-    return stored(model, (jax.tree.map(jnp.sum, terms), label_counts(model, batch)))

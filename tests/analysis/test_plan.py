@@ -1,6 +1,7 @@
 """Plans, against real arrays, XLA's own figures and hand calculations."""
 
 import json
+import re
 from collections import Counter
 
 import jax
@@ -49,6 +50,7 @@ def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
     model = jm.load(saved, mesh=mesh(tp, dp), **options)
     plan = jm.plan(saved, tp=tp, dp=dp, batch_size=3, sequence_length=50, **options)
     assert (plan.weights, plan.cache) == (held(model), held(model.new_cache(3, 50).layers))
+    assert jm.plan(model).weights == held(model)
 
 
 @pytest.mark.parametrize(
@@ -127,21 +129,28 @@ def test_padding_is_counted_by_hand(saved):
     assert plan.padding == 4 * in_all / 2
 
 
-def test_meshes_are_ranked_and_advice_holds():
+def test_meshes_are_ranked():
     # 14.96 GiB of weights and 1 GiB of cache for a row leave one device no room to work.
     plan = jm.plan("llama-3-8b", devices=8, memory="16GiB", batch_size=8, sequence_length=8192)
     ranked = [(each.options["tp"], each.fits) for each in (plan, *plan.alternatives)]
     assert ranked == [(2, True), (4, True), (8, True), (1, False)]
     assert jm.plan("llama-3-8b", devices=8, memory="16GiB").options["tp"] == 8  # no copy idles
 
-    for options in ({}, {"train": "all"}):
-        request = {"source": "llama-3-70b", "memory": "16GiB", "tp": 8} | options
-        plan = jm.plan(**request)
-        assert not plan.fits
-        assert plan.advice
-        for line in plan.advice:
-            changes = line.removeprefix("With ").partition(", each")[0].replace(" and ", ", ")
-            assert jm.plan(**request | eval(f"dict({changes})")).fits, line
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"tp": 8, "memory": "16GiB"}, "quantize='int8'"),
+        ({"train": "all", "memory": "24GiB"}, "rematerialize=True.* and tp="),
+        ({"train": "lora", "dp": 4, "memory": "56GiB"}, "accumulate=2 and quantize='int4'"),
+    ],
+)
+def test_advice_holds(options, expected):
+    advice = jm.plan("llama-3-70b", **options).advice
+    assert re.search(expected, "\n".join(advice))
+    for line in advice:
+        changes = line.removeprefix("With ").partition(", each")[0].replace(" and ", ", ")
+        assert jm.plan("llama-3-70b", **options | eval(f"dict({changes})")).fits, line
 
 
 def test_a_plan_starts_no_backend():
@@ -175,6 +184,9 @@ def test_the_command_prints_tables_or_json(saved, capsys):
     [
         ({"memory": "lots"}, 'like "16GiB"'),
         ({"devices": 8, "tp": 2}, "devices to compare meshes"),
+        ({"memory": "24"}, "Give a unit"),
+        ({"train": "all", "fully_sharded": True}, "must be above 1"),
+        ({"train": "lora", "fully_sharded": True, "quantize": "int8", "devices": 4}, "Quantized"),
         ({"devices": 0}, "devices must be"),
         ({"rematerialize": True}, "about training"),
         ({"train": "all", "lora_rank": 4}, "needs train"),

@@ -12,7 +12,7 @@ from jaxmodels.inference import sampling
 from jaxmodels.layers.norms import RMSNorm
 from tests.common import EVEN, SIZES, mesh
 from tests.magma_reference import build_gptj
-from tests.references import build_bert, tiny
+from tests.references import build, build_bert, tiny
 
 
 def failures(result):
@@ -30,6 +30,7 @@ def _trace_anew():
     ("build", "options"),
     [
         (build_gptj, {"mesh": (2, 2), "dtype": "bfloat16", "scan_layers": True}),
+        (tiny, {"mesh": (2, 2), "rules": jm.Rules(embed="dp")}),
         (lambda: build_bert("BertForQuestionAnswering"), {"mesh": (4, 1)}),
         (lambda: build_bert("BertForPreTraining"), {"mesh": (1, 2)}),
     ],
@@ -109,6 +110,8 @@ def test_mistakes_are_named():
         (lambda: jm.verify(jm.add_lora(model), tiny()), "Merge it"),
         (lambda: jm.verify(model, model), "transformers model"),
         (lambda: jm.verify(model, tiny(num_hidden_layers=1)), "other sizes"),
+        (lambda: jm.verify(model, tiny(head=False)), "another head"),
+        (lambda: jm.verify(model, build().half()), r"float\(\)"),
         (lambda: jm.verify(model, tiny(), [1] * 500), "room for 496"),
         (lambda: jm.verify(model, tiny(), tolerance=-1), "at least 0"),
     ]:

@@ -53,7 +53,9 @@ def test_a_large_cache_can_be_differentiated_through():
     assert_close(ours, expected)
 
 
-def test_a_chunk_needs_no_more_memory_in_a_longer_cache():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_chunk_needs_no_more_memory_in_a_longer_cache(platform, monkeypatch):
+    monkeypatch.setattr(Layout, "platform", platform)
     model = jm.load(tiny(max_position_embeddings=2**15))
     read = jax.jit(lambda model, cache: model(token_ids(1, 256), cache=cache), donate_argnums=1)
     short, long = (jm.analyze(read, model, model.new_cache(1, n)).memory for n in (2**10, 2**15))

@@ -16,6 +16,18 @@ def test_a_mesh_has_auto_axes_and_takes_the_devices_it_needs():
     assert made.axis_types == (AxisType.Auto, AxisType.Auto)
 
 
+class Gpu:
+    platform = device_kind = "gpu"
+
+    def __init__(self, id):
+        self.id, self.process_index, self.slice_index = id, id // 2, id // 2
+
+
+def test_gpus_on_several_nodes_make_a_mesh_with_tp_inside_each():
+    made = jm.make_mesh(tp=2, dp=2, devices=[Gpu(id) for id in range(4)])
+    assert [[gpu.slice_index for gpu in row] for row in made.devices] == [[0, 0], [1, 1]]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -314,6 +314,7 @@ TWO_HOSTS = """
 import json, sys
 import jax, numpy as np
 import jaxmodels as jm
+from jaxmodels.analysis.verifying.checks import check_replicas
 from jaxmodels.checkpoints import safetensors_file
 from jaxmodels.cli import main
 
@@ -333,6 +334,10 @@ share = sum(read) / model.num_parameters()
 generator = jm.Generator(jm.reshard(model, jm.make_mesh(tp=2, dp=2)))
 results = generator.generate([[5, 6, 7], [8]], max_new_tokens=4)
 results += generator.generate([[5, 6, 7], [8]], max_new_tokens=4, temperature=1)
+for step, passes in [(0, True), (1, False)]:  # what each host adds to its copies
+    own = np.full((1, 2), step * jax.process_index(), np.float32)
+    copies = jax.make_array_from_callback((1, 2), model.layout.sharding(), lambda index: own)
+    assert check_replicas(model, {"x": copies}).passed == passes
 print(json.dumps([share, [each.token_ids for each in results]]))
 """
 

@@ -17,6 +17,6 @@ def communicated_bytes(model: Any, layers: int, work: Workload, sizes: dict[str,
     over_tp = sums * config.hidden_size * model.dtype.itemsize if work.tp > 1 else 0
 
     over_dp = sizes["gradients"] if work.dp > 1 else 0
-    if work.fully_sharded and work.dp > 1:
+    if work.fully_sharded:
         over_dp = work.dp * (over_dp + sizes["weights"] * (1 + work.rematerialize))
     return over_tp + round(over_dp / (work.rows * work.sequence_length))

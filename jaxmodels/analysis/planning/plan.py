@@ -1,7 +1,6 @@
 """`jm.plan`: what each device will hold, whether that fits, and what to change if it doesn't."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,7 +14,9 @@ from jaxmodels.analysis.planning.workload import Workload
 from jaxmodels.checkpoints.loading import chosen_dtype
 from jaxmodels.display import Displayed, Table, byte_size, parse_size
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.models.sizing import advice
+from jaxmodels.models.advice import advice
+from jaxmodels.models.base import Model
+from jaxmodels.models.quantizing import quantization_of
 
 PARTS = ("weights", "cache", "gradients", "optimizer_state", "activations")
 
@@ -112,7 +113,7 @@ def plan(
 
     Args:
         source: A built-in name such as "llama-3-70b", a hub name, a folder, a config.json, one of
-            our configs, or a model.
+            our configs, or a model, whose mesh, dtype and quantization are then the defaults.
         tp: Devices to split the model over. By default, 1.
         dp: Copies to split a batch over. By default, 1.
         devices: In place of `tp` and `dp`: plan every mesh of this many, and return the best.
@@ -130,15 +131,23 @@ def plan(
         revision: A branch, tag or commit on the hub.
     """
     limit = None if memory is None else parse_size("memory", memory)
-    if devices is not None and (tp, dp) != (None, None):
-        raise JaxModelsError("Give devices to compare meshes, or tp and dp to plan one.")
+    if limit is not None and limit < 4096:
+        raise JaxModelsError(f'memory={memory} would be {limit} bytes. Give a unit, as in "24GiB".')
+    if devices is not None:
+        require_int("devices", devices, 1)
+        if (tp, dp) != (None, None):
+            raise JaxModelsError("Give devices to compare meshes, or tp and dp to plan one.")
+    if isinstance(source, Model):
+        quantize = quantize or quantization_of(source)
+        if (tp, dp, devices) == (None, None, None):
+            tp, dp = map(source.layout.shards, ("mlp", "batch"))
     chosen, subject = chosen_dtype(dtype), subject_of(source, revision)
     own = "bfloat16" if train and subject.dtype == "float16" else subject.dtype or "float32"
     rotary = getattr(subject.config, "rotary", None)
     context = subject.config.max_position_embeddings if rotary is None else rotary.context_length
     work = Workload(
         tp=1 if tp is None else tp,
-        dp=1 if dp is None else dp,
+        dp=(devices or 1) if dp is None else dp,
         batch_size=(8 if train else 1) if batch_size is None else batch_size,
         sequence_length=min(2048, context) if sequence_length is None else sequence_length,
         dtype=own if chosen is None else chosen.name,
@@ -179,13 +188,16 @@ def _plan(subject: Subject, work: Workload, memory: int | None = None) -> Plan:
 
 def _ranked(subject: Subject, work: Workload, memory: int | None, devices: int) -> list[Plan]:
     """Those that fit, by how few copies idle and then how little is sent. The rest by size."""
-    require_int("devices", devices, 1)
-    plans = [_plan(subject, replace(work, tp=devices), memory)]
-    for dp in (dp for dp in range(2, devices + 1) if devices % dp == 0):
+    plans, refusals = [], []
+    for dp in (dp for dp in range(1, devices + 1) if devices % dp == 0):
         for sharded in {work.fully_sharded, bool(work.train)}:
-            with suppress(JaxModelsError):  # not everything can be fully sharded
+            try:
                 changed = replace(work, tp=devices // dp, dp=dp, fully_sharded=sharded)
                 plans.append(_plan(subject, changed, memory))
+            except JaxModelsError as error:  # not everything can be fully sharded
+                refusals.append(error)
+    if not plans:
+        raise refusals[-1 if work.fully_sharded else 0]
 
     def rank(plan: Plan) -> tuple:
         dp = plan.options["dp"]

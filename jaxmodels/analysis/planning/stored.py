@@ -9,10 +9,9 @@ import optax
 
 from jaxmodels.analysis.planning.workload import Workload
 from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.sizing import at_depth
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
-from jaxmodels.sharding.memory import device_bytes
+from jaxmodels.sharding.memory import at_depth, device_bytes
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.training.state import TrainState, mirrored_param
 from jaxmodels.training.trainable import split_trainable

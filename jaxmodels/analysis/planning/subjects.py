@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmodels.checkpoints.folder import parse_json
-from jaxmodels.checkpoints.source import open_checkpoint, read_config
+from jaxmodels.checkpoints.source import open_checkpoint, read_config, stated_dtype
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import DTYPES, Model
+from jaxmodels.models.base import Model
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config
 from jaxmodels.models.gptj.config import GPTJConfig
@@ -82,8 +82,7 @@ def _without_the_hub(source: Any) -> Subject | None:
         return None
     if (path := Path(os.path.expanduser(source))).is_file() and path.suffix == ".json":
         entries = parse_json(str(path), path.read_bytes())
-        dtype = entries.get("dtype") or entries.get("torch_dtype")
-        return Subject(str(source), *read_config(entries), dtype if dtype in DTYPES else None)
+        return Subject(str(source), *read_config(entries), stated_dtype(entries))
     name = str(source).lower().removeprefix("meta-llama/").removeprefix("meta-")
     for ending in _ENDINGS:
         name = name.removesuffix(ending)

@@ -10,9 +10,10 @@ from jaxmodels.analysis.planning.subjects import Subject
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.models.bert.heads import BertForMaskedLM
 from jaxmodels.models.bert.model import BertModel
-from jaxmodels.models.lora import find_targets, with_lora
+from jaxmodels.models.lora import USUAL_RANK, find_targets, with_lora
 from jaxmodels.models.packing import Packing
 from jaxmodels.sharding.axes import Rules
+from jaxmodels.training.state import refuse_float16
 from jaxmodels.training.trainable import KINDS
 
 _FOR_TRAINING = {"accumulate": 1, "rematerialize": False, "fully_sharded": False, "optimizer": None}
@@ -51,10 +52,10 @@ class Workload:
             raise JaxModelsError(
                 "accumulate cuts a batch into parts, so it can't exceed batch_size."
             )
-        if self.train and self.dtype == "float16":
-            raise JaxModelsError(
-                "In float16, small gradients vanish. Train in bfloat16 or float32."
-            )
+        if self.fully_sharded and self.dp == 1:
+            raise JaxModelsError("fully_sharded spreads weights over dp, so that must be above 1.")
+        if self.train:
+            refuse_float16(self.dtype)
         if not isinstance(self.optimizer, optax.GradientTransformation | None):
             raise JaxModelsError(f"optimizer must be one of optax's, not {self.optimizer!r}.")
 
@@ -77,5 +78,5 @@ class Workload:
         model = Packing(self.quantize).of(model)
         if self.train != "lora":
             return model
-        rank = 8 if self.lora_rank is None else self.lora_rank
+        rank = USUAL_RANK if self.lora_rank is None else self.lora_rank
         return with_lora(model, find_targets(model, None), rank, None)

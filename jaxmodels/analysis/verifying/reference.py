@@ -27,8 +27,10 @@ def open_reference(source: Any, model: Model, revision: str | None) -> Any:
             raise JaxModelsError(
                 f"Expected a name, a folder or a transformers model, not a {kind}."
             )
-        if source.training or revision is not None:
-            raise JaxModelsError("A live reference must be in eval mode, and has no revision.")
+        if revision is not None:
+            raise JaxModelsError("Only hub models have a revision, and this one is in memory.")
+        if source.training or source.dtype.itemsize < 4:
+            raise JaxModelsError("The reference must be exact: pass reference.float().eval().")
         return source
     if is_users_own(type(model)):
         raise JaxModelsError(

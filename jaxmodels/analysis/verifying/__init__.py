@@ -1,0 +1,1 @@
+"""A model on its mesh, held against transformers."""

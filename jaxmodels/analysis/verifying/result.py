@@ -1,0 +1,58 @@
+"""What `jm.verify` returns."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmodels.display import Displayed, Table
+
+
+class Check(NamedTuple):
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Verification(Displayed):
+    """What `jm.verify` found. It is true if every check passed.
+
+    Attributes:
+        name: The model, its dtype and its mesh.
+        errors: After each layer and for each output, the largest relative error of any token.
+        tolerance: The most that those may be.
+        first_divergence: The first that is over it, or None.
+        checks: Whether each `passed`, with a `detail`: "layers", "replicas", "collectives" and,
+            for a language model, "greedy text".
+    """
+
+    name: str
+    errors: dict[str, float]
+    tolerance: float
+    first_divergence: str | None
+    checks: dict[str, Check]
+
+    @property
+    def passed(self) -> bool:
+        """Whether every check did."""
+        return all(check.passed for check in self.checks.values())
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Dicts and numbers, ready for JSON. An error that isn't finite is None."""
+        errors = {name: e if np.isfinite(e) else None for name, e in self.errors.items()}
+        checks = {name: check._asdict() for name, check in self.checks.items()}
+        return asdict(self) | {"errors": errors, "checks": checks, "passed": self.passed}
+
+    def _tables(self) -> list[Table]:
+        errors = [
+            (name, f"{error:.1e}", "<- diverges here" * (name == self.first_divergence))
+            for name, error in self.errors.items()
+        ]
+        checks = [(n, "ok" if c.passed else "FAILED", c.detail) for n, c in self.checks.items()]
+        return [
+            Table(f"{self.name}, against transformers", ("after", "relative error", ""), errors),
+            Table("Passed" if self.passed else "FAILED", (), checks),
+        ]
