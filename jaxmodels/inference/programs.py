@@ -21,6 +21,8 @@ from jaxmodels.sharding.hosts import spans_hosts
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 Weights = list[jax.Array]  # a model's leaves: flattening it at each step would take milliseconds
+# Where a CPU has AVX-512, LLVM leaves half of it unused unless it is asked.
+_CPU_OPTIONS = {**CPU_COMPILER_OPTIONS, "xla_cpu_prefer_vector_width": 512}
 
 
 class Programs(NamedTuple):
@@ -33,7 +35,7 @@ class Programs(NamedTuple):
 
 @lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code
 def compiled_steps(structure: Any, platform: str) -> Programs:
-    options = CPU_COMPILER_OPTIONS if platform == "cpu" else None
+    options = _CPU_OPTIONS if platform == "cpu" else None
     jit = partial(jax.jit, donate_argnums=1, compiler_options=options)
     model_of = partial(jax.tree.unflatten, structure)
 

@@ -22,6 +22,7 @@ MASKED = -1e30
 
 # How many slots of a cache a step reads at once. On a GPU, each turn of a loop waits for the host.
 _BLOCK = {"cpu": 64, "tpu": 1024, "gpu": 8192}
+_BLOCK_FOR_A_BATCH = 256
 KEYS_FOR_A_PROMPT = 256  # with that many queries or more, whose scores would fill the memory
 _FEWEST_FOR_CUDNN = 32  # its kernels spread queries over the GPU, and a step has too few
 
@@ -54,8 +55,7 @@ def attend_causally(
 ) -> Heads:
     """Each token sees those before it. `cached` already holds the `new` keys and values."""
     form: Callable
-    block = max(_BLOCK.get(layout.platform, _BLOCK["gpu"]), q.shape[1])
-    block = KEYS_FOR_A_PROMPT if q.shape[1] >= KEYS_FOR_A_PROMPT else block
+    block = _block_size(layout, *q.shape[:2])
     if q.shape[1] >= _FEWEST_FOR_CUDNN and _has_cudnn(layout, q.dtype, q.shape[-1]):
         form = partial(_with_cudnn, window)
     elif cached is not None and cached.keys.shape[2] > block:
@@ -64,6 +64,14 @@ def attend_causally(
         return _all_at_once(window, q, new, cached, order)
     axes = [HEAD_AXES, CACHE_AXES, CACHE_AXES, ("batch",)]
     return layout.on_each_device(form, axes, HEAD_AXES)(q, new, cached, order)
+
+
+def _block_size(layout: Layout, rows: int, queries: int) -> int:
+    if queries >= KEYS_FOR_A_PROMPT:
+        return KEYS_FOR_A_PROMPT
+    size = max(_BLOCK.get(layout.platform, _BLOCK["gpu"]), queries)
+    # A block is copied out of the cache. For several rows, that costs more than a few spare keys.
+    return max(size, _BLOCK_FOR_A_BATCH) if rows > layout.shards("batch") else size
 
 
 def _all_at_once(

@@ -19,6 +19,8 @@ Rows = Float[Array, "rows in"]
 Matrix = Float[Array, "out in"]
 Shares = Float[Array, "shards batch seq out"]
 
+_FEW_ROWS = 64
+
 
 def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) -> jax.Array:
     """(batch, seq, *inputs) times (*outputs, *inputs) gives (batch, seq, *outputs), in `dtype`.
@@ -30,7 +32,8 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
         y = jax.lax.reduce_sum(matmul_shares(x, weight, layout), (0,))
     else:
         rows, matrix = _flatten(x, weight, layout)
-        y = fastest_product(rows, layout, dtype, layout.shards(weight.axes[-count:]))(rows, matrix)
+        shards = layout.shards(weight.axes[:-count]), layout.shards(weight.axes[-count:])
+        y = fastest_product(rows, layout, dtype, shards)(rows, matrix)
     y = y.reshape(*x.shape[:2], *weight.shape[:-count])
     return layout.constrain(y, "batch", None, *weight.axes[:-count]).astype(dtype)
 
@@ -55,12 +58,17 @@ def _flatten(x: jax.Array, weight: nnx.Param, layout: Layout) -> tuple[Rows, Mat
     return rows, layout.in_use(weight).reshape(-1, rows.shape[1]).astype(x.dtype)
 
 
-def fastest_product(rows: Rows, layout: Layout, dtype: DTypeLike, shards: int = 1) -> Callable:
-    """The fastest product here, for a summed axis that is cut into `shards`."""
+def fastest_product(
+    rows: Rows, layout: Layout, dtype: DTypeLike, shards: tuple[int, int] = (1, 1)
+) -> Callable:
+    """The fastest product here, for a matrix whose two axes are cut into `shards`."""
     if layout.platform != "cpu":
         return partial(_dot, dtype=dtype)  # a wider result would double an all-reduce's bytes
-    if rows.dtype != jnp.float32 and len(rows) <= layout.shards("batch"):
-        return partial(_folded_dot, shards=shards)
+    count, is_wide = -(-len(rows) // layout.shards("batch")), rows.dtype == jnp.float32
+    if count == 1:
+        return partial(few_rows_dot, partial(_in_bands if is_wide else _folded, shards=shards))
+    if count <= _FEW_ROWS and is_wide:
+        return partial(few_rows_dot, _weight_first)
     return partial(_dot, dtype=jnp.float32)  # the only result that its 16-bit kernel has
 
 
@@ -69,22 +77,41 @@ def _dot(rows: Rows, matrix: Matrix, dtype: DTypeLike) -> jax.Array:
     return jax.lax.dot_general(rows, matrix, summed, precision_for(rows.dtype), dtype)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _folded_dot(rows: Rows, matrix: Matrix, shards: int) -> jax.Array:
-    """`_dot` for one 16-bit row on each CPU device, where decoding spends its time.
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def few_rows_dot(form: Callable, rows: Rows, matrix: Matrix) -> jax.Array:
+    """`_dot` in one of the forms below, which are where decoding on a CPU spends its time."""
+    return form(rows, matrix)
+
+
+@few_rows_dot.defjvp
+def _few_rows_dot_jvp(form: Callable, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(partial(_dot, dtype=jnp.float32), primals, tangents)
+
+
+def _in_bands(rows: Rows, matrix: Matrix, shards: tuple[int, int]) -> jax.Array:
+    """For one float32 row. A plain product runs on one core, but a batch of them is spread."""
+    count = shards[0] * math.gcd(8, len(matrix) // shards[0])
+    bands = matrix.reshape(count, -1, rows.shape[1])
+    each = jnp.broadcast_to(rows, (count, *rows.shape))
+    y = jax.lax.dot_general(bands, each, (((2,), (2,)), ((0,), (0,))), precision_for(rows.dtype))
+    return y.reshape(len(matrix), len(rows)).T
+
+
+def _weight_first(rows: Rows, matrix: Matrix) -> jax.Array:
+    """For a few float32 rows. The kernel repacks its second operand, so that is the small one."""
+    return jax.lax.optimization_barrier(_dot(matrix, rows, jnp.float32)).T  # or XLA swaps them back
+
+
+def _folded(rows: Rows, matrix: Matrix, shards: tuple[int, int]) -> jax.Array:
+    """For one 16-bit row.
 
     Left alone, XLA writes out a float32 copy of the weight, or runs a kernel meant for many rows.
     Spelt as a sum of eight strips, the widening and multiplying fuse into one pass over the
     weight, and a product with ones adds up the eighth that is left. More strips don't fuse.
     """
-    strips = math.gcd(8, rows.shape[1] // shards)
-    x = rows.astype(jnp.float32).reshape(len(rows), 1, shards, strips, -1)
-    bits = matrix.view(jnp.uint16).reshape(len(matrix), shards, strips, -1)  # to widen them late
+    strips = math.gcd(8, rows.shape[1] // shards[1])
+    x = rows.astype(jnp.float32).reshape(len(rows), 1, shards[1], strips, -1)
+    bits = matrix.view(jnp.uint16).reshape(len(matrix), shards[1], strips, -1)  # to widen them late
     folded = sum(x[..., i, :] * bits[..., i, :].view(matrix.dtype) for i in range(strips))
     flat = jnp.reshape(folded, (len(rows) * len(matrix), -1))
     return _dot(jnp.ones((1, flat.shape[1])), flat, jnp.float32).reshape(len(rows), -1)
-
-
-@_folded_dot.defjvp
-def _folded_dot_jvp(shards: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    return jax.jvp(partial(_dot, dtype=jnp.float32), primals, tangents)  # bits have no gradient

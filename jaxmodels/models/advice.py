@@ -48,7 +48,8 @@ def _mildest(ladders: Ladders, total: Callable[[Options], float], limit: float) 
     for name, values in ladders.items():
         if total(change) <= limit:
             break
-        change = min([change, change | {name: values[-1]}], key=total)
+        if total(change | {name: values[-1]}) < math.inf:
+            change[name] = values[-1]
     for name in reversed(list(change)):
         without = {other: value for other, value in change.items() if other != name}
         steps = [without, *(change | {name: value} for value in ladders[name])]

@@ -8,7 +8,8 @@ import pytest
 
 import jaxmodels as jm
 
-B, S, H, HEADS, D = 2, 7, 60, 3, 20  # all different, so that a shape tells what a tensor is
+# All different, so that a shape tells what a tensor is. Fewer rows would get a decoding matmul.
+B, S, H, HEADS, D = 11, 7, 60, 3, 20
 
 
 def analyze(*key):

@@ -142,7 +142,7 @@ def test_meshes_are_ranked():
     [
         ({"tp": 8, "memory": "16GiB"}, "quantize='int8'"),
         ({"train": "all", "memory": "24GiB"}, "rematerialize=True.* and tp="),
-        ({"train": "lora", "dp": 4, "memory": "56GiB"}, "accumulate=2 and quantize='int4'"),
+        ({"train": "lora", "dp": 2, "memory": "56GiB"}, "accumulate=[24] and quantize='int4'"),
     ],
 )
 def test_advice_holds(options, expected):

@@ -32,6 +32,21 @@ def test_one_sixteen_bit_row_gives_the_exact_product_and_its_gradient(dtype, wid
     assert_close(gradient, np.broadcast_to(matrix[2], x.shape), atol=0)
 
 
+@pytest.mark.parametrize(("rows", "tp", "dp"), [(1, 1, 1), (1, 3, 2), (5, 2, 2)])
+@pytest.mark.parametrize("names", [("embed", "mlp"), ("mlp", "embed")])
+def test_a_few_float32_rows_give_the_product_and_gather_nothing(rows, tp, dp, names):
+    layout = Layout.resolve(mesh(tp, dp), jm.Rules(), 6, 1)
+    make = Builder(layout, jnp.dtype("float32"), nnx.Rngs(0), stddev=1)
+    weight = make.normal([Axis(names[0], 36)], [Axis(names[1], 24)])
+    x = np.random.default_rng(0).normal(size=(rows * dp, 1, 24))
+
+    def product(x, weight):
+        return matmul(layout.constrain(x, "batch", None, names[1]), weight, layout, jnp.float32)
+
+    assert_close(jax.jit(product)(x, weight), x @ np.float64(weight[...]).T, atol=1e-5)
+    jm.analyze(product, x, weight).assert_collectives(all_reduce=tp > 1 and names[1] == "mlp")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_decode_step_makes_no_copy_of_a_weight(dtype):
     config = jm.LlamaConfig(
