@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from importlib.metadata import version
@@ -9,6 +10,8 @@ import pytest
 import jaxmodels as jm
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin while others have work
+gc.set_threshold(200_000)  # each full collection walks all of torch, transformers and JAX
 # Compiling takes most of the tests' time. These make machine code sooner and slower, and leave
 # XLA's partitioning alone. Tests that ask for `default_compiler` run as users' programs do.
 QUICK = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]

@@ -22,6 +22,7 @@ def test_the_package_is_marked_as_typed():
 
 @pytest.mark.hub
 @pytest.mark.without_torch
+@pytest.mark.usefixtures("default_compiler")
 def test_the_command_answers_on_four_devices(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     command = [Path(sys.executable).with_name("jaxmodels"), "generate", SMOL, RECORD["question"]]

@@ -75,7 +75,7 @@ def _in_inference(model: Any, work: Workload) -> float:
     feed_forward = 7 * tokens * width.up
     if isinstance(model.config, GPTJConfig):  # its sublayers run side by side
         smaller, larger = sorted([scores, feed_forward])
-        block = larger + 0.6 * smaller + 16 * tokens * width.stream
+        block = larger + 0.5 * smaller + 14 * tokens * width.stream
     else:
         attention = scores + 11 * tokens * width.heads * model.config.head_dim
         block = max(attention, feed_forward + decoded) + 7 * tokens * width.stream
