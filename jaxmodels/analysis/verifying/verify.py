@@ -17,7 +17,8 @@ from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.models.summary import mesh_label
 from jaxmodels.sharding.hosts import to_host
 
-_TOLERANCES = {"float32": 2e-4, "float16": 0.03, "bfloat16": 0.2}
+# On SmolLM2, transformers' own bfloat16 is 0.26 from its float32. float16 has three more bits.
+_TOLERANCES = {"float32": 2e-4, "float16": 0.06, "bfloat16": 0.5}
 _HEADS = (
     *("pooler_output", "logits", "prediction_logits", "seq_relationship_logits"),
     *("start_logits", "end_logits"),
