@@ -8,10 +8,9 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
 @pytest.mark.hub
+@pytest.mark.usefixtures("default_compiler")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_top_to_bottom_and_draws_its_figure(path, tmp_path, request):
-    if path == NOTEBOOKS[-1]:  # it checks a sharded model against transformers
-        request.getfixturevalue("default_compiler")
+def test_a_notebook_runs_top_to_bottom_and_draws_its_figure(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:  # the whole training runs would take minutes
         cell.source = re.sub(r"(?m)^STEPS = \d+$", "STEPS = 3", cell.source)

@@ -30,8 +30,7 @@ def expected(tokenizer):
 @pytest.mark.parametrize(("tp", "dp"), [(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (2, 2)])
 def test_logits_and_greedy_text_match(tokenizer, expected, tp, dp, record_property):
     ids, logits, answer = expected
-    scan_layers = tp not in (1, 4)  # which compiles in a fifth of the time
-    model = jm.load(SMOL, mesh=mesh(tp, dp), dtype="float32", scan_layers=scan_layers)
+    model = jm.load(SMOL, mesh=mesh(tp, dp), dtype="float32")
     output = model([ids])
     record_property("max_error", float(abs(output.logits - logits.numpy()).max()))
     assert_close(output.logits, logits, atol=1e-3)
