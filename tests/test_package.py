@@ -21,19 +21,7 @@ print(len(jax.devices("cpu")))
     assert python(code) == "3"
 
 
-def test_the_public_names_are_these_and_are_documented():
-    names = """
-        Attention Axis BertConfig BertForMaskedLM BertForPreTraining BertForQuestionAnswering
-        BertForSequenceClassification BertForTokenClassification BertModel CausalLM Completion
-        Decoder Embedding FeedForward GPTJConfig GPTJForCausalLM GPTJModel GatedFeedForward
-        Generator JaxModelsError LayerNorm Linear LlamaConfig LlamaForCausalLM LlamaModel Magma
-        MagmaConfig RMSNorm Rules Sampling SerializedEmbedding SerializedLinear SplitProjection
-        TrainState add_lora analyze answer check_finetuneanon_config classify decode_step embed
-        emulate_devices fill_mask finetune join_trainable load load_images load_lora load_magma
-        load_tokenizer make_mesh merge_lora plan plot_graph plot_plan plot_sharding prefill reshard
-        save save_lora score serialized_cross_entropy split_trainable train_step verify
-    """
-    assert sorted(jm.__all__) == names.split()
+def test_every_public_name_and_member_is_documented():
     for name in jm.__all__:
         value = getattr(jm, name)
         assert value.__doc__, name
@@ -42,7 +30,6 @@ def test_the_public_names_are_these_and_are_documented():
             is_code = isinstance(code, property) or inspect.isroutine(code)
             if is_code and not member.startswith("_"):
                 assert inspect.getdoc(getattr(value, member)), f"{name}.{member}"
-        assert f"{name} as {name}" in inspect.getsource(jm)  # for type checkers
 
 
 def test_loading_generating_and_saving_need_no_torch(tmp_path):

@@ -88,8 +88,9 @@ def _module(op_name: str) -> str:
     first, *merged = op_name.removeprefix("(").split(":")  # XLA joins collectives, and their names
     scopes = [re.sub(r"^((jvp|transpose|vmap)\()+|\)+$", "", s) for s in first.split("/")[:-1]]
     path = "/".join(scope for scope in scopes if not re.fullmatch(_MACHINERY, scope))
-    remarks = ["(backward)"] * ("transpose(" in first) + ["and more"] * bool(merged)
-    return " ".join([path, *remarks]).strip()
+    if "transpose(" in first:
+        path += " (backward)"
+    return (f"{path} and more" if merged else path).strip()
 
 
 def _walk(

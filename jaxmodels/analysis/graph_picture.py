@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jaxmodels.analysis.figures import new_figure
 from jaxmodels.analysis.report import Report
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.figures import new_figure
 
 _MOST = 80
 

@@ -123,16 +123,18 @@ class Report(Displayed):
         if self.saved is None:
             raise JaxModelsError("Nothing was differentiated. Pass wrt= to jm.analyze.")
         total = sum(each.bytes for each in self.saved if not each.is_argument)
-        over = [f"{total:,} bytes are saved, over the limit of {max_bytes:,}"]
-        _fail_on(over * (total > max_bytes), tables.of_saved(self))
+        if total > max_bytes:
+            problem = f"{total:,} bytes are saved, over the limit of {max_bytes:,}"
+            _fail_on([problem], tables.of_saved(self))
 
     def assert_memory(self, *, max_bytes: int) -> None:
         """Limit `memory.total`, on each device."""
         __tracebackhide__ = True
         if self.memory is None:
             raise JaxModelsError("This backend doesn't report its memory.")
-        over = [f"{self.memory.total:,} bytes are needed, over the limit of {max_bytes:,}"]
-        _fail_on(over * (self.memory.total > max_bytes), tables.of_cost(self))
+        if self.memory.total > max_bytes:
+            problem = f"{self.memory.total:,} bytes are needed, over the limit of {max_bytes:,}"
+            _fail_on([problem], tables.of_cost(self))
 
 
 def _outside(axis: str, allowed: Sequence[str]) -> bool:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from jaxmodels.analysis.figures import COLOURS, new_figure
 from jaxmodels.display import any_layer, byte_size
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.figures import COLOURS, new_figure
 from jaxmodels.models.base import Model
 from jaxmodels.models.summary import mesh_label
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.memory import device_bytes
-from jaxmodels.sharding.parameters import named_params
+from jaxmodels.sharding.parameters import Role, named_params
 from jaxmodels.sharding.tensors import holders
 
 
@@ -42,13 +42,17 @@ def shares(param: nnx.Param, layout: Layout) -> list[Share]:
 def plot_sharding(model: Model) -> Any:
     """Draw a bar for each kind of weight, cut as it is over the devices. Padding is hatched.
 
-    Layers are alike, so one stands for all. MAGMA's ResNet, which is whole on every device, is
+    Layers are alike, so one stands for all. An image encoder, which is whole on every device, is
     left out. Returns a matplotlib figure.
     """
     if not isinstance(model, Model):
         raise JaxModelsError(f"Expected a whole model, not a {type(model).__name__}.")
     params = named_params(model)
-    kinds = {any_layer(path): p for path, p in params.items() if ".enc." not in path}
+    kinds = {
+        any_layer(path): p
+        for path, p in params.items()
+        if p.declaration.role is not Role.IMAGE_ENCODER
+    }
     figure, axes = new_figure(10, 0.55 * len(kinds) + 0.9)
     sizes = []
     for row, param in enumerate(kinds.values()):
@@ -82,7 +86,7 @@ def plot_sharding(model: Model) -> Any:
 def _device_label(devices: list[int], *, roomy: bool) -> str:
     run = len(devices) > 2 and devices[-1] - devices[0] == len(devices) - 1
     numbers = f"{devices[0]} to {devices[-1]}" if run else ", ".join(map(str, devices))
-    return f"device{'s' * (len(devices) > 1)} {numbers}" if roomy else numbers
+    return f"device{'s' if len(devices) > 1 else ''} {numbers}" if roomy else numbers
 
 
 def _shape_label(param: nnx.Param) -> str:

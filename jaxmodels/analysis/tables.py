@@ -22,7 +22,7 @@ def _of_arrays(title: str, arrays: list[Any]) -> Table:
     def shape(array: Any) -> str:
         names = array.axes or [""] * len(array.shape)
         dims = zip(names, array.shape, array.mesh_axes, strict=True)
-        parts = [f"{n} {size}{'/' * bool(on)}{'+'.join(on)}".strip() for n, size, on in dims]
+        parts = [f"{n} {size}/{'+'.join(on)}".strip(" /") for n, size, on in dims]
         return f"{array.dtype}[{', '.join(parts)}]"
 
     total = byte_size(sum(array.bytes for array in arrays))
@@ -41,7 +41,9 @@ def of_operations(report: Any) -> Table:
 def of_collectives(report: Any) -> Table:
     def row(each: Any) -> tuple[str, ...]:
         weights = ", ".join(dict.fromkeys(map(any_layer, each.gathered_weights)))
-        remarks = [f"GATHERS {weights}"] * bool(weights) + ["per loop step"] * (each.count is None)
+        remarks = [f"GATHERS {weights}"] if weights else []
+        if each.count is None:
+            remarks.append("per loop step")
         where = any_layer(each.module), _file_name(each.source)
         return each.kind, ", ".join(each.axes), byte_size(each.bytes), *where, "; ".join(remarks)
 

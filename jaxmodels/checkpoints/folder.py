@@ -13,10 +13,9 @@ from huggingface_hub import errors as hub_errors
 
 from jaxmodels.checkpoints.staging import BACKUP, MARKERS, was_killed
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.registry import file_hint
 
 Location = str | os.PathLike[str]
-MAGMA_HINT = "For MAGMA's original file, use jm.load_magma or `jaxmodels caption --config`."
-_FILE_HINTS = {".gguf": ", since GGUF isn't supported.", ".pt": f". {MAGMA_HINT}"}
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,10 @@ class Folder:
                 raise JaxModelsError(f"{name} is a folder, and only hub models have a revision.")
             return cls._on_disk(name, path)
         if path.is_file():
+            hint = "GGUF isn't supported." if path.suffix == ".gguf" else file_hint(path.name)
             raise JaxModelsError(
-                f"{name} is a file. Pass a folder with config.json and safetensors weights"
-                + _FILE_HINTS.get(path.suffix, ".")
+                f"{name} is a file. Pass a folder with config.json and safetensors weights.",
+                advice=hint or "",
             )
         if isinstance(location, os.PathLike) or name.startswith((".", "/", "~")):
             raise JaxModelsError(f"There is no folder {name}.")

@@ -10,15 +10,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxmodels.checkpoints.matching import head_differs_from_table, match
-from jaxmodels.checkpoints.progress import progress_bar
-from jaxmodels.checkpoints.room import require_room
+from jaxmodels.checkpoints.matching import head_differs_from_embedding, match
+from jaxmodels.checkpoints.memory_check import require_memory
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.errors import JaxModelsError, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
-from jaxmodels.models.packing import PLAIN, Packing
+from jaxmodels.models.storage import PLAIN, Storage
+from jaxmodels.progress import progress_bar
 from jaxmodels.sharding.axes import Rules, check_rules
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, fill, initial_tensors
@@ -42,6 +42,7 @@ def load(
     seed: int = 0,
     rules: Rules | None = None,
     progress: bool = True,
+    abstract: bool = False,
 ) -> Any:
     """Load a model, reading each device's slice of the weights straight from the files.
 
@@ -57,16 +58,18 @@ def load(
         check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
         quantize: "int8" or "int4" stores the large weights in that many bits. `dtype` is then what
             the model computes in.
-        serialize: Keep the token table and the head in this many pieces on each device.
+        serialize: Keep the embedding matrix and the head in this many pieces on each device.
         scan_layers: Run the layers as a loop, which compiles as soon at any depth but decodes
             more slowly.
-        adapters: For GPT-J and MAGMA, the config's `adapter_config`.
-        labels: For BERT, the classes of its classifier.
+        adapters: For a family with bottleneck adapters, the config's `adapter_config`.
+        labels: The classes of its classifier, if it has one.
         fresh: Create the "adapters" or the "head" that the checkpoint lacks, ready to be trained.
             A classifier for other `labels` is replaced.
         seed: For the weights that `fresh` creates.
         rules: Which named axis goes on which mesh axis, if those aren't called "tp" and "dp".
         progress: Whether to show a progress bar on standard error.
+        abstract: Read the configs and check the options, but fetch no weights. The model then has
+            only shapes, in the dtype that the config states or else float32.
 
     Returns:
         A model of the class that the config's `architectures` names.
@@ -80,16 +83,18 @@ def load(
         checkpoint = checkpoint.with_adapters(adapters)
     if labels is not None:
         differ = frozen(labels) != getattr(checkpoint.config, "labels", None)
+        differ |= checkpoint.has_another_classifier
         checkpoint = checkpoint.with_labels(labels, new_head=differ and fresh == "head")
     return load_checkpoint(
         checkpoint,
         mesh=mesh,
         dtype=dtype,
-        packing=Packing(quantize, serialize, scan_layers),
+        storage=Storage(quantize, serialize, scan_layers),
         fresh=fresh,
         seed=seed,
         rules=rules,
         progress=progress,
+        abstract=abstract,
     )
 
 
@@ -98,28 +103,34 @@ def load_checkpoint(
     *,
     mesh: Mesh | None,
     dtype: DTypeLike,
-    packing: Packing = PLAIN,
+    storage: Storage = PLAIN,
     fresh: str | None = None,
     seed: int = 0,
     rules: Rules | None = None,
     progress: bool = True,
+    abstract: bool = False,
 ) -> Any:
     chosen = chosen_dtype(dtype)
     check_rules(mesh, Rules() if rules is None else rules)
     require_seed(seed)
     # All that can fail without the weights comes before their download.
-    outline = checkpoint.outline(packing, mesh=mesh, rules=rules)
+    stated = checkpoint.dtype or "float32"
+    outline = checkpoint.outline(
+        storage, mesh=mesh, rules=rules, dtype=stated if chosen is None else chosen
+    )
     names = outline.checkpoint_names
     if fresh not in (None, *names.fresh):
         raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
     if fresh and not any(re.search(names.fresh[fresh], path) for path in named_params(outline)):
         raise JaxModelsError(f'fresh="{fresh}" has nothing to create: this model has no {fresh}.')
     if checkpoint.lora is not None:
-        checkpoint.lora.attach(outline)
+        outline = checkpoint.lora.attach(outline)
         fresh = fresh or ("head" if checkpoint.lora.has_head else None)
+    if abstract:
+        return outline
     # Where only the files know their dtype, they are at least as large as in this one.
     smallest = chosen if chosen is not None else checkpoint.dtype or "bfloat16"
-    require_room(checkpoint, packing, mesh, rules, smallest)
+    require_memory(checkpoint, storage, mesh, rules, smallest)
     config, tensors, new_paths = _matched(checkpoint, fresh)
     stored = main_dtype(names, tensors)
     if chosen is None and checkpoint.dtype not in (None, stored.name):
@@ -135,8 +146,8 @@ def load_checkpoint(
         "dtype": stored if chosen is None else chosen,
     }
     checkpoint = replace(checkpoint, config=config)
-    require_room(checkpoint, packing, **placement)
-    model = checkpoint.outline(packing, **placement)
+    require_memory(checkpoint, storage, **placement)
+    model = checkpoint.outline(storage, **placement)
     tensors = in_pieces(model, tensors)
     if new_paths:
         tensors |= initial_tensors(model, new_paths, seed)
@@ -162,8 +173,8 @@ def _matched(
         config = checkpoint.config.for_tensors(weights.shapes)
     except JaxModelsError as error:
         raise checkpoint.refusal(weights.problems + error.problems) from None
-    if config.tie_word_embeddings and head_differs_from_table(names, weights):
-        _warn(f"{name} ties its head to its token table, but they differ, so both are kept.")
+    if config.tie_word_embeddings and head_differs_from_embedding(names, weights):
+        _warn(f"{name} ties its head to its embedding matrix, but they differ, so both are kept.")
         config = replace(config, tie_word_embeddings=False)
     found = match(checkpoint.model_class(config, rngs=None), weights, names, fresh)
     if (problems := weights.problems + found.problems) or (checkpoint.strict and found.unused):

@@ -10,8 +10,9 @@ import numpy as np
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.models.base import Model
 from jaxmodels.models.config import Config
+from jaxmodels.models.file_layout import file_layout
 from jaxmodels.models.names import CheckpointNames
-from jaxmodels.sharding.parameters import Declaration, Part, named_params
+from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts
 
 # The config keys behind each named axis, to say which of them a wrong shape contradicts.
@@ -38,10 +39,10 @@ class Match:
     advice: str = ""
 
 
-def head_differs_from_table(names: CheckpointNames, weights: Weights) -> bool:
+def head_differs_from_embedding(names: CheckpointNames, weights: Weights) -> bool:
     """Whether a checkpoint has both, unequal. transformers then unties them, and so do we."""
     tensors = {names.plain(name): tensor for name, tensor in weights.tensors.items()}
-    table, head = tensors.get(names.table), tensors.get(names.head)
+    table, head = tensors.get(names.embedding), tensors.get(names.head)
     if table is None or head is None or table.shape != head.shape or len(table.shape) != 2:
         return table is not None and head is not None
     rows = (slice(start, start + 1024) for start in range(0, table.shape[0], 1024))
@@ -54,28 +55,34 @@ def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | N
     left = {names.plain(name): name for name in weights.tensors}
     lost = {names.plain(name) for name in weights.lost}
     if model.config.tie_word_embeddings and (head := left.pop(names.head, None)):
-        left.setdefault(names.table, head)  # either one may stand for both
+        left.setdefault(names.embedding, head)  # either one may stand for both
     left |= {name: left.pop(twin) for name, twin in names.twins.items() if twin in left}
 
-    declared = {
-        own_name: (names.in_file(own_name), param.declaration, part)
-        for path, param in named_params(model).items()
-        for own_name, part in named_parts(path, param).items()
-    }
-    result.tensors = {
-        path: weights.tensors[left.pop(bare)]
-        for path, (name, *_) in declared.items()
+    layout = file_layout(model, names)
+    stored = {
+        name: weights.tensors[left.pop(bare)]
+        for name in layout
         if (bare := names.plain(name)) in left
     }
+    declarations = {
+        own: param.declaration
+        for path, param in named_params(model).items()
+        for own in named_parts(path, param)
+    }
+    for name, tensor in stored.items():
+        result.tensors |= layout[name].split(tensor)
     for kind, pattern in names.fresh.items():
-        groups = {path: found[0] for path in declared if (found := re.search(pattern, path))}
+        groups = {path: found[0] for path in declarations if (found := re.search(pattern, path))}
         begun = {group for path, group in groups.items() if path in result.tensors}
         if paths := [path for path, group in groups.items() if group not in begun]:
             result.absent[kind] = paths
 
-    for path, (name, declaration, part) in declared.items():
-        if path in result.tensors:
-            _compare(name, result.tensors[path], declaration, part, model.config, result)
+    for name, wanted in layout.items():
+        path = next(iter(wanted.members))
+        if name in stored:
+            # Only a tensor that is stored just as it is declared shows which axis is wrong.
+            groups_of_axes = declarations[path].groups if wanted.is_plain else ()
+            _compare(name, stored[name], wanted.shape, groups_of_axes, model.config, result)
         elif names.plain(name) not in lost and path not in result.absent.get(fresh or "", ()):
             result.problems.append(f"{name} is missing")
     for kind in result.absent.keys() - {fresh}:
@@ -86,16 +93,14 @@ def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | N
 
 
 def _compare(
-    name: str, tensor: Tensor, declared: Declaration, part: Part, config: Config, result: Match
+    name: str, tensor: Tensor, shape: tuple, groups: tuple, config: Config, result: Match
 ) -> None:
     if tensor.dtype.itemsize < 2 or not jnp.issubdtype(tensor.dtype, jnp.floating):
         result.problems.append(f"{name} is {tensor.dtype}: quantized weights can't be read")
-    elif tensor.shape != part.file_shape:
-        keys = _keys_behind(config, declared.groups, part.file_shape, tensor.shape)
+    elif tensor.shape != shape:
+        keys = _keys_behind(config, groups, shape, tensor.shape)
         given = ", ".join(f"{key}={getattr(config, key)}" for key in keys) or "the config"
-        result.problems.append(
-            f"{name} has shape {tensor.shape}, but {given} implies {part.file_shape}"
-        )
+        result.problems.append(f"{name} has shape {tensor.shape}, but {given} implies {shape}")
         if keys == ["vocab_size"] and tensor.shape:
             result.advice = f"If you added tokens, set vocab_size to {tensor.shape[0]}."
 

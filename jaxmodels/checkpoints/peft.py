@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,15 @@ from jaxmodels.checkpoints.matching import fold_layers
 from jaxmodels.checkpoints.weights import read_weights
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.errors import JaxModelsError, is_int, is_number
-from jaxmodels.models import lora
+from jaxmodels.lora import adapt as lora
 from jaxmodels.models.base import M, Model, require_weights
-from jaxmodels.models.registry import architecture
+from jaxmodels.models.file_layout import FileTensor, file_layout
 from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _LABELS = "labels.json"  # PEFT keeps a classifier's weights, but not its classes' names
 _PREFIX = "base_model.model."
-_TASKS = {
-    "CAUSAL_LM": "ForCausalLM",
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
 # Options under which the same tensors mean something else. Others add tensors, which then show.
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern"),
@@ -61,29 +55,29 @@ def save_lora(
     """
     require_weights(model)
     layer, modules = lora.require_lora(model), lora.lora_modules(model)
-    names = [name for module, name in lora.linear_modules(model).items() if module in modules]
+    names = [*dict.fromkeys(n for m, n in lora.linear_modules(model).items() if m in modules)]
     endings = sorted({name.rpartition(".")[2] for name in names})
     matched = {n for n in lora.linear_modules(model).values() if n.rpartition(".")[2] in endings}
     head, base = lora.task_head(model), base_model and os.fspath(base_model)
     files: dict[str, Any] = {}
     if "classifier.bias" in head:
         files[_LABELS] = {name: getattr(model.config, name) for name in ("labels", "problem_type")}
-    tasks = [task for task, ending in _TASKS.items() if architecture(model).endswith(ending)]
     if base and Path(base).is_dir():
         base = str(Path(base).resolve())
     files[CONFIG] = {
         "peft_type": "LORA",
-        "task_type": tasks[0] if tasks else None,
+        "task_type": model.task and model.task.peft_type,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": layer.rank,
         "lora_alpha": layer.alpha,
         "target_modules": endings if matched == set(names) else names,
         "modules_to_save": sorted({path.split(".")[-2] for path in head}) or None,
+        "fan_in_fan_out": all(end in model.checkpoint_names.transposed for end in endings),
         "inference_mode": True,
     }
     own = to_tensors(model)
-    tensors = {name: own[path] for path, name in _file_names(model).items()}
+    tensors = {name: tensor.join(own) for name, tensor in _adapter_layout(model).items()}
     write_folder(model.mesh, folder, files, {_WEIGHTS[0]: tensors}, [_LABELS], tokenizer, False)
 
 
@@ -113,8 +107,8 @@ class Adapter:
         return cls(folder, config, read_weights(folder.path(file), file))
 
     @property
-    def class_ending(self) -> str | None:
-        return _TASKS.get(str(self.config.get("task_type")))
+    def task_type(self) -> Any:
+        return self.config.get("task_type")
 
     @property
     def has_head(self) -> bool:
@@ -142,26 +136,31 @@ class Adapter:
         targets = [path for path, name in modules if names.plain(f"{name}.lora_A.weight") in left]
         alpha = self.config["lora_alpha"] * (rank**0.5 if self.config.get("use_rslora") else 1)
         adapted = lora.with_lora(model, targets, rank, alpha)
-        wanted, found, problems = to_tensors(adapted), {}, [] if targets else ["no layer matches"]
-        for path, name in _file_names(adapted).items():
+        found: dict[str, Tensor] = {}
+        problems = [] if targets else ["no layer matches"]
+        for name, wanted in _adapter_layout(adapted).items():
             if (tensor := left.pop(names.plain(name.removeprefix(_PREFIX)), None)) is None:
-                problems += [f"{name} is missing"] * lora.is_lora(path)
-            elif tensor.shape != wanted[path].shape:
-                problems.append(f"{name} has shape {tensor.shape}, not {wanted[path].shape}")
+                if any(map(lora.is_lora, wanted.members)):
+                    problems.append(f"{name} is missing")
+            elif tensor.shape != wanted.shape:
+                problems.append(f"{name} has shape {tensor.shape}, not {wanted.shape}")
             else:
-                found[path] = tensor
+                found |= wanted.split(tensor)
         if problems := problems + [f"{name} has no place in this model" for name in left]:
             advice = (
-                "Check the base model. Adapters on tables or the head must be merged with peft."
+                "Check the base model. Adapters on embeddings or the head must be merged with peft."
             )
             raise refusal(self.folder.name, fold_layers(problems), advice)
         return adapted if model.is_abstract else fill(adapted, found, lora.is_lora)
 
 
-def _file_names(model: Model) -> dict[str, str]:
-    names, head = model.checkpoint_names.to_write(model.config), lora.task_head(model)
-    return {
-        path: _PREFIX + names.in_file(path) + ".weight" * lora.is_lora(path)
-        for path in to_tensors(model)
-        if lora.is_lora(path) or path in head
-    }
+def _adapter_layout(model: Model) -> dict[str, FileTensor]:
+    """PEFT names its tensors after the modules, however a checkpoint stacks those."""
+    names = replace(model.checkpoint_names.to_write(model.config), stacked=())
+    head, layout = lora.task_head(model), {}
+    for name, tensor in file_layout(model, names).items():
+        if lora.is_lora(name):
+            layout[f"{_PREFIX}{name}.weight"] = tensor
+        elif any(path in head for path in tensor.members):
+            layout[_PREFIX + name] = tensor
+    return layout

@@ -9,10 +9,10 @@ from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
-from jaxmodels.models.lora import lora_layers
-from jaxmodels.models.quantizing import require_unquantized
 from jaxmodels.models.registry import architecture
+from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.tensors import Tensor
 
 MODEL_FILES = (
@@ -64,12 +64,8 @@ def save(
             f"The weights in {', '.join(lost)} were never loaded, so they aren't saved.",
             stacklevel=2,
         )
-    if not model.config.is_portable and model.config.model_type == "gptj":
-        warnings.warn(
-            "transformers' GPT-J has no adapters and no lm_head_size, so only jm.load opens "
-            "this folder whole.",
-            stacklevel=2,
-        )
+    if caveat := model.config.saving_caveat:
+        warnings.warn(caveat, stacklevel=2)
     files = {"config.json": model.config.to_dict() | about, **model.side_files}
     if len(shards) > 1:
         files["model.safetensors.index.json"] = {

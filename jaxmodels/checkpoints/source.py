@@ -8,16 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from jaxmodels.checkpoints.folder import MAGMA_HINT, Folder, refusal
+from jaxmodels.checkpoints.folder import Folder, refusal
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
-from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.config import Config, FrozenJson
-from jaxmodels.models.gptj.config import GPTJConfig
-from jaxmodels.models.packing import PLAIN, Packing
-from jaxmodels.models.registry import is_users_own, model_class
+from jaxmodels.models.registry import file_hint, is_built_in, model_class, registered
+from jaxmodels.models.storage import PLAIN, Storage
 
 # The sentence-transformers modules that have no weights of their own.
 EMBEDDING_MODULES = ("Transformer", "Pooling", "Normalize")
@@ -35,18 +33,16 @@ class Checkpoint:
     weights: Callable[[], Weights]  # downloads them, if need be
     strict: bool = False  # whether a tensor that the model doesn't use is an error
     lora: Adapter | None = None  # to be added once the weights are loaded
+    has_another_classifier: bool = False  # whether its own is for another task than our class's
 
     def with_adapters(self, adapters: Mapping[str, Any]) -> "Checkpoint":
-        if not isinstance(self.config, GPTJConfig):
-            raise JaxModelsError(
-                f"Only GPT-J and MAGMA take adapters. Train {self.name} with LoRA."
-            )
         return replace(self, config=self.config.with_adapters(adapters))
 
     def with_labels(self, labels: Any, *, new_head: bool) -> "Checkpoint":
         """With `new_head`, a stored classifier is left out."""
-        if not isinstance(old := self.config, BertConfig):
-            raise JaxModelsError(f"Only BERT has labels, and {self.name} is a {old.model_type}.")
+        old: Any = self.config
+        if not hasattr(old, "labels"):
+            raise JaxModelsError(f"{self.name} is a {old.model_type} model, which has no labels.")
         config = replace(old, labels=labels)
         if not new_head:
             return replace(self, config=config)
@@ -59,11 +55,11 @@ class Checkpoint:
         kind = "regression" if len(config.labels) == 1 else None
         return replace(self, config=replace(config, problem_type=kind), weights=weights)
 
-    def outline(self, packing: Packing = PLAIN, **placement: Any) -> Any:
+    def outline(self, storage: Storage = PLAIN, **placement: Any) -> Any:
         """The model without its weights."""
         model = self.model_class(self.config, rngs=None, **placement)
         model.side_files = self.side_files
-        return packing.of(model)
+        return storage.of(model)
 
     def refusal(self, problems: list[str], advice: str = "") -> JaxModelsError:
         return refusal(self.name, problems, advice)
@@ -82,9 +78,9 @@ def open_checkpoint(
         if not folder.is_adapter:
             return _open_folder(folder, read)
         base, adapter = folder.base(), Adapter.open(folder)
-        if architecture is None and adapter.class_ending:
-            read = partial(read, architecture=adapter.class_ending)
-        opened = replace(_open_folder(base, read), lora=adapter)
+        opened = replace(
+            _open_folder(base, partial(read, peft_type=adapter.task_type)), lora=adapter
+        )
         if not (head := adapter.classifier):
             return opened
         opened = opened.with_labels(head["labels"], new_head=True)
@@ -113,8 +109,8 @@ def _open_folder(folder: Folder, read: Callable[[Any], Any]) -> Checkpoint:
     files, config = {}, None
     with _collecting(problems):
         if "config.json" not in folder.files:
-            hint = f". {MAGMA_HINT}" * any(name.endswith("_states.pt") for name in folder.files)
-            raise JaxModelsError(f"config.json is missing{hint}")
+            hints = {hint for name in folder.files if (hint := file_hint(name))}
+            raise JaxModelsError(". ".join(["config.json is missing", *sorted(hints)]))
         entries = folder.json("config.json")
         cls, config = read(entries)
     with _collecting(problems):
@@ -134,7 +130,18 @@ def _open_folder(folder: Folder, read: Callable[[Any], Any]) -> Checkpoint:
         raise refusal(folder.name, weights().problems)
     if config is None or (problems and not on_disk):  # before a long download, not after it
         raise refusal(folder.name, problems)
-    return Checkpoint(folder.name, cls, config, FrozenJson(files), stated_dtype(entries), weights)
+    checkpoint = Checkpoint(
+        folder.name, cls, config, FrozenJson(files), stated_dtype(entries), weights
+    )
+    own = [
+        c
+        for n, c in registered().get(config.model_type, {}).items()
+        if [n] == entries.get("architectures")
+    ]
+    return replace(
+        checkpoint,
+        has_another_classifier=any(c.task and type(c.task) is not type(cls.task) for c in own),
+    )
 
 
 def stated_dtype(entries: Mapping[str, Any]) -> str | None:
@@ -159,7 +166,9 @@ def read_config(
     architecture: Any = None,
     given: Config | None = None,
     check: bool = True,
+    peft_type: Any = None,
 ) -> tuple[type[Model], Config]:
+    """Without an `architecture`, the class is the one that an adapter's `peft_type` needs."""
     problems: list[str] = []
     if architecture:
         entries = entries | {"architectures": [getattr(architecture, "__name__", architecture)]}
@@ -167,7 +176,10 @@ def read_config(
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         problems.append(f"it is quantized ({method or 'unknown method'}): use the original model")
     with _collecting(problems):
-        cls = architecture if is_users_own(architecture) else model_class(entries)
+        if not is_built_in(architecture):
+            cls = architecture
+        elif architecture or not (cls := _class_for_adapter(entries, peft_type)):
+            cls = model_class(entries)
         if given is None and cls.config_class is Config:
             raise JaxModelsError(f"{cls.__name__} has no config_class to read it, so pass config=")
         config = cls.config_class.from_dict(content(entries)) if given is None else given
@@ -178,6 +190,15 @@ def read_config(
     if problems:
         raise JaxModelsError("The config isn't usable:", problems)
     return cls, config
+
+
+def _class_for_adapter(entries: Mapping[str, Any], peft_type: Any) -> type[Model] | None:
+    classes = registered().get(str(entries.get("model_type")), {})
+    able = {
+        n: c for n, c in classes.items() if peft_type and c.task and c.task.peft_type == peft_type
+    }
+    stated = [cls for name, cls in able.items() if [name] == entries.get("architectures")]
+    return next(iter(stated or able.values()), None)
 
 
 def content(entries: Mapping[str, Any]) -> dict[str, Any]:

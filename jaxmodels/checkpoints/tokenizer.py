@@ -3,19 +3,16 @@
 import inspect
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from jaxmodels.checkpoints.folder import Folder, Location, refuse_lfs_pointer
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.registry import registered_classes
 
-_USUAL_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "llama": "LlamaTokenizer"}
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -60,33 +57,6 @@ def load_tokenizer(source: Any, *, revision: str | None = None) -> Any:
     # Where `save_tokenizer` will look: a local directory, so that it needs no network.
     tokenizer.name_or_path = str(folder.path(min(_files(folder))).parent.absolute())
     return tokenizer
-
-
-def plain_backend(tokenizer: Any) -> Tokenizer:
-    """A copy of its engine, without the padding and cutting that some tokenizer files switch on."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_padding()
-    backend.no_truncation()
-    return backend
-
-
-def render_chat(tokenizer: Any, messages: Any, *, opening: bool) -> str:
-    """The text of a conversation, with the `opening` of the assistant's next turn if asked."""
-    if not tokenizer.chat_template:
-        raise JaxModelsError(
-            "This tokenizer has no chat template. Use a chat or instruct model, or pass plain text."
-        )
-    for number, message in enumerate(messages, 1):
-        if not (isinstance(message, Mapping) and "role" in message and "content" in message):
-            raise JaxModelsError(f'Message {number} needs a "role" and a "content": {message!r}')
-    try:
-        return tokenizer.apply_chat_template(
-            list(messages), add_generation_prompt=opening, tokenize=False
-        )
-    except Exception as error:  # a template is a program, and can raise anything
-        raise JaxModelsError(f"The chat template refused these messages: {error}") from None
 
 
 def has_tokenizer(location: Location, revision: str | None) -> bool:
@@ -137,7 +107,11 @@ def _named_class(folder: Folder) -> Any:
     import transformers
 
     name = _settings(folder, "tokenizer_config.json").get("tokenizer_class")
-    name = name or _USUAL_CLASSES.get(_settings(folder, "config.json").get("model_type", ""))
+    usual = {
+        getattr(cls.config_class, "model_type", None): cls.config_class.tokenizer_class
+        for cls in registered_classes()
+    }
+    name = name or usual.get(str(_settings(folder, "config.json").get("model_type")))
     return getattr(transformers, str(name).removesuffix("Fast"), None)
 
 

@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxmodels.checkpoints.folder import Location
-from jaxmodels.checkpoints.progress import progress_bar
 from jaxmodels.checkpoints.staging import MARKERS, staged
 from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.progress import progress_bar
 from jaxmodels.sharding.hosts import on_first_host, spans_hosts
 from jaxmodels.sharding.tensors import Tensor
 

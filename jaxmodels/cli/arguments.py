@@ -129,7 +129,7 @@ def _add_plan_flags(parser: ArgumentParser) -> None:
 def _add_memory_flags(add: Callable[..., Action]) -> None:
     add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
     add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
-    add("--fully-sharded", action="store_true", help="split weights and optimizer state over dp")
+    add("--fully-sharded", action="store_true", help="FSDP: split weights and state over dp")
 
 
 def _add_magma_flags(parser: ArgumentParser) -> None:
@@ -138,7 +138,7 @@ def _add_magma_flags(parser: ArgumentParser) -> None:
     add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
     add("--no-check-config", action="store_true", help="don't hold that against the tensors")
     add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
-    add("--tokenizer", metavar="NAME", help="default: the model's own, or else GPT-2's")
+    add("--tokenizer", metavar="NAME", help="default: the model's own, or else the original's")
 
 
 def _add_training_flags(parser: ArgumentParser) -> None:
@@ -205,7 +205,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
 
 def _add_running_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--serialize", type=int, metavar="N", help="keep the token table and head in N pieces")
+    add("--serialize", type=int, metavar="N", help="keep the embedding and head in N pieces")
     add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
 
     add = parser.add_argument_group("several hosts, each running this command").add_argument
@@ -234,6 +234,6 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
         type=int,
         dest="prompt_lookup_num_tokens",
         metavar="N",
-        help="guess N tokens at a time from the prompt; faster for answers that copy from it",
+        help="speculative decoding: draft N tokens from the prompt, for answers that copy it",
     )
     add("--logprobs", action="store_true", help="with --json, add each token's log-probability")

@@ -9,14 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jaxmodels.checkpoints.images import open_image
+import jaxmodels as jm
 from jaxmodels.cli.files import read_text
-from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
-from jaxmodels.cli.runtime import load_model, say, start_devices
+from jaxmodels.cli.loading import (
+    choose_dtype,
+    magma_loader,
+    magma_tokenizer,
+    model_loader,
+    model_tokenizer,
+)
+from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.cli.texts import given_texts
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.inference.completion import Completion
-from jaxmodels.inference.generator import Generator
+from jaxmodels.images import open_image
 from jaxmodels.inference.options import OPTIONS, Options
 from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Requests
@@ -25,7 +30,12 @@ from jaxmodels.inference.requests import Requests
 class _Command:
     """Everything but the weights, so that mistakes show before those are downloaded."""
 
-    def __init__(self, args: Namespace, open_model: Callable = open_with_tokenizer) -> None:
+    def __init__(
+        self,
+        args: Namespace,
+        loader: Callable = model_loader,
+        tokenizer: Callable = model_tokenizer,
+    ) -> None:
         if args.logprobs and not args.json:
             raise JaxModelsError("--logprobs is shown only with --json.")
         self.args, self.batch_size = args, getattr(args, "batch_size", None)
@@ -33,15 +43,15 @@ class _Command:
             require_int("--batch-size", self.batch_size, 1)
         self.options = {name: value for name, value in vars(args).items() if name in OPTIONS}
         Options.resolve(self.options, {})
-        self.mesh = start_devices(args)
-        self.checkpoint, self.tokenizer = open_model(args)
+        self.loader = loader(args, start_devices(args))
+        self.outline, self.tokenizer = self.loader(abstract=True), tokenizer(args)
         system = getattr(args, "system", None)
         self.opening = [] if system is None else [_message("system", system)]
 
-    def load(self, prompts: list[Any]) -> Generator:
-        Requests(self.checkpoint.outline(), self.tokenizer).prepare(prompts, self.options)
-        model = load_model(self.args, self.checkpoint, self.mesh)
-        return Generator(model, self.tokenizer, batch_size=self.batch_size)
+    def load(self, prompts: list[Any]) -> jm.Generator:
+        Requests(self.outline, self.tokenizer).prepare(prompts, self.options)
+        model = self.loader(dtype=choose_dtype(self.args, self.outline))
+        return jm.Generator(model, self.tokenizer, batch_size=self.batch_size)
 
     def answer_all(self, prompts: list[Any], titles: Iterable[Any]) -> None:
         generator = self.load(prompts)
@@ -51,7 +61,7 @@ class _Command:
         for title, done in zip(titles, generator.generate(prompts, **self.options), strict=True):
             self.finish(done, f"--- {title} ---\n{done.text}")
 
-    def answer(self, generator: Generator, prompt: Prompt) -> Completion:
+    def answer(self, generator: jm.Generator, prompt: Prompt) -> jm.Completion:
         stream = generator.stream(prompt, **self.options)
         if not self.args.json:
             for piece in stream:
@@ -59,7 +69,7 @@ class _Command:
         self.finish(stream.completion, "")
         return stream.completion
 
-    def finish(self, completion: Completion, unprinted: str) -> None:
+    def finish(self, completion: jm.Completion, unprinted: str) -> None:
         print(json.dumps(asdict(completion)) if self.args.json else unprinted, flush=True)
         if completion.finish_reason == "length" and self.args.max_new_tokens is None:
             say(f"Cut off after {len(completion.token_ids)} tokens. See --max-new-tokens.")
@@ -86,7 +96,7 @@ def caption(args: Namespace) -> None:
     for file in args.texts:  # before the checkpoint is opened, which may download it
         open_image(file, file)
     prompts = [[Path(file), args.prompt] for file in args.texts]
-    _Command(args, open_magma_with_tokenizer).answer_all(prompts, args.texts)
+    _Command(args, magma_loader, magma_tokenizer).answer_all(prompts, args.texts)
 
 
 def chat(args: Namespace) -> None:

@@ -3,11 +3,11 @@
 import json
 from argparse import Namespace
 
-from jaxmodels.analysis.planning import plan as planning
+import jaxmodels as jm
 
 
 def plan(args: Namespace) -> None:
     apart = ("command", "module", "model", "json")
     options = {n: value for n, value in vars(args).items() if n not in apart and value is not None}
-    result = planning.plan(args.model, **options)
+    result = jm.plan(args.model, **options)
     print(json.dumps(result.to_dict()) if args.json else result)

@@ -1,19 +1,14 @@
-"""What a command settles for its user: devices, dtype and the compilation cache."""
+"""What a command settles for its user: the devices and the compilation cache."""
 
 import os
 import sys
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from jaxmodels.checkpoints.loading import load_checkpoint
-from jaxmodels.checkpoints.source import Checkpoint
-from jaxmodels.cli.hardware import fast_dtype
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.models.packing import Packing
 from jaxmodels.sharding.mesh import emulate_devices, make_mesh
 
 
@@ -57,24 +52,6 @@ def _join_other_hosts(args: Namespace) -> int:
             "Outside Slurm and TPU slices, pass --coordinator, --hosts and --host-index."
         ) from None
     return args.hosts or int(os.environ.get("SLURM_NTASKS", 1))
-
-
-def choose_dtype(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> str:
-    if args.dtype is not None:
-        return args.dtype
-    parameters = checkpoint.outline().num_parameters() * args.dp
-    dtype, reason = fast_dtype(mesh.devices.flat[0], parameters)
-    say(f"Using {dtype}, since {reason}. Choose another with --dtype.")
-    return dtype
-
-
-def load_model(args: Namespace, checkpoint: Checkpoint, mesh: jax.sharding.Mesh) -> Any:
-    dtype = choose_dtype(args, checkpoint, mesh)
-    return load_checkpoint(checkpoint, mesh=mesh, dtype=dtype, packing=chosen_packing(args))
-
-
-def chosen_packing(args: Namespace) -> Packing:
-    return Packing(args.quantize, args.serialize, args.scan_layers)
 
 
 def _keep_compilations() -> None:

@@ -12,14 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels.checkpoints.source import open_checkpoint
-from jaxmodels.checkpoints.tokenizer import load_tokenizer
+import jaxmodels as jm
 from jaxmodels.cli.files import read_text
-from jaxmodels.cli.runtime import load_model, say, start_devices
+from jaxmodels.cli.loading import choose_dtype, model_loader, model_tokenizer
+from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.cli.texts import given_texts
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.tasks import answering, classification, embedding, scoring
-from jaxmodels.inference.tasks.fill_mask import fill_mask as fill
 
 
 def score(args: Namespace) -> None:
@@ -28,7 +26,7 @@ def score(args: Namespace) -> None:
     with (
         nullcontext([read_text(args.file)]) if args.whole else given_texts(args, ["text"]) as texts
     ):
-        results = _run(args, scoring.score, texts, stride=args.stride)
+        results = _run(args, jm.score, texts, stride=args.stride)
     for each in results:
         summary = f"log-probability {each.logprob:.3f}\ttokens {len(each.token_ids)}"
         perplexity = "none" if each.perplexity is None else f"{each.perplexity:.3f}"
@@ -48,7 +46,7 @@ def embed(args: Namespace) -> None:
                 f"--output must be a .npy file in a writable folder, not {target}."
             )
     with given_texts(args, ["text"]) as texts:
-        vectors = _run(args, embedding.embed, texts, pooling=args.pooling, normalize=args.normalize)
+        vectors = _run(args, jm.embed, texts, pooling=args.pooling, normalize=args.normalize)
     if args.output is not None:
         partial = target.with_name(f".{target.stem}-{os.getpid()}.npy")
         try:
@@ -66,14 +64,14 @@ def fill_mask(args: Namespace) -> None:
         return ", ".join(f"{each.token} {each.score:.3f}" for each in mask.candidates)
 
     with given_texts(args, ["text"]) as texts:
-        for masks in _run(args, fill, texts, top_k=args.top_k):
+        for masks in _run(args, jm.fill_mask, texts, top_k=args.top_k):
             _print(args, {"masks": list(map(asdict, masks))}, " | ".join(map(describe, masks)))
 
 
 def classify(args: Namespace) -> None:
     paired = args.pairs or len(args.column or ()) == 2
     with given_texts(args, ["text", "text_pair"] if paired else ["text"]) as texts:
-        for result in _run(args, classification.classify, texts):
+        for result in _run(args, jm.classify, texts):
             if isinstance(result, list):
                 found = (f"{e.label} {e.text!r} {e.start}:{e.end} {e.score:.3f}" for e in result)
                 _print(args, {"entities": list(map(asdict, result))}, " | ".join(found) or "(none)")
@@ -105,18 +103,17 @@ def answer(args: Namespace) -> None:
     options = {n: getattr(args, n) for n in ("max_answer_length", "overlap", "allow_no_answer")}
     with given_texts(args, ["question", "context"] if context is None else ["question"]) as rows:
         pairs = rows if context is None else _WithContext(rows, context)
-        for result in _run(args, answering.answer, pairs, **options):
+        for result in _run(args, jm.answer, pairs, **options):
             text = " ".join(result.text.split()) or "(no answer)"
             _print(args, asdict(result), f"{text}\t{result.score:.3f}")
 
 
 def _run(args: Namespace, task: Callable[..., Any], inputs: Any, **options: Any) -> Any:
     options |= {"max_length": args.max_length, "batch_size": args.batch_size}
-    mesh = start_devices(args)
-    checkpoint = open_checkpoint(args.model, args.revision)
-    tokenizer = load_tokenizer(args.model, revision=args.revision)
-    task(checkpoint.outline(), tokenizer, [], progress=False, **options)  # before any download
-    return task(load_model(args, checkpoint, mesh), tokenizer, inputs, **options)
+    load = model_loader(args, start_devices(args))
+    outline, tokenizer = load(abstract=True), model_tokenizer(args)
+    task(outline, tokenizer, [], progress=False, **options)  # before any download
+    return task(load(dtype=choose_dtype(args, outline)), tokenizer, inputs, **options)
 
 
 def _print(args: Namespace, entries: dict[str, Any], text: str) -> None:

@@ -3,24 +3,26 @@
 import json
 from argparse import Namespace
 from collections import Counter
-from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jaxmodels.checkpoints.loading import load_checkpoint
-from jaxmodels.checkpoints.room import require_room
-from jaxmodels.checkpoints.source import Checkpoint
-from jaxmodels.cli.opening import open_magma_with_tokenizer, open_with_tokenizer
-from jaxmodels.cli.runtime import choose_dtype, chosen_packing, say, start_devices
+import jaxmodels as jm
+from jaxmodels.checkpoints.peft import Adapter
+from jaxmodels.checkpoints.source import open_checkpoint
+from jaxmodels.cli.loading import (
+    Loader,
+    choose_dtype,
+    magma_loader,
+    magma_tokenizer,
+    model_loader,
+    model_tokenizer,
+)
+from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.cli.training_data import read_rows
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models import lora
-from jaxmodels.models.registry import model_class
-from jaxmodels.sharding.axes import Rules
-from jaxmodels.training.data.forms import BERT_HEADS, Rows, form_of, labels_in
-from jaxmodels.training.output import Output
-from jaxmodels.training.run import Run
+from jaxmodels.lora.adapt import lora_layers
+from jaxmodels.models.registry import registered
+from jaxmodels.training.data.forms import Rows, form_of, labels_in
 from jaxmodels.training.settings import OPTIONS, Settings
 from jaxmodels.training.trainable import usual_kind
 
@@ -30,95 +32,97 @@ def finetune(args: Namespace) -> None:
     Settings.of(options | {"dtype": None}, "all")
     rows = read_rows(args.data, args.format, args.column)
     eval_rows = args.eval_data and read_rows(args.eval_data, args.format, args.column)
-    mesh = start_devices(args)
-    checkpoint, tokenizer, fresh = _open(args, rows + (eval_rows or []))
-    kind = args.train or ("lora" if checkpoint.lora else usual_kind(checkpoint.outline()))
-    _check_flags(args, kind, checkpoint)
-    dtype = _compute_dtype(args, checkpoint, mesh)
-    placement: dict[str, Any] = {
-        "mesh": mesh,
-        "rules": Rules(embed="dp" if args.fully_sharded else None),
-        "dtype": "float32" if kind == "all" or args.merge else dtype,  # or changes are rounded away
-        "packing": chosen_packing(args),
-    }
-    adapted = (
-        partial(_with_new_lora, args) if kind == "lora" and not checkpoint.lora else lambda m: m
+    load, tokenizer, adapter = _suited_to(args, Rows(rows + (eval_rows or [])))
+    outline = load(abstract=True)
+    kind = args.train or usual_kind(outline)
+    _check_flags(args, kind, adapter)
+    dtype = _compute_dtype(args, outline)
+    load = partial(
+        load,
+        rules=jm.Rules(embed="dp" if args.fully_sharded else None),
+        dtype="float32" if kind == "all" or args.merge else dtype,  # or changes are rounded away
+        seed=args.seed or 0,
     )
-
-    outline = checkpoint.outline(**placement)
-    outline = checkpoint.lora.attach(outline) if checkpoint.lora else adapted(outline)
-    hint = f"`jaxmodels plan {args.model} --train {kind} --memory SIZE` says what to change."
-    require_room(checkpoint, **placement, hint=hint)
-    run = Run(outline, tokenizer, rows, eval_rows, options | {"train": kind, "dtype": dtype}, True)
-    with closing(Output(args.output, mesh)) as output:
-        output.check(run.identity)
-        loading = {"fresh": fresh, "seed": args.seed or 0, **placement}
-        # In one expression, so that the loaded weights are freed once the state has its copy.
-        state = run.start(adapted(load_checkpoint(checkpoint, **loading)), output)
-        metrics = run.finish(state, _base(args, checkpoint), merge=args.merge).metrics
+    options |= {"train": kind, "dtype": dtype}
+    _, metrics = jm.finetune(
+        partial(_with_new_lora, args, load) if kind == "lora" and adapter is None else load,
+        tokenizer,
+        rows,
+        eval_rows=eval_rows,
+        output=args.output,
+        base_model=args.model if adapter is None else adapter.config["base_model_name_or_path"],
+        revision=args.revision if adapter is None else adapter.config.get("revision"),
+        merge=args.merge,
+        **options,
+    )
     last = {name: value for record in metrics for name, value in record.items()}
     print(json.dumps(last | {"output": args.output}) if args.json else f"Saved to {args.output}")
 
 
-def _compute_dtype(args: Namespace, checkpoint: Checkpoint, mesh: Any) -> str:
-    dtype = choose_dtype(args, checkpoint, mesh)
-    dtype = str(checkpoint.dtype or "float32") if dtype == "auto" else dtype
+def _compute_dtype(args: Namespace, outline: Any) -> str:
+    dtype = choose_dtype(args, outline)
+    dtype = outline.dtype.name if dtype == "auto" else dtype
     if dtype == "float16" and args.dtype != "float16":
         say("Training in float32, since float16 loses small gradients.")
         return "float32"
     return dtype
 
 
-def _with_new_lora(args: Namespace, model: Any) -> Any:
-    rank, alpha = lora.USUAL_RANK if args.lora_rank is None else args.lora_rank, args.lora_alpha
-    if model.is_abstract:
-        return lora.with_lora(model, lora.find_targets(model, args.lora_target), rank, alpha)
-    return lora.add_lora(
-        model, rank=rank, alpha=alpha, targets=args.lora_target, seed=args.seed or 0
-    )
+def _with_new_lora(args: Namespace, load: Loader, *, abstract: bool) -> Any:
+    flags = {
+        "rank": args.lora_rank,
+        "alpha": args.lora_alpha,
+        "targets": args.lora_target,
+        "seed": args.seed,
+    }
+    return jm.add_lora(load(abstract=abstract), **{k: v for k, v in flags.items() if v is not None})
 
 
-def _base(args: Namespace, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The model that a saved adapter changes."""
-    if checkpoint.lora is None:
-        return {"base_model": args.model, "revision": args.revision}
-    stated = checkpoint.lora.config
-    return {"base_model": stated["base_model_name_or_path"], "revision": stated.get("revision")}
-
-
-def _open(args: Namespace, rows: Rows) -> tuple[Checkpoint, Any, str | None]:
-    """The model that suits the data, its tokenizer, and what of it may have to be created."""
+def _suited_to(args: Namespace, rows: Rows) -> tuple[Loader, Any, Adapter | None]:
+    """A loader of the model that the data needs, its tokenizer, and its adapter if it is one."""
     ((form, _),) = Counter(form_of(row) for _, row in rows).most_common(1)
+    mesh, adapter = start_devices(args), None
     if form == "caption":
-        checkpoint, tokenizer = open_magma_with_tokenizer(args)
+        load = magma_loader(args, mesh)
     elif args.config or args.lm_config or args.vision_dtype or args.no_check_config:
         raise JaxModelsError("MAGMA's flags need data with an image and a caption in each row.")
     else:
-        checkpoint, tokenizer = open_with_tokenizer(args)
-    config: Any = checkpoint.config
+        load = model_loader(args, mesh)
+    outline = load(abstract=True)
+    tokenizer = magma_tokenizer(args) if form == "caption" else model_tokenizer(args)
+    if lora_layers(outline):
+        adapter = open_checkpoint(args.model, args.revision).lora
     if args.adapter:
-        adapters = {
-            **(getattr(config, "adapter_config", None) or {}),
-            **dict(map(_adapter, args.adapter)),
-        }
-        return checkpoint.with_adapters(adapters), tokenizer, "adapters"
-    if config.is_causal or form not in BERT_HEADS:
-        return checkpoint, tokenizer, None
-    head = model_class({"model_type": "bert", "architectures": [BERT_HEADS[form]]})
-    predicts_tokens = hasattr(checkpoint.outline(), "predictions")
-    if form == "text" and args.train == "lora" and not predicts_tokens:
+        stored = getattr(outline.config, "adapter_config", None) or {}
+        load = partial(
+            load, adapters={**stored, **dict(map(_adapter, args.adapter))}, fresh="adapters"
+        )
+    elif not outline.config.is_causal:
+        load = partial(load, **_head_for(args, outline, form, rows, adapter))
+    return load, tokenizer, adapter
+
+
+def _head_for(
+    args: Namespace, outline: Any, form: str | None, rows: Rows, adapter: Adapter | None
+) -> dict[str, Any]:
+    """The arguments of `jm.load` that give an encoder the head for rows of this form."""
+    classes = registered()[outline.config.model_type].values()
+    able = [cls for cls in (type(outline), *classes) if cls.task and form in cls.task.row_forms]
+    if not able:
+        return {}
+    if form == "text" and args.train == "lora" and not hasattr(outline, "head"):
         raise JaxModelsError(
             f"{args.model} has no masked-token head, and LoRA wouldn't train one. Use --train all."
         )
-    known = config.labels if head is checkpoint.model_class else ()
-    checkpoint = replace(checkpoint, model_class=head)
-    if form in ("label", "tags") and (labels := labels_in(rows, known)) != known:
-        if checkpoint.lora is not None and checkpoint.lora.has_head:
-            raise JaxModelsError(f"{args.model} has a head for other labels. Start from its base.")
-        wanted = "a number" if len(labels) == 1 else ", ".join(labels)
-        say(f"Training a new head, for {wanted:.200}.")
-        checkpoint = checkpoint.with_labels(labels, new_head=True)
-    return checkpoint, tokenizer, "head"
+    arguments = {"architecture": able[0], "fresh": "head"}
+    known = outline.config.labels if able[0] is type(outline) else ()
+    if form not in ("label", "tags") or (labels := labels_in(rows, known)) == known:
+        return arguments
+    if adapter is not None and adapter.has_head:
+        raise JaxModelsError(f"{args.model} has a head for other labels. Start from its base.")
+    wanted = "a number" if len(labels) == 1 else ", ".join(labels)
+    say(f"Training a new head, for {wanted:.200}.")
+    return arguments | {"labels": labels}
 
 
 def _adapter(text: str) -> tuple[str, dict[str, Any]]:
@@ -131,14 +135,14 @@ def _adapter(text: str) -> tuple[str, dict[str, Any]]:
     return site, dict(zip(("adapter_type", "downsample_factor"), values, strict=False))
 
 
-def _check_flags(args: Namespace, kind: str, checkpoint: Checkpoint) -> None:
+def _check_flags(args: Namespace, kind: str, adapter: Adapter | None) -> None:
     shaping = [
         n for n in ("lora_rank", "lora_alpha", "lora_target") if getattr(args, n) is not None
     ]
     flags = [f"--{name.replace('_', '-')}" for name in shaping]
     if kind != "lora" and (flags or args.merge):
         raise JaxModelsError(f"{[*flags, '--merge'][0]} needs --train lora.")
-    if flags and checkpoint.lora is not None:
+    if flags and adapter is not None:
         raise JaxModelsError(
             f"{args.model} is a LoRA adapter already, so {flags[0]} can't change it."
         )

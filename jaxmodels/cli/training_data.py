@@ -27,7 +27,7 @@ def read_rows(path: str, format: str | None, renames: Sequence[str]) -> Rows:
     for _, row in rows:
         if isinstance(image := row.get("image"), str) and not image.startswith(("~", "http")):
             row["image"] = str(Path(path).parent / image.replace("\\", "/"))
-    return list(rows)
+    return Rows(rows)
 
 
 class _Table(Records):

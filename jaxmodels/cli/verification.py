@@ -4,11 +4,12 @@ import json
 import sys
 from argparse import Namespace
 
-from jaxmodels.analysis.verifying import verify as verification
+import jaxmodels as jm
 from jaxmodels.analysis.verifying.reference import require_torch
-from jaxmodels.checkpoints.source import open_checkpoint
-from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
-from jaxmodels.cli.runtime import chosen_packing, load_model, say, start_devices
+from jaxmodels.analysis.verifying.verify import check_request
+from jaxmodels.checkpoints.tokenizer import has_tokenizer
+from jaxmodels.cli.loading import model_loader, model_tokenizer
+from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.errors import require_utf8
 
 # Of over 32 tokens, so that a GPU gives it to cuDNN.
@@ -20,20 +21,17 @@ _PROMPT = (
 
 def verify(args: Namespace) -> None:
     require_torch()
-    mesh = start_devices(args)
-    checkpoint, ids = open_checkpoint(args.model, args.revision), None
+    load = model_loader(args, start_devices(args))
+    outline, ids = load(abstract=True), None
     if args.prompt is not None or has_tokenizer(args.model, args.revision):
         require_utf8("--prompt", prompt := _PROMPT if args.prompt is None else args.prompt)
-        ids = load_tokenizer(args.model, revision=args.revision).encode(prompt)
+        ids = model_tokenizer(args).encode(prompt)
     else:
         say("There is no tokenizer, so the prompt is random tokens.")
     options = {"max_new_tokens": args.max_new_tokens, "tolerance": args.tolerance}
-    outline = checkpoint.outline(chosen_packing(args))
-    outline = checkpoint.lora.attach(outline) if checkpoint.lora else outline
-    verification.check_request(outline, ids, **options)  # before any download
+    check_request(outline, ids, **options)  # before any download
 
-    model = load_model(args, checkpoint, mesh)
-    result = verification.verify(model, args.model, ids, revision=args.revision, **options)
+    result = jm.verify(load(dtype=args.dtype), args.model, ids, revision=args.revision, **options)
     print(json.dumps(result.to_dict()) if args.json else result)
     if not result.passed:
         sys.exit(1)

@@ -41,9 +41,9 @@ class Generator:
     """Generates from a causal language model, on whatever mesh the model is.
 
     A prompt is a text, a list of token ids, or a conversation: a list of
-    `{"role": ..., "content": ...}` messages, to which the chat template is applied. For MAGMA
-    it may also be an image, or a list of images and texts. An image is a `pathlib.Path`, a Pillow
-    image or an array.
+    `{"role": ..., "content": ...}` messages, to which the chat template is applied. For a
+    model that takes images it may also be an image, or a list of images and texts. An image is a
+    `pathlib.Path`, a Pillow image or an array.
 
     Every method takes the same options, with defaults from the checkpoint's generation config:
     the fields of `jm.Sampling`, and
@@ -51,8 +51,8 @@ class Generator:
     - `max_new_tokens`: 256 if the checkpoint doesn't say, or as many as the context allows.
     - `stop_strings`: a text, or several, that end a completion and are left out of it.
     - `seed`: the same one gives the same text on any mesh. By default, a new one for each call.
-    - `prompt_lookup_num_tokens`: guess this many tokens at a time from earlier in the text. It is
-      faster where an answer copies from its prompt, and changes no token.
+    - `prompt_lookup_num_tokens`: speculative decoding, with drafts of this many tokens from
+      earlier in the text. It is faster where an answer copies its prompt, and changes no token.
     - `do_sample`: rarely needed, since giving any sampling option turns sampling on.
 
     Args:

@@ -11,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.inference.completion import Row
-from jaxmodels.inference.lookup import guess
 from jaxmodels.inference.options import DEFAULT_NEW_TOKENS
-from jaxmodels.inference.prefilling import bucket, read_prompts
+from jaxmodels.inference.prefill import bucket, prefill_rows
 from jaxmodels.inference.programs import compiled_steps
+from jaxmodels.inference.prompt_lookup import draft_tokens
 from jaxmodels.inference.steps import SKIPPED
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.cache import Cache
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.models.checks import require_not_donated
+from jaxmodels.models.decoder import CausalLM, stable_length
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
 
 
-class Memory(NamedTuple):
+class PrefixCache(NamedTuple):
     """A one-row cache from an earlier turn, the tokens in it, and the weights that made it."""
 
     token_ids: list[int]
@@ -35,7 +37,7 @@ class Loop:
 
     def __init__(self, model: CausalLM) -> None:
         self.model = model
-        self._memory: Memory | None = None
+        self._prefix: PrefixCache | None = None
 
     def run(
         self, rows: dict[int, Row], slots: int = 1, *, remember: bool = False
@@ -48,38 +50,41 @@ class Loop:
         waiting = iter(rows.items())
         first = dict(islice(waiting, slots))
         row, batch = next(iter(first.values())), _Batch(self.model)
-        guesses, capacity = row.options.prompt_lookup_num_tokens, _capacity(first)
+        draft_count, capacity = row.options.prompt_lookup_num_tokens, _capacity(first)
         with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
             batch.start(first, self._recall(row, batch.weights, capacity) if remember else None)
         try:
             while batch.unread:
                 with jax.set_mesh(None):
-                    batch.take_turn(waiting, guesses)
+                    batch.take_turn(waiting, draft_count)
                 if batch.unread:
                     yield
         except GeneratorExit:  # an abandoned stream still leaves a sound cache
             pass
         if remember:
             token_ids = row.prompt + row.token_ids[:-1]
-            self._memory = Memory(
+            self._prefix = PrefixCache(
                 token_ids, batch.state.cache, list(map(weakref.ref, batch.weights))
             )
 
     def _recall(self, row: Row, weights: list, capacity: int) -> Cache | None:
         """The remembered cache, cut back to the tokens with which `row` begins."""
-        memory, self._memory = self._memory, None  # it is about to be donated
-        stable = self.model.model.rotary.stable_length
-        if memory is None or max(len(row.prompt), len(memory.token_ids)) > stable:
+        prefix, self._prefix = self._prefix, None  # it is about to be donated
+        stable = stable_length(self.model.model)
+        if prefix is None or max(len(row.prompt), len(prefix.token_ids)) > stable:
             return None
-        if any(old() is not new for old, new in zip(memory.weights, weights, strict=False)):
+        if any(old() is not new for old, new in zip(prefix.weights, weights, strict=False)):
             return None
-        pairs = list(zip(memory.token_ids, row.prompt[:-1], strict=False))
+        pairs = list(zip(prefix.token_ids, row.prompt[:-1], strict=False))
         row.cached_tokens = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
-        if row.cached_tokens == 0 or memory.cache.capacity > 2 * capacity:
-            row.cached_tokens = 0  # a new, short conversation shouldn't pay for a long one's cache
+        least = prefix.cache.min_lengths  # a sliding layer has dropped what an earlier token needs
+        is_lost = least is not None and row.cached_tokens < to_host(least)[0]
+        # A new, short conversation shouldn't pay for a long one's cache.
+        if row.cached_tokens == 0 or is_lost or prefix.cache.capacity > 2 * capacity:
+            row.cached_tokens = 0
             return None
-        lengths = jnp.full_like(memory.cache.lengths, row.cached_tokens)
-        return memory.cache.replace(lengths=lengths).grown(capacity)
+        lengths = jnp.full_like(prefix.cache.lengths, row.cached_tokens)
+        return prefix.cache.replace(lengths=lengths).grown(capacity)
 
 
 class _Batch:
@@ -88,20 +93,24 @@ class _Batch:
     def __init__(self, model: CausalLM) -> None:
         self.model = model
         self.weights, structure = jax.tree.flatten(model)  # anew, as it may have been updated
-        self.programs = compiled_steps(structure, model.layout.platform)
+        self.programs = compiled_steps(structure, platform_of(model.layout))
         self.rows: list[Row] = []
         self.unread: deque[tuple[list[Row], Any]] = deque()
         self.state: Any = None
 
     def start(self, rows: dict[int, Row], cache: Cache | None) -> None:
+        self._require_weights()
         self.rows, self.state = list(rows.values()), self._prefill(rows, cache)
 
-    def take_turn(self, waiting: Iterator[tuple[int, Row]], guesses: int) -> None:
+    def take_turn(self, waiting: Iterator[tuple[int, Row]], draft_count: int) -> None:
         """Read what has been computed, and queue more. Once nothing is unread, all are done."""
-        if guesses:  # these follow from the newest tokens, so the device has to wait for the host
+        self._require_weights()  # anew each turn, since a stream's reader may train in between
+        if (
+            draft_count
+        ):  # these follow from the newest tokens, so the device has to wait for the host
             self._read(len(self.unread))
             if not self._refill(waiting):
-                self._advance(guesses)
+                self._advance(draft_count)
         else:
             ready = len(self.unread)
             self._advance(0)  # first, so that the device works while the host reads
@@ -109,6 +118,9 @@ class _Batch:
             self._refill(waiting)
         if all(row.finish_reason for row in self.rows):
             self.unread.clear()
+
+    def _require_weights(self) -> None:
+        require_not_donated("This model's weights", self.weights)
 
     def _refill(self, waiting: Iterator[tuple[int, Row]]) -> bool:
         """Give the slots of finished rows to waiting ones. Returns whether any was."""
@@ -121,7 +133,7 @@ class _Batch:
             self.rows[slot] = row
         return bool(newcomers)
 
-    def _advance(self, guesses: int) -> None:
+    def _advance(self, draft_count: int) -> None:
         """Queue a step, unless no row can use it. A finished row runs on, unheard."""
         counts = [
             len(row.token_ids) + sum(row in rows for rows, _ in self.unread) for row in self.rows
@@ -133,13 +145,17 @@ class _Batch:
         if not any(needy):
             return
         longest = max(len(self.rows[i].prompt) + counts[i] for i in np.flatnonzero(needy))
-        drafts = np.full((len(self.state.token), guesses), -1, np.int32)
-        if guesses and longest + guesses <= self.model.model.rotary.stable_length:
+        if window := self.state.cache.narrowest_window:  # a ring can't take back a whole window
+            draft_count = min(draft_count, window - 1)
+        drafts = np.full((len(self.state.token), draft_count), -1, np.int32)
+        if draft_count and longest + draft_count <= stable_length(self.model.model):
             for slot in np.flatnonzero(needy):
-                found = guess(self.rows[slot].prompt + self.rows[slot].token_ids, guesses)
+                found = draft_tokens(
+                    self.rows[slot].prompt + self.rows[slot].token_ids, draft_count
+                )
                 drafts[slot, : len(found)] = found
         if (drafts >= 0).any():
-            self._make_room(longest + guesses)
+            self._make_room(longest + draft_count)
             self.state, chosen = self.programs.verify(self.weights, self.state, drafts)
         else:
             self._make_room(longest)
@@ -157,8 +173,8 @@ class _Batch:
 
     def _prefill(self, rows: dict[int, Row], cache: Cache | None) -> Any:
         size = self.model.layout.padded(Axis("batch", bucket(len(rows), smallest=1)))
-        cache = cache or self.model.new_cache(size, _capacity(rows))
-        state, chosen = read_prompts(self.model, self.programs, self.weights, rows, cache)
+        cache = cache or self.model.new_cache(size, _capacity(rows), sliding=True)
+        state, chosen = prefill_rows(self.model, self.programs, self.weights, rows, cache)
         self.unread.append((list(rows.values()), chosen))
         return state
 

@@ -16,13 +16,11 @@ from jaxmodels.inference.steps import (
     row_keys,
     verify_step,
 )
+from jaxmodels.kernels.reference import Platform
 from jaxmodels.layers.cache import Cache
 from jaxmodels.sharding.hosts import spans_hosts
-from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 Weights = list[jax.Array]  # a model's leaves: flattening it at each step would take milliseconds
-# Where a CPU has AVX-512, LLVM leaves half of it unused unless it is asked.
-_CPU_OPTIONS = {**CPU_COMPILER_OPTIONS, "xla_cpu_prefer_vector_width": 512}
 
 
 class Programs(NamedTuple):
@@ -34,19 +32,20 @@ class Programs(NamedTuple):
 
 
 @lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code
-def compiled_steps(structure: Any, platform: str) -> Programs:
-    options = _CPU_OPTIONS if platform == "cpu" else None
+def compiled_steps(structure: Any, platform: Platform) -> Programs:
+    options = platform.compiler_options and dict(platform.compiler_options)
     jit = partial(jax.jit, donate_argnums=1, compiler_options=options)
     model_of = partial(jax.tree.unflatten, structure)
 
-    def read(model: Any, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Any:
-        embeds = model.model.embed_tokens(jnp.maximum(ids, 0))
-        if images is not None:
-            embeds = jnp.where(ids[..., None] == IMAGE, images, embeds)
-        return model.model(None, ids != -1, inputs_embeds=embeds, cache=cache)
+    def run(model: Any, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Any:
+        words, token_mask = jnp.maximum(ids, 0), ids != -1
+        if images is None:
+            return model.model(words, token_mask, cache=cache)
+        embeds = jnp.where(ids[..., None] == IMAGE, images, model.model.embed_ids(words))
+        return model.model(None, token_mask, inputs_embeds=embeds, cache=cache)
 
     def extend(weights: Weights, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Cache:
-        return read(model_of(weights), cache, ids, images).cache
+        return run(model_of(weights), cache, ids, images).cache
 
     # These return the new tokens a second time, since the next step consumes the state.
     def prefill(
@@ -61,7 +60,7 @@ def compiled_steps(structure: Any, platform: str) -> Programs:
         logprobs: bool,
     ) -> Any:
         model, keys = model_of(weights), row_keys(jax.random.key(seed), places)
-        output = read(model, cache, ids, images)
+        output = run(model, cache, ids, images)
         state = first_state(model, output, ids != -1, prompts, sampler, keys, logprobs=logprobs)
         return state, _for_the_host(model, (state.token, state.logprob))
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmodels.checkpoints.images import is_image, open_image
-from jaxmodels.checkpoints.tokenizer import render_chat
 from jaxmodels.errors import JaxModelsError, is_int, require_utf8
+from jaxmodels.images import is_image, open_image
 from jaxmodels.models.checks import check_token_ids
-from jaxmodels.models.config import Config
+from jaxmodels.models.vision import VisionLanguageModel
+from jaxmodels.text.chat import render_chat
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Sequence[Any]  # the last: images and texts, in order
@@ -43,8 +43,9 @@ def as_list(prompts: Any) -> list[Any]:
     return [items] if is_conversation(items) or is_mixed or any(map(is_int, items)) else items
 
 
-def encode(name: str, prompt: Prompt, tokenizer: Any, config: Config) -> Encoded:
-    tokens_per_image = getattr(config, "tokens_per_image", 0)
+def encode(name: str, prompt: Prompt, tokenizer: Any, model: Any) -> Encoded:
+    config = model.config
+    tokens_per_image = config.tokens_per_image if isinstance(model, VisionLanguageModel) else 0
     in_parts = isinstance(prompt, list | tuple) and any(isinstance(p, str) for p in prompt)
     parts: Any = prompt if _has_images(prompt) or (tokens_per_image and in_parts) else [prompt]
     ids: list[int] = []
@@ -95,7 +96,7 @@ def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: 
         if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not all(map(is_int, ids)):
             raise JaxModelsError(
                 f"{name} must be one text, list of token ids or list of messages. "
-                "For MAGMA, it may be a list of images, texts and lists of ids."
+                "For a model that takes images, it may be a list of those, texts and lists of ids."
             )
     check_token_ids(name, np.array(ids), vocab_size)
     return [int(id) for id in ids]

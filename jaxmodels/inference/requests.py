@@ -19,7 +19,7 @@ class Requests:
             raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
         self.tokenizer = tokenizer
         self.vocab_size = model.config.vocab_size
-        self.context_length = model.model.rotary.context_length
+        self.context_length = model.context_length
         self.model = model
 
     def prepare(self, prompts: list[Any], given: Mapping[str, Any], seed: int = 0) -> list[Row]:
@@ -49,7 +49,7 @@ class Requests:
         rows = []
         for number, prompt in enumerate(prompts, 1):
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
-            encoded = encode(name, prompt, self.tokenizer, self.model.config)
+            encoded = encode(name, prompt, self.tokenizer, self.model)
             limit = options.limit(name, len(encoded.ids), self.context_length)
             continues = isinstance(prompt, str) or bool(encoded.images)
             rows.append(Row(encoded, limit, options, self.tokenizer, continues=continues))

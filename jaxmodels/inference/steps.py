@@ -56,7 +56,7 @@ def prefill(
         input_ids: (batch, seq), padded on either side.
         cache: From `model.new_cache`, with room for the prompts and the tokens to come.
         attention_mask: (batch, seq), with 0 for padding.
-        inputs_embeds: To read in place of the ids' own, such as `Magma.embed_inputs` gives.
+        inputs_embeds: To read in place of the ids' own, such as those of text with images.
         sampling: By default greedy, with no EOS. Under jit, close over it or make it static.
         key: A JAX random key, needed when the temperature is above 0.
     """
@@ -76,10 +76,12 @@ def prefill(
         as_array("inputs_embeds", inputs_embeds, *ids.shape, model.config.hidden_size)
     own_ids = ids if inputs_embeds is None else None
     hidden = model.model(own_ids, attention_mask, inputs_embeds=inputs_embeds, cache=cache)
-    real = jnp.ones(ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
+    token_mask = (
+        jnp.ones(ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
+    )
     keys = row_keys(jax.random.key(0) if key is None else key, jnp.arange(len(ids)))
-    prompts = jnp.where(real, ids, -1)
-    args = (model, hidden, real, prompts, Sampler.of(sampling), keys)
+    prompts = jnp.where(token_mask, ids, -1)
+    args = (model, hidden, token_mask, prompts, Sampler.of(sampling), keys)
     return model.layout.run(lambda *args: first_state(*args, logprobs=sampling.logprobs), *args)
 
 
@@ -92,16 +94,16 @@ def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
 
 
 def verify_step(
-    model: CausalLM, state: DecodeState, drafts: Int[Array, "batch guesses"]
+    model: CausalLM, state: DecodeState, drafts: Int[Array, "batch drafts"]
 ) -> tuple[DecodeState, tuple]:
-    """As many `decode_step`s as a row's guesses allow, in one pass over the weights.
+    """Speculative decoding: as many `decode_step`s as a row's drafts allow, in one pass.
 
-    Each token is chosen just as it would have been, and the next is taken only if it was guessed.
+    Each token is chosen just as it would have been, and the next is taken only if it was drafted.
     Returns the tokens and log-probabilities of each step, with `SKIPPED` where none was taken.
     """
     fed = jnp.concatenate([state.token[:, None], drafts], axis=1)
-    real = ~state.done[:, None] & (fed >= 0)
-    output: Any = model.model(jnp.where(real, fed, 0), real, cache=state.cache)
+    token_mask = ~state.done[:, None] & (fed >= 0)
+    output: Any = model.model(jnp.where(token_mask, fed, 0), token_mask, cache=state.cache)
     hidden = output.last_hidden_state
 
     def step(carry: tuple, each: tuple) -> tuple:
@@ -116,8 +118,8 @@ def verify_step(
     each = model.head.padded(hidden).swapaxes(0, 1), jnp.isfinite(hidden).all(axis=2).T, fed.T
     chosen: tuple
     (new, _), chosen = jax.lax.scan(step, (state.replace(cache=None), ~state.done), each)
-    lengths = state.cache.lengths + new.step - state.step  # which forgets the wrong guesses
-    return _pinned(model, new.replace(cache=output.cache.replace(lengths=lengths))), chosen
+    lengths = state.cache.lengths + new.step - state.step  # without the rejected drafts
+    return _pinned(model, new.replace(cache=output.cache.rolled_back(state.cache, lengths))), chosen
 
 
 def replace_row(
@@ -128,6 +130,7 @@ def replace_row(
     def put(old: jax.Array, rows: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice_in_dim(old, rows[:1], slot, 0)
 
+    new = new.replace(cache=new.cache.grown(state.cache.capacity))
     return _pinned(model, _by_row(put, state, new))
 
 
@@ -151,7 +154,7 @@ def row_keys(key: jax.Array, rows: jax.Array) -> Key[Array, " batch"]:
 def first_state(
     model: CausalLM,
     output: Any,
-    real: Bool[Array, "batch seq"],
+    token_mask: Bool[Array, "batch seq"],
     prompts: Int[Array, "batch any"],
     sampler: Sampler,
     keys: Key[Array, " batch"],
@@ -159,8 +162,8 @@ def first_state(
     logprobs: bool,
 ) -> DecodeState:
     """Start from the bare model's `output`. `prompts` has every id so far. Negatives are none."""
-    batch, seq = real.shape
-    last = jnp.where(real, jnp.arange(seq), 0).max(axis=1)
+    batch, seq = token_mask.shape
+    last = jnp.where(token_mask, jnp.arange(seq), 0).max(axis=1)
     hidden = jnp.take_along_axis(output.last_hidden_state, last[:, None, None], axis=1)
     seen = None
     if sampler.repetition_penalty is not None:
@@ -169,7 +172,7 @@ def first_state(
     state = DecodeState(
         token=jnp.zeros(batch, jnp.int32),
         logprob=jnp.zeros(batch, jnp.float32) if logprobs else None,
-        done=~real.any(axis=1),
+        done=~token_mask.any(axis=1),
         cache=output.cache,
         sampler=jax.tree.map(jnp.asarray, sampler),
         seen=seen,

@@ -11,7 +11,7 @@ from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.parameters import Builder
+from jaxmodels.sharding.parameters import Builder, Role
 
 _TYPES = ("normal", "parallel", "scaled_parallel")
 
@@ -40,7 +40,8 @@ class Adapter(nnx.Module):
     """
 
     def __init__(self, make: Builder, width: int, config: AdapterConfig) -> None:
-        make = replace(make, stddev=1e-3, clip=2)  # so that a new one changes almost nothing
+        # Tiny weights, so that a new adapter changes almost nothing.
+        make = replace(make, stddev=1e-3, clip=2, role=Role.ADAPTER)
         embed, middle = Axis("embed", width), Axis("mlp", width // config.downsample_factor)
         self.norm = LayerNorm(make, embed, 1e-5) if config.add_layernorm else None
         self.down = Linear(make, [embed], [middle], bias=True)

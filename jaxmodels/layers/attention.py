@@ -5,39 +5,63 @@ split and padded on their own, and a device always has the KV heads that its que
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxmodels.layers.attend import HEAD_AXES, Heads, attend, attend_causally
-from jaxmodels.layers.cache import CACHE_AXES, LayerCache
+from jaxmodels.kernels.attention import (
+    HEAD_AXES,
+    KV_AXES,
+    Heads,
+    KeyValues,
+    Scoring,
+    TokenSlots,
+    biased_attention,
+)
+from jaxmodels.kernels.dispatch import causal_attention
+from jaxmodels.layers.cache import LayerCache, write, write_ring
 from jaxmodels.layers.dropout import Key, dropout
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.layers.rotary import Rotation
+from jaxmodels.pytrees import tuple_pytree
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
 
 
+@tuple_pytree()
 class AttentionContext(NamedTuple):
     """What the layers of one forward pass share: where each token is, and what it may see."""
 
     mask: Float[Array, "#batch #all_heads #seq keys"] | None  # without one, attention is causal
-    rotation: Rotation | None = None
-    order: Any = None  # an `Order`, for causal attention and the cache
+    rotations: tuple[Rotation, ...] = ()  # one for each of the decoder's rotary embeddings
+    tokens: TokenSlots | None = None  # for causal attention and the cache
 
 
 class Attention(nnx.Module):
     """Self-attention, called with a block's `context` and `cache`. It also returns the new cache.
 
-    With `window`, a token sees itself and the `window - 1` before it. With `qk_norm_eps`, each
-    query and key head is normalized.
+    Args:
+        make: The builder that `declare` was given.
+        width: The model's hidden size.
+        num_heads: Query heads, a multiple of `num_kv_heads`.
+        num_kv_heads: Key and value heads.
+        head_dim: The channels of each head.
+        qkv_bias: Whether q, k and v have biases.
+        output_bias: Whether the output projection has one.
+        qk_norm_eps: Gives each query and key head an RMSNorm, before the rotary embedding. For
+            another kind of norm, assign `q_norm` and `k_norm` afterwards.
+        window: A token then sees itself and the `window - 1` before it.
+        scale: Multiplies the scores. By default, `head_dim ** -0.5`.
+        softcap: Squashes the scores to within this, with tanh.
+        rotary: Which of the decoder's rotary embeddings to use, if it has several. None for none.
+        dropout: Of the attention weights, for calls that have a mask and a key.
     """
 
     def __init__(
@@ -52,13 +76,17 @@ class Attention(nnx.Module):
         output_bias: bool = False,
         qk_norm_eps: float | None = None,
         window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        rotary: int | None = 0,
         dropout: float = 0.0,
     ) -> None:
         embed, channels = Axis("embed", width), Axis("head_dim", head_dim)
         self.kv_heads = Axis("kv_heads", num_kv_heads)
         self.heads = Axis("heads", num_heads // num_kv_heads)
         self.layout = make.layout
-        self.window = window
+        self.head_dim, self.window, self.rotary = head_dim, window, rotary
+        self.scale, self.softcap = head_dim**-0.5 if scale is None else scale, softcap
         self.dropout = dropout
 
         def project(heads: Axis) -> Linear:
@@ -69,8 +97,13 @@ class Attention(nnx.Module):
         else:  # several devices share each KV head, so q is split in a way that k and v aren't
             self.q_proj = project(self.heads)
             self.kv_proj = project(Axis.fused(k_proj=1, v_proj=1))
-        self.q_norm = None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
-        self.k_norm = None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
+        # As data even when None, so that Flax lets a module be assigned later.
+        self.q_norm = nnx.data(
+            None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
+        )
+        self.k_norm = nnx.data(
+            None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
+        )
         self.o_proj = Linear(make, [self.kv_heads, self.heads, channels], [embed], bias=output_bias)
 
     @jax.named_scope("attention")
@@ -94,20 +127,31 @@ class Attention(nnx.Module):
         q, k, v = self._project(x)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if context.rotation is not None:
-            q, k = context.rotation(q), context.rotation(k)
+        if context.rotations and self.rotary is not None:
+            rotate = context.rotations[self.rotary]
+            q, k = rotate(q), rotate(k)
 
-        new = LayerCache(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
-        if cache is not None:
-            slots = jnp.where(context.order.real, context.order.slots, cache.keys.shape[2])
-            written = cache.write(new, slots)
-            cache = LayerCache(*(self.layout.constrain(a, *CACHE_AXES) for a in written))
+        new = KeyValues(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
+        scoring, tokens, visible = (
+            Scoring(self.scale, self.softcap, self.window),
+            context.tokens,
+            None,
+        )
+        if cache is not None and tokens is not None:
+            if cache.length == self.window and context.mask is None:
+                cache, visible, tokens = write_ring(cache, new, tokens)
+            else:
+                cache = visible = write(cache, new, tokens)
+            cache, visible = jax.tree.map(
+                lambda x: self.layout.constrain(x, *KV_AXES), (cache, visible)
+            )
 
-        if context.mask is None:
-            attended = attend_causally(q, new, cache, context.order, self.window, self.layout)
+        if context.mask is not None:
+            bias, drop = self._grouped(context.mask), partial(self._drop, key=key)
+            attended = biased_attention(scoring, q, visible or new, bias, drop)
         else:
-            bias = self._grouped(context.mask)
-            attended = attend(q, cache or new, bias, partial(self._drop, key=key))
+            assert tokens is not None
+            attended = causal_attention(self.layout, scoring, q, new, visible, tokens)
         # A padded query head still averages real values, which would give o_proj a gradient.
         attended = self.layout.mask_padding(attended, self.heads, 3)
         return self.layout.constrain(attended, *HEAD_AXES), cache

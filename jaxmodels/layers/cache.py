@@ -1,78 +1,79 @@
-"""The key-value cache: a value that goes into a model and comes back updated."""
+"""The key-value cache: a value that goes into a model and comes back updated.
 
+A layer keeps the token with `n` before it in slot `n`. A sliding layer has only a window of
+slots, and uses them as a ring: slot `n % window`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from jaxmodels.kernels.attention import KV_AXES, KeyValues, TokenSlots
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
 
-CACHE_AXES = ("batch", "kv_heads", None, "head_dim")
+LayerCache = KeyValues
 
 
-class LayerCache(NamedTuple):
-    keys: Float[Array, "batch kv_heads capacity head_dim"]
-    values: Float[Array, "batch kv_heads capacity head_dim"]
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one entry of `Cache.layers` holds."""
 
-    def write(self, new: "LayerCache", slots: Int[Array, "batch seq"]) -> "LayerCache":
-        """Put each new token in its slot. One whose slot is past the end is dropped."""
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # if it keeps no more tokens than that
+    stacked: int = 0  # under a scan, how many layers lie along its second axis
 
-        def write_head(head: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
-            return head.at[slots].set(rows.astype(head.dtype), mode="drop")
+    def slots(self, capacity: int) -> int:
+        return min(capacity, self.window or capacity)
 
-        write_all = jax.vmap(jax.vmap(write_head, in_axes=(0, 0, None)))
-        return LayerCache(
-            *(write_all(old, rows, slots) for old, rows in zip(self, new, strict=True))
-        )
+    def shape(self, layout: Layout, batch: int, capacity: int) -> tuple[int, ...]:
+        rows, heads = map(layout.padded, [Axis("batch", batch), Axis("kv_heads", self.kv_heads)])
+        layers = (self.stacked,) if self.stacked else ()
+        return rows, *layers, heads, self.slots(capacity), self.head_dim
 
 
 class Cache(struct.PyTreeNode):
     """The keys and values of the tokens that a model has seen.
 
-    Padding tokens are never stored: row `i` fills its first `lengths[i]` slots. So rows advance
-    independently, and forgetting a row's last tokens is a change to `lengths` alone.
+    Padding tokens are never stored: row `i` has seen `lengths[i]` tokens. So rows advance
+    independently, and forgetting a row's last tokens is a change to `lengths` alone. But a ring
+    has overwritten its oldest tokens, and so can't go back to fewer than `min_lengths`.
     """
 
     layers: tuple[LayerCache, ...]
     lengths: Int[Array, " batch"]
+    min_lengths: Int[Array, " batch"] | None  # None unless some layers slide
+    capacity: int = struct.field(pytree_node=False)
+    specs: tuple[CacheSpec, ...] = struct.field(pytree_node=False)
     layout: Layout = struct.field(pytree_node=False)
 
     @classmethod
     def empty(
-        cls, layout: Layout, layers: int, sizes: tuple[int, ...], dtype: np.dtype, *, stacked: bool
+        cls, layout: Layout, specs: Sequence[CacheSpec], batch: int, capacity: int, dtype: np.dtype
     ) -> "Cache":
-        """`sizes` are the true (batch, kv_heads, capacity, head_dim).
+        dtype = platform_of(layout).cache_dtype(dtype)
+        shapes = tuple(spec.shape(layout, batch, capacity) for spec in specs)
+        sharding = layout.sharding(*cache_axes(len(shapes[0])))
+        zeros = jax.jit(_zeros, static_argnums=(0, 1), out_shardings=sharding)
 
-        For a stack of blocks, there is one `LayerCache`, with the layers on its second axis.
-        """
-        if layout.platform == "cpu" and dtype == jnp.bfloat16:
-            dtype = np.dtype("float16")  # XLA would convert all of a bfloat16 one at each write
-        batch, kv_heads, *rest = sizes
-        rows, heads = map(layout.padded, [Axis("batch", batch), Axis("kv_heads", kv_heads)])
-        shape = (rows, layers, heads, *rest) if stacked else (rows, heads, *rest)
-        sharding = layout.sharding(*cache_axes(len(shape)))
-        zeros = jax.jit(_zeros, static_argnums=(0, 1, 2), out_shardings=sharding)
-        lengths = np.zeros(batch, np.int32)
+        def counts() -> jax.Array:
+            return jax.device_put(np.zeros(batch, np.int32), layout.fitting((batch,), "batch"))
+
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # no ambient mesh
-            placed = jax.device_put(lengths, layout.fitting(lengths.shape, "batch"))
-            return cls(zeros(1 if stacked else layers, shape, dtype), placed, layout)
+            min_lengths = counts() if any(spec.window for spec in specs) else None
+            return cls(zeros(shapes, dtype), counts(), min_lengths, capacity, tuple(specs), layout)
 
     @property
-    def capacity(self) -> int:
-        return self.layers[0].keys.shape[-2]
-
-    @property
-    def is_stacked(self) -> bool:
-        return self.layers[0].keys.ndim > len(CACHE_AXES)
-
-    @property
-    def depth(self) -> int:
-        return self.layers[0].keys.shape[1] if self.is_stacked else len(self.layers)
+    def narrowest_window(self) -> int | None:
+        return min((spec.window for spec in self.specs if spec.window), default=None)
 
     def grown(self, capacity: int) -> "Cache":
         """The same contents with room for `capacity` tokens in each row."""
@@ -80,18 +81,73 @@ class Cache(struct.PyTreeNode):
             return self
         return self.layout.run(partial(_grown, capacity=capacity), self)
 
+    def with_lengths(self, lengths: Int[Array, " batch"]) -> "Cache":
+        """Record that the layers have been written up to `lengths`."""
+        if (window := self.narrowest_window) is None or self.min_lengths is None:
+            return self.replace(lengths=lengths)
+        # A full ring has one token more than the next query needs.
+        least = jnp.maximum(self.min_lengths, jnp.where(lengths > window, lengths - 1, 0))
+        return self.replace(lengths=lengths, min_lengths=self.layout.constrain(least, "batch"))
+
+    def rolled_back(self, before: "Cache", lengths: Int[Array, " batch"]) -> "Cache":
+        """Undo the end of the write that came after `before`, which was shorter than any window."""
+
+        def restore(spec: CacheSpec, old: LayerCache, new: LayerCache) -> LayerCache:
+            if spec.window != new.length:
+                return new
+            dropped = (jnp.arange(new.length) - lengths[:, None]) % new.length
+            undo = pad_to(dropped < (self.lengths - lengths)[:, None], [len(new.keys)])
+            undo = undo.reshape(len(undo), *[1] * (new.keys.ndim - 3), -1, 1)
+            return jax.tree.map(partial(jnp.where, undo), old, new)
+
+        layers = tuple(map(restore, self.specs, before.layers, self.layers))
+        return before.replace(layers=layers).with_lengths(lengths)
+
+
+def write(cache: LayerCache, new: KeyValues, tokens: TokenSlots) -> LayerCache:
+    """Put each new token in its slot. Padding, and any whose slot is past the end, are dropped."""
+
+    def write_head(head: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
+        return head.at[slots].set(rows.astype(head.dtype), mode="drop")
+
+    slots = jnp.where(tokens.token_mask, tokens.slots, cache.length)
+    write_all = jax.vmap(jax.vmap(write_head, in_axes=(0, 0, None)))
+    return jax.tree.map(lambda old, rows: write_all(old, rows, slots), cache, new)
+
+
+def write_ring(
+    ring: LayerCache, new: KeyValues, tokens: TokenSlots
+) -> tuple[LayerCache, KeyValues, TokenSlots]:
+    """The updated ring, and what to attend to as if it were an ordinary cache."""
+    window, seq = ring.length, new.length
+    end = (tokens.slots + tokens.token_mask)[:, -1:]
+    kept = tokens.token_mask & (tokens.slots >= end - window)
+    updated = write(ring, new, TokenSlots(kept, tokens.slots % window))
+    if seq == 1:  # it sees all that the ring holds, and the order of keys makes no difference
+        return updated, updated, tokens._replace(slots=jnp.minimum(tokens.slots, window - 1))
+
+    # The first of several tokens needs keys that the last overwrites, so unroll the old ring.
+    oldest = jnp.maximum(tokens.slots[:, :1] - window, 0)
+    order = ((oldest + jnp.arange(window + seq)) % window)[:, None, :, None]
+    unrolled = jax.tree.map(lambda x: jnp.take_along_axis(x, order, axis=2), ring)
+    shifted = tokens._replace(slots=tokens.slots - oldest)
+    return updated, write(unrolled, new, shifted), shifted
+
 
 def cache_axes(ndim: int) -> tuple:
-    return CACHE_AXES if ndim == len(CACHE_AXES) else ("batch", "layer", *CACHE_AXES[1:])
+    return KV_AXES if ndim == len(KV_AXES) else ("batch", "layer", *KV_AXES[1:])
 
 
-def _zeros(layers: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[LayerCache, ...]:
-    return (LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)),) * layers
+def _zeros(shapes: tuple[tuple[int, ...], ...], dtype: np.dtype) -> tuple[LayerCache, ...]:
+    return tuple(LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for shape in shapes)
 
 
 @partial(jax.jit, static_argnames="capacity")
 def _grown(cache: Cache, capacity: int) -> Cache:
-    def grow(x: jax.Array) -> jax.Array:
-        return cache.layout.constrain(pad_to(x, (*x.shape[:-2], capacity)), *cache_axes(x.ndim))
+    def grow(spec: CacheSpec, x: jax.Array) -> jax.Array:
+        longer = pad_to(x, (*x.shape[:-2], spec.slots(capacity)))
+        return cache.layout.constrain(longer, *cache_axes(x.ndim))
 
-    return cache.replace(layers=jax.tree.map(grow, cache.layers))
+    pairs = zip(cache.specs, cache.layers, strict=True)
+    layers = tuple(jax.tree.map(partial(grow, spec), layer) for spec, layer in pairs)
+    return cache.replace(layers=layers, capacity=capacity)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxmodels.layers.precision import precision_for
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.kernels.dot import precision_for
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -29,8 +29,7 @@ class Convolution(nnx.Module):
         self.layout = make.layout
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
-        # A CPU has no fast 16-bit convolution.
-        dtype = jnp.float32 if self.layout.platform == "cpu" else x.dtype
+        dtype = platform_of(self.layout).convolution_dtype(x.dtype)
         margin = self.weight.shape[-1] // 2
         return jax.lax.conv_general_dilated(
             x.astype(dtype),

@@ -1,15 +1,15 @@
-"""The token table, split by rows."""
+"""The embedding matrix, split by rows."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxmodels.layers.matmul import matmul
-from jaxmodels.layers.quantized import quantized_rows
+from jaxmodels.kernels.matmul import matmul
+from jaxmodels.kernels.quantized import quantized_rows
+from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.parameters import Builder
-from jaxmodels.sharding.quantized import Quantized
+from jaxmodels.sharding.parameters import Builder, Role
 
 
 class Embedding(nnx.Module):
@@ -18,7 +18,8 @@ class Embedding(nnx.Module):
     def __init__(
         self, make: Builder, rows: Axis, embed: Axis, *, padding_idx: int | None = None
     ) -> None:
-        self.weight = make.normal([rows], [embed])
+        role = Role.EMBEDDING if rows.name == "vocab" else Role.AUXILIARY
+        self.weight = make.normal([rows], [embed], role=role)
         self.layout = make.layout
         self.dtype = make.dtype
         self.padding_idx = None if padding_idx is None else padding_idx % rows.size
@@ -30,7 +31,7 @@ class Embedding(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
-        # On a split table, this compiles to a lookup in each device's range and one all-reduce.
+        # On a split matrix, this compiles to a lookup in each device's range and one all-reduce.
         if isinstance(table := self.weight.get_value(), Quantized):
             found = quantized_rows(table, ids, self.layout)
         else:

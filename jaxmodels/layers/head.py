@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 from jaxtyping import Array, Float
 
+from jaxmodels.kernels.attention import soft_cap
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.sharding.axes import Axis
 
@@ -14,14 +15,17 @@ PaddedLogits = Float[Array, "batch ... padded_vocab"]
 
 
 class Head(struct.PyTreeNode):
-    """Borrows its weights, so that a tied table is in its model only once.
+    """logits = softcap(scale * (x @ table.T + bias)).
 
-    Rows of the table from `vocab_size` up count as padding, whatever they hold.
+    It borrows its weights, so that a tied embedding matrix is in its model only once. Rows from
+    `vocab_size` up count as padding, whatever they hold.
     """
 
     table: Any  # an Embedding, or a SerializedEmbedding
     bias: nnx.Param | None
     vocab_size: int = struct.field(pytree_node=False)
+    scale: float = struct.field(pytree_node=False, default=1.0)
+    softcap: float | None = struct.field(pytree_node=False, default=None)
 
     def __call__(self, x: Hidden) -> Float[Array, "batch seq vocab"]:
         """Float32 logits at their true width. They stay split unless there is padding to remove."""
@@ -32,10 +36,20 @@ class Head(struct.PyTreeNode):
     def padded(self, x: Hidden) -> PaddedLogits:
         """Float32 logits, still split, with minus infinity for padding."""
         logits = self.table.attend(x)
-        logits = logits if self.bias is None else logits + self.bias[...]
+        logits = finish_logits(
+            logits, None if self.bias is None else self.bias[...], self.scale, self.softcap
+        )
         return self.table.layout.mask_padding(logits, Axis("vocab", self.vocab_size), -1, -jnp.inf)
 
     @jax.named_scope("head")
     def unpad(self, logits: PaddedLogits) -> jax.Array:
         """Gather and then trim. The other way round, shards also pass their edges along."""
         return self.table.layout.constrain(logits, "batch")[..., : self.vocab_size]
+
+
+def finish_logits(
+    products: jax.Array, bias: jax.Array | None, scale: float, softcap: float | None
+) -> jax.Array:
+    """All that a head does after its matmul. It is elementwise, so it suits any slice of logits."""
+    logits = products if bias is None else products + bias
+    return soft_cap(logits if scale == 1 else logits * scale, softcap)

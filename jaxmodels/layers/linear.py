@@ -6,10 +6,10 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.matmul import matmul, matmul_shares
+from jaxmodels.kernels.matmul import matmul, matmul_partial_sums
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.parameters import Builder
+from jaxmodels.sharding.parameters import Builder, Role
 
 
 class Linear(nnx.Module):
@@ -22,7 +22,7 @@ class Linear(nnx.Module):
     def __init__(
         self, make: Builder, inputs: Sequence[Axis], outputs: Sequence[Axis], *, bias: bool
     ) -> None:
-        self.weight = make.normal(outputs, inputs)
+        self.weight = make.normal(outputs, inputs, role=Role.PROJECTION)
         self.bias = make.constant(0, outputs) if bias else None
         self.layout = make.layout
 
@@ -33,5 +33,5 @@ class Linear(nnx.Module):
     def partial(self, x: jax.Array) -> PartialSum:
         """The result of a row-parallel layer, before its all-reduce."""
         spread_over = self.layout.mesh_axes(self.weight.axes[1:])
-        shares = {spread_over: matmul_shares(x, self.weight, self.layout)}
-        return PartialSum(shares, 0 if self.bias is None else self.bias[...], self.layout, x.dtype)
+        sums = {spread_over: matmul_partial_sums(x, self.weight, self.layout)}
+        return PartialSum(sums, 0 if self.bias is None else self.bias[...], self.layout, x.dtype)

@@ -11,16 +11,23 @@ from jaxmodels.sharding.parameters import Builder
 
 
 class RMSNorm(nnx.Module):
-    """Scales the last axis to a root mean square of one, and then by a learned weight."""
+    """Scales the last axis to a root mean square of one, and then by a learned weight.
 
-    def __init__(self, make: Builder, axis: Axis, eps: float) -> None:
-        self.weight = make.constant(1, [axis])
+    With `zero_centered`, the weight is stored as its difference from one.
+    """
+
+    def __init__(
+        self, make: Builder, axis: Axis, eps: float, *, zero_centered: bool = False
+    ) -> None:
+        self.weight = make.constant(0 if zero_centered else 1, [axis])
         self.eps = eps
+        self.zero_centered = zero_centered
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(_mean(wide * wide) + self.eps)
-        return (wide * scale * self.weight[...]).astype(x.dtype)
+        weight = self.weight[...].astype(jnp.float32)
+        return (wide * scale * (1 + weight if self.zero_centered else weight)).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxmodels.errors import is_number, unknown
+from jaxmodels.pytrees import tuple_pytree
 
 _REQUIRED = {
     "default": (),
@@ -22,12 +23,13 @@ _REQUIRED = {
 }
 
 
-class Rotation(struct.PyTreeNode):
+@tuple_pytree(static=1)
+class Rotation(NamedTuple):
     """The angle of each pair of channels at each position. Channels past the pairs don't turn."""
 
     cos: Float[Array, "batch seq pairs"]
     sin: Float[Array, "batch seq pairs"]
-    interleaved: bool = struct.field(pytree_node=False)
+    interleaved: bool
 
     def __call__(self, x: Float[Array, "batch seq kv_heads heads head_dim"]) -> jax.Array:
         cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
@@ -45,6 +47,7 @@ class Rotary:
     head_dim: int  # how many of a head's channels turn
     max_position_embeddings: int
     interleaved: bool  # whether pairs are neighbours, or one from each half of those channels
+    clockwise: bool = False  # whether they turn the opposite way to the usual one
     rope_type: str = "default"
     rope_theta: float = 10_000.0
     factor: float | None = None
@@ -65,6 +68,7 @@ class Rotary:
         lengths = positions.max(axis=1)[:, None, None] + 1
         angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths)
         cos, sin = jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude
+        sin = -sin if self.clockwise else sin
         return Rotation(_computed_once(cos), _computed_once(sin), self.interleaved)
 
     @property

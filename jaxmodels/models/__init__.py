@@ -1,1 +1,1 @@
-"""Model families: each is a config, a model and a table of checkpoint names."""
+"""The contract that every model keeps, the registry, and then a file or folder for each family."""

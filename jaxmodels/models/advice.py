@@ -60,18 +60,23 @@ def _mildest(ladders: Ladders, total: Callable[[Options], float], limit: float) 
 def _ladders(options: Options) -> Ladders:
     """Those that alter the results come last."""
     train, rows, length = map(options.get, ("train", "batch_size", "sequence_length"))
-    quantize = {None: ["int8", "int4"], "int8": ["int4"]}.get(options["quantize"])
-    ladders: dict[str, Any] = {
-        "fully_sharded": train and not options["fully_sharded"] and [True],
-        "rematerialize": train and not options["rematerialize"] and [True],
-        "accumulate": train
-        and _doublings(options["accumulate"], options["batch_size"] // options["dp"]),
-        "dtype": options["dtype"] == "float32" and ["bfloat16"],
-        "train": train == "all" and ["lora"],
-        "quantize": quantize,
-        "batch_size": rows and not train and [rows // n for n in _doublings(1, rows)],
-        "sequence_length": length and [length // n for n in _doublings(1, length // 256)],
-    }
+    ladders: Ladders = {}
+    if train:
+        ladders |= {
+            name: [True] for name in ("fully_sharded", "rematerialize") if not options[name]
+        }
+        ladders["accumulate"] = _doublings(
+            options["accumulate"], options["batch_size"] // options["dp"]
+        )
+    if options["dtype"] == "float32":
+        ladders["dtype"] = ["bfloat16"]
+    if train == "all":
+        ladders["train"] = ["lora"]
+    ladders["quantize"] = {None: ["int8", "int4"], "int8": ["int4"]}.get(options["quantize"], [])
+    if rows and not train:
+        ladders["batch_size"] = [rows // n for n in _doublings(1, rows)]
+    if length:
+        ladders["sequence_length"] = [length // n for n in _doublings(1, length // 256)]
     return {name: values for name, values in ladders.items() if values}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,13 @@ from jax.typing import DTypeLike
 from jaxmodels.display import Displayed, Table
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.serialized.swapping import plain_layers
+from jaxmodels.models.checks import require_not_donated
 from jaxmodels.models.config import Config, FrozenJson
+from jaxmodels.models.file_layout import file_layout
 from jaxmodels.models.names import CheckpointNames
+from jaxmodels.models.side_files import SideFiles
 from jaxmodels.models.summary import summary
+from jaxmodels.models.tasks import Batch, Task
 from jaxmodels.sharding.axes import AnyMesh, Rules
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder, named_params
@@ -39,11 +43,25 @@ def float_dtype(dtype: DTypeLike, what: str = "dtype") -> np.dtype:
     return jnp.dtype(name)
 
 
+class Preset(NamedTuple):
+    """A well-known model's sizes, which `jm.plan` takes by name."""
+
+    name: str
+    config: Config
+    dtype: str
+    aliases: str = ""  # a pattern for its other names, in lower case
+
+
 class Model(Displayed, nnx.Module, Generic[C]):
     """A pure module: a pytree of weights whose call changes nothing."""
 
-    config_class: ClassVar[type[Config]] = Config  # type: ignore[type-abstract]
+    config_class: ClassVar[type[Config]] = Config
     checkpoint_names: ClassVar[CheckpointNames] = CheckpointNames()
+    task: ClassVar[Task | None] = None  # what its head predicts. A bare model has none
+    input_names: ClassVar[tuple[str, ...]] = ()  # that a batch may have, beside `input_ids`
+    presets: ClassVar[tuple[Preset, ...]] = ()
+    training_defaults: ClassVar[Mapping[str, float]] = {}  # where its authors' recipe differs
+    file_hints: ClassVar[Mapping[str, str]] = {}  # what to say of a file, by the end of its name
 
     def __init__(
         self,
@@ -72,9 +90,14 @@ class Model(Displayed, nnx.Module, Generic[C]):
         self.dtype = float_dtype(dtype)
         group = config.num_attention_heads // config.num_key_value_heads
         self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, group)
-        self.rematerialize = False  # whether the backward pass computes each block again
-        self.side_files = FrozenJson()  # the checkpoint's other JSON files, by name
+        self._side_files = nnx.data(SideFiles())
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(getattr(type(self), name, None), property):
+            object.__setattr__(self, name, value)  # or Flax adds the name to the structure
+        else:
+            super().__setattr__(name, value)
 
     def declare(self, make: Builder) -> None:
         """Create the sub-modules. Each takes `make`, which places its parameters on the mesh."""
@@ -83,6 +106,24 @@ class Model(Displayed, nnx.Module, Generic[C]):
     def nested(self, cls: type[M], make: Builder, config: Config) -> M:
         """Another model as a part of this one."""
         return cls(config, rngs=make.rngs, mesh=self.mesh, rules=self.rules, dtype=self.dtype)
+
+    def check_batch(self, batch: Batch) -> dict[str, Any]:
+        """The inputs in a training batch, as checked arrays."""
+        raise NotImplementedError
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a row that it is meant for."""
+        return self.config.max_position_embeddings
+
+    @property
+    def side_files(self) -> Mapping[str, Any]:
+        """The checkpoint's other JSON files, by name. They are saved with it."""
+        return self._side_files.files
+
+    @side_files.setter
+    def side_files(self, files: Mapping[str, Any]) -> None:
+        self._side_files = nnx.data(SideFiles(FrozenJson(files)))
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
@@ -93,7 +134,7 @@ class Model(Displayed, nnx.Module, Generic[C]):
     def generation_config(self, entries: Mapping[str, Any]) -> None:
         if not isinstance(entries, Mapping):
             raise JaxModelsError("generation_config takes a dict, such as config.to_diff_dict().")
-        self.side_files = FrozenJson({**self.side_files, GENERATION_CONFIG: dict(entries)})
+        self.side_files = {**self.side_files, GENERATION_CONFIG: dict(entries)}
 
     @property
     def is_abstract(self) -> bool:
@@ -119,8 +160,12 @@ class Model(Displayed, nnx.Module, Generic[C]):
 
 def file_tensors(model: Model) -> dict[str, Tensor]:
     """The model's tensors under the names that a checkpoint gives them."""
-    names = model.checkpoint_names.to_write(model.config)
-    return {names.in_file(path): tensor for path, tensor in to_tensors(plain_layers(model)).items()}
+    model = plain_layers(model)
+    layout, ours = (
+        file_layout(model, model.checkpoint_names.to_write(model.config)),
+        to_tensors(model),
+    )
+    return {name: tensor.join(ours) for name, tensor in layout.items()}
 
 
 def main_dtype(names: CheckpointNames, tensors: Mapping[str, Tensor]) -> np.dtype:
@@ -128,11 +173,17 @@ def main_dtype(names: CheckpointNames, tensors: Mapping[str, Tensor]) -> np.dtyp
     return commonest_dtype({n: t for n, t in tensors.items() if not names.has_own_dtype(n)})
 
 
-def require_weights(model: Model) -> None:
+def require_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
-    if model.is_abstract:
+
+
+def require_weights(model: Model) -> None:
+    require_model(model)
+    weights = jax.tree.leaves(model)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in weights):
         raise JaxModelsError(
             "This model is abstract: it has shapes but no weights. "
             "Load one with jm.load, or build it with rngs=nnx.Rngs(seed)."
         )
+    require_not_donated("This model's weights", weights)

@@ -1,5 +1,6 @@
 """Checking a model's arguments."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -36,8 +37,31 @@ def check_inputs(
         attention_mask = _check_mask(attention_mask, batch, config.num_attention_heads, seq, keys)
     inputs = Inputs(tokens, attention_mask, position_ids, cache)
     if cache is not None:
-        _check_room(cache, inputs)
+        require_not_donated("This cache's arrays", jax.tree.leaves(cache))
+        _check_capacity(cache, inputs)
     return inputs
+
+
+def require_not_donated(what: str, arrays: Iterable[Any]) -> None:
+    """On several devices, handing a deleted array to compiled code can crash the process."""
+    concrete = (
+        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    )
+    if any(x.is_deleted() for x in concrete):
+        raise JaxModelsError(
+            f"{what} were donated to a jitted function, such as jm.train_step, which reused their "
+            "memory. Go on with what it returned: after a training step, the new state's model."
+        )
+
+
+def check_learned_positions(inputs: Inputs, count: int) -> None:
+    """For a model that has an embedding for each of `count` positions, and none beyond."""
+    if (given := inputs.position_ids) is not None:
+        _check_range("position_ids", given, count)
+    elif (lengths := _lengths_after(inputs)) is not None and lengths.max() > count:
+        raise JaxModelsError(
+            f"This model takes at most {count} tokens, not {lengths.max()}. Cut the text."
+        )
 
 
 def check_encoder_inputs(
@@ -49,7 +73,7 @@ def check_encoder_inputs(
     token_type_ids: Any,
     key: Any,
 ) -> Inputs:
-    """Also what a model with tables of positions and token types needs."""
+    """Also what a model with embeddings of positions and token types needs."""
     inputs = check_inputs(config, input_ids, attention_mask, position_ids, inputs_embeds)
     (batch, seq), longest = inputs.tokens.shape[:2], config.max_position_embeddings
     if token_type_ids is not None:
@@ -57,13 +81,16 @@ def check_encoder_inputs(
         inputs = inputs._replace(token_type_ids=types)
     if position_ids is None and seq > longest:
         raise JaxModelsError(f"This model takes at most {longest} tokens, not {seq}. Cut the text.")
-    for name, count in [("position_ids", longest), ("token_type_ids", config.type_vocab_size)]:
-        ids = getattr(inputs, name)
-        known = ids is not None and not isinstance(ids, jax.core.Tracer)
-        if known and not np.isin(ids, range(count)).all():
-            raise JaxModelsError(f"{name} must be between 0 and {count - 1} for this model.")
+    _check_range("position_ids", inputs.position_ids, longest)
+    _check_range("token_type_ids", inputs.token_type_ids, config.type_vocab_size)
     check_dropout_key(key)
     return inputs
+
+
+def _check_range(name: str, ids: Any, count: int) -> None:
+    known = ids is not None and not isinstance(ids, jax.core.Tracer)
+    if known and not np.isin(ids, range(count)).all():
+        raise JaxModelsError(f"{name} must be between 0 and {count - 1} for this model.")
 
 
 def check_dropout_key(key: Any) -> None:
@@ -105,17 +132,35 @@ def _check_mask(mask: Any, batch: int, heads: int, seq: int, keys: int) -> Any:
     return mask
 
 
-def _check_room(cache: Cache, inputs: Inputs) -> None:
+def _lengths_after(inputs: Inputs) -> np.ndarray | None:
+    """How many real tokens each row has, with those in its cache. None if that is traced."""
     (batch, seq), mask = inputs.tokens.shape[:2], inputs.attention_mask
+    cached = np.zeros(batch, int) if inputs.cache is None else inputs.cache.lengths
+    if isinstance(cached, jax.core.Tracer) or isinstance(mask, jax.core.Tracer):
+        return None
+    return to_host(cached) + (
+        seq if mask is None or mask.ndim == 4 else np.count_nonzero(mask, axis=1)
+    )
+
+
+def _check_capacity(cache: Cache, inputs: Inputs) -> None:
+    batch, mask = len(inputs.tokens), inputs.attention_mask
+    if (
+        getattr(mask, "ndim", 2) == 4
+        and (cache.narrowest_window or cache.capacity) < cache.capacity
+    ):
+        raise JaxModelsError(
+            "A 4-D attention_mask can show tokens that a sliding cache has dropped. "
+            "Make the cache with new_cache(..., sliding=False)."
+        )
     if len(cache.lengths) != batch:
         raise JaxModelsError(
             f"The cache has {len(cache.lengths)} row(s) and the input has {batch}. "
             f"Make it with new_cache({batch}, capacity)."
         )
-    if isinstance(cache.lengths, jax.core.Tracer) or isinstance(mask, jax.core.Tracer):
-        return
-    added = np.count_nonzero(mask, axis=1) if mask is not None and mask.ndim == 2 else seq
-    if (needed := (to_host(cache.lengths) + added).max()) > cache.capacity:
+    if (lengths := _lengths_after(inputs)) is not None and (
+        needed := lengths.max()
+    ) > cache.capacity:
         raise JaxModelsError(
             f"The cache holds {cache.capacity} tokens in each row, but this call needs {needed}. "
             f"Make a larger one, or pass cache.grown({needed})."

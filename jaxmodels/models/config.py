@@ -1,7 +1,6 @@
 """What every model's config has in common."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
@@ -13,6 +12,8 @@ Shapes = Mapping[str, tuple[int, ...]]  # by a checkpoint's own tensor names
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
     if not hasattr(value, "tolist"):  # as NumPy's numbers and arrays have
         raise JaxModelsError(f"A config holds only what JSON can, not a {type(value).__name__}.")
     return value.tolist()
@@ -40,6 +41,7 @@ class FrozenJson(Mapping[str, Any]):
         return self._text
 
 
+DERIVED: Any = None  # the default of a size that follows from the others
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -53,22 +55,36 @@ _SIZES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ABC):
-    """What all families have. Subclasses add the rest, under transformers' names."""
+class Config:
+    """The sizes that every family has, under transformers' names.
 
-    is_causal: ClassVar[bool]
+    A family's config is a frozen, keyword-only dataclass that gives these their defaults and adds
+    its own fields. Each is read from and written to the key of the same name in config.json,
+    unless the class attribute `json_names` maps it to another.
+    """
+
+    is_causal: ClassVar[bool] = True
+    json_names: ClassVar[Mapping[str, str]] = {}
+    parallel_sublayers: ClassVar[bool] = (
+        False  # whether attention and feed-forward run side by side
+    )
+    tokenizer_class: ClassVar[str | None] = None  # in transformers, for folders that name none
 
     model_type: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int = DERIVED  # 4 * hidden_size, unless the family has a default
     num_hidden_layers: int
     num_attention_heads: int
-    num_key_value_heads: int  # None becomes num_attention_heads
-    head_dim: int  # None becomes hidden_size // num_attention_heads
+    num_key_value_heads: int = field(
+        default=DERIVED, init=False, repr=False
+    )  # one for each query head
+    head_dim: int = field(
+        default=DERIVED, init=False, repr=False
+    )  # hidden_size // num_attention_heads
     hidden_act: str
     max_position_embeddings: int
-    pad_token_id: int | None
+    pad_token_id: int | None = None
     initializer_range: float = 0.02
     tie_word_embeddings: bool = False
     # Entries of config.json that change nothing here, kept so that saving doesn't lose them.
@@ -78,6 +94,8 @@ class Config(ABC):
         values = vars(self)  # the way to set the fields of a frozen instance
         values.update({name: frozen(v) for name, v in values.items()}, extra=FrozenJson(self.extra))
         heads = self.num_attention_heads if is_int(self.num_attention_heads, 1) else 1
+        if self.intermediate_size is None and type(self).intermediate_size is None:
+            values["intermediate_size"] = 4 * self.hidden_size if is_int(self.hidden_size, 1) else 1
         if self.num_key_value_heads is None:
             values["num_key_value_heads"] = heads
         if self.head_dim is None:
@@ -86,23 +104,36 @@ class Config(ABC):
             raise JaxModelsError(f"This {type(self).__name__} isn't valid:", problems)
 
     @classmethod
-    @abstractmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> Self:
-        """Read the contents of a config.json."""
+        """Read the contents of a config.json. Keys that no field takes are kept in `extra`."""
+        rest = dict(entries)
+        rest = {ours: rest.pop(key) for ours, key in cls.json_names.items() if key in rest} | rest
+        names = {each.name for each in fields(cls) if each.init} - {"extra"}
+        return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest)
 
-    @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json that transformers reads as this config."""
+        names = {each.name for each in fields(self) if each.init} - {"extra"} | {"model_type"}
+        own = {self.json_names.get(name, name): getattr(self, name) for name in names}
+        return dict(FrozenJson({**self.extra, **own}))
 
     def for_tensors(self, shapes: Shapes) -> Self:
         """This config, with whatever only a checkpoint's tensors can tell."""
         return self
 
-    def with_one_layer(self) -> Self:
-        """For sizing: every layer has the shapes of this one."""
-        return replace(self, num_hidden_layers=1)
+    def with_layers(self, count: int) -> Self:
+        """The config of this model's first `count` layers."""
+        return replace(self, num_hidden_layers=count)
 
-    def check_against(self, entries: Mapping[str, Any]) -> None:  # noqa: B027  # most have none
+    def with_one_layer(self) -> Self:
+        """The same as `with_layers(1)`."""
+        return self.with_layers(1)
+
+    def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:
+        """This config with bottleneck adapters, for a family that has them."""
+        raise JaxModelsError(f"A {self.model_type} model takes no adapters. Train it with LoRA.")
+
+    def check_against(self, entries: Mapping[str, Any]) -> None:
         """Refuse a config.json of another model type, unless it describes this model."""
 
     @property
@@ -111,9 +142,14 @@ class Config(ABC):
         return True
 
     @property
+    def saving_caveat(self) -> str | None:
+        """A warning, if transformers would open a saved folder but compute something else."""
+        return None
+
+    @property
     def sums_in_a_block(self) -> int:
-        """How many activations a tensor-parallel block adds up over devices."""
-        return 2
+        """How many all-reduces a tensor-parallel block needs."""
+        return 1 if self.parallel_sublayers else 2
 
     @property
     def _bad_sizes(self) -> list[str]:
@@ -124,8 +160,11 @@ class Config(ABC):
             f"{name} must be a positive whole number, not {getattr(self, name)!r}"
             for name in self._bad_sizes
         ]
-        if not is_number(self.initializer_range, 0):
-            found.append(f"initializer_range must be at least 0, not {self.initializer_range!r}")
+        for name in (
+            n for n in vars(self) if n.endswith(("_eps", "_epsilon", "initializer_range"))
+        ):
+            if not is_number(value := getattr(self, name), 0):
+                found.append(f"{name} must be at least 0, not {value!r}")
         for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(value := getattr(self, name), bool):
                 found.append(f"{name} must be true or false, not {value!r}")
@@ -133,10 +172,28 @@ class Config(ABC):
             found.append(unknown("hidden_act", self.hidden_act, ACTIVATIONS))
         if self.extra.get("is_causal", self.is_causal) != self.is_causal:
             found.append(f"is_causal={self.extra['is_causal']} isn't supported for this family")
+        if not self._bad_sizes:
+            found += self._problems_between_sizes()
         pad, vocab = self.pad_token_id, self.vocab_size
         if pad is not None and is_int(vocab) and not (is_int(pad, -vocab) and pad < vocab):
             found.append(f"pad_token_id must be below vocab_size ({vocab}), not {pad!r}")
         return found
+
+    def _problems_between_sizes(self) -> list[str]:
+        """Those that can be looked for only once every size is a number."""
+        width, heads, kv_heads = (
+            self.hidden_size,
+            self.num_attention_heads,
+            self.num_key_value_heads,
+        )
+        if heads % kv_heads:
+            return [
+                f"num_attention_heads ({heads}) must be a multiple of "
+                f"num_key_value_heads ({kv_heads})"
+            ]
+        if width % heads and "head_dim" not in (each.name for each in fields(self) if each.init):
+            return [f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads})"]
+        return []
 
 
 def frozen(value: Any) -> Any:

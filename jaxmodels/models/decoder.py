@@ -1,33 +1,60 @@
-"""The calling convention that decoder-only models share, with and without an output head."""
+"""The contract of a decoder-only model: embed, run the blocks, and apply a head.
+
+A call, generation, the loss, scoring and plans all compose these same parts. So a family changes
+what it computes by changing a part, and never by overriding the call.
+"""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.cache import Cache, CacheSpec
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.stack import BlockStack, cache_specs
 from jaxmodels.models.base import C, Model, require_weights
-from jaxmodels.models.blocks import Stack, run_blocks
-from jaxmodels.models.checks import check_inputs
+from jaxmodels.models.checks import check_inputs, check_learned_positions
 from jaxmodels.models.inputs import Inputs
 from jaxmodels.models.outputs import Output
+from jaxmodels.models.overrides import require_no_override
+from jaxmodels.models.tasks import Batch, NextToken, Task
 
 
 class Decoder(Model[C]):
-    """Token table, causal blocks, final norm. A family declares the four attributes."""
+    """Embeddings, causal blocks and a final norm. A family's `declare` sets these attributes.
+
+    Attributes:
+        embed_tokens: A `jm.Embedding`.
+        rotary: The config's, or a tuple of several, or None for no rotary embedding.
+        layers: An `nnx.List` of blocks, each of which maps `(x, context, cache)` to `(x, cache)`.
+        norm: Applied to the last block's output.
+    """
 
     embed_tokens: Embedding
-    rotary: Rotary
-    layers: nnx.List | Stack  # each maps (x, context, cache) to (x, cache)
+    rotary: Rotary | tuple[Rotary, ...] | None
+    layers: Any
     norm: Any
+
+    sliding_cache: ClassVar[bool] = False  # the default of `new_cache`
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "layers" and not isinstance(self.layers, BlockStack):
+            super().__setattr__(name, BlockStack(self.layers, self.layout))
+
+    def embed_ids(self, ids: Int[Array, "batch seq"]) -> Hidden:
+        """Each token's embedding, which is what `inputs_embeds` stands in for."""
+        return self.embed_tokens(ids)
+
+    def embed_sequence(self, embeds: Hidden, positions: Int[Array, "batch seq"]) -> Hidden:
+        """The first block's input. Override this to add learned positions, or a norm."""
+        return embeds
 
     def __call__(
         self,
@@ -58,53 +85,97 @@ class Decoder(Model[C]):
             raise JaxModelsError(
                 "cache must come from this model's new_cache, or from a call to it."
             )
-        inputs = check_inputs(
-            self.config, input_ids, attention_mask, position_ids, inputs_embeds, cache
-        )
+        inputs = _checked(self, input_ids, attention_mask, position_ids, inputs_embeds, cache)
         forward = partial(_forward, final_norm=final_norm, keep_states=output_hidden_states)
         return self.layout.run(forward, self, inputs)
 
-    def new_cache(self, batch_size: int, capacity: int) -> Cache:
-        """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
+    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
+        """An empty cache with room for `capacity` tokens in each of `batch_size` rows.
+
+        With `sliding`, a layer that has a window keeps only that many tokens. Such a cache takes
+        no 4-D mask. The default is the family's.
+        """
         require_int("batch_size", batch_size, 1)
         require_int("capacity", capacity, 1)
-        sizes = (batch_size, self.config.num_key_value_heads, capacity, self.config.head_dim)
-        layers, stacked = self.config.num_hidden_layers, isinstance(self.layers, Stack)
-        return Cache.empty(self.layout, layers, sizes, self.dtype, stacked=stacked)
+        specs = decoder_cache_specs(
+            self, sliding=self.sliding_cache if sliding is None else sliding
+        )
+        return Cache.empty(self.layout, specs, batch_size, capacity, self.dtype)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a row that it is meant for, with any rotary scaling."""
+        return max(
+            (each.context_length for each in _rotaries(self)), default=super().context_length
+        )
 
     def _could_have_made(self, cache: Any) -> bool:
-        own = self.layout, self.config.num_hidden_layers, isinstance(self.layers, Stack)
-        return isinstance(cache, Cache) and (cache.layout, cache.depth, cache.is_stacked) == own
+        if not isinstance(cache, Cache) or cache.layout != self.layout:
+            return False
+        return cache.specs == decoder_cache_specs(self, sliding=cache.narrowest_window is not None)
+
+
+def decoder_cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
+    usual = CacheSpec(model.config.num_key_value_heads, model.config.head_dim)
+    return cache_specs(model.layers, usual, sliding=sliding)
+
+
+def stable_length(model: Decoder) -> int:
+    """Up to this length, a token's keys don't depend on how many tokens follow it."""
+    return min((each.stable_length for each in _rotaries(model)), default=model.context_length)
+
+
+def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
+    if model.rotary is None:
+        return ()
+    return model.rotary if isinstance(model.rotary, tuple) else (model.rotary,)
+
+
+def _checked(model: Decoder, *arguments: Any) -> Inputs:
+    inputs = check_inputs(model.config, *arguments)
+    if model.rotary is None:
+        check_learned_positions(inputs, model.context_length)
+    return inputs
 
 
 @partial(jax.jit, static_argnames=("final_norm", "keep_states"))
 def _forward(model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: bool) -> Output:
-    layout, batch = model.layout, len(inputs.tokens)
-    inputs = inputs.padded(layout)
-    tokens, cache, context = inputs.tokens, inputs.cache, inputs.context(model.rotary)
+    trim = partial(model.layout.trim, batch=len(inputs.tokens))
+    cache, inputs = inputs.cache, inputs.padded(model.layout)
 
-    x = model.embed_tokens.lookup_or_cast(tokens)
-    caches = None if cache is None else cache.layers
-    (*states, x), written = run_blocks(
-        model.layers, x, context, caches, rematerialize=model.rematerialize
-    )
-    if final_norm:
-        x = model.norm(x)
+    x = model.embed_ids(inputs.tokens) if inputs.tokens.ndim == 2 else inputs.tokens
+    x = model.embed_sequence(x.astype(model.dtype), inputs.positions)
+    context = inputs.causal_context(_rotaries(model))
+    (*states, x), written = model.layers(x, context, cache and cache.layers)
+    x = trim(model.norm(x) if final_norm else x)
 
-    trim = partial(layout.trim, batch=batch)
     if cache is not None:
-        lengths = cache.lengths + inputs.real.sum(axis=1, dtype=jnp.int32)
-        x = jnp.where(lengths[:, None, None] > cache.capacity, jnp.nan, x)
-        cache = cache.replace(layers=written, lengths=layout.constrain(trim(lengths), "batch"))
-    hidden_states = tuple(map(trim, [*states, x])) if keep_states else None
-    return Output(trim(x), hidden_states=hidden_states, cache=cache)
+        lengths = cache.lengths + trim(inputs.token_mask).sum(axis=1, dtype=jnp.int32)
+        lost = lengths > cache.capacity
+        if cache.min_lengths is not None:
+            lost |= cache.lengths < cache.min_lengths
+        x = jnp.where(lost[:, None, None], jnp.nan, x)
+        cache = cache.replace(layers=written).with_lengths(model.layout.constrain(lengths, "batch"))
+    return Output(x, hidden_states=(*map(trim, states), x) if keep_states else None, cache=cache)
 
 
 class CausalLM(Model[C]):
-    """A decoder, an output head and perhaps an `lm_head_bias`. Generation needs nothing more."""
+    """A decoder with an output head. A family's `declare` sets these attributes.
+
+    To scale or soft-cap the logits, override `head`. Generation, training and scoring refuse a
+    subclass whose own `__call__` computes anything else, since they couldn't follow it.
+
+    Attributes:
+        model: A `jm.Decoder`, made with `self.nested`.
+        lm_head: A `jm.Embedding`, or None to tie the head to the decoder's embedding matrix.
+        lm_head_bias: Optionally, a parameter to add to the logits.
+    """
 
     model: Decoder
-    lm_head: Embedding | None  # None when tied, so that the table is one leaf with one gradient
+    lm_head: Embedding | None  # None when tied, so that the matrix is one leaf with one gradient
+
+    task: ClassVar[Task] = NextToken()
+    input_names: ClassVar[tuple[str, ...]] = ("attention_mask", "position_ids")
 
     def __call__(
         self,
@@ -129,18 +200,31 @@ class CausalLM(Model[C]):
 
     @property
     def head(self) -> Head:
-        """The output head, for `jm.serialized_cross_entropy` or to call on hidden states."""
+        """The output head, for `jm.serialized_cross_entropy` or to call on hidden states.
+
+        A subclass may return `super().head.replace(scale=..., softcap=...)`.
+        """
         table = self.model.embed_tokens if self.lm_head is None else self.lm_head
         return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
 
-    def new_cache(self, batch_size: int, capacity: int) -> Cache:
-        """An empty cache with room for `capacity` tokens in each of `batch_size` rows."""
-        return self.model.new_cache(batch_size, capacity)
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a row that it is meant for, with any rotary scaling."""
+        return self.model.context_length
+
+    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
+        """An empty cache, as from `jm.Decoder.new_cache`."""
+        return self.model.new_cache(batch_size, capacity, sliding=sliding)
+
+    def check_batch(self, batch: Batch) -> dict[str, Any]:
+        inputs = _checked(self.model, batch["input_ids"], *map(batch.get, CausalLM.input_names))
+        return {"input_ids": inputs.tokens} | {n: getattr(inputs, n) for n in CausalLM.input_names}
 
 
 def require_language_head(model: Model) -> None:
     if not isinstance(model, CausalLM):
         raise JaxModelsError(f"A {type(model).__name__} has no language head to predict tokens.")
+    require_no_override(model)
 
 
 @jax.jit

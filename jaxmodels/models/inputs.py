@@ -1,18 +1,21 @@
 """A model's arguments, and what attention needs of them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxmodels.layers.attend import MASKED, Order
+from jaxmodels.kernels.attention import MASKED, TokenSlots
 from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.rotary import Rotary
+from jaxmodels.pytrees import tuple_pytree
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
 
 
+@tuple_pytree()
 class Inputs(NamedTuple):
     tokens: jax.Array  # ids (batch, seq), or embeddings (batch, seq, embed)
     attention_mask: jax.Array | None
@@ -32,12 +35,12 @@ class Inputs(NamedTuple):
 
         cache = self.cache
         if cache is not None:
-            cache = cache.replace(lengths=pad(cache.lengths))
+            cache = cache.replace(lengths=pad(cache.lengths), min_lengths=pad(cache.min_lengths))
         tokens, mask, positions = map(pad, (self.tokens, self.attention_mask, self.position_ids))
         return Inputs(tokens, mask, positions, cache, pad(self.token_type_ids))
 
     @property
-    def real(self) -> jax.Array:
+    def token_mask(self) -> jax.Array:
         """Which tokens aren't padding."""
         mask = self.attention_mask
         return (
@@ -47,21 +50,30 @@ class Inputs(NamedTuple):
     @property
     def first(self) -> jax.Array:
         """The index of each row's first real token."""
-        return jnp.argmax(self.real, axis=1)
+        return jnp.argmax(self.token_mask, axis=1)
 
-    def context(self, rotary: Rotary) -> AttentionContext:
-        """For causal attention."""
-        real = self.real
-        slots = jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
-        if self.cache is not None:
-            slots += self.cache.lengths[:, None]
-        positions = slots if self.position_ids is None else self.position_ids
-        rotation = rotary(jnp.where(real, positions, 0))
-        return AttentionContext(self._own_mask(), rotation, Order(real, slots))
+    @property
+    def slots(self) -> jax.Array:
+        """How many real tokens come before each, cached ones included."""
+        slots = jnp.cumsum(self.token_mask, axis=1, dtype=jnp.int32) - self.token_mask
+        return slots if self.cache is None else slots + self.cache.lengths[:, None]
+
+    @property
+    def positions(self) -> jax.Array:
+        """For a decoder's position embeddings. Padding is at position 0."""
+        return jnp.where(
+            self.token_mask, self.slots if self.position_ids is None else self.position_ids, 0
+        )
+
+    def causal_context(self, rotaries: Sequence[Rotary]) -> AttentionContext:
+        rotations = tuple(rotary(self.positions) for rotary in rotaries)
+        return AttentionContext(
+            self._own_mask(), rotations, TokenSlots(self.token_mask, self.slots)
+        )
 
     def bidirectional_mask(self) -> jax.Array:
         mask = self._own_mask()
-        return jnp.where(self.real, 0, MASKED)[:, None, None] if mask is None else mask
+        return jnp.where(self.token_mask, 0, MASKED)[:, None, None] if mask is None else mask
 
     def _own_mask(self) -> jax.Array | None:
         """The caller's 4-D mask, as finite values to add."""

@@ -1,21 +1,30 @@
 """How a family's checkpoints name their tensors."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointNames:
-    """Modules mostly carry transformers' names, so this lists only the exceptions.
+    """How a family's files differ from its modules. Set it as a model's `checkpoint_names`.
+
+    Modules mostly carry transformers' names, so this lists only the exceptions. It serves both
+    loading and saving. Names are changed first; then tensors are fused, transposed and stacked.
 
     Attributes:
         prefix: Of the bare model within one that has a head. Files may have it or not.
-        table: The token table, without the prefix.
+        embedding: The embedding matrix, without the prefix.
         head: The output head, which a tied model doesn't store.
         leftovers: A pattern for buffers that old files hold and nothing needs.
         renames: Patterns in our paths, and what files have in their place. Applied in order.
+        fused: Modules that files have in place of several of ours, whose outputs follow one
+            another, as in `{"qkv": ("q_proj", "k_proj", "v_proj")}`.
+        interleaved: The same, where the outputs take turns: one KV head's group at a time for
+            attention, and one row at a time for a feed-forward.
+        transposed: Modules whose weight is stored as (inputs, outputs).
+        stacked: Lists of modules that files hold as one, with a leading axis in place of a number.
         old_spellings: Patterns in old files, and what new ones have in their place.
         twins: Tensors with a second name, which wins when both are there and which files of an
             untied model need.
@@ -25,10 +34,14 @@ class CheckpointNames:
     """
 
     prefix: str = "model."
-    table: str = "embed_tokens.weight"
+    embedding: str = "embed_tokens.weight"
     head: str = "lm_head.weight"
     leftovers: str = "$^"
     renames: Mapping[str, str] = field(default_factory=dict)
+    fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    interleaved: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    transposed: Sequence[str] = ()
+    stacked: Sequence[str] = ()
     old_spellings: Mapping[str, str] = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)
     fresh: Mapping[str, str] = field(default_factory=dict)
@@ -39,19 +52,31 @@ class CheckpointNames:
         return self
 
     def to_write(self, config: Any) -> "CheckpointNames":
+        """For a family with several layouts, the one that a model with this config is saved in."""
         return self
 
     def in_file(self, path: str) -> str:
-        return _substitute(self.renames, path)
+        """The tensor that holds our `path`, perhaps among others."""
+        return self.place(path)[0]
+
+    def place(self, path: str) -> tuple[str, int]:
+        """The same, and how many of those others come before it."""
+        *parents, module, leaf = ["", *_substitute(self.renames, path).split(".")]
+        for whole, members in {**self.fused, **self.interleaved}.items():
+            if module in members:
+                return ".".join([*parents, whole, leaf])[1:], members.index(module)
+        return ".".join([*parents, module, leaf])[1:], 0
 
     def plain(self, name: str) -> str:
         """One spelling for all that a file might call a tensor."""
         return _substitute(self.old_spellings, name.removeprefix(self.prefix))
 
     def has_own_dtype(self, name: str) -> bool:
+        """Whether it keeps the dtype that it was declared with."""
         return re.search(self.own_dtype, name) is not None
 
     def is_leftover(self, name: str) -> bool:
+        """Whether a file may hold it unused."""
         return re.search(self.leftovers, name) is not None
 
 

@@ -1,23 +1,29 @@
 """A model as a table of its weights, with one layer standing for all."""
 
+import posixpath
 from typing import Any
 
 import jax
 
 from jaxmodels.display import Table, any_layer, byte_size, counted
+from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.memory import device_bytes
-from jaxmodels.sharding.parameters import named_params
-from jaxmodels.sharding.quantized import Quantized
+from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
 
 
 def summary(model: Any) -> Table:
+    image_encoder = [path.replace(".", "/") for path in paths_with_role(model, Role.IMAGE_ENCODER)]
+
     def row(path: str, param: Any) -> tuple[str, ...]:
-        if ".enc." in path:  # MAGMA's ResNet has hundreds
-            return path.partition(".enc.")[0] + ".enc.*", "", "", ""
+        if param.declaration.role is Role.IMAGE_ENCODER:  # it has hundreds
+            return posixpath.commonpath(image_encoder).replace("/", ".") + ".*", "", "", ""
         value, axes = param.get_value(), param.declaration.axes
         kind = f"int{value.bits}" if isinstance(value, Quantized) else getattr(value, "dtype", "")
         cuts = [model.layout.shards(axis.name) for axis in axes]
-        shape = (f"{a.name} {a.size}" + f"/{n}" * (n > 1) for a, n in zip(axes, cuts, strict=True))
+        shape = (
+            f"{a.name} {a.size}/{n}" if n > 1 else f"{a.name} {a.size}"
+            for a, n in zip(axes, cuts, strict=True)
+        )
         return any_layer(path), str(kind), ", ".join(shape), held(value)
 
     def held(tree: Any) -> str:
@@ -25,7 +31,7 @@ def summary(model: Any) -> Table:
         return byte_size(device_bytes(tree)) if known else "?"
 
     title = (
-        f"{type(model).__name__}{' (abstract)' * model.is_abstract}: "
+        f"{type(model).__name__}{' (abstract)' if model.is_abstract else ''}: "
         f"{model.num_parameters():,} parameters on {mesh_label(model.mesh)}, "
         f"{held(model)} on each device"
     )

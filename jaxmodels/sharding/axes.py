@@ -1,40 +1,70 @@
 """What a tensor's axes mean, and the table that puts each meaning on a mesh axis."""
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxmodels.errors import JaxModelsError, unknown
 
 AnyMesh = Mesh | AbstractMesh
+MeshAxes = str | tuple[str, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """The mesh axis that each named axis is split over, or None to replicate it.
+    """The mesh axis, or tuple of them, that each named axis is split over. None replicates it.
 
     Attributes:
         batch: Rows of activations and of the cache.
         kv_heads: Key and value heads, each with its group of query heads.
-        heads: The query heads within one group. They share the mesh axis of `kv_heads`, and are
+        heads: The query heads within one group. They share the mesh axes of `kv_heads`, and are
             split only over the devices that the KV heads leave spare.
         mlp: The feed-forward width.
-        vocab: Rows of the token table and the output head.
-        embed: The model's width, in stored weights only. Put it on the axis of `batch` for fully
-            sharded training: each weight is then gathered just before it is used.
+        vocab: Rows of the embedding matrix and the output head.
+        embed: The model's width, in stored weights only. Put it on an axis of `batch` for FSDP:
+            each weight is then gathered just before it is used.
+        custom: The same for names from `jm.Axis.define`, as a dict.
     """
 
-    batch: str | None = "dp"
-    kv_heads: str | None = "tp"
-    heads: str | None = "tp"
-    mlp: str | None = "tp"
-    vocab: str | None = "tp"
-    embed: str | None = None
+    batch: MeshAxes = "dp"
+    kv_heads: MeshAxes = "tp"
+    heads: MeshAxes = "tp"
+    mlp: MeshAxes = "tp"
+    vocab: MeshAxes = "tp"
+    embed: MeshAxes = None
+    custom: Mapping[str, MeshAxes] | tuple[tuple[str, MeshAxes], ...] = ()
+
+    def __post_init__(self) -> None:
+        # Rules are part of a model's static structure, so they must be hashable.
+        values = vars(self)
+        values.update({name: _hashable(values[name]) for name in STANDARD_AXES})
+        values["custom"] = tuple((n, _hashable(on)) for n, on in sorted(dict(self.custom).items()))
+        for name in dict(self.custom).keys() - _CUSTOM_AXES.keys():
+            raise JaxModelsError(
+                unknown("The custom axis", name, _CUSTOM_AXES) + ", or call jm.Axis.define first."
+            )
 
     @classmethod
-    def using(cls, *, tp: str | None = "tp", dp: str | None = "dp") -> "Rules":
+    def using(cls, *, tp: MeshAxes = "tp", dp: MeshAxes = "dp") -> "Rules":
         """The standard rules, for a mesh that calls its axes something else."""
         return cls(batch=dp, kv_heads=tp, heads=tp, mlp=tp, vocab=tp)
+
+
+STANDARD_AXES = tuple(field.name for field in fields(Rules) if field.name != "custom")
+REPLICATED_AXES = (
+    *("head_dim", "fused", "position", "token_type", "label"),
+    *("channel", "kernel", "rank", "layer"),
+)
+_CUSTOM_AXES: dict[str, str | None] = {}  # each with the standard axis that it is split like
+
+
+def rule_table(rules: Rules) -> dict[str, tuple[str, ...]]:
+    """The mesh axes of each name that has a rule, always as a tuple."""
+    given = {name: getattr(rules, name) for name in STANDARD_AXES} | dict(rules.custom)
+    return {
+        name: on if isinstance(on, tuple) else (on,) if on else () for name, on in given.items()
+    }
 
 
 def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
@@ -43,25 +73,23 @@ def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
     if not isinstance(rules, Rules):
         raise JaxModelsError(f"rules must be a jm.Rules, not {rules!r}.")
     sizes = {} if mesh is None else dict(mesh.shape)
-    table = asdict(rules)
-    problems = [
-        f"{name} goes on {axis!r}, which isn't an axis of the mesh"
-        for name, axis in table.items()
-        if axis not in (*sizes, "tp", "dp", None)  # a mesh may leave out either standard axis
-    ]
+    table, problems = rule_table(rules), []
+    for name, axes in table.items():
+        if len(set(axes)) < len(axes):
+            problems.append(f"{name} names a mesh axis twice")
+        for axis in axes:
+            if axis not in (*sizes, "tp", "dp"):  # a mesh may leave out either standard axis
+                problems.append(f"{name} goes on {axis!r}, which isn't an axis of the mesh")
+            if name not in ("batch", "embed") and axis in table["batch"]:
+                problems.append(f"batch and {name} both go on {axis!r}")
     problems += [
         f"nothing goes on {axis!r}, so its {size} devices would all do the same work"
         for axis, size in sizes.items()
-        if size > 1 and axis not in table.values()
+        if size > 1 and not any(axis in axes for axes in table.values())
     ]
-    problems += [
-        f"batch and {name} both go on {axis!r}"
-        for name, axis in table.items()
-        if name not in ("batch", "embed") and axis is not None and axis == rules.batch
-    ]
-    if rules.embed not in (rules.batch, None):
+    if not {*table["embed"]} <= {*table["batch"]}:
         problems.append("embed must go on the same mesh axis as batch, or on none")
-    if rules.heads not in (rules.kv_heads, None):
+    if table["heads"] not in (table["kv_heads"], ()):
         problems.append("heads must go on the same mesh axis as kv_heads, or on none")
     if problems:
         raise JaxModelsError(
@@ -71,16 +99,16 @@ def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
         )
 
 
-SPLIT_AXES = tuple(field.name for field in fields(Rules))
-WHOLE_AXES = (
-    *("head_dim", "fused", "position", "token_type", "label"),
-    *("channel", "kernel", "rank", "layer"),
-)
+def default_rule(name: str) -> str | None:
+    """The name whose rule applies to `name` when it has none of its own. A typo raises."""
+    known = (*STANDARD_AXES, *REPLICATED_AXES, *_CUSTOM_AXES)
+    if name not in known:
+        raise JaxModelsError(unknown("The axis name", name, known))
+    return _CUSTOM_AXES.get(name)
 
 
-def check_axis_name(name: str) -> None:
-    if name not in SPLIT_AXES + WHOLE_AXES:
-        raise JaxModelsError(unknown("The axis name", name, SPLIT_AXES + WHOLE_AXES))
+def _hashable(axes: MeshAxes | list[str]) -> MeshAxes:
+    return tuple(axes) if isinstance(axes, list) else axes
 
 
 @dataclass(frozen=True)
@@ -95,7 +123,21 @@ class Axis:
     parts: tuple[tuple[str, int], ...] = ()
 
     def __post_init__(self) -> None:
-        check_axis_name(self.name)
+        default_rule(self.name)
+
+    @staticmethod
+    def define(name: str, *, like: str | None = None) -> None:
+        """Add an axis name for your own layers.
+
+        Args:
+            name: What the axis means, such as "state".
+            like: "mlp" or "vocab", to split it as that axis is split. By default it is
+                replicated. `jm.Rules(custom=...)` overrides either.
+        """
+        if like not in ("mlp", "vocab", None):
+            raise JaxModelsError(unknown("like", like, ["mlp", "vocab", "None"]))
+        if name in STANDARD_AXES + REPLICATED_AXES or _CUSTOM_AXES.setdefault(name, like) != like:
+            raise JaxModelsError(f"The axis name {name!r} already has a meaning. Choose another.")
 
     @classmethod
     def fused(cls, **parts: int) -> "Axis":

@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.sharding.axes import AnyMesh, Axis, Rules, check_axis_name, check_rules
+from jaxmodels.sharding.axes import AnyMesh, Axis, Rules, check_rules, default_rule, rule_table
 
 Name = str | tuple[str, ...] | None  # of one axis, or of several that were flattened into one
 T = TypeVar("T")
+
+
+class DeviceType(NamedTuple):
+    """What a mesh is made of, which is all that the choice of kernels may depend on."""
+
+    platform: str
+    kind: str = ""
+    compute_capability: str = ""  # of a GPU, such as "9.0"
 
 
 @dataclass(frozen=True)
@@ -29,33 +37,50 @@ class Layout:
         check_rules(mesh, rules)
         if mesh is None:
             return cls()
-        factors = {axis: {axis: size} for axis, size in mesh.shape.items()}
         table = {
-            name: (axis,) for name, axis in asdict(rules).items() if mesh.shape.get(axis, 1) > 1
+            name: tuple(axis for axis in axes if mesh.shape.get(axis, 1) > 1)
+            for name, axes in rule_table(rules).items()
         }
-        if table.pop("heads", None):
-            axis = str(rules.heads)
-            outer, inner = _share_devices(mesh.shape[axis], kv_heads, group)
-            if inner > 1:
-                # Viewing the axis as two lets a KV head be one stored value on several devices.
-                # Copies in a larger array would each get their own gradient, and drift apart.
-                factors[axis] = {f"{axis}.kv": outer, f"{axis}.q": inner}
-                table = {name: tuple(factors[on]) for name, (on,) in table.items()}
-                table |= {"kv_heads": (f"{axis}.kv",), "heads": (f"{axis}.q",)}
-        shape = {name: size for parts in factors.values() for name, size in parts.items()}
+        head_axes, table["heads"] = table["heads"], ()
+        spare = _devices_per_kv_head(
+            math.prod(map(mesh.shape.__getitem__, head_axes)), kv_heads, group
+        )
+        # Viewing a mesh axis as two lets a KV head be one stored value on several devices.
+        # Copies in a larger array would each get their own gradient, and drift apart.
+        views = {axis: {axis: size} for axis, size in mesh.shape.items()}
+        for axis in reversed(head_axes):
+            if (inner := math.gcd(spare, mesh.shape[axis])) > 1:
+                views[axis] = {f"{axis}.kv": mesh.shape[axis] // inner, f"{axis}.q": inner}
+                table["heads"] += (f"{axis}.q",)
+                spare //= inner
+        for name in table.keys() - {"heads"}:
+            table[name] = tuple(part for axis in table[name] for part in views[axis])
+        table["kv_heads"] = tuple(a for a in table["kv_heads"] if a not in table["heads"])
+        shape = {name: size for parts in views.values() for name, size in parts.items()}
         return cls(_auto_mesh(mesh, shape), tuple(table.items()))
 
     @property
-    def platform(self) -> str:
-        if isinstance(self.mesh, Mesh):
-            return str(self.mesh.devices.flat[0].platform)
-        return jax.default_backend()
+    def device_type(self) -> DeviceType:
+        """Of the mesh's devices, which needn't be present. With none, of JAX's default device."""
+        if isinstance(self.mesh, AbstractMesh) and (stated := self.mesh.abstract_device):
+            return DeviceType(stated.platform, stated.device_kind)
+        device = (
+            self.mesh.devices.flat[0] if isinstance(self.mesh, Mesh) else jax.local_devices()[0]
+        )
+        capability = str(getattr(device, "compute_capability", ""))
+        return DeviceType(device.platform, device.device_kind, capability)
+
+    @property
+    def fsdp_axes(self) -> tuple[str, ...]:
+        """The mesh axes that split stored weights along `embed`."""
+        return dict(self.table).get("embed", ())
 
     def mesh_axes(self, name: Name) -> tuple[str, ...]:
+        """Those that split the named axis while it is in use. `embed` is then always whole."""
         if not isinstance(name, str):
             return tuple(axis for each in name or () for axis in self.mesh_axes(each))
-        check_axis_name(name)
-        return () if name == "embed" else dict(self.table).get(name, ())  # but see `storage`
+        default = self.mesh_axes(default_rule(name))
+        return () if name == "embed" else dict(self.table).get(name, default)
 
     def shards(self, name: Name) -> int:
         """How many pieces the named axis is cut into."""
@@ -75,26 +100,28 @@ class Layout:
 
     def storage(self, axes: Sequence[Axis]) -> NamedSharding | None:
         """How a parameter is kept. Unlike its uses, this may also be split along `embed`."""
-        names: list[Name] = [axis.name for axis in axes]
-        if "embed" in names and "embed" in dict(self.table):
-            dim, copies = names.index("embed"), self.shards("batch")
-            if axes[dim].size % copies:
+        if self.mesh is None:
+            return None
+        names = [axis.name for axis in axes]
+        spec = list(self._spec(*names))
+        if "embed" in names and self.fsdp_axes:
+            dim = names.index("embed")
+            devices = math.prod(self.mesh.shape[axis] for axis in self.fsdp_axes)
+            if axes[dim].size % devices:
                 raise JaxModelsError(
-                    f"A width of {axes[dim].size} can't be fully sharded over {copies} copies. "
+                    f"A width of {axes[dim].size} can't be fully sharded over {devices} copies. "
                     "Choose a dp that divides it."
                 )
-            names[dim] = "batch"
-        return self.sharding(*names)
+            spec[dim] = self.fsdp_axes
+        return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def store(self, x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
         """Pin `x` to the sharding in which a parameter with these axes is kept."""
         return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self.storage(axes))
 
     def in_use(self, param: Any) -> jax.Array:
-        """A parameter's value, gathered if it is stored fully sharded."""
-        return (
-            self.constrain(param[...], *param.axes) if "embed" in dict(self.table) else param[...]
-        )
+        """A parameter's value, which under FSDP has to be gathered first."""
+        return self.constrain(param[...], *param.axes) if self.fsdp_axes else param[...]
 
     def _spec(self, *names: Name) -> PartitionSpec:
         return PartitionSpec(*(self.mesh_axes(name) or None for name in names))
@@ -144,8 +171,8 @@ class Layout:
         """Overwrite the padded entries of `axis`, which is dimension `dim` of `x`."""
         if x.shape[dim] == axis.size:
             return x
-        real = jax.lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim) < axis.size
-        return jnp.where(real, x, fill)
+        is_real = jax.lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim) < axis.size
+        return jnp.where(is_real, x, fill)
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function`, which expects Auto axes, even if the caller works with Explicit ones."""
@@ -174,19 +201,19 @@ def _mesh_of(array: jax.Array) -> AbstractMesh:
     return jax.typeof(array).sharding.mesh
 
 
-def _share_devices(devices: int, kv_heads: int, group: int) -> tuple[int, int]:
-    """Factor `devices` into those across KV heads and those across the heads of one group.
+def _devices_per_kv_head(devices: int, kv_heads: int, group: int) -> int:
+    """How many of `devices` share one KV head, and split its group of query heads.
 
     No device holds two KV heads unless it must, and then the busiest has as few query heads as
-    it can. Ties go to the larger first factor, which keeps q, k and v in one matmul.
+    it can. Ties go to the least sharing, which keeps q, k and v in one matmul.
     """
     outers = [n for n in range(devices, min(kv_heads, devices) - 1, -1) if devices % n == 0]
     outer = min(outers, key=lambda n: math.ceil(group / (devices // n)))
-    return outer, devices // outer
+    return devices // outer
 
 
 def _auto_mesh(mesh: AnyMesh, shape: dict[str, int]) -> AnyMesh:
     names, sizes, types = tuple(shape), tuple(shape.values()), (AxisType.Auto,) * len(shape)
     if isinstance(mesh, AbstractMesh):
-        return AbstractMesh(sizes, names, types)
+        return AbstractMesh(sizes, names, types, abstract_device=mesh.abstract_device)
     return Mesh(mesh.devices.reshape(sizes), names, types)

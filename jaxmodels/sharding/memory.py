@@ -3,14 +3,11 @@
 import math
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
-
-from jaxmodels.sharding.parameters import dotted
 
 
 def device_bytes(tree: Any) -> int:
@@ -24,15 +21,9 @@ def device_bytes(tree: Any) -> int:
     return sum(map(share, jax.tree.leaves(tree)))
 
 
-def at_depth(layers: int, tree: Any, size: Callable[[Any], float] = device_bytes) -> int:
-    """The bytes of `tree` if its one layer were that many. Building them all would be slow."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return round(sum(size(x) * (layers if "layers.0." in dotted(p) else 1) for p, x in leaves))
-
-
-def room_on(devices: list[Any]) -> float:
-    """What each of these local devices can still take. CPU devices share their host's memory."""
-    if devices[0].platform == "cpu":
+def free_memory(devices: list[Any], *, shared: bool) -> float:
+    """What each of these local devices can still take. `shared` ones use their host's memory."""
+    if shared:
         return host_memory() / len(devices)
     stats = [device.memory_stats() or {} for device in devices]
     return min(each.get("bytes_limit", math.inf) - each.get("bytes_in_use", 0) for each in stats)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -19,6 +20,19 @@ T = TypeVar("T")
 V = TypeVar("V", bound=nnx.Variable)
 
 
+class Role(Enum):
+    """What a parameter is for. Quantization, LoRA and training go by this, and never by a name."""
+
+    PROJECTION = auto()  # a linear layer's weight: quantized, and a default target of LoRA
+    EMBEDDING = auto()  # a row for each token of the vocabulary: quantized
+    AUXILIARY = auto()  # norms, biases and small layers, which keep their precision
+    POOLER = auto()  # trained and saved along with a task head, if there is one
+    TASK_HEAD = auto()  # absent from a base model, so trained and saved whole beside LoRA
+    ADAPTER = auto()
+    IMAGE_ENCODER = auto()
+    IMAGE_PROJECTOR = auto()
+
+
 @dataclass(frozen=True)
 class Part:
     """The region of a parameter that a checkpoint stores as one tensor."""
@@ -26,7 +40,7 @@ class Part:
     module: str | None  # its own module name, where the parameter fuses several
     region: Region
     file_shape: tuple[int, ...]
-    layer: int | None = None  # its index, where the parameter is stacked
+    layer: int | None = None  # its number in the model, where the parameter is stacked
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,11 +71,16 @@ class Declaration:
 
     groups: tuple[tuple[Axis, ...], ...]
     initializer: Initializer
-    layers: int = 0  # if it is stacked, how many it holds along a leading axis
+    role: Role = Role.AUXILIARY
+    layers: tuple[int, ...] = ()  # if it is stacked, the layers that lie along its leading axis
+
+    def __repr__(self) -> str:
+        """Brief, since Flax prints it beside every parameter."""
+        return f"{self.role.name.lower()}{[axis.size for axis in self.axes]}"
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        leading = [Axis("layer", self.layers)] if self.layers else []
+        leading = [Axis("layer", len(self.layers))] if self.layers else []
         return (*leading, *(axis for group in self.groups for axis in group))
 
     def holding(self, kind: type[V], value: Any) -> V:
@@ -71,9 +90,9 @@ class Declaration:
     def parts(self) -> list[Part]:
         if self.layers:
             return [
-                replace(part, region=(slice(i, i + 1), *part.region), layer=i)
-                for i in range(self.layers)
-                for part in replace(self, layers=0).parts
+                replace(part, region=(slice(i, i + 1), *part.region), layer=layer)
+                for i, layer in enumerate(self.layers)
+                for part in replace(self, layers=()).parts
             ]
         fused = [axis for axis in self.axes if axis.parts]
         if not fused:
@@ -99,9 +118,17 @@ class Builder:
     rngs: nnx.Rngs | None
     stddev: float = 0.02
     clip: float = math.inf
+    role: Role | None = None  # of all that it makes, in place of what each layer would say
 
-    def normal(self, *groups: Sequence[Axis]) -> nnx.Param:
-        return self._make(nnx.Param, groups, Initializer(0, self.stddev, self.clip))
+    def with_role(self, role: Role) -> "Builder":
+        return replace(self, role=role)
+
+    def auxiliary(self) -> "Builder":
+        """For a small layer, such as a gate, that quantization and LoRA should pass over."""
+        return self.with_role(Role.AUXILIARY)
+
+    def normal(self, *groups: Sequence[Axis], role: Role = Role.AUXILIARY) -> nnx.Param:
+        return self._make(nnx.Param, groups, Initializer(0, self.stddev, self.clip), role)
 
     def constant(self, value: float, *groups: Sequence[Axis]) -> nnx.Param:
         return self._make(nnx.Param, groups, Initializer(value))
@@ -110,8 +137,14 @@ class Builder:
         """Stored and placed like a parameter, but never trained."""
         return self._make(nnx.BatchStat, groups, Initializer(value))
 
-    def _make(self, kind: type[V], groups: Sequence[Sequence[Axis]], initializer: Initializer) -> V:
-        declaration = Declaration(tuple(map(tuple, groups)), initializer)
+    def _make(
+        self,
+        kind: type[V],
+        groups: Sequence[Sequence[Axis]],
+        initializer: Initializer,
+        role: Role = Role.AUXILIARY,
+    ) -> V:
+        declaration = Declaration(tuple(map(tuple, groups)), initializer, self.role or role)
         shape = tuple(map(self.layout.padded, declaration.axes))
         value: Any = jax.ShapeDtypeStruct(
             shape, self.dtype, sharding=self.layout.storage(declaration.axes)
@@ -143,13 +176,22 @@ def named_params(module: Any) -> dict[str, nnx.Param]:
     return find_nodes(module, nnx.Variable)
 
 
+def paths_with_role(module: Any, *roles: Role) -> list[str]:
+    return [path for path, p in named_params(module).items() if p.declaration.role in roles]
+
+
 def map_nodes(function: Callable[[str, Any], Any], tree: T, kind: Any) -> T:
     """A copy of `tree` with `function(path, node)` in place of each node of that `kind`."""
 
     def visit(path: tuple, node: Any) -> Any:
-        return function(dotted(path), node) if isinstance(node, kind) else node
+        return copied(function(dotted(path), node)) if isinstance(node, kind) else node
 
     return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: isinstance(node, kind))
+
+
+def copied(tree: T) -> T:
+    """New modules and variables around the same arrays: updating one leaves the other alone."""
+    return jax.tree.map(lambda array: array, tree)
 
 
 def find_nodes(tree: Any, kind: Any) -> dict[str, Any]:

@@ -13,22 +13,22 @@ from jaxmodels.sharding.parameters import map_nodes
 T = TypeVar("T")
 
 
-def stacked(module: T, layers: int) -> T:
-    """An abstract `module`, with room for that many layers in each parameter."""
+def stacked(module: T, layers: tuple[int, ...]) -> T:
+    """An abstract `module`, with room for these layers in each parameter."""
 
     def grow(spec: Any) -> Any:
-        return _reshaped(spec, (layers, *spec.shape), lambda axes: (None, *axes))
+        return _reshaped(spec, (len(layers), *spec.shape), lambda axes: (None, *axes))
 
     return _declared(jax.tree.map(grow, module), layers)
 
 
 def as_one_layer(module: T) -> T:
     """`module`, whose arrays a loop has sliced, with declarations to match."""
-    return _declared(module, 0)
+    return _declared(module, ())
 
 
 def layer_of(value: Any, index: int) -> Any:
-    """One layer of a stacked parameter's value, real or abstract."""
+    """One entry along the leading axis of a stacked parameter's value, real or abstract."""
 
     def take(x: Any) -> Any:
         if isinstance(x, jax.ShapeDtypeStruct):
@@ -38,7 +38,7 @@ def layer_of(value: Any, index: int) -> Any:
     return jax.tree.map(take, value)
 
 
-def _declared(module: T, layers: int) -> T:
+def _declared(module: T, layers: tuple[int, ...]) -> T:
     def declare(_: str, param: nnx.Variable) -> nnx.Variable:
         declaration = replace(param.declaration, layers=layers)
         return declaration.holding(type(param), param.get_value())

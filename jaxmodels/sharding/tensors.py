@@ -1,10 +1,12 @@
 """Between padded, fused, sharded parameters and the plain named tensors that files hold."""
 
 import math
+import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -15,7 +17,6 @@ from flax import nnx
 
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import Part, Region, map_nodes, named_params, with_value
-from jaxmodels.sharding.quantized import Quantized
 from jaxmodels.sharding.stacking import layer_of
 
 M = TypeVar("M")
@@ -23,7 +24,11 @@ M = TypeVar("M")
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor that is read on demand. `read` may return a view of a mapped file."""
+    """A tensor that is read on demand.
+
+    `read` may return a view of a mapped file. For a part of a fused tensor, that view has its
+    first axis as two, since joining them could copy it.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -35,6 +40,18 @@ class Tensor:
 
 
 Sources = list[tuple[Part, Tensor]]
+
+
+class EncodedWeight(ABC):
+    """A pytree of arrays that stands in for a parameter's value, such as codes and scales."""
+
+    @abstractmethod
+    def filled(self, sources: Sources) -> "EncodedWeight":
+        """This abstract value, holding the encoding of the tensors in `sources`."""
+
+    @abstractmethod
+    def __getitem__(self, index: Any) -> jax.Array:
+        """From the whole weight, decoded."""
 
 
 def commonest_dtype(tensors: Mapping[str, Tensor]) -> np.dtype:
@@ -53,7 +70,11 @@ def named_parts(path: str, param: nnx.Param) -> dict[str, Part]:
 
     def name(part: Part) -> str:
         own = ".".join([*parents[:-1], part.module, leaf]) if part.module else path
-        return own if part.layer is None else own.replace("layers.each.", f"layers.{part.layer}.")
+        return (
+            own
+            if part.layer is None
+            else re.sub(r"\beach(_\d+)?\.", f"{part.layer}.", own, count=1)
+        )
 
     return {name(part): part for part in param.declaration.parts}
 
@@ -107,45 +128,18 @@ def fill(
 
 
 def _place(spec: Any, sources: Sources, dtype: np.dtype) -> Any:
-    if not isinstance(spec, Quantized):
-        return _assemble(spec, lambda region: _read(sources, region, dtype))
+    if not isinstance(spec, EncodedWeight):
+        return assemble(spec, lambda region: read_region(sources, region, dtype))
     if sources[0][0].layer is None:
-        return _place_quantized(spec, sources)
+        return spec.filled(sources)
     layers = [
-        _place_quantized(layer_of(spec, index), [(part.in_its_layer, t) for part, t in own])
-        for index, own in groupby(sources, lambda source: source[0].layer or 0)
+        layer_of(spec, 0).filled([(part.in_its_layer, tensor) for part, tensor in own])
+        for _, own in groupby(sources, lambda source: source[0].layer)
     ]
     return jax.tree.map(lambda *each: jnp.stack(each), *layers)
 
 
-def _place_quantized(spec: Quantized, sources: Sources) -> Quantized:
-    inner = math.prod(spec.shape[1 : len(spec.axes[1])])  # outputs for each entry of the first axis
-    step, whole = max(1, 2**18 * spec.shape[0] // spec.size), [slice(0, n) for n in spec.shape[1:]]
-
-    def blocks(start: int, stop: int) -> Iterator[np.ndarray]:
-        """These entries of the first axis, as (outputs, inputs), a megabyte at a time."""
-        for at in range(start, stop, step):
-            block = _read(sources, (slice(at, min(at + step, stop)), *whole), np.dtype("float32"))
-            yield block.reshape(len(block) * inner, -1)
-
-    gains = spec.gains_for(blocks(0, spec.shape[0]))
-
-    @cache
-    def encoded(start: int, stop: int) -> list[np.ndarray]:
-        parts = [spec.encode(block / gains.astype(np.float32)) for block in blocks(start, stop)]
-        return [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
-
-    def read(which: int, region: Region) -> np.ndarray:
-        rows, columns = region
-        start, stop = columns.start // inner, -(-columns.stop // inner)
-        own = slice(columns.start - start * inner, columns.stop - start * inner)
-        return encoded(start, stop)[which][rows, own].copy()
-
-    readers: tuple = partial(read, 0), partial(read, 1), lambda region: gains[region].copy()
-    return spec.holding(map(_assemble, spec.arrays, readers))
-
-
-def _read(sources: Sources, region: Region, dtype: np.dtype) -> np.ndarray:
+def read_region(sources: Sources, region: Region, dtype: np.dtype) -> np.ndarray:
     # Always a new buffer: a CPU device may keep using the one that it is handed.
     block = np.zeros([span.stop - span.start for span in region], dtype)
     for part, tensor in sources:
@@ -154,7 +148,7 @@ def _read(sources: Sources, region: Region, dtype: np.dtype) -> np.ndarray:
     return block
 
 
-def _assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
+def assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
     """An array like `spec`, of which each distinct slice on this host is read once."""
     if not isinstance(spec.sharding, jax.sharding.NamedSharding):
         return jax.device_put(read(tuple(slice(0, n) for n in spec.shape))).block_until_ready()
@@ -179,8 +173,8 @@ def holders(sharding: Any, shape: tuple[int, ...]) -> dict[tuple, list[jax.Devic
 
 def _gather(array: Any, part: Part) -> np.ndarray:
     if part.layer is not None:
-        array, part = layer_of(array, part.layer), part.in_its_layer
-    array = array[...] if isinstance(array, Quantized) else array
+        array, part = layer_of(array, part.region[0].start), part.in_its_layer
+    array = array[...] if isinstance(array, EncodedWeight) else array
     if isinstance(array, np.ndarray) or not array.is_fully_addressable:
         return to_host(array)[part.region].reshape(part.file_shape).copy()
     tensor = np.empty(part.shape, array.dtype)

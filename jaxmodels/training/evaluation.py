@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmodels.models.tasks import Batch
 from jaxmodels.training.batches import microbatches
-from jaxmodels.training.objectives import Batch, label_counts, objective_of
-from jaxmodels.training.state import stored
+from jaxmodels.training.state import pin_shardings
 
 
 def evaluate(model: Any, batches: Iterable[Batch], accumulate: int) -> dict[str, float]:
@@ -26,5 +26,5 @@ def evaluate(model: Any, batches: Iterable[Batch], accumulate: int) -> dict[str,
 @partial(jax.jit, static_argnums=2)
 def _sums(model: Any, batch: Batch, accumulate: int) -> Any:
     parts = microbatches(batch, model.layout, accumulate)
-    terms = jax.lax.map(lambda part: objective_of(model).terms(model, part, None), parts)
-    return stored(model, (jax.tree.map(jnp.sum, terms), label_counts(model, batch)))
+    terms = jax.lax.map(lambda part: model.task.terms(model, part, None), parts)
+    return pin_shardings(model, (jax.tree.map(jnp.sum, terms), model.task.counts(batch)))

@@ -8,8 +8,8 @@ import jax
 
 from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import require_weights
-from jaxmodels.models.registry import architecture
+from jaxmodels.models.base import Model, require_model, require_weights
+from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.training.data.forms import Rows
 from jaxmodels.training.output import Output
 from jaxmodels.training.run import Finetuned, Run
@@ -18,11 +18,13 @@ from jaxmodels.training.run import Finetuned, Run
 def finetune(
     model: Any,
     tokenizer: Any,
-    rows: Iterable[Mapping[str, Any]],
+    rows: Iterable[Mapping[str, Any]] | Rows,
     *,
-    eval_rows: Iterable[Mapping[str, Any]] | None = None,
+    eval_rows: Iterable[Mapping[str, Any]] | Rows | None = None,
     output: Location | None = None,
     base_model: Location | None = None,
+    revision: str | None = None,
+    merge: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Finetuned:
@@ -30,6 +32,8 @@ def finetune(
 
     Args:
         model: With the head that the data needs, and with LoRA or adapters if those are to train.
+            Or a function that loads one, such as `functools.partial(jm.load, name)`. It is called
+            with `abstract=True` first, so that bad rows are refused before weights are fetched.
         tokenizer: From `jm.load_tokenizer`.
         rows: Dicts such as {"text": ...}, {"prompt": ..., "completion": ...}, {"messages": ...},
             {"text": ..., "label": ...} or {"image": ..., "caption": ...}.
@@ -37,32 +41,44 @@ def finetune(
         output: A folder for the metrics, the training state and the result. If it holds an
             unfinished run, that is resumed.
         base_model: For LoRA, the name that the saved adapter gives for its base.
+        revision: Of `base_model` on the hub, if it isn't the newest.
+        merge: Save LoRA merged into a whole model, and not as an adapter.
         progress: Whether to show progress on standard error.
         options: `train` ("all", "lora" or "adapters"; by default what the model has);
             `dtype`, `rematerialize` and `seed` as in `jm.TrainState.create`;
             `epochs` (1) or `steps`; `batch_size` (8) and `accumulate` (1); `max_length` (1024);
             `eval_every` (each epoch) and `save_every` (100); and an `optimizer`, or for AdamW
-            `learning_rate`, `encoder_learning_rate` (MAGMA's), `warmup` (0.05 of the steps, or a
-            number of them), `schedule` ("cosine", "linear", "constant"), `weight_decay` (0) and
+            `learning_rate`, `encoder_learning_rate` (for images), `warmup` (0.05 of the steps, or
+            a number of them), `schedule` ("cosine", "linear", "constant"), `weight_decay` (0) and
             `clip` (1, and 0 for none).
 
     Raises:
         JaxModelsError: Before training, naming bad rows. Or when the loss stops being finite.
         KeyboardInterrupt: After Ctrl-C or SIGTERM, once the state has been saved.
     """
-    require_weights(model)
-    if output is not None:
-        architecture(model)  # now, since a model that can't be saved would fail only at the end
+    is_deferred = callable(model) and not isinstance(model, Model)
+    outline = model(abstract=True) if is_deferred else model
+    (require_model if is_deferred else require_weights)(outline)
     held = None if eval_rows is None else _named("Evaluation row", eval_rows)
-    run = Run(model, tokenizer, _named("Row", rows), held, options, progress)
+    run = Run(outline, tokenizer, _named("Row", rows), held, options, progress)
+    if merge and (output is None or run.settings.train != "lora"):
+        raise JaxModelsError("merge is about how LoRA is saved, so it needs LoRA and an output.")
+    if merge:
+        require_unquantized(outline, "merged", "Leave out merge, or quantize.")
     with (
         jax.set_mesh(None),
-        nullcontext() if output is None else closing(Output(output, model.mesh)) as folder,
+        nullcontext() if output is None else closing(Output(output, outline.mesh)) as folder,
     ):
-        return run.finish(run.start(model, folder), {"base_model": base_model})
+        if folder is not None:
+            folder.check(run.identity)  # all but the weights, before those are fetched
+        # In one expression, so that weights loaded here are freed once the state has its copy.
+        state = run.start(model(abstract=False) if is_deferred else model, folder)
+        return run.finish(state, {"base_model": base_model, "revision": revision}, merge=merge)
 
 
 def _named(word: str, rows: Any) -> Rows:
+    if isinstance(rows, Rows):
+        return rows
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise JaxModelsError(f"Expected a list of dicts, one for each row, not {rows!r:.60}.")
-    return [(f"{word} {number}", row) for number, row in enumerate(rows, 1)]
+    return Rows((f"{word} {number}", row) for number, row in enumerate(rows, 1))

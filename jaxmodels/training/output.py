@@ -14,7 +14,7 @@ from jaxmodels.checkpoints.peft import save_lora
 from jaxmodels.checkpoints.saving import MODEL_FILES, save
 from jaxmodels.checkpoints.staging import BACKUP, MARKERS
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.lora import lora_layers, merge_lora
+from jaxmodels.lora.adapt import lora_layers, merge_lora
 from jaxmodels.sharding.hosts import on_first_host
 from jaxmodels.training.state import TrainState
 from jaxmodels.training.storage import Storage

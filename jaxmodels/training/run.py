@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 
-from jaxmodels.checkpoints.progress import progress_bar, say_beside_bars
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.serialized.swapping import serialized_tables
-from jaxmodels.models.lora import is_lora, lora_layers, lora_modules
-from jaxmodels.models.magma.model import Magma
+from jaxmodels.layers.serialized.swapping import serialized_embeddings
+from jaxmodels.lora.adapt import is_lora, lora_layers, lora_modules
+from jaxmodels.progress import progress_bar, say_beside_bars
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
+from jaxmodels.sharding.parameters import Role, paths_with_role
 from jaxmodels.sharding.tensors import to_tensors
 from jaxmodels.training.data.dataset import Dataset, encode_rows, hold_out
 from jaxmodels.training.data.forms import Rows
@@ -52,23 +52,22 @@ class Run:
         self.output: Output | None = None
         self.records: list[Record] = []
         trainable, _ = split_trainable(model, settings.train)
-        if settings.encoder_learning_rate and not any(".enc." in path for path in trainable):
-            raise JaxModelsError(
-                "encoder_learning_rate is for MAGMA's image encoder, if it trains."
-            )
+        encoder = paths_with_role(model, Role.IMAGE_ENCODER)
+        if settings.encoder_learning_rate and trainable.keys().isdisjoint(encoder):
+            raise JaxModelsError("encoder_learning_rate is for an image encoder, if it trains.")
         if eval_rows is not None and settings.eval_fraction is not None:
             raise JaxModelsError("Give data to evaluate on, or eval_fraction, not both.")
         if unapplied := [name for name in _UNAPPLIED_DROPOUT if model.config.extra.get(name)]:
             warnings.warn(f"The config's {', '.join(unapplied)} won't be applied.", stacklevel=3)
 
-        groups = encode_rows(model, tokenizer, rows + (eval_rows or []), settings.max_length)
+        groups = encode_rows(model, tokenizer, Rows(rows + (eval_rows or [])), settings.max_length)
         usual = 0 if eval_rows is not None else min(0.05, 500 / max(len(rows), 1))
         fraction = usual if settings.eval_fraction is None else settings.eval_fraction
         trained, held = hold_out(groups[: len(rows)], fraction, settings.seed)
         held += [each for group in groups[len(rows) :] for each in group]
         if not trained:
             raise JaxModelsError("There are no rows left to train on.")
-        shared = (model.config, tokenizer, settings.batch_size, settings.seed)
+        shared = (model, tokenizer, settings.batch_size, settings.seed)
         self.data, self.held_out = Dataset(trained, *shared), Dataset(held, *shared)
         self.steps = settings.steps or math.ceil((settings.epochs or 1) * self.data.steps_per_epoch)
 
@@ -87,7 +86,7 @@ class Run:
             output.check(self.identity)
         state = TrainState.create(
             model,
-            settings.make_optimizer(self.steps, isinstance(model, Magma)),
+            settings.make_optimizer(self.steps, model),
             **{
                 name: getattr(settings, name)
                 for name in ("train", "dtype", "rematerialize", "seed")
@@ -105,7 +104,7 @@ class Run:
             self._say(f"This run has already taken its {step} steps. Its result is saved again.")
         else:
             held, trained = len(self.held_out.examples), len(self.data.examples)
-            resuming = f" Resuming after step {step}." * (step > 0)
+            resuming = f" Resuming after step {step}." if step else ""
             self._say(f"{self.steps} steps on {trained} examples, with {held} held out.{resuming}")
             with deferring_interrupts(self.output is not None) as interrupts:
                 state = self._train(state, step, interrupts)
@@ -198,7 +197,7 @@ def _identity(model: Any, settings: Settings, data: Dataset) -> dict[str, Any]:
             "alpha": layer.alpha,
             "count": len(lora_modules(model)),
         }
-    for table in serialized_tables(model).values() if settings.train == "all" else ():
+    for table in serialized_embeddings(model).values() if settings.train == "all" else ():
         found["serialize"] = {"factor": table.cut.factor, "tp": table.cut.shards}
     return found
 

@@ -7,7 +7,8 @@ from typing import Any
 import optax
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, is_seed, unknown
-from jaxmodels.models.base import float_dtype
+from jaxmodels.models.base import Model, float_dtype
+from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
 from jaxmodels.training.trainable import KINDS
 
 SCHEDULES = ("cosine", "linear", "constant")
@@ -81,31 +82,30 @@ class Settings:
         }[self.schedule]
         return optax.join_schedules([lambda n: peak * (n + 1) / (rising + 1), falling], [rising])
 
-    def make_optimizer(self, steps: int, has_encoder: bool) -> optax.GradientTransformation:
+    def make_optimizer(self, steps: int, model: Model) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer
+        usual = model.training_defaults
+        stacked = {path for path, p in named_params(model).items() if p.declaration.layers}
+        encoder = set(paths_with_role(model, Role.IMAGE_ENCODER))
+
+        def decays(params: Mapping[str, Any]) -> dict[str, bool]:
+            """Matrices do. Biases and norms don't, even when a stack gives them a second axis."""
+            ranks = {name: getattr(x, "ndim", 0) - (name in stacked) for name, x in params.items()}
+            return {name: rank > 1 and not name.endswith("bias") for name, rank in ranks.items()}
 
         def adamw(peak: float | None) -> optax.GradientTransformation:
-            b2 = 0.95 if has_encoder else 0.999  # as MAGMA was trained
-            return optax.adamw(
-                self.rate_at(steps, peak), b2=b2, weight_decay=self.weight_decay, mask=_decays
-            )
+            rate, b2 = self.rate_at(steps, peak), usual.get("b2", 0.999)
+            return optax.adamw(rate, b2=b2, weight_decay=self.weight_decay, mask=decays)
 
         update = adamw(None)
-        if has_encoder:
-            slower = self.encoder_learning_rate or (2e-6 if self.train == "adapters" else None)
-            update = optax.partition({False: update, True: adamw(slower)}, _in_encoder)
+        if encoder:
+            slower = usual.get("encoder_rate_with_adapters") if self.train == "adapters" else None
+            update = optax.partition(
+                {False: update, True: adamw(self.encoder_learning_rate or slower)},
+                lambda params: {name: name in encoder for name in params},
+            )
         return optax.chain(optax.clip_by_global_norm(self.clip or float("inf")), update)
-
-
-def _decays(params: Mapping[str, Any]) -> dict[str, bool]:
-    """Matrices do, and biases and norms don't, even when a stack gives them a second axis."""
-    ranks = {name: getattr(x, "ndim", 0) - ("layers.each." in name) for name, x in params.items()}
-    return {name: rank > 1 and not name.endswith("bias") for name, rank in ranks.items()}
-
-
-def _in_encoder(params: Mapping[str, Any]) -> dict[str, bool]:
-    return {name: name.startswith("image_prefix.enc.") for name in params}
 
 
 OPTIONS = tuple(field.name for field in fields(Settings))

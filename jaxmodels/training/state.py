@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError, require_seed
 from jaxmodels.models.base import Model, float_dtype, require_weights
-from jaxmodels.sharding.parameters import map_nodes, named_params
-from jaxmodels.training.objectives import objective_of
+from jaxmodels.models.overrides import require_no_override
+from jaxmodels.models.tasks import task_of
+from jaxmodels.sharding.parameters import copied, named_params
 from jaxmodels.training.trainable import Choice, join_trainable, split_trainable
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class TrainState(struct.PyTreeNode):
         """Start training `model`, on its mesh. The model itself is left as it is.
 
         Args:
-            model: With a head. Load it with `rules=jm.Rules(embed="dp")` to shard it fully.
+            model: With a head. Load it with `rules=jm.Rules(embed="dp")` for FSDP.
             optimizer: Any of optax's.
             train: "all", "lora" or "adapters", as in `jm.split_trainable`.
             dtype: To compute in: "float32" or "bfloat16". By default, the model's. Trainable
@@ -57,7 +58,7 @@ class TrainState(struct.PyTreeNode):
             seed: For dropout.
         """
         require_weights(model)
-        objective_of(model)
+        require_trainable(model)
         require_seed(seed)
         if not isinstance(optimizer, optax.GradientTransformation):
             raise JaxModelsError(
@@ -69,7 +70,9 @@ class TrainState(struct.PyTreeNode):
         def start(trainable: dict[str, jax.Array]) -> tuple:
             # Copies, since a step consumes them.
             wide = {name: jnp.array(x, jnp.float32, copy=True) for name, x in trainable.items()}
-            return stored(frozen, (wide, optimizer.init(wide), jnp.int32(0), jnp.uint32(seed)))
+            return pin_shardings(
+                frozen, (wide, optimizer.init(wide), jnp.int32(0), jnp.uint32(seed))
+            )
 
         with jax.set_mesh(None):
             return cls(*start(trainable), frozen, optimizer)  # type: ignore[call-arg]
@@ -89,7 +92,7 @@ def mirrored_param(params: dict[str, nnx.Param], path: tuple, leaf: Any, layout:
     return param if same_shape else None
 
 
-def stored(frozen: Model, tree: T) -> T:
+def pin_shardings(frozen: Model, tree: T) -> T:
     """Pin the shardings of `tree`. Left alone, jit puts fresh optimizer state on one device."""
     params, layout = named_params(frozen), frozen.layout
 
@@ -100,6 +103,12 @@ def stored(frozen: Model, tree: T) -> T:
     return jax.tree.map_with_path(pin, tree)
 
 
+def require_trainable(model: Model) -> None:
+    task_of(model)
+    if hasattr(model, "head"):  # the loss then applies that itself, a piece at a time
+        require_no_override(model)
+
+
 def refuse_float16(*dtypes: str | None) -> None:
     if "float16" in dtypes:
         raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
@@ -107,17 +116,10 @@ def refuse_float16(*dtypes: str | None) -> None:
 
 def _configured(model: Any, dtype: DTypeLike | None, rematerialize: bool) -> Any:
     wanted = model.dtype if dtype is None else float_dtype(dtype)
-    vision = getattr(model.config, "vision_dtype", None)
-    refuse_float16(wanted.name, vision)
-
-    def configure(module: nnx.Module) -> None:
-        if hasattr(module, "rematerialize"):
-            module.rematerialize = rematerialize
-        if "dtype" in vars(module) and not (vision and module is copy.image_prefix):
-            module.dtype = wanted  # type: ignore[attr-defined]
-
-    copy = map_nodes(lambda _, param: param, model, nnx.Variable)
+    refuse_float16(wanted.name, getattr(model.config, "vision_dtype", None))
+    copy = copied(model)
     for _, node in nnx.iter_graph(copy):
-        if isinstance(node, nnx.Module):
-            configure(node)
+        for name, value in [("rematerialize", rematerialize), ("dtype", wanted)]:
+            if isinstance(node, nnx.Module) and name in vars(node):
+                setattr(node, name, value)
     return copy

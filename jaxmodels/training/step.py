@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.models.checks import require_not_donated
+from jaxmodels.models.tasks import Batch
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.training.batches import check_batch, microbatches
-from jaxmodels.training.objectives import Batch, label_counts, objective_of
-from jaxmodels.training.state import TrainState, stored
+from jaxmodels.training.state import TrainState, pin_shardings
 from jaxmodels.training.trainable import join_trainable
 
 
@@ -38,6 +39,7 @@ def train_step(
     is_traced = isinstance(state.step, jax.core.Tracer)
     if not is_traced and state.step.is_deleted():
         raise JaxModelsError("A step has consumed this state. Go on with the one that it returned.")
+    require_not_donated("The frozen weights", jax.tree.leaves(state.frozen))
     batch = check_batch(state.frozen, batch)
     with nullcontext() if is_traced else jax.set_mesh(None):  # it might clash with the model's
         batch = {name: _off_explicit_axes(x, state.frozen.layout) for name, x in batch.items()}
@@ -53,12 +55,12 @@ def _off_explicit_axes(x: Any, layout: Layout) -> Any:
 
 @partial(jax.jit, donate_argnums=0, static_argnums=3)
 def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tuple[TrainState, dict]:
-    counts = jnp.maximum(label_counts(frozen, batch), 1)
+    counts = jnp.maximum(frozen.task.counts(batch), 1)
     keys = jax.random.split(jax.random.fold_in(jax.random.key(state.seed), state.step), accumulate)
     parts = microbatches(batch, frozen.layout, accumulate)
 
     def part_of_loss(trainable: dict, part: Batch, key: jax.Array) -> jax.Array:
-        terms = objective_of(frozen).terms(join_trainable(trainable, frozen), part, key)
+        terms = frozen.task.terms(join_trainable(trainable, frozen), part, key)
         return (jnp.stack([term.loss for term in terms]) / counts).sum()
 
     def total(function: Any, trainable: dict) -> Any:
@@ -66,13 +68,13 @@ def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tupl
             return function(trainable, {name: x[0] for name, x in parts.items()}, keys[0])
 
         def add(sums: Any, each: tuple) -> tuple[Any, None]:
-            return stored(frozen, optax.tree.add(sums, function(trainable, *each))), None
+            return pin_shardings(frozen, optax.tree.add(sums, function(trainable, *each))), None
 
         first = jax.tree.map(lambda x: x[0], (parts, keys))
         zeros = optax.tree.zeros_like(jax.eval_shape(function, trainable, *first))
         return jax.lax.scan(add, zeros, (parts, keys))[0]
 
-    loss, grads = stored(frozen, total(jax.value_and_grad(part_of_loss), state.trainable))
+    loss, grads = pin_shardings(frozen, total(jax.value_and_grad(part_of_loss), state.trainable))
     for_line_searches = {"value": loss, "grad": grads, "value_fn": partial(total, part_of_loss)}
 
     def update(state: TrainState) -> TrainState:
@@ -86,4 +88,4 @@ def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tupl
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     # Not `where`, which would hold the old state and the new one at once.
     kept = jax.lax.cond(finite, update, lambda state: state, state)
-    return stored(frozen, (kept, {"loss": loss, "grad_norm": norm, "finite": finite}))
+    return pin_shardings(frozen, (kept, {"loss": loss, "grad_norm": norm, "finite": finite}))

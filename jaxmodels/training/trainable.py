@@ -1,16 +1,15 @@
 """The one split of a model into what trains and what doesn't."""
 
-import re
 from collections.abc import Callable, Mapping
 
 import jax
 from flax import nnx
 
 from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.lora.adapt import is_lora, lora_layers, require_lora, task_head
 from jaxmodels.models.base import M, Model
-from jaxmodels.models.lora import is_lora, lora_layers, require_lora, task_head
-from jaxmodels.sharding.parameters import map_nodes, named_params, with_value
-from jaxmodels.sharding.quantized import Quantized
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.sharding.parameters import Role, map_nodes, named_params, paths_with_role, with_value
 
 Choice = str | Callable[[str], bool] | None
 KINDS = ("all", "lora", "adapters")
@@ -21,9 +20,9 @@ def split_trainable(model: M, train: Choice = None) -> tuple[dict[str, jax.Array
 
     Args:
         model: Any of ours.
-        train: "all"; "lora", with a task head if there is one; "adapters", with MAGMA's image
-            prefix; or a function that accepts paths. By default, LoRA or adapters if the model
-            has them, and otherwise all. Batch-norm statistics never train.
+        train: "all"; "lora", with a task head if there is one; "adapters", with the image
+            encoder if there is one; or a function that accepts paths. By default, LoRA or
+            adapters if the model has them, and otherwise all. Statistics never train.
     """
     if not isinstance(model, Model):
         raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
@@ -49,7 +48,7 @@ def join_trainable(trainable: Mapping[str, jax.Array | None], frozen: M) -> M:
 def usual_kind(model: Model) -> str:
     if lora_layers(model):
         return "lora"
-    return "adapters" if getattr(model.config, "adapter_config", None) else "all"
+    return "adapters" if paths_with_role(model, Role.ADAPTER) else "all"
 
 
 def _choice(model: Model, kind: str) -> Callable[[str], bool]:
@@ -61,10 +60,10 @@ def _choice(model: Model, kind: str) -> Callable[[str], bool]:
         return lambda path: is_lora(path) or path in head
     if kind != "adapters":
         raise JaxModelsError(unknown("train", kind, KINDS))
-    paths = {path for path in named_params(model) if re.search(r"_adapter\.|^image_prefix", path)}
+    paths = set(paths_with_role(model, Role.ADAPTER, Role.IMAGE_ENCODER, Role.IMAGE_PROJECTOR))
     if not paths:
         raise JaxModelsError(
-            'This model has no adapters. GPT-J gets some from jm.load(..., adapters={"mlp": {}}, '
-            'fresh="adapters") or from --adapter; other models take LoRA.'
+            "This model has no adapters. A family that takes them gets some from jm.load(..., "
+            'adapters={"mlp": {}}, fresh="adapters") or from --adapter. Others take LoRA.'
         )
     return paths.__contains__

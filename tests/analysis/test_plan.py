@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.checkpoints import room
+from jaxmodels.checkpoints import memory_check
 from jaxmodels.cli import main
 from tests.common import mesh, seeded, seeded_llama, token_ids
 from tests.processes import python
@@ -165,7 +165,7 @@ jm.emulate_devices(3)
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(room, "room_on", lambda devices: 8 * GIB)
+    monkeypatch.setattr(memory_check, "free_memory", lambda devices, shared: 8 * GIB)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     message = r"(?s)float32 its weights need 25.1 GiB.*room for 8 GiB.*quantize='int8'.* 6\.2"
     with pytest.raises(jm.JaxModelsError, match=message):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime, verification
+from jaxmodels.cli import main, runtime
 from jaxmodels.inference import sampling
 from jaxmodels.layers.norms import RMSNorm
 from tests.common import EVEN, SIZES, mesh
@@ -43,9 +43,10 @@ def test_a_sound_model_passes(build, options):
 
 
 def test_the_command_names_the_layer_with_a_planted_fault_and_exits_1(folder, capsys, monkeypatch):
-    def load_with_a_fault(*args):
-        model = runtime.load_model(*args)
-        model.model.layers[1].mlp.down_proj.weight[...] *= 1.01
+    def load_with_a_fault(*args, load=jm.load, **options):
+        model = load(*args, **options)
+        if not model.is_abstract:
+            model.model.layers[1].mlp.down_proj.weight[...] *= 1.01
         return model
 
     monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
@@ -54,7 +55,7 @@ def test_the_command_names_the_layer_with_a_planted_fault_and_exits_1(folder, ca
     assert list(sound["errors"]) == ["embeddings", "layers.0", "layers.1", "logits"]
     assert [check["passed"] for check in sound["checks"].values()] == [True] * 4
 
-    monkeypatch.setattr(verification, "load_model", load_with_a_fault)
+    monkeypatch.setattr(jm, "load", load_with_a_fault)
     with pytest.raises(SystemExit, match="1"):
         main(["verify", str(folder), "--tp=8"])
     assert "layers.1 is the first over" in capsys.readouterr().out
@@ -97,7 +98,7 @@ def test_a_class_of_the_users_own_loads_and_is_checked(folder):
         jm.load(folder, architecture=Mine)
     model = jm.load(folder, architecture=Mine, config=jm.LlamaConfig(**SIZES), mesh=mesh(2))
     assert jm.verify(model, tiny(), max_new_tokens=2)
-    with pytest.raises(jm.JaxModelsError, match="open the reference"):
+    with pytest.raises(jm.JaxModelsError, match="Open the reference"):
         jm.verify(model, folder)
     with pytest.raises(jm.JaxModelsError, match="no checkpoint format"):
         jm.save(model, folder)

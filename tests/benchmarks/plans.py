@@ -10,18 +10,17 @@ from dataclasses import replace
 import jax
 
 import jaxmodels as jm
-from jaxmodels.analysis.planning.stored import abstract_state
-from jaxmodels.analysis.planning.subjects import BUILT_IN
-from jaxmodels.models.lora import find_targets, with_lora
-from jaxmodels.models.packing import Packing
+from jaxmodels.models.storage import Storage
+from jaxmodels.planning.resident import abstract_state
+from jaxmodels.planning.sources import model_spec
 from jaxmodels.training.step import _step
 
 SMALL = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
 HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3}
 MODELS = {
     "SmolLM2": (jm.LlamaForCausalLM, jm.LlamaConfig(**SMALL, **HEADS, tie_word_embeddings=True)),
-    "Llama 2 7B": (jm.LlamaForCausalLM, BUILT_IN["llama-2-7b"][0]),
-    "Llama 3 8B": (jm.LlamaForCausalLM, BUILT_IN["llama-3-8b"][0]),
+    "Llama 2 7B": (jm.LlamaForCausalLM, model_spec("llama-2-7b", None).config),
+    "Llama 3 8B": (jm.LlamaForCausalLM, model_spec("llama-3-8b", None).config),
     "GPT-J": (jm.GPTJForCausalLM, jm.GPTJConfig(adapter_config={"mlp": {}})),
     "BERT": (jm.BertForMaskedLM, jm.BertConfig()),
 }
@@ -52,13 +51,13 @@ def compiled(cls, config, options):
     mesh = jm.make_mesh(tp=options["tp"], dp=options["dp"])
     rules = jm.Rules(embed="dp" if options.get("fully_sharded") else None)
     model = cls(config, rngs=None, mesh=mesh, rules=rules, dtype=options["dtype"])
-    model = Packing(options["quantize"]).of(model)
+    model = Storage(options["quantize"]).of(model)
     shape = options["batch_size"], options["sequence_length"]
     ids = jax.ShapeDtypeStruct(shape, "int32", sharding=model.layout.sharding("batch"))
     if train := options.get("train"):
-        model = with_lora(model, find_targets(model, None), 8, None) if train == "lora" else model
+        model = jm.add_lora(model) if train == "lora" else model
         trunk = model.model if config.is_causal else model.bert
-        trunk.rematerialize = options["rematerialize"]
+        trunk.layers.rematerialize = options["rematerialize"]
         state, batch = abstract_state(model, train), {"input_ids": ids, "labels": ids}
         return jm.analyze(
             _step, state.replace(frozen=None), state.frozen, batch, options["accumulate"]

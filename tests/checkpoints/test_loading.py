@@ -209,7 +209,7 @@ def test_problems_in_the_config_and_in_every_shard_come_together(sharded):
         ),
         ({"config.json": None}, "config.json is missing"),
         ({"config.json": '{"a": 1,}'}, "config.json isn't valid JSON"),
-        ({"config.json": '{"model_type": "gpt2"}'}, "'gpt2' isn't supported; choose from"),
+        ({"config.json": '{"model_type": "gpt3"}'}, "'gpt3' isn't supported; choose from"),
         (
             {"config.json": '{"model_type": "llama", "architectures": ["LlamaForTokens"]}'},
             "'LlamaForTokens' isn't supported",

@@ -7,7 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxmodels.cli import hardware, main, runtime
+from jaxmodels.cli import main, runtime
+from jaxmodels.kernels import cpu
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.sharding.layout import DeviceType
 from tests.common import byte_tokenizer
 from tests.references import greedy, tiny
 
@@ -89,7 +92,7 @@ def test_chat_keeps_the_conversation_until_it_is_reset(command):
     ],
 )
 def test_a_mistake_exits_2_before_any_weight_is_loaded(command, capsys, monkeypatch, args, message):
-    monkeypatch.setattr(runtime, "load_checkpoint", None)
+    monkeypatch.setattr("jaxmodels.checkpoints.source.folder_weights", None)
     with pytest.raises(SystemExit) as caught:
         command("generate", *args)
     assert caught.value.code == 2
@@ -135,5 +138,6 @@ def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model,
     ],
 )
 def test_the_dtype_suits_the_hardware(monkeypatch, device, instructions, parameters, dtype):
-    monkeypatch.setattr(hardware, "_cpu_has_bfloat16", lambda: instructions)
-    assert hardware.fast_dtype(SimpleNamespace(device_kind="x", **device), parameters)[0] == dtype
+    monkeypatch.setattr(cpu, "_has_bfloat16", lambda: instructions)
+    platform = platform_of(SimpleNamespace(device_type=DeviceType(**device)))
+    assert platform.fastest_dtype(parameters)[0] == dtype

@@ -64,7 +64,7 @@ def test_answer_takes_its_context_from_a_file(command, tmp_path):
 
 
 def test_inspect_reports_on_a_model_without_reading_its_weights(command, monkeypatch):
-    monkeypatch.setattr(runtime, "load_checkpoint", None)
+    monkeypatch.setattr("jaxmodels.checkpoints.source.folder_weights", None)
     (report,) = command("inspect", build_bert(), "--json", "--sequence-length=10")
     assert [each["bytes"] for each in report["collectives"]] == [10 * 48 * 4] * 5
     assert "Collectives: 7, " in "\n".join(command("inspect", tiny(), "--work=decode"))
@@ -89,7 +89,7 @@ def test_inspect_reports_on_a_model_without_reading_its_weights(command, monkeyp
     ],
 )
 def test_a_mistake_exits_2_before_any_weight_is_loaded(command, capsys, monkeypatch, args, message):
-    monkeypatch.setattr(runtime, "load_checkpoint", None)
+    monkeypatch.setattr("jaxmodels.checkpoints.source.folder_weights", None)
     with pytest.raises(SystemExit) as caught:
         command(args[0], build_bert(), *args[1:])
     assert caught.value.code == 2

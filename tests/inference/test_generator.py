@@ -6,6 +6,7 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference import loop
+from jaxmodels.kernels.dispatch import platform_of
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.references import build, greedy, run, tiny
 
@@ -18,7 +19,9 @@ def generated(generator, prompts=PROMPTS, **options):
 
 def watch(monkeypatch, generator, events):
     """Note the name of each compiled step that the generator calls."""
-    programs = loop.compiled_steps(jax.tree.structure(generator.model), "cpu")
+    programs = loop.compiled_steps(
+        jax.tree.structure(generator.model), platform_of(generator.model.layout)
+    )
 
     def noting(name):
         return lambda *args: events.append(name) or getattr(programs, name)(*args)

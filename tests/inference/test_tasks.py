@@ -178,7 +178,7 @@ def test_an_answer_is_the_best_span_of_any_window(seed):
         ("embed", "Model", ["a"], {"pooling": "meen"}, "did you mean 'mean'"),
         ("embed", "Model", ["a"], {"max_length": 65}, "the model takes 64"),
         ("embed", "Model", ["a"], {"batch_size": 0}, "batch_size must be"),
-        ("classify", "Model", ["a"], {}, "needs a BertForSequenceClassification or"),
+        ("classify", "Model", ["a"], {}, "needs a model with a sequence classifier or"),
         ("classify", "ForTokenClassification", [("a", "b")], {}, "must be a text"),
         ("fill_mask", "ForMaskedLM", ["[MASK]", "a"], {}, r"Input 2 has no \[MASK\]"),
         ("fill_mask", "ForMaskedLM", [words(50) + "[MASK]"], {}, "past its first 64 tokens"),

@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.layers.matmul import matmul
+from jaxmodels.kernels.matmul import matmul
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.layout import DeviceType, Layout
 from jaxmodels.sharding.parameters import Builder
 from tests.common import assert_close, mesh, token_ids
 from tests.references import tiny
@@ -60,7 +60,7 @@ def test_a_decode_step_makes_no_copy_of_a_weight(dtype):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_accelerators_get_plain_products_at_a_stated_precision(platform, monkeypatch):
-    monkeypatch.setattr(Layout, "platform", "gpu" if platform == "cuda" else "tpu")
+    monkeypatch.setattr(Layout, "device_type", DeviceType("gpu" if platform == "cuda" else "tpu"))
     jax.clear_caches()
 
     def dots(dtype):
@@ -79,7 +79,7 @@ def test_accelerators_get_plain_products_at_a_stated_precision(platform, monkeyp
 
 
 def test_a_gpu_casts_int8_codes_straight_into_its_products(monkeypatch):
-    monkeypatch.setattr(Layout, "platform", "gpu")
+    monkeypatch.setattr(Layout, "device_type", DeviceType("gpu"))
     jax.clear_caches()
     model = jm.load(tiny(num_hidden_layers=1), dtype="bfloat16", quantize="int8")
     traced = jax.jit(lambda model: model(token_ids(1, 1)).logits).trace(model)

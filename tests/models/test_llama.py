@@ -1,5 +1,7 @@
 """Llama against transformers."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -172,3 +174,15 @@ def test_gradients_match_and_padding_gets_none(options, tp, dp):
     norm = np.sqrt(sum(np.square(leaf).sum() for leaf in jax.tree.leaves(gradient)))
     expected = torch.nn.utils.get_total_norm([weight.grad for weight in reference.parameters()])
     assert_close(norm, expected)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_a_name_can_go_on_several_mesh_axes(kv_heads):
+    grid = jax.make_mesh((2, 2, 2), ("a", "b", "c"))
+    wide = jm.Rules.using(tp=("b", "c"), dp="a")
+    sharded_twice = dataclasses.replace(jm.Rules.using(tp="c", dp=("a", "b")), embed="b")
+    reference, ids = tiny(num_key_value_heads=kv_heads), token_ids(3, 5)
+    for rules, share in [(wide, (72, 13)), (sharded_twice, (36, 25))]:
+        model = jm.load(reference, mesh=grid, rules=rules)
+        assert model.model.layers[0].mlp.down_proj.weight.addressable_shards[0].data.shape == share
+        assert_close(model(ids).logits, run(reference, ids).logits)

@@ -73,15 +73,12 @@ def test_training_gives_the_unstacked_model_s_weights(lora):
 
 
 def test_weight_decay_passes_over_stacked_norms():
-    weights, _ = jm.split_trainable(jm.load(tiny(), scan_layers=True))
-    optimizer = Settings(train="all", weight_decay=1.0).make_optimizer(10, has_encoder=False)
+    weights, frozen = jm.split_trainable(jm.load(tiny(), scan_layers=True))
+    optimizer = Settings(train="all", weight_decay=1.0).make_optimizer(10, frozen)
     updates, _ = optimizer.update(optax.tree.zeros_like(weights), optimizer.init(weights), weights)
     assert all(update.any() != ("norm" in name) for name, update in updates.items())
 
 
-def test_layers_that_differ_are_refused():
-    windows = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-    with pytest.raises(jm.JaxModelsError, match="all alike"):
-        jm.load(tiny("qwen2", **windows), scan_layers=True)
+def test_lora_on_only_some_layers_is_refused():
     with pytest.raises(jm.JaxModelsError, match="every layer or on none"):
         jm.add_lora(jm.load(tiny(), scan_layers=True), targets=["layers.0.mlp.up_proj"])

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference.programs import compiled_steps
+from jaxmodels.kernels.dispatch import platform_of
 from tests.common import BERT_SIZES, EVEN, mesh, seeded, seeded_llama, token_ids
 
 LAYERS, WIDTH = 2, 72
@@ -72,7 +73,13 @@ def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     state = prefill(model, ids, cache)
     assert_budget(jm.decode_step, model, state, floats=WIDTH, **budget)
     weights, structure = jax.tree.flatten(model)
-    assert_budget(compiled_steps(structure, "cpu").step, weights, state, floats=WIDTH, **budget)
+    assert_budget(
+        compiled_steps(structure, platform_of(model.layout)).step,
+        weights,
+        state,
+        floats=WIDTH,
+        **budget,
+    )
 
 
 def test_log_probabilities_add_only_scalar_sums():

@@ -52,7 +52,7 @@ def test_a_template_without_markers_and_a_pad_token_that_is_the_eos():
     assert learned({"messages": CHAT[1:]}, tokenizer) == ["Yes<|im_end|>No é<|im_end|>"]
     assert learned({"prompt": "Hel", "completion": "lo"}, tokenizer) == ["lo<|im_end|>"]
     rows = [examples(LLAMA, tokenizer, {"text": text})[0] for text in ("Hi", "Hi there you")]
-    batch = Dataset(rows, LLAMA.config, tokenizer, 3, 0).batch(0)
+    batch = Dataset(rows, LLAMA, tokenizer, 3, 0).batch(0)
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     assert (batch["labels"] == tokenizer.eos_token_id).sum(axis=1).tolist() == [1, 1, 0]
 
@@ -81,7 +81,7 @@ def test_an_answer_is_marked_in_the_windows_that_hold_it():
 def test_masking_follows_berts_recipe_and_each_epoch_has_every_row_once():
     model = bert("MaskedLM")
     rows = [examples(model, WORDS, {"text": words(20, seed)})[0] for seed in range(500)]
-    batch = Dataset(rows, model.config, WORDS, 500, 0).batch(0)
+    batch = Dataset(rows, model, WORDS, 500, 0).batch(0)
     chosen, real = batch["labels"] != -100, batch["attention_mask"].sum() - 2 * 500
     assert chosen.sum() / real == pytest.approx(0.15, abs=0.01)
     assert (batch["input_ids"] == WORDS.mask_token_id).sum() / chosen.sum() == pytest.approx(

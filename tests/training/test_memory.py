@@ -31,8 +31,10 @@ def test_each_rematerialized_block_adds_only_its_input():
 
 
 def test_an_accelerator_rematerializes_behind_barriers_and_without_branches():
-    model = jm.LlamaModel(jm.LlamaConfig(**SIZES, num_hidden_layers=2), rngs=None)
-    model.rematerialize = True
+    tpu = jax.sharding.AbstractDevice(device_kind="TPU v5e", num_cores=1, platform="tpu")
+    absent = jax.sharding.AbstractMesh((2,), ("tp",), abstract_device=tpu)
+    model = jm.LlamaModel(jm.LlamaConfig(**SIZES, num_hidden_layers=2), rngs=None, mesh=absent)
+    model.layers.rematerialize = True
     traced = jax.jit(jax.grad(lambda m: m([[1, 2]]).last_hidden_state.sum())).trace(model)
     text = traced.lower(lowering_platforms=("tpu",)).compiler_ir("hlo").as_hlo_text()
     assert "opt-barrier" in text

@@ -295,7 +295,7 @@ def test_magma_trains_its_adapters_and_prefix_on_captions(command, files, tmp_pa
 def test_a_mistake_exits_2_before_any_weight_is_loaded(
     files, command, tmp_path, capsys, monkeypatch, flags, message
 ):
-    monkeypatch.setattr("jaxmodels.cli.training.load_checkpoint", None)
+    monkeypatch.setattr("jaxmodels.checkpoints.source.folder_weights", None)
     (bad := tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n\n{"text": 7}\n')
     flags = [flag.replace("BAD", str(bad)).replace("MODEL", files[0]) for flag in flags]
     with pytest.raises(SystemExit, match="2"):

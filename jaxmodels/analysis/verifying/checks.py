@@ -38,7 +38,7 @@ def check_collectives(model: Any, batch: np.ndarray) -> Check:
     is_split = model.mesh is not None and model.mesh.size > len(batch)
     sums = (1 + config.num_hidden_layers * config.sums_in_a_block) * is_split
     allowed = sums * batch.shape[1] * config.hidden_size * 4  # a CPU sends float32 for any dtype
-    # Fully sharded weights are meant to be gathered.
+    # Under FSDP, weights are meant to be gathered.
     found = [c for c in report.collectives if not (model.rules.embed and c.gathered_weights)]
     count = sum(each.count or 1 for each in found)
     sent = sum((each.count or 1) * each.bytes for each in found)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model
-from jaxmodels.models.registry import architecture, is_users_own
+from jaxmodels.models.registry import architecture
 
 
 def require_torch() -> None:
@@ -32,18 +32,21 @@ def open_reference(source: Any, model: Model, revision: str | None) -> Any:
         if source.training or source.dtype.itemsize < 4:
             raise JaxModelsError("The reference must be exact: pass reference.float().eval().")
         return source
-    if is_users_own(type(model)):
-        raise JaxModelsError(
-            "For your own class, open the reference in transformers and pass that."
-        )
     import transformers
 
-    cls, location = getattr(transformers, architecture(model)), os.path.expanduser(source)
+    name, location = architecture(model), os.path.expanduser(source)
+    if (cls := getattr(transformers, name, None)) is None:
+        raise JaxModelsError(
+            f"transformers has no {name}. Open the reference yourself, and pass that."
+        )
     try:
         config = transformers.AutoConfig.from_pretrained(location, revision=revision)
         if config.model_type != model.config.model_type:
             raise ValueError(f"it would run it as {config.model_type}, which is another model")
-        return cls.from_pretrained(location, revision=revision, dtype="float32")
+        # Its fused attention may leave out a soft cap.
+        return cls.from_pretrained(
+            location, revision=revision, dtype="float32", attn_implementation="eager"
+        )
     except Exception as error:  # it raises many kinds
         raise JaxModelsError(f"transformers can't open {source}: {error}") from error
 

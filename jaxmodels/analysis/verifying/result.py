@@ -48,7 +48,7 @@ class Verification(Displayed):
 
     def _tables(self) -> list[Table]:
         errors = [
-            (name, f"{error:.1e}", "<- diverges here" * (name == self.first_divergence))
+            (name, f"{error:.1e}", "<- diverges here" if name == self.first_divergence else "")
             for name, error in self.errors.items()
         ]
         checks = [(n, "ok" if c.passed else "FAILED", c.detail) for n, c in self.checks.items()]

@@ -9,12 +9,12 @@ from jaxmodels.analysis.verifying.checks import check_collectives, check_greedy,
 from jaxmodels.analysis.verifying.reference import open_reference, run_reference
 from jaxmodels.analysis.verifying.result import Check, Verification
 from jaxmodels.errors import JaxModelsError, is_number, require_int
+from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.models.base import Model, require_weights
 from jaxmodels.models.checks import check_ids
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.lora import lora_layers
-from jaxmodels.models.quantizing import require_unquantized
+from jaxmodels.models.decoder import CausalLM, require_language_head
 from jaxmodels.models.summary import mesh_label
+from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.hosts import to_host
 
 # On SmolLM2, transformers' own bfloat16 is 0.26 from its float32. float16 has three more bits.
@@ -84,14 +84,14 @@ def check_request(model: Model, input_ids: Any, max_new_tokens: int, tolerance: 
             "transformers has no LoRA. Merge it, save that, and verify the result."
         )
     if not model.config.is_portable:
-        raise JaxModelsError(
-            "transformers has neither MAGMA nor adapters, so there is no reference."
-        )
+        raise JaxModelsError("transformers has no model like this one, so there is no reference.")
+    if isinstance(model, CausalLM):
+        require_language_head(model)
     require_int("max_new_tokens", max_new_tokens, 1)
     if not (tolerance is None or is_number(tolerance, 0)):
         raise JaxModelsError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
     config = model.config
-    room = config.max_position_embeddings - max_new_tokens * isinstance(model, CausalLM)
+    room = model.context_length - max_new_tokens * isinstance(model, CausalLM)
     if input_ids is None:
         input_ids = np.random.default_rng(0).integers(config.vocab_size, size=max(1, min(32, room)))
     (ids,) = np.asarray(check_ids(config, [input_ids])).tolist()
@@ -107,7 +107,7 @@ def _stages(outputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """For each token apart, since a few tokens of a Llama are far larger than the rest."""
+    """For each token apart, since a few tokens of a language model are far larger than the rest."""
     sizes = np.linalg.norm(theirs, axis=-1)
     if theirs.shape[-1] < 8:  # a classifier's score may be near zero, and that is no fault
         sizes = np.maximum(sizes, 1)

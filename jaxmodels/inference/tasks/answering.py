@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmodels.checkpoints.windows import Window, question_windows
 from jaxmodels.errors import require_int
-from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
+from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
-from jaxmodels.models.bert.heads import BertForQuestionAnswering
+from jaxmodels.models.encoder import Encoder
+from jaxmodels.models.tasks import QuestionAnswering, require_task
+from jaxmodels.text.windows import Window, question_windows
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class Answer:
 
 
 def answer(
-    model: BertForQuestionAnswering,
+    model: Encoder,
     tokenizer: Any,
     pairs: Iterable[tuple[str, str]],
     *,
@@ -52,10 +53,10 @@ def answer(
 
     The other arguments are those of `jm.embed`.
     """
-    require_class(model, "answer", BertForQuestionAnswering)
+    require_task(model, "answer", QuestionAnswering)
     require_int("max_answer_length", max_answer_length, 1)
     require_int("overlap", overlap or 0, 0)
-    limit = model.config.max_position_embeddings
+    limit = model.context_length
     max_length = min(384, limit) if max_length is None else max_length
     source = Texts(pairs, tokenizer, limit, max_length, pairs=True, fault=_blank)
     batcher = Batcher(model, source.max_length, batch_size)

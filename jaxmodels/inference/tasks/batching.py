@@ -8,14 +8,11 @@ import jax
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.models.base import Model
-from jaxmodels.models.checks import check_encoder_inputs, check_ids
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
 
-# A CPU is fastest while a batch's activations fit its cache. An accelerator needs more to do.
-_TOKENS_PER_BATCH = {"cpu": 512}
-_TOKENS_ELSEWHERE = 16384
 # Lengths round up to a power of two. From this many rows on, the padding costs more than
 # compiling three more lengths between each two.
 _MANY_ROWS = 1000
@@ -27,15 +24,6 @@ class Batch(NamedTuple):
     input_ids: Any
     attention_mask: Any
     token_type_ids: Any
-
-
-def require_class(model: Any, task: str, *classes: type) -> None:
-    if not isinstance(model, classes):
-        wanted = " or ".join(cls.__name__ for cls in classes)
-        raise JaxModelsError(
-            f"{task} needs a {wanted}, and this is a {type(model).__name__}. "
-            "Use a checkpoint that was trained for the task."
-        )
 
 
 class Batcher:
@@ -89,11 +77,10 @@ class Batcher:
             for place, i in enumerate(indices):
                 for array, values in zip(batch, (rows[i].ids, 1, rows[i].type_ids), strict=True):
                     array[place, : lengths[i]] = values
-            config = self.model.config
-            if config.is_causal:
-                check_ids(config, batch.input_ids)
-            else:
-                check_encoder_inputs(config, *batch[:2], None, None, batch[2], None)
+            names = "input_ids", *self.model.input_names
+            self.model.check_batch(
+                {name: x for name, x in batch._asdict().items() if name in names}
+            )
             yield indices, batch
 
     def _shape(self, rows_left: int, longest: int) -> tuple[int, int]:
@@ -101,7 +88,7 @@ class Batcher:
         power = max(16, 1 << (longest - 1).bit_length())
         step = power // 8 if self._rows_seen >= _MANY_ROWS else power
         length = min(longest + -longest % step, self.max_length)
-        budget = _TOKENS_PER_BATCH.get(layout.platform, _TOKENS_ELSEWHERE) * layout.shards("batch")
+        budget = platform_of(layout).tokens_per_batch * layout.shards("batch")
         full = layout.padded(Axis("batch", self.batch_size or max(1, budget // length)))
         if (full, length) not in self._used:  # else padding rows is cheaper than compiling
             full = min(full, layout.padded(Axis("batch", 1 << (rows_left - 1).bit_length())))

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
+from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Text, Texts
-from jaxmodels.models.bert.heads import BertForSequenceClassification, BertForTokenClassification
+from jaxmodels.models.encoder import Encoder
+from jaxmodels.models.tasks import SequenceClassification, TokenClassification, require_task
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ class Entity:
 
 
 def classify(
-    model: BertForSequenceClassification | BertForTokenClassification,
+    model: Encoder,
     tokenizer: Any,
     texts: Iterable[Text] | str,
     *,
@@ -54,9 +55,9 @@ def classify(
     A token classifier gives each text a list of entities, with `label`, `text`, `start`, `end`
     and `score`. The other arguments are those of `jm.embed`.
     """
-    require_class(model, "classify", BertForSequenceClassification, BertForTokenClassification)
-    tagging, config = isinstance(model, BertForTokenClassification), model.config
-    limit = config.max_position_embeddings
+    require_task(model, "classify", SequenceClassification, TokenClassification)
+    tagging, config = isinstance(model.task, TokenClassification), model.config
+    limit = model.context_length
     source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None)
     batcher = Batcher(model, source.max_length, batch_size)
     results: list[Any] = []
@@ -114,5 +115,6 @@ def entities(text: str, encoding: Any, labels: tuple[str, ...], tags: Any, score
     for label, run in runs:
         starts, ends, probabilities = zip(*run, strict=True)
         start, end = starts[0], ends[-1]
-        found += [Entity(label, text[start:end], start, end, fmean(probabilities))] * (label != "O")
+        if label != "O":
+            found.append(Entity(label, text[start:end], start, end, fmean(probabilities)))
     return found

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
+from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
-from jaxmodels.models.bert.model import Bert
+from jaxmodels.models.encoder import Encoder
 
 # With the switch that older files have for each. Several are joined in this order.
 POOLINGS = {
@@ -65,7 +65,7 @@ class Recipe:
 
 
 def embed(
-    model: Bert,
+    model: Encoder,
     tokenizer: Any,
     texts: Iterable[str] | str,
     *,
@@ -78,7 +78,7 @@ def embed(
     """A float32 array with a row for each text, in order.
 
     Args:
-        model: A BERT model. Its head, if it has one, isn't used.
+        model: An encoder. Its head, if it has one, isn't used.
         tokenizer: From `jm.load_tokenizer`.
         texts: Any iterable. It is read a few thousand texts at a time.
         pooling: "mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean" or "lasttoken".
@@ -89,15 +89,16 @@ def embed(
         batch_size: By default, as many rows as suit their length and the device.
         progress: Whether to show a progress bar on standard error.
     """
-    require_class(model, "embed", Bert)
-    recipe, limit = Recipe.read(model.side_files), model.config.max_position_embeddings
+    if not isinstance(model, Encoder):
+        raise JaxModelsError(f"embed needs an encoder, and this is a {type(model).__name__}.")
+    recipe, limit = Recipe.read(model.side_files), model.context_length
     modes = recipe.pooling if pooling is None else (pooling,)
     if bad := [mode for mode in modes if mode not in POOLINGS]:
         raise JaxModelsError(unknown("The pooling", bad[0], POOLINGS))
     if max_length is None and recipe.max_length:
         max_length = min(recipe.max_length, limit)
     source = Texts(texts, tokenizer, limit, max_length, pairs=False)
-    batcher = Batcher(getattr(model, "bert", model), source.max_length, batch_size)
+    batcher = Batcher(model.base_model, source.max_length, batch_size)
     unit = recipe.normalize if normalize is None else bool(normalize)
     forward = partial(_embed, modes=modes, normalize=unit)
 
@@ -112,7 +113,7 @@ def embed(
 
 
 @partial(jax.jit, static_argnames=("modes", "normalize"))
-def _embed(model: Bert, batch: Batch, *, modes: tuple[str, ...], normalize: bool) -> jax.Array:
+def _embed(model: Encoder, batch: Batch, *, modes: tuple[str, ...], normalize: bool) -> jax.Array:
     hidden = model(*batch).last_hidden_state.astype(jnp.float32)
     vectors = jnp.concatenate([_pool(mode, hidden, batch.attention_mask) for mode in modes], axis=1)
     if normalize:

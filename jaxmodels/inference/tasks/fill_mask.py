@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.inference.tasks.batching import Batch, Batcher, require_class
+from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
-from jaxmodels.models.bert.heads import BertForMaskedLM, BertForPreTraining
+from jaxmodels.models.encoder import Encoder
+from jaxmodels.models.overrides import require_no_override
+from jaxmodels.models.tasks import MaskedToken, require_task
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,7 @@ class FilledMask:
 
 
 def fill_mask(
-    model: BertForMaskedLM | BertForPreTraining,
+    model: Encoder,
     tokenizer: Any,
     texts: Iterable[str] | str,
     *,
@@ -45,11 +47,12 @@ def fill_mask(
 
     A candidate has `token`, `token_id` and `score`. The other arguments are those of `jm.embed`.
     """
-    require_class(model, "fill_mask", BertForMaskedLM, BertForPreTraining)
+    require_task(model, "fill_mask", MaskedToken)
+    require_no_override(model)
     require_int("top_k", top_k, 1)
     if (mask := getattr(tokenizer, "mask_token", None)) is None:
         raise JaxModelsError("fill_mask needs a tokenizer that has a mask token.")
-    mask_id, limit = tokenizer.mask_token_id, model.config.max_position_embeddings
+    mask_id, limit = tokenizer.mask_token_id, model.context_length
 
     def fault(text: str) -> str | None:
         return None if mask in text else f"has no {mask} to fill"
@@ -86,6 +89,8 @@ def fill_mask(
 @partial(jax.jit, static_argnums=3)
 def _predict(model: Any, batch: Batch, positions: jax.Array, top_k: int) -> Any:
     """The head runs at the masks alone, since its logits are large."""
-    hidden = jnp.take_along_axis(model.bert(*batch).last_hidden_state, positions[..., None], axis=1)
-    logits = model.predictions(hidden, model.bert.embeddings.word_embeddings)
+    hidden = jnp.take_along_axis(
+        model.base_model(*batch).last_hidden_state, positions[..., None], axis=1
+    )
+    logits = model.head(model.transform(hidden))
     return jax.lax.top_k(jax.nn.softmax(logits), top_k)

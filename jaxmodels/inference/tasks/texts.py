@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from jaxmodels.checkpoints.progress import progress_bar
-from jaxmodels.checkpoints.tokenizer import plain_backend
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
+from jaxmodels.progress import progress_bar
+from jaxmodels.text.tokenizing import plain_backend
 
 Text = str | tuple[str, str]
 CHUNK = 4096  # enough to sort into even batches, and few enough to cost little memory
@@ -64,7 +64,7 @@ class Texts:
                 yield chunk, bar
                 self.done += len(chunk)
         if self._cut_count:
-            more = ", ..." * (self._cut_count > len(self._first_cut))
+            more = ", ..." if self._cut_count > len(self._first_cut) else ""
             warnings.warn(
                 f"{self._cut_count} of {self.done} texts were cut to {self.max_length} tokens: "
                 f"number {', '.join(map(str, self._first_cut))}{more}",

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmodels.errors import JaxModelsError, require_int, unknown
-from jaxmodels.layers.serialized import kinds
-from jaxmodels.layers.serialized.cuts import Cut
+from jaxmodels.layers.serialized import layer_types
+from jaxmodels.layers.serialized.chunking import Chunking
 from jaxmodels.sharding.layout import with_auto_axes
 
 _MODES = ("output_channels", "reducing_dim", "input_rows")
@@ -21,11 +21,11 @@ class SerializedLinear(nnx.Module):
     """
 
     def __init__(self, linear: Any, factor: int, mode: str) -> None:
-        kinds.require_kind(linear, kinds.LINEARS)
+        layer_types.require_type(linear, layer_types.LINEARS)
         require_int("factor", factor, 1)
         if mode not in _MODES:
             raise JaxModelsError(unknown("mode", mode, _MODES))
-        self.linear, self.factor, self.mode = kinds.with_arrays(linear, {}), factor, mode
+        self.linear, self.factor, self.mode = layer_types.with_arrays(linear, {}), factor, mode
         if mode != "input_rows":
             self._weight_cut()  # a factor that is too large fails now, not at the first call
 
@@ -43,15 +43,15 @@ class SerializedLinear(nnx.Module):
 
     def to_model(self) -> Any:
         """The kind of layer that this came from, with the current weights."""
-        return kinds.with_arrays(self.linear, {})
+        return layer_types.with_arrays(self.linear, {})
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return with_auto_axes(SerializedLinear._forward, self, x)
 
     @jax.jit
     def _forward(self, x: jax.Array) -> jax.Array:
-        x, leading = kinds.as_sequences(self.linear, x)
-        result = jax.eval_shape(kinds.project, self.linear, x)
+        x, leading = layer_types.as_sequences(self.linear, x)
+        result = jax.eval_shape(layer_types.project, self.linear, x)
         y = getattr(self, f"_by_{self.mode}")(x, jnp.zeros(result.shape, result.dtype))
         return y.reshape(*leading, *y.shape[2:])
 
@@ -59,8 +59,8 @@ class SerializedLinear(nnx.Module):
         cut, dims = self._weight_cut()
 
         def step(y: jax.Array, start: jax.Array, _: jax.Array, *arrays: jax.Array) -> tuple:
-            piece = kinds.with_arrays(self.linear, dict(zip(dims, arrays, strict=True)))
-            return cut.put(y, kinds.project(piece, x), 2, start), None
+            piece = layer_types.with_arrays(self.linear, dict(zip(dims, arrays, strict=True)))
+            return cut.put(y, layer_types.project(piece, x), 2, start), None
 
         return cut.scan(step, y, [getattr(self.linear, n)[...] for n in dims], [*dims.values()])[0]
 
@@ -69,9 +69,9 @@ class SerializedLinear(nnx.Module):
         ((name, dim),) = dims.items()
 
         def step(total: jax.Array, _: Any, own: Any, weight: jax.Array, some: jax.Array) -> tuple:
-            piece = kinds.with_arrays(self.linear, {name: weight})
+            piece = layer_types.with_arrays(self.linear, {name: weight})
             some = jnp.where(own.reshape(-1, *[1] * (x.ndim - 3)), some, 0)
-            return total + kinds.wide_product(piece, some), None
+            return total + layer_types.wide_product(piece, some), None
 
         total = y.astype(jnp.promote_types(y.dtype, jnp.float32))
         total, _ = cut.scan(step, total, [getattr(self.linear, name)[...], x], [dim, 2])
@@ -79,18 +79,20 @@ class SerializedLinear(nnx.Module):
         return total.astype(y.dtype) + (0 if bias is None else bias[...].astype(y.dtype))
 
     def _by_input_rows(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        layout = kinds.layout_of(self.linear)
+        layout = layer_types.layout_of(self.linear)
         copies = layout.shards(layout.if_even("batch", len(x)))
         rows, results = (a.reshape(copies, -1, *a.shape[2:]) for a in (x, y))
         if not (count := rows.shape[1]):
             return y
-        cut = Cut(count, 1, min(self.factor, count))
+        cut = Chunking(count, 1, min(self.factor, count))
 
         def step(results: jax.Array, start: jax.Array, _: jax.Array, some: jax.Array) -> tuple:
-            return cut.put(results, kinds.project(self.linear, some), 1, start), None
+            return cut.put(results, layer_types.project(self.linear, some), 1, start), None
 
         return cut.scan(step, results, [rows], [1])[0].reshape(y.shape)
 
-    def _weight_cut(self) -> tuple[Cut, dict[str, int]]:
-        dims = (kinds.input_dims if self.mode == "reducing_dim" else kinds.output_dims)(self.linear)
-        return kinds.cut_along(self.linear, dims, self.factor), dims
+    def _weight_cut(self) -> tuple[Chunking, dict[str, int]]:
+        dims = (layer_types.input_dims if self.mode == "reducing_dim" else layer_types.output_dims)(
+            self.linear
+        )
+        return layer_types.cut_along(self.linear, dims, self.factor), dims

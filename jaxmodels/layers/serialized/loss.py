@@ -1,5 +1,6 @@
 """`jm.serialized_cross_entropy`: the language-model loss, without ever holding all the logits."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.layers.attend import MASKED
-from jaxmodels.layers.head import Head
-from jaxmodels.layers.matmul import Matrix, Rows, fastest_product
-from jaxmodels.layers.serialized.cuts import Cut
+from jaxmodels.kernels.attention import MASKED
+from jaxmodels.kernels.dot import Matrix, Rows
+from jaxmodels.kernels.matmul import fastest_product
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.head import Head, finish_logits
+from jaxmodels.layers.serialized.chunking import Chunking
 from jaxmodels.layers.serialized.split import SerializedEmbedding
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
@@ -40,6 +43,11 @@ def serialized_cross_entropy(
     """
     if not isinstance(head, Head):
         raise JaxModelsError(f"Pass a language model's .head, not a {type(head).__name__}.")
+    if type(head.table).attend not in (Embedding.attend, SerializedEmbedding.attend):
+        raise JaxModelsError(
+            f"{type(head.table).__name__} overrides attend, which the loss can't follow in steps. "
+            "Make the head a plain jm.Embedding."
+        )
     if factor is not None:
         require_int("factor", factor, 1)
     hidden = jnp.asarray(hidden_states)
@@ -67,8 +75,8 @@ def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None
     rows = pad_to(hidden.reshape(labels.size, hidden.shape[-1]), [tokens])
     targets = pad_to(labels.ravel(), [tokens])
     ids = jnp.arange(layout.padded(table.rows))
-    bias = 0 if head.bias is None else head.bias[...].astype(jnp.float32)
-    bias = jnp.where(ids < head.vocab_size, bias, MASKED)
+    bias = jnp.zeros(ids.shape) if head.bias is None else head.bias[...].astype(jnp.float32)
+    finish = partial(finish_logits, scale=head.scale, softcap=head.softcap)
 
     if isinstance(table, SerializedEmbedding):
         pieces = [
@@ -78,7 +86,7 @@ def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None
     else:
         pieces = [(table.weight[...], bias, ids)]
     summarize = layout.on_each_device(
-        partial(_summarize, layout=layout, factor=factor),
+        partial(_summarize, layout, finish, head.vocab_size, factor),
         [["batch"], ["batch"], ["vocab"]],
         ["vocab", None, "batch"],
     )
@@ -89,7 +97,13 @@ def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None
 
 
 def _summarize(
-    rows: Rows, labels: Int[Array, " rows"], pieces: list, layout: Layout, factor: int | None
+    layout: Layout,
+    finish: Callable,
+    vocab_size: int,
+    factor: int | None,
+    rows: Rows,
+    labels: Int[Array, " rows"],
+    pieces: list,
 ) -> Float[Array, "steps 2 rows"]:
     """On one device, for each step: its logits' logsumexp, and the label's logit if it has it."""
     wide = rows.astype(jnp.float32)  # so that the steps' gradients add up in float32
@@ -97,12 +111,13 @@ def _summarize(
 
     def in_steps(weight: Matrix, bias: jax.Array, ids: jax.Array) -> jax.Array:
         steps = -(-(factor or usual_factor(len(rows), len(pieces) * len(weight))) // len(pieces))
-        cut = Cut(len(weight), 1, min(steps, len(weight)))
+        cut = Chunking(len(weight), 1, min(steps, len(weight)))
 
         def step(_: None, start: Any, own: Any, part: Matrix, shift: jax.Array) -> tuple:
-            logits = product(wide.astype(rows.dtype), part.astype(rows.dtype))
-            logits += jnp.where(own, shift, MASKED)
-            is_label = own & (cut.take(ids, 0, start, cut.longest) == labels[:, None])
+            columns = cut.take(ids, 0, start, cut.longest)
+            logits = finish(product(wide.astype(rows.dtype), part.astype(rows.dtype)), shift)
+            logits += jnp.where(own & (columns < vocab_size), 0, MASKED)
+            is_label = own & (columns == labels[:, None])
             score = jnp.where(is_label, logits, 0).sum(axis=1)
             return None, jnp.stack([jax.nn.logsumexp(logits, axis=1), score])
 

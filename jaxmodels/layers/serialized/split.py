@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.layers.embedding import Embedding
-from jaxmodels.layers.serialized import kinds
-from jaxmodels.layers.serialized.cuts import Cut
+from jaxmodels.layers.serialized import layer_types
+from jaxmodels.layers.serialized.chunking import Chunking
 from jaxmodels.layers.serialized.placement import Placement
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, with_auto_axes
@@ -25,9 +25,9 @@ class Split(nnx.Module):
     pieces_name: ClassVar[str]
 
     def __init__(self, layer: Any, factor: int) -> None:
-        dims = kinds.output_dims(layer)
-        self.cut = cut = kinds.cut_along(layer, dims, factor)
-        self.layout = kinds.layout_of(layer)
+        dims = layer_types.output_dims(layer)
+        self.cut = cut = layer_types.cut_along(layer, dims, factor)
+        self.layout = layer_types.layout_of(layer)
         self.placement: Placement | None = None
         pieces = []
         for span in cut.spans:
@@ -36,7 +36,7 @@ class Split(nnx.Module):
                 for name, dim in dims.items()
             }
             pieces.append(
-                kinds.with_arrays(layer, arrays, int((cut.members(*span) < cut.size).sum()))
+                layer_types.with_arrays(layer, arrays, int((cut.members(*span) < cut.size).sum()))
             )
         setattr(self, self.pieces_name, nnx.List(pieces))
 
@@ -54,9 +54,9 @@ class Split(nnx.Module):
             name: _rearranged(
                 partial(_join, self.cut, dim), *(getattr(p, name).get_value() for p in pieces)
             )
-            for name, dim in kinds.output_dims(pieces[0]).items()
+            for name, dim in layer_types.output_dims(pieces[0]).items()
         }
-        return kinds.with_arrays(pieces[0], arrays, self.cut.size)
+        return layer_types.with_arrays(pieces[0], arrays, self.cut.size)
 
     def parallelize(
         self, splits_per_device: Sequence[int], *, devices: Sequence[jax.Device] | None = None
@@ -81,7 +81,7 @@ class Split(nnx.Module):
         return with_auto_axes(lambda *args: combine(each(self.cut, *args)), numbered, x)
 
     def _project(self, x: jax.Array) -> jax.Array:
-        x, leading = kinds.as_sequences(self.pieces[0], x)
+        x, leading = layer_types.as_sequences(self.pieces[0], x)
         y = self._run(_project_each, partial(self.cut.join, axis=2), x)
         return y.reshape(*leading, *y.shape[2:])
 
@@ -94,7 +94,7 @@ class SplitProjection(Split):
     @classmethod
     def from_model(cls, linear: Any, factor: int) -> Self:
         """Cut an `nnx.Linear`, or a linear layer or output head of one of our models."""
-        kinds.require_kind(linear, kinds.LINEARS)
+        layer_types.require_type(linear, layer_types.LINEARS)
         return cls(linear, factor)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -102,7 +102,7 @@ class SplitProjection(Split):
 
 
 class SerializedEmbedding(Split):
-    """A token table as `split_embeddings`, each of which holds some of the rows.
+    """An embedding matrix as `split_embeddings`, each of which holds some of the rows.
 
     The piece that holds the `padding_idx` has it as an index of its own, and the others have None.
     """
@@ -123,16 +123,16 @@ class SerializedEmbedding(Split):
 
     @classmethod
     def from_model(cls, embedding: Any, factor: int, *, padding_idx: int | None = None) -> Self:
-        """Cut an `nnx.Embed`, or the token table of one of our models.
+        """Cut an `nnx.Embed`, or the embedding of one of our models.
 
         The row `padding_idx` gets no gradient from lookups. By default it is the layer's own.
         """
-        kinds.require_kind(embedding, kinds.TABLES)
+        layer_types.require_type(embedding, layer_types.EMBEDDINGS)
         own = getattr(embedding, "padding_idx", None)
         return cls(embedding, factor, own if padding_idx is None else padding_idx)
 
     def to_model(self) -> Any:
-        """The kind of table that this came from, in one piece, with the current weights."""
+        """The kind of embedding that this came from, in one piece, with the current weights."""
         table = super().to_model()
         table.padding_idx = self.padding_idx
         if isinstance(table, nnx.Embed) and self.padding_idx is None:
@@ -151,7 +151,7 @@ class SerializedEmbedding(Split):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... embed"]:
-        """As in the table that this came from, an id that isn't a row gives NaN."""
+        """As in the embedding that this came from, an id that isn't a row gives NaN."""
         if not jnp.issubdtype((ids := jnp.asarray(ids)).dtype, jnp.integer):
             raise JaxModelsError(f"Ids must be integers, not {ids.dtype}.")
         if isinstance(self.pieces[0], nnx.Embed):
@@ -172,19 +172,19 @@ class SerializedEmbedding(Split):
 
 
 @partial(jax.jit, static_argnums=0)
-def _project_each(_: Cut, pieces: dict[int, Any], x: jax.Array) -> list[jax.Array]:
-    return [kinds.project(piece, x) for piece in pieces.values()]
+def _project_each(_: Chunking, pieces: dict[int, Any], x: jax.Array) -> list[jax.Array]:
+    return [layer_types.project(piece, x) for piece in pieces.values()]
 
 
 @partial(jax.jit, static_argnums=0)
-def _look_up_each(cut: Cut, pieces: dict[int, Any], ids: jax.Array) -> list[jax.Array]:
+def _look_up_each(cut: Chunking, pieces: dict[int, Any], ids: jax.Array) -> list[jax.Array]:
     """What these pieces hold for `ids` and zero elsewhere, with a first axis for the shards."""
     ids = ids.astype(jnp.int32)
     shard, in_share = jnp.divmod(ids, cut.share)
     on_shard = (jnp.arange(cut.shards).reshape(-1, *[1] * ids.ndim) == shard)[..., None]
     total = jnp.where((ids >= 0) & (ids < cut.size), 0, jnp.nan)[..., None]
     for number, piece in pieces.items():
-        (start, length), (name,) = cut.spans[number], kinds.output_dims(piece)
+        (start, length), (name,) = cut.spans[number], layer_types.output_dims(piece)
         table, row = getattr(piece, name)[...].reshape(cut.shards, length, -1), in_share - start
         found = jnp.take(table, row, axis=1, mode="clip").astype(piece.dtype or table.dtype)
         if piece.padding_idx is not None:
@@ -195,11 +195,11 @@ def _look_up_each(cut: Cut, pieces: dict[int, Any], ids: jax.Array) -> list[jax.
     return [total]
 
 
-def _take(cut: Cut, dim: int, span: tuple[int, int], whole: jax.Array) -> jax.Array:
+def _take(cut: Chunking, dim: int, span: tuple[int, int], whole: jax.Array) -> jax.Array:
     return cut.take(whole, dim, *span)
 
 
-def _join(cut: Cut, dim: int, *pieces: jax.Array) -> jax.Array:
+def _join(cut: Chunking, dim: int, *pieces: jax.Array) -> jax.Array:
     return cut.join(pieces, dim)
 
 
@@ -221,12 +221,12 @@ def _rearranged(function: Callable, *arrays: Any) -> Any:
 def _moved(piece: Any, device: jax.Device, *, layout: Layout) -> Any:
     """A copy of `piece` that is split as `layout` says, or with no mesh is on `device` alone."""
     arrays = {}
-    for name in kinds.output_dims(piece):
+    for name in layer_types.output_dims(piece):
         param = getattr(piece, name)
         arrays[name] = jax.device_put(
             param[...], layout.storage(param.declaration.axes) if layout.mesh else device
         )
-    copy = kinds.with_arrays(piece, arrays)
+    copy = layer_types.with_arrays(piece, arrays)
     if hasattr(copy, "layout"):
         copy.layout = layout
     return copy

@@ -16,8 +16,8 @@ from jaxmodels.sharding.tensors import Tensor
 M = TypeVar("M")
 
 
-def serialize_tables(model: M, factor: int) -> M:
-    """A copy of `model` whose vocabulary-sized tables are in `factor` pieces."""
+def serialize_embeddings(model: M, factor: int) -> M:
+    """A copy of `model` whose vocabulary-sized embeddings are in `factor` pieces."""
 
     def swap(_: str, table: Embedding) -> Any:
         is_large = table.rows.name == "vocab"
@@ -31,14 +31,14 @@ def plain_layers(model: M) -> M:
     return map_nodes(lambda _, layer: layer.to_model(), model, SerializedLinear | Split)
 
 
-def serialized_tables(model: Any) -> dict[str, SerializedEmbedding]:
+def serialized_embeddings(model: Any) -> dict[str, SerializedEmbedding]:
     return find_nodes(model, SerializedEmbedding)
 
 
 def in_pieces(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The `tensors` of a plain model for the serialized `model`, so no table is placed whole."""
+    """The `tensors` of a plain model for the serialized `model`, so none is placed whole."""
     result = dict(tensors)
-    for path, table in serialized_tables(model).items():
+    for path, table in serialized_embeddings(model).items():
         whole = result.pop(f"{path}.weight")
         for number, span in enumerate(table.cut.spans):
             rows = (members := table.cut.members(*span))[members < table.cut.size]

@@ -1,7 +1,7 @@
 """BERT's config, and its form in config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
@@ -21,6 +21,7 @@ class BertConfig(Config):
     """
 
     is_causal = False
+    tokenizer_class = "BertTokenizer"
 
     model_type: str = "bert"
     vocab_size: int = 30522
@@ -28,8 +29,6 @@ class BertConfig(Config):
     intermediate_size: int = 3072
     num_hidden_layers: int = 12
     num_attention_heads: int = 12
-    num_key_value_heads: int = field(init=False, repr=False)
-    head_dim: int = field(init=False, repr=False)
     hidden_act: str = "gelu"
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
@@ -42,10 +41,6 @@ class BertConfig(Config):
     labels: tuple[str, ...] = ("LABEL_0", "LABEL_1")
     problem_type: str | None = None
     add_pooling_layer: bool = True
-
-    def __post_init__(self) -> None:
-        vars(self).update(num_key_value_heads=None, head_dim=None)  # both follow from the heads
-        super().__post_init__()
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> Self:
@@ -68,17 +63,10 @@ class BertConfig(Config):
 
     def _problems(self) -> list[str]:
         found = super()._problems()
-        width, heads = self.hidden_size, self.num_attention_heads
-        if is_int(width, 1) and is_int(heads, 1) and width % heads:
-            found.append(
-                f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads})"
-            )
         if self.model_type != "bert":
             found.append(unknown("model_type", self.model_type, ["bert"]))
         if not is_int(self.type_vocab_size, 1):
             found.append(f"type_vocab_size must be at least 1, not {self.type_vocab_size!r}")
-        if not is_number(self.layer_norm_eps, 0):
-            found.append(f"layer_norm_eps must be at least 0, not {self.layer_norm_eps!r}")
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"):
             rate = getattr(self, name)
             if not (is_number(rate, 0) and rate < 1) and (name, rate) != (

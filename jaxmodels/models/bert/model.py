@@ -1,11 +1,8 @@
 """BERT (Devlin et al., 2018): post-norm blocks of bidirectional attention and feed-forward."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import ArrayLike
 
 from jaxmodels.layers.attention import Attention, AttentionContext
 from jaxmodels.layers.dropout import Key, dropout, split_key
@@ -13,15 +10,16 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.models.base import Model, require_weights
+from jaxmodels.layers.stack import BlockStack
+from jaxmodels.models.base import Preset
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.bert.names import NAMES
-from jaxmodels.models.blocks import run_blocks
-from jaxmodels.models.checks import check_encoder_inputs
+from jaxmodels.models.encoder import Encoder
 from jaxmodels.models.inputs import Inputs
 from jaxmodels.models.outputs import Output
+from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.parameters import Builder
+from jaxmodels.sharding.parameters import Builder, Role
 
 
 class BertEmbeddings(nnx.Module):
@@ -90,68 +88,43 @@ class BertBlock(nnx.Module):
         return self.norm(x + dropout(self.mlp(x), self.dropout, output_key)), cache
 
 
-class Bert(Model[BertConfig]):
-    """The calling convention of the bare model and of every head."""
+class Bert(Encoder[BertConfig]):
+    """What the bare model and every head share."""
 
     config_class = BertConfig
     checkpoint_names = NAMES
 
-    def __call__(
-        self,
-        input_ids: ArrayLike | None = None,
-        attention_mask: ArrayLike | None = None,
-        token_type_ids: ArrayLike | None = None,
-        position_ids: ArrayLike | None = None,
-        *,
-        inputs_embeds: ArrayLike | None = None,
-        dropout_key: Key = None,
-        output_hidden_states: bool = False,
-    ) -> Output:
-        """Encode a batch.
 
-        Args:
-            input_ids: (batch, seq). Under jit, an id outside its table gives NaN.
-            attention_mask: (batch, seq) with 0 for padding, or a 4-D mask to add to the scores.
-            token_type_ids: (batch or 1, seq). By default, zeros.
-            position_ids: (batch or 1, seq). By default, counted from the first real token.
-            inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
-            dropout_key: A JAX random key turns dropout on, the same way on every mesh.
-            output_hidden_states: Also return the input of each block, then `last_hidden_state`.
-        """
-        require_weights(self)
-        given = (input_ids, attention_mask, position_ids, inputs_embeds, token_type_ids)
-        inputs = check_encoder_inputs(self.config, *given, dropout_key)
-        forward = partial(_forward, keep_states=output_hidden_states)
-        return self.layout.run(forward, self, inputs, dropout_key)
-
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        """The computation itself, on checked inputs whose batch divides over the mesh."""
-        raise NotImplementedError
+_LARGE = BertConfig(
+    hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16
+)
 
 
-@partial(jax.jit, static_argnames="keep_states")
-def _forward(model: Bert, inputs: Inputs, key: Key, *, keep_states: bool) -> Output:
-    output = model.forward(inputs.padded(model.layout), key)
-    output = output if keep_states else output.replace(hidden_states=None)
-    return jax.tree.map(lambda rows: model.layout.trim(rows, len(inputs.tokens)), output)
-
-
+@register
 class BertModel(Bert):
     """BERT without a head: `last_hidden_state`, and `pooler_output` if it has a pooler."""
+
+    presets = (
+        Preset("bert-base", BertConfig(), "float32"),
+        Preset("bert-large", _LARGE, "float32"),
+    )
 
     def declare(self, make: Builder) -> None:
         config, embed = self.config, Axis("embed", self.config.hidden_size)
         self.embeddings = BertEmbeddings(make, config)
-        self.layers = nnx.List(BertBlock(make, config) for _ in range(config.num_hidden_layers))
+        blocks = (BertBlock(make, config) for _ in range(config.num_hidden_layers))
+        self.layers = BlockStack(blocks, make.layout)
         self.pooler = (
-            Linear(make, [embed], [embed], bias=True) if config.add_pooling_layer else None
+            Linear(make.with_role(Role.POOLER), [embed], [embed], bias=True)
+            if config.add_pooling_layer
+            else None
         )
 
     def forward(self, inputs: Inputs, key: Key) -> Output:
         first_key, *rest = split_key(key, 1 + self.config.num_hidden_layers)
         x, mask = self.embeddings(inputs, first_key), inputs.bidirectional_mask()
         keys = None if key is None else jnp.array(rest)
-        states, _ = run_blocks(self.layers, x, mask, keys=keys, rematerialize=self.rematerialize)
+        states, _ = self.layers(x, mask, keys=keys)
         output = Output(states[-1], hidden_states=tuple(states))
         if self.pooler is None:
             return output

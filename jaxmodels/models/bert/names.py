@@ -4,7 +4,7 @@ from jaxmodels.models.names import CheckpointNames
 
 NAMES = CheckpointNames(
     prefix="bert.",
-    table="embeddings.word_embeddings.weight",
+    embedding="embeddings.word_embeddings.weight",
     head="cls.predictions.decoder.weight",
     leftovers=r"embeddings\.(position_ids|token_type_ids)$",
     renames={

@@ -2,28 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
+from jaxmodels.errors import JaxModelsError, is_int, unknown
 from jaxmodels.layers.adapter import AdapterConfig
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.models.config import Config, FrozenJson, Shapes
 from jaxmodels.models.gptj.finetuneanon import as_gptj, check_finetuneanon_config
 from jaxmodels.models.gptj.names import is_neo
-from jaxmodels.models.gptj.stored import require_among, stored_adapters, stored_sizes
+from jaxmodels.models.gptj.tensor_shapes import require_among, stored_adapters, stored_sizes
 
 # Of what we add to transformers' files. Raise it when older code would misread a new folder.
 FORMAT_VERSION = 1
 
 _SITES = ("mlp", "attention")
-_IN_FILES = {
-    "hidden_size": "n_embd",
-    "intermediate_size": "n_inner",
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "max_position_embeddings": "n_positions",
-    "hidden_act": "activation_function",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,38 +23,39 @@ class GPTJConfig(Config):
     """The architecture, under transformers' names. The defaults are GPT-J 6B's.
 
     Attributes:
-        vocab_size: The true vocabulary: the rows of the token table, and the width of the logits.
+        vocab_size: The rows of the embedding matrix, and the width of the logits.
         lm_head_size: The rows of the head, if it stores more than that.
         rotary_dim: How many of each head's channels turn with the position.
         adapter_config: For "mlp", "attention" or both, a dict of `adapter_type` ("normal",
             "parallel" or "scaled_parallel"), `downsample_factor` (4) and `add_layernorm` (False).
     """
 
-    is_causal = True
+    parallel_sublayers = True
+    json_names: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "n_embd",
+        "intermediate_size": "n_inner",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+        "hidden_act": "activation_function",
+    }
 
     model_type: str = field(default="gptj", init=False)
     vocab_size: int = 50400
     lm_head_size: int | None = None
     hidden_size: int = 4096
-    intermediate_size: int = None  # type: ignore[assignment]  # 4 * hidden_size
     num_hidden_layers: int = 28
     num_attention_heads: int = 16
-    num_key_value_heads: int = field(init=False, repr=False)
-    head_dim: int = field(init=False, repr=False)
     hidden_act: str = "gelu_new"
     max_position_embeddings: int = 2048
     rotary_dim: int = 64
     layer_norm_epsilon: float = 1e-5
     adapter_config: Mapping[str, Any] | None = None
-    pad_token_id: int | None = None
     bos_token_id: int | None = 50256
     eos_token_id: int | tuple[int, ...] | None = 50256
 
     def __post_init__(self) -> None:
         values = vars(self)
-        values.update(model_type=self.model_type, num_key_value_heads=None, head_dim=None)
-        if self.intermediate_size is None:
-            values["intermediate_size"] = 4 * self.hidden_size if is_int(self.hidden_size, 1) else 1
         if self.lm_head_size == self.vocab_size:
             values["lm_head_size"] = None
         super().__post_init__()
@@ -92,11 +85,22 @@ class GPTJConfig(Config):
 
     @property
     def sums_in_a_block(self) -> int:
-        return 1 + sum(each.adapter_type == "normal" for each in self.adapter_options.values())
+        return super().sums_in_a_block + sum(
+            each.adapter_type == "normal" for each in self.adapter_options.values()
+        )
 
     @property
     def is_portable(self) -> bool:
         return not self.adapter_config and self.lm_head_size is None
+
+    @property
+    def saving_caveat(self) -> str | None:
+        if self.is_portable or self.model_type != "gptj":  # it refuses any other type outright
+            return None
+        return (
+            "transformers' GPT-J has no adapters and no lm_head_size, so only jm.load opens "
+            "this folder whole."
+        )
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> Self:
@@ -108,20 +112,17 @@ class GPTJConfig(Config):
             raise JaxModelsError(unknown("model_type", kind, [cls.model_type, "gpt_neo"]))
         if not is_int(version := rest.pop("jaxmodels_format", 1), 1) or version > FORMAT_VERSION:
             raise JaxModelsError(f"it is in format {version!r}, from a newer jaxmodels: upgrade")
-        rest = {ours: rest.pop(key) for ours, key in _IN_FILES.items() if key in rest} | rest
-        names = {each.name for each in fields(cls) if each.init} - {"extra"}
-        return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest)
+        return super().from_dict(rest)
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json. transformers reads it, but knows of no adapters."""
-        skipped = {"extra", "num_key_value_heads", "head_dim"}
-        own = {_IN_FILES.get(k, k): v for k, v in vars(self).items() if k not in skipped}
-        own["adapter_config"] = dict(own["adapter_config"] or {})
+        own = super().to_dict()
+        own["adapter_config"] = own["adapter_config"] or {}
         if self.is_portable:
             del own["adapter_config"], own["lm_head_size"]
         else:
             own["jaxmodels_format"] = FORMAT_VERSION
-        return dict(FrozenJson({**self.extra, **own}))
+        return own
 
     def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:
         """Adapters can be added, but trained ones would mean something else under other options."""
@@ -150,22 +151,15 @@ class GPTJConfig(Config):
             adapter_config={site: asdict(each) for site, each in adapters.items()} or None,
         )
 
-    def _problems(self) -> list[str]:
-        found = super()._problems()
-        if not is_number(self.layer_norm_epsilon, 0):
-            found.append(f"layer_norm_epsilon must be at least 0, not {self.layer_norm_epsilon!r}")
-        if self._bad_sizes:
-            return found
-        width, heads, turning = self.hidden_size, self.num_attention_heads, self.rotary_dim
-        if width % heads:
-            found.append(f"hidden_size ({width}) must be a multiple of the heads ({heads})")
-        elif not is_int(turning, 2) or turning % 2 or turning > self.head_dim:
+    def _problems_between_sizes(self) -> list[str]:
+        found, turning = super()._problems_between_sizes(), self.rotary_dim
+        if not found and (not is_int(turning, 2) or turning % 2 or turning > self.head_dim):
             found.append(f"rotary_dim must be even, from 2 to {self.head_dim}, not {turning!r}")
         if (rows := self.lm_head_size) is not None and not is_int(rows, self.vocab_size):
             found.append(f"lm_head_size must be at least {self.vocab_size}, not {rows!r}")
         if rows is not None and self.tie_word_embeddings:
             found.append("a tied head can't have an lm_head_size of its own")
-        return found + _adapter_problems(self.adapter_config, width)
+        return found + _adapter_problems(self.adapter_config, self.hidden_size)
 
 
 def _adapter_problems(given: Any, width: int) -> list[str]:

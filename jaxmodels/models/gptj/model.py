@@ -10,9 +10,11 @@ from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.models.base import Preset
 from jaxmodels.models.decoder import CausalLM, Decoder
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.gptj.names import NAMES
+from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -65,6 +67,7 @@ class GPTJForCausalLM(CausalLM[GPTJConfig]):
 
     config_class: ClassVar[type[GPTJConfig]] = GPTJConfig
     checkpoint_names = NAMES
+    presets: ClassVar[tuple[Preset, ...]] = (Preset("gpt-j-6b", GPTJConfig(), "float32"),)
 
     def declare(self, make: Builder) -> None:
         self._declare_language_model(make, self.config)
@@ -74,3 +77,9 @@ class GPTJForCausalLM(CausalLM[GPTJConfig]):
         self.model = self.nested(GPTJModel, make, config)
         self.lm_head = None if config.tie_word_embeddings else Embedding(make, rows, embed)
         self.lm_head_bias = make.constant(0, [rows])
+
+
+# A GPT-Neo loads only if it is finetuneanon's GPT-J, which `GPTJConfig.check_against` sees to.
+for model_type, stem in [("gptj", "GPTJ"), ("gpt_neo", "GPTNeo")]:
+    register(GPTJForCausalLM, model_type=model_type, architecture=f"{stem}ForCausalLM")
+    register(GPTJModel, model_type=model_type, architecture=f"{stem}Model")

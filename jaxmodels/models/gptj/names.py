@@ -48,7 +48,7 @@ class GPTJNames(CheckpointNames):
         renames[r"mlp\.up_proj"] = f"{homes['mlp']}.c_fc"
         renames[r"mlp\.down_proj"] = f"{homes['mlp']}.c_proj"
         renames[r"attn\.(\w+_proj)"] = rf"{homes['attention']}.attention.\1"
-        lm = "lm." * under_lm
+        lm = "lm." if under_lm else ""
         renames[r"^(transformer\.|lm_head\.)"] = rf"{lm}\1"
         return replace(
             self, prefix=lm + self.prefix, head=lm + self.head, renames={**_PLAIN, **renames}
@@ -57,7 +57,7 @@ class GPTJNames(CheckpointNames):
 
 NAMES = GPTJNames(
     prefix="transformer.",
-    table="wte.weight",
+    embedding="wte.weight",
     head="lm_head.weight",
     leftovers=f"{_BUFFERS}|{_ALIASES}",
     renames=_PLAIN | {r"\.up_proj\.": ".fc_in.", r"\.down_proj\.": ".fc_out."},

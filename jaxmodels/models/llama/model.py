@@ -9,9 +9,15 @@ from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.models.decoder import CausalLM, Decoder
 from jaxmodels.models.llama.config import LlamaConfig
-from jaxmodels.models.llama.names import NAMES
+from jaxmodels.models.llama.presets import PRESETS
+from jaxmodels.models.names import CheckpointNames
+from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
+
+NAMES = CheckpointNames(
+    leftovers=r"(rotary_emb\.inv_freq|position_ids|attn\.bias|attn\.masked_bias)$"
+)
 
 
 class LlamaBlock(nnx.Module):
@@ -68,9 +74,15 @@ class LlamaForCausalLM(CausalLM[LlamaConfig]):
 
     config_class = LlamaConfig
     checkpoint_names = NAMES
+    presets = PRESETS
 
     def declare(self, make: Builder) -> None:
         config = self.config
         vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
         self.model = self.nested(LlamaModel, make, config)
         self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
+
+
+for stem in ("Llama", "Mistral", "Qwen2", "Qwen3"):
+    register(LlamaForCausalLM, model_type=stem.lower(), architecture=f"{stem}ForCausalLM")
+    register(LlamaModel, model_type=stem.lower(), architecture=f"{stem}Model")

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxmodels.errors import is_int, is_number
 from jaxmodels.models.base import float_dtype
+from jaxmodels.models.config import DERIVED
 from jaxmodels.models.gptj.config import GPTJConfig
 
 
@@ -27,7 +28,7 @@ class MagmaConfig(GPTJConfig):
     image_size: int = 384
     use_image_embed_layernorm: bool = True
     image_embed_dropout_prob: float = 0.1
-    image_token_id: int = None  # type: ignore[assignment]
+    image_token_id: int = DERIVED
     vision_dtype: Any = None
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from jax.nn import relu
 
 from jaxmodels.layers.convolution import Convolution, FeatureMap, average_pool
 from jaxmodels.layers.norms import BatchNorm
-from jaxmodels.models.blocks import run_block
+from jaxmodels.layers.stack import run_block
 from jaxmodels.sharding.parameters import Builder
 
 
@@ -58,7 +58,7 @@ class ResNet(nnx.Module):
         self.layer2 = stage(4 * width, 2 * width, 2, depths[1])
         self.layer3 = stage(8 * width, 4 * width, 2, depths[2])
         self.layer4 = stage(16 * width, 8 * width, 2, depths[3])
-        self.rematerialize = False
+        self.layout, self.rematerialize = make.layout, False
 
     @jax.named_scope("resnet")
     def __call__(self, x: FeatureMap) -> FeatureMap:
@@ -66,5 +66,5 @@ class ResNet(nnx.Module):
         x = relu(self.bn2(self.conv2(x)))
         x = average_pool(relu(self.bn3(self.conv3(x))), 2)
         for index, block in enumerate([*self.layer1, *self.layer2, *self.layer3, *self.layer4]):
-            x = run_block(f"blocks.{index}", block, x, rematerialize=self.rematerialize)
+            x = run_block(f"blocks.{index}", block, x, (), self.layout, self.rematerialize)
         return x

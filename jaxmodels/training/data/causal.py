@@ -6,20 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels.checkpoints.images import open_image
-from jaxmodels.checkpoints.tokenizer import render_chat
 from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.images import open_image
 from jaxmodels.layers.serialized.loss import IGNORED
-from jaxmodels.models.magma.model import Magma
-from jaxmodels.training.data.encoder import Encoder, Example, Row, text_of
+from jaxmodels.text.chat import render_chat
+from jaxmodels.training.data.examples import Example, ExampleMaker, Row, text_of
 
 
-class CausalEncoder(Encoder):
+class CausalExamples(ExampleMaker):
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
-        super().__init__(model, tokenizer, max_length, model.model.rotary.context_length)
-        self.forms = (
-            ["caption"] if isinstance(model, Magma) else ["text", "completion", "chat", "label"]
-        )
+        super().__init__(model, tokenizer, max_length)
         self.special = {i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
 
     def _text(self, row: Row) -> Iterator[Example]:
@@ -30,7 +26,8 @@ class CausalEncoder(Encoder):
 
     def _label(self, row: Row) -> Iterator[Example]:
         warnings.warn(
-            "A language model learns the texts alone. Only BERT learns labels.", stacklevel=1
+            "A language model learns the texts alone. Only a classifier learns labels.",
+            stacklevel=1,
         )
         return self._text(row)
 

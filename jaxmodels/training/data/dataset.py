@@ -6,37 +6,36 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels.checkpoints.images import load_images
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.loss import IGNORED
-from jaxmodels.training.batches import nothing_for
-from jaxmodels.training.data.bert import BertEncoder
-from jaxmodels.training.data.causal import CausalEncoder
-from jaxmodels.training.data.encoder import Example
+from jaxmodels.training.batches import padding_value
+from jaxmodels.training.data.causal import CausalExamples
+from jaxmodels.training.data.encoders import EncoderExamples
+from jaxmodels.training.data.examples import Example
 from jaxmodels.training.data.forms import Rows
-from jaxmodels.training.objectives import objective_of
+from jaxmodels.training.state import require_trainable
 
 
 def encode_rows(
     model: Any, tokenizer: Any, rows: Rows, max_length: int | None
 ) -> list[list[Example]]:
     """The examples that each row gives. One error names the rows that are bad."""
-    objective_of(model)
-    encoder = (CausalEncoder if model.config.is_causal else BertEncoder)(
+    require_trainable(model)
+    maker = (CausalExamples if model.config.is_causal else EncoderExamples)(
         model, tokenizer, max_length
     )
     examples, problems = [], []
     for name, row in rows:
         try:
-            examples.append(encoder.encode(name, row))
+            examples.append(maker.encode(name, row))
         except JaxModelsError as error:
             problems.append(f"{name}{': ' if str(error)[0].isupper() else ' '}{error}")
     if problems:
-        more = f"And so do {len(problems) - 10} more rows." * (len(problems) > 10)
+        more = f"And so do {len(problems) - 10} more rows." if len(problems) > 10 else ""
         raise JaxModelsError("The data has rows that can't be trained on:", problems[:10], more)
-    if cut := encoder.cut_rows:
+    if cut := maker.cut_rows:
         warnings.warn(
-            f"{len(cut)} of {len(rows)} rows were cut to {encoder.length} tokens. "
+            f"{len(cut)} of {len(rows)} rows were cut to {maker.length} tokens. "
             f"{cut[0]} is the first.",
             stacklevel=4,
         )
@@ -47,9 +46,9 @@ class Dataset:
     """A batch depends on the seed and its step alone, so resuming needs no saved position."""
 
     def __init__(
-        self, examples: list[Example], config: Any, tokenizer: Any, batch_size: int, seed: int
+        self, examples: list[Example], model: Any, tokenizer: Any, batch_size: int, seed: int
     ) -> None:
-        self.examples, self.config, self.batch_size, self.seed = examples, config, batch_size, seed
+        self.examples, self.model, self.batch_size, self.seed = examples, model, batch_size, seed
         self.mask_token_id = tokenizer.mask_token_id
         self.steps_per_epoch = -(-len(examples) // batch_size)
         self.longest = max((len(each["input_ids"]) for each in examples), default=0)
@@ -80,11 +79,11 @@ class Dataset:
         batch = {}
         for name, first in rows[0].items():
             if name == "image":
-                pixels = load_images([row[name] for row in rows], self.config.image_size)
+                pixels = self.model.preprocess_images([row[name] for row in rows])
                 batch["pixel_values"] = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
                 continue
             shape = (self.batch_size, length)[: 1 + first.ndim]
-            batch[name] = np.full(shape, nothing_for(name, first.dtype), first.dtype)
+            batch[name] = np.full(shape, padding_value(name, first.dtype), first.dtype)
             for place, row in enumerate(rows):
                 batch[name][place, ...].flat[: row[name].size] = row[name]
         if "maskable" in batch:
@@ -92,7 +91,7 @@ class Dataset:
         return batch
 
     def _mask(self, batch: dict[str, np.ndarray], rng: np.random.RandomState) -> None:
-        """BERT's recipe: of 15% of the tokens, hide 80%, swap 10% and leave 10%."""
+        """As in Devlin et al. (2018): of 15% of the tokens, hide 80%, swap 10% and leave 10%."""
         ids, maskable = batch["input_ids"], batch.pop("maskable") == 1
         draws, fate = (
             np.where(maskable, rng.random_sample(ids.shape), 1),
@@ -100,7 +99,9 @@ class Dataset:
         )
         chosen = maskable & ((draws < 0.15) | (draws == draws.min(axis=1, keepdims=True)))
         others = np.where(
-            fate < 0.8, self.mask_token_id, rng.randint(self.config.vocab_size, size=ids.shape)
+            fate < 0.8,
+            self.mask_token_id,
+            rng.randint(self.model.config.vocab_size, size=ids.shape),
         )
         batch["labels"] = np.where(chosen, ids, IGNORED)
         batch["input_ids"] = np.where(chosen & (fate < 0.9), others, ids).astype(np.int32)

@@ -1,4 +1,4 @@
-"""The forms that a row of training data can take, and the heads that learn from them."""
+"""The forms that a row of training data can take."""
 
 import json
 import unicodedata
@@ -8,7 +8,10 @@ from typing import Any
 
 from jaxmodels.errors import JaxModelsError, is_number
 
-Rows = list[tuple[str, Mapping[str, Any]]]  # each with a name for errors, like "Line 3 of a.csv"
+
+class Rows(list[tuple[str, Mapping[str, Any]]]):
+    """Each with a name for errors, like "Line 3 of a.csv"."""
+
 
 # The keys that each form needs. A row takes the first that it has all of.
 FORMS = {
@@ -23,13 +26,6 @@ FORMS = {
 }
 KEYS = (*dict.fromkeys(key for keys in FORMS.values() for key in keys), "text_pair", "answer_start")
 IGNORED_LABEL = "-100"
-BERT_HEADS = {
-    "text": "BertForMaskedLM",
-    "label": "BertForSequenceClassification",
-    "tags": "BertForTokenClassification",
-    "answer": "BertForQuestionAnswering",
-    "squad": "BertForQuestionAnswering",
-}
 
 
 def form_of(keys: Collection[str]) -> str | None:

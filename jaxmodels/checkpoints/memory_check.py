@@ -1,0 +1,65 @@
+"""Refusing a model whose weights can't fit, before they are downloaded or read."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxmodels.checkpoints.source import Checkpoint
+from jaxmodels.display import byte_size
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.models.advice import Options, advice
+from jaxmodels.models.sizing import sample_layers
+from jaxmodels.models.storage import Storage
+from jaxmodels.sharding.axes import Rules, rule_table
+from jaxmodels.sharding.hosts import from_every_host, spans_hosts
+from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.memory import free_memory
+
+
+def require_memory(
+    checkpoint: Checkpoint,
+    storage: Storage,
+    mesh: Mesh | None,
+    rules: Rules | None,
+    dtype: Any,
+) -> None:
+    devices = jax.local_devices()[:1] if mesh is None else list(mesh.local_devices)
+    if not devices:
+        raise JaxModelsError(
+            "This host has no device in the mesh. Make one over those of all hosts."
+        )
+    platform = platform_of(Layout(mesh))
+    sample = sample_layers(checkpoint.model_class, checkpoint.config)
+    shallow = replace(checkpoint, config=sample.config)
+    axis = (*rule_table(rules or Rules())["mlp"], "tp")[0]
+    sizes = {axis: 1} | ({} if mesh is None else dict(mesh.shape))
+
+    def needs(options: Options) -> int:
+        shape = sizes | {axis: options.get("tp", sizes[axis])}
+        placement = {"mesh": AbstractMesh(tuple(shape.values()), tuple(shape)), "rules": rules}
+        model = shallow.outline(
+            Storage(options["quantize"], storage.serialize), dtype=options["dtype"], **placement
+        )
+        return sample.total(model)
+
+    options: dict[str, Any] = {"dtype": str(dtype), "quantize": storage.quantize}
+    if not platform.shares_host_memory:  # more emulated devices would bring no more memory
+        options["tp"] = sizes[axis]
+    needed, room = (
+        needs(options),
+        min(free_memory(devices, shared=platform.shares_host_memory), 2**50),
+    )
+    if spans_hosts(mesh):  # so that all refuse, or none
+        room = min(from_every_host(room // 2**20)) * 2**20
+    if needed <= room:
+        return
+    remark = "`jaxmodels plan` also counts the cache, the activations and what training needs."
+    raise JaxModelsError(
+        f"{checkpoint.name} doesn't fit: in {storage.quantize or dtype} its weights need "
+        f"{byte_size(needed)} on each device, and there is room for {byte_size(int(room))}.",
+        advice(options, needs, room),
+        f"{remark} {platform.memory_advice}".strip(),
+    )

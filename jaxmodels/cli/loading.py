@@ -1,0 +1,64 @@
+"""From a command's flags to the arguments of `jm.load`, and to a tokenizer."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jax.sharding import Mesh
+
+import jaxmodels as jm
+from jaxmodels.checkpoints.tokenizer import has_tokenizer
+from jaxmodels.cli.runtime import say
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.models.magma.loading import TOKENIZER
+
+# With abstract=True it fetches no weights, so a command can find mistakes before a long download.
+Loader = Callable[..., Any]
+
+
+def model_loader(args: Namespace, mesh: Mesh) -> Loader:
+    return partial(jm.load, args.model, **_shared_arguments(args, mesh))
+
+
+def magma_loader(args: Namespace, mesh: Mesh) -> Loader:
+    return partial(
+        jm.load_magma,
+        args.model,
+        args.config,
+        vision_dtype=args.vision_dtype,
+        lm_config=args.lm_config,
+        check_config=not args.no_check_config,
+        **_shared_arguments(args, mesh),
+    )
+
+
+def model_tokenizer(args: Namespace) -> Any:
+    if (other := getattr(args, "tokenizer", None)) is not None:
+        return jm.load_tokenizer(other)
+    return jm.load_tokenizer(args.model, revision=args.revision)
+
+
+def magma_tokenizer(args: Namespace) -> Any:
+    if args.config is None and args.tokenizer is None and has_tokenizer(args.model, args.revision):
+        return model_tokenizer(args)
+    try:
+        return jm.load_tokenizer(args.tokenizer or TOKENIZER)
+    except jm.JaxModelsError as error:
+        raise jm.JaxModelsError(
+            f"{error}\n--tokenizer names another copy of the tokenizer."
+        ) from None
+
+
+def choose_dtype(args: Namespace, outline: Any) -> str:
+    """--dtype, or else the one that the devices run this abstract model fastest in."""
+    if args.dtype is not None:
+        return args.dtype
+    dtype, reason = platform_of(outline.layout).fastest_dtype(outline.num_parameters() * args.dp)
+    say(f"Using {dtype}, since {reason}. Choose another with --dtype.")
+    return dtype
+
+
+def _shared_arguments(args: Namespace, mesh: Mesh) -> dict[str, Any]:
+    names = "revision", "quantize", "serialize", "scan_layers"
+    return {"mesh": mesh} | {name: getattr(args, name) for name in names}

@@ -1,0 +1,142 @@
+"""softmax(q k * scale + mask) v, in the two forms that run on any platform."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmodels.kernels.dot import precision_for
+from jaxmodels.pytrees import tuple_pytree
+
+Heads = Float[Array, "batch seq kv_heads heads head_dim"]
+HEAD_AXES = ("batch", None, "kv_heads", "heads")
+KV_AXES = ("batch", "kv_heads", None, "head_dim")
+
+# Finite, so that a query with nothing to look at gives an average and not NaN.
+MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a query scores the keys."""
+
+    scale: float
+    softcap: float | None = None
+    window: int | None = None  # a query sees itself and the `window - 1` tokens before it
+
+
+@tuple_pytree()
+class KeyValues(NamedTuple):
+    keys: Float[Array, "batch kv_heads length head_dim"]
+    values: Float[Array, "batch kv_heads length head_dim"]
+
+    @property
+    def length(self) -> int:
+        return self.keys.shape[-2]
+
+
+@tuple_pytree()
+class TokenSlots(NamedTuple):
+    """Where a call's tokens stand, which is all that causal attention needs for a mask."""
+
+    token_mask: Bool[Array, "batch seq"]  # false for padding
+    slots: Int[Array, "batch seq"]  # how many real tokens come before each, cached ones included
+
+    def causal_mask(self, keys: jax.Array, window: int | None) -> Bool[Array, "batch seq keys"]:
+        """Whether each token sees each of the slots `keys`."""
+        query, key = self.slots[:, :, None], keys[..., None, :]
+        return key <= query if window is None else (key <= query) & (key > query - window)
+
+
+def biased_attention(
+    scoring: Scoring, q: Heads, kv: KeyValues, bias: jax.Array, dropout: Callable = lambda x: x
+) -> Heads:
+    """With any `bias` that broadcasts to (batch, kv_heads, heads, seq, keys)."""
+    weights = dropout(softmax(_scores(scoring, q, kv.keys) + bias))
+    return jnp.moveaxis(_product(weights.astype(q.dtype), kv.values, 2), 3, 1).astype(q.dtype)
+
+
+def dense_attention(
+    scoring: Scoring, q: Heads, new: KeyValues, cached: KeyValues | None, tokens: TokenSlots
+) -> Heads:
+    """Causal attention with the whole matrix of scores. This is the reference form."""
+    if cached is None:
+        mask = tokens.causal_mask(tokens.slots, scoring.window) & tokens.token_mask[:, None]
+        return biased_attention(scoring, q, new, _bias(mask))
+    mask = tokens.causal_mask(jnp.arange(cached.length), scoring.window)
+    return biased_attention(scoring, q, cached, _bias(mask))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def blockwise_attention(
+    size: int, scoring: Scoring, q: Heads, new: KeyValues, cached: KeyValues, tokens: TokenSlots
+) -> Heads:
+    """Read only the blocks of the cache that some token sees, with an online softmax."""
+    capacity, window = cached.length, scoring.window
+
+    def add_block(index: jax.Array, sums: tuple) -> tuple:
+        start = jnp.minimum(index * size, capacity - size)  # so the last may overlap another
+        block = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, 2), cached)
+        slots = start + jnp.arange(size)
+        mask = tokens.causal_mask(slots, window) & (slots >= index * size)
+        scores = _scores(scoring, q, block.keys) + _bias(mask)
+        top, total, weighted = sums
+        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        total = total * rescale + weights.sum(axis=-1, keepdims=True)
+        weighted = weighted * rescale + _product(weights.astype(q.dtype), block.values, 2)
+        return new_top, total, weighted
+
+    last = jnp.minimum(tokens.slots.max(where=tokens.token_mask, initial=0), capacity - 1)
+    earliest_query = tokens.slots.min(where=tokens.token_mask, initial=last)
+    first = 0 if window is None else earliest_query - window + 1
+    zeros = jnp.zeros(jnp.moveaxis(q, 1, 3).shape, jnp.float32)
+    start = zeros[..., :1] + MASKED, zeros[..., :1], zeros
+    blocks = jnp.maximum(first, 0) // size, last // size + 1
+    _, total, weighted = jax.lax.fori_loop(*blocks, add_block, start)
+    return jnp.moveaxis(weighted / total, 3, 1).astype(q.dtype)
+
+
+@blockwise_attention.defjvp
+def _blockwise_jvp(size: int, scoring: Scoring, primals: tuple, tangents: tuple) -> tuple:
+    """A loop of unknown length can't be run backwards."""
+    return jax.jvp(partial(dense_attention, scoring), primals, tangents)
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    """Squash `x` smoothly into the range from -cap to cap."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+@jax.custom_jvp
+def softmax(scores: jax.Array) -> jax.Array:
+    """Over the last axis. On some JAX versions, `jax.nn.softmax` saves two of this size."""
+    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+@softmax.defjvp
+def _softmax_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    weights, (dx,) = softmax(*primals), tangents
+    return weights, weights * (dx - (weights * dx).sum(axis=-1, keepdims=True))
+
+
+def _bias(visible: Bool[Array, "batch seq keys"]) -> jax.Array:
+    return jnp.where(visible, 0, MASKED)[:, None, None]
+
+
+def _scores(
+    scoring: Scoring, q: Heads, keys: jax.Array
+) -> Float[Array, "batch kv_heads heads seq keys"]:
+    return soft_cap(_product(jnp.moveaxis(q, 1, 3), keys, 3) * scoring.scale, scoring.softcap)
+
+
+def _product(a: jax.Array, b: jax.Array, summed: int) -> jax.Array:
+    """In float32. Not einsum, which may swap its operands and so transpose the cache."""
+    dims = ((a.ndim - 1,), (summed,)), ((0, 1), (0, 1))
+    a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
+    return jax.lax.dot_general(a, b, dims, precision_for(a.dtype), jnp.float32)

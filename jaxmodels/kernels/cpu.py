@@ -1,0 +1,149 @@
+"""XLA on a CPU, which needs the most help with products of a few rows."""
+
+import math
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed, precision_for
+from jaxmodels.kernels.reference import Platform
+from jaxmodels.quantization.format import Quantized, halves
+from jaxmodels.sharding.layout import pad_to
+from jaxmodels.sharding.memory import host_memory
+from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
+
+_FEW_ROWS = 64
+
+
+class Cpu(Platform):
+    prefill_chunk = 256  # it is at full speed with few, and attention's scores stay small
+    tokens_per_batch = 512  # it is fastest while a batch's activations fit its cache
+    decode_key_block = 64
+    # Where a CPU has AVX-512, LLVM leaves half of it unused unless it is asked.
+    compiler_options: ClassVar[Mapping[str, Any]] = CPU_COMPILER_OPTIONS | {
+        "xla_cpu_prefer_vector_width": 512
+    }
+    shares_host_memory = True
+
+    def matmul(
+        self, rows_per_device: int, given: np.dtype, wanted: DTypeLike, shards: tuple[int, int]
+    ) -> Callable[[Rows, Matrix], jax.Array]:
+        if rows_per_device == 1:
+            form = _banded_dot if given == jnp.float32 else _widening_dot
+            return partial(few_rows_dot, partial(form, shards=shards))
+        if rows_per_device <= _FEW_ROWS and given == jnp.float32:
+            return partial(few_rows_dot, _weight_first_dot)
+        return partial(dot, dtype=jnp.float32)  # the only result that its 16-bit kernel has
+
+    def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
+        if len(rows) == 1:
+            return _dequantizing_dot(rows[0].astype(jnp.float32), weight)
+        return dot_untransposed(rows, self.dequantize(weight, rows), jnp.float32)
+
+    def dequantize(self, weight: Quantized, rows: Rows) -> Float[Array, "in out"]:
+        # XLA drops barriers here, and decodes every weight early unless each depends on its rows.
+        zero = jnp.minimum(jnp.abs(jnp.nan_to_num(rows[0, 0])), 0)
+        return weight.replace(codes=weight.codes + zero.astype(jnp.int8)).decode(rows.dtype)
+
+    def rematerialized(self, backward: Callable, *args: Any) -> Any:
+        # XLA drops barriers here, and then interleaves all the blocks and saves nothing.
+        # But it does run the branch of a conditional as a whole.
+        def never(*args: Any) -> Any:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(backward, *args))
+
+        return jax.lax.cond(jax.lax.optimization_barrier(True), backward, never, *args)
+
+    def cache_dtype(self, dtype: np.dtype) -> np.dtype:
+        # XLA would convert the whole of a bfloat16 cache at each write.
+        return np.dtype("float16") if dtype == jnp.bfloat16 else dtype
+
+    def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
+        return np.dtype("float32")  # there is no fast 16-bit convolution
+
+    def fastest_dtype(self, parameters: int) -> tuple[str, str]:
+        if _has_bfloat16():
+            return "bfloat16", "this CPU has instructions for it"
+        if 4 * parameters > host_memory() / 2:
+            return "bfloat16", "float32 would take over half of this machine's memory"
+        return "float32", "this CPU has no bfloat16 instructions"
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def few_rows_dot(form: Callable, rows: Rows, matrix: Matrix) -> jax.Array:
+    """`dot` in one of the forms below, which are where decoding on a CPU spends its time."""
+    return form(rows, matrix)
+
+
+@few_rows_dot.defjvp
+def _few_rows_dot_jvp(form: Callable, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(partial(dot, dtype=jnp.float32), primals, tangents)
+
+
+def _banded_dot(rows: Rows, matrix: Matrix, shards: tuple[int, int]) -> jax.Array:
+    """For one float32 row. A plain product runs on one core, but a batch of them is spread."""
+    count = shards[0] * math.gcd(8, len(matrix) // shards[0])
+    bands = matrix.reshape(count, -1, rows.shape[1])
+    each = jnp.broadcast_to(rows, (count, *rows.shape))
+    y = jax.lax.dot_general(bands, each, (((2,), (2,)), ((0,), (0,))), precision_for(rows.dtype))
+    return y.reshape(len(matrix), len(rows)).T
+
+
+def _weight_first_dot(rows: Rows, matrix: Matrix) -> jax.Array:
+    """For a few float32 rows. The kernel repacks its second operand, so that is the small one."""
+    return jax.lax.optimization_barrier(dot(matrix, rows, jnp.float32)).T  # or XLA swaps them back
+
+
+def _widening_dot(rows: Rows, matrix: Matrix, shards: tuple[int, int]) -> jax.Array:
+    """For one 16-bit row.
+
+    Left alone, XLA writes out a float32 copy of the weight, or runs a kernel meant for many rows.
+    Spelt as a sum of eight strips, the widening and multiplying fuse into one pass over the
+    weight, and a product with ones adds up the eighth that is left. More strips don't fuse.
+    """
+    strips = math.gcd(8, rows.shape[1] // shards[1])
+    x = rows.astype(jnp.float32).reshape(len(rows), 1, shards[1], strips, -1)
+    bits = matrix.view(jnp.uint16).reshape(len(matrix), shards[1], strips, -1)  # to widen them late
+    folded = sum(x[..., i, :] * bits[..., i, :].view(matrix.dtype) for i in range(strips))
+    flat = jnp.reshape(folded, (len(rows) * len(matrix), -1))
+    return dot(jnp.ones((1, flat.shape[1])), flat, jnp.float32).reshape(len(rows), -1)
+
+
+def _dequantizing_dot(x: Float[Array, " in"], weight: Quantized) -> Float[Array, "1 out"]:
+    """For one row and a quantized weight.
+
+    Spelt as a sum over a few inputs at a time, decoding and multiplying fuse into one pass over
+    the codes. A product with ones adds up the rest, four times as fast as a sum does.
+    """
+    (groups, width), sides = weight.scales.shape, 8 // weight.bits
+    count = math.gcd(16 if sides == 1 else 4, len(weight.codes) // groups)
+    codes = weight.codes.reshape(groups, -1, count, width)
+    x = x if sides == 1 else pad_to(x * weight.gains, [2 * len(weight.codes)])
+    x = x.reshape(groups, sides, -1, count, 1)
+    sums = sum(
+        side * x[:, number, :, j]
+        for j in range(count)
+        for number, side in enumerate(halves(codes[:, :, j]) if sides == 2 else [codes[:, :, j]])
+    )
+    flat = jnp.reshape(sums * weight.scales[:, None].astype(jnp.float32), (-1, width))
+    return dot_untransposed(jnp.ones((1, len(flat))), flat, jnp.float32)
+
+
+def _has_bfloat16() -> bool:
+    with suppress(OSError):
+        if sys.platform == "darwin":
+            query = ["sysctl", "-n", "hw.optional.arm.FEAT_BF16"]
+            return subprocess.run(query, capture_output=True).stdout.strip() == b"1"
+        return bool(
+            {"avx512_bf16", "amx_bf16", "bf16"} & {*Path("/proc/cpuinfo").read_text().split()}
+        )
+    return False

@@ -1,0 +1,24 @@
+"""The plain product of two matrices, at the precision that every product asks for."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+Rows = Float[Array, "rows in"]
+Matrix = Float[Array, "out in"]
+
+
+def dot(rows: Rows, matrix: Matrix, dtype: DTypeLike) -> Float[Array, "rows out"]:
+    summed = (((1,), (1,)), ((), ()))
+    return jax.lax.dot_general(rows, matrix, summed, precision_for(rows.dtype), dtype)
+
+
+def dot_untransposed(rows: Rows, matrix: Float[Array, "in out"], dtype: DTypeLike) -> jax.Array:
+    """For a matrix that is stored with its inputs first, as quantized ones are."""
+    return jnp.dot(rows, matrix, precision=precision_for(rows.dtype), preferred_element_type=dtype)
+
+
+def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """Unless told otherwise, GPUs and TPUs multiply float32 with 10 or 7 bits of mantissa."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None

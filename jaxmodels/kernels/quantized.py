@@ -1,0 +1,62 @@
+"""Multiplying by a quantized weight, and looking rows up in one. Each device uses its own codes."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.kernels.dot import dot_untransposed
+from jaxmodels.kernels.reference import Platform
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.sharding.layout import Layout, Name
+
+
+def quantized_partial_sums(
+    rows: Float[Array, "rows in"], weight: Quantized, layout: Layout, batch: Name
+) -> Float[Array, "shards rows out"]:
+    """What each device that holds some of the inputs contributes to the product."""
+    platform, (inputs, outputs) = platform_of(layout), weight.axes
+
+    def product(rows: jax.Array, *arrays: jax.Array) -> jax.Array:
+        return _product(platform, rows, weight.holding(arrays))[None]
+
+    axes = [(batch, inputs), *weight.array_axes], (inputs, batch, outputs)
+    return layout.on_each_device(product, *axes)(rows, *weight.arrays)
+
+
+def quantized_rows(table: Quantized, ids: Int[Array, "batch seq"], layout: Layout) -> jax.Array:
+    """Rows of an embedding matrix in float32, with zeros for an id outside it."""
+    vocab, batch = table.axes[1], layout.if_even("batch", len(ids))
+
+    def look_up(ids: jax.Array, first: jax.Array, *arrays: jax.Array) -> jax.Array:
+        own, (codes, scales, gains) = ids.ravel() - first, arrays
+        columns = [jnp.take(each, own, axis=1, mode="clip") for each in (codes, scales)]
+        found = table.holding([*columns, gains]).decode(jnp.float32)
+        return jnp.where((own >= 0) & (own < codes.shape[1]), found, 0).T.reshape(1, *ids.shape, -1)
+
+    firsts = jnp.arange(0, table.shape[0], table.shape[0] // layout.shards(vocab))
+    axes = [(batch,), (vocab,), *table.array_axes], (vocab, batch)
+    return layout.on_each_device(look_up, *axes)(ids, firsts, *table.arrays).sum(axis=0)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(platform: Platform, rows: jax.Array, weight: Quantized) -> jax.Array:
+    return platform.quantized_matmul(rows, weight)
+
+
+def _product_forward(platform: Platform, rows: jax.Array, weight: Quantized) -> tuple:
+    return _product(platform, rows, weight), (rows[:0], weight)
+
+
+def _product_backward(platform: Platform, saved: tuple, gradient: jax.Array) -> tuple:
+    """It decodes the weight again. Keeping it would hold the whole model at full precision."""
+    # Without the barrier, XLA would see that the forward pass has decoded it, and keep that.
+    (like, weight), gradient = jax.lax.optimization_barrier((saved, gradient))
+    gradient = gradient.astype(like.dtype)
+    matrix = platform.dequantize(weight, gradient).T
+    return dot_untransposed(gradient, matrix, jnp.float32).astype(like.dtype), None
+
+
+_product.defvjp(_product_forward, _product_backward)

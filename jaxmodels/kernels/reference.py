@@ -1,0 +1,81 @@
+"""The plain form of each operation, which every platform's own forms are tested against."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmodels.kernels.attention import Heads, Scoring, blockwise_attention
+from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.sharding.layout import DeviceType
+
+PREFILL_KEY_BLOCK = 256  # for that many queries or more, whose scores would fill the memory
+
+
+@dataclass(frozen=True)
+class Platform:
+    """The forms and sizes that suit one type of device. These serve one that we know nothing of."""
+
+    device: DeviceType
+
+    prefill_chunk: ClassVar[int] = 2048  # tokens of a prompt that are run at once
+    tokens_per_batch: ClassVar[int] = 16384  # on each device, when encoding or scoring texts
+    decode_key_block: ClassVar[int] = 8192  # slots of a cache that a decode step reads at once
+    compiler_options: ClassVar[Mapping[str, Any] | None] = None  # for generation's programs
+    shares_host_memory: ClassVar[bool] = False
+    memory_advice: ClassVar[str] = ""  # for a user whose model doesn't fit
+
+    def matmul(
+        self, rows_per_device: int, given: np.dtype, wanted: DTypeLike, shards: tuple[int, int]
+    ) -> Callable[[Rows, Matrix], jax.Array]:
+        """The product of `given` rows and a matrix whose two axes are cut into `shards`.
+
+        Its result is at least as wide as `wanted`.
+        """
+        return partial(dot, dtype=wanted)  # a wider result would double an all-reduce's bytes
+
+    def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
+        """On one device, with its own codes."""
+        if weight.bits == 8:  # a bare cast is what an accelerator fuses into its product
+            y = dot_untransposed(rows, weight.codes.astype(rows.dtype), jnp.float32)
+            return (y * weight.scales).astype(rows.dtype)
+        return dot_untransposed(rows, self.dequantize(weight, rows), rows.dtype)
+
+    def dequantize(self, weight: Quantized, rows: Rows) -> Float[Array, "in out"]:
+        """The matrix by which `rows` are about to be multiplied."""
+        return weight.decode(rows.dtype)
+
+    def causal_attention(
+        self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
+    ) -> Callable | None:
+        """A form to run on each device, or None for `dense_attention`.
+
+        It takes the arguments of `dense_attention`. With no cache, `capacity` is 0.
+        """
+        if (queries := q.shape[1]) >= PREFILL_KEY_BLOCK:
+            block = PREFILL_KEY_BLOCK
+        else:
+            # A block is copied out of the cache. For several rows, spare keys cost less than that.
+            block = max(self.decode_key_block, queries, 256 if rows_per_device > 1 else 0)
+        return partial(blockwise_attention, block) if capacity > block else None
+
+    def rematerialized(self, backward: Callable, *args: Any) -> Any:
+        """Call `backward`, without the compiler merging its forward pass with the first one."""
+        return backward(*jax.lax.optimization_barrier(args))
+
+    def cache_dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtype
+
+    def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtype
+
+    def fastest_dtype(self, parameters: int) -> tuple[str, str]:
+        """The dtype to run a model of this size in, and why."""
+        return "bfloat16", f"the {self.device.kind} is fast at it"

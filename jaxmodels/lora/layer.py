@@ -1,0 +1,87 @@
+"""LoRA (Hu et al., 2021): a linear layer whose weight is changed by a product of low rank."""
+
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxmodels.kernels.dot import precision_for
+from jaxmodels.kernels.matmul import matmul
+from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.partial_sums import PartialSum
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder, with_value
+from jaxmodels.sharding.stacking import as_one_layer, stacked
+
+
+class LoraLinear(Linear):
+    """W x + alpha / rank * B A x. A is split like W's inputs, and B like its outputs.
+
+    In a fused layer, each projection in `parts` has a B of its own. It also has an A of its own,
+    unless `shared`: projections that checkpoints store as one matrix count as one layer to PEFT.
+    A and B start abstract.
+    """
+
+    def __init__(
+        self, base: Linear, parts: Collection[str], rank: int, alpha: float, *, shared: bool
+    ) -> None:
+        self.weight, self.bias, self.layout = base.weight, base.bias, base.layout
+        self.rank, self.alpha, self.shared = rank, alpha, shared
+        outputs, inputs = base.weight.declaration.groups
+        middle = [Axis("rank", rank)]
+        chosen = {name: size for axis in outputs for name, size in axis.parts if name in parts}
+        outputs = [Axis.fused(**chosen) if axis.parts else axis for axis in outputs]
+        owners = list(chosen)[:1] if shared else list(chosen)
+        each = [Axis.fused(**dict.fromkeys(owners, 1))] if chosen else []
+        fan_in = base.weight.declaration.parts[0].file_shape[1]
+        make = Builder(self.layout, np.dtype("float32"), None, (3 * fan_in) ** -0.5)  # as in PEFT
+        self.lora_A = make.normal(each + middle, inputs)
+        self.lora_B = make.constant(0, outputs, middle)
+        if layers := base.weight.declaration.layers:
+            self.lora_A, self.lora_B = stacked((self.lora_A, self.lora_B), layers)
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        y = super().__call__(x, dtype)
+        return y + self._change(x, y.dtype)
+
+    def partial(self, x: jax.Array) -> PartialSum:
+        return super().partial(x) + self._change(x, x.dtype)
+
+    def merged(self) -> Linear:
+        outputs, inputs = self.weight.declaration.groups
+        make = Builder(self.layout, self.weight.dtype, None)
+        plain = Linear(make, inputs, outputs, bias=self.bias is not None)
+        plain.weight, plain.bias = with_value(self.weight, _merged_weight(self)), self.bias
+        return plain
+
+    @jax.named_scope("lora")
+    def _change(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+        narrow = matmul(x, self.lora_A, self.layout, x.dtype)
+        return matmul(narrow, self._up(), self.layout, dtype)
+
+    def _up(self) -> nnx.Param:
+        """Scaled B. If fused, it is block-diagonal, so that one product serves every projection."""
+        outputs, up = self.weight.declaration.groups[0], self.lora_B[...] * (self.alpha / self.rank)
+        for dim, axis in ((dim, axis) for dim, axis in enumerate(outputs) if axis.parts):
+            owners = np.array([name for name, size in axis.parts for _ in range(size)])
+            chosen = [name for name, _ in self.lora_B.declaration.axes[dim].parts]
+            is_own = owners[:, None] == chosen
+            is_own = is_own.any(axis=1) if self.shared else is_own
+            is_own = is_own.reshape(axis.size, *[1] * (up.ndim - dim - 2), -1, 1)
+            places = np.maximum(np.cumsum(np.isin(owners, chosen)) - 1, 0)
+            up = jnp.take(up, places, dim)[..., None, :] * is_own
+        middle = [axis.name for axis in self.lora_A.declaration.groups[0]]
+        return nnx.Param(up, axes=(*(axis.name for axis in outputs), *middle))
+
+
+@jax.jit
+def _merged_weight(layer: LoraLinear) -> jax.Array:
+    if layer.weight.declaration.layers:
+        return jax.lax.map(lambda one: _merged_weight(as_one_layer(one)), layer)
+    weight, summed = layer.weight[...], len(layer.lora_A.declaration.groups[0])
+    up, down = (each[...].astype(jnp.float32) for each in (layer._up(), layer.lora_A))
+    change = jnp.tensordot(up, down, summed, precision=precision_for(jnp.float32))
+    return layer.layout.store((weight + change).astype(weight.dtype), layer.weight.declaration.axes)

@@ -1,0 +1,130 @@
+"""Between our tensors and the fused, interleaved, transposed or stacked ones that files hold.
+
+Each of ours is a NumPy view of a file's tensor. Loading reads through that view, so a mapped file
+is still read slice by slice, and saving writes through it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmodels.models.names import CheckpointNames
+from jaxmodels.sharding.parameters import Part, named_params
+from jaxmodels.sharding.tensors import Tensor, named_parts
+
+View = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    shape: tuple[int, ...]
+    members: Mapping[str, tuple[Part, View]]  # our tensors in it, by their paths
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one of our tensors just as it is."""
+        return all(view is _whole for _, view in self.members.values())
+
+    def split(self, stored: Tensor) -> dict[str, Tensor]:
+        """Our tensors, from the one that a file has."""
+
+        def read(view: View) -> np.ndarray:
+            return view(stored.read())
+
+        return {
+            path: Tensor(part.file_shape, stored.dtype, partial(read, view))
+            for path, (part, view) in self.members.items()
+        }
+
+    def join(self, ours: Mapping[str, Tensor]) -> Tensor:
+        """The tensor to write, from those of a model."""
+        if self.is_plain:
+            return ours[next(iter(self.members))]
+        dtype = jax.dtypes.result_type(*(ours[path].dtype for path in self.members))
+
+        def read() -> np.ndarray:
+            array = np.empty(self.shape, dtype)
+            for path, (_, view) in self.members.items():
+                view(array)[...] = ours[path].read().reshape(view(array).shape)
+            return array
+
+        return Tensor(self.shape, dtype, read)
+
+    def seen_through(self, outer: View) -> dict[str, tuple[Part, View]]:
+        """The members, for a larger array of which this is the view `outer`."""
+        return {
+            path: (part, partial(_compose, view, outer))
+            for path, (part, view) in self.members.items()
+        }
+
+
+def file_layout(module: Any, names: CheckpointNames) -> dict[str, FileTensor]:
+    """The tensors that a checkpoint of `module` holds, by their names there."""
+    places: dict[str, list[tuple[int, str, Part]]] = defaultdict(list)
+    for param_path, param in named_params(module).items():
+        for path, part in named_parts(param_path, param).items():
+            name, order = names.place(path)
+            places[name].append((order, path, part))
+
+    layout = {}
+    for name, members in places.items():
+        *_, owner, leaf = ["", *name.split(".")]
+        tensor = _fused(
+            {path: part for _, path, part in sorted(members)}, owner in names.interleaved
+        )
+        if owner in names.transposed and leaf == "weight":
+            tensor = FileTensor(tensor.shape[::-1], tensor.seen_through(np.transpose))
+        layout[name] = tensor
+    for owner in names.stacked:
+        layout = _stacked(layout, owner)
+    return layout
+
+
+def _fused(parts: Mapping[str, Part], interleaved: bool) -> FileTensor:
+    (path, first), *others = parts.items()
+    if not others:
+        return FileTensor(first.file_shape, {path: (first, _whole)})
+    turns = first.shape[first.layer is not None] if interleaved else 1
+    edges = [0, *accumulate(part.file_shape[0] // turns for part in parts.values())]
+
+    def view(start: int, stop: int, array: np.ndarray) -> np.ndarray:
+        return array.reshape(turns, -1, *array.shape[1:])[:, start:stop]
+
+    spans = zip(parts.items(), edges, edges[1:], strict=False)
+    members = {path: (part, partial(view, start, stop)) for (path, part), start, stop in spans}
+    return FileTensor((turns * edges[-1], *first.file_shape[1:]), members)
+
+
+def _stacked(layout: Mapping[str, FileTensor], owner: str) -> dict[str, FileTensor]:
+    result: dict[str, FileTensor] = {}
+    stacks: dict[str, dict[int, FileTensor]] = defaultdict(dict)
+    for name, tensor in layout.items():
+        if found := re.fullmatch(rf"((?:.*\.)?{re.escape(owner)})\.(\d+)(\..*)", name):
+            stacks[found[1] + found[3]][int(found[2])] = tensor
+        else:
+            result[name] = tensor
+    for name, numbered in stacks.items():
+        entries = [numbered[number] for number in sorted(numbered)]
+        views = (each.seen_through(partial(_entry, i)) for i, each in enumerate(entries))
+        members = {path: member for each in views for path, member in each.items()}
+        result[name] = FileTensor((len(entries), *entries[0].shape), members)
+    return result
+
+
+def _whole(array: np.ndarray) -> np.ndarray:
+    return array
+
+
+def _entry(index: int, array: np.ndarray) -> np.ndarray:
+    return array[index]
+
+
+def _compose(inner: View, outer: View, array: np.ndarray) -> np.ndarray:
+    return inner(outer(array))

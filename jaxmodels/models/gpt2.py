@@ -1,0 +1,135 @@
+"""GPT-2 (Radford et al., 2019): pre-norm blocks, learned positions, and a tied head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+from flax import nnx
+
+from jaxmodels.layers.attention import Attention, AttentionContext
+from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.feed_forward import FeedForward, Hidden
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.models.config import Config
+from jaxmodels.models.decoder import CausalLM, Decoder
+from jaxmodels.models.names import CheckpointNames
+from jaxmodels.models.registry import register
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPT2Config(Config):
+    """The architecture, under transformers' common names. The defaults are the smallest GPT-2's."""
+
+    tokenizer_class = "GPT2Tokenizer"
+    json_names: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "n_embd",
+        "intermediate_size": "n_inner",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+        "hidden_act": "activation_function",
+    }
+
+    model_type: str = "gpt2"
+    vocab_size: int = 50257
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    hidden_act: str = "gelu_new"
+    max_position_embeddings: int = 1024
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+    bos_token_id: int | None = 50256
+    eos_token_id: int | tuple[int, ...] | None = 50256
+
+    def _problems(self) -> list[str]:
+        found = super()._problems()
+        if self.extra.get("add_cross_attention"):
+            found.append("add_cross_attention is set, but GPT-2 runs only as a decoder by itself")
+        return found
+
+
+NAMES = CheckpointNames(
+    prefix="transformer.",
+    embedding="wte.weight",
+    leftovers=r"\.attn\.(bias|masked_bias)$",
+    renames={
+        r"^model\.": "transformer.",
+        r"\bembed_tokens\.": "wte.",
+        r"\blayers\.": "h.",
+        r"\bnorm\.": "ln_f.",
+        r"\bup_proj\.": "c_fc.",
+        r"\b(o|down)_proj\.": "c_proj.",
+    },
+    fused={"c_attn": ("q_proj", "k_proj", "v_proj")},
+    transposed=("c_attn", "c_fc", "c_proj"),
+)
+
+
+class GPT2Block(nnx.Module):
+    """Attention and then feed-forward, each added to the stream from its normalized copy."""
+
+    def __init__(self, make: Builder, config: GPT2Config, index: int) -> None:
+        width, heads = config.hidden_size, config.num_attention_heads
+        scale = config.head_dim**-0.5 if config.scale_attn_weights else 1.0
+        self.ln_1 = LayerNorm(make, Axis("embed", width), config.layer_norm_epsilon)
+        self.attn = Attention(
+            make,
+            width,
+            num_heads=heads,
+            num_kv_heads=heads,
+            head_dim=config.head_dim,
+            qkv_bias=True,
+            output_bias=True,
+            scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+        )
+        self.ln_2 = LayerNorm(make, Axis("embed", width), config.layer_norm_epsilon)
+        self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
+
+    def __call__(
+        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
+    ) -> tuple[Hidden, LayerCache | None]:
+        attended, cache = self.attn(self.ln_1(x), context, cache)
+        x = x + attended
+        return x + self.mlp(self.ln_2(x)), cache
+
+
+class GPT2Model(Decoder[GPT2Config]):
+    """GPT-2 without a head: from tokens to hidden states."""
+
+    config_class = GPT2Config
+    checkpoint_names = NAMES
+
+    def declare(self, make: Builder) -> None:
+        config, embed = self.config, Axis("embed", self.config.hidden_size)
+        self.embed_tokens = Embedding(make, Axis("vocab", config.vocab_size), embed)
+        self.wpe = Embedding(make, Axis("position", config.max_position_embeddings), embed)
+        self.rotary = None
+        self.layers = nnx.List(GPT2Block(make, config, i) for i in range(config.num_hidden_layers))
+        self.norm = LayerNorm(make, embed, config.layer_norm_epsilon)
+
+    def embed_sequence(self, embeds: Hidden, positions: jax.Array) -> Hidden:
+        return embeds + self.wpe(positions)
+
+
+class GPT2LMHeadModel(CausalLM[GPT2Config]):
+    """GPT-2 as a language model. `model` is the bare `GPT2Model`."""
+
+    config_class = GPT2Config
+    checkpoint_names = NAMES
+
+    def declare(self, make: Builder) -> None:
+        config = self.config
+        vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
+        self.model = self.nested(GPT2Model, make, config)
+        self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
+
+
+for cls in (GPT2LMHeadModel, GPT2Model):
+    register(cls)

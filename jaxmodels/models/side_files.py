@@ -1,0 +1,53 @@
+"""A checkpoint's other JSON files, which travel with a model but don't make it recompile."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from jaxmodels.models.config import FrozenJson
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
+class SideFiles:
+    """A pytree without leaves, whose contents are left out when structures are compared.
+
+    There is one exception. A jitted function that returns a model rebuilds it from the structure
+    that was traced, and would hand these files to any other model that reused its code. So once
+    they have come back out of a transformation, they are compared after all.
+    """
+
+    files: Mapping[str, Any] = field(default_factory=FrozenJson)
+    returned: list[bool] = field(default_factory=list)  # shared by every copy, and set once
+    callers: tuple[Any, ...] = ()  # the traces that this copy has been passed in from
+
+    def tree_flatten(self) -> tuple[tuple, "_Flattened"]:
+        return (), _Flattened(self, get_opaque_trace_state())
+
+    @classmethod
+    def tree_unflatten(cls, flattened: "_Flattened", _: Any) -> "SideFiles":
+        side, trace = flattened.side, get_opaque_trace_state()
+        if trace == flattened.trace:
+            return side
+        if trace not in side.callers:
+            return replace(side, callers=(*side.callers, flattened.trace))
+        side.returned[:] = [True]
+        return replace(side, callers=side.callers[: side.callers.index(trace)])
+
+
+@dataclass(frozen=True, eq=False)
+class _Flattened:
+    side: SideFiles
+    trace: Any = field(repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Flattened):
+            return False
+        matters = self.side.returned or other.side.returned
+        return not matters or self.side.files == other.side.files
+
+    def __hash__(self) -> int:
+        return 0

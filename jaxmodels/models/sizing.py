@@ -1,0 +1,53 @@
+"""Sizing a deep model from its first few layers, since building all of them each time is slow."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+
+from jaxmodels.layers.stack import BlockStack, block_types
+from jaxmodels.models.base import Model
+from jaxmodels.models.config import Config
+from jaxmodels.sharding.memory import device_bytes
+from jaxmodels.sharding.parameters import dotted, find_nodes
+
+
+@dataclass(frozen=True)
+class LayerSample:
+    """A config that is just deep enough to have every type of block that the whole model has."""
+
+    config: Config
+    counts: tuple[int, ...]  # how many of the whole model's layers each of these stands for
+    path: str  # of the blocks within the model
+
+    def total(self, tree: Any, size: Callable[[Any], float] = device_bytes) -> int:
+        """The bytes of a tree with this model's paths, if it had the whole model's layers."""
+
+        def count(path: str) -> int:
+            found = re.search(rf"(?:^|\.){re.escape(self.path)}\.(\d+)\.", path)
+            return self.counts[int(found[1])] if found else 1
+
+        return round(sum(size(x) * count(dotted(p)) for p, x in jax.tree.leaves_with_path(tree)))
+
+    def blocks(self, model: Model) -> list[tuple[Any, int]]:
+        """Each type of block in a model with this config, and how many the whole model has."""
+        blocks = zip(find_nodes(model, BlockStack)[self.path], self.counts, strict=True)
+        return [(block, count) for block, count in blocks if count]
+
+
+@lru_cache(maxsize=16)
+def sample_layers(cls: type[Model], config: Config) -> LayerSample:
+    def blocks(config: Config) -> tuple[str, BlockStack]:
+        stacks = find_nodes(cls(config, rngs=None), BlockStack).items()
+        return max(stacks, key=lambda each: len(each[1]) == config.num_hidden_layers)
+
+    path, whole = blocks(config)
+    types = block_types(whole)
+    depth = max(types) + 1
+    shallow = config.with_layers(depth)
+    if len({*map(jax.tree.structure, (list(blocks(shallow)[1]), whole[:depth]))}) > 1:
+        shallow, depth = config, len(whole)  # its blocks depend on how many there are
+    return LayerSample(shallow, tuple(map(types.count, range(depth))), path)

@@ -1,0 +1,180 @@
+"""What a model's head predicts: its labels and its loss, as in transformers.
+
+A model's `task` is how training, inference and adapters learn what it can do.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.dropout import Key
+from jaxmodels.layers.serialized.loss import IGNORED, serialized_cross_entropy
+from jaxmodels.models.checks import as_array
+
+Batch = Mapping[str, Any]
+
+
+class Term(NamedTuple):
+    """Sums, so that a mean over all the labels of a batch doesn't depend on how it is cut up."""
+
+    loss: jax.Array
+    correct: jax.Array | None = None
+
+
+class Task:
+    head_name: ClassVar[str]  # for messages
+    peft_type: ClassVar[str | None] = None
+    row_forms: ClassVar[tuple[str, ...]] = ()  # that `jm.finetune` can train it on
+    labels: ClassVar[tuple[str, ...]] = ("labels",)  # their keys in a batch
+
+    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+        """One of `labels` as an array, for a batch of that many rows and tokens."""
+        raise NotImplementedError
+
+    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
+        """The loss for each of `labels`."""
+        raise NotImplementedError
+
+    def counts(self, batch: Batch) -> jax.Array:
+        """What each term is divided by."""
+        return jnp.stack([_is_given(batch[name]).sum() for name in self.labels])
+
+
+class NextToken(Task):
+    head_name = "language head"
+    peft_type = "CAUSAL_LM"
+    row_forms: ClassVar[tuple[str, ...]] = ("text", "completion", "chat", "label")
+
+    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+        return class_labels(name, labels, [rows, seq], model.config.vocab_size)
+
+    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
+        given = {name: batch.get(name) for name in ("attention_mask", "position_ids")}
+        hidden = model.model(**self.tokens(model, batch, key), **given).last_hidden_state
+        losses = serialized_cross_entropy(model.head, hidden[:, :-1], batch["labels"][:, 1:])
+        return [Term(losses.sum())]
+
+    def tokens(self, model: Any, batch: Batch, key: Key) -> dict[str, jax.Array]:
+        return {"input_ids": batch["input_ids"]}
+
+    def counts(self, batch: Batch) -> jax.Array:
+        return super().counts({"labels": batch["labels"][:, 1:]})
+
+
+class MaskedToken(Task):
+    """The model has a `head`, and a method `transform` that prepares hidden states for it."""
+
+    head_name = "masked-token head"
+    row_forms: ClassVar[tuple[str, ...]] = ("text",)
+
+    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+        return class_labels(name, labels, [rows, seq], model.config.vocab_size)
+
+    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
+        return self.terms_from(model, _encode(model.base_model, batch, key), batch)
+
+    def terms_from(self, model: Any, output: Any, batch: Batch) -> list[Term]:
+        hidden = model.transform(output.last_hidden_state)
+        return [Term(serialized_cross_entropy(model.head, hidden, batch["labels"]).sum())]
+
+
+class SequenceClassification(Task):
+    head_name = "sequence classifier"
+    peft_type = "SEQ_CLS"
+    row_forms = ("label",)
+
+    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+        classes = len(model.config.labels)
+        if classes > 1 and np.ndim(labels) != 2:
+            return class_labels(name, labels, [rows], classes)
+        # Regression, or several labels for each row.
+        shape = [rows] if np.ndim(labels) == 1 else [rows, classes]
+        return as_array(name, labels, *shape).astype(np.float32)
+
+    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
+        logits, labels = _encode(model, batch, key).logits, batch["labels"]
+        if not jnp.issubdtype(labels.dtype, jnp.floating):
+            return [cross_entropy_term(logits, labels)]
+        given, labels = (f(labels).reshape(logits.shape) for f in (_is_given, jnp.nan_to_num))
+        kind = model.config.problem_type
+        if kind == "regression" or (kind is None and logits.shape[-1] == 1):
+            return [Term(jnp.square(logits - labels).sum(where=given))]
+        losses = optax.sigmoid_binary_cross_entropy(logits, labels)
+        return [Term(losses.sum(where=given), ((logits > 0) == (labels > 0.5)).sum(where=given))]
+
+
+class TokenClassification(Task):
+    head_name = "token classifier"
+    peft_type = "TOKEN_CLS"
+    row_forms = ("tags",)
+
+    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+        return class_labels(name, labels, [rows, seq], len(model.config.labels))
+
+    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
+        return [cross_entropy_term(_encode(model, batch, key).logits, batch["labels"])]
+
+
+class QuestionAnswering(Task):
+    head_name = "question-answering head"
+    peft_type = "QUESTION_ANS"
+    row_forms = ("answer", "squad")
+    labels = ("start_positions", "end_positions")
+
+    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+        return class_labels(name, labels, [rows], seq)
+
+    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
+        output = _encode(model, batch, key)
+        ends = zip((output.start_logits, output.end_logits), self.labels, strict=True)
+        terms = [cross_entropy_term(logits, batch[name]) for logits, name in ends]
+        return [Term(term.loss / 2, term.correct) for term in terms]
+
+
+def task_of(model: Any) -> Task:
+    if model.task is None:
+        raise JaxModelsError(
+            f"A {type(model).__name__} has no head to train. "
+            'Load it with one, as in jm.load(..., architecture="ForMaskedLM", fresh="head").'
+        )
+    return model.task
+
+
+def require_task(model: Any, job: str, *tasks: type[Task]) -> None:
+    if not isinstance(getattr(model, "task", None), tasks):
+        wanted = " or a ".join(task.head_name for task in tasks)
+        raise JaxModelsError(
+            f"{job} needs a model with a {wanted}, and this is a {type(model).__name__}. "
+            "Use a checkpoint that was trained for the task."
+        )
+
+
+def class_labels(name: str, labels: Any, shape: list[int], classes: int) -> Any:
+    labels = as_array(name, labels, *shape, whole=True)
+    if (
+        isinstance(labels, np.ndarray)
+        and ((labels >= classes) | (labels < 0) & (labels != IGNORED)).any()
+    ):
+        raise JaxModelsError(f"{name} must be from 0 to {classes - 1}, or {IGNORED} to be ignored.")
+    return labels
+
+
+def cross_entropy_term(logits: jax.Array, labels: jax.Array) -> Term:
+    given, known = labels != IGNORED, (labels >= 0) & (labels < logits.shape[-1])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(known, labels, 0))
+    losses = jnp.where(known, losses, jnp.nan)
+    return Term(losses.sum(where=given), (logits.argmax(axis=-1) == labels).sum())
+
+
+def _encode(model: Any, batch: Batch, key: Key) -> Any:
+    inputs = {name: batch.get(name) for name in ("input_ids", *model.input_names)}
+    return model(**inputs, dropout_key=key)
+
+
+def _is_given(labels: jax.Array) -> jax.Array:
+    return ~jnp.isnan(labels) if jnp.issubdtype(labels.dtype, jnp.floating) else labels != IGNORED

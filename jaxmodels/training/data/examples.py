@@ -1,0 +1,52 @@
+"""What turning a row into examples involves for every model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.models.checks import check_token_ids
+from jaxmodels.text.tokenizing import plain_backend
+from jaxmodels.training.data.forms import describe, form_of
+
+Example = dict[str, Any]  # one row of a batch, unpadded, and with an `image` for `pixel_values`
+Row = Mapping[str, Any]
+_USUAL_LENGTH = 1024
+
+
+class ExampleMaker:
+    """A subclass has a method for each form of row that its models' tasks learn from."""
+
+    def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
+        self.forms, limit = model.task.row_forms, model.context_length
+        if max_length is not None and max_length > limit:
+            raise JaxModelsError(f"max_length is {max_length}, but the model takes {limit}.")
+        self.config, self.tokenizer, self.backend = (
+            model.config,
+            tokenizer,
+            plain_backend(tokenizer),
+        )
+        self.length = max_length or min(limit, _USUAL_LENGTH)
+        self.cut_rows: list[str] = []
+        self.was_cut = False
+
+    def encode(self, name: str, row: Any) -> list[Example]:
+        keys = [k for k, v in row.items() if v is not None] if isinstance(row, Mapping) else []
+        if (form := form_of(keys)) not in self.forms:
+            raise JaxModelsError(f"has {keys}, but this model learns from {describe(self.forms)}")
+        self.was_cut = False
+        examples = list(getattr(self, f"_{form}")(row))
+        if self.was_cut:
+            self.cut_rows.append(name)
+        for example in examples:
+            example |= {k: np.array(v, np.int32) for k, v in example.items() if isinstance(v, list)}
+            check_token_ids("It", example["input_ids"], self.config.vocab_size)
+        return examples
+
+
+def text_of(row: Row, key: str) -> str:
+    if not isinstance(text := row[key], str) or not text.strip():
+        raise JaxModelsError(f"needs a text for {key!r}, not {text!r:.40}")
+    require_utf8("It", text)
+    return text

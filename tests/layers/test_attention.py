@@ -1,0 +1,125 @@
+"""Each form of attention, against transformers."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxmodels as jm
+from jaxmodels.kernels.cpu import Cpu
+from jaxmodels.kernels.gpu import Gpu
+from jaxmodels.sharding.layout import DeviceType, Layout
+from tests.common import assert_close, mesh, token_ids
+from tests.references import run, tiny
+
+WINDOWS = [{}, {"family": "mistral", "sliding_window": 5}]
+
+
+@pytest.fixture(autouse=True)
+def _trace_anew():
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def assert_pieces_match(model, reference, mask, cuts, capacity, atol=1e-4):
+    """Feed a padded batch through a cache, and compare each row with its real tokens alone."""
+    ids, cache, logits = token_ids(*mask.shape), model.new_cache(len(mask), capacity), []
+    for piece, real in zip(np.split(ids, cuts, 1), np.split(mask, cuts, 1), strict=True):
+        output = model(piece, real, cache=cache)
+        cache, logits = output.cache, [*logits, output.logits]
+    for row, real, found in zip(ids, mask, np.concatenate(logits, 1), strict=True):
+        assert_close(found[real], run(reference, row[real][None]).logits[0], atol)
+
+
+@pytest.mark.parametrize("options", WINDOWS)
+def test_a_cache_read_in_blocks_gives_the_same_logits(options, monkeypatch):
+    monkeypatch.setattr(Cpu, "decode_key_block", 8)
+    reference, mask = tiny(**options), np.arange(27) >= np.array([[0], [17]])
+    assert_pieces_match(jm.load(reference, mesh=mesh(4, 2)), reference, mask, [13, 26], 29)
+
+
+def test_blocks_past_the_filled_part_are_never_read():
+    model, ids = jm.load(tiny()), token_ids(1, 4)
+    cache = model.new_cache(1, 2048)
+    spoilt = jax.tree.map(lambda x: x.at[:, :, 256:].set(np.nan), cache.layers)
+    assert_close(model(ids, cache=cache.replace(layers=spoilt)).logits, run(tiny(), ids).logits)
+
+
+def test_a_large_cache_can_be_differentiated_through():
+    model, embeds = jm.load(tiny()), np.random.default_rng(0).normal(size=(1, 3, 72))
+    cache, theirs = model.new_cache(1, 512), torch.tensor(embeds).float().requires_grad_()
+    ours = jax.grad(lambda x: model(inputs_embeds=x, cache=cache).logits[0, -1, 7])(embeds)
+    (expected,) = torch.autograd.grad(tiny()(inputs_embeds=theirs).logits[0, -1, 7], theirs)
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_chunk_needs_no_more_memory_in_a_longer_cache(platform, monkeypatch):
+    monkeypatch.setattr(Layout, "device_type", DeviceType(platform))
+    model = jm.load(tiny(max_position_embeddings=2**15))
+    read = jax.jit(lambda model, cache: model(token_ids(1, 256), cache=cache), donate_argnums=1)
+    short, long = (jm.analyze(read, model, model.new_cache(1, n)).memory for n in (2**10, 2**15))
+    assert long.temporary < 1.1 * short.temporary
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """Pose as a GPU, with XLA standing in for cuDNN behind the same arguments."""
+    calls, fused = [], jax.nn.dot_product_attention
+
+    def stand_in(q, *args, implementation, **options):
+        assert implementation == "cudnn"
+        calls.append(
+            (q.shape[1], {name for name, x in options.items() if x is not None} - {"scale"})
+        )
+        return fused(q, *args, implementation="xla", **options)
+
+    monkeypatch.setattr(Layout, "device_type", DeviceType("gpu", "H100", "9.0"))
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    return calls
+
+
+@pytest.mark.parametrize("options", WINDOWS)
+def test_the_arguments_for_cudnn_describe_the_same_attention(options, cudnn_calls, monkeypatch):
+    monkeypatch.setattr(Gpu, "has_cudnn", lambda *_: True)  # even float32, to compare closely
+    reference, mask = tiny(**options), np.random.default_rng(0).random((2, 64)) > 0.2
+    model = jm.load(reference, mesh=mesh(4, 2))
+    assert_pieces_match(model, reference, mask, [32], 70)
+    assert_close(model(ids := token_ids(2, 32)).logits, run(reference, ids).logits)
+    assert len(cudnn_calls) == 3
+
+
+def test_a_gpu_gives_cudnn_its_sixteen_bit_prompts_and_nothing_else(cudnn_calls):
+    for dtype in ("float32", "bfloat16"):
+        model = jm.load(tiny(), dtype=dtype)
+        state = jax.eval_shape(jm.prefill, model, token_ids(1, 40), model.new_cache(1, 64))
+        jax.eval_shape(jm.decode_step, model, state)
+    assert cudnn_calls == [(40, {"is_causal"}), (40, {"mask", "key_value_seq_lengths"})]
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "has_cudnn"),
+    [
+        ("7.5", 64, False),
+        ("8.0", 128, True),
+        ("8.0", 256, False),
+        ("9.0", 256, True),
+        ("9.0", 12, False),
+        ("10.0", 256, False),
+        ("gfx942", 64, False),
+    ],
+)
+def test_cudnn_is_chosen_by_the_meshs_own_gpus(capability, head_dim, has_cudnn):
+    assert (
+        Gpu(DeviceType("gpu", "", capability)).has_cudnn(np.dtype("float16"), head_dim) is has_cudnn
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_step_neither_copies_a_large_cache_nor_repeats_its_rotation(dtype):
+    model = jm.load(tiny(), dtype=dtype)
+    state = jax.eval_shape(jm.prefill, model, token_ids(1, 4), model.new_cache(1, 2**14))
+    step = jax.jit(jm.decode_step, donate_argnums=1).lower(model, state).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 3 * 2**14 * 8  # half of one layer's keys
+    assert step.as_text().count(" cosine(") <= 2
