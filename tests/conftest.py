@@ -1,6 +1,9 @@
 import gc
 import os
 import re
+import shutil
+import tempfile
+from collections import Counter
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,12 +21,55 @@ QUICK = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jm.emulate_devices(8)
+CACHE_SETTINGS = ["JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]
 
 if find_spec("torch") is None:  # as on the newest Python, where the rest run against the wheel
     needs_torch = re.compile(r"^(import torch|from tests\.\w*reference)", re.MULTILINE)
     files = Path(__file__).parent.rglob("test_*.py")
     collect_ignore = [str(file) for file in files if needs_torch.search(file.read_text())]
     collect_ignore += ["test_benchmark.py", "test_docs.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow and hub tests")
+    parser.addoption("--exhaustive", action="store_true", help="add the exhaustive tests")
+
+
+def pytest_configure(config):
+    if config.option.quick and config.option.exhaustive:
+        raise pytest.UsageError("Pass --quick or --exhaustive, not both.")
+    if not hasattr(config, "workerinput"):  # workers inherit the environment
+        share_compiled_code(config)
+
+
+def share_compiled_code(config):
+    """Between modules, workers and the processes that tests start, for this run only.
+
+    JAX's keys ignore the scope names that `jm.analyze` reads, so older code could hide a change.
+    """
+    import jax
+
+    folder = tempfile.mkdtemp(prefix="jaxmodels-compiled-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    for name, value in zip(CACHE_SETTINGS, (folder, 0), strict=True):
+        os.environ[name] = str(value)
+        jax.config.update(name.lower(), value)
+
+
+def pytest_collection_modifyitems(config, items):
+    def has(item, *marks):
+        return any(map(item.get_closest_marker, marks))
+
+    left_out = ["exhaustive"] * (not config.option.exhaustive)
+    left_out += ["slow", "hub"] * config.option.quick
+    config.hook.pytest_deselected(items=[item for item in items if has(item, *left_out)])
+    items[:] = [item for item in items if not has(item, *left_out)]
+
+    # A worker takes a file at a time. With the long ones first, the workers finish together.
+    cost = Counter()
+    for item in items:
+        cost[item.path] += 100 if has(item, "hub") else 10 if has(item, "slow") else 1
+    items.sort(key=lambda item: (-cost[item.path], item.path))
 
 
 def pytest_runtest_setup(item):
@@ -46,7 +92,8 @@ def default_compiler(monkeypatch):
     import jax
 
     jax.devices()
-    monkeypatch.delenv("XLA_FLAGS")
+    for name in ("XLA_FLAGS", *CACHE_SETTINGS):
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

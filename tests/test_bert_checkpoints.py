@@ -6,12 +6,19 @@ import transformers
 
 import jaxmodels as jm
 from tests.common import assert_close, mesh
+from tests.marks import sweep
 from tests.references import run_on_text
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:.*doesn't use")]
 BASE, NER = "google-bert/bert-base-uncased", "dslim/bert-base-NER"
 MINILM, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 SQUAD = "deepset/bert-base-cased-squad2"
+HEADS = {
+    BASE: ("BertForPreTraining", ["prediction_logits", "seq_relationship_logits"]),
+    NER: ("BertForTokenClassification", ["logits"]),
+    MINILM: ("BertModel", ["last_hidden_state", "pooler_output"]),
+    RANKER: ("BertForSequenceClassification", ["logits"]),
+}
 
 
 def load(name):
@@ -19,27 +26,24 @@ def load(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "architecture", "fields"),
-    [
-        (BASE, "BertForPreTraining", ["prediction_logits", "seq_relationship_logits"]),
-        (NER, "BertForTokenClassification", ["logits"]),
-        (MINILM, "BertModel", ["last_hidden_state", "pooler_output"]),
-        (RANKER, "BertForSequenceClassification", ["logits"]),
-    ],
+    ("name", "tp"),
+    sweep(
+        HEADS, [1, 2, 4, 5, 8], slow=[(BASE, 5), (NER, 2), (MINILM, 1), (MINILM, 8), (RANKER, 4)]
+    ),
 )
-def test_outputs_match_on_every_mesh(name, architecture, fields, record_property):
+def test_outputs_match(name, tp, record_property):
+    architecture, fields = HEADS[name]
     texts = ["Where does Ada live?", "Hi"], ["Ada Lovelace lives in London.", "Bye"]
     reference = getattr(transformers, architecture).from_pretrained(name)
     expected = run_on_text(
         reference, transformers.AutoTokenizer.from_pretrained(name), *texts, padding=True
     )
     inputs = jm.load_tokenizer(name)(*texts, padding=True, return_tensors="np")
-    for tp in (1, 2, 4, 5, 8):
-        output = jm.load(name, mesh=mesh(tp), architecture=architecture)(**inputs)
-        for field in fields:
-            ours = getattr(output, field)
-            record_property("max_error", float(abs(ours - expected[field].numpy()).max()))
-            assert_close(ours, expected[field], atol=1e-3)
+    output = jm.load(name, mesh=mesh(tp), architecture=architecture)(**inputs)
+    for field in fields:
+        ours = getattr(output, field)
+        record_property("max_error", float(abs(ours - expected[field].numpy()).max()))
+        assert_close(ours, expected[field], atol=1e-3)
 
 
 def test_embeddings_follow_the_model_cards_recipe():
@@ -63,8 +67,9 @@ def test_entities_have_character_spans():
 
 
 def test_an_answer_is_found_deep_in_a_long_context_or_declined():
-    filler = "The weather was mild and the market was busy that day. " * 50
-    context = f"{filler}The lighthouse was built by Robert Stevenson in 1810. {filler}"
+    filler = "The weather was mild and the market was busy that day. "
+    built = "The lighthouse was built by Robert Stevenson in 1810. "
+    context = filler * 38 + built + filler * 20  # only in the second of three windows
     pairs = [(q, context) for q in ("Who built the lighthouse?", "Who won the football match?")]
     found, declined = jm.answer(*load(SQUAD), pairs, allow_no_answer=True)
     assert found.text == context[found.start : found.end] == "Robert Stevenson"

@@ -12,6 +12,7 @@ import pytest
 import jaxmodels as jm
 from tests.common import SMOL, assert_close, mesh
 
+pytestmark = pytest.mark.wheel
 # test_smollm2.py checks that this is what transformers gives.
 RECORD = json.loads((Path(__file__).parent / "data" / "smollm2.json").read_text())
 

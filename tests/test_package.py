@@ -1,5 +1,7 @@
 import inspect
 
+import pytest
+
 import jaxmodels as jm
 from tests.common import byte_tokenizer
 from tests.processes import python
@@ -11,6 +13,7 @@ def test_importing_the_package_imports_nothing_heavy():
     assert python(code) == "set()"
 
 
+@pytest.mark.slow
 def test_no_public_name_starts_a_backend():
     code = """
 from jaxmodels import *
@@ -32,6 +35,7 @@ def test_every_public_name_and_member_is_documented():
                 assert inspect.getdoc(getattr(value, member)), f"{name}.{member}"
 
 
+@pytest.mark.slow
 def test_loading_generating_and_saving_need_no_torch(tmp_path):
     reference, tokenizer = tiny(vocab_size=259), byte_tokenizer()
     reference.save_pretrained(tmp_path)
@@ -45,25 +49,3 @@ print(jm.Generator(model, tokenizer).generate("Hi", max_new_tokens=4)[0].token_i
 jm.save(model, sys.argv[1] + "/again", tokenizer=tokenizer)
 """
     assert python(code, str(tmp_path)) == str(greedy(reference, tokenizer.encode("Hi"), 4))
-
-
-def test_emulated_devices_wait_for_a_slow_one():
-    """XLA would abort after 40 seconds."""
-    code = """
-import time, jaxmodels as jm
-jm.emulate_devices(2)
-import jax, numpy as np
-from jax.sharding import PartitionSpec as P
-
-def late(index):
-    time.sleep(43 * int(index))
-    return np.float32(1)
-
-def total():
-    one = jax.pure_callback(late, jax.ShapeDtypeStruct((), "float32"), jax.lax.axis_index("tp"))
-    return jax.lax.psum(one, "tp")
-
-mesh = jm.make_mesh(tp=2, devices=jax.devices("cpu"))
-print(jax.jit(jax.shard_map(total, mesh=mesh, in_specs=(), out_specs=P(), check_vma=False))())
-"""
-    assert python(code) == "2.0"

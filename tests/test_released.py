@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.surface import surface
 
+pytestmark = pytest.mark.wheel
 RELEASED = json.loads((Path(__file__).parent / "data" / "released-api.json").read_text())
 
 

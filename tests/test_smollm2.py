@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import jaxmodels as jm
 from tests.common import SMOL, assert_close, mesh
+from tests.marks import exhaustive
 from tests.references import greedy, run
 from tests.test_installed import RECORD
 
@@ -27,7 +28,10 @@ def expected(tokenizer):
     return ids, run(reference, [ids]).logits, greedy(reference, ids, 32)
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("tp", "dp"),
+    [(4, 1), *(exhaustive(*each) for each in [(1, 1), (2, 1), (3, 1), (8, 1), (2, 2)])],
+)
 def test_logits_and_greedy_text_match(tokenizer, expected, tp, dp, record_property):
     ids, logits, answer = expected
     model = jm.load(SMOL, mesh=mesh(tp, dp), dtype="float32")

@@ -11,8 +11,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmodels as jm
-from tests.common import mesh, token_ids
-from tests.references import tiny
+from tests.common import mesh, seeded_llama, token_ids
+
+pytestmark = pytest.mark.wheel
 
 
 def array(*shape, split=None):
@@ -160,7 +161,7 @@ def test_any_nnx_module_is_its_own_first_argument():
 
 
 def test_a_model_reports_its_named_axes_and_the_module_behind_each_collective():
-    model = jm.load(tiny(), mesh=mesh(8))
+    model = seeded_llama(mesh(8))
     report = jm.analyze(model.model, token_ids(1, 4))
     table = report.variables[0]
     assert (table.name, table.axes) == ("embed_tokens.weight", ("vocab", "embed"))

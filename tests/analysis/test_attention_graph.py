@@ -8,6 +8,8 @@ import pytest
 
 import jaxmodels as jm
 
+pytestmark = pytest.mark.wheel
+
 # All different, so that a shape tells what a tensor is. Fewer rows would get a decoding matmul.
 B, S, H, HEADS, D = 11, 7, 60, 3, 20
 

@@ -5,6 +5,8 @@ import pytest
 from jaxmodels.analysis.collectives import find_collectives
 from jaxmodels.analysis.hlo import Instruction
 
+pytestmark = pytest.mark.wheel
+
 ASYNCHRONOUS = """HloModule m
 
 %wrapped (a: f32[8]) -> f32[2] {

@@ -15,6 +15,7 @@ from jaxmodels.cli import main
 from tests.common import mesh, seeded, seeded_llama, token_ids
 from tests.processes import python
 
+pytestmark = pytest.mark.wheel
 GIB = 2**30
 SIZES = {"vocab_size": 2000, "hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
 LLAMA = jm.LlamaForCausalLM, jm.LlamaConfig(**SIZES, intermediate_size=352, num_key_value_heads=2)
@@ -53,6 +54,7 @@ def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
     assert jm.plan(model).weights == held(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "sharded", "optimizer"),
     [
@@ -72,6 +74,7 @@ def test_a_training_state_is_the_real_bytes(saved, train, sharded, optimizer):
     assert (plan.weights, plan.gradients, plan.optimizer_state) == tuple(real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tp", "length"), [(LLAMA, 1, 512), (LLAMA, 4, 64), (GPTJ, 2, 256)]
 )
@@ -85,6 +88,7 @@ def test_generation_needs_and_sends_what_xla_says(family, tp, length):
     assert plan.communication == sums / ids.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "train", "tp", "dp"),
     [(LLAMA, "all", 2, 2), (LLAMA, "lora", 1, 1), (GPTJ, "adapters", 1, 1), (BERT, "all", 1, 1)],
@@ -137,6 +141,7 @@ def test_meshes_are_ranked():
     assert jm.plan("llama-3-8b", devices=8, memory="16GiB").options["tp"] == 8  # no copy idles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -153,6 +158,7 @@ def test_advice_holds(options, expected):
         assert jm.plan("llama-3-70b", **options | eval(f"dict({changes})")).fits, line
 
 
+@pytest.mark.slow
 def test_a_plan_starts_no_backend():
     code = """
 import jaxmodels as jm

@@ -26,6 +26,7 @@ def _trace_anew():
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "options"),
     [
@@ -61,6 +62,7 @@ def test_the_command_names_the_layer_with_a_planted_fault_and_exits_1(folder, ca
     assert "layers.1 is the first over" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_one_device_with_another_last_bit_is_caught():
     model = jm.load(tiny(), mesh=mesh(2))
     norm = model.model.norm.weight
@@ -72,6 +74,7 @@ def test_one_device_with_another_last_bit_is_caught():
     assert result.checks["replicas"].detail.endswith("layers.1")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_trace_anew")
 def test_a_needless_gather_and_a_wrong_choice_of_token_are_caught(monkeypatch):
     model, normalize = jm.load(tiny(**EVEN, num_key_value_heads=2), mesh=mesh(2)), RMSNorm.__call__
@@ -87,6 +90,7 @@ def test_a_needless_gather_and_a_wrong_choice_of_token_are_caught(monkeypatch):
     assert not result
 
 
+@pytest.mark.slow
 def test_a_class_of_the_users_own_loads_and_is_checked(folder):
     class Mine(jm.CausalLM):
         def declare(self, make):

@@ -33,6 +33,7 @@ def shaken(model):
     )  # which zeroes the padding again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "tp", "options"),
     [
@@ -76,6 +77,7 @@ def test_new_weights_change_nothing_and_are_the_same_on_every_mesh():
     assert ours.std() == pytest.approx(float(theirs.std()), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*doesn't use")
 def test_a_new_classifier_travels_with_berts_adapter(tmp_path):
     build_bert("BertForMaskedLM").save_pretrained(tmp_path / "base")  # it has no pooler either

@@ -148,6 +148,7 @@ def outcomes(files, folder):
     return found
 
 
+@pytest.mark.slow
 def test_sizes_that_lie_and_files_cut_anywhere_are_refused(tmp_path):
     cut = [
         data[:length]
@@ -159,6 +160,7 @@ def test_sizes_that_lie_and_files_cut_anywhere_are_refused(tmp_path):
     assert set(rest) == {"refused"}
 
 
+@pytest.mark.slow
 @both_formats
 def test_damage_is_refused_or_harmless(tmp_path, is_zip):
     data = saved(random_views(1), is_zip)

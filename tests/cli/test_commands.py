@@ -46,6 +46,7 @@ def token_ids(output):
     return [json.loads(line)["token_ids"] for line in output.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_chat_template_is_applied_unless_raw(command):
     answer = TOKENIZER.decode(expected("user: Hi</s>assistant: "), skip_special_tokens=True)
     assert command("generate", "Hi", "--tp=2") == answer + "\n"
@@ -99,6 +100,7 @@ def test_a_mistake_exits_2_before_any_weight_is_loaded(command, capsys, monkeypa
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model, tmp_path):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
     environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}

@@ -63,6 +63,7 @@ def test_answer_takes_its_context_from_a_file(command, tmp_path):
     assert (result["text"], result["start"]) == ("abcd"[best], 2 * best)
 
 
+@pytest.mark.slow
 def test_inspect_reports_on_a_model_without_reading_its_weights(command, monkeypatch):
     monkeypatch.setattr("jaxmodels.checkpoints.source.folder_weights", None)
     (report,) = command("inspect", build_bert(), "--json", "--sequence-length=10")

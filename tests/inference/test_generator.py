@@ -8,6 +8,7 @@ import jaxmodels as jm
 from jaxmodels.inference import loop
 from jaxmodels.kernels.dispatch import platform_of
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run, tiny
 
 PROMPTS = [token_ids(length, seed=length).tolist() for length in (5, 1, 12, 3, 40)]
@@ -40,12 +41,15 @@ def talker():
     return jm.Generator(jm.load(tiny(vocab_size=259), mesh=mesh(2, 2)), byte_tokenizer())
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (2, 1), (3, 1), (4, 2), (8, 1), (1, 4)])
+@pytest.mark.parametrize(
+    ("tp", "dp"), [slow(1, 1), exhaustive(2, 1), exhaustive(3, 1), (4, 2), slow(8, 1), slow(1, 4)]
+)
 def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tp, dp):
     generator = jm.Generator(jm.load(tiny(), mesh=mesh(tp, dp)), batch_size=4)
     assert generated(generator, max_new_tokens=12) == [greedy(tiny(), p, 12) for p in PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,12 +63,14 @@ def test_other_variants_decode_as_transformers_does(options):
     assert generated(generator, max_new_tokens=12) == expected
 
 
+@pytest.mark.slow
 def test_dynamic_rotary_scaling_generates_past_the_trained_length():
     reference = build(max_position_embeddings=8, rope_scaling={"type": "dynamic", "factor": 4.0})
     result = generated(jm.Generator(jm.load(reference)), PROMPTS[:1], max_new_tokens=20)
     assert result == [greedy(reference, PROMPTS[0], 20)]
 
 
+@pytest.mark.slow
 def test_the_cache_grows_during_a_long_answer(generator):
     (tokens,) = generated(generator, PROMPTS[:1], max_new_tokens=400)
     logits = run(tiny(), [PROMPTS[0] + tokens[:-1]]).logits[0, 4:]
@@ -89,6 +95,7 @@ def test_log_probabilities_are_the_models_own(generator):
         assert_close(result.logprobs, logits.log_softmax(-1)[range(6), result.token_ids])
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_tokens_on_any_mesh_and_in_any_batching():
     options = {"max_new_tokens": 10, "temperature": 0.9, "top_p": 0.9, "top_k": 40, "min_p": 0.01}
     alone = jm.Generator(jm.load(tiny()))
@@ -101,6 +108,7 @@ def test_a_seed_gives_the_same_tokens_on_any_mesh_and_in_any_batching():
     assert len(set(map(tuple, generated(alone, PROMPTS[:1] * 5, seed=7, **options)))) == 5
 
 
+@pytest.mark.slow
 def test_defaults_come_from_the_checkpoint_and_options_override_them():
     reference, prompt = build(eos_token_id=50), PROMPTS[:1]
     expected = greedy(tiny(), prompt[0], 6)
@@ -114,6 +122,7 @@ def test_defaults_come_from_the_checkpoint_and_options_override_them():
     assert generated(generator, prompt, temperature=0, eos_token_id=[]) == [expected]
 
 
+@pytest.mark.slow
 def test_a_checkpoints_sampling_options_are_idle_until_sampling_is_on():
     model = jm.load(tiny())
     model.generation_config = {"temperature": 50.0, "max_length": 11, "num_beams": 4}
@@ -127,6 +136,7 @@ def test_a_checkpoints_sampling_options_are_idle_until_sampling_is_on():
         generator.generate(PROMPTS[:1])
 
 
+@pytest.mark.slow
 def test_many_lengths_and_option_values_need_few_compilations():
     generator = jm.Generator(jm.load(tiny(num_hidden_layers=1), mesh=mesh(2)))
     compiled = []
@@ -152,6 +162,7 @@ def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
     ]  # the first read is of prefill's token
 
 
+@pytest.mark.slow
 def test_a_finished_rows_slot_goes_to_the_next_prompt(generator, monkeypatch):
     prompts, events = [token_ids(3 + n, seed=n).tolist() for n in range(8)], []
     options = {"eos_token_id": list(range(3, 101, 7)), "repetition_penalty": 1.2}
@@ -165,6 +176,7 @@ def test_a_finished_rows_slot_goes_to_the_next_prompt(generator, monkeypatch):
     assert events.count("step") <= max(free_at)
 
 
+@pytest.mark.slow
 def test_long_prompts_are_read_in_chunks(monkeypatch):
     reference, events = tiny(max_position_embeddings=1024, num_hidden_layers=1), []
     prompts = [token_ids(length, seed=length).tolist() for length in (700, 20, 300)]
@@ -175,6 +187,7 @@ def test_long_prompts_are_read_in_chunks(monkeypatch):
     assert events == ["extend", "extend", "prefill", "step", "step"]
 
 
+@pytest.mark.slow
 def test_prompt_lookup_changes_no_token_and_saves_steps(monkeypatch):
     reference, events = tiny(vocab_size=7, num_hidden_layers=1), []  # so it soon repeats itself
     prompts = [[3, 4, 5, 6, 3, 4], [5], [5, 6, 5, 6, 5]]
@@ -208,6 +221,7 @@ def test_streaming_gives_the_same_text_and_stop_strings_cut_it(talker):
     assert (result.text, result.finish_reason) == (text[: text.index(stop)], "stop")
 
 
+@pytest.mark.slow
 def test_chat_reuses_the_cache_and_answers_as_if_it_had_not(talker):
     def check(messages):
         ids = talker.tokenizer.apply_chat_template(messages, add_generation_prompt=True)[
@@ -254,6 +268,7 @@ def test_a_single_prompt_and_arrays_are_understood(generator):
     assert generator.generate([]) == []
 
 
+@pytest.mark.slow
 def test_with_no_limit_given_an_answer_ends_at_the_context(generator):
     (result,) = generator.generate([[5] * 509])
     assert (len(result.token_ids), result.finish_reason) == (3, "length")
@@ -295,6 +310,7 @@ def test_bad_conversations_are_refused(talker):
         talker.chat([{"role": "user", "content": "Hi"}])
 
 
+@pytest.mark.slow
 def test_an_overflow_is_an_error_and_not_a_run_of_zeros():
     reference = build()
     reference.model.layers[0].mlp.down_proj.weight.data *= 1e5
@@ -302,6 +318,7 @@ def test_an_overflow_is_an_error_and_not_a_run_of_zeros():
         jm.Generator(jm.load(reference, dtype="float16")).generate(PROMPTS[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_nan_in_one_logit_is_an_error(temperature):
     reference = build()
@@ -310,6 +327,7 @@ def test_nan_in_one_logit_is_an_error(temperature):
         jm.Generator(jm.load(reference, mesh=mesh(2))).generate([[5]], temperature=temperature)
 
 
+@pytest.mark.slow
 def test_weights_updated_in_place_are_used_and_the_chat_cache_is_not(talker):
     messages, other = [{"role": "user", "content": "Hi"}], build(vocab_size=259)
     other.model.embed_tokens.weight.data *= -1
@@ -320,6 +338,7 @@ def test_weights_updated_in_place_are_used_and_the_chat_cache_is_not(talker):
     assert (result.token_ids, result.cached_tokens) == (greedy(other, ids, 4), 0)
 
 
+@pytest.mark.slow
 def test_a_special_token_can_be_a_stop_string():
     reference, tokenizer = tiny(vocab_size=259), byte_tokenizer()
     ids = greedy(reference, [5, 6], 4)

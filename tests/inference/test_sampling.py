@@ -44,6 +44,7 @@ def test_options_together_keep_what_transformers_keeps(seed):
     assert_close(jax.nn.softmax(scores), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_draws_follow_the_penalized_and_truncated_distribution():
     prompt, draws = token_ids(1, 30), 4000
     warpers = transformers.LogitsProcessorList(
@@ -62,6 +63,7 @@ def test_draws_follow_the_penalized_and_truncated_distribution():
     assert_close(np.bincount(state.token, minlength=101) / draws, expected, atol=four_deviations)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 5])
 def test_a_padded_id_is_never_chosen_when_all_real_logits_are_negative(temperature):
     reference = build(vocab_size=11)

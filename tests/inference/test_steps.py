@@ -7,6 +7,7 @@ from tests.common import mesh, token_ids
 from tests.references import greedy, tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "dp"), [(1, 1), (4, 2)])
 def test_users_can_scan_the_steps_inside_their_own_jit(tp, dp):
     ids, mask = token_ids(3, 6), np.array([[1] * 6, [0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])

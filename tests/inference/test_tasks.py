@@ -27,6 +27,7 @@ def hidden(reference, text, **options):
     return run_on_text(reference, word_tokenizer(), text, **options).last_hidden_state[0].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", POOL)
 def test_embeddings_come_in_input_order_across_batches_and_chunks(pooling, monkeypatch):
     monkeypatch.setattr(texts.Texts.chunks, "__defaults__", (4,))

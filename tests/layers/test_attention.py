@@ -32,6 +32,7 @@ def assert_pieces_match(model, reference, mask, cuts, capacity, atol=1e-4):
         assert_close(found[real], run(reference, row[real][None]).logits[0], atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WINDOWS)
 def test_a_cache_read_in_blocks_gives_the_same_logits(options, monkeypatch):
     monkeypatch.setattr(Cpu, "decode_key_block", 8)
@@ -46,6 +47,7 @@ def test_blocks_past_the_filled_part_are_never_read():
     assert_close(model(ids, cache=cache.replace(layers=spoilt)).logits, run(tiny(), ids).logits)
 
 
+@pytest.mark.slow
 def test_a_large_cache_can_be_differentiated_through():
     model, embeds = jm.load(tiny()), np.random.default_rng(0).normal(size=(1, 3, 72))
     cache, theirs = model.new_cache(1, 512), torch.tensor(embeds).float().requires_grad_()
@@ -54,6 +56,7 @@ def test_a_large_cache_can_be_differentiated_through():
     assert_close(ours, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_chunk_needs_no_more_memory_in_a_longer_cache(platform, monkeypatch):
     monkeypatch.setattr(Layout, "device_type", DeviceType(platform))
@@ -116,6 +119,7 @@ def test_cudnn_is_chosen_by_the_meshs_own_gpus(capability, head_dim, has_cudnn):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_step_neither_copies_a_large_cache_nor_repeats_its_rotation(dtype):
     model = jm.load(tiny(), dtype=dtype)

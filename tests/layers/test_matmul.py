@@ -15,6 +15,7 @@ from tests.common import assert_close, mesh, token_ids
 from tests.references import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("width", "tp", "dp"), [(64, 1, 1), (7, 1, 1), (96, 2, 2), (36, 3, 1)])
 def test_one_sixteen_bit_row_gives_the_exact_product_and_its_gradient(dtype, width, tp, dp):
@@ -65,7 +66,7 @@ def test_accelerators_get_plain_products_at_a_stated_precision(platform, monkeyp
 
     def dots(dtype):
         model = jm.load(tiny(num_hidden_layers=1), dtype=dtype)
-        state = jm.prefill(model, token_ids(1, 3), model.new_cache(1, 8))
+        state = jax.eval_shape(jm.prefill, model, token_ids(1, 3), model.new_cache(1, 8))
         traced = jax.jit(jm.decode_step).trace(model, state)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "bitcast_convert" not in text

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from itertools import cycle
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder
 from tests.common import mesh
+from tests.marks import sweep
 from tests.references import tiny
 
 MODES = ["output_channels", "reducing_dim", "input_rows"]
@@ -69,8 +71,19 @@ def assert_same(actual, expected):
 jitted = jax.jit(outputs_and_gradients, static_argnames="call")
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("kind", WRAPPERS)
+# Either half of the seeds has every pair of a kind of layer, a dtype and a bias.
+HALVES = (0, 3, 5, 6), (1, 2, 4, 7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    sweep(
+        WRAPPERS,
+        range(8),
+        quick=list(zip(WRAPPERS, (5, 4, 6, 7, 3), strict=True)),
+        slow=[(kind, seed) for kind, seeds in zip(WRAPPERS, cycle(HALVES)) for seed in seeds],
+    ),
+)
 def test_outputs_and_gradients_are_the_plain_layers_and_weights_come_back(kind, seed):
     layer, x, factor = case(seed, kind == "table")
     serialized = WRAPPERS[kind](layer, factor)
@@ -80,8 +93,14 @@ def test_outputs_and_gradients_are_the_plain_layers_and_weights_come_back(kind, 
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), back, layer)
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("kind", ["split", "table"])
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    sweep(
+        ["split", "table"],
+        range(8),
+        slow=[("split", seed) for seed in HALVES[0]] + [("table", seed) for seed in HALVES[1]],
+    ),
+)
 def test_placed_pieces_live_only_on_their_devices_and_compute_the_same(kind, seed):
     (layer, x, _), counts = (
         case(seed, kind == "table"),
@@ -120,6 +139,7 @@ def test_only_activations_move_and_each_device_runs_one_function(monkeypatch):
         jax.jit(lambda layer: layer(x))(placed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_on_a_mesh_no_weight_moves(kind):
     layer, x, _ = case(5, kind == "table", mesh(4, 2))
@@ -133,6 +153,7 @@ def test_on_a_mesh_no_weight_moves(kind):
         np.testing.assert_array_equal(back.weight[...], layer.weight[...])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_flax_layers_work_on_a_users_mesh(kind, axis_type):
@@ -146,6 +167,7 @@ def test_flax_layers_work_on_a_users_mesh(kind, axis_type):
     np.testing.assert_allclose(actual, layer(x), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*MODES, "split"])
 def test_the_fused_row_parallel_and_head_layers_of_a_model_can_be_cut(kind):
     model = jm.load(
@@ -161,6 +183,7 @@ def test_the_fused_row_parallel_and_head_layers_of_a_model_can_be_cut(kind):
         assert_same(jitted(WRAPPERS[kind](layer, 2), x), jitted(layer, x, call=call))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placed", [False, True])
 @pytest.mark.parametrize(
     ("index", "split", "local"), [(1, 0, 1), (63, 3, 15), (0, 0, 0), (-17, 2, 15)]
@@ -208,6 +231,7 @@ def test_steps_lower_the_memory_that_widening_a_weight_takes():
     assert jm.analyze(backward, serialized, x).memory.temporary < plain / 4
 
 
+@pytest.mark.slow
 def test_mistakes_are_named():
     linear, table = nnx.Linear(3, 8, rngs=nnx.Rngs(0)), nnx.Embed(8, 3, rngs=nnx.Rngs(0))
     split = jm.SplitProjection.from_model(linear, 4)

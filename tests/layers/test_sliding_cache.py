@@ -32,6 +32,7 @@ def test_a_window_layer_holds_only_its_window(model):
     assert slots(model.new_cache(1, 100, sliding=False)) == [100] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scan_layers", "dp"), [(False, 1), (True, 2)])
 def test_any_pieces_with_any_padding_give_the_whole_pass(scan_layers, dp):
     model, rng = (
@@ -53,6 +54,7 @@ def test_any_pieces_with_any_padding_give_the_whole_pass(scan_layers, dp):
         assert_close(found[real], run(gemma(), row[real][None]).logits[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", [3, 20])
 def test_rejected_drafts_leave_no_trace_in_the_ring(model, drafts):
     # Every pair of tokens is in the prompt, so each step has drafts, and most are wrong.
@@ -64,6 +66,7 @@ def test_rejected_drafts_leave_no_trace_in_the_ring(model, drafts):
     assert [each.token_ids for each in results] == [greedy(gemma(), p, 24) for p in prompts]
 
 
+@pytest.mark.slow
 def test_a_chat_reuses_the_ring_only_while_it_holds_what_is_needed(model):
     tokenizer = byte_tokenizer()
     generator, first = jm.Generator(model, tokenizer), [{"role": "user", "content": "Hello there"}]
@@ -76,6 +79,7 @@ def test_a_chat_reuses_the_ring_only_while_it_holds_what_is_needed(model):
         assert (result.token_ids, result.cached_tokens > 0) == (greedy(gemma(), ids, 5), is_cached)
 
 
+@pytest.mark.slow
 def test_what_a_ring_has_dropped_is_never_read_in_silence(model):
     ids = token_ids(1, 9)
     cache = model(ids, cache=model.new_cache(1, 32)).cache

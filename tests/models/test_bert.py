@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
 from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.marks import sweep
 from tests.references import BERT_SIZES, build_bert, run
 
 OUTPUTS = {
@@ -34,8 +35,21 @@ def assert_same_outputs(model, reference):
         assert_close(getattr(ours, field), theirs[field])
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (2, 1), (4, 2), (5, 1), (8, 1)])
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize(
+    ("name", "tp", "dp"),
+    sweep(
+        OUTPUTS,
+        [(1, 1), (2, 1), (4, 2), (5, 1), (8, 1)],
+        quick=[("BertForPreTraining", 5, 1)],
+        slow=[
+            ("BertModel", 1, 1),
+            ("BertForMaskedLM", 8, 1),
+            ("BertForSequenceClassification", 4, 2),
+            ("BertForTokenClassification", 2, 1),
+            ("BertForQuestionAnswering", 4, 2),
+        ],
+    ),
+)
 def test_outputs_and_gradients_match(name, tp, dp):
     reference = build_bert(name, num_labels=2 if "Question" in name else 3)
     expected = reference(**{key: torch.tensor(value) for key, value in BATCH.items()})
@@ -61,6 +75,7 @@ def test_outputs_and_gradients_match(name, tp, dp):
     assert_close(norm, torch.nn.utils.get_total_norm([w.grad for w in reference.parameters()]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -156,6 +171,7 @@ def test_left_padding_changes_nothing():
     assert np.isfinite(output.last_hidden_state).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bit_models_are_as_close_to_float32_as_transformers_own(dtype):
     exact = run(build_bert("BertForMaskedLM"), **BATCH).logits.numpy()
@@ -164,6 +180,7 @@ def test_sixteen_bit_models_are_as_close_to_float32_as_transformers_own(dtype):
     assert np.abs(ours - exact).mean() < 1.25 * np.abs(theirs.numpy() - exact).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "site", ["hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"]
 )
@@ -180,6 +197,7 @@ def test_dropout_spreads_the_output_as_transformers_does(site):
     assert (np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) < 0.1 * theirs.std(axis=0)).all()
 
 
+@pytest.mark.slow
 def test_a_dropout_key_means_the_same_on_every_mesh():
     model, key = jm.load(build_bert()), jax.random.key(1)
     alone = model(**BATCH, dropout_key=key).last_hidden_state
@@ -188,6 +206,7 @@ def test_a_dropout_key_means_the_same_on_every_mesh():
         assert_close(jm.reshard(model, devices)(**BATCH, dropout_key=key).last_hidden_state, alone)
 
 
+@pytest.mark.slow
 def test_layer_norm_survives_a_large_mean():
     norm = jm.BertModel(jm.BertConfig(**BERT_SIZES), rngs=nnx.Rngs(0)).embeddings.norm
     x = 4096 + np.tile(np.float32([-1, 1]), 24)

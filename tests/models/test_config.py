@@ -13,6 +13,7 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
 NO_ROPE = {"drop": ["rope_parameters"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "changes"),
     [

@@ -17,6 +17,7 @@ LLAMA_2 = {  # hidden, intermediate, layers, heads, KV heads: the published para
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "count"), LLAMA_2.items())
 def test_llama_2_traces_abstractly_with_its_parameter_count(sizes, count):
     names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
@@ -28,6 +29,7 @@ def test_llama_2_traces_abstractly_with_its_parameter_count(sizes, count):
         assert logits.shape == (1, 2048, 32000)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("default_compiler")  # unoptimized code rounds differently in each program
 def test_a_seed_gives_the_same_weights_on_every_mesh(tmp_path):
     code = f"""
@@ -46,6 +48,7 @@ for name, mesh in [("alone", None), ("spread", jm.make_mesh(tp=8))]:
     assert (alone["model.norm.weight"] == 1).all()
 
 
+@pytest.mark.slow
 def test_transformations_take_a_model_as_it_is():
     model, ids = jm.load(tiny(), mesh=mesh(2, 2)), token_ids(2, 2, 5)
     expected = run(tiny(), ids.reshape(4, 5)).logits.reshape(2, 2, 5, -1)

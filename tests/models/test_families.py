@@ -28,7 +28,6 @@ from tests.references import greedy, randomized, run
 SIZES = {
     "vocab_size": 259,
     "hidden_size": 48,
-    "num_hidden_layers": 4,
     "num_attention_heads": 6,
     "max_position_embeddings": 64,
     "bos_token_id": 1,
@@ -42,7 +41,6 @@ OPTIONS = {
     "head_dim": 8,
     "rotary_dim": 4,
     "sliding_window": 5,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
     "use_sliding_window": True,
     "query_pre_attn_scalar": 3,
     "final_logit_softcapping": 2.0,
@@ -73,14 +71,16 @@ every_class = pytest.mark.parametrize("key", CLASSES, ids=lambda key: key[1])
 every_language_model = pytest.mark.parametrize("key", LANGUAGE_MODELS, ids=lambda key: key[1])
 
 
-def build(key):
+def build(key, layers=2):
     model_type, name = key
     usual = transformers.AutoConfig.for_model(model_type)
     options = {name: value for name, value in OPTIONS.items() if hasattr(usual, name)}
+    if hasattr(usual, "layer_types"):
+        options["layer_types"] = ["sliding_attention", "full_attention"] * (layers // 2)
     if getattr(usual, "attn_logit_softcapping", None):
         options["attn_logit_softcapping"] = 1.0
     config = transformers.AutoConfig.for_model(
-        model_type, **json.loads(json.dumps(SIZES | options))
+        model_type, num_hidden_layers=layers, **json.loads(json.dumps(SIZES | options))
     )
     config._attn_implementation = "eager"
     return randomized(getattr(transformers, name)(config))
@@ -123,6 +123,7 @@ def test_it_loads_by_name_computes_the_same_and_saves_the_same(key, saved, tmp_p
     assert jm.load(tmp_path, abstract=True).config.to_dict() == model.config.to_dict()
 
 
+@pytest.mark.slow
 @every_language_model
 def test_it_generates_and_scores_with_its_head(key, saved):
     reference, model = reference_of(key), jm.load(saved(key), mesh=mesh(*MESH))
@@ -139,12 +140,14 @@ def test_it_generates_and_scores_with_its_head(key, saved):
     assert_close(score.token_logprobs, expected)
 
 
+@pytest.mark.slow
 @every_language_model
-def test_a_step_follows_its_gradient_with_scanned_and_rematerialized_layers(key, saved):
-    reference = build(key)
+def test_a_step_follows_its_gradient_with_scanned_and_rematerialized_layers(key, tmp_path):
+    reference = build(key, layers=4)  # so that a pattern of two comes round again
+    reference.save_pretrained(tmp_path)
     (loss := next_token_loss(reference)).backward()
     torch.optim.SGD(reference.parameters(), lr=1).step()
-    model = jm.load(saved(key), mesh=mesh(2, 2), rules=jm.Rules(embed="dp"), scan_layers=True)
+    model = jm.load(tmp_path, mesh=mesh(2, 2), rules=jm.Rules(embed="dp"), scan_layers=True)
     state = jm.TrainState.create(model, optax.sgd(1.0), rematerialize=True)
     state, metrics = jm.train_step(state, {"input_ids": IDS, "labels": IDS})
     assert_close(metrics["loss"], loss)
@@ -153,6 +156,7 @@ def test_a_step_follows_its_gradient_with_scanned_and_rematerialized_layers(key,
         assert_close(trained[name], weight)
 
 
+@pytest.mark.slow
 @every_language_model
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_goes_on_every_linear_layer_and_is_pefts(key, saved, tmp_path):
@@ -175,6 +179,7 @@ def test_lora_goes_on_every_linear_layer_and_is_pefts(key, saved, tmp_path):
     assert_close(jm.merge_lora(adapted)(IDS).logits, logits)
 
 
+@pytest.mark.slow
 @every_language_model
 def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
     model, rounded = jm.load(saved(key), mesh=mesh(3), quantize="int8"), build(key)
@@ -187,6 +192,7 @@ def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
     assert_close(model(IDS).logits, run(rounded, IDS).logits)
 
 
+@pytest.mark.slow
 @every_language_model
 def test_it_plans_its_real_buffers_and_verifies(key, saved):
     model = jm.load(saved(key), mesh=mesh(*MESH))

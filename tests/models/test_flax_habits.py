@@ -17,6 +17,7 @@ from tests.common import (
     token_ids,
 )
 
+pytestmark = pytest.mark.wheel
 IDS = token_ids(1, 5)
 BATCH = {"input_ids": IDS, "labels": IDS}
 
@@ -48,6 +49,7 @@ def test_an_optimizer_that_updates_a_copy_leaves_the_original_alone(copy_of, tmp
     jax.tree.map(np.testing.assert_array_equal, base.state_dict(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -67,6 +69,7 @@ def test_tabulate_lists_the_modules_and_leaves_their_classes_working(build):
     assert_close(build()(IDS).last_hidden_state, before, atol=0)
 
 
+@pytest.mark.slow
 def test_weights_that_a_step_has_consumed_give_an_error_and_no_crash():
     state = jm.TrainState.create(seeded_llama(mesh(2), vocab_size=259), optax.sgd(0.1))
     generator = jm.Generator(model := state.model, byte_tokenizer())

@@ -35,6 +35,7 @@ def test_gpt2s_options_match(options):
     assert_close(model(IDS).logits, run(reference, IDS).logits)
 
 
+@pytest.mark.slow
 def test_gpt2_has_no_positions_past_its_last():
     model = jm.load(reference := gpt2())
     with pytest.raises(jm.JaxModelsError, match="at most 40 tokens, not 41"):

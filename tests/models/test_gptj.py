@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.models.gptj.model import GPTJBlock
-from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.common import assert_close, edit_json, mesh, seeded, token_ids
 from tests.magma_reference import (
     ADAPTERS,
     HEAD_ROWS,
@@ -19,6 +18,7 @@ from tests.magma_reference import (
     build_gptj,
     save_neo,
 )
+from tests.marks import exhaustive, slow
 from tests.references import greedy, run
 
 IDS = token_ids(2, 9)
@@ -29,7 +29,9 @@ def assert_same_logits(model, reference):
     assert_close(model(IDS).logits, run(reference, IDS, use_cache=False).logits[..., :VOCAB])
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (2, 2), (3, 1), (4, 1), (8, 1)])
+@pytest.mark.parametrize(
+    ("tp", "dp"), [slow(1, 1), (2, 2), exhaustive(3, 1), exhaustive(4, 1), slow(8, 1)]
+)
 def test_outputs_and_greedy_text_are_those_of_transformers(tp, dp):
     reference = build_gptj()
     model = jm.load(reference, mesh=mesh(tp, dp))
@@ -42,6 +44,7 @@ def test_outputs_and_greedy_text_are_those_of_transformers(tp, dp):
     assert [each.token_ids for each in results] == [greedy(reference, p, 8) for p in prompts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"tie_word_embeddings": True}, {"rotary_dim": 10, "n_inner": None}]
 )
@@ -57,6 +60,7 @@ def test_a_saved_model_opens_in_transformers(tmp_path, options):
     assert_close(jm.load(bare)(IDS).last_hidden_state, run(reference.transformer, IDS)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bit_steps_stay_near_float32(dtype):
     reference = build_gptj()
@@ -67,6 +71,7 @@ def test_sixteen_bit_steps_stay_near_float32(dtype):
     assert_close(logits, run(reference, IDS[:1]).logits[:, 8:], atol=rounding)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "prefix", "tp"),
@@ -97,6 +102,7 @@ def test_adapters_and_a_longer_head_survive_saving_with_a_warning(tmp_path):
         jm.load(tmp_path / "ours")
 
 
+@pytest.mark.slow
 def test_adapters_that_a_checkpoint_lacks_are_an_error_unless_fresh():
     reference, adapters = build_gptj(), ADAPTERS["mixed"]
     with pytest.raises(jm.JaxModelsError, match=r'(?s)h\.\{0-1\}\.mlp_adapter.*fresh="adapters"'):
@@ -139,6 +145,7 @@ def test_the_block_is_traced_once_and_each_layer_has_its_own_weights(monkeypatch
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),  # of each all-reduce in a block, in activations
     [(None, [1]), ("scaled", [1]), ("version 1", [1, 1]), ("mixed", [1, 1]), ("version 2", [2, 1])],
@@ -146,7 +153,7 @@ def test_the_block_is_traced_once_and_each_layer_has_its_own_weights(monkeypatch
 @pytest.mark.parametrize(("tp", "dp", "seq", "dtype"), [(4, 2, 6, "float32"), (3, 1, 1, "float16")])
 def test_a_block_sums_once_and_again_for_a_normal_adapter(name, sizes, tp, dp, seq, dtype):
     config = replace(CONFIG, adapter_config=ADAPTERS.get(name))
-    model = jm.GPTJModel(config, mesh=mesh(tp, dp), dtype=dtype, rngs=nnx.Rngs(0))
+    model = seeded(jm.GPTJModel, config, mesh(tp, dp), dtype)
     embeds = jax.ShapeDtypeStruct((dp, seq, WIDTH), dtype)
     report = jm.analyze(lambda m, x: m(inputs_embeds=x), model, embeds)
     report.assert_collectives(all_reduce=2 * len(sizes), axes=["tp"])
@@ -223,6 +230,7 @@ def test_a_step_makes_no_copy_of_a_weight(dtype):
     assert jm.analyze(model, IDS[:1, :1]).memory.temporary < shard * 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_transformations_and_an_ambient_mesh_change_nothing(axis_type):
     reference, ambient = build_gptj(), jax.make_mesh((4, 2), ("tp", "dp"), (axis_type,) * 2)

@@ -10,6 +10,7 @@ import torch
 
 import jaxmodels as jm
 from tests.common import EVEN, assert_close, mesh, token_ids
+from tests.marks import slow, sweep
 from tests.references import build, run, tiny
 
 MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (2, 2), (4, 2), (1, 4)]
@@ -29,8 +30,23 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(("tp", "dp"), MESHES)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "tp", "dp"),
+    sweep(
+        VARIANTS,
+        MESHES,
+        quick=[
+            ("grouped", 1, 1),
+            ("grouped", 8, 1),
+            ("multi-head", 3, 1),
+            ("multi-query", 4, 2),
+            ("mistral", 2, 1),
+            ("qwen2", 1, 4),
+            ("qwen3", 4, 1),
+        ],
+        slow=[("grouped", 2, 2), ("multi-head", 8, 1), ("multi-query", 3, 1)],
+    ),
+)
 def test_logits_and_hidden_states_match(variant, tp, dp):
     reference, ids = tiny(**VARIANTS[variant]), token_ids(3, 9)
     expected = run(reference, ids, output_hidden_states=True)
@@ -41,6 +57,7 @@ def test_logits_and_hidden_states_match(variant, tp, dp):
         assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "swish"])
 def test_other_activations_match(activation):
     reference, ids = tiny(hidden_act=activation), token_ids(1, 5)
@@ -51,6 +68,7 @@ ORIGINAL = {"original_max_position_embeddings": 16}
 LONG = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 2.0, 4.0, 8.0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rope",
     [
@@ -108,6 +126,7 @@ def test_padding_on_either_side_changes_nothing_and_gives_no_nan(variant):
         assert_close(logits[row, mask[row]], run(reference, ids[[row]][:, mask[row]]).logits[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "dp"), [(1, 1), (4, 2), (8, 1)])
 def test_a_four_dimensional_mask_replaces_the_causal_one(tp, dp):
     model, ids = jm.load(tiny(), mesh=mesh(tp, dp)), token_ids(3, 6)
@@ -120,6 +139,7 @@ def test_a_four_dimensional_mask_replaces_the_causal_one(tp, dp):
     assert np.isfinite(model(ids, np.full_like(causal, -np.inf)).logits).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variant", "tp", "dp"), [("grouped", 8, 1), ("qwen2", 2, 2)])
 def test_feeding_a_cache_in_pieces_gives_the_whole_pass(variant, tp, dp):
     reference, ids = tiny(**VARIANTS[variant]), token_ids(3, 10)
@@ -132,8 +152,10 @@ def test_feeding_a_cache_in_pieces_gives_the_whole_pass(variant, tp, dp):
     assert_close(np.concatenate(pieces, axis=1), run(reference, ids).logits)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("tp", [1, 4])
+@pytest.mark.parametrize(
+    ("dtype", "tp"),
+    sweep(["bfloat16", "float16"], [1, 4], quick=[("bfloat16", 4)], slow=[("float16", 1)]),
+)
 def test_sixteen_bit_models_are_as_close_to_float32_as_transformers_own(dtype, tp):
     """Far positions too: bfloat16 can't tell 4000 from 4008."""
     ids, positions = token_ids(2, 16), np.arange(4000, 4016)[None]
@@ -151,9 +173,9 @@ def test_sixteen_bit_models_are_as_close_to_float32_as_transformers_own(dtype, t
     ("options", "tp", "dp"),
     [
         ({"pad_token_id": 0}, 2, 2),
-        ({"pad_token_id": 90, "tie_word_embeddings": True}, 4, 1),
-        (VARIANTS["multi-query"], 4, 1),
-        (VARIANTS["qwen3"], 8, 1),
+        slow({"pad_token_id": 90, "tie_word_embeddings": True}, 4, 1),
+        slow(VARIANTS["multi-query"], 4, 1),
+        slow(VARIANTS["qwen3"], 8, 1),
     ],
 )
 def test_gradients_match_and_padding_gets_none(options, tp, dp):

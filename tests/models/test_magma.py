@@ -53,6 +53,7 @@ def generator(files):
     return jm.Generator(load(files, mesh=mesh(2, 2)), TOKENIZER)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("name", "tp"), [*zip(ADAPTERS, [1, 4, 3, 8, 2], strict=True)])
 def test_the_prefix_logits_and_caption_are_the_references(tmp_path, name, tp):
@@ -65,6 +66,7 @@ def test_the_prefix_logits_and_caption_are_the_references(tmp_path, name, tp):
     assert result.token_ids == reference.greedy([FIRST, ids("A")], 6)
 
 
+@pytest.mark.slow
 def test_quantized_and_scanned_it_computes_with_its_rounded_weights(files):
     model = load(files, mesh=mesh(2), quantize="int8", scan_layers=True)
     rounded, weights = Magma(ADAPTERS["version 1"]), model.state_dict()
@@ -76,6 +78,7 @@ def test_quantized_and_scanned_it_computes_with_its_rounded_weights(files):
     assert_close(logits[0], rounded([[7], FIRST, [8]]))
 
 
+@pytest.mark.slow
 def test_prompts_mix_images_and_text_in_any_order_and_batch(generator, tmp_path):
     SECOND.save(tmp_path / "second.png")
     prompts = [
@@ -99,6 +102,7 @@ def test_prompts_mix_images_and_text_in_any_order_and_batch(generator, tmp_path)
     assert generator.generate([FIRST, SECOND], **GREEDY)[1] == results[1]  # images alone: one each
 
 
+@pytest.mark.slow
 def test_the_heads_extra_rows_are_never_sampled(generator):
     assert dict(generator.model.generation_config) == {
         "do_sample": True,
@@ -111,6 +115,7 @@ def test_the_heads_extra_rows_are_never_sampled(generator):
     assert max(result.token_ids) < VOCAB
 
 
+@pytest.mark.slow
 def test_rows_take_their_own_images_under_jit_and_in_a_users_loop(generator):
     model, parts = generator.model, [[FIRST, [7], SECOND], [[8, 9], SECOND, [3, 4, 5]]]
     tokens = np.array([[*MARKS, 7, *MARKS], [8, 9, *MARKS, 3, 4, 5], [*MARKS[1:], *[3] * 6]])
@@ -126,6 +131,7 @@ def test_rows_take_their_own_images_under_jit_and_in_a_users_loop(generator):
     assert state.token.tolist() == [reference_for().greedy(each, 1)[0] for each in parts]
 
 
+@pytest.mark.slow
 def test_gradients_are_torchs_and_statistics_get_none(tmp_path):
     reference, pixels = Magma(ADAPTERS["scaled"]), clip_pixels(FIRST)[None]
     model = load(reference.save(tmp_path), mesh=mesh(4))
@@ -139,6 +145,7 @@ def test_gradients_are_torchs_and_statistics_get_none(tmp_path):
             assert_close(actual[name], 0 * weight if weight.grad is None else weight.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "vision_dtype", "expected"),
     [
@@ -198,6 +205,7 @@ def test_every_missing_and_unexpected_name_is_listed(tmp_path):
         load(reference_for().save(tmp_path, surprise=torch.ones(1)))
 
 
+@pytest.mark.slow
 def test_adapters_that_only_the_yaml_has_can_be_fresh(files):
     settings = yaml.safe_load(files[1].read_text()) | {"image_embed_dropout_prob": "1e-1"}
     settings["adapter_config"]["attention"] = {}
@@ -267,6 +275,7 @@ def test_mistakes_in_prompts_are_named(generator, tmp_path):
         jm.Generator(jm.load(tiny())).generate([FIRST, [5]])
 
 
+@pytest.mark.slow
 def test_caption_reads_the_original_files_or_a_saved_folder(
     files, generator, tmp_path, capsys, monkeypatch
 ):
@@ -297,6 +306,7 @@ def test_caption_reads_the_original_files_or_a_saved_folder(
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_loading_needs_no_torch(files):
     code = f"""
 import sys

@@ -67,6 +67,7 @@ def test_a_subclass_is_saved_as_its_parent_only_if_it_computes_the_same(cls, nam
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == [name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("serialize", [None, 2])
 def test_the_loss_applies_a_heads_scale_and_cap(serialize):
     model = jm.load(tiny(), architecture=Capped, mesh=mesh(3), serialize=serialize)
@@ -98,6 +99,7 @@ def test_an_override_that_a_job_would_miss_is_refused(job):
         job(jm.load(tiny(), architecture=CappedInItsCall))
 
 
+@pytest.mark.slow
 def test_an_override_that_changes_nothing_is_accepted():
     generator = jm.Generator(jm.load(tiny(), architecture=Logging))
     assert generator.generate([[5]], max_new_tokens=3)[0].token_ids == greedy(tiny(), [5], 3)

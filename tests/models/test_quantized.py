@@ -11,6 +11,7 @@ import torch
 import jaxmodels as jm
 from tests.common import EVEN, assert_close, mesh, token_ids
 from tests.magma_reference import build_gptj
+from tests.marks import slow
 from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 
@@ -32,12 +33,12 @@ def with_weights_of(model, reference):
 @pytest.mark.parametrize(
     ("family", "kind", "tp", "dp"),
     [
-        ("llama", "int4", 8, 1),
-        ("llama", "int8", 1, 1),
-        ("tied", "int8", 2, 2),
-        ("gptj", "int4", 4, 2),
+        slow("llama", "int4", 8, 1),
+        slow("llama", "int8", 1, 1),
+        slow("tied", "int8", 2, 2),
+        slow("gptj", "int4", 4, 2),
         ("bert", "int4", 1, 1),
-        ("bert", "int8", 4, 1),
+        slow("bert", "int8", 4, 1),
     ],
 )
 def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(family, kind, tp, dp):
@@ -60,15 +61,17 @@ def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(family, kind, 
         assert result.token_ids == greedy(rounded, IDS[0], 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_a_mesh_changes_neither_the_codes_nor_the_budget(kind):
     reference = tiny(**EVEN | {"num_key_value_heads": 8, "head_dim": 16, "intermediate_size": 128})
     alone, spread = (jm.load(reference, mesh=m, quantize=kind) for m in (None, mesh(4, 2)))
     jax.tree.map(np.testing.assert_array_equal, alone.state_dict(), spread.state_dict())
-    state = jm.prefill(spread, IDS, spread.new_cache(2, 16))
+    state = jax.jit(jm.prefill)(spread, IDS, spread.new_cache(2, 16))
     assert_budget(jm.decode_step, spread, state, sums=SUMS, floats=WIDTH, gathered=[4, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 0.30), ("int4", 0.18)])
 def test_devices_hold_less_and_a_pass_decodes_one_weight_at_a_time(kind, limit):
     sizes = {"hidden_size": 288, "head_dim": 32, "intermediate_size": 768, "num_hidden_layers": 8}
@@ -78,6 +81,7 @@ def test_devices_hold_less_and_a_pass_decodes_one_weight_at_a_time(kind, limit):
     assert 3 * jm.analyze(model, IDS).memory.temporary < 0.2 * 4 * model.num_parameters()
 
 
+@pytest.mark.slow
 def test_lora_trains_on_a_quantized_base_as_on_the_rounded_weights():
     model = jm.load(tiny(), mesh=mesh(2), quantize="int4")
     curves, batch = [], {"input_ids": IDS, "labels": IDS}

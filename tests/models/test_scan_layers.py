@@ -9,6 +9,7 @@ import jaxmodels as jm
 from jaxmodels.training.settings import Settings
 from tests.common import assert_close, mesh, token_ids
 from tests.magma_reference import build_gptj
+from tests.marks import slow
 from tests.models.test_quantized import with_weights_of
 from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS
@@ -18,7 +19,7 @@ IDS = token_ids(2, 7)
 
 @pytest.mark.parametrize(
     ("build", "tp", "dp"),
-    [(tiny, 8, 1), (build_gptj, 2, 2), (lambda: build_bert("BertForMaskedLM"), 1, 1)],
+    [(tiny, 8, 1), slow(build_gptj, 2, 2), slow(lambda: build_bert("BertForMaskedLM"), 1, 1)],
 )
 def test_outputs_and_saved_weights_are_the_reference_s(build, tp, dp, tmp_path):
     reference = build()
@@ -37,6 +38,7 @@ def test_outputs_and_saved_weights_are_the_reference_s(build, tp, dp, tmp_path):
         assert_close(opened[name], weight, atol=0)
 
 
+@pytest.mark.slow
 def test_a_quantized_stack_generates_with_refilled_slots():
     model = jm.load(tiny(), mesh=mesh(2), quantize="int4", scan_layers=True)
     rounded, prompts = with_weights_of(model, tiny()), [token_ids(n).tolist() for n in (9, 3, 5)]
@@ -58,6 +60,7 @@ def test_the_program_keeps_its_size_and_its_budget_at_any_depth():
     jm.analyze(*step(2)).assert_collectives(all_reduce=SUMS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_training_gives_the_unstacked_model_s_weights(lora):
     weights = []
@@ -72,6 +75,7 @@ def test_training_gives_the_unstacked_model_s_weights(lora):
     jax.tree.map(assert_close, *weights)
 
 
+@pytest.mark.slow
 def test_weight_decay_passes_over_stacked_norms():
     weights, frozen = jm.split_trainable(jm.load(tiny(), scan_layers=True))
     optimizer = Settings(train="all", weight_decay=1.0).make_optimizer(10, frozen)

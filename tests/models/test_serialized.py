@@ -19,6 +19,7 @@ from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 IDS, TOKENIZER = token_ids(3, 7), byte_tokenizer()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tied", "tp", "dp"), [(True, 1, 1), (True, 4, 2), (False, 3, 1)])
 def test_a_serialized_model_generates_within_budget_and_saves_as_usual(tmp_path, tied, tp, dp):
     reference = tiny(tie_word_embeddings=tied)
@@ -32,7 +33,7 @@ def test_a_serialized_model_generates_within_budget_and_saves_as_usual(tmp_path,
     (result,) = jm.Generator(model).generate(IDS[0], max_new_tokens=8, **options)
     assert result.token_ids == greedy(reference, IDS[0], 8, **options)
     if tp > 1:
-        state = jm.prefill(model, IDS[:dp], model.new_cache(dp, 8))
+        state = jax.jit(jm.prefill)(model, IDS[:dp], model.new_cache(dp, 8))
         assert_budget(jm.decode_step, model, state, sums=SUMS, floats=WIDTH, gathered=[tp, tp])
 
     moved = jm.reshard(model, mesh(2))
@@ -57,6 +58,7 @@ def mean_loss(model, ids, labels, factor=None):
     return losses.sum() / (labels != -100).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tp", "dp", "factor", "serialize"),
     [
@@ -96,6 +98,7 @@ def test_a_label_outside_the_vocabulary_is_an_error_or_under_jit_nan():
         jm.serialized_cross_entropy(head, hidden, labels[:3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "dp", "width"), [(1, 1, 576), (4, 2, 576), (2, 1, 4096)])
 def test_the_loss_needs_under_a_quarter_of_the_plain_ones_memory(tp, dp, width):
     config = jm.LlamaConfig(vocab_size=49_152, hidden_size=width, num_hidden_layers=1)

@@ -1,7 +1,10 @@
 """What each device holds, and what the compiled programs send between them."""
 
 import math
+import subprocess
+import sys
 from collections import Counter
+from functools import partial
 
 import jax
 import numpy as np
@@ -12,6 +15,7 @@ import jaxmodels as jm
 from jaxmodels.inference.programs import compiled_steps
 from jaxmodels.kernels.dispatch import platform_of
 from tests.common import BERT_SIZES, EVEN, mesh, seeded, seeded_llama, token_ids
+from tests.marks import exhaustive, slow, sweep
 
 LAYERS, WIDTH = 2, 72
 SUMS = 1 + 2 * LAYERS
@@ -21,6 +25,7 @@ SHAPES = {
     "multi-query": EVEN | {"num_key_value_heads": 1, "tie_word_embeddings": True},
     "padded": {"attention_bias": True, "mlp_bias": True},
 }
+DTYPES = ["float32", "bfloat16"]
 CASES = [
     ("even", 2, 1),
     ("even", 4, 2),
@@ -43,6 +48,7 @@ def assert_budget(fn, *args, sums, floats, gathered=()):
     assert sizes == sorted([floats] * sums + list(gathered))
 
 
+@pytest.mark.wheel
 @pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
 def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp):
     model, ids = seeded_llama(mesh(tp, dp), **SHAPES[shape]), token_ids(dp, 6)
@@ -51,7 +57,7 @@ def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp)
     assert_budget(model, ids, sums=SUMS, floats=6 * WIDTH, gathered=trimming)
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(2, 2), (4, 1), (5, 1), (8, 1)])
+@pytest.mark.parametrize(("tp", "dp"), [slow(2, 2), exhaustive(4, 1), exhaustive(5, 1), slow(8, 1)])
 def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
     config = jm.BertConfig(**BERT_SIZES)
     model, ids = seeded(jm.BertForSequenceClassification, config, mesh(tp, dp)), token_ids(dp, 6)
@@ -61,8 +67,22 @@ def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
         )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
+@pytest.mark.wheel
+@pytest.mark.parametrize(
+    ("shape", "tp", "dp", "dtype"),
+    sweep(
+        CASES,
+        DTYPES,
+        quick=[("padded", 2, 2, "float32")],
+        slow=[
+            ("even", 2, 1, "bfloat16"),
+            ("even", 4, 2, "float32"),
+            ("multi-query", 4, 1, "bfloat16"),
+            ("padded", 3, 1, "float32"),
+            ("padded", 8, 1, "bfloat16"),
+        ],
+    ),
+)
 def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     model = seeded_llama(mesh(tp, dp), dtype=dtype, **SHAPES[shape])
     ids, cache = token_ids(dp, 6), model.new_cache(dp, 32)
@@ -82,17 +102,21 @@ def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     )
 
 
+@pytest.mark.slow
 def test_log_probabilities_add_only_scalar_sums():
     model = seeded_llama(mesh(4))
     sampling = jm.Sampling(logprobs=True)
-    state = jm.prefill(model, token_ids(1, 6), model.new_cache(1, 32), sampling=sampling)
+    state = jax.jit(partial(jm.prefill, sampling=sampling))(
+        model, token_ids(1, 6), model.new_cache(1, 32)
+    )
     found = jm.analyze(jm.decode_step, model, state).collectives
     assert [each.bytes for each in found if each.bytes > 4 * 4] == [4 * WIDTH] * SUMS
 
 
+@pytest.mark.slow
 def test_data_parallelism_alone_sends_nothing():
     model = seeded_llama(mesh(dp=4))
-    state = jm.prefill(model, token_ids(4, 6), model.new_cache(4, 32))
+    state = jax.jit(jm.prefill)(model, token_ids(4, 6), model.new_cache(4, 32))
     jm.analyze(jm.decode_step, model, state).assert_collectives()
 
 
@@ -104,13 +128,14 @@ def elements_on_each_device(tree):
     return list(held.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tp", "dp", "kv_heads", "heads", "mlp", "vocab"),  # on one device, of 3, 9, 50 and 101
     [
-        (1, 1, 3, 9, 50, 101),
+        exhaustive(1, 1, 3, 9, 50, 101),
         (2, 2, 2, 6, 25, 51),
-        (3, 1, 1, 3, 17, 34),
-        (4, 2, 1, 3, 13, 26),
+        exhaustive(3, 1, 1, 3, 17, 34),
+        exhaustive(4, 2, 1, 3, 13, 26),
         (8, 1, 1, 2, 7, 13),
     ],
 )
@@ -129,10 +154,58 @@ def test_each_device_holds_only_its_share(tp, dp, kv_heads, heads, mlp, vocab):
         assert elements_on_each_device(each.layers) == [share] * (tp * dp)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("tp", "dp"), [(2, 1), (3, 1), (4, 2), (8, 1)])
+@pytest.mark.parametrize(
+    ("tp", "dp", "dtype"),
+    sweep(
+        [(2, 1), (3, 1), (4, 2), (8, 1)],
+        DTYPES,
+        quick=[(3, 1, "float32")],
+        slow=[(2, 1, "bfloat16"), (4, 2, "float32"), (8, 1, "bfloat16")],
+    ),
+)
 def test_hidden_states_are_bit_identical_on_every_tp_device(tp, dp, dtype):
     model = seeded_llama(mesh(tp, dp), dtype=dtype)
     for hidden in model(token_ids(2, 7), output_hidden_states=True).hidden_states:
         copies = Counter(np.asarray(shard.data).tobytes() for shard in hidden.addressable_shards)
         assert list(copies.values()) == [tp] * dp
+
+
+ONE_IS_LATE = """
+import time, jaxmodels as jm
+jm.emulate_devices(2)
+import jax, numpy as np
+from jax.sharding import PartitionSpec as P
+
+def late(index):
+    time.sleep(43 * int(index))
+    return np.float32(1)
+
+def total():
+    one = jax.pure_callback(late, jax.ShapeDtypeStruct((), "float32"), jax.lax.axis_index("tp"))
+    return jax.lax.psum(one, "tp")
+
+mesh = jm.make_mesh(tp=2, devices=jax.devices("cpu"))
+print(jax.jit(jax.shard_map(total, mesh=mesh, in_specs=(), out_specs=P(), check_vma=False))())
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def late_sum(request):
+    """It sleeps while the tests above run, if its own test is selected."""
+    if not any(
+        item.name == test_emulated_devices_wait_for_a_slow_one.__name__
+        for item in request.session.items
+    ):
+        yield None
+        return
+    command = [sys.executable, "-c", ONE_IS_LATE]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        yield process
+        process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.wheel
+def test_emulated_devices_wait_for_a_slow_one(late_sum):
+    """XLA would abort after 40 seconds."""
+    assert (late_sum.communicate()[0].strip(), late_sum.returncode) == ("2.0", 0)

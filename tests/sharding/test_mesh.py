@@ -7,6 +7,7 @@ import jaxmodels as jm
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from tests.common import assert_close, mesh, token_ids
+from tests.marks import exhaustive
 from tests.references import greedy, run, tiny
 
 
@@ -91,7 +92,8 @@ def test_any_explicit_mesh_works_through_the_rules(shape, rules):
     assert_close(model(ids).logits, run(tiny(), ids).logits)
 
 
-@pytest.mark.parametrize("tp", [2, 8])
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [2, exhaustive(8)])
 def test_explicitly_sharded_inputs_and_an_ambient_mesh_work(tp):
     explicit, ids = jax.make_mesh((8 // tp, tp), ("dp", "tp")), token_ids(4, 5)
     expected = run(tiny(), ids).logits
@@ -107,6 +109,7 @@ def test_explicitly_sharded_inputs_and_an_ambient_mesh_work(tp):
     assert np.asarray(state.token)[0] == result.token_ids[1]
 
 
+@pytest.mark.slow
 def test_resharding_pads_anew_and_keeps_every_bit():
     reference = tiny(attention_bias=True, mlp_bias=True)
     model, ids = jm.load(reference), token_ids(2, 5)

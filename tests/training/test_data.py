@@ -46,6 +46,7 @@ def test_the_loss_covers_answers_and_their_end():
         assert learned({"prompt": "abc", "completion": "defghi"}, max_length=8) == ["defg"]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_template_without_markers_and_a_pad_token_that_is_the_eos():
     tokenizer = jm.load_tokenizer(SMOL)

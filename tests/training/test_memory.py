@@ -1,10 +1,12 @@
 """What a step holds at its peak by XLA's plan, against sizes worked out by hand."""
 
 import jax
+import pytest
 
 import jaxmodels as jm
 from tests.benchmarks.plans import compiled
 
+pytestmark = pytest.mark.wheel
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "vocab_size": 64}
 LAYER = 4 * (4 * 256 * 256 + 3 * 256 * 1024)  # its weights in float32
 USUAL = {"tp": 1, "dp": 1, "batch_size": 1, "sequence_length": 8, "dtype": "float32"}
@@ -16,14 +18,17 @@ def temporary(layers, **options):
     return compiled(jm.LlamaForCausalLM, config, USUAL | options).memory.temporary
 
 
+@pytest.mark.slow
 def test_an_update_holds_the_gradients_and_no_second_state():
     assert temporary(4) < 1.3 * 4 * LAYER
 
 
+@pytest.mark.slow
 def test_lora_keeps_no_decoded_weights_for_the_backward_pass():
     assert temporary(6, train="lora", quantize="int4") < 2 * LAYER
 
 
+@pytest.mark.slow
 def test_each_rematerialized_block_adds_only_its_input():
     options = {"train": "lora", "rematerialize": True, "batch_size": 8, "sequence_length": 256}
     added = (temporary(6, **options) - temporary(2, **options)) / 4

@@ -133,6 +133,7 @@ main(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 def test_after_each_kill_the_same_command_goes_on_to_the_same_weights(
     files, unbroken, command, tmp_path
 ):
@@ -162,6 +163,7 @@ def interrupt_at(monkeypatch, step):
     monkeypatch.setattr(run_module, "train_step", train_step)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_resumes_on_other_meshes(
     files, unbroken, command, tmp_path, monkeypatch
 ):
@@ -186,6 +188,7 @@ def test_ctrl_c_saves_and_the_run_resumes_on_other_meshes(
     assert_same_result(tmp_path, unbroken, atol=2e-4)  # Adam magnifies rounding in tiny gradients
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(files, tmp_path):
     def options(third_rate):
         rate = optax.join_schedules([lambda _: 0.0, lambda _: third_rate], [2])
@@ -201,6 +204,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(f
     assert [each["step"] for each in metrics] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_training_state_of_format_1_still_resumes(tmp_path):
     """The folder was written when the format was introduced. Never write it again."""
     shutil.copytree(DATA / "training-format-1", tmp_path, dirs_exist_ok=True)
@@ -215,6 +219,7 @@ def test_training_state_of_format_1_still_resumes(tmp_path):
         jm.finetune(model, TOKENIZER, ROWS, output=tmp_path / "run", **options)
 
 
+@pytest.mark.slow
 def test_lora_from_the_command_opens_in_peft_or_merged(files, command, tmp_path):
     flags = [*files, *FLAGS, "--train=lora", "--lora-rank=2", "--lora-target=v_proj"]
     command(*flags, f"--output={tmp_path / 'lora'}")
@@ -232,6 +237,7 @@ def test_lora_from_the_command_opens_in_peft_or_merged(files, command, tmp_path)
         command(tmp_path / "whole", *flags[1:], f"--output={tmp_path / 'whole'}", "--merge")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*doesn't use")
 def test_bert_gets_a_head_for_the_labels_in_a_csv_file(command, tmp_path):
     transformers.set_seed(0)
@@ -253,6 +259,7 @@ def test_bert_gets_a_head_for_the_labels_in_a_csv_file(command, tmp_path):
     assert [each["label"] for each in pipeline(["ab c", "xy c"])] == ["early", "late"]
 
 
+@pytest.mark.slow
 def test_magma_trains_its_adapters_and_prefix_on_captions(command, files, tmp_path):
     for n in range(2):
         photo(seed=n).save(tmp_path / f"{n}.png")
@@ -342,6 +349,7 @@ print(json.dumps([share, [each.token_ids for each in results]]))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_load_generate_train_and_save_as_one_does(files, unbroken, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

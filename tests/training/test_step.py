@@ -9,11 +9,11 @@ import optax
 import peft
 import pytest
 import torch
-from flax import nnx
 
 import jaxmodels as jm
-from tests.common import assert_close, mesh, token_ids
+from tests.common import assert_close, mesh, seeded, token_ids
 from tests.magma_reference import ADAPTERS, GPTJ_SIZES, IMAGE_TOKENS, VOCAB, Magma, build_gptj
+from tests.marks import slow
 from tests.references import build, build_bert, tiny
 
 RATE, STEPS, CLIP = 2e-3, 20, 0.5
@@ -83,10 +83,10 @@ def assert_trains_like_torch(model, weights, loss_of, batches, accumulate=1, **o
 @pytest.mark.parametrize(
     ("family", "tp", "dp", "options"),
     [
-        ("llama", 1, 1, {}),
-        ("llama", 8, 1, {"accumulate": 2}),  # KV heads are repeated, and query heads padded
+        slow("llama", 1, 1, {}),
+        slow("llama", 8, 1, {"accumulate": 2}),  # KV heads are repeated, and query heads padded
         ("tied", 2, 2, {"rules": FULLY_SHARDED, "accumulate": 2, "rematerialize": True}),
-        ("gptj", 4, 2, {"rules": FULLY_SHARDED, "serialize": 2}),
+        slow("gptj", 4, 2, {"rules": FULLY_SHARDED, "serialize": 2}),
     ],
 )
 def test_a_language_model_follows_torch(family, tp, dp, options):
@@ -101,6 +101,7 @@ def test_a_language_model_follows_torch(family, tp, dp, options):
     assert_close(model(unseen).logits, before(torch.tensor(unseen)).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "tp", "dp"),
     [
@@ -126,6 +127,7 @@ def test_each_bert_head_follows_torch(head, tp, dp):
     )
 
 
+@pytest.mark.slow
 def test_magmas_adapters_and_prefix_follow_torch(tmp_path):
     reference = Magma(ADAPTERS["version 2"])
     checkpoint, _ = reference.save(tmp_path)
@@ -171,6 +173,7 @@ def test_magmas_adapters_and_prefix_follow_torch(tmp_path):
     assert len(state.trainable) == len(weights)
 
 
+@pytest.mark.slow
 def test_lora_follows_peft_and_only_it_has_optimizer_state(tmp_path):
     torch.manual_seed(0)
     config = peft.LoraConfig(
@@ -199,6 +202,7 @@ def bytes_on_each_device(tree):
     return list(held.values())
 
 
+@pytest.mark.slow
 def test_state_is_sharded_like_its_weights_and_donated():
     plain, model = (
         jm.load(tiny(), mesh=mesh(2, 4), rules=rules) for rules in (None, FULLY_SHARDED)
@@ -214,6 +218,7 @@ def test_state_is_sharded_like_its_weights_and_donated():
         jm.train_step(first, text_batch(0))
 
 
+@pytest.mark.slow
 def test_an_ambient_explicit_mesh_and_a_batch_sharded_over_it_work():
     devices, reference = jax.make_mesh((5,), ("dp",)), tiny(num_hidden_layers=1)
     with jax.set_mesh(devices):
@@ -222,6 +227,7 @@ def test_an_ambient_explicit_mesh_and_a_batch_sharded_over_it_work():
     assert_close(metrics["loss"], transformers_loss(reference, text_batch(0)))
 
 
+@pytest.mark.slow
 def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_keeps_only_inputs():
     config = jm.LlamaConfig(
         vocab_size=101,
@@ -230,7 +236,7 @@ def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_keeps_onl
         num_hidden_layers=6,
         num_attention_heads=4,
     )
-    model = jm.add_lora(jm.LlamaForCausalLM(config, mesh=mesh(2, 2), rngs=nnx.Rngs(0)))
+    model = jm.add_lora(seeded(jm.LlamaForCausalLM, config, mesh(2, 2)))
     batch = dict.fromkeys(["input_ids", "labels"], token_ids(4, 256))
     plain, forgetful = (jm.TrainState.create(model, ADAMW, rematerialize=r) for r in (False, True))
     assert {each.kind for each in jm.analyze(jm.train_step, plain, batch).collectives} == {
@@ -245,6 +251,7 @@ def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_keeps_onl
     assert sum(each.bytes for each in saved if not each.is_argument) < (6 + 4) * stream
 
 
+@pytest.mark.slow
 def test_bfloat16_computes_but_tiny_updates_still_add_up():
     model = jm.load(tiny(), mesh=mesh(2), dtype="bfloat16")
     state, metrics = jm.train_step(jm.TrainState.create(model, optax.adam(1e-5)), text_batch(0))
@@ -262,6 +269,7 @@ def test_bfloat16_computes_but_tiny_updates_still_add_up():
     )
 
 
+@pytest.mark.slow
 def test_dropout_differs_between_steps_but_not_between_meshes():
     reference, batch = (
         build_bert("BertForTokenClassification", num_labels=3, num_hidden_layers=1),
@@ -278,6 +286,7 @@ def test_dropout_differs_between_steps_but_not_between_meshes():
     assert abs(curves[0][0] - curves[0][1]) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [optax.adafactor(0.01, min_dim_size_to_factor=2), optax.lbfgs()],
@@ -290,6 +299,7 @@ def test_unusual_optimizers_lower_the_loss(optimizer):
     assert jm.train_step(state, text_batch(0))[1]["loss"] < first["loss"]
 
 
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing():
     model, batch = (
         jm.load(build_bert("BertForSequenceClassification", num_labels=1)),
