@@ -17,7 +17,7 @@ from jaxmodels.errors import JaxModelsError, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
-from jaxmodels.models.storage import PLAIN, Storage
+from jaxmodels.models.storage import PLAIN, WeightStorage
 from jaxmodels.progress import progress_bar
 from jaxmodels.sharding.axes import Rules, check_rules
 from jaxmodels.sharding.parameters import named_params
@@ -89,7 +89,7 @@ def load(
         checkpoint,
         mesh=mesh,
         dtype=dtype,
-        storage=Storage(quantize, serialize, scan_layers),
+        storage=WeightStorage(quantize, serialize, scan_layers),
         fresh=fresh,
         seed=seed,
         rules=rules,
@@ -103,7 +103,7 @@ def load_checkpoint(
     *,
     mesh: Mesh | None,
     dtype: DTypeLike,
-    storage: Storage = PLAIN,
+    storage: WeightStorage = PLAIN,
     fresh: str | None = None,
     seed: int = 0,
     rules: Rules | None = None,

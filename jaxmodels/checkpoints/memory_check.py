@@ -12,7 +12,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.models.advice import Options, advice
 from jaxmodels.models.sizing import sample_layers
-from jaxmodels.models.storage import Storage
+from jaxmodels.models.storage import WeightStorage
 from jaxmodels.sharding.axes import Rules, rule_table
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.layout import Layout
@@ -21,7 +21,7 @@ from jaxmodels.sharding.memory import free_memory
 
 def require_memory(
     checkpoint: Checkpoint,
-    storage: Storage,
+    storage: WeightStorage,
     mesh: Mesh | None,
     rules: Rules | None,
     dtype: Any,
@@ -41,7 +41,9 @@ def require_memory(
         shape = sizes | {axis: options.get("tp", sizes[axis])}
         placement = {"mesh": AbstractMesh(tuple(shape.values()), tuple(shape)), "rules": rules}
         model = shallow.outline(
-            Storage(options["quantize"], storage.serialize), dtype=options["dtype"], **placement
+            WeightStorage(options["quantize"], storage.serialize),
+            dtype=options["dtype"],
+            **placement,
         )
         return sample.total(model)
 

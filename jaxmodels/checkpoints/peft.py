@@ -66,7 +66,7 @@ def save_lora(
         base = str(Path(base).resolve())
     files[CONFIG] = {
         "peft_type": "LORA",
-        "task_type": model.task and model.task.peft_type,
+        "task_type": getattr(type(model).task, "peft_type", None),
         "base_model_name_or_path": base,
         "revision": revision,
         "r": layer.rank,
@@ -112,9 +112,7 @@ class Adapter:
 
     @property
     def has_head(self) -> bool:
-        return any(
-            f"{_PREFIX}{head}.weight" in self.tensors for head in ("classifier", "qa_outputs")
-        )
+        return any(".lora_" not in name for name in self.tensors)
 
     @property
     def classifier(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from jaxmodels.layers.serialized.swapping import in_pieces, plain_layers, serial
 from jaxmodels.layers.stack import BlockStack
 from jaxmodels.lora.adapt import lora_layers, lora_modules, with_lora
 from jaxmodels.models.base import M, require_weights
-from jaxmodels.models.storage import Storage
+from jaxmodels.models.storage import WeightStorage
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.axes import AnyMesh, Rules
 from jaxmodels.sharding.parameters import find_nodes
@@ -26,7 +26,7 @@ def reshard(model: M, mesh: AnyMesh | None, *, rules: Rules | None = None) -> M:
     empty.side_files = model.side_files
     factor = next((table.cut.factor for table in serialized_embeddings(model).values()), None)
     is_scanned = any(stack.runs for stack in find_nodes(model, BlockStack).values())
-    empty = Storage(serialize=factor, scan_layers=is_scanned).of(empty)
+    empty = WeightStorage(serialize=factor, scan_layers=is_scanned).of(empty)
     if lora := lora_layers(model):
         empty = with_lora(empty, lora_modules(model), lora[0].rank, lora[0].alpha)
     return fill(empty, in_pieces(empty, to_tensors(plain_layers(model))))

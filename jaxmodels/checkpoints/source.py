@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.models.config import Config, FrozenJson
 from jaxmodels.models.registry import file_hint, is_built_in, model_class, registered
-from jaxmodels.models.storage import PLAIN, Storage
+from jaxmodels.models.storage import PLAIN, WeightStorage
 
 # The sentence-transformers modules that have no weights of their own.
 EMBEDDING_MODULES = ("Transformer", "Pooling", "Normalize")
@@ -55,7 +56,7 @@ class Checkpoint:
         kind = "regression" if len(config.labels) == 1 else None
         return replace(self, config=replace(config, problem_type=kind), weights=weights)
 
-    def outline(self, storage: Storage = PLAIN, **placement: Any) -> Any:
+    def outline(self, storage: WeightStorage = PLAIN, **placement: Any) -> Any:
         """The model without its weights."""
         model = self.model_class(self.config, rngs=None, **placement)
         model.side_files = self.side_files
@@ -178,7 +179,9 @@ def read_config(
     with _collecting(problems):
         if not is_built_in(architecture):
             cls = architecture
-        elif architecture or not (cls := _class_for_adapter(entries, peft_type)):
+        elif peft_type and not architecture:
+            cls = _class_for_adapter(entries, peft_type)
+        else:
             cls = model_class(entries)
         if given is None and cls.config_class is Config:
             raise JaxModelsError(f"{cls.__name__} has no config_class to read it, so pass config=")
@@ -192,13 +195,17 @@ def read_config(
     return cls, config
 
 
-def _class_for_adapter(entries: Mapping[str, Any], peft_type: Any) -> type[Model] | None:
-    classes = registered().get(str(entries.get("model_type")), {})
-    able = {
-        n: c for n, c in classes.items() if peft_type and c.task and c.task.peft_type == peft_type
-    }
-    stated = [cls for name, cls in able.items() if [name] == entries.get("architectures")]
-    return next(iter(stated or able.values()), None)
+def _class_for_adapter(entries: Mapping[str, Any], peft_type: Any) -> type[Model]:
+    """The base's own class, unless the adapter was trained with another of its family's heads."""
+    try:
+        own = model_class(entries)
+    except JaxModelsError:
+        # One of transformers' heads that we lack is about to be replaced. A user's class isn't.
+        own = model_class({**entries, "architectures": None})
+        if not re.search(rf"'{entries['model_type']}For", str(entries["architectures"]), re.I):
+            raise
+    able = (own, *registered()[entries["model_type"]].values())
+    return next((cls for cls in able if cls.task and cls.task.peft_type == peft_type), own)
 
 
 def content(entries: Mapping[str, Any]) -> dict[str, Any]:

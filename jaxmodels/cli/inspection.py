@@ -13,13 +13,14 @@ from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.cli.loading import choose_dtype, model_loader
 from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.models.decoder import context_length
 
 
 def inspect(args: Namespace) -> None:
     load = model_loader(args, start_devices(args))
     outline = load(abstract=True)
     batch = args.dp if args.batch_size is None else args.batch_size
-    usual = min(128, outline.context_length)
+    usual = min(128, context_length(outline))
     length = usual if args.sequence_length is None else args.sequence_length
     require_int("--batch-size", batch, 1)
     require_int("--sequence-length", length, 1)

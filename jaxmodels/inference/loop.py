@@ -49,7 +49,9 @@ class Loop:
         """
         waiting = iter(rows.items())
         first = dict(islice(waiting, slots))
-        row, batch = next(iter(first.values())), _Batch(self.model)
+        # The next turn may go back further than a ring can, so a chat gets the family's own cache.
+        batch = _Batch(self.model, sliding=None if remember else True)
+        row = next(iter(first.values()))
         draft_count, capacity = row.options.prompt_lookup_num_tokens, _capacity(first)
         with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
             batch.start(first, self._recall(row, batch.weights, capacity) if remember else None)
@@ -90,9 +92,11 @@ class Loop:
 class _Batch:
     """The rows in the slots of one device state, and the results that the host has yet to read."""
 
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, *, sliding: bool | None) -> None:
         self.model = model
-        self.weights, structure = jax.tree.flatten(model)  # anew, as it may have been updated
+        self.sliding = sliding
+        # Flattened anew for each request, since the model may have been updated in place.
+        self.weights, structure = jax.tree.flatten(model)
         self.programs = compiled_steps(structure, platform_of(model.layout))
         self.rows: list[Row] = []
         self.unread: deque[tuple[list[Row], Any]] = deque()
@@ -173,7 +177,7 @@ class _Batch:
 
     def _prefill(self, rows: dict[int, Row], cache: Cache | None) -> Any:
         size = self.model.layout.padded(Axis("batch", bucket(len(rows), smallest=1)))
-        cache = cache or self.model.new_cache(size, _capacity(rows), sliding=True)
+        cache = cache or self.model.new_cache(size, _capacity(rows), sliding=self.sliding)
         state, chosen = prefill_rows(self.model, self.programs, self.weights, rows, cache)
         self.unread.append((list(rows.values()), chosen))
         return state

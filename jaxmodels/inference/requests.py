@@ -9,7 +9,7 @@ from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import Options, checkpoint_defaults
 from jaxmodels.inference.prompts import encode
 from jaxmodels.models.checks import check_token_ids
-from jaxmodels.models.decoder import require_language_head
+from jaxmodels.models.decoder import context_length, require_language_head
 
 
 class Requests:
@@ -19,7 +19,7 @@ class Requests:
             raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
         self.tokenizer = tokenizer
         self.vocab_size = model.config.vocab_size
-        self.context_length = model.context_length
+        self.context_length = context_length(model)
         self.model = model
 
     def prepare(self, prompts: list[Any], given: Mapping[str, Any], seed: int = 0) -> list[Row]:

@@ -125,18 +125,15 @@ class Attention(nnx.Module):
         self, x: Hidden, context: AttentionContext, cache: LayerCache | None, key: Key
     ) -> tuple[Heads, LayerCache | None]:
         q, k, v = self._project(x)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+        q = q if self.q_norm is None else self.q_norm(q)
+        k = k if self.k_norm is None else self.k_norm(k)
         if context.rotations and self.rotary is not None:
             rotate = context.rotations[self.rotary]
             q, k = rotate(q), rotate(k)
 
         new = KeyValues(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
-        scoring, tokens, visible = (
-            Scoring(self.scale, self.softcap, self.window),
-            context.tokens,
-            None,
-        )
+        scoring = Scoring(self.scale, self.softcap, self.window)
+        tokens, visible = context.tokens, None
         if cache is not None and tokens is not None:
             if cache.length == self.window and context.mask is None:
                 cache, visible, tokens = write_ring(cache, new, tokens)

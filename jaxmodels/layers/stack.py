@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.reference import Platform
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.cache import CacheSpec, LayerCache
 from jaxmodels.sharding.layout import Layout
-from jaxmodels.sharding.parameters import find_nodes
+from jaxmodels.sharding.parameters import Role, find_nodes, paths_with_role
 from jaxmodels.sharding.stacking import as_one_layer, stacked
 
 Caches = tuple[LayerCache | None, ...]
@@ -72,11 +73,10 @@ class BlockStack(nnx.List):
             inputs, written = [], []
             for place, (block, whole) in enumerate(zip(blocks, caches, strict=True)):
                 inputs.append(x)
-                cache, key = (
-                    jax.tree.map(take, whole),
-                    None if keys is None else keys[layers[place]],
-                )
-                x, cache = self._run("each", as_one_layer(block), x, context, cache, key)
+                key = None if keys is None else keys[layers[place]]
+                cache = jax.tree.map(take, whole)
+                y, cache = self._run("each", as_one_layer(block), x, context, cache, key)
+                x = y.astype(x.dtype)  # a loop's carry keeps its dtype
                 written.append(jax.tree.map(put, whole, cache))
             return (x, tuple(written)), inputs
 
@@ -108,11 +108,22 @@ def block_types(stack: BlockStack) -> list[int]:
     return [first.setdefault(jax.tree.structure(block), i) for i, block in enumerate(stack)]
 
 
+def block_projections(model: Any) -> set[str]:
+    """The paths of the weights in its blocks that quantization and LoRA take."""
+    stacks = tuple(f"{path}." for path in find_nodes(model, BlockStack))
+    return {path for path in paths_with_role(model, Role.PROJECTION) if path.startswith(stacks)}
+
+
 def cache_specs(stack: BlockStack, usual: CacheSpec, *, sliding: bool) -> tuple[CacheSpec, ...]:
     """What each stored block needs. One whose attention isn't ours gets the `usual` entry."""
 
     def spec(block: Any, layers: int) -> CacheSpec:
-        if len(found := [*find_nodes(block, Attention).values()]) != 1:
+        if len(found := [*find_nodes(block, Attention).values()]) > 1:
+            raise JaxModelsError(
+                f"A {type(block).__name__} has {len(found)} attentions, and a block has one cache. "
+                "Give each its own block."
+            )
+        if not found:
             return replace(usual, stacked=layers)
         window = found[0].window if sliding else None
         return CacheSpec(found[0].kv_heads.size, found[0].head_dim, window, layers)
@@ -152,7 +163,15 @@ def _group_name(number: int) -> str:
 
 @jax.jit
 def _call(block: Any, x: jax.Array, args: tuple) -> Any:
-    return block(x, *args)
+    result = block(x, *args)
+    if args:  # a context and a cache
+        name, cache = type(block).__name__, args[1]
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise JaxModelsError(f"A {name} must return its output and its cache, as (x, cache).")
+        is_stale = cache is not None and (result[1] is cache or result[1] is None)
+        if is_stale and find_nodes(block, Attention):
+            raise JaxModelsError(f"A {name} must return the new cache that its attention returns.")
+    return result
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxmodels.errors import JaxModelsError, is_number, require_int, require_seed, unknown
 from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.stack import block_projections
 from jaxmodels.lora.layer import LoraLinear
 from jaxmodels.models.base import M, Model, require_model, require_weights
 from jaxmodels.quantization.quantize import require_unquantized
@@ -31,7 +32,7 @@ def add_lora(
         rank: The width of the low-rank product.
         alpha: The product is scaled by `alpha / rank`. By default, twice the rank.
         targets: The ends of modules' names in transformers, such as ["q_proj", "v_proj"]. By
-            default, every linear layer but the heads, adapters and image layers.
+            default, every linear layer in the blocks.
         seed: For the random half of each product.
     """
     require_model(model)
@@ -75,14 +76,16 @@ def with_lora(model: M, modules: Collection[str], rank: int, alpha: float | None
                 f"{path} is a {type(layer).__name__}, whose own call LoRA would replace. "
                 "Hold a plain jm.Linear inside it, or leave it out of the targets."
             )
-        chosen = [name for name in own if name in modules]
-        siblings = {name for name, theirs in in_files.items() if theirs == in_files[chosen[0]]}
-        if not siblings <= own.keys():
-            raise JaxModelsError(
-                f"LoRA on {in_files[chosen[0]]} needs its projections in one layer, and this mesh "
-                "splits them. Load the model with rules=jm.Rules(heads=None)."
-            )
-        return LoraLinear(layer, parts, rank, scale, shared=len(siblings) > 1)
+        sharing = {}
+        for name in (name for name in own if name in modules):
+            siblings = [other for other in in_files if in_files[other] == in_files[name]]
+            if not own.keys() >= {*siblings}:
+                raise JaxModelsError(
+                    f"LoRA on {in_files[name]} needs its projections in one fused jm.Linear. If "
+                    "those are attention's, load the model with rules=jm.Rules(heads=None)."
+                )
+            sharing[own[name]] = own[siblings[0]]
+        return LoraLinear(layer, sharing, rank, scale)
 
     return map_nodes(adapt, model, Linear)
 
@@ -101,9 +104,10 @@ def find_targets(model: Model, targets: Sequence[str] | None) -> list[str]:
     head = task_head(model)  # peft ignores LoRA on what it saves whole
     modules = {m: name for m, name in linear_modules(model).items() if f"{m}.weight" not in head}
     if targets is None:
-        layers = find_nodes(model, Linear).items()
-        usual = [(p, each) for p, each in layers if each.weight.declaration.role is Role.PROJECTION]
-        return [name for path, layer in usual for name in _modules_in(path, layer)]
+        usual, layers = block_projections(model), find_nodes(model, Linear).items()
+        return [
+            m for path, each in layers if f"{path}.weight" in usual for m in _modules_in(path, each)
+        ]
     chosen = []
     for target in [targets] if isinstance(targets, str) else list(targets) or [""]:
         if not (found := [m for m, name in modules.items() if f".{name}".endswith(f".{target}")]):

@@ -1,6 +1,6 @@
 """LoRA (Hu et al., 2021): a linear layer whose weight is changed by a product of low rank."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -20,22 +20,19 @@ from jaxmodels.sharding.stacking import as_one_layer, stacked
 class LoraLinear(Linear):
     """W x + alpha / rank * B A x. A is split like W's inputs, and B like its outputs.
 
-    In a fused layer, each projection in `parts` has a B of its own. It also has an A of its own,
-    unless `shared`: projections that checkpoints store as one matrix count as one layer to PEFT.
+    In a fused layer, `parts` has the projections to change. Each has a B of its own, and maps to
+    the one whose A it uses: to PEFT, those that checkpoints store as one matrix are one layer.
     A and B start abstract.
     """
 
-    def __init__(
-        self, base: Linear, parts: Collection[str], rank: int, alpha: float, *, shared: bool
-    ) -> None:
+    def __init__(self, base: Linear, parts: Mapping[str, str], rank: int, alpha: float) -> None:
         self.weight, self.bias, self.layout = base.weight, base.bias, base.layout
-        self.rank, self.alpha, self.shared = rank, alpha, shared
+        self.rank, self.alpha, self.parts = rank, alpha, tuple(parts.items())
         outputs, inputs = base.weight.declaration.groups
         middle = [Axis("rank", rank)]
         chosen = {name: size for axis in outputs for name, size in axis.parts if name in parts}
         outputs = [Axis.fused(**chosen) if axis.parts else axis for axis in outputs]
-        owners = list(chosen)[:1] if shared else list(chosen)
-        each = [Axis.fused(**dict.fromkeys(owners, 1))] if chosen else []
+        each = [Axis.fused(**dict.fromkeys(parts.values(), 1))] if chosen else []
         fan_in = base.weight.declaration.parts[0].file_shape[1]
         make = Builder(self.layout, np.dtype("float32"), None, (3 * fan_in) ** -0.5)  # as in PEFT
         self.lora_A = make.normal(each + middle, inputs)
@@ -66,13 +63,12 @@ class LoraLinear(Linear):
         """Scaled B. If fused, it is block-diagonal, so that one product serves every projection."""
         outputs, up = self.weight.declaration.groups[0], self.lora_B[...] * (self.alpha / self.rank)
         for dim, axis in ((dim, axis) for dim, axis in enumerate(outputs) if axis.parts):
-            owners = np.array([name for name, size in axis.parts for _ in range(size)])
-            chosen = [name for name, _ in self.lora_B.declaration.axes[dim].parts]
-            is_own = owners[:, None] == chosen
-            is_own = is_own.any(axis=1) if self.shared else is_own
-            is_own = is_own.reshape(axis.size, *[1] * (up.ndim - dim - 2), -1, 1)
-            places = np.maximum(np.cumsum(np.isin(owners, chosen)) - 1, 0)
-            up = jnp.take(up, places, dim)[..., None, :] * is_own
+            parts, rows = dict(self.parts), [name for name, size in axis.parts for _ in range(size)]
+            downs = dict.fromkeys(parts.values())
+            uses = np.array([[parts.get(row) == down for down in downs] for row in rows])
+            uses = uses.reshape(axis.size, *[1] * (up.ndim - dim - 2), -1, 1)
+            places = np.maximum(np.cumsum([row in parts for row in rows]) - 1, 0)
+            up = jnp.take(up, places, dim)[..., None, :] * uses
         middle = [axis.name for axis in self.lora_A.declaration.groups[0]]
         return nnx.Param(up, axes=(*(axis.name for axis in outputs), *middle))
 

@@ -92,6 +92,7 @@ class Model(Displayed, nnx.Module, Generic[C]):
         self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, group)
         self._side_files = nnx.data(SideFiles())
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
+        self._check_declared()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(type(self), name, None), property):
@@ -103,6 +104,9 @@ class Model(Displayed, nnx.Module, Generic[C]):
         """Create the sub-modules. Each takes `make`, which places its parameters on the mesh."""
         raise NotImplementedError
 
+    def _check_declared(self) -> None:
+        """Raise now for what `declare` left out, which would otherwise fail far from its cause."""
+
     def nested(self, cls: type[M], make: Builder, config: Config) -> M:
         """Another model as a part of this one."""
         return cls(config, rngs=make.rngs, mesh=self.mesh, rules=self.rules, dtype=self.dtype)
@@ -112,14 +116,9 @@ class Model(Displayed, nnx.Module, Generic[C]):
         raise NotImplementedError
 
     @property
-    def context_length(self) -> int:
-        """The most tokens in a row that it is meant for."""
-        return self.config.max_position_embeddings
-
-    @property
     def side_files(self) -> Mapping[str, Any]:
         """The checkpoint's other JSON files, by name. They are saved with it."""
-        return self._side_files.files
+        return self._side_files.read()
 
     @side_files.setter
     def side_files(self, files: Mapping[str, Any]) -> None:

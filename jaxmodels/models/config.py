@@ -1,8 +1,9 @@
 """What every model's config has in common."""
 
+import inspect
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, unknown
@@ -65,9 +66,8 @@ class Config:
 
     is_causal: ClassVar[bool] = True
     json_names: ClassVar[Mapping[str, str]] = {}
-    parallel_sublayers: ClassVar[bool] = (
-        False  # whether attention and feed-forward run side by side
-    )
+    # Whether attention and feed-forward run side by side, and so share one all-reduce.
+    parallel_sublayers: ClassVar[bool] = False
     tokenizer_class: ClassVar[str | None] = None  # in transformers, for folders that name none
 
     model_type: str
@@ -76,12 +76,9 @@ class Config:
     intermediate_size: int = DERIVED  # 4 * hidden_size, unless the family has a default
     num_hidden_layers: int
     num_attention_heads: int
-    num_key_value_heads: int = field(
-        default=DERIVED, init=False, repr=False
-    )  # one for each query head
-    head_dim: int = field(
-        default=DERIVED, init=False, repr=False
-    )  # hidden_size // num_attention_heads
+    # One KV head for each query head, of hidden_size // num_attention_heads channels.
+    num_key_value_heads: int = field(default=DERIVED, init=False, repr=False)
+    head_dim: int = field(default=DERIVED, init=False, repr=False)
     hidden_act: str
     max_position_embeddings: int
     pad_token_id: int | None = None
@@ -109,6 +106,17 @@ class Config:
         rest = dict(entries)
         rest = {ours: rest.pop(key) for ours, key in cls.json_names.items() if key in rest} | rest
         names = {each.name for each in fields(cls) if each.init} - {"extra"}
+        problems = [
+            f"{each.name} is missing"
+            for each in fields(cls)
+            if each.default is each.default_factory is MISSING and each.name not in rest
+        ]
+        if "__dataclass_fields__" not in vars(cls) and rest.keys() & inspect.get_annotations(cls):
+            problems.append(
+                f"{cls.__name__} needs @dataclass(frozen=True, kw_only=True) to read it"
+            )
+        if problems:
+            raise JaxModelsError(f"This isn't the config of a {cls.__name__}:", problems)
         return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest)
 
     def to_dict(self) -> dict[str, Any]:
@@ -197,4 +205,7 @@ class Config:
 
 
 def frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+    """`value` in a form that can be hashed."""
+    if isinstance(value, list):
+        return tuple(map(frozen, value))
+    return FrozenJson(value) if isinstance(value, dict) else value

@@ -16,6 +16,7 @@ from jaxmodels.layers.cache import Cache, CacheSpec
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
+from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.layers.stack import BlockStack, cache_specs
 from jaxmodels.models.base import C, Model, require_weights
@@ -102,12 +103,8 @@ class Decoder(Model[C]):
         )
         return Cache.empty(self.layout, specs, batch_size, capacity, self.dtype)
 
-    @property
-    def context_length(self) -> int:
-        """The most tokens in a row that it is meant for, with any rotary scaling."""
-        return max(
-            (each.context_length for each in _rotaries(self)), default=super().context_length
-        )
+    def _check_declared(self) -> None:
+        _require_attributes(self, Decoder, "embed_tokens", "rotary", "layers", "norm")
 
     def _could_have_made(self, cache: Any) -> bool:
         if not isinstance(cache, Cache) or cache.layout != self.layout:
@@ -120,9 +117,18 @@ def decoder_cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ..
     return cache_specs(model.layers, usual, sliding=sliding)
 
 
+def context_length(model: Model) -> int:
+    """The most tokens in a row that a model is meant for, with any rotary scaling."""
+    decoder = model.model if isinstance(model, CausalLM) else model
+    rotaries = _rotaries(decoder) if isinstance(decoder, Decoder) else ()
+    return max(
+        (each.context_length for each in rotaries), default=model.config.max_position_embeddings
+    )
+
+
 def stable_length(model: Decoder) -> int:
     """Up to this length, a token's keys don't depend on how many tokens follow it."""
-    return min((each.stable_length for each in _rotaries(model)), default=model.context_length)
+    return min((each.stable_length for each in _rotaries(model)), default=context_length(model))
 
 
 def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
@@ -131,10 +137,19 @@ def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
     return model.rotary if isinstance(model.rotary, tuple) else (model.rotary,)
 
 
+def _require_attributes(model: Model, base: type, *names: str) -> None:
+    missing = [f"self.{name}" for name in names if not hasattr(model, name)]
+    if missing and type(model).__call__ is base.__call__:
+        raise JaxModelsError(
+            f"{type(model).__name__}.declare must set {' and '.join(missing)}. "
+            f"help(jm.{base.__name__}) says what each is."
+        )
+
+
 def _checked(model: Decoder, *arguments: Any) -> Inputs:
     inputs = check_inputs(model.config, *arguments)
     if model.rotary is None:
-        check_learned_positions(inputs, model.context_length)
+        check_learned_positions(inputs, context_length(model))
     return inputs
 
 
@@ -207,10 +222,18 @@ class CausalLM(Model[C]):
         table = self.model.embed_tokens if self.lm_head is None else self.lm_head
         return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
 
-    @property
-    def context_length(self) -> int:
-        """The most tokens in a row that it is meant for, with any rotary scaling."""
-        return self.model.context_length
+    def _check_declared(self) -> None:
+        name = type(self).__name__
+        if type(self).head is CausalLM.head:
+            _require_attributes(self, CausalLM, "model", "lm_head")
+        if isinstance(getattr(self, "lm_head", None), Linear):
+            raise JaxModelsError(
+                f"{name}'s lm_head must be a jm.Embedding, whose rows are the vocabulary."
+            )
+        if hasattr(self, "embed_ids") or hasattr(self, "embed_sequence"):
+            raise JaxModelsError(
+                f"Move embed_ids and embed_sequence from {name} to its jm.Decoder, which uses them."
+            )
 
     def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
         """An empty cache, as from `jm.Decoder.new_cache`."""

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.parameters import Part, named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts
@@ -82,6 +83,9 @@ def file_layout(module: Any, names: CheckpointNames) -> dict[str, FileTensor]:
         if owner in names.transposed and leaf == "weight":
             tensor = FileTensor(tensor.shape[::-1], tensor.seen_through(np.transpose))
         layout[name] = tensor
+    modules = {f".{name}".split(".")[-2] for name in (*layout, names.head)}
+    for stray in {*names.transposed} - modules:  # a square matrix would load untransposed
+        raise JaxModelsError(unknown("The transposed module", stray, sorted(modules)))
     for owner in names.stacked:
         layout = _stacked(layout, owner)
     return layout

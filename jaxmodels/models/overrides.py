@@ -4,6 +4,7 @@ Generation and the serialized loss never hold all the logits, so they can't go t
 call. They would silently miss what an override adds.
 """
 
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.head import Head
+from jaxmodels.models.outputs import Output
 from jaxmodels.sharding.parameters import copied
 
 _COMPOSERS = ("__call__", "forward")  # the methods that only put the parts together
@@ -33,16 +35,18 @@ def require_no_override(model: Any) -> None:
 
 
 def overrides_its_call(model: Any) -> bool:
-    """An override that traces to the same program, such as one that only logs, doesn't count."""
+    """An override that leaves the logits alone, to log or to add an output, doesn't count."""
     cls: Any = type(model)
     if (without := _without_overrides(cls)) is None:
         return False
     plain = copied(model)
     object.__setattr__(plain, "__class__", without)
-    try:
-        return _program(model) != _program(plain)
-    except TypeError:  # it takes other arguments
-        return True
+    ids, agreements = np.zeros((1, 2), np.int32), []
+    mask, positions = {"attention_mask": np.array([[0, 1]])}, {"position_ids": ids}
+    for arguments in ({}, mask, mask | positions):
+        with suppress(Exception):  # it may need other arguments, or values that aren't traced
+            agreements.append(_program(model, ids, arguments) == _program(plain, ids, arguments))
+    return not (agreements and all(agreements))
 
 
 def is_ours(cls: type) -> bool:
@@ -58,5 +62,17 @@ def _without_overrides(cls: type) -> type | None:
     return type(cls)(cls.__name__, (cls,), methods)
 
 
-def _program(model: Any) -> str:
-    return str(jax.make_jaxpr(lambda model, ids: model(ids))(model, np.zeros((1, 2), np.int32)))
+def _program(model: Any, ids: np.ndarray, arguments: dict[str, np.ndarray]) -> str:
+    """The code that computes its logits, without whatever else the call returns."""
+
+    def logits(model: Any) -> jax.Array:
+        results = jax.tree.leaves(model(ids, **arguments), is_leaf=lambda x: isinstance(x, Output))
+        if not (outputs := [each for each in results if isinstance(each, Output)]):
+            return results[0]
+        found = outputs[0].logits, outputs[0].prediction_logits, outputs[0].last_hidden_state
+        return next(each for each in found if each is not None)
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)
+    # Using every weight keeps each in its place among the arguments, while dead code is dropped.
+    traced = jax.jit(lambda m: (logits(m), [-x for x in jax.tree.leaves(m)])).trace(shapes)
+    return traced.lower(lowering_platforms=("cpu",)).as_text()

@@ -7,6 +7,9 @@ from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
+import jax
+from flax import nnx
+
 from jaxmodels import models
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.models.base import Model
@@ -101,17 +104,23 @@ def architecture(model: Model) -> str:
 
     A subclass that isn't registered takes its parent's, unless it computes something else.
     """
-    own, names = (
-        type(model),
-        {c: n for n, c in registered().get(model.config.model_type, {}).items()},
-    )
+    own = type(model)
+    names = {cls: name for name, cls in registered().get(model.config.model_type, {}).items()}
     parent = next((cls for cls in own.__mro__ if cls in names), None)
-    if parent is own:
-        return names[own]
-    parts = ("head", "embed_ids", "embed_sequence")
-    if parent is None or any(getattr(own, n, None) is not getattr(parent, n, None) for n in parts):
-        return own.__name__
-    return own.__name__ if overrides_its_call(model) else names[parent]
+    if parent is own or (parent and _computes_as(parent, model)):
+        return names[parent]
+    return own.__name__
+
+
+def _computes_as(parent: type[Model], model: Model) -> bool:
+    """Whether it has the parent's modules and head. It may have more, such as a value head."""
+    ours, theirs = (cls(model.config, rngs=None) for cls in (type(model), parent))
+    parts = [name for name, part in vars(theirs).items() if isinstance(part, nnx.Module)]
+
+    def structure(model: Model) -> Any:
+        return jax.tree.structure([getattr(model, name, None) for name in (*parts, "head")])
+
+    return structure(ours) == structure(theirs) and not overrides_its_call(model)
 
 
 def file_hint(name: str) -> str | None:

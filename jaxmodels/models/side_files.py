@@ -15,14 +15,22 @@ from jaxmodels.models.config import FrozenJson
 class SideFiles:
     """A pytree without leaves, whose contents are left out when structures are compared.
 
-    There is one exception. A jitted function that returns a model rebuilds it from the structure
-    that was traced, and would hand these files to any other model that reused its code. So once
-    they have come back out of a transformation, they are compared after all.
+    That is sound only while compiled code doesn't depend on them. So they are compared after all
+    once a traced function has read them, or has returned a model: JAX rebuilds that from the
+    structure that it traced, and would hand these files to any other model that reused the code.
     """
 
     files: Mapping[str, Any] = field(default_factory=FrozenJson)
-    returned: list[bool] = field(default_factory=list)  # shared by every copy, and set once
+    compared: list[bool] = field(default_factory=list)  # shared by every copy, and set once
     callers: tuple[Any, ...] = ()  # the traces that this copy has been passed in from
+
+    def read(self) -> Mapping[str, Any]:
+        if self.callers:
+            self.compared[:] = [True]
+        return self.files
+
+    def __reduce__(self) -> tuple:
+        return SideFiles, (self.files,)  # a trace can't be pickled
 
     def tree_flatten(self) -> tuple[tuple, "_Flattened"]:
         return (), _Flattened(self, get_opaque_trace_state())
@@ -34,7 +42,7 @@ class SideFiles:
             return side
         if trace not in side.callers:
             return replace(side, callers=(*side.callers, flattened.trace))
-        side.returned[:] = [True]
+        side.compared[:] = [True]
         return replace(side, callers=side.callers[: side.callers.index(trace)])
 
 
@@ -46,8 +54,11 @@ class _Flattened:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Flattened):
             return False
-        matters = self.side.returned or other.side.returned
+        matters = self.side.compared or other.side.compared
         return not matters or self.side.files == other.side.files
+
+    def __reduce__(self) -> tuple:
+        return _Flattened, (self.side, None)
 
     def __hash__(self) -> int:
         return 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ from jaxmodels.layers.stack import BlockStack, block_types
 from jaxmodels.models.base import Model
 from jaxmodels.models.config import Config
 from jaxmodels.sharding.memory import device_bytes
-from jaxmodels.sharding.parameters import dotted, find_nodes
+from jaxmodels.sharding.parameters import dotted, find_nodes, named_params
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,20 @@ class LayerSample:
 
 @lru_cache(maxsize=16)
 def sample_layers(cls: type[Model], config: Config) -> LayerSample:
-    def blocks(config: Config) -> tuple[str, BlockStack]:
-        stacks = find_nodes(cls(config, rngs=None), BlockStack).items()
-        return max(stacks, key=lambda each: len(each[1]) == config.num_hidden_layers)
-
-    path, whole = blocks(config)
-    types = block_types(whole)
+    whole = cls(config, rngs=None)
+    stacks = find_nodes(whole, BlockStack)
+    path = max(stacks, key=lambda path: len(stacks[path]) == config.num_hidden_layers)
+    types = block_types(stacks[path])
     depth = max(types) + 1
-    shallow = config.with_layers(depth)
-    if len({*map(jax.tree.structure, (list(blocks(shallow)[1]), whole[:depth]))}) > 1:
-        shallow, depth = config, len(whole)  # its blocks depend on how many there are
-    return LayerSample(shallow, tuple(map(types.count, range(depth))), path)
+
+    def outline(model: Model) -> Any:
+        """The first blocks, and the shapes of all that isn't a block."""
+        params = named_params(model).items()
+        others = {name: p.shape for name, p in params if not name.startswith(f"{path}.")}
+        return jax.tree.structure(find_nodes(model, BlockStack)[path][:depth]), others
+
+    # A user's class may depend on its depth in any way, and refuse another in any way.
+    with suppress(Exception):
+        if outline(cls(shallow := config.with_layers(depth), rngs=None)) == outline(whole):
+            return LayerSample(shallow, tuple(map(types.count, range(depth))), path)
+    return LayerSample(config, tuple(map(types.count, range(len(types)))), path)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.serialized.swapping import serialize_embeddings
-from jaxmodels.layers.stack import BlockStack, scanned
+from jaxmodels.layers.stack import BlockStack, block_projections, scanned
 from jaxmodels.models.base import M
 from jaxmodels.quantization.quantize import quantized
 from jaxmodels.sharding.parameters import map_nodes
 
 
 @dataclass(frozen=True)
-class Storage:
+class WeightStorage:
     """The arguments of `jm.load` that have these names."""
 
     quantize: str | None = None
@@ -36,7 +36,7 @@ class Storage:
                     "Quantized weights can't be fully sharded. Split them with tp."
                 )
             head = model.head.table.weight if hasattr(model, "head") else None
-            model = quantized(model, self.quantize, model.layout, head)
+            model = quantized(model, self.quantize, model.layout, block_projections(model), head)
         if self.serialize is not None:
             model = serialize_embeddings(model, self.serialize)
         if self.scan_layers:
@@ -44,4 +44,4 @@ class Storage:
         return model
 
 
-PLAIN = Storage()
+PLAIN = WeightStorage()

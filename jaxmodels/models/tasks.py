@@ -137,16 +137,16 @@ class QuestionAnswering(Task):
 
 
 def task_of(model: Any) -> Task:
-    if model.task is None:
+    if (task := type(model).task) is None:
         raise JaxModelsError(
             f"A {type(model).__name__} has no head to train. "
             'Load it with one, as in jm.load(..., architecture="ForMaskedLM", fresh="head").'
         )
-    return model.task
+    return task
 
 
 def require_task(model: Any, job: str, *tasks: type[Task]) -> None:
-    if not isinstance(getattr(model, "task", None), tasks):
+    if not isinstance(getattr(type(model), "task", None), tasks):
         wanted = " or a ".join(task.head_name for task in tasks)
         raise JaxModelsError(
             f"{job} needs a model with a {wanted}, and this is a {type(model).__name__}. "

@@ -11,6 +11,7 @@ from jaxmodels.display import Displayed, Table, byte_size, parse_size
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.advice import advice
 from jaxmodels.models.base import Model
+from jaxmodels.models.decoder import context_length
 from jaxmodels.models.overrides import require_no_override
 from jaxmodels.models.sizing import sample_layers
 from jaxmodels.planning.activations import activation_bytes
@@ -149,7 +150,7 @@ def plan(
     outline = spec.model_class(sample_layers(spec.model_class, spec.config).config, rngs=None)
     if hasattr(outline, "head"):
         require_no_override(outline)
-    context = outline.context_length
+    context = context_length(outline)
     work = Workload(
         tp=1 if tp is None else tp,
         dp=(devices or 1) if dp is None else dp,

@@ -10,7 +10,7 @@ from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.lora.adapt import USUAL_RANK, add_lora
 from jaxmodels.models.registry import class_for_task
 from jaxmodels.models.sizing import LayerSample, sample_layers
-from jaxmodels.models.storage import Storage
+from jaxmodels.models.storage import WeightStorage
 from jaxmodels.models.tasks import MaskedToken
 from jaxmodels.planning.sources import ModelSpec
 from jaxmodels.sharding.axes import Rules
@@ -78,7 +78,7 @@ class Workload:
             rules=Rules(embed="dp" if self.fully_sharded else None),
             dtype=self.dtype,
         )
-        model = Storage(self.quantize).of(model)
+        model = WeightStorage(self.quantize).of(model)
         if self.train == "lora":
             model = add_lora(model, rank=USUAL_RANK if self.lora_rank is None else self.lora_rank)
         return model, sample

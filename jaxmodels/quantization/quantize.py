@@ -1,5 +1,6 @@
 """Which of a model's weights are quantized, and to how many bits."""
 
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from flax import nnx
@@ -13,16 +14,18 @@ T = TypeVar("T")
 _BITS = {"int8": 8, "int4": 4}
 
 
-def quantized(model: T, kind: Any, layout: Layout, head: nnx.Param | None) -> T:
-    """The abstract `model`, ready to take its projections and embedding matrices as codes.
+def quantized(
+    model: T, kind: Any, layout: Layout, projections: Collection[str], head: nnx.Param | None
+) -> T:
+    """The abstract `model`, ready to take `projections` and its embedding matrices as codes.
 
     `head`, the weight of its output head, keeps 8 bits: its errors go straight into the logits.
     """
     if kind not in list(_BITS):
         raise JaxModelsError(unknown("quantize", kind, _BITS))
 
-    def convert(_: str, param: nnx.Param) -> nnx.Param:
-        if param.declaration.role not in (Role.PROJECTION, Role.EMBEDDING):
+    def convert(path: str, param: nnx.Param) -> nnx.Param:
+        if path not in projections and param.declaration.role is not Role.EMBEDDING:
             return param
         bits = 8 if param is head else _BITS[kind]
         return with_value(param, Quantized.abstract(param, layout, bits))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
 
@@ -23,7 +24,7 @@ V = TypeVar("V", bound=nnx.Variable)
 class Role(Enum):
     """What a parameter is for. Quantization, LoRA and training go by this, and never by a name."""
 
-    PROJECTION = auto()  # a linear layer's weight: quantized, and a default target of LoRA
+    PROJECTION = auto()  # a linear layer's weight: in a block, it is quantized and takes LoRA
     EMBEDDING = auto()  # a row for each token of the vocabulary: quantized
     AUXILIARY = auto()  # norms, biases and small layers, which keep their precision
     POOLER = auto()  # trained and saved along with a task head, if there is one
@@ -144,6 +145,8 @@ class Builder:
         initializer: Initializer,
         role: Role = Role.AUXILIARY,
     ) -> V:
+        if any(isinstance(group, Axis) for group in groups):
+            raise JaxModelsError("Axes come in lists, as in jm.Linear(make, [embed], [mlp], ...).")
         declaration = Declaration(tuple(map(tuple, groups)), initializer, self.role or role)
         shape = tuple(map(self.layout.padded, declaration.axes))
         value: Any = jax.ShapeDtypeStruct(
@@ -173,7 +176,13 @@ def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dt
 
 def named_params(module: Any) -> dict[str, nnx.Param]:
     """The parameters and statistics by dotted path, in pytree order."""
-    return find_nodes(module, nnx.Variable)
+    params = find_nodes(module, nnx.Variable)
+    for path in (path for path, param in params.items() if not hasattr(param, "declaration")):
+        raise JaxModelsError(
+            f"{path} has no named axes, so it can't be loaded, saved or trained. Make it with "
+            "make.normal or make.constant, or use one of our layers."
+        )
+    return params
 
 
 def paths_with_role(module: Any, *roles: Role) -> list[str]:

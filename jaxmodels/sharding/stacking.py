@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.sharding.parameters import map_nodes
 
 T = TypeVar("T")
@@ -17,6 +18,11 @@ def stacked(module: T, layers: tuple[int, ...]) -> T:
     """An abstract `module`, with room for these layers in each parameter."""
 
     def grow(spec: Any) -> Any:
+        if not isinstance(spec, jax.ShapeDtypeStruct):
+            raise JaxModelsError(
+                "scan_layers can't stack a block that holds an array of its own. Compute that in "
+                "the block's call, or declare it with make.constant."
+            )
         return _reshaped(spec, (len(layers), *spec.shape), lambda axes: (None, *axes))
 
     return _declared(jax.tree.map(grow, module), layers)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.models.tasks import Batch
+from jaxmodels.models.tasks import Batch, task_of
 from jaxmodels.training.batches import microbatches
 from jaxmodels.training.state import pin_shardings
 
@@ -26,5 +26,5 @@ def evaluate(model: Any, batches: Iterable[Batch], accumulate: int) -> dict[str,
 @partial(jax.jit, static_argnums=2)
 def _sums(model: Any, batch: Batch, accumulate: int) -> Any:
     parts = microbatches(batch, model.layout, accumulate)
-    terms = jax.lax.map(lambda part: model.task.terms(model, part, None), parts)
-    return pin_shardings(model, (jax.tree.map(jnp.sum, terms), model.task.counts(batch)))
+    terms = jax.lax.map(lambda part: task_of(model).terms(model, part, None), parts)
+    return pin_shardings(model, (jax.tree.map(jnp.sum, terms), task_of(model).counts(batch)))

@@ -10,7 +10,7 @@ import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.checks import require_not_donated
-from jaxmodels.models.tasks import Batch
+from jaxmodels.models.tasks import Batch, task_of
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.training.batches import check_batch, microbatches
 from jaxmodels.training.state import TrainState, pin_shardings
@@ -55,12 +55,12 @@ def _off_explicit_axes(x: Any, layout: Layout) -> Any:
 
 @partial(jax.jit, donate_argnums=0, static_argnums=3)
 def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tuple[TrainState, dict]:
-    counts = jnp.maximum(frozen.task.counts(batch), 1)
+    counts = jnp.maximum(task_of(frozen).counts(batch), 1)
     keys = jax.random.split(jax.random.fold_in(jax.random.key(state.seed), state.step), accumulate)
     parts = microbatches(batch, frozen.layout, accumulate)
 
     def part_of_loss(trainable: dict, part: Batch, key: jax.Array) -> jax.Array:
-        terms = frozen.task.terms(join_trainable(trainable, frozen), part, key)
+        terms = task_of(frozen).terms(join_trainable(trainable, frozen), part, key)
         return (jnp.stack([term.loss for term in terms]) / counts).sum()
 
     def total(function: Any, trainable: dict) -> Any:

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 import jaxmodels as jm
-from jaxmodels.models.storage import Storage
+from jaxmodels.models.storage import WeightStorage
 
 
 def seconds(layers, scan_layers):
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": layers}
     config = jm.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)
-    model = Storage(scan_layers=scan_layers).of(jm.LlamaForCausalLM(config, rngs=None))
+    model = WeightStorage(scan_layers=scan_layers).of(jm.LlamaForCausalLM(config, rngs=None))
     cache, ids = model.new_cache(1, 256), np.ones((1, 128), int)
     jax.clear_caches()
     start = time.perf_counter()

@@ -10,7 +10,7 @@ from dataclasses import replace
 import jax
 
 import jaxmodels as jm
-from jaxmodels.models.storage import Storage
+from jaxmodels.models.storage import WeightStorage
 from jaxmodels.planning.resident import abstract_state
 from jaxmodels.planning.sources import model_spec
 from jaxmodels.training.step import _step
@@ -51,7 +51,7 @@ def compiled(cls, config, options):
     mesh = jm.make_mesh(tp=options["tp"], dp=options["dp"])
     rules = jm.Rules(embed="dp" if options.get("fully_sharded") else None)
     model = cls(config, rngs=None, mesh=mesh, rules=rules, dtype=options["dtype"])
-    model = Storage(options["quantize"]).of(model)
+    model = WeightStorage(options["quantize"]).of(model)
     shape = options["batch_size"], options["sequence_length"]
     ids = jax.ShapeDtypeStruct(shape, "int32", sharding=model.layout.sharding("batch"))
     if train := options.get("train"):

@@ -12,7 +12,7 @@ from jaxmodels.errors import JaxModelsError, is_number, require_int
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.models.base import Model, require_weights
 from jaxmodels.models.checks import check_ids
-from jaxmodels.models.decoder import CausalLM, require_language_head
+from jaxmodels.models.decoder import CausalLM, context_length, require_language_head
 from jaxmodels.models.summary import mesh_label
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.hosts import to_host
@@ -91,7 +91,7 @@ def check_request(model: Model, input_ids: Any, max_new_tokens: int, tolerance: 
     if not (tolerance is None or is_number(tolerance, 0)):
         raise JaxModelsError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
     config = model.config
-    room = model.context_length - max_new_tokens * isinstance(model, CausalLM)
+    room = context_length(model) - max_new_tokens * isinstance(model, CausalLM)
     if input_ids is None:
         input_ids = np.random.default_rng(0).integers(config.vocab_size, size=max(1, min(32, room)))
     (ids,) = np.asarray(check_ids(config, [input_ids])).tolist()

@@ -12,6 +12,7 @@ import numpy as np
 from jaxmodels.errors import require_int
 from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
+from jaxmodels.models.decoder import context_length
 from jaxmodels.models.encoder import Encoder
 from jaxmodels.models.tasks import QuestionAnswering, require_task
 from jaxmodels.text.windows import Window, question_windows
@@ -56,7 +57,7 @@ def answer(
     require_task(model, "answer", QuestionAnswering)
     require_int("max_answer_length", max_answer_length, 1)
     require_int("overlap", overlap or 0, 0)
-    limit = model.context_length
+    limit = context_length(model)
     max_length = min(384, limit) if max_length is None else max_length
     source = Texts(pairs, tokenizer, limit, max_length, pairs=True, fault=_blank)
     batcher = Batcher(model, source.max_length, batch_size)

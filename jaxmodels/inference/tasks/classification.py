@@ -12,8 +12,14 @@ import numpy as np
 
 from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Text, Texts
+from jaxmodels.models.decoder import context_length
 from jaxmodels.models.encoder import Encoder
-from jaxmodels.models.tasks import SequenceClassification, TokenClassification, require_task
+from jaxmodels.models.tasks import (
+    SequenceClassification,
+    TokenClassification,
+    require_task,
+    task_of,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +62,8 @@ def classify(
     and `score`. The other arguments are those of `jm.embed`.
     """
     require_task(model, "classify", SequenceClassification, TokenClassification)
-    tagging, config = isinstance(model.task, TokenClassification), model.config
-    limit = model.context_length
+    tagging, config = isinstance(task_of(model), TokenClassification), model.config
+    limit = context_length(model)
     source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None)
     batcher = Batcher(model, source.max_length, batch_size)
     results: list[Any] = []

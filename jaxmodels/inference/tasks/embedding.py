@@ -13,6 +13,7 @@ from jaxmodels.checkpoints.source import EMBEDDING_MODULES
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
+from jaxmodels.models.decoder import context_length
 from jaxmodels.models.encoder import Encoder
 
 # With the switch that older files have for each. Several are joined in this order.
@@ -91,7 +92,7 @@ def embed(
     """
     if not isinstance(model, Encoder):
         raise JaxModelsError(f"embed needs an encoder, and this is a {type(model).__name__}.")
-    recipe, limit = Recipe.read(model.side_files), model.context_length
+    recipe, limit = Recipe.read(model.side_files), context_length(model)
     modes = recipe.pooling if pooling is None else (pooling,)
     if bad := [mode for mode in modes if mode not in POOLINGS]:
         raise JaxModelsError(unknown("The pooling", bad[0], POOLINGS))

@@ -12,6 +12,7 @@ import numpy as np
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
+from jaxmodels.models.decoder import context_length
 from jaxmodels.models.encoder import Encoder
 from jaxmodels.models.overrides import require_no_override
 from jaxmodels.models.tasks import MaskedToken, require_task
@@ -52,7 +53,7 @@ def fill_mask(
     require_int("top_k", top_k, 1)
     if (mask := getattr(tokenizer, "mask_token", None)) is None:
         raise JaxModelsError("fill_mask needs a tokenizer that has a mask token.")
-    mask_id, limit = tokenizer.mask_token_id, model.context_length
+    mask_id, limit = tokenizer.mask_token_id, context_length(model)
 
     def fault(text: str) -> str | None:
         return None if mask in text else f"has no {mask} to fill"

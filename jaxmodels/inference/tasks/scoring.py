@@ -13,7 +13,7 @@ from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.inference.tasks.batching import Batch, Batcher
 from jaxmodels.inference.tasks.texts import Texts
 from jaxmodels.layers.serialized.loss import serialized_cross_entropy
-from jaxmodels.models.decoder import CausalLM, require_language_head
+from jaxmodels.models.decoder import CausalLM, context_length, require_language_head
 from jaxmodels.progress import progress_bar
 
 _USUAL_WINDOW = 2048  # attention's memory grows with the square of this
@@ -67,7 +67,7 @@ def score(
         progress: Whether to show a progress bar on standard error.
     """
     require_language_head(model)
-    source = Texts(texts, tokenizer, model.context_length, max_length, pairs=False)
+    source = Texts(texts, tokenizer, context_length(model), max_length, pairs=False)
     window = max_length or min(source.max_length, _USUAL_WINDOW)
     stride = window // 2 if stride is None else stride
     if not (is_int(stride, 1) and stride < window):

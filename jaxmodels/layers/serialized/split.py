@@ -128,6 +128,11 @@ class SerializedEmbedding(Split):
         The row `padding_idx` gets no gradient from lookups. By default it is the layer's own.
         """
         layer_types.require_type(embedding, layer_types.EMBEDDINGS)
+        if type(embedding).__call__ not in (Embedding.__call__, nnx.Embed.__call__):
+            raise JaxModelsError(
+                f"A {type(embedding).__name__} has its own call, which serializing would lose. "
+                "Scale a plain embedding's result instead, as in jm.Decoder.embed_ids."
+            )
         own = getattr(embedding, "padding_idx", None)
         return cls(embedding, factor, own if padding_idx is None else padding_idx)
 

@@ -24,7 +24,7 @@ from jaxmodels.models.gptj.tensor_shapes import stored_sizes
 from jaxmodels.models.magma import original
 from jaxmodels.models.magma.config import MagmaConfig
 from jaxmodels.models.magma.model import Magma
-from jaxmodels.models.storage import Storage
+from jaxmodels.models.storage import WeightStorage
 from jaxmodels.sharding.axes import Rules, check_rules
 
 ORIGINAL_FILE = "mp_rank_00_model_states.pt"
@@ -83,7 +83,7 @@ def load_magma(
         JaxModelsError: Listing every mismatch, or every missing and unexpected tensor.
     """
     chosen_dtype(dtype)  # these three now, since opening may download the weights
-    storage = Storage(quantize, serialize, scan_layers)
+    storage = WeightStorage(quantize, serialize, scan_layers)
     check_rules(mesh, Rules() if rules is None else rules)
     opened = open_magma(checkpoint, config_yaml, vision_dtype, lm_config, check_config, revision)
     return load_checkpoint(

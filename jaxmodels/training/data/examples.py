@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_utf8
 from jaxmodels.models.checks import check_token_ids
+from jaxmodels.models.decoder import context_length
+from jaxmodels.models.tasks import task_of
 from jaxmodels.text.tokenizing import plain_backend
 from jaxmodels.training.data.forms import describe, form_of
 
@@ -19,7 +21,7 @@ class ExampleMaker:
     """A subclass has a method for each form of row that its models' tasks learn from."""
 
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
-        self.forms, limit = model.task.row_forms, model.context_length
+        self.forms, limit = task_of(model).row_forms, context_length(model)
         if max_length is not None and max_length > limit:
             raise JaxModelsError(f"max_length is {max_length}, but the model takes {limit}.")
         self.config, self.tokenizer, self.backend = (
