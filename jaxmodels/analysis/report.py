@@ -107,6 +107,7 @@ class Report(Displayed):
         _fail_on(problems, tables.of_collectives(self))
 
     def assert_no_gathered_weights(self) -> None:
+        """Fail if any weight is all-gathered, which outside FSDP means a bad sharding."""
         __tracebackhide__ = True
         names = sorted({name for each in self.collectives for name in each.gathered_weights})
         _fail_on([f"{name} is gathered" for name in names], tables.of_collectives(self))

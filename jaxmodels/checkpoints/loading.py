@@ -59,8 +59,8 @@ def load(
         quantize: "int8" or "int4" stores the large weights in that many bits. `dtype` is then what
             the model computes in.
         serialize: Keep the embedding matrix and the head in this many pieces on each device.
-        scan_layers: Run the layers as a loop, which compiles as soon at any depth but decodes
-            more slowly.
+        scan_layers: Run the layers with `lax.scan`. Compiling then takes no longer for a deep
+            model than for a shallow one, but decoding is slower.
         adapters: For a family with bottleneck adapters, the config's `adapter_config`.
         labels: The classes of its classifier, if it has one.
         fresh: Create the "adapters" or the "head" that the checkpoint lacks, ready to be trained.

@@ -46,7 +46,7 @@ def _without_the_hub(source: Any) -> ModelSpec | None:
         return ModelSpec(type(source).__name__, cls, source, None)
     if not isinstance(source, str | os.PathLike):
         return None
-    if (path := Path(os.path.expanduser(source))).is_file() and path.suffix == ".json":
+    if (path := Path(os.path.expanduser(source))).is_file() and path.suffix.lower() == ".json":
         entries = parse_json(str(path), path.read_bytes())
         return ModelSpec(str(source), *read_config(entries), stated_dtype(entries))
     for cls, preset in presets():

@@ -24,7 +24,7 @@ class Rules:
         vocab: Rows of the embedding matrix and the output head.
         embed: The model's width, in stored weights only. Put it on an axis of `batch` for FSDP:
             each weight is then gathered just before it is used.
-        custom: The same for names from `jm.Axis.define`, as a dict.
+        custom: A dict with the mesh axes of any names from `jm.Axis.define`.
     """
 
     batch: MeshAxes = "dp"

@@ -31,6 +31,8 @@ _UNAPPLIED_DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pd
 
 
 class Finetuned(NamedTuple):
+    """The trained model, and a record for each step and each evaluation."""
+
     model: Any
     metrics: list[Record]
 

@@ -51,7 +51,7 @@ def classify(
     max_length: int | None = None,
     batch_size: int | None = None,
     progress: bool = True,
-) -> list[Any]:
+) -> list[Classification] | list[list[Entity]]:
     """Classify texts, or find their entities, according to the model's head.
 
     A sequence classifier takes texts or (text, text) pairs, and gives each a result with `label`,
