@@ -21,7 +21,6 @@ QUICK = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jm.emulate_devices(8)
-CACHE_SETTINGS = ["JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]
 
 if find_spec("torch") is None:  # as on the newest Python, where the rest run against the wheel
     needs_torch = re.compile(r"^(import torch|from tests\.\w*reference)", re.MULTILINE)
@@ -46,14 +45,14 @@ def share_compiled_code(config):
     """Between modules, workers and the processes that tests start, for this run only.
 
     JAX's keys ignore the scope names that `jm.analyze` reads, so older code could hide a change.
+    It stores only programs that took over a second. Storing the rest costs more than it saves.
     """
     import jax
 
     folder = tempfile.mkdtemp(prefix="jaxmodels-compiled-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    for name, value in zip(CACHE_SETTINGS, (folder, 0), strict=True):
-        os.environ[name] = str(value)
-        jax.config.update(name.lower(), value)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -92,8 +91,8 @@ def default_compiler(monkeypatch):
     import jax
 
     jax.devices()
-    for name in ("XLA_FLAGS", *CACHE_SETTINGS):
-        monkeypatch.delenv(name)
+    monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
 
 
 @pytest.fixture
