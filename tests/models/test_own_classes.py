@@ -133,7 +133,7 @@ def test_overrides_in_an_encoder_a_head_or_a_linear_layer_are_refused_too():
     with pytest.raises(jm.JaxModelsError, match="HalvedHead overrides attend"):
         jm.serialized_cross_entropy(odd.head, np.zeros((1, 72)), [1])
     with pytest.raises(jm.JaxModelsError, match="extra is a HalvedLinear"):
-        jm.add_lora(odd)
+        jm.add_lora(odd, targets=["extra"])
 
 
 def test_registering_names_what_is_wrong_and_may_be_repeated(tmp_path):
@@ -247,12 +247,21 @@ def test_a_custom_axis_follows_the_rule_that_it_is_like_unless_it_has_its_own():
             jm.Axis.define(name)
 
 
-def test_lora_passes_over_an_auxiliary_layer():
+def test_lora_passes_over_auxiliary_layers_and_those_outside_the_blocks():
+    class GatedBlocks(Gated):
+        def declare(self, make):
+            super().declare(make)
+            axes = [jm.Axis("embed", 72)], [jm.Axis("state", 7)]
+            for block in self.model.layers:
+                block.switch = jm.Linear(make.auxiliary(), *axes, bias=False)
+                block.memory = jm.Linear(make, *axes, bias=False)
+
     jm.Axis.define("state", like="mlp")
-    trainable, _ = jm.split_trainable(jm.add_lora(Gated(CONFIG, rngs=None)))
-    assert [name for name in trainable if "layers" not in name] == [
-        "recurrence.lora_A",
-        "recurrence.lora_B",
+    trainable, _ = jm.split_trainable(jm.add_lora(GatedBlocks(CONFIG, rngs=None)))
+    assert [name for name in trainable if "self_attn" not in name and "mlp" not in name] == [
+        f"model.layers.{layer}.memory.lora_{half}"
+        for layer in range(CONFIG.num_hidden_layers)
+        for half in "AB"
     ]
 
 
