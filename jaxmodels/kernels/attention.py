@@ -1,4 +1,4 @@
-"""softmax(q k * scale + mask) v, in the two forms that run on any platform."""
+"""softmax(q k * scale + mask) v, in the forms that run on any platform."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.kernels.dot import precision_for
 from jaxmodels.pytrees import tuple_pytree
+from jaxmodels.sharding.layout import pad_to
 
 Heads = Float[Array, "batch seq kv_heads heads head_dim"]
 HEAD_AXES = ("batch", None, "kv_heads", "heads")
@@ -69,6 +70,36 @@ def dense_attention(
         return biased_attention(scoring, q, new, _bias(mask))
     mask = tokens.causal_mask(jnp.arange(cached.length), scoring.window)
     return biased_attention(scoring, q, cached, _bias(mask))
+
+
+def query_chunked_attention(
+    size: int, scoring: Scoring, q: Heads, new: KeyValues, cached: None, tokens: TokenSlots
+) -> Heads:
+    """Without a cache, `size` queries at a time, in memory that is linear in the length.
+
+    The backward pass computes each chunk's scores again (Rabe and Staats, 2021).
+    """
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def attend(queries: Heads, own: TokenSlots) -> Heads:
+        mask = own.causal_mask(tokens.slots, scoring.window) & tokens.token_mask[:, None]
+        return biased_attention(scoring, queries, new, _bias(mask))
+
+    return map_query_chunks(attend, size, q, tokens)
+
+
+def map_query_chunks(attend: Callable, size: int, q: jax.Array, tokens: TokenSlots) -> jax.Array:
+    """`attend(q, tokens)`, on `size` queries at a time."""
+    batch, seq = q.shape[:2]
+    if seq <= size:
+        return attend(q, tokens)
+
+    def chunks(x: jax.Array) -> jax.Array:
+        padded = pad_to(x, [batch, seq + -seq % size])
+        return padded.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+    attended = jax.lax.map(lambda chunk: attend(*chunk), jax.tree.map(chunks, (q, tokens)))
+    return attended.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :seq]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

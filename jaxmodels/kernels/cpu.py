@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed, precision_for
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.reference import Platform, T
 from jaxmodels.quantization.format import Quantized, halves
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.memory import host_memory
@@ -29,6 +29,7 @@ class Cpu(Platform):
     prefill_chunk = 256  # it is at full speed with few, and attention's scores stay small
     tokens_per_batch = 512  # it is fastest while a batch's activations fit its cache
     decode_key_block = 64
+    query_chunk = None  # the whole matrix of scores, which is what plans were fitted to
     # Where a CPU has AVX-512, LLVM leaves half of it unused unless it is asked.
     compiler_options: ClassVar[Mapping[str, Any]] = CPU_COMPILER_OPTIONS | {
         "xla_cpu_prefer_vector_width": 512
@@ -62,6 +63,10 @@ class Cpu(Platform):
             return jax.tree.map(jnp.zeros_like, jax.eval_shape(backward, *args))
 
         return jax.lax.cond(jax.lax.optimization_barrier(True), backward, never, *args)
+
+    def update_if(self, condition: jax.Array, update: Callable[[T], T], state: T) -> T:
+        # Here `where` would hold the old state and the new one at once.
+        return jax.lax.cond(condition, update, lambda state: state, state)
 
     def cache_dtype(self, dtype: np.dtype) -> np.dtype:
         # XLA would convert the whole of a bfloat16 cache at each write.

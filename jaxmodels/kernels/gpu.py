@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.kernels.attention import Heads, KeyValues, Scoring, TokenSlots
+from jaxmodels.kernels.attention import Heads, KeyValues, Scoring, TokenSlots, map_query_chunks
 from jaxmodels.kernels.reference import Platform
+from jaxmodels.sharding.layout import pad_to
 
 _FEWEST_QUERIES = 32  # cuDNN spreads queries over the GPU, and a decode step has too few
 
@@ -21,6 +22,8 @@ class Gpu(Platform):
         self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
     ) -> Callable | None:
         suits_cudnn = q.shape[1] >= _FEWEST_QUERIES and scoring.softcap is None
+        # JAX checks a wide head against the local GPU, and so refuses it for one that is absent.
+        suits_cudnn &= q.shape[-1] <= 128 or jax.default_backend() == "gpu"
         if suits_cudnn and self.has_cudnn(q.dtype, q.shape[-1]):
             return cudnn_attention
         return super().causal_attention(q, rows_per_device, capacity, scoring)
@@ -53,8 +56,9 @@ def cudnn_attention(
         # With the padding moved last, causality is the whole mask, and half the work is skipped.
         moved = jnp.argsort(~tokens.token_mask, axis=1)[:, :, None, None]
         given = flat, new.keys.swapaxes(1, 2), new.values.swapaxes(1, 2)
+        even = len(q), new.length + new.length % 2  # the backward pass refuses an odd length
         attended = fused(
-            *(jnp.take_along_axis(x, moved, axis=1) for x in given),
+            *(pad_to(jnp.take_along_axis(x, moved, axis=1), even) for x in given),
             is_causal=True,
             local_window_size=None if window is None else (window - 1, 0),
         )
@@ -62,13 +66,16 @@ def cudnn_attention(
 
     def chunked_prefill_attention(cached: KeyValues) -> jax.Array:
         # cuDNN's causal mask starts at the first key, so a later chunk needs its mask spelt out.
-        return fused(
-            flat,
-            cached.keys.swapaxes(1, 2),
-            cached.values.swapaxes(1, 2),
-            mask=tokens.causal_mask(jnp.arange(cached.length), window)[:, None],
-            key_value_seq_lengths=jnp.minimum(tokens.slots[:, -1] + 1, cached.length),
-        )
+        def attend(queries: jax.Array, own: TokenSlots) -> jax.Array:
+            return fused(
+                queries,
+                cached.keys.swapaxes(1, 2),
+                cached.values.swapaxes(1, 2),
+                mask=own.causal_mask(jnp.arange(cached.length), window)[:, None],
+                key_value_seq_lengths=jnp.minimum(own.slots.max(axis=1) + 1, cached.length),
+            )
+
+        return map_query_chunks(attend, Gpu.prefill_chunk, flat, tokens)
 
     if cached is None:
         return prefill_attention().reshape(q.shape)

@@ -1,10 +1,10 @@
-"""Multiplying by a quantized weight, and looking rows up in one. Each device uses its own codes."""
+"""Multiplying by a quantized weight. Each device uses its own codes."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.dot import dot_untransposed
@@ -24,21 +24,6 @@ def quantized_partial_sums(
 
     axes = [(batch, inputs), *weight.array_axes], (inputs, batch, outputs)
     return layout.on_each_device(product, *axes)(rows, *weight.arrays)
-
-
-def quantized_rows(table: Quantized, ids: Int[Array, "batch seq"], layout: Layout) -> jax.Array:
-    """Rows of an embedding matrix in float32, with zeros for an id outside it."""
-    vocab, batch = table.axes[1], layout.if_even("batch", len(ids))
-
-    def look_up(ids: jax.Array, first: jax.Array, *arrays: jax.Array) -> jax.Array:
-        own, (codes, scales, gains) = ids.ravel() - first, arrays
-        columns = [jnp.take(each, own, axis=1, mode="clip") for each in (codes, scales)]
-        found = table.holding([*columns, gains]).decode(jnp.float32)
-        return jnp.where((own >= 0) & (own < codes.shape[1]), found, 0).T.reshape(1, *ids.shape, -1)
-
-    firsts = jnp.arange(0, table.shape[0], table.shape[0] // layout.shards(vocab))
-    axes = [(batch,), (vocab,), *table.array_axes], (vocab, batch)
-    return layout.on_each_device(look_up, *axes)(ids, firsts, *table.arrays).sum(axis=0)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxmodels.kernels.attention import Heads, Scoring, blockwise_attention
+from jaxmodels.kernels.attention import Heads, Scoring, blockwise_attention, query_chunked_attention
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import DeviceType
 
+T = TypeVar("T")
 PREFILL_KEY_BLOCK = 256  # for that many queries or more, whose scores would fill the memory
 
 
@@ -28,6 +29,7 @@ class Platform:
     prefill_chunk: ClassVar[int] = 2048  # tokens of a prompt that are run at once
     tokens_per_batch: ClassVar[int] = 16384  # on each device, when encoding or scoring texts
     decode_key_block: ClassVar[int] = 8192  # slots of a cache that a decode step reads at once
+    query_chunk: ClassVar[int | None] = 512  # queries that attend at once where there is no cache
     compiler_options: ClassVar[Mapping[str, Any] | None] = None  # for generation's programs
     shares_host_memory: ClassVar[bool] = False
     memory_advice: ClassVar[str] = ""  # for a user whose model doesn't fit
@@ -59,7 +61,10 @@ class Platform:
 
         It takes the arguments of `dense_attention`. With no cache, `capacity` is 0.
         """
-        if (queries := q.shape[1]) >= PREFILL_KEY_BLOCK:
+        queries = q.shape[1]
+        if not capacity and self.query_chunk and queries > self.query_chunk:
+            return partial(query_chunked_attention, self.query_chunk)
+        if queries >= PREFILL_KEY_BLOCK:
             block = PREFILL_KEY_BLOCK
         else:
             # A block is copied out of the cache. For several rows, spare keys cost less than that.
@@ -69,6 +74,11 @@ class Platform:
     def rematerialized(self, backward: Callable, *args: Any) -> Any:
         """Call `backward`, without the compiler merging its forward pass with the first one."""
         return backward(*jax.lax.optimization_barrier(args))
+
+    def update_if(self, condition: jax.Array, update: Callable[[T], T], state: T) -> T:
+        """`update(state)` or `state`, in the memory that `state` has."""
+        # The choice fuses into each array's update. A branch would copy what it is given.
+        return jax.tree.map(partial(jnp.where, condition), update(state), state)
 
     def cache_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtype

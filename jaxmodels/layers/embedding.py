@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxmodels.kernels.lookup import look_up
 from jaxmodels.kernels.matmul import matmul
-from jaxmodels.kernels.quantized import quantized_rows
-from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, Role
 
@@ -31,12 +30,8 @@ class Embedding(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
-        # On a split matrix, this compiles to a lookup in each device's range and one all-reduce.
-        if isinstance(table := self.weight.get_value(), Quantized):
-            found = quantized_rows(table, ids, self.layout)
-        else:
-            found = jnp.take(self.layout.in_use(self.weight), ids, axis=0, mode="clip")
-        found = self.layout.constrain(found.astype(self.dtype), "batch", None, "embed")
+        found = look_up(self.weight, ids, self.layout, self.dtype)
+        found = self.layout.constrain(found, "batch", None, "embed")
         ids = ids[..., None]
         if self.padding_idx is not None:
             found = jnp.where(ids == self.padding_idx, jax.lax.stop_gradient(found), found)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.models.checks import require_not_donated
 from jaxmodels.models.tasks import Batch, task_of
 from jaxmodels.sharding.layout import Layout
@@ -86,6 +87,5 @@ def _step(state: TrainState, frozen: Any, batch: Batch, accumulate: int) -> tupl
 
     norm = optax.tree.norm(grads)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    # Not `where`, which would hold the old state and the new one at once.
-    kept = jax.lax.cond(finite, update, lambda state: state, state)
+    kept = platform_of(frozen.layout).update_if(finite, update, state)
     return pin_shardings(frozen, (kept, {"loss": loss, "grad_norm": norm, "finite": finite}))

@@ -1,0 +1,48 @@
+"""Looking rows up in an embedding matrix. Each device looks in its own part of it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.sharding.layout import Layout
+
+
+def look_up(
+    weight: nnx.Param, ids: Int[Array, "batch seq"], layout: Layout, dtype: DTypeLike
+) -> Float[Array, "batch seq embed"]:
+    """One all-reduce joins the parts. What an id outside the matrix gives is up to the caller.
+
+    This is spelt out because, for a single id, XLA's GPU partitioner would gather the matrix.
+    """
+    value, vocab, batch = weight.get_value(), weight.axes[0], layout.if_even("batch", len(ids))
+    share = value.shape[0] // layout.shards(vocab)
+    if isinstance(value, Quantized):
+        arrays, axes, take = value.arrays, value.array_axes, partial(_take_quantized, value)
+    else:
+        arrays, axes, take = (layout.in_use(weight),), [(vocab,)], _take
+    if layout.shards(vocab) == 1:
+        return take(ids, *arrays).astype(dtype)
+
+    def own_rows(ids: jax.Array, first: jax.Array, *arrays: jax.Array) -> jax.Array:
+        own = ids - first
+        found = take(own, *arrays).astype(dtype)  # before the sum, which a wider type would double
+        return jnp.where(((own >= 0) & (own < share))[..., None], found, 0)[None]
+
+    on_each_device = layout.on_each_device(own_rows, [(batch,), (vocab,), *axes], (vocab, batch))
+    firsts = jnp.arange(0, value.shape[0], share)
+    return jax.lax.reduce_sum(on_each_device(ids, firsts, *arrays), (0,))
+
+
+def _take(ids: jax.Array, matrix: jax.Array) -> jax.Array:
+    return jnp.take(matrix, ids, axis=0, mode="clip")
+
+
+def _take_quantized(like: Quantized, ids: jax.Array, *arrays: jax.Array) -> jax.Array:
+    codes, scales, gains = arrays
+    columns = [jnp.take(each, ids.ravel(), axis=1, mode="clip") for each in (codes, scales)]
+    return like.holding([*columns, gains]).decode(jnp.float32).T.reshape(*ids.shape, -1)
