@@ -1,5 +1,6 @@
 """Looking rows up in an embedding matrix. Each device looks in its own part of it."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -21,6 +22,7 @@ def look_up(
     """
     value, vocab, batch = weight.get_value(), weight.axes[0], layout.if_even("batch", len(ids))
     share = value.shape[0] // layout.shards(vocab)
+    take: Callable
     if isinstance(value, Quantized):
         arrays, axes, take = value.arrays, value.array_axes, partial(_take_quantized, value)
     else:

@@ -3,6 +3,7 @@
 A new family is tested by registering it. Its reference is transformers' class of the same name.
 """
 
+import dataclasses
 import json
 import re
 from functools import cache
@@ -20,9 +21,9 @@ from safetensors.torch import load_file
 
 import jaxmodels as jm
 import tests.tutorial  # noqa: F401  # a user's class keeps the same contract
-from jaxmodels.models.registry import registered
+from jaxmodels.models.registry import registered, registered_classes
 from jaxmodels.sharding.memory import device_bytes
-from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.common import assert_close, byte_tokenizer, mesh, seeded, token_ids
 from tests.references import greedy, randomized, run
 
 SIZES = {
@@ -44,18 +45,17 @@ OPTIONS = {
     "use_sliding_window": True,
     "query_pre_attn_scalar": 3,
     "final_logit_softcapping": 2.0,
+    **dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0),
+    "encoder_layers": (1, 1, 1, 1),
+    "encoder_width": 2,
 }
 OUTPUTS = "logits prediction_logits seq_relationship_logits start_logits end_logits pooler_output"
 IDS, MESH = token_ids(3, 12), (4, 2)
 
 
 def has_a_reference(model_type, name):
-    """MAGMA has none, and finetuneanon's GPT-J only borrows GPT-Neo's name. Each has own tests."""
-    cls = registered()[model_type][name]
-    return hasattr(transformers, name) and (cls.config_class.model_type, model_type) != (
-        "gptj",
-        "gpt_neo",
-    )
+    """finetuneanon's GPT-J only borrows GPT-Neo's name."""
+    return hasattr(transformers, name) and model_type != "gpt_neo"
 
 
 CLASSES = [(t, n) for t, names in registered().items() for n in names if has_a_reference(t, n)]
@@ -67,6 +67,12 @@ LANGUAGE_MODELS = [
         if issubclass(cls := registered()[t][n], jm.CausalLM)
     }.values()
 ]
+ENCODERS = [
+    key
+    for key in CLASSES
+    if registered()[key[0]][key[1]].task and not registered()[key[0]][key[1]].config_class.is_causal
+]
+ONLY_OURS = [*{*registered_classes()} - {registered()[t][n] for t, n in CLASSES}]
 every_class = pytest.mark.parametrize("key", CLASSES, ids=lambda key: key[1])
 every_language_model = pytest.mark.parametrize("key", LANGUAGE_MODELS, ids=lambda key: key[1])
 
@@ -210,6 +216,38 @@ def test_flax_can_tabulate_it(key, saved):
     model = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), model)
     table = nnx.tabulate(model, IDS, depth=1, console_kwargs={"width": 200})
     assert f"{model.num_parameters():,}" in table
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ENCODERS, ids=lambda key: key[1])
+def test_an_encoders_head_has_transformers_loss_and_is_planned(key, saved):
+    model, reference = jm.load(saved(key), mesh=mesh(*MESH)), reference_of(key)
+    labels = dict.fromkeys(model.task.labels, IDS[:, 0] % 2)
+    if "labels" in labels and run(reference, IDS)[0].ndim == 3:  # one for each token
+        labels["labels"] = IDS % 2
+    terms = jax.jit(lambda model, batch: model.task.terms(model, batch, None))(
+        model, batch := {"input_ids": IDS, **labels}
+    )
+    loss = sum(
+        term.loss / count for term, count in zip(terms, model.task.counts(batch), strict=True)
+    )
+    assert_close(loss, run(reference, IDS, **labels).loss)
+    assert jm.plan(saved(key), tp=MESH[0], dp=MESH[1]).weights == device_bytes(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", ONLY_OURS, ids=lambda cls: cls.__name__)
+def test_a_class_that_transformers_lacks_is_on_any_mesh_what_it_is_on_one_device(cls, tmp_path):
+    """Its own tests hold that against a reference."""
+    fields = {field.name for field in dataclasses.fields(cls.config_class) if field.init}
+    options = {name: value for name, value in (SIZES | OPTIONS).items() if name in fields}
+    jm.save(alone := seeded(cls, cls.config_class(**options, num_hidden_layers=1)), tmp_path)
+    model = jm.load(tmp_path, mesh=mesh(*MESH))
+    assert type(model) is cls
+    jax.tree.map(np.testing.assert_array_equal, model.state_dict(), alone.state_dict())
+    jax.tree.map(assert_close, model(IDS), alone(IDS))
+    assert jm.plan(tmp_path, tp=MESH[0], dp=MESH[1]).weights == device_bytes(model)
+    assert f"{model.num_parameters():,}" in repr(model)
 
 
 def test_no_source_file_names_a_family_but_its_own():
