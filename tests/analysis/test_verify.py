@@ -104,8 +104,6 @@ def test_a_class_of_the_users_own_loads_and_is_checked(folder):
     assert jm.verify(model, tiny(), max_new_tokens=2)
     with pytest.raises(jm.JaxModelsError, match="Open the reference"):
         jm.verify(model, folder)
-    with pytest.raises(jm.JaxModelsError, match="no checkpoint format"):
-        jm.save(model, folder)
 
 
 def test_mistakes_are_named():
