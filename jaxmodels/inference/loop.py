@@ -109,9 +109,8 @@ class _Batch:
     def take_turn(self, waiting: Iterator[tuple[int, Row]], draft_count: int) -> None:
         """Read what has been computed, and queue more. Once nothing is unread, all are done."""
         self._require_weights()  # anew each turn, since a stream's reader may train in between
-        if (
-            draft_count
-        ):  # these follow from the newest tokens, so the device has to wait for the host
+        if draft_count:
+            # Drafts follow from the newest tokens, so the device has to wait for the host.
             self._read(len(self.unread))
             if not self._refill(waiting):
                 self._advance(draft_count)

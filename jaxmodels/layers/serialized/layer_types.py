@@ -16,7 +16,7 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.serialized.chunking import Chunking
 from jaxmodels.sharding.layout import Layout
-from jaxmodels.sharding.parameters import with_value
+from jaxmodels.sharding.parameters import copied, with_value
 
 EMBEDDINGS = (Embedding, nnx.Embed)
 LINEARS = (Linear, nnx.Linear, *EMBEDDINGS)
@@ -57,7 +57,7 @@ def cut_along(layer: Any, dims: Mapping[str, int], factor: int) -> Chunking:
 
 def with_arrays(layer: Any, arrays: Mapping[str, Any], outputs: int | None = None) -> Any:
     """A copy of `layer` with these parameters, which have that many true `outputs` if given."""
-    copy = jax.tree.map(lambda leaf: leaf, layer)
+    copy = copied(layer)
     for name, array in arrays.items():
         param = getattr(copy, name)
         setattr(copy, name, with_value(param, array))
