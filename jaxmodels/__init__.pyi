@@ -15,6 +15,8 @@ from .checkpoints.tokenizer import load_tokenizer as load_tokenizer
 from .errors import JaxModelsError as JaxModelsError
 from .images import load_images as load_images
 from .inference.completion import Completion as Completion
+from .inference.completion import Update as Update
+from .inference.engine import Engine as Engine
 from .inference.generator import Generator as Generator
 from .inference.sampling import Sampling as Sampling
 from .inference.steps import decode_step as decode_step

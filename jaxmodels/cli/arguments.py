@@ -80,6 +80,8 @@ def _parser() -> ArgumentParser:
     _add_magma_flags(caption)
     _add_generation_flags(caption, chat=False)
 
+    _add_serving_flags(command("serve", "serving", "Offer a model over HTTP, with OpenAI's API."))
+
     add = _add_text_flags(command("score", "tasks", "Give texts' log-probability and perplexity."))
     add("--whole", action="store_true", help="score all of --file as one text")
     add("--stride", type=int, metavar="N", help="tokens between windows (default: half of one)")
@@ -141,6 +143,27 @@ def _parser() -> ArgumentParser:
     add("--max-new-tokens", type=int, default=16, metavar="N", help="to compare (default: 16)")
     add("--tolerance", type=float, metavar="E", help="for relative errors (default: by the dtype)")
     return parser
+
+
+def _add_serving_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine reaches")
+    add("--port", type=int, default=8000, help="default: %(default)s; 0 takes any free one")
+    add("--api-key", metavar="KEY", help="that requests must send (default: $JAXMODELS_API_KEY)")
+    add("--name", help="by which requests ask for the model (default: MODEL)")
+    add("--adapter", action="append", default=[], metavar="NAME=FOLDER", help="a LoRA to offer too")
+    add("--batch-size", type=int, metavar="N", help="requests at once (default: 16 for each --dp)")
+    add("--max-queue", type=int, default=256, metavar="N", help="that may wait (default: 256)")
+    add("--cache-tokens", type=int, metavar="N", help="the cache's size (default: by the memory)")
+    add("--cache-dtype", choices=["int8"], help="store keys and values in eight bits")
+    add("--no-prefix-cache", action="store_true", help="compute every prompt from its start")
+    _add_draft_flags(add)
+    _add_image_flags(parser)
+
+
+def _add_draft_flags(add: Callable[..., Action]) -> None:
+    add("--assistant-model", metavar="MODEL", help="speculative decoding: a small one that drafts")
+    add("--num-assistant-tokens", type=int, metavar="N", help="in each of its drafts (default: 3)")
 
 
 def _add_plan_flags(parser: ArgumentParser) -> None:
@@ -288,6 +311,9 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
     add("--min-p", type=float, metavar="P", help="skip tokens under P times as likely as the best")
     add("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
+    add("--presence-penalty", type=float, metavar="P", help="for tokens that the answer has")
+    add("--frequency-penalty", type=float, metavar="P", help="for each time that it has them")
+    add("--json-schema", metavar="JSON", help="answer with JSON that fits this schema")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="end at this text")
     add("--eos-token-id", action="append", type=int, metavar="ID", help="end at this token")
@@ -298,4 +324,5 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
         metavar="N",
         help="speculative decoding: draft N tokens from the prompt, for answers that copy it",
     )
+    _add_draft_flags(add)
     add("--logprobs", action="store_true", help="with --json, add each token's log-probability")

@@ -13,8 +13,8 @@ from typing import Any
 import jaxmodels as jm
 from jaxmodels.cli.arguments import Default
 from jaxmodels.cli.files import read_text
-from jaxmodels.cli.images import loader_for, tokenizer_for
-from jaxmodels.cli.loading import choose_dtype
+from jaxmodels.cli.images import json_object, loader_for, tokenizer_for
+from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import for_terminal, say, start_devices
 from jaxmodels.cli.texts import given_texts
 from jaxmodels.errors import JaxModelsError, require_int
@@ -23,6 +23,8 @@ from jaxmodels.inference.options import OPTIONS, Options
 from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Requests
 from jaxmodels.models.vision import CAPTION_REQUEST, chats_with_images, image_message
+
+_SHOWN = ("text", "token_ids", "finish_reason", "logprobs", "prompt_tokens", "cached_tokens")
 
 
 class _Command:
@@ -35,9 +37,13 @@ class _Command:
         if self.batch_size is not None:
             require_int("--batch-size", self.batch_size, 1)
         self.options = {name: value for name, value in vars(args).items() if name in OPTIONS}
+        if args.json_schema is not None:
+            example = '{"type": "object"}'
+            self.options["json_schema"] = json_object("--json-schema", args.json_schema, example)
         Options.resolve(self.options, {})
         self.images = [_image_file(file) for file in getattr(args, "image", ())]
-        self.loader = loader_for(args, start_devices(args))
+        self.loader = loader_for(args, mesh := start_devices(args))
+        self.load_assistant = assistant_loader(args, mesh)
         self.outline = self.loader(abstract=True)
         self.tokenizer = tokenizer_for(args, self.outline)
         system = getattr(args, "system", None)
@@ -50,8 +56,9 @@ class _Command:
 
     def load(self, prompts: list[Any]) -> jm.Generator:
         Requests(self.outline, self.tokenizer).prepare(prompts, self.options)
-        model = self.loader(dtype=choose_dtype(self.args, self.outline))
-        return jm.Generator(model, self.tokenizer, batch_size=self.batch_size)
+        model = self.loader(dtype=(dtype := choose_dtype(self.args, self.outline)))
+        assistant = self.load_assistant(dtype)
+        return jm.Generator(model, self.tokenizer, batch_size=self.batch_size, **assistant)
 
     def answer_all(self, prompts: list[Any], titles: Iterable[Any]) -> None:
         generator = self.load(prompts)
@@ -70,7 +77,7 @@ class _Command:
         return stream.completion
 
     def finish(self, completion: jm.Completion, unprinted: str) -> None:
-        fields = {name: value for name, value in asdict(completion).items() if name != "message"}
+        fields = {name: value for name, value in asdict(completion).items() if name in _SHOWN}
         print(
             json.dumps(fields) if self.args.json else for_terminal(unprinted, sys.stdout),
             flush=True,

@@ -26,7 +26,7 @@ def loader_for(args: Namespace, mesh: Mesh) -> Loader:
     load = (magma_loader if has_magma_flags(args) else model_loader)(args, mesh)
     if args.preprocessor is None:
         return load
-    changes = _json_object(args.preprocessor)
+    changes = json_object("--preprocessor", args.preprocessor, '{"do_image_splitting": false}')
 
     def load_with_changes(**options: Any) -> Any:
         model = load(**options)
@@ -46,12 +46,11 @@ def tokenizer_for(args: Namespace, outline: Any) -> Any:
     return magma_tokenizer(args) if borrows else model_tokenizer(args)
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(flag: str, text: str, example: str) -> dict[str, Any]:
     try:
         entries = decode_json(text)
     except ValueError:
         entries = None
     if not isinstance(entries, dict):
-        example = '{"do_image_splitting": false}'
-        raise JaxModelsError(f"--preprocessor takes JSON like '{example}', not {text!r:.60}.")
+        raise JaxModelsError(f"{flag} takes JSON like '{example}', not {text!r:.60}.")
     return entries

@@ -11,6 +11,7 @@ import jaxmodels as jm
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
 from jaxmodels.cli.runtime import say
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.models.decoder import require_language_head
 from jaxmodels.models.magma.loading import TOKENIZER
 
 # With abstract=True it fetches no weights, so a command can find mistakes before a long download.
@@ -31,6 +32,19 @@ def magma_loader(args: Namespace, mesh: Mesh) -> Loader:
         check_config=not args.no_check_config,
         **_shared_arguments(args, mesh),
     )
+
+
+def assistant_loader(args: Namespace, mesh: Mesh) -> Callable[[str], dict[str, Any]]:
+    """From a dtype to an engine's arguments for a draft model. Its files are checked now."""
+    if args.assistant_model is None:
+        if args.num_assistant_tokens is not None:
+            raise jm.JaxModelsError("--num-assistant-tokens needs an --assistant-model.")
+        return lambda dtype: {}
+    rules = _shared_arguments(args, mesh)["rules"]
+    load = partial(jm.load, args.assistant_model, mesh=mesh, rules=rules)
+    require_language_head(load(abstract=True))
+    count = {"num_assistant_tokens": args.num_assistant_tokens}
+    return lambda dtype: {"assistant_model": load(dtype=dtype)} | count
 
 
 def model_tokenizer(args: Namespace) -> Any:

@@ -1,40 +1,53 @@
 """`jm.Generator`: prompts in, text out."""
 
-import secrets
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.inference.completion import Completion, Row
-from jaxmodels.inference.loop import Loop
+from jaxmodels.checkpoints.folder import Location
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.completion import Completion, Update
+from jaxmodels.inference.engine import open_adapters, submit
+from jaxmodels.inference.growing import GrowingEngine
 from jaxmodels.inference.prompts import Messages, Prompt, as_list, is_conversation
-from jaxmodels.inference.requests import Requests
+from jaxmodels.inference.requests import Request, Requests
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM
-from jaxmodels.sharding.hosts import from_every_host, spans_hosts
+from jaxmodels.sharding.hosts import shared_seed
 
 
 class Stream(Iterator[str]):
     """Pieces of text as they are generated. They join to exactly `completion.text`."""
 
-    def __init__(self, row: Row, steps: Iterator[None]) -> None:
-        self._row, self._steps = row, steps
+    def __init__(self, updates: Iterator[tuple[int, Update]]) -> None:
+        self._updates = updates
+        self._unread: deque[str] = deque()
+        self._completion: Completion | None = None
 
     def __next__(self) -> str:
-        for _ in self._steps:
-            if piece := self._row.take_text():
-                return piece
-        if piece := self._row.take_text():
-            return piece
-        raise StopIteration
+        while not self._unread and self._read():
+            pass
+        if not self._unread:
+            raise StopIteration
+        return self._unread.popleft()
 
     @property
     def completion(self) -> Completion:
         """The whole result. It generates whatever hasn't been read yet."""
-        for _ in self._steps:
+        while self._read():
             pass
-        return self._row.completion()
+        if self._completion is None:
+            raise JaxModelsError("This generation was interrupted, so it has no completion.")
+        return self._completion
+
+    def _read(self) -> bool:
+        for _, update in self._updates:
+            self._completion = update.completion
+            self._unread += [update.text] if update.text else []
+            return True
+        return False
 
 
 class Generator:
@@ -54,11 +67,18 @@ class Generator:
     - `seed`: the same one gives the same text on any mesh. By default, a new one for each call.
     - `prompt_lookup_num_tokens`: speculative decoding, with drafts of this many tokens from
       earlier in the text. It is faster where an answer copies its prompt, and changes no token.
+    - `presence_penalty`, `frequency_penalty`: from -2 to 2, as in OpenAI's API.
+    - `top_logprobs`: also return this many of the likeliest tokens at each place, up to 20.
+    - `prompt_logprobs`: whether to score the prompt's own tokens too.
+    - `json_schema`: a dict. The text is then JSON that fits it, unless it is cut off.
+    - `adapter`: the name of one of `adapters`.
     - `do_sample`: rarely needed, since giving any sampling option turns sampling on.
 
-    Conversations also take these, which mean what they do in transformers:
+    Conversations also take these, which mean what they do in transformers or OpenAI's API:
 
     - `tools`: functions, or their JSON schemas. The reply's calls are in its `tool_calls`.
+    - `tool_choice`: "required" or a tool's name makes the reply one valid call. "none" hides the
+      tools. The default is "auto".
     - `chat_template_kwargs`: variables for the template, like `{"enable_thinking": False}`.
     - `continue_final_message`: whether to go on with the last message instead of answering it.
       By default, only if that one is the assistant's.
@@ -68,22 +88,42 @@ class Generator:
         tokenizer: From `jm.load_tokenizer`. Prompts of ids need none.
         batch_size: The most prompts to run together. By default, 8 for each data-parallel copy,
             and fewer once they are over 512 tokens long.
+        adapters: LoRA adapters by name, as for `jm.Engine`.
+        assistant_model: A draft model, likewise.
+        num_assistant_tokens: How many tokens that drafts at a time.
     """
 
     def __init__(
-        self, model: CausalLM, tokenizer: Any = None, *, batch_size: int | None = None
+        self,
+        model: CausalLM,
+        tokenizer: Any = None,
+        *,
+        batch_size: int | None = None,
+        adapters: Mapping[str, Location] | None = None,
+        assistant_model: CausalLM | None = None,
+        num_assistant_tokens: int | None = None,
     ) -> None:
         require_weights(model)
-        self._requests = Requests(model, tokenizer)
-        if batch_size is not None:
-            require_int("batch_size", batch_size, 1)
-        self.batch_size = batch_size
-        self._loop = Loop(model)
+        opened, self.batch_size = open_adapters(adapters), batch_size
+        self._requests = Requests(model, tokenizer, opened)
+        self._new_engine: Callable[..., GrowingEngine] = partial(
+            GrowingEngine,
+            model,
+            tokenizer,
+            adapters=opened,  # type: ignore[arg-type]  # so that they are read once
+            assistant_model=assistant_model,
+            num_assistant_tokens=num_assistant_tokens,
+        )
+        self._engine = self._new_engine(batch_size=self._slots)
+        # Streams share the engine, so whichever call steps it leaves the others their updates.
+        self._inboxes: dict[int, deque[Update]] = {}
+        self._abandoned: list[int] = []
+        self._lock = threading.Lock()
 
     @property
     def model(self) -> CausalLM:
         """The one that it was given."""
-        return self._loop.model
+        return self._requests.model
 
     @property
     def tokenizer(self) -> Any:
@@ -92,25 +132,17 @@ class Generator:
 
     def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> list[Completion]:
         """A completion for each prompt, in their order."""
-        rows = self._prepare(as_list(prompts), options)
-        # Longest first: batches then hold little padding, and a lack of memory shows at once.
-        order = sorted(range(len(rows)), key=lambda i: -len(rows[i].prompt))
-
-        def slots(place: int) -> int:
-            usual = min(8, max(1, 4096 // len(rows[place].prompt)))
-            return self.batch_size or usual * self.model.layout.shards("batch")
-
-        for size, places in groupby(order, slots):
-            for _ in self._loop.run({place: rows[place] for place in places}, size):
-                pass
-        return [row.completion() for row in rows]
+        requests = self._prepare(as_list(prompts), options)
+        # Longest first, so that a lack of memory shows at once.
+        requests.sort(key=lambda request: -len(request.prompt.ids))
+        done = {place: u.completion for place, u in self._run(requests) if u.completion}
+        return [done[place] for place in range(len(requests))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
         if self.tokenizer is None:
             raise JaxModelsError("Streaming gives text, so the Generator needs a tokenizer.")
-        (row,) = self._prepare([prompt], options)
-        return Stream(row, self._loop.run({0: row}, remember=is_conversation(prompt)))
+        return Stream(self._run(self._prepare([prompt], options), remember=is_conversation(prompt)))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """The assistant's next turn, with any `tool_calls` that it makes.
@@ -122,8 +154,53 @@ class Generator:
             raise JaxModelsError('chat takes messages, like [{"role": "user", "content": "Hi"}].')
         return self.stream(messages, **options).completion
 
-    def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Row]:
-        seed = secrets.randbits(32)
-        if spans_hosts(self.model.mesh):
-            seed = from_every_host(seed)[0]
-        return self._requests.prepare(prompts, options, seed)
+    @property
+    def _slots(self) -> int:
+        return 8 * self.model.layout.shards("batch") if self.batch_size is None else self.batch_size
+
+    def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Request]:
+        return self._requests.prepare(prompts, options, shared_seed(self.model.mesh))
+
+    def _run(
+        self, requests: list[Request], *, remember: bool = False
+    ) -> Iterator[tuple[int, Update]]:
+        """Each update with its request's place. With `remember`, the cache outlives the call."""
+        waiting, inbox, places = deque(requests), deque[Update](), dict[int, int]()
+        try:
+            while waiting or places:
+                with self._lock:
+                    if not self._inboxes and self._engine.batch_size != self._slots:
+                        self._engine = self._new_engine(batch_size=self._slots)
+                    while waiting and len(places) < self._at_once(waiting[0]):
+                        id = submit(self._engine, waiting[0])
+                        places[id], self._inboxes[id] = waiting.popleft().place, inbox
+                    self._engine.keeps_cache |= remember
+                    if not inbox:
+                        self._step()
+                while inbox:
+                    if (update := inbox.popleft()).error:
+                        raise update.error
+                    yield places.pop(update.id) if update.is_last else places[update.id], update
+        finally:
+            self._abandoned += places
+            # The garbage collector can get here in the middle of a step. The next one then cancels.
+            if self._lock.acquire(blocking=False):
+                self._cancel_abandoned()
+                self._engine.rest()
+                self._lock.release()
+
+    def _at_once(self, longest: Request) -> int:
+        usual = min(8, max(1, 4096 // len(longest.prompt.ids)))
+        return self.batch_size or usual * self.model.layout.shards("batch")
+
+    def _step(self) -> None:
+        self._cancel_abandoned()
+        for update in self._engine.step():
+            self._inboxes[update.id].append(update)
+            if update.is_last:
+                del self._inboxes[update.id]
+
+    def _cancel_abandoned(self) -> None:
+        while self._abandoned:
+            if self._inboxes.pop(id := self._abandoned.pop(), None) is not None:
+                self._engine.cancel(id)

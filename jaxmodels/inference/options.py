@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmodels.errors import JaxModelsError, is_int, require_int, require_seed, unknown
+from jaxmodels.errors import JaxModelsError, is_int, is_number, require_int, require_seed, unknown
 from jaxmodels.inference.sampling import SAMPLING_OPTIONS, Sampling
 from jaxmodels.models.config import Config
 
 DEFAULT_NEW_TOKENS = 256
 _LOOKUP = "prompt_lookup_num_tokens"
+MOST_TOP_LOGPROBS = 20
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
+_PENALTIES = ("presence_penalty", "frequency_penalty")
 OPTIONS = (
-    *("max_new_tokens", "do_sample", *SAMPLING_OPTIONS, "stop_strings", "seed", _LOOKUP),
-    *_CHAT_OPTIONS,
+    *("max_new_tokens", "do_sample", *SAMPLING_OPTIONS, *_PENALTIES, "stop_strings", "seed"),
+    *("top_logprobs", "prompt_logprobs", "json_schema", "adapter", _LOOKUP),
+    *(*_CHAT_OPTIONS, "tool_choice"),
 )
 _ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
@@ -30,6 +33,10 @@ _UNSUPPORTED = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), None),
     **dict.fromkeys(("penalty_alpha", "guidance_scale", "exponential_decay_length_penalty"), None),
 }
+
+
+class TooLong(JaxModelsError):
+    """A prompt, or the answer that was asked for, doesn't fit."""
 
 
 def checkpoint_defaults(config: Config, generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +65,13 @@ class Options:
     default_new_tokens: int | None
     default_length: int | None
     chat: Mapping[str, Any]  # the options that only a conversation takes
+    presence_penalty: float
+    frequency_penalty: float
+    top_logprobs: int
+    prompt_logprobs: bool
+    json_schema: Mapping[str, Any] | None
+    tool_choice: str  # "auto", "none", "required", or the name of a tool
+    adapter: str | None
     stop_ids: tuple[int, ...] = ()  # the stop strings that are special tokens
 
     @classmethod
@@ -71,7 +85,18 @@ class Options:
             require_int(name, merged.get(name, 1), 1)
         require_int(_LOOKUP, merged.get(_LOOKUP, 0), 0, limit=1024)
 
-        for name in ("do_sample", "continue_final_message"):
+        require_int("top_logprobs", top := merged.get("top_logprobs", 0), 0, MOST_TOP_LOGPROBS)
+        merged["logprobs"] = True if top else merged.get("logprobs", False)
+        for name in _PENALTIES:
+            if not is_number(merged.get(name, 0), -2, 2):
+                raise JaxModelsError(f"{name} must be from -2 to 2, not {merged[name]!r}.")
+        for name in ("adapter", "tool_choice"):
+            if not isinstance(given.get(name, ""), str):
+                raise JaxModelsError(f"{name} must be a name, not {given[name]!r:.60}.")
+        if not isinstance(schema := given.get("json_schema"), Mapping | None):
+            raise JaxModelsError(f"json_schema must be a dict, not {schema!r:.60}.")
+
+        for name in ("do_sample", "prompt_logprobs", "continue_final_message"):
             if not isinstance(merged.get(name, False), bool):
                 raise JaxModelsError(f"{name} must be True or False, not {merged[name]!r}.")
         asked = [name for name in _ONLY_WHEN_SAMPLING if name in given]
@@ -94,16 +119,23 @@ class Options:
             defaults.get("max_new_tokens"),
             defaults.get("max_length"),
             {name: given[name] for name in _CHAT_OPTIONS if name in given},
+            presence_penalty=merged.get("presence_penalty", 0.0),
+            frequency_penalty=merged.get("frequency_penalty", 0.0),
+            top_logprobs=top,
+            prompt_logprobs=merged.get("prompt_logprobs", False),
+            json_schema=schema,
+            tool_choice=given.get("tool_choice", "auto"),
+            adapter=given.get("adapter"),
         )
 
-    def limit(self, name: str, prompt_length: int, context_length: int) -> int:
-        """How many tokens may follow the prompt called `name`."""
+    def limit(self, name: str, prompt_length: int, context_length: int, what: str) -> int:
+        """How many tokens may follow the prompt called `name`. `what` has that length."""
         room = context_length - prompt_length
         if (self.max_new_tokens or 1) > room:
             fix = f"Lower max_new_tokens to {room}, or shorten it." if room > 0 else "Shorten it."
-            raise JaxModelsError(
+            raise TooLong(
                 f"{name} has {prompt_length} tokens, and {self.max_new_tokens or 1} more would "
-                f"pass the model's context of {context_length}. {fix}"
+                f"pass {what} of {context_length}. {fix}"
             )
         by_length = max((self.default_length or 0) - prompt_length, 0)
         usual = max(DEFAULT_NEW_TOKENS, self.sampling.min_new_tokens)

@@ -1,89 +1,123 @@
-"""The compiled steps that the decode loop calls. Each consumes the cache or state that it gets."""
+"""The engine's compiled programs. Only shapes tell two calls apart: every option is an argument."""
 
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxmodels.inference.choosing import choose
 from jaxmodels.inference.prompts import IMAGE
-from jaxmodels.inference.sampling import Sampler
-from jaxmodels.inference.steps import (
-    DecodeState,
-    decode_step,
-    first_state,
-    renew_cache,
-    replace_row,
-    row_keys,
-    verify_step,
-)
+from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.reference import Platform
-from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.cache import cache_axes
+from jaxmodels.layers.paged_cache import NO_WINDOW, PagedCache, Pool
+from jaxmodels.models.decoder import decoder_cache_specs
 from jaxmodels.sharding.hosts import spans_hosts
 
 Weights = list[jax.Array]  # a model's leaves: flattening it at each step would take milliseconds
 
+PADDING = -1
+PREVIOUS = -3  # an id of `PREVIOUS - row` stands for the token that this row chose a step before
+
+
+class Rows(NamedTuple):
+    """What the host knows of each row of a step. These are few arrays, since each takes time."""
+
+    ids: Int[Array, "batch seq"]
+    facts: Int[Array, "batch 3"]  # the tokens before it, its rotary length, and its adapter
+    tables: Int[Array, "batch windows width"]
+    images: Float[Array, "batch seq embed"] | None  # their tokens, where `ids` has IMAGE
+
+
+class States(NamedTuple):
+    hidden: Float[Array, "batch seq embed"]
+    last: Float[Array, "batch 1 embed"]  # of each row's last token
+    finite: Bool[Array, " batch"]  # on every host: gathered later, it would wait for the next step
+
 
 class Programs(NamedTuple):
-    prefill: Any
-    step: Any
-    extend: Any
-    verify: Any
-    replace: Any
-    renew: Any
+    forward: Any
+    choose: Any
+    copy_page: Any
 
 
-@lru_cache(maxsize=16)  # so that generators for one architecture and mesh share their code
-def compiled_steps(structure: Any, platform: Platform) -> Programs:
-    options = platform.compiler_options and dict(platform.compiler_options)
-    jit = partial(jax.jit, donate_argnums=1, compiler_options=options)
-    model_of = partial(jax.tree.unflatten, structure)
+@lru_cache(maxsize=16)  # so that engines for one architecture and mesh share their code
+def compiled_programs(structure: Any, platform: Platform) -> Programs:
+    def forward(
+        weights: Weights, pool: Pool, rows: Rows, previous: jax.Array, adapters: jax.Array | None
+    ) -> tuple[Pool, States]:
+        return _forward(jax.tree.unflatten(structure, weights), pool, rows, previous, adapters)
 
-    def run(model: Any, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Any:
-        words, token_mask = jnp.maximum(ids, 0), ids != -1
-        if images is None:
-            return model.model(words, token_mask, cache=cache)
-        embeds = jnp.where(ids[..., None] == IMAGE, images, model.model.embed_ids(words))
-        return model.model(None, token_mask, inputs_embeds=embeds, cache=cache)
-
-    def extend(weights: Weights, cache: Cache, ids: jax.Array, images: jax.Array | None) -> Cache:
-        return run(model_of(weights), cache, ids, images).cache
-
-    # These return the new tokens a second time, since the next step consumes the state.
-    def prefill(
-        weights: Weights,
-        cache: Cache,
-        ids: jax.Array,
-        images: jax.Array | None,
-        prompts: jax.Array,
-        sampler: Sampler,
-        seed: jax.Array,
-        places: jax.Array,
-        logprobs: bool,
-    ) -> Any:
-        model, keys = model_of(weights), row_keys(jax.random.key(seed), places)
-        output = run(model, cache, ids, images)
-        state = first_state(model, output, ids != -1, prompts, sampler, keys, logprobs=logprobs)
-        return state, _for_the_host(model, (state.token, state.logprob))
-
-    def step(weights: Weights, state: DecodeState) -> Any:
-        state = decode_step(model := model_of(weights), state)
-        return state, _for_the_host(model, (state.token, state.logprob))
-
-    def verify(weights: Weights, state: DecodeState, drafts: jax.Array) -> Any:
-        return verify_step(model_of(weights), state, drafts)
-
-    def replace(weights: Weights, state: DecodeState, new: DecodeState, slot: jax.Array) -> Any:
-        return replace_row(model_of(weights), state, new, slot)
-
-    def renew(weights: Weights, state: DecodeState, cache: Cache, slot: jax.Array) -> Any:
-        return renew_cache(model_of(weights), state, cache, slot)
-
+    jit = partial(jax.jit, compiler_options=dict(platform.compiler_options or {}))
     return Programs(
-        jit(prefill, static_argnames="logprobs"), *map(jit, (step, extend, verify, replace, renew))
+        jit(forward, donate_argnums=1),
+        jit(choose, static_argnums=(0, 1)),
+        jit(copy_page, donate_argnums=0),
     )
 
 
-def _for_the_host(model: Any, chosen: tuple) -> tuple:
-    """Whole on every host. Gathered any later, they would queue behind the next step."""
-    return jax.tree.map(model.layout.constrain, chosen) if spans_hosts(model.mesh) else chosen
+def _forward(
+    model: Any, pool: Pool, rows: Rows, previous: jax.Array, adapters: jax.Array | None
+) -> tuple[Pool, States]:
+    layout, spec = model.layout, pool.spec
+    ids, facts, tables, images = jax.tree.map(lambda x: layout.constrain(x, "batch"), rows)
+    starts, rotary_lengths, adapter = facts.T
+    token_mask, is_image = ids != PADDING, ids == IMAGE
+    ids = jnp.where(ids <= PREVIOUS, previous.take(PREVIOUS - ids, mode="clip"), ids)
+    # A draft model may have fewer tokens than the model that it guesses for.
+    words = ids.clip(0, model.config.vocab_size - 1)
+    cache = PagedCache(
+        layers=pool.layers,
+        lengths=starts,
+        min_lengths=None,
+        capacity=spec.slots(NO_WINDOW),
+        specs=decoder_cache_specs(model.model, sliding=True),
+        layout=layout,
+        tables={
+            w: PageTable(tables[:, i, None], spec.page_size) for i, w in enumerate(spec.windows)
+        },
+        rotary_lengths=rotary_lengths,
+        adapter_ranks=None if adapters is None else adapters[adapter, None],
+    )
+    if images is None:
+        output = model.model(words, token_mask, cache=cache)
+    else:
+        embeds = jnp.where(is_image[..., None], images, model.model.embed_ids(words))
+        output = model.model(None, token_mask, inputs_embeds=embeds, cache=cache)
+
+    hidden, slots = output.last_hidden_state, starts[:, None] + jnp.arange(ids.shape[1])
+    last = jnp.maximum(token_mask.sum(axis=1) - 1, 0)
+    finite = (jnp.isfinite(hidden).all(axis=2) | ~token_mask).all(axis=1)
+    states = States(
+        layout.constrain(hidden, "batch"),
+        layout.constrain(jnp.take_along_axis(hidden, last[:, None, None], axis=1), "batch"),
+        layout.constrain(finite, None if spans_hosts(layout.mesh) else "batch"),
+    )
+    places = jnp.where(token_mask, cache.tables[NO_WINDOW].locate(slots), cache.capacity)
+    places, ids = (x.reshape(len(pool.ids), -1) for x in (places, ids))
+    written = jax.vmap(lambda old, at, new: old.at[at].set(new, mode="drop"))(pool.ids, places, ids)
+    return pool.holding(output.cache.layers, written), states
+
+
+def copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:
+    """For each data-parallel copy and each window, copy one page to another."""
+    spec = pool.spec
+
+    def copy(window: int, x: jax.Array) -> jax.Array:
+        axis, axes = (1, ("batch",)) if x.ndim == 2 else (x.ndim - 2, cache_axes(x.ndim))
+
+        def on_device(x: jax.Array, moves: jax.Array) -> jax.Array:
+            # As a gather and a scatter. With slices, XLA's CPU backend copies the whole array.
+            source, target = moves[0, spec.windows.index(window), :, None] * spec.page_size
+            lead, slots = (slice(None),) * axis, jnp.arange(spec.page_size)
+            return x.at[*lead, target + slots].set(x[*lead, source + slots])
+
+        return spec.layout.on_each_device(on_device, [axes, ("batch",)], axes)(x, moves)
+
+    layers = tuple(
+        jax.tree.map(partial(copy, each.window or NO_WINDOW), layer)
+        for each, layer in zip(spec.layers, pool.layers, strict=True)
+    )
+    return pool.holding(layers, copy(NO_WINDOW, pool.ids))

@@ -98,16 +98,10 @@ def encode(
     return Encoded(ids, images)
 
 
-def fingerprints(model: Any, images: list[PlacedImage]) -> list[tuple[range, bytes]]:
-    """What tells one image's tokens from another's, since their ids are all alike."""
-
-    def digest(source: Any) -> bytes:
-        image = open_image("An image", source)
-        return hashlib.sha256(
-            repr((image.size, model.side_files)).encode() + image.tobytes()
-        ).digest()
-
-    return [(span, digest(source)) for source, span in images]
+def fingerprint(model: Any, source: Any) -> bytes:
+    """What tells one image's tokens from another's."""
+    image = open_image("An image", source)
+    return hashlib.sha256(repr((image.size, model.side_files)).encode() + image.tobytes()).digest()
 
 
 def _encode_chat(

@@ -1,5 +1,6 @@
 """Choosing the next token from logits, on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -103,37 +104,44 @@ class Sampler(NamedTuple):
     ) -> Int[Array, " batch"]:
         """The `step`-th new token of each row, from padded, split logits. NaN gives -1."""
         if seen is not None:
-            penalty = self.repetition_penalty
-            logits = jnp.where(seen, logits * jnp.where(logits < 0, penalty, 1 / penalty), logits)
+            logits = penalize_repeats(logits, seen, self.repetition_penalty)
         if self.min_new_tokens is not None:
             too_soon = self.is_eos(jnp.arange(logits.shape[-1])) & (
                 step[:, None] < self.min_new_tokens
             )
             logits = jnp.where(too_soon, -jnp.inf, logits)
         if self.temperature is None:
-            return _argmax(logits)
-        # Whole and unpadded, so that every mesh sums in one order and draws the same noise.
-        logits = head.unpad(logits)
-
-        def draw(key: jax.Array, step: jax.Array, row: jax.Array) -> jax.Array:
-            return jax.random.categorical(jax.random.fold_in(key, step), row)
-
-        drawn = jax.vmap(draw)(keys, step, self.truncate(logits)).astype(jnp.int32)
-        return jnp.where(jnp.isnan(logits).any(axis=-1), -1, drawn)
+            return argmax(logits)
+        return draw(self.truncate(head.unpad(logits)), keys, step)
 
     def truncate(self, logits: Scores) -> Scores:
-        """Apply the temperature, and put minus infinity for every token that may not be drawn."""
+        """Apply the temperature, and put minus infinity for every token that may not be drawn.
+
+        Each option is one number, or a column with one for each row, where 0 turns it off.
+        """
         scores = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
-        if self.top_k is not None:
-            scores = _keep_top(scores, jnp.ones_like(scores), self.top_k)
-        if self.top_p is not None:
-            scores = _keep_top(scores, jax.nn.softmax(scores), self.top_p)
-        if self.min_p is not None:
-            scores = jnp.where(jnp.exp(scores) >= self.min_p, scores, -jnp.inf)
-        return scores
+        scores = _where_on(self.top_k, lambda s: _keep_top(s, jnp.ones_like(s), self.top_k), scores)
+        scores = _where_on(
+            self.top_p, lambda s: _keep_top(s, jax.nn.softmax(s), self.top_p), scores
+        )
+        return _where_on(
+            self.min_p, lambda s: jnp.where(jnp.exp(s) < self.min_p, -jnp.inf, s), scores
+        )
 
 
-def _argmax(logits: Scores) -> Int[Array, " batch"]:
+def penalize_repeats(logits: Scores, seen: Bool[Array, "batch vocab"], penalty: Any) -> Scores:
+    return jnp.where(seen, logits * jnp.where(logits < 0, penalty, 1 / penalty), logits)
+
+
+def draw(
+    scores: Scores, keys: Key[Array, " batch"], step: Int[Array, " batch"]
+) -> Int[Array, " batch"]:
+    """From whole, unpadded scores, so that every mesh draws the same noise. NaN gives -1."""
+    drawn = jax.vmap(jax.random.categorical)(jax.vmap(jax.random.fold_in)(keys, step), scores)
+    return jnp.where(jnp.isnan(scores).any(axis=-1), -1, drawn.astype(jnp.int32))
+
+
+def argmax(logits: Scores) -> Int[Array, " batch"]:
     """The first highest, or -1 if any is NaN. Checking that apart would cost a collective."""
     bad = jnp.isnan(logits)
     ids = jnp.where(bad, -1, jnp.arange(logits.shape[-1], dtype=jnp.int32))
@@ -144,6 +152,14 @@ def _argmax(logits: Scores) -> Int[Array, " batch"]:
 
     start = np.float32(-np.inf), np.int32(0)
     return jax.lax.reduce((jnp.where(bad, jnp.inf, logits), ids), start, better, [1])[1]
+
+
+def _where_on(option: Any, cut: Callable[[Scores], Scores], scores: Scores) -> Scores:
+    """`cut(scores)` in the rows that have the option on. If none has, it isn't computed."""
+    if option is None or jnp.ndim(option) == 0:
+        return scores if option is None else cut(scores)
+    is_on = option > 0
+    return jax.lax.cond(is_on.any(), lambda: jnp.where(is_on, cut(scores), scores), lambda: scores)
 
 
 def _keep_top(scores: Scores, weights: Scores, total: jax.Array) -> Scores:
@@ -160,4 +176,4 @@ def _keep_top(scores: Scores, weights: Scores, total: jax.Array) -> Scores:
         return jnp.where(above < total, deeper, cut)
 
     cut = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(depth[:, :1]))
-    return jnp.where(depth <= cut, scores, -jnp.inf)
+    return jnp.where((depth <= cut) | jnp.isnan(scores), scores, -jnp.inf)

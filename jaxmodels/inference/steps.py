@@ -1,7 +1,5 @@
-"""Prefill and the decode step: pure functions that `Generator` compiles, and users can too."""
+"""Prefill and the decode step as pure functions, for users' own jitted code."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +9,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.sampling import Sampler, Sampling
-from jaxmodels.layers.cache import Cache, cache_axes
+from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.models.checks import as_array, check_ids, check_token_ids
 from jaxmodels.models.decoder import CausalLM, require_language_head
-
-SKIPPED = -2
 
 
 class DecodeState(struct.PyTreeNode):
@@ -80,10 +76,11 @@ def prefill(
     token_mask = (
         jnp.ones(ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
     )
-    keys = row_keys(jax.random.key(0) if key is None else key, jnp.arange(len(ids)))
+    key = jax.random.key(0) if key is None else key
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(ids)))
     prompts = jnp.where(token_mask, ids, -1)
     args = (model, hidden, token_mask, prompts, Sampler.of(sampling), keys)
-    return model.layout.run(lambda *args: first_state(*args, logprobs=sampling.logprobs), *args)
+    return model.layout.run(lambda *args: _first_state(*args, logprobs=sampling.logprobs), *args)
 
 
 def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
@@ -94,73 +91,7 @@ def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
     return model.layout.run(_choose, model, output.last_hidden_state, state)
 
 
-def verify_step(
-    model: CausalLM, state: DecodeState, drafts: Int[Array, "batch drafts"]
-) -> tuple[DecodeState, tuple]:
-    """Speculative decoding: as many `decode_step`s as a row's drafts allow, in one pass.
-
-    Each token is chosen just as it would have been, and the next is taken only if it was drafted.
-    Returns the tokens and log-probabilities of each step, with `SKIPPED` where none was taken.
-    """
-    fed = jnp.concatenate([state.token[:, None], drafts], axis=1)
-    token_mask = ~state.done[:, None] & (fed >= 0)
-    output: Any = model.model(jnp.where(token_mask, fed, 0), token_mask, cache=state.cache)
-    hidden = output.last_hidden_state
-
-    def step(carry: tuple, each: tuple) -> tuple:
-        (old, going), (logits, finite, token) = carry, each
-        going &= ~old.done & (token == old.token)
-        new = _advance(model, old.replace(step=old.step + 1), logits, finite)
-        new = _by_row(
-            lambda a, b: jnp.where(going.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old
-        )
-        return (new, going), (jnp.where(going, new.token, SKIPPED), new.logprob)
-
-    each = model.head.padded(hidden).swapaxes(0, 1), jnp.isfinite(hidden).all(axis=2).T, fed.T
-    chosen: tuple
-    (new, _), chosen = jax.lax.scan(step, (state.replace(cache=None), ~state.done), each)
-    lengths = state.cache.lengths + new.step - state.step  # without the rejected drafts
-    return _pinned(model, new.replace(cache=output.cache.rolled_back(state.cache, lengths))), chosen
-
-
-def replace_row(
-    model: CausalLM, state: DecodeState, new: DecodeState, slot: jax.Array
-) -> DecodeState:
-    """`state` with the first row of `new` in a slot. The new row's cache may be shorter."""
-    new = new.replace(cache=new.cache.grown(state.cache.capacity))
-    return _pinned(model, _by_row(partial(_put, slot), state, new))
-
-
-def renew_cache(model: CausalLM, state: DecodeState, cache: Cache, slot: jax.Array) -> DecodeState:
-    """`state` with the first row of `cache` in a slot, less its last token, which is fed next."""
-    cache = cache.replace(lengths=cache.lengths - 1)
-    return _pinned(
-        model, state.replace(cache=jax.tree.map(partial(_put, slot), state.cache, cache))
-    )
-
-
-def _put(slot: jax.Array, old: jax.Array, rows: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(old, rows[:1], slot, 0)
-
-
-def _by_row(function: Callable, first: DecodeState, second: DecodeState) -> DecodeState:
-    """Combine the arrays that have a row for each prompt, which is all but the sampler's."""
-    both = (each.replace(sampler=None) for each in (first, second))
-    return jax.tree.map(function, *both).replace(sampler=first.sampler)
-
-
-def _pinned(model: CausalLM, state: DecodeState) -> DecodeState:
-    """With the shardings that `decode_step` leaves, so that it needn't be compiled again."""
-    axes = {1: ("batch",), 2: ("batch", "vocab")} | {n: cache_axes(n) for n in (4, 5, 6)}
-    return _by_row(lambda x, _: model.layout.constrain(x, *axes[x.ndim]), state, state)
-
-
-def row_keys(key: jax.Array, rows: jax.Array) -> Key[Array, " batch"]:
-    """A key for each row, so that its text doesn't depend on which others share its batch."""
-    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, rows)
-
-
-def first_state(
+def _first_state(
     model: CausalLM,
     output: Any,
     token_mask: Bool[Array, "batch seq"],
@@ -192,17 +123,9 @@ def first_state(
 
 
 def _choose(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
-    return _advance(
-        model, state, model.head.padded(hidden)[:, 0], jnp.isfinite(hidden[:, 0]).all(axis=1)
-    )
-
-
-def _advance(
-    model: CausalLM, state: DecodeState, logits: jax.Array, finite: jax.Array
-) -> DecodeState:
-    constrain = model.layout.constrain
+    constrain, logits = model.layout.constrain, model.head.padded(hidden)[:, 0]
     token = state.sampler.choose(logits, model.head, state.seen, state.step, state.keys)
-    token = jnp.where(finite, token, -1)
+    token = jnp.where(jnp.isfinite(hidden[:, 0]).all(axis=1), token, -1)
     token = constrain(jnp.where(state.done, state.token, token), "batch")
 
     chosen = jnp.arange(logits.shape[-1]) == token[:, None]  # unlike a lookup, this stays split

@@ -210,17 +210,19 @@ def blockwise_attention(
     """Read only the blocks of the cache that some token sees, with an online softmax."""
     capacity, window = cached.length, scoring.window
 
-    def add_block(index: jax.Array, sums: tuple) -> tuple:
+    def block(index: jax.Array) -> tuple[KeyValues, jax.Array]:
         start = jnp.minimum(index * size, capacity - size)  # so the last may overlap another
-        block, slots = cached.block(start, size), start + jnp.arange(size)
-        mask = tokens.causal_mask(slots, window) & (slots >= index * size)
-        return _add_keys(scoring, q, block, mask, sums)
+        slots = start + jnp.arange(size)
+        return cached.block(start, size), tokens.causal_mask(slots, window) & (
+            slots >= index * size
+        )
 
     last = jnp.minimum(tokens.slots.max(where=tokens.token_mask, initial=0), capacity - 1)
     earliest_query = tokens.slots.min(where=tokens.token_mask, initial=last)
     first = 0 if window is None else earliest_query - window + 1
-    blocks = jnp.maximum(first, 0) // size, last // size + 1
-    return _attended(jax.lax.fori_loop(*blocks, add_block, _no_keys(q)), q.dtype)
+    return online_softmax_attention(
+        scoring, q, block, jnp.maximum(first, 0) // size, last // size + 1
+    )
 
 
 @blockwise_attention.defjvp
@@ -248,6 +250,18 @@ def chunked_blockwise_attention(
         return blockwise_attention(keys, scoring, some, new, cached, own)
 
     return map_query_chunks(attend, queries, q, tokens)
+
+
+def online_softmax_attention(
+    scoring: Scoring, q: Heads, block: Callable, start: Any, stop: Any
+) -> Heads:
+    """Over `block(start)` to `block(stop - 1)`, each of which is some keys and who sees them."""
+
+    def add_block(index: jax.Array, sums: tuple) -> tuple:
+        keys, mask = block(index)
+        return _add_keys(scoring, q, keys, mask, sums)
+
+    return _attended(jax.lax.fori_loop(start, stop, add_block, _no_keys(q)), q.dtype)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:

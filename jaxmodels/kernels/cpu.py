@@ -26,7 +26,9 @@ from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 
 class Cpu(Platform):
-    prefill_chunk = 256  # it is at full speed with few, and attention's scores stay small
+    prefill_shapes = ((1, 32), (2, 32), (4, 32), (8, 32))  # it is at full speed with few tokens
+    page_size = 16
+    paged_key_block = 64
     tokens_per_batch = 512  # it is fastest while a batch's activations fit its cache
     decode_key_block = 64
     query_chunk = 1024  # chunks are computed twice in training, so rows of the usual length are one

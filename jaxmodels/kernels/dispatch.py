@@ -1,6 +1,7 @@
 """Choosing a platform's forms by the devices of the mesh, and running them on it."""
 
 from functools import partial
+from typing import Any
 
 import jax
 
@@ -21,9 +22,11 @@ from jaxmodels.kernels.attention import (
 from jaxmodels.kernels.context import context_parallel_attention
 from jaxmodels.kernels.cpu import Cpu
 from jaxmodels.kernels.gpu import Gpu
+from jaxmodels.kernels.paged import PagedLayer, PageTable
 from jaxmodels.kernels.reference import Platform
 from jaxmodels.kernels.tpu import Tpu
 from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.tokens import sequence_name
 
 _PLATFORMS = {"cpu": Cpu, "gpu": Gpu, "tpu": Tpu}
 
@@ -70,3 +73,27 @@ def causal_attention(
     if form is None:
         return dense_attention(scoring, q, new, cached, tokens)
     return layout.on_each_device(partial(form, scoring), axes, HEAD_AXES)(q, new, cached, tokens)
+
+
+def paged_attention(
+    layout: Layout,
+    scoring: Scoring,
+    q: Heads,
+    new: KeyValues,
+    cached: KeyValues | StackedLayer,
+    tokens: TokenSlots,
+    table: PageTable,
+) -> Heads:
+    """The same over a pool of pages. Under `cp`, each device has the pool and some queries."""
+    platform, split = platform_of(layout), sequence_name(layout, q.shape[1])
+    is_stacked = isinstance(cached, StackedLayer)
+    pool, layer = (cached.stack, cached.layer[None]) if is_stacked else (cached, None)  # type: ignore[union-attr]
+
+    def attend(q: Heads, new: KeyValues, tokens: TokenSlots, *own: Any) -> Heads:
+        paged = PagedLayer(*own)
+        return platform.paged_attention(q, paged, scoring)(scoring, q, new, paged, tokens)
+
+    queries = "batch", split, *HEAD_AXES[2:]
+    axes = [queries, (*KV_AXES[:2], split), ("batch", split)]
+    axes += [STACKED_KV_AXES if is_stacked else KV_AXES, (None,), ("batch",)]
+    return layout.on_each_device(attend, axes, queries)(q, new, tokens, pool, layer, table)

@@ -10,6 +10,8 @@ from jaxmodels.kernels.attention import FEW_QUERIES, Heads, Scoring
 from jaxmodels.kernels.cudnn import CudnnAttention, cudnn_decode_attention
 from jaxmodels.kernels.dequantizing import strip_sums
 from jaxmodels.kernels.dot import Rows
+from jaxmodels.kernels.paged import PagedLayer
+from jaxmodels.kernels.pallas_paged import gpu_paged_attention
 from jaxmodels.kernels.reference import Platform
 from jaxmodels.quantization.format import Quantized
 
@@ -29,6 +31,14 @@ class Gpu(Platform):
             if capacity:
                 return cudnn_decode_attention
         return super().causal_attention(q, rows_per_device, capacity, scoring)
+
+    def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
+        # Triton needs Ampere or later, and would multiply float32 with ten bits of mantissa.
+        is_compiled = (self._generation or 0) >= 8 and q.dtype.itemsize == 2
+        is_plain = q.shape[1] == 1 and scoring.window is None and cached.layer is None
+        if is_compiled and is_plain and q.shape[-1] in (16, 32, 64, 128, 256):
+            return gpu_paged_attention
+        return super().paged_attention(q, cached, scoring)
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
         if len(rows) == 1 and not weight.is_cast_and_scaled:  # its decoding fuses into the sum

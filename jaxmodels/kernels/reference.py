@@ -24,10 +24,13 @@ from jaxmodels.kernels.dequantizing import blockwise_dot
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
 from jaxmodels.kernels.experts import Matrices, gathered_dot
 from jaxmodels.kernels.fused import FusedAttention
+from jaxmodels.kernels.paged import PagedLayer, blockwise_paged_attention, gathered_paged_attention
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import DeviceType
 
 T = TypeVar("T")
+Shapes = tuple[tuple[int, int], ...]
+PREFILL_CHUNK = 2048  # the most tokens of a prompt that are run at once
 FEW_ROWS = 64  # a product of no more is bound by reading its weight
 PREFILL_KEY_BLOCK = 256  # for that many queries or more, whose scores would fill the memory
 
@@ -38,9 +41,12 @@ class Platform:
 
     device: DeviceType
 
-    prefill_chunk: ClassVar[int] = 2048  # tokens of a prompt that are run at once
+    # The (rows, tokens) of the engine's prefills. One has the most tokens and the shortest rows.
+    prefill_shapes: ClassVar[Shapes] = ((1, 128), (1, 512), (4, 128), (1, PREFILL_CHUNK), (16, 128))
+    page_size: ClassVar[int] = 64  # tokens
     tokens_per_batch: ClassVar[int] = 16384  # on each device, when encoding or scoring texts
     decode_key_block: ClassVar[int] = 8192  # slots of a cache that a decode step reads at once
+    paged_key_block: ClassVar[int] = 512  # slots of each row that are gathered from pages at once
     query_chunk: ClassVar[int] = QUERY_CHUNK  # queries that attend at once where there is no cache
     # How many row counts the loss is compiled for, to skip unlabelled tokens. On an accelerator,
     # choosing among them would stall each step.
@@ -83,7 +89,14 @@ class Platform:
         block = self.key_block(queries, rows_per_device)
         if capacity <= block:
             return None
-        return partial(chunked_blockwise_attention, Platform.prefill_chunk, block)
+        return partial(chunked_blockwise_attention, PREFILL_CHUNK, block)
+
+    def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
+        """One of the forms of `kernels.paged`, for one device's queries."""
+        fused = self.causal_attention(q, len(q), cached.pool.length, scoring)
+        if len(q) == 1 and isinstance(fused, FusedAttention):
+            return partial(gathered_paged_attention, fused)
+        return partial(blockwise_paged_attention, self.paged_key_block)
 
     def attention_of_some_queries(self, q: Heads, scoring: Scoring) -> Callable:
         """For context parallelism, a form that takes the last five of `skipping_attention`'s."""

@@ -23,12 +23,14 @@ from jaxmodels.kernels.attention import (
     biased_attention,
     unstacked,
 )
-from jaxmodels.kernels.dispatch import causal_attention
+from jaxmodels.kernels.dispatch import causal_attention, paged_attention
+from jaxmodels.kernels.paged import PageTable
 from jaxmodels.layers.cache import LayerCache, cache_axes, write, write_ring
 from jaxmodels.layers.dropout import Dropout, Key, dropout, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.paged_cache import NO_WINDOW, write_pages
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.layers.rotary import Rotation
 from jaxmodels.pytrees import tuple_pytree
@@ -44,6 +46,8 @@ class AttentionContext(NamedTuple):
     mask: Float[Array, "#batch #all_heads #seq keys"] | None  # without one, attention is causal
     rotations: tuple[Rotation, ...] = ()  # one for each of the decoder's rotary embeddings
     tokens: TokenSlots | None = None  # for causal attention and the cache
+    page_tables: dict[int, PageTable] | None = None  # by window, if the cache is paged
+    adapter_ranks: jax.Array | None = None  # as in `PagedCache`
 
     def padded(self, seq: int, length: int, *, has_cache: bool) -> "AttentionContext":
         """For rows of `seq` tokens that are filled up to `length` with ones that nothing sees."""
@@ -59,7 +63,9 @@ class AttentionContext(NamedTuple):
         mask = self.mask
         if mask is not None:
             mask = padded_mask(mask, seq, length, has_cache=has_cache)
-        return AttentionContext(mask, jax.tree.map(longer, self.rotations), tokens)
+        return self._replace(
+            mask=mask, rotations=jax.tree.map(longer, self.rotations), tokens=tokens
+        )
 
 
 def padded_mask(mask: jax.Array, seq: int, length: int, *, has_cache: bool = False) -> jax.Array:
@@ -166,11 +172,14 @@ class Attention(nnx.Module):
         new = KeyValues(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
         scoring = Scoring(self.scale, self.softcap, self.window)
         tokens, visible = context.tokens, None
+        table = context.page_tables and context.page_tables[self.window or NO_WINDOW]
         is_plain = cache is None and context.mask is None and not self.dropout.is_on
         if self.layout.shards("sequence") > 1 and not is_plain:  # else the kernel gathers them
             new = KeyValues(*(self.layout.constrain(each, *KV_AXES) for each in new))
         if cache is not None and tokens is not None:
-            if cache.length == self.window and context.mask is None:
+            if table:
+                cache = write_pages(self.layout, cache, new, tokens, table)
+            elif cache.length == self.window and context.mask is None:
                 cache, visible, tokens = write_ring(self.layout, cache, new, tokens)
             else:
                 cache = visible = write(self.layout, cache, new, tokens)
@@ -178,7 +187,9 @@ class Attention(nnx.Module):
                 lambda x: self.layout.constrain(x, *cache_axes(x.ndim)), (cache, visible)
             )
 
-        if context.mask is not None:
+        if table and cache and tokens:
+            attended = paged_attention(self.layout, scoring, q, new, cache, tokens, table)
+        elif context.mask is not None:
             bias, drop = self._grouped(context.mask), self._drop
             attended = biased_attention(scoring, q, unstacked(visible or new), bias, drop)
         elif self.dropout.is_on:

@@ -39,8 +39,9 @@ class CacheSpec:
     stacked: int = 0  # under a scan, how many layers lie along its second axis
     stages: int = 0  # in a pipeline, how many lie along an axis before that of the layers
 
-    def slots(self, capacity: int) -> int:
-        return min(capacity, self.window or capacity)
+    def slots(self, capacity: int, spare: int = 0) -> int:
+        """A paged cache needs `spare` room beyond a window, for the chunk that it is writing."""
+        return min(capacity, (self.window or capacity) + spare)
 
     def shape(self, layout: Layout, batch: int, capacity: int) -> tuple[int, ...]:
         rows, heads = map(layout.padded, [Axis("batch", batch), Axis("kv_heads", self.kv_heads)])
@@ -97,20 +98,6 @@ class Cache(struct.PyTreeNode):
         least = jnp.maximum(self.min_lengths, jnp.where(lengths > window, lengths - 1, 0))
         return self.replace(lengths=lengths, min_lengths=self.layout.constrain(least, "batch"))
 
-    def rolled_back(self, before: "Cache", lengths: Int[Array, " batch"]) -> "Cache":
-        """Undo the end of the write that came after `before`, which was shorter than any window."""
-
-        def restore(spec: CacheSpec, old: KeyValues, new: KeyValues) -> KeyValues:
-            if spec.window != new.length:
-                return new
-            dropped = (jnp.arange(new.length) - lengths[:, None]) % new.length
-            undo = pad_to(dropped < (self.lengths - lengths)[:, None], [len(new.keys)])
-            undo = undo.reshape(len(undo), *[1] * (new.keys.ndim - 3), -1, 1)
-            return jax.tree.map(partial(jnp.where, undo), old, new)
-
-        layers = tuple(map(restore, self.specs, before.layers, self.layers))
-        return before.replace(layers=layers).with_lengths(lengths)
-
 
 def write(layout: Layout, cache: LayerCache, new: KeyValues, tokens: TokenSlots) -> LayerCache:
     """Put each new token in its slot. Padding, and any whose slot is past the end, are dropped."""
@@ -130,11 +117,12 @@ def write(layout: Layout, cache: LayerCache, new: KeyValues, tokens: TokenSlots)
         stack, layer = cache
         axes = [STACKED_KV_AXES, KV_AXES, ("batch",), (None,)], STACKED_KV_AXES
         write_all = layout.on_each_device(jax.vmap(write_layer, (0, 0, 0, None)), *axes)
-        return StackedLayer(
-            KeyValues(*map(write_all, stack, new, [slots] * 2, [layer[None]] * 2)), layer
+        written = jax.tree.map(
+            lambda old, rows: write_all(old, rows, slots, layer[None]), stack, new
         )
+        return StackedLayer(written, layer)
     write_all = jax.vmap(jax.vmap(write_head, in_axes=(0, 0, None)))
-    return KeyValues(*map(write_all, cache, new, [slots] * 2))
+    return jax.tree.map(lambda old, rows: write_all(old, rows, slots), cache, new)
 
 
 def write_ring(

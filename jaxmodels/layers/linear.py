@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxmodels.kernels.matmul import matmul, matmul_partial_sums
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis, gathered
-from jaxmodels.sharding.parameters import Builder, Role
+from jaxmodels.sharding.parameters import Builder, Role, copied
 
 
 class Linear(nnx.Module):
@@ -35,3 +35,15 @@ class Linear(nnx.Module):
         spread_over = self.layout.mesh_axes(self.weight.axes[1:])
         sums = {spread_over: matmul_partial_sums(x, self.weight, self.layout)}
         return PartialSum(sums, 0 if self.bias is None else self.bias[...], self.layout, x.dtype)
+
+
+class Switchable:
+    """A layer that holds several LoRA adapters side by side, of which each row chooses one."""
+
+    ranks: jax.Array | None
+
+    def using(self, ranks: jax.Array) -> "Switchable":
+        """A copy that uses only the ranks that are true in `ranks`, of shape (batch, 1, rank)."""
+        layer = copied(self)
+        layer.ranks = nnx.data(ranks)
+        return layer

@@ -60,7 +60,7 @@ def chunk_count(seq: int, stages: int, multiple: int = 1) -> int:
 
 @dataclass(frozen=True)
 class Microbatches:
-    """A way to cut a batch: by rows, or with a cache by tokens, so that the cache stays whole."""
+    """A way to cut a batch: by rows, or by tokens where each row has a cache of its own."""
 
     layout: Layout
     batch: int
@@ -70,17 +70,17 @@ class Microbatches:
     @classmethod
     def of(cls, layout: Layout, x: jax.Array, context: Any, *, has_cache: bool) -> "Microbatches":
         (batch, seq), stages = x.shape[:2], layout.shards("stage")
-        if not has_cache:
-            count = microbatch_count(batch // layout.shards("batch"), stages)
-            return cls(layout, batch, count, by_tokens=False)
+        rows = batch // layout.shards("batch")
+        if not has_cache or (context.page_tables and rows > 1):
+            return cls(layout, batch, microbatch_count(rows, stages), by_tokens=False)
         count = chunk_count(seq, stages, sequence_multiple(layout)) if context.mask is None else 1
         return cls(layout, batch, count, by_tokens=True)
 
     def cut(self, x: jax.Array) -> jax.Array:
         """With a first axis of microbatches. Rows stay on the devices that they came on."""
-        if self.by_tokens and self.count > 1:
+        if self.by_tokens and self.count > 1 and x.shape[1] > 1:
             return x.reshape(len(x), self.count, -1, *x.shape[2:]).swapaxes(0, 1)
-        if self.count == 1 or x.shape[:1] != (self.batch,):  # all share it
+        if self.by_tokens or self.count == 1 or x.shape[:1] != (self.batch,):  # all share it
             return jnp.broadcast_to(x, (self.count, *x.shape))
         copies, rest = self.layout.shards("batch"), x.shape[1:]
         extra = -(self.batch // copies) % self.count
@@ -131,7 +131,7 @@ def run_pipeline(
         fresh = inputs[jnp.minimum(time, parts.count - 1)]
         x = jnp.where((is_busy & (stage > 0))[:, None, None, None], received, fresh)
         context, rows = jax.tree.map(lambda each: each[turn], (contexts, row_numbers))
-        if parts.by_tokens:  # but it must write nothing to its cache
+        if any(caches):  # but it must write nothing to its cache
             token_mask = context.tokens.token_mask & is_busy[:, None, None]
             context = context._replace(tokens=context.tokens._replace(token_mask=token_mask))
         y, caches, records = through_blocks(layout.constrain(x, *axes), context, caches, rows)

@@ -73,10 +73,14 @@ class Rotary:
     long_factor: tuple[float, ...] = ()
 
     def __call__(
-        self, positions: Int[Array, "batch seq"], documents: Int[Array, "batch seq"] | None = None
+        self,
+        positions: Int[Array, "batch seq"],
+        documents: Int[Array, "batch seq"] | None = None,
+        lengths: Int[Array, "batch seq"] | None = None,
     ) -> Rotation:
-        lengths = _last_positions(positions, documents)[..., None] + 1
-        angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths)
+        """Some scalings depend on the text's `lengths`. By default, it ends with these tokens."""
+        lengths = _last_positions(positions, documents) + 1 if lengths is None else lengths
+        angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths[..., None])
         cos, sin = jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude
         sin = -sin if self.clockwise else sin
         scale = None

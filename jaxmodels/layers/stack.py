@@ -19,11 +19,12 @@ from jaxmodels.kernels.reference import Platform
 from jaxmodels.layers.attention import Attention, AttentionContext, padded_mask
 from jaxmodels.layers.cache import CacheSpec, LayerCache
 from jaxmodels.layers.dropout import Key, Keyed, with_dropout_key
+from jaxmodels.layers.linear import Switchable
 from jaxmodels.layers.pipeline import Microbatches, run_pipeline, stage_slots
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.fsdp import keep_gathered
 from jaxmodels.sharding.layout import Layout, over_stages, pad_to
-from jaxmodels.sharding.parameters import Role, Stack, find_nodes, paths_with_role
+from jaxmodels.sharding.parameters import Role, Stack, find_nodes, map_nodes, paths_with_role
 from jaxmodels.sharding.stacking import abstract_one_of, joined, one_of, stacked
 from jaxmodels.sharding.tokens import constrain_stream, sequence_multiple
 
@@ -292,6 +293,8 @@ def _group_name(number: int) -> str:
 
 @jax.jit
 def _call(block: Any, x: jax.Array, args: tuple) -> Any:
+    if (ranks := getattr(args and args[0], "adapter_ranks", None)) is not None:
+        block = map_nodes(lambda _, layer: layer.using(ranks), block, Switchable)
     result = block(x, *args)
     if not args:  # it takes no context and no cache
         return result

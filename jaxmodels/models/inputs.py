@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxmodels.kernels.attention import MASKED, TokenSlots
 from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.paged_cache import PagedCache
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.pytrees import tuple_pytree
 from jaxmodels.sharding.axes import Axis
@@ -76,9 +77,13 @@ class Inputs(NamedTuple):
         return jnp.cumsum(self.positions == 0, axis=1, dtype=jnp.int32)
 
     def causal_context(self, rotaries: Sequence[Rotary]) -> AttentionContext:
-        rotations = tuple(rotary(self.positions, self.documents) for rotary in rotaries)
-        tokens = TokenSlots(self.token_mask, self.slots, self.documents)
-        return AttentionContext(self._own_mask(), rotations, tokens)
+        tokens, cache = TokenSlots(self.token_mask, self.slots, self.documents), self.cache
+        if not isinstance(cache, PagedCache):
+            rotations = tuple(rotary(self.positions, self.documents) for rotary in rotaries)
+            return AttentionContext(self._own_mask(), rotations, tokens)
+        lengths = jnp.maximum(cache.rotary_lengths[:, None], self.positions + 1)
+        rotations = tuple(rotary(self.positions, lengths=lengths) for rotary in rotaries)
+        return AttentionContext(None, rotations, tokens, cache.tables, cache.adapter_ranks)
 
     def bidirectional_mask(self) -> jax.Array:
         mask = self._own_mask()

@@ -32,9 +32,6 @@ def activation_bytes(sizes: ModelSizes, work: Workload, gradients: int, *, group
     tokens = sizes.tokens(work)
     if not sizes.generates:
         return round(peak + tokens * sizes.config.hidden_size * work.itemsize)  # the result
-    # Nothing waits for a write to a ring, so the new keys and values of such layers pile up.
-    rings = [b for b in sizes.blocks if b.window and b.window <= work.sequence_length]
-    peak += tokens * work.itemsize * sum(2 * b.key_width * b.layers for b in rings)
     if work.weight_shards > 1:  # the head is gathered whole, while the blocks still run
         peak += sizes.head.stored_bytes * (1 + 1 / work.weight_shards)
     return round(peak)
@@ -57,7 +54,7 @@ def _forward_work(block: BlockSizes, sizes: ModelSizes, work: Workload) -> float
         # The kernel takes a later chunk's mask spelt out, and the cache in a layout of its own.
         attention = 2 * queries + 2 * keys + (3 if work.tp > 1 else 2) * stream
         if sizes.generates:
-            attention += size * length + 2 * keys * length * work.rows / tokens
+            attention += size * length + 2 * keys * length / tokens
     else:
         scores = block.heads * min(length, PREFILL_KEY_BLOCK) * (_FLOAT32 + _cast(work))
         attention = scores + 2 * _FLOAT32 * block.query_width + queries + 2 * stream

@@ -1,17 +1,16 @@
 """The programs that generation and training run, with abstract arguments to compile them for."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxmodels.inference import steps
-from jaxmodels.inference.programs import compiled_steps
-from jaxmodels.inference.sampling import Sampler, Sampling
+from jaxmodels.inference.budget import pool_specs
+from jaxmodels.inference.programs import Rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.reference import PREFILL_CHUNK
 from jaxmodels.layers.cache import cache_axes
-from jaxmodels.models.decoder import stable_length
 from jaxmodels.models.tasks import SequenceClassification, task_of
 from jaxmodels.planning.resident import abstract_state
 from jaxmodels.sharding.memory import device_bytes
@@ -47,18 +46,31 @@ def prefill(model: Any, rows: int, length: int) -> Program:
 
 
 def chunked_prefill(model: Any, rows: int, length: int) -> Program:
-    """A Generator's greedy prefill, for the last chunk of a prompt that fills its cache."""
-    weights, structure = jax.tree.flatten(model)
-    function = compiled_steps(structure, platform_of(model.layout)).prefill
-    ids = token_ids(model, rows, prefill_chunk(model, length))
-    sampling = Sampler.of(Sampling()), np.uint32(0), np.arange(rows, dtype=np.int32), False
-    cache = _cache(model, rows, length, sliding=True)
-    return Program(function, (weights, cache, ids, None, None, *sampling))
+    """An engine's largest prefill, in a cache that has room for `rows` of this `length`."""
+    sequences = -(-rows // model.layout.shards("batch"))
+    return engine_step(model, (1, prefill_chunk(sequences, length)), sequences, length)
 
 
-def prefill_chunk(model: Any, length: int) -> int:
-    """How many tokens of a prompt a Generator runs at once."""
-    return length if length > stable_length(model.model) else min(length, Platform.prefill_chunk)
+def engine_step(
+    model: Any, shape: tuple[int, int], sequences: int, length: int, *, int8: bool = False
+) -> Program:
+    """Its blocks, where each copy has a step of `shape` and room for `sequences` of `length`."""
+    (weights, structure), platform = jax.tree.flatten(model), platform_of(model.layout)
+    rows, width = model.layout.shards("batch") * shape[0], -(-length // platform.page_size)
+    (spec,) = pool_specs([model], sequences * width, sequences, int8=int8)
+    spec = replace(spec, table_width=width)
+
+    def whole(*sizes: int) -> Any:
+        return jax.ShapeDtypeStruct((rows, *sizes), "int32", sharding=model.layout.sharding())
+
+    step = Rows(whole(shape[1]), whole(3), whole(len(spec.windows), width), images=None)
+    arguments = weights, spec.abstract(), step, whole(), None
+    return Program(compiled_programs(structure, platform).forward, arguments)
+
+
+def prefill_chunk(rows: int, length: int) -> int:
+    """How many tokens of its prompts an accelerator runs at once."""
+    return min(rows * length, PREFILL_CHUNK)
 
 
 def decode_step(model: Any, rows: int, capacity: int) -> Program:
@@ -99,8 +111,8 @@ def _by_row(model: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, "int32", sharding=model.layout.fitting(shape, "batch"))
 
 
-def _cache(model: Any, rows: int, capacity: int, sliding: bool | None = None) -> Any:
-    return _placed(model, jax.eval_shape(lambda: model.new_cache(rows, capacity, sliding=sliding)))
+def _cache(model: Any, rows: int, capacity: int) -> Any:
+    return _placed(model, jax.eval_shape(lambda: model.new_cache(rows, capacity)))
 
 
 def _placed(model: Any, tree: Any) -> Any:

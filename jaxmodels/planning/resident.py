@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxmodels.kernels.reference import PREFILL_CHUNK
 from jaxmodels.models.decoder import CausalLM, decoder_cache_specs
 from jaxmodels.models.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
@@ -32,7 +33,7 @@ def resident_bytes(model: Any, layers: LayerSample, work: Workload) -> dict[str,
             axes = Axis("batch", work.batch_size), Axis("kv_heads", spec.kv_heads)
             values = (
                 math.prod(map(layout.share, axes))
-                * spec.slots(work.sequence_length)
+                * spec.slots(work.sequence_length, spare=PREFILL_CHUNK)
                 * spec.head_dim
             )
             size = 2 * count * values * model.dtype.itemsize

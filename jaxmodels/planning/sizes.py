@@ -154,7 +154,7 @@ class ModelSizes(NamedTuple):
         generates = isinstance(model, CausalLM) and not work.train
         length = work.sequence_length
         has_head = generates or (work.train and hasattr(model, "head"))
-        chunk = prefill_chunk(model, length) if generates else length
+        chunk = prefill_chunk(work.rows, length) if generates else length
         if work.pp == 1:
             parts = 1
         else:
@@ -178,7 +178,7 @@ class ModelSizes(NamedTuple):
     def tokens(self, work: Workload) -> float:
         """That a device takes through a block at once."""
         if self.generates:
-            return work.rows * -(-self.chunk // work.cp) / self.schedule.microbatches
+            return -(-self.chunk // work.cp) / self.schedule.microbatches
         return -(-work.rows // self.schedule.microbatches) * work.length
 
     @property

@@ -1,5 +1,6 @@
 """What differs when a mesh spans several processes. All of them must make the same calls."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,20 @@ def transposed(array: np.ndarray) -> np.ndarray:
 def from_every_host(numbers: Any) -> list[Any]:
     """What each process passes, in order: a number below 2**32, or lists of them."""
     return multihost_utils.process_allgather(np.array(numbers, np.uint32)).tolist()
+
+
+def from_first_host(data: bytes) -> bytes:
+    """What the first process passes. Its size is rounded up, so that few are compiled."""
+    if not (size := int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))):
+        return b""
+    padded = np.frombuffer(data.ljust(4 ** max(6, (size.bit_length() + 1) // 2), b"\0"), np.int32)
+    return multihost_utils.broadcast_one_to_all(padded).tobytes()[:size]
+
+
+def shared_seed(mesh: Any) -> int:
+    """A new random one, which is the same in all the mesh's processes."""
+    seed = secrets.randbits(32)
+    return from_every_host(seed)[0] if spans_hosts(mesh) else seed
 
 
 def on_first_host(

@@ -68,6 +68,69 @@ def parse_reply(
     return start | {"content": special.sub("", content).strip(), "tool_calls": calls}
 
 
+def example_call(tokenizer: Any, conversation: Conversation) -> list[str] | None:
+    """A reply that makes one call, split at its name, its arguments and its id, if it has one.
+
+    Those are at the odd places, as "name", "arguments" and "id". None if calls aren't JSON.
+    """
+    call = tool_call(_EXAMPLE_NAME, _EXAMPLE_ARGUMENTS, _EXAMPLE_ID)
+    turn = _example_turn(tokenizer, conversation, content="", tool_calls=[call])
+    if turn is None or _call_format(tokenizer, conversation) is None:
+        return None
+    variable = rf'({_EXAMPLE_NAME}|{_EXAMPLE_ID}|\{{\s*"number":\s*1\s*\}})'
+    parts = re.split(variable, turn.reply.removesuffix(turn.closing))
+    roles = {_EXAMPLE_NAME: "name", _EXAMPLE_ID: "id"}
+    parts[1::2] = [roles.get(part, "arguments") for part in parts[1::2]]
+    return parts if "arguments" in parts[1::2] else None
+
+
+class ContentStream:
+    """Passes on as much of a growing reply as is sure to begin the content of its message."""
+
+    def __init__(self, tokenizer: Any, prompt: ChatPrompt) -> None:
+        self._lead, self._text, self._sent = _lead(tokenizer, prompt.conversation), "", ""
+        has_tools = bool(prompt.conversation.tools)
+        self._form = _call_format(tokenizer, prompt.conversation) if has_tools else None
+        # A parser may move any of the text to another field.
+        self._is_held = getattr(tokenizer, "response_template", None) is not None
+        self._opening_ids: set[int] = set()  # of special tokens, which the text lacks
+        if self._form is not None:
+            tokens = SpecialTokens(tokenizer)
+            self._opening_ids = {tokens.ids[t] for t in tokens.special.findall(self._form.opening)}
+
+    def add(self, token_ids: list[int], text: str) -> str:
+        self._text += text
+        self._is_held |= not self._opening_ids.isdisjoint(token_ids)
+        content = self._text
+        if content[:1].isspace():
+            content = "" if self._lead.startswith(content) else content.removeprefix(self._lead)
+        if self._is_held:
+            return ""
+        if self._form is not None:
+            content = _before_any_call(content, self._form.opening)
+        piece, self._sent = content[len(self._sent) :], max(content, self._sent, key=len)
+        return piece
+
+    def rest(self, message: Message) -> str:
+        return message["content"][len(self._sent) :]
+
+
+def overlap(text: str, marker: str) -> int:
+    """How many of the last characters of `text` could become `marker`."""
+    lengths = range(min(len(marker) - 1, len(text)), 0, -1)
+    return next((n for n in lengths if text.endswith(marker[:n])), 0)
+
+
+def _before_any_call(text: str, opening: str) -> str:
+    """Without the white space around it, which a message loses if it has calls."""
+    if text[:1].isspace():
+        return ""
+    if opening:
+        return text.partition(opening)[0][: len(text) - overlap(text, opening)].rstrip()
+    bare = re.search(r"(^|</think>)[\s,;]*([\[{]|$)", text)
+    return text[: bare.end(1) if bare else None].rstrip()
+
+
 def _example_turn(tokenizer: Any, conversation: Conversation, **answer: Any) -> Turn | None:
     messages = [{"role": "user", "content": "?"}, {"role": "assistant", **answer}]
     render = ChatTemplate(tokenizer).bind(conversation, None)

@@ -5,8 +5,7 @@ import torch
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.inference import loop
-from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.inference.runner import Runner
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run, tiny
@@ -18,17 +17,15 @@ def generated(generator, prompts=PROMPTS, **options):
     return [result.token_ids for result in generator.generate(prompts, **options)]
 
 
-def watch(monkeypatch, generator, events):
-    """Note the name of each compiled step that the generator calls."""
-    programs = loop.compiled_steps(
-        jax.tree.structure(generator.model), platform_of(generator.model.layout)
-    )
+def watch(monkeypatch, events):
+    """Note the kind of each step that is queued."""
+    forward = Runner.forward
 
-    def noting(name):
-        return lambda *args: events.append(name) or getattr(programs, name)(*args)
+    def noting(runner, step):
+        events.append("prefill" if step.width > 1 else "decode")
+        return forward(runner, step)
 
-    watched = programs._make(map(noting, programs._fields))
-    monkeypatch.setattr(loop, "compiled_steps", lambda *_: watched)
+    monkeypatch.setattr(Runner, "forward", noting)
 
 
 @pytest.fixture(scope="module")
@@ -149,17 +146,16 @@ def test_many_lengths_and_option_values_need_few_compilations():
     for n in range(1, 51):
         generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
     jax.monitoring.unregister_event_duration_listener(record)
-    assert sorted(compiled) == ["jit(_zeros)", "jit(prefill)", "jit(prefill)", "jit(step)"]
+    assert compiled.count("jit(forward)") == 3  # two sizes of prefill, and the decode step
+    assert len(compiled) <= 6
 
 
 def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
     events, read = [], jax.device_get
-    watch(monkeypatch, talker, events)
-    monkeypatch.setattr(loop.jax, "device_get", lambda x: events.append("read") or read(x))
+    watch(monkeypatch, events)
+    monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or read(x))
     list(talker.stream("Hi", max_new_tokens=4, stop_strings="never"))
-    assert events == ["prefill"] + ["step", "read"] * 3 + [
-        "read"
-    ]  # the first read is of prefill's token
+    assert events == ["prefill", *["decode", "read"] * 3, "read"]  # prefill's token is read first
 
 
 @pytest.mark.slow
@@ -167,35 +163,41 @@ def test_a_finished_rows_slot_goes_to_the_next_prompt(generator, monkeypatch):
     prompts, events = [token_ids(3 + n, seed=n).tolist() for n in range(8)], []
     options = {"eos_token_id": list(range(3, 101, 7)), "repetition_penalty": 1.2}
     expected = [greedy(tiny(), prompt, 30, **options) for prompt in prompts]
-    watch(monkeypatch, batched := jm.Generator(generator.model, batch_size=2), events)
+    watch(monkeypatch, events)
+    batched = jm.Generator(generator.model, batch_size=2)
     assert generated(batched, prompts, max_new_tokens=30, **options) == expected
-    assert events.count("replace") == 6
     free_at = [0, 0]  # longest prompt first, each to the slot that is free soonest
     for tokens in reversed(expected):
         free_at[free_at.index(min(free_at))] += len(tokens)
-    assert events.count("step") <= max(free_at)
+    assert events.count("decode") <= max(free_at)
 
 
 @pytest.mark.slow
 def test_long_prompts_are_read_in_chunks(monkeypatch):
     reference, events = tiny(max_position_embeddings=1024, num_hidden_layers=1), []
     prompts = [token_ids(length, seed=length).tolist() for length in (700, 20, 300)]
-    watch(monkeypatch, generator := jm.Generator(jm.load(reference), batch_size=4), events)
+    watch(monkeypatch, events)
+    generator = jm.Generator(jm.load(reference), batch_size=4)
     assert generated(generator, prompts, max_new_tokens=3) == [
         greedy(reference, p, 3) for p in prompts
     ]
-    assert events == ["extend", "extend", "prefill", "step", "step"]
+    assert events == [
+        *["prefill"] * 3,
+        "decode",
+        "prefill",
+        "decode",
+        "prefill",
+        "decode",
+        "decode",
+    ]
 
 
 @pytest.mark.slow
 def test_prompt_lookup_changes_no_token_and_saves_steps(monkeypatch):
     reference, events = tiny(vocab_size=7, num_hidden_layers=1), []  # so it soon repeats itself
     prompts = [[3, 4, 5, 6, 3, 4], [5], [5, 6, 5, 6, 5]]
-    watch(
-        monkeypatch,
-        talker := jm.Generator(jm.load(reference, mesh=mesh(2, 2)), batch_size=2),
-        events,
-    )
+    watch(monkeypatch, events)
+    talker = jm.Generator(jm.load(reference, mesh=mesh(2, 2)), batch_size=2)
     expected = greedy(reference, prompts[0], 60)
     assert generated(talker, prompts[:1], max_new_tokens=60, prompt_lookup_num_tokens=4) == [
         expected

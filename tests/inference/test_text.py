@@ -11,6 +11,7 @@ from jaxmodels.cli.runtime import for_terminal
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.options import Options
 from jaxmodels.inference.prompts import Encoded
+from jaxmodels.inference.requests import Request
 from tests.common import byte_tokenizer
 
 
@@ -29,9 +30,8 @@ def sentencepiece_like():
 
 
 def stream(tokenizer, ids, prompt=(), **options):
-    row = Row(
-        Encoded(list(prompt), []), len(ids), Options.resolve(options, {}), tokenizer, continues=True
-    )
+    request = Request(Encoded(list(prompt), []), len(ids), Options.resolve(options, {}), True)
+    row = Row(request, tokenizer)
     pieces = []
     for token in ids:
         if row.finish_reason is None:

@@ -56,7 +56,7 @@ def test_any_pieces_with_any_padding_give_the_whole_pass(scan_layers, dp):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafts", [3, 20])
-def test_rejected_drafts_leave_no_trace_in_the_ring(model, drafts):
+def test_rejected_drafts_leave_no_trace_in_sliding_layers(model, drafts):
     # Every pair of tokens is in the prompt, so each step has drafts, and most are wrong.
     answer = greedy(gemma(), start := token_ids(9).tolist(), 12)
     prompts = [[*answer[:6], 7, *answer[5:], 9, *start], [4, 5, 6] * 5]
@@ -67,16 +67,19 @@ def test_rejected_drafts_leave_no_trace_in_the_ring(model, drafts):
 
 
 @pytest.mark.slow
-def test_a_chat_reuses_the_ring_only_while_it_holds_what_is_needed(model):
+def test_a_chat_reuses_the_pages_of_sliding_layers_also_after_an_edit(model):
     tokenizer = byte_tokenizer()
     generator, first = jm.Generator(model, tokenizer), [{"role": "user", "content": "Hello there"}]
     later = [*first, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "And?"}]
     edited = [{"role": "user", "content": "Hello you"}]
     generator.chat(first, max_new_tokens=1)
-    for messages, is_cached in [(later, True), (edited, False)]:
+    for messages, cached in [
+        (later, len("_user: Hello there_assistant: ")),
+        (edited, len("_user: Hello ")),
+    ]:
         result = generator.chat(messages, max_new_tokens=5)
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert (result.token_ids, result.cached_tokens > 0) == (greedy(gemma(), ids, 5), is_cached)
+        assert (result.token_ids, result.cached_tokens) == (greedy(gemma(), ids, 5), cached)
 
 
 @pytest.mark.slow

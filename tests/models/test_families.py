@@ -267,7 +267,7 @@ def test_it_plans_its_real_buffers_and_verifies(key, saved):
     model = jm.load(saved(key), mesh=mesh(*MESH))
     plan = jm.plan(saved(key), tp=MESH[0], dp=MESH[1], batch_size=3, sequence_length=40)
     assert plan.weights == device_bytes(model)
-    assert plan.cache == device_bytes(model.new_cache(3, 40, sliding=True).layers)
+    assert plan.cache == device_bytes(model.new_cache(3, 40, sliding=False).layers)
     result = jm.verify(model, saved(key), IDS[0], max_new_tokens=4)
     assert result.passed, result
 

@@ -258,7 +258,9 @@ def test_a_chat_reuses_the_cache_of_an_image_only_if_it_is_the_same(generator, t
     second = ask([user(file, "What?"), *CHATS[0][1:3]], CHATS[0][:3])
     assert second.cached_tokens >= first.prompt_tokens
     (other := picture(*WIDE.size, seed=9)).save(file)  # the same name, and the same ids
-    assert ask([user(file, "What?")], [user(other, "What?")]).cached_tokens == len("_u:")
+    ids = inputs_of(PROCESSOR, shown := [user(other, "What?")])["input_ids"][0].tolist()
+    before_its_tokens = ids.index(generator.model.config.image_token_id)
+    assert ask([user(file, "What?")], shown).cached_tokens == before_its_tokens
 
 
 @pytest.mark.slow

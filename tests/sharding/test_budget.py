@@ -12,8 +12,6 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.inference.programs import compiled_steps
-from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.models.storage import WeightStorage
 from jaxmodels.planning import programs
 from tests.common import BERT_SIZES, EVEN, SIZES, mesh, seeded, seeded_llama, token_ids
@@ -94,14 +92,8 @@ def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     assert_budget(prefill, model, ids, cache, floats=6 * WIDTH, **budget)
     state = prefill(model, ids, cache)
     assert_budget(jm.decode_step, model, state, floats=WIDTH, **budget)
-    weights, structure = jax.tree.flatten(model)
-    assert_budget(
-        compiled_steps(structure, platform_of(model.layout)).step,
-        weights,
-        state,
-        floats=WIDTH,
-        **budget,
-    )
+    engines = programs.engine_step(model, (1, 1), 1, 64)
+    assert_budget(engines.function, *engines.args, sums=SUMS, floats=WIDTH)
 
 
 @pytest.mark.slow

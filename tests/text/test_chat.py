@@ -5,6 +5,7 @@ import re
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.inference.completion import Row
 from jaxmodels.inference.requests import Requests
 from jaxmodels.training.data.causal import CausalExamples
 from tests.common import SIZES
@@ -30,14 +31,15 @@ ROME = '{"name": "weather", "arguments": {"city": "Rome"}}'
 
 
 def prompt(tokenizer, messages, **options):
-    return Requests(MODEL, tokenizer).prepare([messages], options)[0].prompt
+    return Requests(MODEL, tokenizer).prepare([messages], options)[0].prompt.ids
 
 
 def reply(tokenizer, text, messages=None, **options):
     """The completion of a model that writes `text`, whose last token is its EOS."""
     ids = tokenizer.encode("<s>" + text, add_special_tokens=False)[1:]
     options = {"tools": TOOLS, "eos_token_id": ids[-1], **options}
-    (row,) = Requests(MODEL, tokenizer).prepare([messages or [user("Rome?")]], options)
+    (request,) = Requests(MODEL, tokenizer).prepare([messages or [user("Rome?")]], options)
+    row = Row(request, tokenizer)
     for id in ids:
         if row.finish_reason is None:
             row.append(id, None)

@@ -95,7 +95,7 @@ def check_random_conversations(family, tokenizer, count):
         for index, (context, ids) in zip(answers, turns, strict=True):
             assert spelled(tokenizer, ids) == family.answer(messages[index])
             assert context == reference_prompt(tokenizer, messages[:index], tools=tools)
-        assert context == requests.prepare([messages[:index]], {"tools": tools})[0].prompt
+        assert context == requests.prepare([messages[:index]], {"tools": tools})[0].prompt.ids
 
 
 @pytest.mark.parametrize("name", FAMILIES)

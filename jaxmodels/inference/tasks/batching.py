@@ -37,14 +37,19 @@ def _inputs(model: Model, batch: Batch) -> dict[str, Any]:
 
 
 class Batcher:
-    """Rounds lengths up to a few sizes, and gives each of those one batch size."""
+    """Rounds lengths up to a few sizes, and gives each of those one batch size.
 
-    def __init__(self, model: Model, max_length: int, batch_size: int | None) -> None:
+    With `fewest_shapes`, as for a server, no shape depends on how many rows there are.
+    """
+
+    def __init__(
+        self, model: Model, max_length: int, batch_size: int | None, *, fewest_shapes: bool = False
+    ) -> None:
         if batch_size is not None:
             require_int("batch_size", batch_size, 1)
         self.model, self.max_length, self.batch_size = model, max_length, batch_size
         self._used: set[tuple[int, int]] = set()
-        self._rows_seen = 0
+        self._rows_seen, self._fewest_shapes = 0, fewest_shapes
 
     def run(
         self,
@@ -96,11 +101,12 @@ class Batcher:
     def _shape(self, rows_left: int, longest: int) -> tuple[int, int]:
         layout = self.model.layout
         power = max(16, 1 << (longest - 1).bit_length())
-        step = power // 8 if self._rows_seen >= _MANY_ROWS else power
+        step = power // 8 if self._rows_seen >= _MANY_ROWS and not self._fewest_shapes else power
         length = min(longest + -longest % step, self.max_length)
         budget = platform_of(layout).tokens_per_batch * layout.shards("batch")
         full = layout.padded(Axis("batch", self.batch_size or max(1, budget // length)))
-        if (full, length) not in self._used:  # else padding rows is cheaper than compiling
+        # Once it is compiled, padding rows is cheaper than compiling another.
+        if (full, length) not in self._used and not self._fewest_shapes:
             full = min(full, layout.padded(Axis("batch", 1 << (rows_left - 1).bit_length())))
         self._used.add((full, length))
         return full, length

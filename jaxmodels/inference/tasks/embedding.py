@@ -44,29 +44,50 @@ def embed(
         batch_size: By default, as many rows as suit their length and the device.
         progress: Whether to show a progress bar on standard error.
     """
-    require_model(model)
-    recipe = Recipe.read(model.side_files, is_causal=model.config.is_causal)
-    modes, limit = recipe.pooling if pooling is None else (pooling,), context_length(model)
-    if bad := [mode for mode in modes if mode not in POOLINGS]:
-        raise JaxModelsError(unknown("The pooling", bad[0], POOLINGS))
-    if max_length is None and recipe.max_length:
-        max_length = min(recipe.max_length, limit)
-    source = Texts(texts, tokenizer, limit, max_length, pairs=False)
+    embedder = Embedder(model, tokenizer, texts, prompt_name, pooling, normalize, max_length)
+    source = embedder.source
     batcher = Batcher(without_head(model), source.max_length, batch_size)
-    prompt, steps = recipe.prompt(prompt_name), recipe.steps_with(normalize)
-    cased = str.lower if recipe.lower_case else str
-    skipped = 0 if recipe.pools_prompt else _prompt_length(cased(prompt), source, tokenizer)
-    forward = partial(_embed, steps=steps, modes=modes, skipped=skipped)
-    pooled = jax.ShapeDtypeStruct((1, len(modes) * model.config.hidden_size), jnp.float32)
-    (_, width) = jax.eval_shape(_follow, steps, pooled).shape
 
     def vectors() -> Iterator[np.ndarray]:
         for chunk, bar in source.chunks("Embedding", progress):
-            encodings = source.encode([cased(prompt + text) for text in chunk])
-            yield from batcher.run(forward, encodings, bar.update)
+            encodings = source.encode(list(map(embedder.prompted, chunk)))
+            yield from batcher.run(embedder.forward, encodings, bar.update)
 
     # Grown in place, so that the results are never in memory twice.
-    return np.fromiter(vectors(), np.dtype((np.float32, width)))
+    return np.fromiter(vectors(), np.dtype((np.float32, embedder.width)))
+
+
+class Embedder:
+    """`embed`'s arguments, checked and completed from the checkpoint's files."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Any,
+        texts: Iterable[str] | str = (),
+        prompt_name: str | None = None,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        require_model(model)
+        recipe = Recipe.read(model.side_files, is_causal=model.config.is_causal)
+        modes, limit = recipe.pooling if pooling is None else (pooling,), context_length(model)
+        if bad := [mode for mode in modes if mode not in POOLINGS]:
+            raise JaxModelsError(unknown("The pooling", bad[0], POOLINGS))
+        if max_length is None and recipe.max_length:
+            max_length = min(recipe.max_length, limit)
+        self.source = Texts(texts, tokenizer, limit, max_length, pairs=False)
+        self._prompt, self._lower_case = recipe.prompt(prompt_name), recipe.lower_case
+        steps, skipped = recipe.steps_with(normalize), 0
+        if not recipe.pools_prompt:
+            skipped = _prompt_length(self.prompted(""), self.source, tokenizer)
+        self.forward = partial(_embed, steps=steps, modes=modes, skipped=skipped)
+        pooled = jax.ShapeDtypeStruct((1, len(modes) * model.config.hidden_size), jnp.float32)
+        (_, self.width) = jax.eval_shape(_follow, steps, pooled).shape
+
+    def prompted(self, text: str) -> str:
+        return (self._prompt + text).lower() if self._lower_case else self._prompt + text
 
 
 def _prompt_length(prompt: str, source: Texts, tokenizer: Any) -> int:

@@ -1,0 +1,102 @@
+"""The command `serve`."""
+
+import ipaddress
+import json
+import os
+from argparse import Namespace
+from typing import Any
+
+import jax
+
+import jaxmodels as jm
+from jaxmodels.cli.images import loader_for, tokenizer_for
+from jaxmodels.cli.loading import assistant_loader, choose_dtype
+from jaxmodels.cli.runtime import say, start_devices
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.inference.engine import LARGEST_BATCH, adapted_model, open_adapters
+from jaxmodels.inference.requests import Requests
+
+_ENGINE_FLAGS = (
+    *("adapter", "batch_size", "cache_tokens", "cache_dtype", "no_prefix_cache"),
+    "assistant_model",
+)
+
+
+def serve(args: Namespace) -> None:
+    try:
+        from jaxmodels.serving.server import Server, listen
+    except ModuleNotFoundError as error:
+        raise JaxModelsError(f"serve needs {error.name}. Install jaxmodels' serve extra.") from None
+    api_key, name = _api_key(args), args.model if args.name is None else args.name
+    _check_numbers(args)
+    adapters = open_adapters(_adapter_folders(args.adapter, name))
+    loader = loader_for(args, mesh := start_devices(args))
+    if is_first := jax.process_index() == 0:
+        listen(args.host, args.port).close()  # so that one in use shows before the long work
+    outline, load_assistant = loader(abstract=True), assistant_loader(args, mesh)
+    tokenizer = tokenizer_for(args, outline)
+    _check_model(args, outline, tokenizer, adapters)
+
+    model, engine = loader(dtype=(dtype := choose_dtype(args, outline))), None
+    if isinstance(model, jm.CausalLM):
+        engine = jm.Engine(
+            model,
+            tokenizer,
+            batch_size=args.batch_size,
+            cache_tokens=args.cache_tokens,
+            cache_dtype=args.cache_dtype,
+            prefix_cache=not args.no_prefix_cache,
+            adapters=adapters,  # type: ignore[arg-type]  # already opened
+            **load_assistant(dtype),
+        )
+        say(f"A prompt and its answer can have {engine.max_length:,} tokens together.")
+    say("Compiling. The next start reuses the result.")
+    server = Server(model, tokenizer, engine, [name, *adapters])
+    if not is_first:
+        server.follow()
+        return
+    listener = listen(args.host, args.port)
+    host, port = listener.getsockname()[:2]
+    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+        say("Other machines can reach this server, and it has no --api-key.")
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    line = json.dumps({"url": url, "model": name}) if args.json else f"Ready at {url}"
+    server.run(listener, api_key, args.max_queue, lambda: print(line, flush=True))
+
+
+def _api_key(args: Namespace) -> str | None:
+    key = os.environ.get("JAXMODELS_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise JaxModelsError("The API key must be ASCII and not empty, with no spaces around it.")
+    return key
+
+
+def _check_numbers(args: Namespace) -> None:
+    require_int("--port", args.port, 0, 65535)
+    require_int("--max-queue", args.max_queue, 0, 1_000_000)
+    if args.batch_size is not None:
+        require_int("--batch-size", args.batch_size, 1, LARGEST_BATCH)
+    if args.cache_tokens is not None:
+        require_int("--cache-tokens", args.cache_tokens, 1, 2**31 - 1)
+
+
+def _adapter_folders(flags: list[str], model_name: str) -> dict[str, str]:
+    folders: dict[str, str] = {}
+    for name, _, folder in (flag.partition("=") for flag in flags):
+        if not (name and folder):
+            raise JaxModelsError("--adapter takes NAME=FOLDER, as in --adapter sql=./my-adapter.")
+        if name in (model_name, *folders):
+            raise JaxModelsError(f"The name {name!r} is used twice. Give each adapter its own.")
+        folders[name] = folder
+    return folders
+
+
+def _check_model(args: Namespace, outline: Any, tokenizer: Any, adapters: dict) -> None:
+    """Before its weights are fetched."""
+    if isinstance(outline, jm.CausalLM):
+        Requests(outline, tokenizer).options({}, seed=0)
+        if adapters:
+            adapted_model(outline, adapters)
+    elif given := [name for name in _ENGINE_FLAGS if getattr(args, name)]:
+        flag = "--" + given[0].replace("_", "-")
+        raise JaxModelsError(f"{flag} is for generation, and {args.model} gives only embeddings.")

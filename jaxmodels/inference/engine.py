@@ -1,0 +1,347 @@
+"""`jm.Engine`: the one decode loop. It keeps the batch full, and the device ahead of the host."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmodels.checkpoints.folder import Folder, Location
+from jaxmodels.checkpoints.peft import Adapter
+from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.inference.budget import choose_pages, pool_specs
+from jaxmodels.inference.choosing import Choice, Chosen
+from jaxmodels.inference.completion import Update
+from jaxmodels.inference.jobs import Job, not_finite
+from jaxmodels.inference.kv_memory import KvMemory, PageCopy
+from jaxmodels.inference.programs import States
+from jaxmodels.inference.prompts import Prompt
+from jaxmodels.inference.requests import Request, Requests
+from jaxmodels.inference.runner import Runner, logprob_of
+from jaxmodels.inference.scheduler import Scheduler, Step
+from jaxmodels.inference.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.layers.paged_cache import NO_WINDOW
+from jaxmodels.lora.switching import with_adapters
+from jaxmodels.models.base import require_weights
+from jaxmodels.models.decoder import CausalLM, require_language_head
+from jaxmodels.sharding.hosts import shared_seed, to_host
+
+LARGEST_BATCH = 65536
+_DRAFT_ROWS = 16  # a decode step has room for this many on each copy, however small the batch
+
+
+class Load(NamedTuple):
+    waiting: int
+    running: int
+    pages: int
+    free_pages: int
+    preemptions: int
+
+
+class _Queued(NamedTuple):
+    """A step whose results the host has yet to read."""
+
+    step: Step
+    states: States
+    chosen: Chosen | None
+
+
+class Engine:
+    """Generates for many requests at once. They may be added and cancelled between any two steps.
+
+    Prompts and options are those of `jm.Generator`, and each request has its own. An engine is for
+    one thread. Over several hosts, all make the same calls.
+
+    Args:
+        model: From `jm.load`.
+        tokenizer: From `jm.load_tokenizer`. Prompts of ids need none.
+        batch_size: The most requests that run together. By default, 16 for each data-parallel copy.
+        cache_tokens: The size of the paged cache, which is shared out among those copies. By
+            default, what a full batch of full contexts needs, within three quarters of an
+            accelerator's free memory or a tenth of a CPU's.
+        cache_dtype: "int8" stores keys and values in eight bits.
+        prefix_cache: Whether a request uses the pages of earlier ones that began as it does.
+        adapters: LoRA adapters of this model, as a dict from any names to folders or hub names. A
+            request chooses one with `adapter=`.
+        assistant_model: A small draft model with the same tokenizer, for speculative decoding.
+        num_assistant_tokens: How many tokens that drafts at a time. By default, 3.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        tokenizer: Any = None,
+        *,
+        batch_size: int | None = None,
+        cache_tokens: int | None = None,
+        cache_dtype: str | None = None,
+        prefix_cache: bool = True,
+        adapters: Mapping[str, Location] | None = None,
+        assistant_model: CausalLM | None = None,
+        num_assistant_tokens: int | None = None,
+    ) -> None:
+        require_weights(model)
+        require_language_head(model)
+        copies, platform = model.layout.shards("batch"), platform_of(model.layout)
+        self.model, self.tokenizer = model, tokenizer
+        self.batch_size = 16 * copies if batch_size is None else batch_size
+        require_int("batch_size", self.batch_size, 1, LARGEST_BATCH)
+        require_int("cache_tokens", 1 if cache_tokens is None else cache_tokens, 1, 2**31 - 1)
+        if cache_dtype not in (None, "int8"):
+            raise JaxModelsError(unknown("cache_dtype", cache_dtype, ["int8"]))
+        if assistant_model is not None:
+            require_assistant(model, assistant_model)
+        elif num_assistant_tokens is not None:
+            raise JaxModelsError("num_assistant_tokens needs an assistant_model.")
+        self._draft_count = 3 if num_assistant_tokens is None else num_assistant_tokens
+        require_int("num_assistant_tokens", self._draft_count, 1, _DRAFT_ROWS - 1)
+        self._adapters = open_adapters(adapters)
+        self._is_int8, self._prefix_cache = cache_dtype == "int8", prefix_cache
+
+        self._slots_per_copy = -(-self.batch_size // copies)
+        self._prefills, self._decodes = list(platform.prefill_shapes), self._decode_rows()
+        most_rows = copies * max(*self._decodes, *(rows for rows, _ in self._prefills))
+        adapt = partial(adapted_model, adapters=self._adapters) if self._adapters else None
+        self._runners = [Runner(model, most_rows, adapt)]
+        if assistant_model is not None:
+            self._runners.append(Runner(assistant_model, most_rows, is_draft=True))
+        self._specs = self._first_specs(cache_tokens)
+        self._requests = Requests(model, tokenizer, self._adapters, self._specs[0].slots(NO_WINDOW))
+        self._runners[0].take_weights()  # now, to refuse an adapter that doesn't fit
+        self._runners[0].drop_weights()
+
+        self._jobs: dict[int, Job] = {}
+        self._ids, self._seeds = count(), random.Random(shared_seed(model.mesh))
+        self._has_new_jobs, self._scheduler = False, self._new_scheduler()
+        self._queued: _Queued | None = None
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its answer can have together."""
+        return self._requests.max_length
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is unfinished."""
+        return bool(self._jobs)
+
+    @property
+    def load(self) -> Load:
+        """The requests `waiting` and `running`, the `pages` and `free_pages`, and `preemptions`."""
+        scheduler = self._scheduler
+        pools = [pool for memory in scheduler.memories for pool in memory.pools.values()]
+        return Load(
+            len(scheduler.waiting),
+            len(scheduler.running),
+            sum(pool.size for pool in pools),
+            sum(pool.free for pool in pools),
+            scheduler.preemptions,
+        )
+
+    def add(self, prompt: Prompt, **options: Any) -> int:
+        """Queue a request, and return the id that its updates will have."""
+        (request,) = self._requests.prepare([prompt], options, self._seeds.getrandbits(32))
+        return self._add(request)
+
+    def _add(self, request: Request) -> int:
+        name = request.options.adapter
+        adapter = 0 if name is None else 1 + list(self._adapters).index(name)
+        job = Job(next(self._ids), request, adapter, self.model, self.tokenizer)
+        self._jobs[job.id], self._has_new_jobs = job, True
+        self._scheduler.add(job)
+        return job.id
+
+    def cancel(self, id: int) -> None:
+        """Drop a request, unless it is over, and free its pages. It gets no more updates."""
+        if (job := self._jobs.pop(id, None)) is not None:
+            self._scheduler.remove(job)
+            job.pending = 0
+
+    def step(self) -> list[Update]:
+        """Queue the next step, and return what the one before it gave, which may be nothing."""
+        if not self._jobs:
+            return []
+        with self._on_the_devices():
+            touched = self._advance()
+        if not self._jobs:
+            for runner in self._runners:
+                runner.drop_weights()
+        return [job.row.take_update(job.id) for job in dict.fromkeys(touched)]
+
+    def compile(self) -> None:
+        """Compile every program now, so that no request waits for that."""
+        copies, windows = len(self._scheduler.memories), self._specs[0].windows
+        in_place = [(0, PageCopy(*[dict.fromkeys(windows, 0)] * 2))]
+        self._has_new_jobs = True
+        with self._on_the_devices():
+            for runner in self._runners:
+                for rows, width in [*self._prefills, *((rows, 1) for rows in self._decodes)]:
+                    runner.compile(Step([None] * (rows * copies), width, in_place))
+
+    @contextmanager
+    def _on_the_devices(self) -> Iterator[None]:
+        try:
+            with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
+                if self._has_new_jobs and sum(runner.take_weights() for runner in self._runners):
+                    self._restart()
+                self._has_new_jobs = False
+                for runner, spec in zip(self._runners, self._specs, strict=True):
+                    runner.allocate(spec)
+                yield
+        except BaseException:  # such as Ctrl-C, which may leave the books half written
+            self._restart()
+            raise
+
+    def _advance(self) -> list[Job]:
+        """Returns the jobs that have news."""
+        # Drafts follow from the newest tokens, so then the device has to wait for the host.
+        touched = self._read() if any(map(self._speculates, self._scheduler.running)) else []  # type: ignore[arg-type]
+        self._renew_expired_rotations()
+        scheduler, (runner, *assistants) = self._scheduler, self._runners
+        if runner.pool is None or (step := scheduler.next_step(self._drafts)) is None:  # type: ignore[arg-type]
+            return touched + self._read()
+        for assistant in assistants:
+            write_drafts(assistant, scheduler, step, self.model.config.vocab_size)
+            assistant.forward(step)  # so that its cache has every token too
+        states, tables = runner.forward(step)
+        # The device is busy with that while the host reads tokens and works out what may follow.
+        touched += self._read()
+        if scheduler is self._scheduler:
+            choices, masks, failed = self._choices(step)
+            chosen = runner.choose(states.last, tables, choices, masks) if choices else None
+            self._queued, touched = _Queued(step, states, chosen), touched + failed
+        return touched
+
+    def _choices(self, step: Step) -> tuple[list[Choice], dict[int, np.ndarray], list[Job]]:
+        """Each row's options and allowed tokens, and the jobs whose grammars have failed."""
+        choices, masks, failed = {}, {}, list[Job]()
+        for row, job, span in _jobs_in(step):
+            if job.pending and span.stop >= len(job.tokens):
+                job.source_row, number = row, span.stop - job.prompt_length
+                choices[row] = job.choice._replace(step=number)
+                with self._failing(job, failed):
+                    if (mask := job.allowed(number)) is not None:
+                        masks[row] = mask
+        rows = range(len(step.rows) if choices else 0)
+        return [choices.get(row, Choice()) for row in rows], masks, failed
+
+    def _read(self) -> list[Job]:
+        if self._queued is None:
+            return []
+        (step, states, chosen), self._queued = self._queued, None
+        finite, chosen = to_host((states.finite, chosen))
+        touched: list[Job] = []
+        self._score_prompts(step, states)
+        for row, job, span in _jobs_in(step):
+            with self._failing(job, touched):
+                if job.id in self._jobs and not finite[row]:
+                    raise not_finite()
+                if span.is_awaited:
+                    assert chosen is not None
+                    options = job.request.options
+                    logprob = options.sampling.logprobs and logprob_of(
+                        chosen, row, options.top_logprobs
+                    )
+                    job.accept(int(chosen.tokens[row]), logprob or None)
+                    touched.append(job)
+                    if job.row.finish_reason:
+                        self.cancel(job.id)
+        if not finite.all():  # a NaN left in a page would get through the next owner's mask
+            self._restart()
+        return touched
+
+    def _score_prompts(self, step: Step, states: States) -> None:
+        hidden, rows = None, len(self._scheduler.memories) * self._decodes[-1]
+        for row, job, span in _jobs_in(step):
+            options, following = job.request.options, slice(span.start + 1, span.stop + 1)
+            if options.prompt_logprobs and (ids := job.request.prompt.ids[following]):
+                hidden = to_host(states.hidden) if hidden is None else hidden
+                found = self._runners[0].score(hidden[row], ids, rows, options.top_logprobs)
+                job.row.prompt_logprobs |= dict(enumerate(found, following.start))
+
+    @contextmanager
+    def _failing(self, job: Job, failed: list[Job]) -> Iterator[None]:
+        """A fault of one request ends that one alone."""
+        try:
+            yield
+        except JaxModelsError as error:
+            job.row.error = error
+            failed.append(job)
+            self.cancel(job.id)
+
+    def _speculates(self, job: Job) -> bool:
+        has_drafter = job.request.options.prompt_lookup_num_tokens or len(self._runners) > 1
+        return bool(has_drafter) and job.constraint is None
+
+    def _drafts(self, job: Job) -> list[int]:
+        if not self._speculates(job):
+            return []
+        drafts = [UNKNOWN] * self._draft_count
+        if count := job.request.options.prompt_lookup_num_tokens:
+            drafts = look_up_drafts(job.row.prompt + job.row.token_ids, count)
+        limit = self.model.config.cache_expires_at
+        return drafts[: limit - job.length] if limit and job.length <= limit else drafts
+
+    def _renew_expired_rotations(self) -> None:
+        """Compute a cache again once its text is past the model's limit for one."""
+        if (limit := self.model.config.cache_expires_at) is not None:
+            for job in self._jobs.values():
+                if job.rotary_length <= limit < job.length < job.end:
+                    if job.copy is not None:
+                        self._scheduler.preempt(job)
+                    job.renew_rotation(limit + 1)
+
+    def _restart(self) -> None:
+        """With an empty cache. Unfinished requests compute theirs again, and lose nothing."""
+        old, self._scheduler, self._queued = self._scheduler, self._new_scheduler(), None
+        self._scheduler.preemptions = old.preemptions
+        for runner in self._runners:
+            runner.pool = None
+        for job in self._jobs.values():
+            job.start_again()
+            self._scheduler.add(job)
+
+    def _new_scheduler(self) -> Scheduler:
+        spec, copies = self._specs[0], self.model.layout.shards("batch")
+        memory = partial(
+            KvMemory, dict(spec.pages), spec.page_size, prefix_cache=self._prefix_cache
+        )
+        memories = [memory() for _ in range(copies)]
+        return Scheduler(memories, self.batch_size, self._prefills, self._decodes)
+
+    def _decode_rows(self) -> list[int]:
+        """The sizes of a decode step on each copy, each of which is a program."""
+        most = max(self._slots_per_copy, _DRAFT_ROWS)
+        return [*(1 << power for power in range((most - 1).bit_length())), most]
+
+    def _first_specs(self, cache_tokens: int | None) -> list:
+        models, sequences = [runner.model for runner in self._runners], self._slots_per_copy
+        pages = choose_pages(models, cache_tokens, sequences, int8=self._is_int8)
+        return pool_specs(models, pages, sequences, int8=self._is_int8)
+
+
+def submit(engine: Engine, request: Request) -> int:
+    """`engine.add`, for callers that check all their requests before they start any."""
+    return engine._add(request)
+
+
+def open_adapters(sources: Mapping[str, Location] | None) -> dict[str, Adapter]:
+    if not isinstance(sources, Mapping | None):
+        raise JaxModelsError('adapters must be a dict like {"my-name": "./my-adapter"}.')
+    return {
+        name: each if isinstance(each, Adapter) else Adapter.open(Folder.find(each, None))
+        for name, each in (sources or {}).items()
+    }
+
+
+def adapted_model(model: CausalLM, adapters: Mapping[str, Adapter]) -> tuple[CausalLM, np.ndarray]:
+    return with_adapters(model, {name: each.attach(model) for name, each in adapters.items()})
+
+
+def _jobs_in(step: Step) -> Iterator[tuple[int, Job, Any]]:
+    return ((row, span.sequence, span) for row, span in enumerate(step.rows) if span)  # type: ignore[misc]

@@ -1,0 +1,93 @@
+"""A request while an engine has it: its place in the cache, its text, and its grammar."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.choosing import Choice
+from jaxmodels.inference.completion import Logprob, Row
+from jaxmodels.inference.kv_memory import Sequence
+from jaxmodels.inference.prompts import IMAGE, fingerprint
+from jaxmodels.inference.requests import Request
+from jaxmodels.models.decoder import stable_length
+from jaxmodels.sharding.hosts import to_host
+
+
+class Job(Sequence):
+    """`adapter` counts from 1, and is 0 for the base model."""
+
+    def __init__(self, id: int, request: Request, adapter: int, model: Any, tokenizer: Any) -> None:
+        ids, options = request.prompt.ids, request.options
+        self.id, self.request, self.adapter, self.model = id, request, adapter, model
+        self.row = Row(request, tokenizer)
+        self.choice = Choice.of(options, request.place, len(ids))
+        self.constraint = request.constraint and request.constraint.started(tokenizer)
+        self.rotary_length = len(ids)  # with which some scalings turn all the tokens up to there
+        self.source_row = 0  # which row of the last step chooses its pending token
+        self._image_tokens: dict[int, np.ndarray] = {}  # by position
+
+        contents: list[Any] = list(ids)
+        for source, span in request.prompt.images:  # their ids are all alike
+            own = fingerprint(model, source)
+            contents[span.start : span.stop] = [own if ids[at] == IMAGE else ids[at] for at in span]
+        super().__init__(
+            contents, len(ids) + request.limit, self._salt(), not options.prompt_logprobs
+        )
+
+    def start_again(self) -> None:
+        """As a sequence that has no pages, with the tokens that its text has so far."""
+        tokens, cached = self.tokens[: self.prompt_length], self.cached
+        super().__init__(tokens, self.end, self._salt(), self.reuses_prefix, cached=cached)
+        self.tokens += self.row.token_ids
+
+    def renew_rotation(self, length: int) -> None:
+        """For a job that is waiting. It will turn its first `length` tokens as one text."""
+        self.rotary_length = length
+        self.salt, self.digests = self._salt(), []
+
+    def allowed(self, step: int) -> np.ndarray | None:
+        """A bit for each token that may be the `step`-th new one, or None if any may."""
+        sampling = self.request.options.sampling
+        if self.constraint is not None:
+            return self.constraint.allowed(sampling.eos_token_id)
+        if step >= sampling.min_new_tokens:
+            return None
+        is_allowed = np.ones(self.model.config.vocab_size, bool)
+        is_allowed[list(sampling.eos_token_id)] = False
+        return np.packbits(is_allowed, bitorder="little")
+
+    def accept(self, token: int, logprob: Logprob | None) -> None:
+        if token < 0:
+            raise not_finite()
+        is_eos = token in self.request.options.sampling.eos_token_id
+        is_complete = self.constraint is not None and not is_eos and self.constraint.advance(token)
+        self.row.cached_tokens = self.cached or 0
+        self.row.append(token, logprob, is_complete=is_complete)
+        self.append(token)
+
+    def image_token(self, position: int) -> np.ndarray:
+        """Its image is encoded when first needed, a fixed few tiles at a time to compile once."""
+        if position not in self._image_tokens:
+            model, (ids, images, _) = self.model, self.request.prompt
+            source, span = next(each for each in images if position in each.span)
+            tiles, count = iter(model.preprocess_images([source])), model.layout.shards("batch")
+            tokens = []
+            while some := list(islice(tiles, count)):
+                pixels = np.resize(some, (count, *some[0].shape))
+                tokens += list(to_host(model.embed_images(pixels))[: len(some)])
+            places = [at for at in span if ids[at] == IMAGE]
+            self._image_tokens = dict(zip(places, np.concatenate(tokens), strict=True))
+        return self._image_tokens[position]
+
+    def _salt(self) -> bytes:
+        is_stable = self.rotary_length <= stable_length(self.model.model)
+        return f"{self.adapter} {0 if is_stable else self.rotary_length}".encode()
+
+
+def not_finite() -> JaxModelsError:
+    return JaxModelsError(
+        "The model's activations aren't finite. If it runs in float16 they have probably "
+        "overflowed: load it in bfloat16 or float32. Otherwise, check its weights for NaN."
+    )

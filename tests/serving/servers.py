@@ -1,0 +1,66 @@
+"""Real server processes, on loopback ports that the system picks."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Server:
+    def __init__(self, process, key):
+        self.process, line = process, process.stdout.readline()
+        assert line.startswith("Ready at http://127.0.0.1:"), process.stderr.read()
+        self.url, self.key = line.split()[-1], key
+        self.port = int(self.url.removesuffix("/v1").rpartition(":")[2])
+        self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
+
+    def send(self, path, body=None, **headers):
+        """The status and the body. Bytes are sent as they are."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {self.key}"} | headers
+        request = urllib.request.Request(self.url.removesuffix("/v1") + path, data, headers)
+        try:
+            with urllib.request.urlopen(request, timeout=120) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)["error"]
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.send("/metrics")[1])
+        samples = (sample for family in families for sample in family.samples)
+        return {each.name.removeprefix("jaxmodels_"): each.value for each in samples}
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition(metrics := self.metrics()):
+            assert time.monotonic() < deadline, metrics
+            time.sleep(0.02)
+        return metrics
+
+    def wait_until_idle(self):
+        return self.wait_until(lambda m: m["free_pages"] == m["pages"] and not m["waiting"])
+
+
+@contextmanager
+def started(model, *flags, **variables):
+    command = [sys.executable, "-m", "jaxmodels", "serve", str(model), "--port=0", *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def serving(model, *flags, key=None):
+    keys = [f"--api-key={key}"] if key else []
+    with started(model, "--dtype=float32", "--name=tiny", *keys, *flags) as process:
+        yield Server(process, key)
