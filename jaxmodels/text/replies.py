@@ -78,7 +78,8 @@ def example_call(tokenizer: Any, conversation: Conversation) -> list[str] | None
     if turn is None or _call_format(tokenizer, conversation) is None:
         return None
     variable = rf'({_EXAMPLE_NAME}|{_EXAMPLE_ID}|\{{\s*"number":\s*1\s*\}})'
-    parts = re.split(variable, turn.reply.removesuffix(turn.closing))
+    reply, lead = turn.reply.removesuffix(turn.closing), _lead(tokenizer, conversation)
+    parts = re.split(variable, reply if lead.isspace() else reply.removeprefix(lead))  # no thought
     roles = {_EXAMPLE_NAME: "name", _EXAMPLE_ID: "id"}
     parts[1::2] = [roles.get(part, "arguments") for part in parts[1::2]]
     return parts if "arguments" in parts[1::2] else None

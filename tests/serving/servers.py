@@ -4,22 +4,30 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+# The client calls /v1/completions deprecated, but evaluation harnesses depend on it.
+OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 class Server:
     def __init__(self, process, key):
-        self.process, line = process, process.stdout.readline()
-        assert line.startswith("Ready at http://127.0.0.1:"), process.stderr.read()
+        self.process, line = process, next((line for line in process.stdout if "Ready" in line), "")
+        assert "Ready at http://127.0.0.1:" in line, process.errors()
         self.url, self.key = line.split()[-1], key
         self.port = int(self.url.removesuffix("/v1").rpartition(":")[2])
-        self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=self.url, api_key=key or "none", max_retries=0, timeout=120
+        )
 
     def send(self, path, body=None, **headers):
         """The status and the body. Bytes are sent as they are."""
@@ -51,8 +59,12 @@ class Server:
 @contextmanager
 def started(model, *flags, **variables):
     command = [sys.executable, "-m", "jaxmodels", "serve", str(model), "--port=0", *flags]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+    options = {"env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stderr=log, **options) as process,
+    ):
+        process.errors = Path(log.name).read_text
         try:
             yield process
         finally:

@@ -18,10 +18,10 @@ import torch
 
 from tests.common import assert_close
 from tests.references import build, greedy, run, tiny
-from tests.serving.servers import serving
+from tests.serving.servers import OLD_ROUTE, serving
 from tests.text.templates import QWEN, system, tokenizer_for, user
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, OLD_ROUTE]
 TOKENIZER = tokenizer_for(QWEN)
 CONFIG = {"vocab_size": len(TOKENIZER), "eos_token_id": 1, "max_position_embeddings": 4096}
 HELLO, GREEDY = [user("Hello")], {"model": "tiny", "temperature": 0}
@@ -50,12 +50,23 @@ def adapted():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def files(tmp_path_factory):
     tiny(**CONFIG).save_pretrained(folder := tmp_path_factory.mktemp("model"))
     TOKENIZER.save_pretrained(folder)
     adapted().save_pretrained(adapter := tmp_path_factory.mktemp("adapter"))
+    return folder, f"--adapter=tuned={adapter}"
+
+
+@pytest.fixture(scope="module")
+def server(files):
     sizes = f"--batch-size={BATCH}", f"--max-queue={QUEUE}", f"--cache-tokens={CACHE}"
-    with serving(folder, f"--adapter=tuned={adapter}", *sizes, key="secret") as running:
+    with serving(*files, *sizes, key="secret") as running:
+        yield running
+
+
+@pytest.fixture
+def cramped(files):
+    with serving(*files, "--batch-size=8", "--max-queue=8", "--cache-tokens=160") as running:
         yield running
 
 
@@ -190,7 +201,7 @@ def test_an_adapter_is_asked_for_as_a_model(server, chat):
     reply = chat.create(model="tuned", messages=HELLO, max_tokens=8, temperature=0)
     expected = answer(chat_ids(HELLO), 8, adapted().base_model.model)
     assert reply.choices[0].message.content == expected != answer(chat_ids(HELLO), 8)
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="choose from tiny, tuned"):
         chat.create(model="./adapter", messages=HELLO)
 
 
@@ -319,19 +330,20 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_pages(server, s
     assert server.client.completions.create(prompt="a", **GREEDY).choices
 
 
-def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(server):
-    draw, models = random.Random(0), {"tiny": None, "tuned": adapted().base_model.model}
-    starts = [draw.choices(range(5, 300), k=size) for size in (1, 40, 300, 500)]
+def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(cramped):
+    server, draw = cramped, random.Random(0)
+    models = {"tiny": None, "tuned": adapted().base_model.model}
+    starts = [draw.choices(range(5, 300), k=size) for size in (1, 6, 21, 55)]
     prompts = [start + draw.choices(range(5, 300), k=9) for start in starts for _ in range(3)]
     known = {
-        (name, tuple(prompt)): greedy(reference or tiny(**CONFIG), prompt, 16)
+        (name, tuple(prompt)): greedy(reference or tiny(**CONFIG), prompt, 24)
         for name, reference in models.items()
         for prompt in prompts
     }
 
     def one(seed):
         draw = random.Random(seed)
-        (name, prompt), count = draw.choice(list(known)), draw.randint(1, 16)
+        (name, prompt), count = draw.choice(list(known)), draw.choice([1, 2, 3, 5, 24])
         options = {"model": name, "prompt": list(prompt), "max_tokens": count, "temperature": 0}
         create, expected = server.client.completions.create, text_of(known[name, prompt][:count])
         match draw.choice(["whole", "whole", "stream", "lookup", "json", "leave", "bad"]):
@@ -349,18 +361,18 @@ def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(server):
                 reply = create(**options | {"max_tokens": 9}, extra_body={"response_format": form})
                 assert reply.choices[0].text == str(seed)
             case "leave":
-                with create(**options | {"max_tokens": 200}, stream=True) as chunks:
+                with create(**options | {"max_tokens": 90}, stream=True) as chunks:
                     list(islice(chunks, count))
             case "bad":
                 assert server.send(*draw.choice(BAD)[:2])[0] == 400
 
-    sizes, preempted = [], server.metrics()["preemptions"]
-    with ThreadPoolExecutor(8) as clients:
+    sizes = []
+    with ThreadPoolExecutor(10) as clients:
         for seeds in np.arange(2000).reshape(4, -1).tolist():
             list(clients.map(one, seeds))
             sizes.append(server.wait_until_idle().get("process_resident_memory_bytes", 0))
-    assert server.metrics()["preemptions"] > preempted
-    assert sizes[-1] - sizes[0] < 32 * 2**20, sizes
+    assert server.metrics()["preemptions"] > 0
+    assert sizes[-1] - sizes[1] < 16 * 2**20, sizes
 
 
 def test_sigterm_lets_what_is_running_finish(server):  # last, since it stops the server
@@ -371,4 +383,4 @@ def test_sigterm_lets_what_is_running_finish(server):  # last, since it stops th
     reasons = [chunk.choices[0].finish_reason for chunk in chunks]
     assert list(filter(None, reasons)) == ["length"] * 2
     assert server.process.wait(60) == 0
-    assert "Traceback" not in server.process.stderr.read()
+    assert "Traceback" not in server.process.errors()

@@ -13,8 +13,9 @@ from jaxmodels.cli import main, runtime
 from tests import smolvlm_reference as smolvlm
 from tests.common import assert_close, byte_tokenizer
 from tests.references import build_bert, greedy, run, tiny
-from tests.serving.servers import Server, serving, started
+from tests.serving.servers import OLD_ROUTE, Server, serving, started
 
+pytestmark = OLD_ROUTE
 TOKENIZER = byte_tokenizer()
 
 
