@@ -1,5 +1,6 @@
 """A Llama checkpoint in llama.cpp's format, so that it runs the same weights as the others."""
 
+import json
 from pathlib import Path
 
 import gguf
@@ -23,7 +24,7 @@ def write_gguf(folder, path, weights):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    _add_tokenizer(writer, json.loads(Path(folder, "tokenizer.json").read_text()))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, stored in load_file(Path(folder, "model.safetensors")).items():
         tensor = stored.astype(np.float32)
@@ -38,3 +39,15 @@ def write_gguf(folder, path, weights):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_tokenizer(writer, file):
+    """Its server spells each token that it streams."""
+    vocab = file["model"]["vocab"] | {each["content"]: each["id"] for each in file["added_tokens"]}
+    if not (merges := file["model"].get("merges")):
+        writer.add_tokenizer_model("none")
+        return
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocab, key=vocab.get))
+    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
