@@ -16,6 +16,7 @@ from typing import Any, TextIO
 import jax
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.kernels.native.build import cache_folder
 from jaxmodels.sharding.axes import MESH_AXES
 from jaxmodels.sharding.mesh import emulate_devices, make_mesh
 
@@ -78,7 +79,7 @@ def _join_other_hosts(args: Namespace) -> int:
 def _keep_compilations() -> None:
     """Let the next run start from this one's compiled code. JAX's own variables take priority."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmodels"
+        folder = cache_folder()
         with suppress(OSError):  # a read-only home only costs time
             folder.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))

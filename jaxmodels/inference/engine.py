@@ -203,7 +203,7 @@ class Engine:
         touched = self._read() if any(map(self._speculates, self._scheduler.running)) else []  # type: ignore[arg-type]
         self._renew_expired_rotations()
         scheduler, (runner, *assistants) = self._scheduler, self._runners
-        if runner.pool is None or (step := scheduler.next_step(self._drafts)) is None:  # type: ignore[arg-type]
+        if not runner.pool or (step := scheduler.next_step(self._drafts)) is None:  # type: ignore[arg-type]
             return touched + self._read()
         for assistant in assistants:
             write_drafts(assistant, scheduler, step, self.model.config.vocab_size)
@@ -301,7 +301,7 @@ class Engine:
         old, self._scheduler, self._queued = self._scheduler, self._new_scheduler(), None
         self._scheduler.preemptions = old.preemptions
         for runner in self._runners:
-            runner.pool = None
+            runner.pool = []
         for job in self._jobs.values():
             job.start_again()
             self._scheduler.add(job)

@@ -181,13 +181,20 @@ class Generator:
                     if (update := inbox.popleft()).error:
                         raise update.error
                     yield places.pop(update.id) if update.is_last else places[update.id], update
-        finally:
+        except GeneratorExit:
+            # The garbage collector can get here in the middle of a step, so the next one cancels.
             self._abandoned += places
-            # The garbage collector can get here in the middle of a step. The next one then cancels.
-            if self._lock.acquire(blocking=False):
-                self._cancel_abandoned()
-                self._engine.rest()
-                self._lock.release()
+            raise
+        except BaseException:
+            self._abandoned += places
+            self._rest()
+            raise
+        self._rest()
+
+    def _rest(self) -> None:
+        with self._lock:
+            self._cancel_abandoned()
+            self._engine.rest()
 
     def _at_once(self, longest: Request) -> int:
         usual = min(8, max(1, 4096 // len(longest.prompt.ids)))

@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmodels.inference.choosing import choose
+from jaxmodels.inference import choosing
+from jaxmodels.inference.choosing import Chosen
 from jaxmodels.inference.prompts import IMAGE
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.reference import Platform
 from jaxmodels.layers.cache import cache_axes
-from jaxmodels.layers.paged_cache import NO_WINDOW, PagedCache, Pool
+from jaxmodels.layers.paged_cache import NO_WINDOW, PagedCache, Pool, PoolSpec
 from jaxmodels.models.decoder import decoder_cache_specs
 from jaxmodels.sharding.hosts import spans_hosts
 
-Weights = list[jax.Array]  # a model's leaves: flattening it at each step would take milliseconds
+Leaves = list[jax.Array]  # flattening a model or a pool at each step would take milliseconds
 
 PADDING = -1
 PREVIOUS = -3  # an id of `PREVIOUS - row` stands for the token that this row chose a step before
@@ -43,19 +45,36 @@ class Programs(NamedTuple):
     copy_page: Any
 
 
-@lru_cache(maxsize=16)  # so that engines for one architecture and mesh share their code
-def compiled_programs(structure: Any, platform: Platform) -> Programs:
-    def forward(
-        weights: Weights, pool: Pool, rows: Rows, previous: jax.Array, adapters: jax.Array | None
-    ) -> tuple[Pool, States]:
-        return _forward(jax.tree.unflatten(structure, weights), pool, rows, previous, adapters)
+@lru_cache(maxsize=32)  # so that engines for one architecture and mesh share their code
+def compiled_programs(model: Any, head: Any, spec: PoolSpec, most_rows: int) -> Programs:
+    """For the structures of a model and of its head. Both, and the pool, come as their leaves."""
+    pool_of = jax.tree.structure(spec.abstract()).unflatten
 
-    jit = partial(jax.jit, compiler_options=dict(platform.compiler_options or {}))
+    def forward(weights: Leaves, pool: Leaves, *args: Any) -> tuple[Leaves, States]:
+        written, states = _forward(model.unflatten(weights), pool_of(pool), *args)
+        return jax.tree.leaves(written), states
+
+    def copy_page(pool: Leaves, moves: jax.Array) -> Leaves:
+        return jax.tree.leaves(_copy_page(pool_of(pool), moves))
+
+    platform = platform_of(spec.layout)
     return Programs(
-        jit(forward, donate_argnums=1),
-        jit(choose, static_argnums=(0, 1)),
-        jit(copy_page, donate_argnums=0),
+        _jit(forward, platform, donate_argnums=1),
+        _compiled_choose(head, spec.page_size, most_rows, platform),
+        _jit(copy_page, platform, donate_argnums=0),
     )
+
+
+@lru_cache(maxsize=32)
+def _compiled_choose(head: Any, page_size: int, most_rows: int, platform: Platform) -> Any:
+    def choose(weights: Leaves, *args: Any) -> Chosen:
+        return choosing.choose(most_rows, page_size, head.unflatten(weights), *args)
+
+    return _jit(choose, platform)
+
+
+def _jit(function: Any, platform: Platform, **options: Any) -> Any:
+    return jax.jit(function, compiler_options=dict(platform.compiler_options or {}), **options)
 
 
 def _forward(
@@ -101,7 +120,7 @@ def _forward(
     return pool.holding(output.cache.layers, written), states
 
 
-def copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:
+def _copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:
     """For each data-parallel copy and each window, copy one page to another."""
     spec = pool.spec
 

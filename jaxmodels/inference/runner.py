@@ -10,11 +10,10 @@ import numpy as np
 from jaxmodels.inference.choosing import Choice, Chosen, pack
 from jaxmodels.inference.completion import Logprob
 from jaxmodels.inference.jobs import Job
-from jaxmodels.inference.programs import PADDING, PREVIOUS, Rows, States, compiled_programs
+from jaxmodels.inference.programs import PADDING, PREVIOUS, Leaves, Rows, States, compiled_programs
 from jaxmodels.inference.prompts import IMAGE
 from jaxmodels.inference.scheduler import Step
-from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.layers.paged_cache import Pool, PoolSpec, new_pool
+from jaxmodels.layers.paged_cache import PoolSpec, new_pool
 from jaxmodels.models.checks import require_not_donated
 from jaxmodels.models.vision import VisionLanguageModel
 from jaxmodels.sharding.hosts import to_host
@@ -31,37 +30,42 @@ class Runner:
     ) -> None:
         self.model, self.most_rows = model, most_rows
         self.takes_images = isinstance(model, VisionLanguageModel) and not is_draft
-        self.pool: Pool | None = None
+        self.pool: Leaves = []  # the last is its ids
         self._adapt = adapt or (lambda model: (model, None))
         self._seen: list[weakref.ref] = []
-        self._weights: list[jax.Array] = []
+        self._seen_structure: list = []
+        self._weights: Leaves = []
         self._adapters: np.ndarray | None = None
         self._previous: Any = None  # the tokens that were chosen last
 
     def take_weights(self) -> bool:
         """Follow the model, which may have been updated in place. Returns whether it was."""
-        leaves = jax.tree.leaves(self.model)
+        leaves, own = jax.tree.flatten(self.model)
         require_not_donated("This model's weights", leaves)
         pairs = zip(self._seen, leaves, strict=False)
-        has_changed = any(old() is not new for old, new in pairs)
+        has_changed = any(old() is not new for old, new in pairs) or [own] != self._seen_structure
+        self._seen_structure = [own]
         if has_changed or not self._weights:
             running, self._adapters = self._adapt(self.model)
             self._weights, structure = jax.tree.flatten(running)
-            self._programs = compiled_programs(structure, platform_of(running.layout))
-            self._head, self._seen = running.head, list(map(weakref.ref, leaves))
+            self._head, head_structure = jax.tree.flatten(running.head)
+            self._structures, self._seen = (structure, head_structure), [*map(weakref.ref, leaves)]
         return has_changed
 
     def drop_weights(self) -> None:
         """While idle, so that weights which the model has replaced can be freed."""
         if self._adapters is None:  # joining adapters again would take time
-            self._weights, self._head = [], None
+            self._weights, self._head = [], []
 
     def allocate(self, spec: PoolSpec) -> None:
         """A larger pool keeps the pages that there are."""
         if self._previous is None:
             self._previous = self._placed(np.zeros(self.most_rows, np.int32))
-        if self.pool is None or self.pool.spec is not spec:
-            self.pool = new_pool(spec, self.pool, self._previous)
+        if not self.pool or self._spec is not spec:
+            if not self.pool or self._spec.pages != spec.pages:
+                self.pool = new_pool(spec, self.pool, self._previous)
+            self._spec: PoolSpec = spec
+            self._programs = compiled_programs(*self._structures, spec, self.most_rows)
 
     def compile(self, step: Step) -> None:
         """Run a step of padding, which changes nothing."""
@@ -75,7 +79,7 @@ class Runner:
         """Queue the model's blocks. Returns their results, and the rows' page tables."""
         require_not_donated("This model's weights", self._weights)
         for copy, (sources, targets) in step.copies:
-            moves = np.zeros((len(self._pool.ids), len(self._spec.windows), 2), np.int32)
+            moves = np.zeros((len(self.pool[-1]), len(self._spec.windows), 2), np.int32)
             moves[copy] = [(sources[window], targets[window]) for window in self._spec.windows]
             self.pool = self._programs.copy_page(self.pool, moves)
         rows = self._rows(step)
@@ -116,8 +120,8 @@ class Runner:
         allowed = np.zeros((len(choices), -(-self.model.config.vocab_size // 8)), np.uint8)
         for row, mask in masks.items():
             allowed[row], choices[row] = mask, choices[row]._replace(is_masked=1)
-        arrays = self._head, hidden, pack(choices), allowed, self._pool.ids, tables
-        return self._programs.choose(self.most_rows, self._spec.page_size, *arrays)
+        arrays = self._head, hidden, pack(choices), allowed, self.pool[-1], tables
+        return self._programs.choose(*arrays)
 
     def _rows(self, step: Step) -> Rows:
         count, spec = len(step.rows), self._spec
@@ -149,15 +153,6 @@ class Runner:
         """As a program's result would be, or the programs would be compiled again for it."""
         sharding = self.model.layout.sharding(*names) or self._weights[0].sharding
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
-
-    @property
-    def _pool(self) -> Pool:
-        assert self.pool is not None
-        return self.pool
-
-    @property
-    def _spec(self) -> PoolSpec:
-        return self._pool.spec
 
 
 def logprob_of(chosen: Chosen, row: int, top: int) -> Logprob:

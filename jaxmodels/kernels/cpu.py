@@ -1,4 +1,4 @@
-"""XLA on a CPU, which needs the most help with products of a few rows."""
+"""A CPU. XLA has no good product of a few rows there, so native kernels serve where they can."""
 
 import math
 import subprocess
@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
@@ -17,12 +16,18 @@ from jaxtyping import Array, Float
 
 from jaxmodels.kernels.attention import Heads, Scoring, triangular_attention
 from jaxmodels.kernels.dequantizing import blockwise_dot, strip_sums
+from jaxmodels.kernels.derivatives import only_when_evaluated
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed, precision_for
 from jaxmodels.kernels.experts import Matrices
+from jaxmodels.kernels.native import forms as native
+from jaxmodels.kernels.native.build import cpu_features, native_kernels
+from jaxmodels.kernels.paged import PagedLayer
 from jaxmodels.kernels.reference import FEW_ROWS, Platform, T
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.memory import host_memory
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
+
+_NATIVE_ROWS = 256  # the most for which the native kernels take quantized weights and experts
 
 
 class Cpu(Platform):
@@ -51,10 +56,32 @@ class Cpu(Platform):
             return partial(few_rows_dot, _weight_first_dot)
         return partial(dot, dtype=jnp.float32)  # the only result that its 16-bit kernel has
 
+    def matmul_kernel(self, rows: int) -> Callable[[Rows, Matrix], jax.Array] | None:
+        if rows > FEW_ROWS or not (built := native_kernels()):
+            return None
+        plain = partial(dot, dtype=jnp.float32)
+        return partial(only_when_evaluated, partial(native.matmul, built), plain)
+
+    def experts_kernel(self, rows: int, weights: list[Any]) -> Callable | None:
+        is_known = all(map(native.can_multiply, weights))
+        if rows > _NATIVE_ROWS or not is_known or not (built := native_kernels()):
+            return None
+        return partial(native.matmul, built)
+
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
-        if len(rows) == 1:
-            return _dequantizing_dot(rows[0], weight)
-        return blockwise_dot(rows, weight, jnp.float32)
+        if (
+            len(rows) <= _NATIVE_ROWS
+            and native.can_multiply(weight)
+            and (built := native_kernels())
+        ):
+            kernel = partial(native.matmul, built)
+            return only_when_evaluated(kernel, _quantized_dot, rows, weight)
+        return _quantized_dot(rows, weight)
+
+    def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
+        if built := native_kernels():
+            return partial(native.paged_attention, built)
+        return super().paged_attention(q, cached, scoring)
 
     def causal_attention(
         self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
@@ -142,9 +169,11 @@ def _widening_dot(rows: Rows, matrix: Matrix, shards: tuple[int, int]) -> jax.Ar
     return dot(jnp.ones((1, flat.shape[1])), flat, jnp.float32).reshape(len(rows), -1)
 
 
-def _dequantizing_dot(x: Float[Array, " in"], weight: Quantized) -> Float[Array, "1 out"]:
-    """For one row. A product with ones adds the strips up, four times as fast as a sum does."""
-    strips = strip_sums(x, weight, 16 if weight.scheme.bits == 8 else 4)
+def _quantized_dot(rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
+    if len(rows) > 1:
+        return blockwise_dot(rows, weight, jnp.float32)
+    # A product with ones adds the strips up, four times as fast as a sum does.
+    strips = strip_sums(rows[0], weight, 16 if weight.scheme.bits == 8 else 4)
     return dot_untransposed(jnp.ones((1, len(strips))), strips, jnp.float32)
 
 
@@ -153,7 +182,4 @@ def _has_bfloat16() -> bool:
         if sys.platform == "darwin":
             query = ["sysctl", "-n", "hw.optional.arm.FEAT_BF16"]
             return subprocess.run(query, capture_output=True).stdout.strip() == b"1"
-        return bool(
-            {"avx512_bf16", "amx_bf16", "bf16"} & {*Path("/proc/cpuinfo").read_text().split()}
-        )
-    return False
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & cpu_features())

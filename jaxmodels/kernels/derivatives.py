@@ -9,12 +9,33 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 # Maps a tuple of floating-point arrays, and any others, to a result like the first of the tuple.
 Form = Callable[[tuple[jax.Array, ...], Any], jax.Array]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def only_when_evaluated(kernel: Callable, plain: Callable, *args: Any) -> Any:
+    """`kernel(*args)`, for a kernel of a few rows. `grad` and `vmap` get `plain` in its place."""
+    own = custom_vmap(kernel)
+
+    @own.def_vmap
+    def mapped(size: int, is_mapped: Any, *args: Any) -> tuple[jax.Array, bool]:
+        if size > 1:
+            return jax.vmap(plain, jax.tree.map(lambda m: 0 if m else None, is_mapped))(*args), True
+        # As a pipeline maps over a device's one stage.
+        only = jax.tree.map(lambda x, m: x[0] if m else x, list(args), is_mapped)
+        return own(*only)[None], True
+
+    return own(*args)
+
+
+only_when_evaluated.defjvp(
+    lambda kernel, plain, primals, tangents: jax.jvp(plain, primals, tangents)
+)
 
 
 def with_plain_derivatives(kernel: Callable, plain: Callable, *args: Any) -> Any:

@@ -68,6 +68,17 @@ def gathered_experts(
     return _combined(results, gates)
 
 
+def grouped_experts(
+    kernel: Callable, experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+) -> Rows:
+    """For a `kernel` that sorts the rows by expert itself, and skips those that have none here."""
+
+    def product(x: Rows, matrices: Matrices | Quantized) -> Rows:
+        return kernel(x, matrices, chosen.ravel().astype(jnp.int32)).astype(x.dtype)
+
+    return _combined(experts(product, weights, rows.repeat(chosen.shape[1], axis=0)), gates)
+
+
 def gathered_dot(rows: Rows, matrices: Matrices, numbers: Int[Array, " rows"]) -> jax.Array:
     """Each row times the matrix of its number, in float32. A GPU fuses this into one pass."""
     own = matrices.at[numbers].get(mode="promise_in_bounds").astype(rows.dtype)

@@ -35,7 +35,7 @@ def _matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) -
     outputs, inputs = weight.axes[:-count], weight.axes[-count:]
     if isinstance(value := weight.get_value(), Quantized):
         sums = matmul_partial_sums(x, weight, layout).reshape(-1, *x.shape[:2], *value.outputs)
-    elif (shards := Shards.of(weight, layout)).is_split or _splits_rows(x, layout):
+    elif _needs_each_device(x, shards := Shards.of(weight, layout)):
         sums = _gathering_partial_sums(x, shards, weight.axes, dtype)
     else:
         whole = shards.unpadded(shards.array)
@@ -56,7 +56,7 @@ def matmul_partial_sums(x: jax.Array, weight: nnx.Param, layout: Layout) -> Part
     if isinstance(value := weight.get_value(), Quantized):
         flat = rounded_inputs(x, weight).reshape(*x.shape[:2], -1)
         sums = quantized_partial_sums(flat, value, layout)
-    elif (shards := Shards.of(weight, layout)).is_split or _splits_rows(x, layout):
+    elif _needs_each_device(x, shards := Shards.of(weight, layout)):
         sums = _gathering_partial_sums(x, shards, weight.axes, x.dtype)
     else:
         (rows, matrix), inputs = _flatten(x, weight[...]), weight.axes[1:]
@@ -67,16 +67,20 @@ def matmul_partial_sums(x: jax.Array, weight: nnx.Param, layout: Layout) -> Part
     return sums.reshape(len(sums), *x.shape[:2], -1)
 
 
-def _splits_rows(x: jax.Array, layout: Layout) -> bool:
-    """If so, only each device can flatten its own tokens. No sharding describes them all flat."""
-    return sequence_name(layout, x.shape[1], residual=True) is not None
+def _needs_each_device(x: jax.Array, weight: Shards) -> bool:
+    """Whether the product can't be left to the partitioner."""
+    layout, (batch, seq) = weight.layout, x.shape[:2]
+    # Only each device can flatten its own tokens then. No sharding describes them all flat.
+    splits_rows = sequence_name(layout, seq, residual=True) is not None
+    rows = layout.share(Axis("batch", batch)) * seq
+    return weight.is_split or splits_rows or platform_of(layout).matmul_kernel(rows) is not None
 
 
 def _gathering_partial_sums(
     x: jax.Array, weight: Shards, names: tuple[str, ...], dtype: DTypeLike
 ) -> Float[Array, "shards batch seq *outputs"]:
     """Each device gathers what it lacks of the weight or of `x`, and multiplies its own tokens."""
-    layout, count = weight.layout, x.ndim - 2
+    layout, count, platform = weight.layout, x.ndim - 2, platform_of(weight.layout)
     outputs, inputs = names[:-count], names[-count:]
     tokens = "batch", sequence_name(layout, x.shape[1])
     stored_on = layout.fsdp_axes if weight.is_split else ()
@@ -92,7 +96,10 @@ def _gathering_partial_sums(
         # Marked before the gather, a gradient is scattered first and then summed over the copies.
         whole = weight.gather(jax.lax.pcast(shard.astype(x.dtype), copies, to="varying"))
         rows, matrix = _flatten(x, whole)
-        y = platform_of(layout).matmul(len(rows), x.dtype, dtype, (1, 1))(rows, matrix)
+        form = platform.matmul_kernel(len(rows)) or platform.matmul(
+            len(rows), x.dtype, dtype, (1, 1)
+        )
+        y = form(rows, matrix)
         return y.reshape(1, *x.shape[:2], *whole.shape[:-count])
 
     given = ("batch", "residual") if gathers_tokens else (*tokens, *inputs)

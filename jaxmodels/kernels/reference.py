@@ -67,6 +67,14 @@ class Platform:
         """
         return partial(dot, dtype=wanted)  # a wider result would double an all-reduce's bytes
 
+    def matmul_kernel(self, rows: int) -> Callable[[Rows, Matrix], jax.Array] | None:
+        """A float32 product that beats `matmul`, but that the partitioner can't split."""
+        return None
+
+    def experts_kernel(self, rows: int, weights: list[Any]) -> Callable | None:
+        """A `gathered_matmul` that reads a matrix once for all its rows, and takes quantized ones."""
+        return None
+
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
         """On one device, with its own codes."""
         if weight.is_cast_and_scaled and len(rows) <= FEW_ROWS:

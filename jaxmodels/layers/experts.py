@@ -12,8 +12,14 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.kernels.derivatives import only_when_evaluated
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.experts import gathered_experts, ragged_experts, tiled_experts
+from jaxmodels.kernels.experts import (
+    gathered_experts,
+    grouped_experts,
+    ragged_experts,
+    tiled_experts,
+)
 from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.dropout import Dropout, draws
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden, activate
@@ -197,15 +203,23 @@ def _through_experts(
 ) -> jax.Array:
     platform = platform_of(layout)
     layers = find_nodes(weights, Linear).values()
-    is_plain = all(type(each) is Linear for each in layers) and not find_nodes(weights, Quantized)
+    values = [each.weight.get_value() for each in layers]
+    schemes = [value.scheme for value in values if isinstance(value, Quantized)]
+    is_bare = all(type(each) is Linear for each in layers)
+    is_plain = is_bare and not schemes
+    size = platform.expert_tile(len(rows), chosen.size / count)
+    tiled = partial(tiled_experts, size, partial(_one_expert, layout.local))
+    kernel = platform.experts_kernel(len(rows), values)
+    if kernel and is_bare and not any(scheme.activations for scheme in schemes):
+        grouped = partial(grouped_experts, kernel, _all_experts)
+        return only_when_evaluated(grouped, tiled, weights, rows, gates, chosen)
     if platform.has_grouped_matmul and is_plain:
         # Or the backward pass would keep `top_k` copies of every row, in each layer.
         return jax.checkpoint(partial(ragged_experts, _all_experts))(weights, rows, gates, chosen)
     if is_plain and chosen.size <= layout.share(Axis("expert", count)):
         form = platform.gathered_matmul
         return gathered_experts(form, _all_experts, weights, rows, gates, chosen)
-    size = platform.expert_tile(len(rows), chosen.size / count)
-    return tiled_experts(size, partial(_one_expert, layout.local), weights, rows, gates, chosen)
+    return tiled(weights, rows, gates, chosen)
 
 
 def _one_expert(local: Layout, weights: GatedFeedForward, rows: jax.Array) -> jax.Array:
@@ -218,9 +232,12 @@ def _one_expert(local: Layout, weights: GatedFeedForward, rows: jax.Array) -> ja
 
 
 def _all_experts(product: Callable, weights: GatedFeedForward, rows: jax.Array) -> jax.Array:
-    gate_up = product(rows, jax.lax.collapse(weights.gate_up_proj.weight[...], 1, 3))
+    first, second = (each.weight.get_value() for each in (weights.gate_up_proj, weights.down_proj))
+    gate_up = product(
+        rows, first if isinstance(first, Quantized) else jax.lax.collapse(first, 1, 3)
+    )
     gate, up = jnp.unstack(gate_up.reshape(len(rows), -1, 2), axis=2)
-    return product(activate(weights.activation, gate) * up, weights.down_proj.weight[...])
+    return product(activate(weights.activation, gate) * up, second)
 
 
 def _require_divisible_work(each: GatedFeedForward, layout: Layout) -> None:

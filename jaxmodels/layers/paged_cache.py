@@ -65,17 +65,15 @@ class Pool(struct.PyTreeNode):
 
 
 @partial(jax.jit, static_argnums=0, keep_unused=True)
-def new_pool(spec: PoolSpec, smaller: Pool | None, beside: jax.Array) -> Pool:
-    """Of zeros, or with the pages of a `smaller` one. With no mesh, it is placed like `beside`."""
+def new_pool(spec: PoolSpec, smaller: list[jax.Array], beside: jax.Array) -> list[jax.Array]:
+    """The leaves of a pool of zeros, or of one with the pages of a `smaller` one, if there is any.
+
+    With no mesh, they are placed like `beside`.
+    """
     shapes, structure = jax.tree.flatten(spec.abstract())
-    if smaller is None:
-        arrays = [jnp.zeros(each.shape, each.dtype) for each in shapes]
-    else:
-        arrays = [
-            pad_to(x, to.shape) for x, to in zip(jax.tree.leaves(smaller), shapes, strict=True)
-        ]
-    pool = jax.tree.unflatten(structure, arrays)
-    return pool.holding(pool.layers, pool.ids)
+    grown = [pad_to(x, to.shape) for x, to in zip(smaller, shapes, strict=False)]
+    pool = structure.unflatten(grown or [jnp.zeros(each.shape, each.dtype) for each in shapes])
+    return jax.tree.leaves(pool.holding(pool.layers, pool.ids))
 
 
 class PagedCache(Cache):

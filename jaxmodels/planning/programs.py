@@ -64,8 +64,8 @@ def engine_step(
         return jax.ShapeDtypeStruct((rows, *sizes), "int32", sharding=model.layout.sharding())
 
     step = Rows(whole(shape[1]), whole(3), whole(len(spec.windows), width), images=None)
-    arguments = weights, spec.abstract(), step, whole(), None
-    return Program(compiled_programs(structure, platform).forward, arguments)
+    arguments = weights, jax.tree.leaves(spec.abstract()), step, whole(), None
+    return Program(compiled_programs(structure, None, spec, rows).forward, arguments)
 
 
 def prefill_chunk(rows: int, length: int) -> int:

@@ -186,6 +186,31 @@ def test_an_adapter_that_cannot_share_a_batch_is_refused(model, tmp_path, option
         jm.Engine(model, adapters={"odd": tmp_path})
 
 
+@pytest.mark.parametrize(
+    ("config", "loading"),
+    [
+        slow({"family": "gemma2", "sliding_window": 9}, {"mesh": mesh(2), "scan_layers": True}),
+        slow({"family": "mixtral", "num_local_experts": 4}, {"mesh": mesh(pp=2)}),
+    ],
+    ids=["windows", "experts"],
+)
+def test_xlas_forms_serve_when_the_native_kernels_are_off(monkeypatch, config, loading):
+    monkeypatch.setenv("JAXMODELS_NATIVE_KERNELS", "0")
+    jax.clear_caches()
+    engine = jm.Engine(jm.load(reference := tiny(**config), **loading), cache_tokens=256)
+    found = tokens(answers(engine, PROMPTS[:2], max_new_tokens=20))
+    jax.clear_caches()
+    assert found == [greedy(reference, prompt, 20) for prompt in PROMPTS[:2]]
+
+
+def test_the_pool_is_made_once_and_updated_in_place(engine):
+    engine.add(PROMPTS[0], max_new_tokens=5)
+    addresses = set()
+    while engine.step() is not None and engine.is_busy:
+        addresses.add(engine._runners[0].pool[0].unsafe_buffer_pointer())
+    assert len(addresses) == 1
+
+
 def test_presence_and_frequency_count_only_the_answers_tokens(engine):
     prompt, answer = PROMPTS[3], []
     for _ in range(20):

@@ -1,0 +1,86 @@
+"""The kernels as JAX functions. Each is for one device's arrays, and gives float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmodels.kernels.attention import Heads, KeyValues, Scoring, TokenSlots
+from jaxmodels.kernels.dot import Rows
+from jaxmodels.kernels.paged import PagedLayer
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.sharding.layout import pad_to
+
+_ABSENT = np.zeros(0, np.int32)
+
+
+def can_multiply(weight: jax.Array | Quantized) -> bool:
+    """Groups must be runs of inputs, which they are unless act-order or a mesh cuts them."""
+    return not isinstance(weight, Quantized) or "group_index" not in weight.by_input
+
+
+def matmul(
+    instruction_set: str, rows: Rows, weight: jax.Array | Quantized, numbers: Any = _ABSENT
+) -> jax.Array:
+    """With `numbers`, the weight has a leading axis from which each row takes its own matrix.
+
+    A row whose number is outside that axis gives zeros.
+    """
+    if isinstance(weight, Quantized):
+        return _quantized_matmul(instruction_set, rows, weight, numbers)
+    matrix = weight.astype(rows.dtype)
+    is_narrow = instruction_set == "avx512_bf16" and rows.dtype == jnp.bfloat16
+    rows = rows if is_narrow else rows.astype(jnp.float32)
+    return _call("matmul", instruction_set, (len(rows), matrix.shape[-2]), rows, numbers, matrix)
+
+
+def _quantized_matmul(instruction_set: str, rows: Rows, weight: Quantized, numbers: Any) -> Any:
+    x = pad_to(rows.astype(jnp.float32), [len(rows), weight.shares.slots])
+    if (gains := weight.by_input.get("gains")) is not None:
+        x *= gains.take(numbers, axis=0, mode="clip") if len(numbers) else gains
+    arrays = (weight.by_output.get(name, _ABSENT) for name in ("codes", "scales", "zeros"))
+    codebook = weight.scheme.codebook if weight.scheme.bits == 4 else np.zeros(0, np.float32)
+    shape = len(rows), weight.codes.shape[-1]
+    return _call("quantized_matmul", instruction_set, shape, x, numbers, *arrays, codebook=codebook)
+
+
+def paged_attention(
+    instruction_set: str,
+    scoring: Scoring,
+    q: Heads,
+    new: KeyValues,
+    cached: PagedLayer,
+    tokens: TokenSlots,
+) -> Heads:
+    """One of the forms of `kernels.paged`, for a pool of float32, float16 or int8."""
+    keys, values = cached.pool
+    pool = (
+        (keys[0], values[0], keys[1], values[1])
+        if cached.is_int8
+        else (keys, values, *[_ABSENT] * 2)
+    )
+    attended = _call(
+        "paged_attention",
+        instruction_set,
+        q.shape,
+        q.astype(jnp.float32),
+        jnp.where(tokens.token_mask, tokens.slots, -1).astype(jnp.int32),
+        cached.table.pages,
+        np.zeros(1, np.int32) if cached.layer is None else cached.layer.astype(jnp.int32),
+        *pool,
+        scale=np.float32(scoring.scale),
+        softcap=np.float32(scoring.softcap or 0),
+        window=np.int32(scoring.window or 0),
+        page_size=np.int32(cached.table.page_size),
+    )
+    return attended.astype(q.dtype)
+
+
+def _call(name: str, instruction_set: str, shape: tuple, *arrays: Any, **attributes: Any) -> Any:
+    call = jax.ffi.ffi_call(
+        f"jaxmodels_{name}_{instruction_set}", jax.ShapeDtypeStruct(shape, "f4")
+    )
+    # Under `shard_map`, JAX would take the result for the same on every device.
+    varying = {axis for each in arrays for axis in jax.typeof(each).manual_axis_type.varying}
+    return jax.lax.pcast(call(*arrays, **attributes), tuple(sorted(varying)), to="varying")

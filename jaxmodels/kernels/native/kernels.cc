@@ -1,0 +1,184 @@
+// The handlers that XLA calls. Each cuts its work into tasks. forms.py has the arrays' shapes.
+
+#include "attention.h"
+#include "parallel.h"
+#include "products.h"
+
+namespace ffi = xla::ffi;
+using ffi::AnyBuffer;
+using ffi::DataType;
+using Integers = ffi::Buffer<ffi::S32>;
+using Result = ffi::ResultBuffer<ffi::F32>;
+
+namespace {
+
+constexpr int TASKS_PER_THREAD = 2;     // so that one which starts late still gets a share
+constexpr int SMALLEST_TASK = 1 << 16;  // in multiplications
+constexpr int BAND_SUMS = 1 << 14;  // the most for quantized weights, so that they stay in a cache
+constexpr int QUERY_TOKENS = 32;    // that one task attends for
+
+template <typename T>
+const T* data(const AnyBuffer& buffer) {
+  return (const T*)buffer.untyped_data();
+}
+
+// The size of an axis, counted from the last.
+template <typename Buffer>
+int64_t size(const Buffer& buffer, int from_end) {
+  return buffer.dimensions()[buffer.dimensions().size() - from_end];
+}
+
+// Calls `band(rows, begin, end)` for bands of the outputs of each matrix that some row has chosen.
+// A row whose number isn't a matrix's gets zeros. With no numbers, there is one matrix.
+template <typename Input, typename Band>
+void for_each_band(ffi::ThreadPool& pool, AnyBuffer x, Integers numbers, int matrices, Result y,
+                   int narrowest, int widest, Band band) {
+  int64_t count = size(x, 2), inputs = size(x, 1), outputs = size(*y, 1);
+  std::vector<Rows<Input>> groups;
+  std::vector<int> places(matrices, -1);
+  for (int64_t row = 0; row < count; row++) {
+    int number = numbers.element_count() ? numbers.typed_data()[row] : 0;
+    float* own = y->typed_data() + row * outputs;
+    if (number < 0 || number >= matrices) {
+      std::fill_n(own, outputs, 0);
+      continue;
+    }
+    if (places[number] < 0) places[number] = groups.size(), groups.push_back({number, {}, {}});
+    groups[places[number]].x.push_back(data<Input>(x) + row * inputs);
+    groups[places[number]].y.push_back(own);
+  }
+  if (groups.empty() || !outputs) return;
+  int64_t tasks =
+      std::min(TASKS_PER_THREAD * pool.num_threads(), count * inputs * outputs / SMALLEST_TASK);
+  int width = ceil_div(outputs, std::max(ceil_div(tasks, groups.size()), 1));
+  width = ceil_div(std::min(width, widest), narrowest) * narrowest;
+  int bands = ceil_div(outputs, width);
+  parallel_for(pool, groups.size() * bands, [&](int task) {
+    int begin = task % bands * width;
+    band(groups[task / bands], begin, std::min<int>(begin + width, outputs));
+  });
+}
+
+ffi::Error matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer w, Result y) {
+  auto run = [&](auto input, auto weight) {
+    using Input = decltype(input);
+    int64_t inputs = size(w, 1), outputs = size(w, 2),
+            matrices = numbers.element_count() ? size(w, 3) : 1;
+    for_each_band<Input>(
+        pool, x, numbers, matrices, y, 16, outputs, [&](auto& rows, int begin, int end) {
+          plain_band(rows, data<decltype(weight)>(w) + rows.matrix * outputs * inputs, inputs,
+                     begin, end);
+        });
+    return ffi::Error::Success();
+  };
+#ifdef __AVX512BF16__
+  if (x.element_type() == DataType::BF16) return run(Bfloat16(), Bfloat16());
+#endif
+  if (w.element_type() == DataType::BF16) return run(float(), Bfloat16());
+  return w.element_type() == DataType::F16 ? run(float(), Float16()) : run(float(), float());
+}
+
+ffi::Error quantized_matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer codes,
+                            AnyBuffer scales, AnyBuffer zeros, Result y,
+                            ffi::Span<const float> codebook) {
+  auto run = [&](auto code) {
+    using Code = decltype(code);
+    int inputs = size(x, 1), outputs = size(codes, 1), groups = size(scales, 2);
+    int matrices = numbers.element_count() ? size(codes, 3) : 1;
+    ScaleType type = scales.element_type() == DataType::F32   ? ScaleType::FLOAT32
+                     : scales.element_type() == DataType::F16 ? ScaleType::FLOAT16
+                                                              : ScaleType::BFLOAT16;
+    int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
+    for_each_band<float>(
+        pool, x, numbers, matrices, y, COLUMNS, widest, [&](auto& rows, int begin, int end) {
+          auto own = [&](AnyBuffer all) {
+            return data<char>(all) + all.size_bytes() / matrices * rows.matrix;
+          };
+          auto* own_zeros = zeros.element_count() ? (const int8_t*)own(zeros) : nullptr;
+          Quantized<Code> w{(const Code*)own(codes),
+                            own(scales),
+                            own_zeros,
+                            codebook.begin(),
+                            type,
+                            inputs,
+                            outputs,
+                            inputs / groups};
+          quantized_band(rows, w, begin, end);
+        });
+    return ffi::Error::Success();
+  };
+  if (codebook.size()) return run(Nibbles());
+  return codes.element_type() == DataType::S8 ? run(int8_t()) : run(Float8());
+}
+
+ffi::Error paged_attention(ffi::ThreadPool pool, AnyBuffer q, Integers positions, Integers table,
+                           Integers layer, AnyBuffer keys, AnyBuffer values, AnyBuffer key_scales,
+                           AnyBuffer value_scales, Result y, float scale, float softcap,
+                           int32_t window, int32_t page_size) {
+  int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2),
+      head_dim = size(q, 1);
+  int chunks = ceil_div(seq, QUERY_TOKENS);
+  std::fill_n(y->typed_data(), y->element_count(), 0);
+  auto run = [&](auto stored) {
+    using Stored = decltype(stored);
+    parallel_for(pool, rows * chunks * kv_heads, [&](int task) {
+      task = rows * chunks * kv_heads - 1 - task;  // a prompt's later tokens take longer
+      int kv_head = task % kv_heads, chunk = task / kv_heads % chunks,
+          row = task / kv_heads / chunks;
+      std::vector<Query> queries;
+      for (int at = chunk * QUERY_TOKENS; at < std::min(seq, (chunk + 1) * QUERY_TOKENS); at++) {
+        int position = positions.typed_data()[row * seq + at];
+        for (int head = 0; head < heads && position >= 0; head++) {
+          size_t offset =
+              (((size_t)(row * seq + at) * kv_heads + kv_head) * heads + head) * head_dim;
+          queries.push_back({data<float>(q) + offset, position, y->typed_data() + offset});
+        }
+      }
+      size_t first = ((size_t)layer.typed_data()[0] * kv_heads + kv_head) * size(keys, 2);
+      auto pages = [&](AnyBuffer all, AnyBuffer scales) {
+        return Pages<Stored>{data<Stored>(all) + first * head_dim,
+                             scales.element_count() ? data<float>(scales) + first : nullptr,
+                             table.typed_data() + row * size(table, 1), page_size, head_dim};
+      };
+      if (!queries.empty())
+        attend(queries, pages(keys, key_scales), pages(values, value_scales),
+               {scale, softcap, window});
+    });
+    return ffi::Error::Success();
+  };
+  if (keys.element_type() == DataType::S8) return run(int8_t());
+  return keys.element_type() == DataType::F16 ? run(Float16()) : run(float());
+}
+
+auto on_the_pool() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<AnyBuffer>().Arg<Integers>();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_matmul, matmul,
+                              on_the_pool().Arg<AnyBuffer>().Ret<ffi::Buffer<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_quantized_matmul, quantized_matmul,
+                              on_the_pool()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<ffi::Span<const float>>("codebook"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_paged_attention, paged_attention,
+                              on_the_pool()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<float>("scale")
+                                  .Attr<float>("softcap")
+                                  .Attr<int32_t>("window")
+                                  .Attr<int32_t>("page_size"));
+#pragma GCC visibility pop

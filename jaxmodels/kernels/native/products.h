@@ -1,0 +1,190 @@
+// Some rows times a band of one matrix's outputs. Weights are read once, and widened in registers.
+#pragma once
+
+#include <optional>
+
+#include "integers.h"
+#include "tiles.h"
+
+// The rows that share a matrix: all of them, or those that chose one expert.
+template <typename Input>
+struct Rows {
+  int64_t matrix;
+  std::vector<const Input*> x;
+  std::vector<float*> y;
+};
+
+// For a matrix of (outputs, inputs).
+template <typename Input, typename Weight>
+void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int begin, int end) {
+  int count = rows.x.size(), passes = ceil_div(count, TILE_ROWS);
+  // With many rows, a tile of them stays in the nearest cache while several outputs pass by.
+  int block = count <= TILE_ROWS ? 4 : 16;
+  for (int first = begin; first < end; first += block) {
+    size_t next = (size_t)(first + block) * inputs * sizeof(Weight);
+    Prefetcher ahead{(uintptr_t)matrix + next,
+                     (size_t)ceil_div(Dot<Input>::STEP * sizeof(Weight), passes)};
+    in_tiles(count, [&](auto size, int row) {
+      for (int output = first; output < std::min(first + block, end); output += 4) {
+        const Weight* w[4];
+        for (int i = 0; i < 4; i++) w[i] = matrix + (size_t)std::min(output + i, end - 1) * inputs;
+        FourFloats y[size];
+        dot_tile<size>(&rows.x[row], w, inputs, ahead, y);
+        for (int i = 0; i < size; i++) {
+          if (output + 4 <= end)
+            store(rows.y[row + i] + output, y[i]);
+          else
+            memcpy(rows.y[row + i] + output, &y[i], (end - output) * sizeof(float));
+        }
+      }
+    });
+  }
+}
+
+struct Nibbles {
+  int8_t bits;
+};  // two inputs' codes, the first in the low half
+enum class ScaleType { FLOAT32, BFLOAT16, FLOAT16 };
+
+// weight[i, o] = (level(codes[i, o]) - zeros[i / group, o]) * scales[i / group, o]
+template <typename Code>
+struct Quantized {
+  static constexpr int PER_BYTE = std::is_same_v<Code, Nibbles> ? 2 : 1;
+  const Code* codes;
+  const char* scales;
+  const int8_t* zeros;  // or null
+  const float* codebook;
+  ScaleType scale_type;
+  int inputs, outputs, group;
+
+  // The levels of the inputs that share a byte, for `count` outputs.
+  INLINE void levels(int input, int output, int count, Floats (&found)[PER_BYTE]) const {
+    const Code* own = codes + (size_t)input / PER_BYTE * outputs + output;
+    if constexpr (PER_BYTE == 1) {
+      found[0] = widen(own, count);
+    } else {
+      Ints both =
+          read_some<LANES>(own, count, [](const Code* from) { return extend<int8_t>(from); });
+      found[0] = look_up(codebook, both), found[1] = look_up(codebook, both >> 4);
+    }
+  }
+
+  INLINE Floats scale(int number, int output) const {
+    size_t at = (size_t)number * outputs + output;
+    if (scale_type == ScaleType::FLOAT32) return widen((const float*)scales + at, outputs - output);
+    if (scale_type == ScaleType::FLOAT16)
+      return widen((const Float16*)scales + at, outputs - output);
+    return widen((const Bfloat16*)scales + at, outputs - output);
+  }
+
+  INLINE void prefetch_scales(int number, int output) const {
+    size_t at = ((size_t)number * outputs + output) * (scale_type == ScaleType::FLOAT32 ? 4 : 2);
+    for (int line : {0, 64}) __builtin_prefetch((void*)((uintptr_t)scales + at + line));
+  }
+
+  INLINE Floats zero(int number, int output) const {
+    return zeros ? widen(zeros + (size_t)number * outputs + output, outputs - output) : Floats{};
+  }
+};
+
+// Asks for a band's next codes in the order in which they are stored, a line at each call.
+struct BandPrefetcher {
+  uintptr_t row;
+  size_t stride, width, at = 0;
+
+  INLINE void operator()() {
+    __builtin_prefetch((void*)(row + at), 0, 2);
+    if ((at += COLUMNS) >= width) at = 0, row += stride;
+  }
+};
+
+// One row times the levels of some inputs. Decoding those to a panel would take longer.
+template <typename Code>
+INLINE void row_times(const float* x, const Quantized<Code>& w, int start, int stop, int output,
+                      BandPrefetcher& prefetch, Floats (&sums)[4]) {
+  for (int k = start; k < stop; k += w.PER_BYTE, prefetch()) {
+    UNROLLED for (int i = 0; i < 4; i++) {
+      Floats levels[w.PER_BYTE];
+      w.levels(k, output + i * LANES, LANES, levels);
+      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) sums[i] += x[k + half] * levels[half];
+    }
+  }
+}
+
+template <typename Code>
+INLINE void decode(const Quantized<Code>& w, int start, int stop, int output,
+                   BandPrefetcher& prefetch, Floats (*panel)[4]) {
+  Floats scales[4], offsets[4], levels[w.PER_BYTE];
+  for (int i = 0; i < 4; i++) {
+    scales[i] = w.scale(start / w.group, output + i * LANES);
+    offsets[i] = -w.zero(start / w.group, output + i * LANES) * scales[i];
+  }
+  for (int k = start; k < stop; k += w.PER_BYTE, prefetch()) {
+    UNROLLED for (int i = 0; i < 4; i++) {
+      w.levels(k, output + i * LANES, w.outputs - output - i * LANES, levels);
+      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) panel[k - start + half][i] =
+          levels[half] * scales[i] + offsets[i];
+    }
+  }
+}
+
+// For one row, and a band of whole panels.
+template <typename Code>
+void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, float* y) {
+#ifdef __AVX512VNNI__
+  std::optional<IntegerRow<w.PER_BYTE>> integers;
+  bool is_linear = std::is_same_v<Code, int8_t> || (w.PER_BYTE == 2 && w.codebook[1] == 1);
+  if (is_linear && w.group % 16 == 0) integers.emplace(x, w.inputs);
+#endif
+  constexpr int STREAMS = 16;  // rows of codes that are read side by side
+  size_t stride = w.outputs;
+  BandPrefetcher prefetch{(uintptr_t)w.codes + STREAMS * stride + begin, stride,
+                          size_t(end - begin)};
+  std::fill(y + begin, y + end, 0);
+  for (int start = 0, stop; start < w.inputs; start = stop) {
+    int number = start / w.group;
+    stop = std::min(start + STREAMS * w.PER_BYTE, (number + 1) * w.group);
+    for (int output = begin; output < end; output += COLUMNS) {
+      Floats sums[4] = {};
+      w.prefetch_scales(number + 2, output);
+#ifdef __AVX512VNNI__
+      const int8_t* codes = (const int8_t*)w.codes + start / w.PER_BYTE * stride + output;
+      if (integers)
+        integers->times(codes, stride, start, stop, prefetch, sums);
+      else
+#endif
+        row_times(x, w, start, stop, output, prefetch, sums);
+      UNROLLED for (int i = 0; i < 4; i++) {
+        int at = output + i * LANES;
+        store(y + at, widen(y + at) + sums[i] * w.scale(number, at));
+      }
+    }
+  }
+}
+
+// For codes of (inputs, outputs). A band is a whole number of panels wide, except at the end.
+template <typename Code>
+void quantized_band(const Rows<float>& rows, const Quantized<Code> w, int begin, int end) {
+  int count = rows.x.size(), whole = end - (end - begin) % COLUMNS;
+  if (count == 1 && !w.zeros && begin < whole) {
+    one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
+    if ((begin = whole) == end) return;
+  }
+  size_t stride = w.outputs, width = ceil_div(end - begin, COLUMNS) * COLUMNS + LANES;
+  BandPrefetcher prefetch{(uintptr_t)w.codes + DEPTH / w.PER_BYTE * stride + begin, stride,
+                          size_t(end - begin)};
+  float* sums = zeroed_scratch<Code>(count * width);
+  Panel panel;
+  for (int start = 0; start < w.inputs; start += DEPTH) {
+    int stop = std::min(start + DEPTH, w.inputs);
+    for (int output = begin; output < end; output += COLUMNS) {
+      for (int k = start, next; k < stop; k = next) {
+        next = std::min(stop, (k / w.group + 1) * w.group);
+        decode(w, k, next, output, prefetch, panel.at + (k - start));
+      }
+      add_panel(rows.x.data(), count, start, stop - start, panel, sums + output - begin, width);
+    }
+  }
+  for (int row = 0; row < count; row++)
+    memcpy(rows.y[row] + begin, sums + row * width, (end - begin) * sizeof(float));
+}

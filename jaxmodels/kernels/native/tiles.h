@@ -1,0 +1,89 @@
+// The two inner loops, each of which keeps a tile of a product in registers.
+#pragma once
+
+#include <type_traits>
+#include <vector>
+
+#include "vectors.h"
+
+constexpr int COLUMNS = 4 * LANES;  // of a panel
+constexpr int DEPTH = 64;
+
+// Part of a matrix that is stored with its inputs first, widened so that many rows can use it.
+struct Panel {
+  Floats at[DEPTH][4];
+};
+
+inline int ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `tile(size, first)` for runs of rows, whose size is a constant that the compiler knows.
+template <int SIZE = TILE_ROWS, typename Tile>
+INLINE void in_tiles(int rows, Tile tile, int first = 0) {
+  for (; rows - first >= SIZE; first += SIZE) tile(std::integral_constant<int, SIZE>(), first);
+  if constexpr (SIZE > 1) in_tiles<SIZE - 1>(rows, tile, first);
+}
+
+// Memory that each thread keeps, since a kernel runs for only microseconds.
+template <typename Use>
+float* zeroed_scratch(size_t size) {
+  thread_local std::vector<Floats> memory;
+  memory.assign(ceil_div(size, LANES), Floats{});
+  return (float*)memory.data();
+}
+
+// Asks for the weights that come next, evenly over the work on the present ones.
+struct Prefetcher {
+  uintptr_t address;
+  size_t step;
+
+  INLINE void operator()() {
+    __builtin_prefetch((void*)address, 0, 2);
+    address += step;
+  }
+};
+
+// y[row] = the dot products of x[row] with four vectors.
+template <int ROWS, typename Input, typename Weight>
+void dot_tile(const Input* const* x, const Weight* const (&w)[4], int size, Prefetcher& ahead,
+              FourFloats* y) {
+  using D = Dot<Input>;
+  Floats sums[ROWS][4] = {};
+  Prefetcher prefetch = ahead;
+  auto step = [&](int at, int count) __attribute__((always_inline)) {
+    auto read = [&](auto* from) __attribute__((always_inline)) {
+      return read_some<D::STEP>(from + at, count, [](auto* own) { return D::read(own); });
+    };
+    decltype(read(w[0])) weights[4];
+    UNROLLED for (int i = 0; i < 4; i++) weights[i] = read(w[i]), prefetch();
+    UNROLLED for (int row = 0; row < ROWS; row++) {
+      auto input = read(x[row]);
+      UNROLLED for (int i = 0; i < 4; i++) sums[row][i] = D::add(sums[row][i], input, weights[i]);
+    }
+  };
+  int at = 0;
+  for (; at + D::STEP <= size; at += D::STEP) step(at, D::STEP);
+  if (at < size) step(at, size - at);
+  UNROLLED for (int row = 0; row < ROWS; row++) y[row] = totals(sums[row]);
+  ahead = prefetch;
+}
+
+// y[row] += x[row][start : start + depth] times the panel. Rows of y are `stride` apart.
+template <int ROWS>
+void panel_tile(const float* const* x, int start, int depth, const Panel& panel, float* y,
+                size_t stride) {
+  Floats sums[ROWS][4];
+  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++) sums[row][i] =
+      widen(y + row * stride + i * LANES);
+  for (int k = 0; k < depth; k++)
+    UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++)
+        sums[row][i] += x[row][start + k] * panel.at[k][i];
+  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++)
+      store(y + row * stride + i * LANES, sums[row][i]);
+}
+
+inline void add_panel(const float* const* x, int rows, int start, int depth, const Panel& panel,
+                      float* y, size_t stride) {
+  in_tiles(rows, [&](auto size, int row) {
+    panel_tile<size>(x + row, start, depth, panel, y + row * stride, stride);
+  });
+}

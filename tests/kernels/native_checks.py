@@ -1,0 +1,101 @@
+"""Seeded checks of the native kernels at odd sizes, against NumPy in float64.
+
+Run as a module, it checks the instruction set that it is given under the address sanitizer.
+"""
+
+import sys
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmodels.kernels.native import build, forms
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.quantization.scheme import NF4_LEVELS, Scheme
+from jaxmodels.quantization.shares import Shares
+from tests.kernels.paged_cases import assert_attends
+
+ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
+
+
+def assert_product(instruction_set, rng, dtype, weight_of, matrices):
+    """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes."""
+    count = int(rng.choice(ROWS))
+    x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
+    x, numbers = jnp.asarray(x, dtype), rng.integers(-1, len(matrices) + 1, count, np.int32)
+    if rng.random() < 0.5:
+        found, numbers = forms.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
+    else:
+        found = forms.matmul(instruction_set, x, weight_of(slice(None)), numbers)
+    own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
+    assert (np.abs(found - own.sum(axis=2)) <= 2e-6 * np.abs(own).sum(axis=2)).all()
+
+
+def check_plain(instruction_set, seed):
+    rng = np.random.default_rng(seed)
+    dtype = ["float32", "bfloat16", "float16"][seed % 3]
+    weight = jnp.asarray(rng.normal(size=(3, *rng.choice(SIZES, 2))), dtype)
+    assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight))
+
+
+def check_quantized(instruction_set, seed):
+    rng, kind = np.random.default_rng(seed), ["int8", "int4", "nf4", "fp8"][seed % 4]
+    inputs, outputs = int(rng.choice([*SIZES, 128, 192, 320])), int(rng.choice(SIZES))
+    group, scale_dtype = rng.choice([None, 32, 32, 24, 128]), ["float32", "bfloat16", "float16"]
+    scheme = Scheme(kind, group, rng.choice(scale_dtype), zero_points=rng.random() < 0.25)
+    shares = Shares.of(scheme, [inputs], [inputs], 1)
+    shape, per_group = (3, shares.slots, outputs), shares.slots // shares.groups
+    if scheme.bits == 4:
+        numbers = rng.integers(-8, 8, shape)
+        codes = np.int8(numbers[:, 1::2] << 4 | numbers[:, ::2] & 15)
+        levels = NF4_LEVELS[(numbers + 7) % 16] if kind == "nf4" else numbers
+    else:
+        codes = rng.integers(-128, 128, shape, np.int8)
+        codes = (
+            codes
+            if kind == "int8"
+            else np.where(codes & 127 == 127, 0, codes).view(scheme.code_dtype)
+        )
+        levels = codes
+    arrays = {
+        "scales": jnp.asarray(rng.normal(size=(3, shares.groups, outputs)), scheme.scale_dtype)
+    }
+    if scheme.zero_points:
+        arrays["zeros"] = rng.integers(-2, 3, arrays["scales"].shape, np.int8)
+    spread = {name: np.float64(x).repeat(per_group, axis=1) for name, x in arrays.items()}
+    gains = {"gains": np.float32(rng.choice([0.5, 1, 2], shape[:2]))} if seed % 5 == 0 else {}
+    matrices = (np.float64(levels) - spread.get("zeros", 0)) * spread["scales"]
+    matrices *= gains["gains"][..., None] if gains else 1
+
+    def weight_of(index):
+        own = (
+            {name: x[index] for name, x in each.items()}
+            for each in (arrays | {"codes": codes}, gains)
+        )
+        return Quantized(*own, shares, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
+
+    assert_product(instruction_set, rng, "float32", weight_of, matrices[:, :inputs].swapaxes(1, 2))
+
+
+def check_attention(instruction_set, seed):
+    rng = np.random.default_rng(seed)
+    assert_attends(
+        partial(forms.paged_attention, instruction_set),
+        seed=seed,
+        seq=int(rng.choice([1, 1, 3, 37])),
+        head_dim=int(rng.choice([3, 8, 64, 80, 130])),
+        page_size=int(rng.choice([5, 16, 32])),
+        dtype=["float32", "float16", "int8"][seed % 3],
+        layer=rng.choice([None, 0, 1]),
+        window=rng.choice([None, None, 1, 9, 70]),
+        softcap=rng.choice([None, None, 2.0]),
+    )
+
+
+CHECKS = {check_plain: 24, check_quantized: 48, check_attention: 12}  # with how many seeds
+
+if __name__ == "__main__":
+    build.load(sys.argv[1], "-fsanitize=address", "-O1")
+    for check, count in CHECKS.items():
+        for seed in range(count):
+            check(sys.argv[1], seed)

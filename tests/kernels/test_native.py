@@ -1,0 +1,136 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmodels as jm
+from jaxmodels.kernels.native import build, forms
+from jaxmodels.quantization.format import Quantized
+from jaxmodels.quantization.scheme import Scheme
+from jaxmodels.quantization.shares import Shares
+from tests.common import assert_close, mesh, seeded_llama, token_ids
+from tests.kernels.native_checks import CHECKS
+from tests.marks import slow
+
+BEST, *OTHERS = build.usable_instruction_sets()
+SHOW = "from jaxmodels.kernels.native.build import native_kernels as n; print(n(), n())"
+
+
+def python(*arguments, **variables):
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+def calls(function, *args):
+    return jax.jit(function).lower(*args).as_text().count("@jaxmodels_")
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("name", [pytest.param(BEST, marks=pytest.mark.wheel), *map(slow, OTHERS)])
+def test_each_kernel_equals_numpy_on_each_instruction_set(name, check):
+    build.load(name)
+    for seed in range(CHECKS[check]):
+        check(name, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's sanitizer")
+def test_no_kernel_reads_or_writes_outside_its_arrays():
+    asks = (["g++", f"-print-file-name=lib{name}.so"] for name in ("asan", "stdc++"))
+    preloaded = " ".join(subprocess.check_output(ask, text=True).strip() for ask in asks)
+    variables = {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0", "CXX": "g++"}
+    python("-m", "tests.kernels.native_checks", BEST, **variables)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_survives_the_integer_products(bad):
+    build.load(BEST)
+    arrays = {"codes": np.ones((32, 64), np.int8), "scales": np.ones((1, 64), np.float32)}
+    shares = Shares.of(Scheme("int8"), [32], [32], 1)
+    weight = Quantized(arrays, {}, shares, (64, 32), np.float32, ((), ()), (64,), ())
+    row = np.float32([[1] * 20 + [bad] + [1] * 11])
+    assert not np.isfinite(forms.matmul(BEST, row, weight)).any()
+
+
+def test_many_threads_can_multiply_at_once():
+    build.load(BEST)
+    matrix = np.float32(np.arange(600 * 500).reshape(600, 500) % 7)
+    product = jax.jit(partial(forms.matmul, BEST))
+
+    def is_right(seed):
+        row = np.float32(np.random.default_rng(seed).integers(5, size=(1, 500)))
+        return np.array_equal(product(row, matrix), row @ matrix.T)
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(is_right, range(600)))
+
+
+@pytest.mark.parametrize(
+    "sizes", [{}, slow({"tp": 3, "dp": 2}), slow({"pp": 2, "fsdp": 2})], ids=str
+)
+def test_a_model_gives_the_same_with_the_kernels_as_without(sizes, monkeypatch):
+    model, ids = seeded_llama(mesh(**sizes) if sizes else None), token_ids(2, 3)
+
+    def results():
+        jax.clear_caches()
+
+        def logits(model, ids):
+            return model(ids).logits
+
+        gradient = jax.grad(lambda model: jnp.sin(logits(model, ids)).mean())
+        mapped = jax.vmap(partial(logits, model))
+        found = jax.jit(logits)(model, ids), jax.jit(mapped)(np.stack([ids, ids[::-1]]))
+        collectives = [
+            (c.kind, c.axes, c.count) for c in jm.analyze(logits, model, ids).collectives
+        ]
+        values = jax.tree.leaves((found, jax.jit(gradient)(model)))
+        return calls(logits, model, ids), sorted(collectives), values
+
+    native_calls, *native = results()
+    monkeypatch.setenv(build.SETTING, "0")
+    plain_calls, *plain = results()
+    monkeypatch.undo()
+    jax.clear_caches()
+    assert (native_calls > 0, plain_calls, native[0]) == (True, 0, plain[0])
+    for found, expected in zip(native[1], plain[1], strict=True):
+        assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_processes_that_start_together_build_one_library_that_later_ones_load(tmp_path):
+    start = partial(python, "-c", SHOW, XDG_CACHE_HOME=str(tmp_path))
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(lambda _: start(), range(2)))
+    assert [each.stdout for each in [*results, start(CXX="false")]] == [f"{BEST} {BEST}\n"] * 3
+    assert [each.suffix for each in (tmp_path / "jaxmodels").iterdir()] == [".so"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_there_is_one_notice(tmp_path, compiler):
+    result = python("-c", SHOW, XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
+    assert (result.stdout, result.stderr.count("couldn't be built")) == ("None None\n", 1)
+
+
+@pytest.mark.parametrize(
+    ("features", "best"),
+    [("avx2 fma f16c avx512f", "avx2"), ("avx2 fma", "portable"), ("asimd bf16", "portable")],
+)
+def test_the_instruction_set_follows_the_cpu(monkeypatch, features, best):
+    monkeypatch.setattr(build, "cpu_features", lambda: {*features.split()})
+    assert build.usable_instruction_sets()[0] == best
+
+
+def test_a_misspelt_setting_is_refused(monkeypatch):
+    monkeypatch.setenv(build.SETTING, "off")
+    with pytest.raises(jm.JaxModelsError, match="must be 0 or 1"):
+        build.native_kernels()
