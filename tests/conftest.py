@@ -24,7 +24,8 @@ jm.emulate_devices(8)
 
 if find_spec("torch") is None:  # as on the newest Python, where the rest run against the wheel
     needs_dev_extra = re.compile(
-        r"^(import (torch|pyarrow|openai)|from tests(\.| import )\w*reference|from tests\.kernels import)",
+        r"^(import (torch|pyarrow|openai)|from tests(\.| import )\w*reference"
+        r"|from tests\.kernels import)",
         re.MULTILINE,
     )
     files = Path(__file__).parent.rglob("test_*.py")

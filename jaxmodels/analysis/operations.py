@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import core
 
 # Primitives that only call a function. They aren't operations themselves.
-CALLS = ("jit", "closed_call", "core_call", "checkpoint", "remat2", "shard_map")
+CALLS = ("jit", "closed_call", "core_call", "checkpoint", "remat2", "shard_map", "custom_vmap_call")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 # Those that rearrange a value and compute nothing.
 VIEWS = ("reshape", "squeeze", "transpose", "sharding_constraint", "reshard", "copy", "pvary")
@@ -43,16 +43,22 @@ def count_operations(jaxpr: core.Jaxpr) -> Counter[str]:
             inner = inner | body if kind == "cond" else inner + body
         steps = equation.params["length"] if kind == "scan" else 1
         counts.update({name: steps * count for name, count in inner.items()})
-        if kind not in CALLS:
+        if not _only_calls(equation):
             counts[operation_name(equation)] += 1
     return +counts
 
 
 def operation_name(equation: core.JaxprEqn) -> str:
     """A primitive's name, or `softmax()` for a function with a derivative rule of its own."""
+    if equation.params.get("target_name", "").startswith("jaxmodels_matmul"):
+        return "dot_general"  # so that a budget holds with the native kernels and without
     if equation.primitive.name not in CUSTOM_CALLS:
         return equation.primitive.name
     return f"{bodies(equation)[0].debug_info.func_name}()"
+
+
+def _only_calls(equation: core.JaxprEqn) -> bool:
+    return equation.primitive.name in CALLS or operation_name(equation) == "only_when_evaluated()"
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ def graph(jaxpr: core.Jaxpr, argument_names: list[str]) -> list[Node]:
         for equation in jaxpr.eqns:
             kind, given = equation.primitive.name, read(equation.invars)
             inputs = tuple(dict.fromkeys(place for place in given if place is not None))
-            if kind in CALLS:
+            if _only_calls(equation):
                 results = visit(bodies(equation)[0], given)
             elif not inputs or kind in (*VIEWS, "broadcast_in_dim", "convert_element_type"):
                 results = [inputs[0] if inputs else None] * len(equation.outvars)

@@ -48,7 +48,7 @@ class Programs(NamedTuple):
 @lru_cache(maxsize=32)  # so that engines for one architecture and mesh share their code
 def compiled_programs(model: Any, head: Any, spec: PoolSpec, most_rows: int) -> Programs:
     """For the structures of a model and of its head. Both, and the pool, come as their leaves."""
-    pool_of = jax.tree.structure(spec.abstract()).unflatten
+    pool_of = partial(jax.tree.unflatten, jax.tree.structure(spec.abstract()))
 
     def forward(weights: Leaves, pool: Leaves, *args: Any) -> tuple[Leaves, States]:
         written, states = _forward(model.unflatten(weights), pool_of(pool), *args)

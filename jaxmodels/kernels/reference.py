@@ -72,7 +72,7 @@ class Platform:
         return None
 
     def experts_kernel(self, rows: int, weights: list[Any]) -> Callable | None:
-        """A `gathered_matmul` that reads a matrix once for all its rows, and takes quantized ones."""
+        """A `gathered_matmul` that reads each matrix once, and takes quantized ones too."""
         return None
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:

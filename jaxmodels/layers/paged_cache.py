@@ -72,7 +72,7 @@ def new_pool(spec: PoolSpec, smaller: list[jax.Array], beside: jax.Array) -> lis
     """
     shapes, structure = jax.tree.flatten(spec.abstract())
     grown = [pad_to(x, to.shape) for x, to in zip(smaller, shapes, strict=False)]
-    pool = structure.unflatten(grown or [jnp.zeros(each.shape, each.dtype) for each in shapes])
+    pool = jax.tree.unflatten(structure, grown or [jnp.zeros(x.shape, x.dtype) for x in shapes])
     return jax.tree.leaves(pool.holding(pool.layers, pool.ids))
 
 

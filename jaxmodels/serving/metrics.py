@@ -1,5 +1,6 @@
 """What the server tells Prometheus."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,8 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         own: dict[str, Any] = {"namespace": "jaxmodels", "registry": self.registry}
-        counter, histogram = partial(Counter, **own), partial(Histogram, buckets=_SECONDS, **own)
+        counter: Callable[..., Counter] = partial(Counter, **own)
+        histogram: Callable[..., Histogram] = partial(Histogram, buckets=_SECONDS, **own)
         self.requests = counter("requests", "Requests, by how they ended", ["route", "status"])
         self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that were answered")
         self.cached_tokens = counter("cached_tokens", "Those of them that were in the cache")

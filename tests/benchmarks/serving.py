@@ -230,9 +230,7 @@ def main():
         for round in range(args.rounds):
             for name, run in sides.items():
                 results[name].append(figures(work := requests_of(folder, round), run(work)))
-        print(
-            "| | tokens a second | the engine's over it | first token, ms | 99% | between, ms | 99% |"
-        )
+        print("| | tokens a second | engine over it | first token, ms | 99% | between, ms | 99% |")
         print("| --- " * 7 + "|")
         for name, rounds in results.items():
             speeds, *waits = zip(*rounds, strict=True)
@@ -251,7 +249,8 @@ def main():
             cached, whole = first_token_times(engines, folder, weights, args.rounds)
             ratios = [b / a for a, b in zip(cached, whole, strict=True)]
             print(
-                f"\nAfter a shared prefix: {spread(cached)} ms, against {spread(whole)}: {spread(ratios, 1)} x"
+                f"\nAfter a shared prefix, the first token takes {spread(cached)} ms. Without the "
+                f"prefix cache it takes {spread(whole)}, or {spread(ratios, 1)} times as long."
             )
 
 

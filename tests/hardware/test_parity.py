@@ -89,6 +89,25 @@ def test_float32_greedy_text(key):
     assert found == [greedy(reference, prompt, 8) for prompt in prompts]
 
 
+@pytest.mark.parametrize("cache_dtype", [None, "int8"])
+def test_the_paged_kernels_give_log_probabilities_near_to_float32s(cache_dtype):
+    reference = tiny(head_dim=128, num_attention_heads=8, num_key_value_heads=2)
+    prompts = [token_ids(n, seed=n).tolist() for n in (300, 2, 130)]
+    model = jm.load(reference, mesh=all_devices(), dtype="bfloat16")
+    engine, done = jm.Engine(model, cache_tokens=8192, cache_dtype=cache_dtype), {}
+    ids = [engine.add(prompt, max_new_tokens=16, logprobs=True) for prompt in prompts]
+    while engine.is_busy:
+        done |= {update.id: update.completion for update in engine.step()}
+    found, exact, rounded = [], [], []
+    for prompt, result in zip(prompts, map(done.get, ids), strict=True):
+        found += result.logprobs
+        for own, dtype in [(exact, torch.float32), (rounded, torch.bfloat16)]:
+            logits = run(copy.deepcopy(reference).to(dtype), [prompt + result.token_ids]).logits
+            own += logits[0, -17:-1].float().log_softmax(-1)[range(16), result.token_ids].tolist()
+    ours, torchs = (np.abs(np.subtract(each, exact)).mean() for each in (found, rounded))
+    assert ours < 3 * torchs
+
+
 @pytest.fixture
 def long_reference(key, monkeypatch):
     monkeypatch.setitem(SIZES, "max_position_embeddings", 512)

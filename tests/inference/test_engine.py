@@ -116,7 +116,7 @@ def test_with_too_few_pages_requests_wait_or_start_again_and_lose_nothing(sizes,
     model = jm.load(reference := tiny(**config), mesh=mesh(**sizes), **loading)
     copies = model.layout.shards("batch")
     engine = jm.Engine(model, batch_size=4 * copies, cache_tokens=128 * copies)
-    prompts = [PROMPTS[1][:length] + [length] for length in (3, 20, 45, 7, 2, 69, 16, 31)]
+    prompts = [[*PROMPTS[1][:length], length] for length in (3, 20, 45, 7, 2, 69, 16, 31)]
     results = answers(engine, prompts, max_new_tokens=40, repetition_penalty=1.3)
     assert tokens(results) == [greedy(reference, p, 40, repetition_penalty=1.3) for p in prompts]
     assert engine.load.preemptions > 0
@@ -160,7 +160,7 @@ def test_each_request_has_its_own_options_and_none_of_them_compiles(sizes, adapt
 
 @pytest.mark.parametrize(
     "loading",
-    [{}, slow({"mesh": mesh(2, pp=2)}), exhaustive({"mesh": mesh(8), "scan_layers": True})],
+    [slow({}), slow({"mesh": mesh(2, pp=2)}), exhaustive({"mesh": mesh(8), "scan_layers": True})],
     ids=["plain", "pipeline", "scan"],
 )
 def test_each_row_of_a_batch_follows_its_own_adapter(adapters, loading):
@@ -252,7 +252,9 @@ class Int8Cache(transformers.DynamicCache):
         return super().update(rounded(keys), rounded(values), *args, **kwargs)
 
 
-@pytest.mark.parametrize("loading", [{}, slow({"mesh": mesh(2, 2), "scan_layers": True})], ids=str)
+@pytest.mark.parametrize(
+    "loading", [slow({}), slow({"mesh": mesh(2, 2), "scan_layers": True})], ids=str
+)
 def test_an_int8_cache_rounds_each_head_of_each_token(loading):
     engine = jm.Engine(jm.load(tiny(), **loading), cache_tokens=256, cache_dtype="int8")
     answers(engine, [PROMPTS[0][:3]], max_new_tokens=1)  # so that a page and its scales are copied

@@ -78,7 +78,8 @@ class Simulation:
                 for window, pages in sequence.pages.items():
                     oldest = max(start - window + 1, 0) if window else 0
                     for at in range(oldest if is_reading else start, stop):
-                        assert (index := at // PAGE - sequence.first_page[window]) >= 0
+                        index = at // PAGE - sequence.first_page[window]
+                        assert index >= 0
                         slot = copy, window, pages[index], at % PAGE
                         if is_reading:
                             assert self.device[slot] == (sequence.salt, tokens[: at + 1])

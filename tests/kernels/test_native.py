@@ -35,14 +35,16 @@ def calls(function, *args):
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("name", [pytest.param(BEST, marks=pytest.mark.wheel), *map(slow, OTHERS)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(BEST, marks=[pytest.mark.wheel, pytest.mark.slow]), *map(slow, OTHERS)]
+)
 def test_each_kernel_equals_numpy_on_each_instruction_set(name, check):
     build.load(name)
     for seed in range(CHECKS[check]):
         check(name, seed)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's sanitizer")
 def test_no_kernel_reads_or_writes_outside_its_arrays():
     asks = (["g++", f"-print-file-name=lib{name}.so"] for name in ("asan", "stdc++"))
@@ -75,7 +77,7 @@ def test_many_threads_can_multiply_at_once():
 
 
 @pytest.mark.parametrize(
-    "sizes", [{}, slow({"tp": 3, "dp": 2}), slow({"pp": 2, "fsdp": 2})], ids=str
+    "sizes", [slow({}), slow({"tp": 3, "dp": 2}), slow({"pp": 2, "fsdp": 2})], ids=str
 )
 def test_a_model_gives_the_same_with_the_kernels_as_without(sizes, monkeypatch):
     model, ids = seeded_llama(mesh(**sizes) if sizes else None), token_ids(2, 3)

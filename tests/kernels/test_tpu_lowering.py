@@ -27,6 +27,15 @@ def test_every_decoder_does(cls):
     assert_lowers(cls, "TPU v5p", 301)
 
 
+@pytest.mark.parametrize("shape", [(8, 1), (1, 2048)], ids=["decode", "prefill"])
+def test_an_engine_uses_the_paged_kernel_and_splash_attention(shape):
+    device = jax.sharding.AbstractDevice(device_kind="TPU v5p", num_cores=1, platform="tpu")
+    mesh = jax.sharding.AbstractMesh((2, 4), ("dp", "tp"), abstract_device=device)
+    config = jm.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8)
+    model = jm.LlamaForCausalLM(config, rngs=None, mesh=mesh, dtype="bfloat16")
+    assert kernels_in(programs.engine_step(model, shape, 8, 8192)) > 0
+
+
 def test_experts_use_the_grouped_matmul_and_every_axis_lowers():
     device = jax.sharding.AbstractDevice(device_kind="TPU v5p", num_cores=1, platform="tpu")
     mesh = jax.sharding.AbstractMesh(

@@ -99,6 +99,26 @@ def test_a_decode_step_needs_no_more_memory_in_a_longer_cache(devices, scan_laye
     assert long.temporary <= short.temporary + 2**20
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_an_engines_decode_step_uses_the_paged_kernel_and_copies_no_pool(devices, int8):
+    program = programs.engine_step(llama(devices, tp=4, dp=2), (8, 1), 8, 32768, int8=int8)
+    lowered, report = program.function.lower(*program.args).as_text(), analyze(program)
+    has_kernel = "paged_attention" in lowered or "tpu_custom_call" in lowered
+    assert has_kernel == (devices[0].platform == "gpu" or not int8)
+    assert report.memory.temporary < 8 * 32768 * 2 * 128 / 4  # of one layer's keys, in 8 bits
+    assert [each.bytes for each in report.collectives] == [8 * WIDTH * 2] * SUMS
+
+
+@pytest.mark.parametrize("shape", [(8, 1), (16, 128), (1, 2048)], ids=str)
+@pytest.mark.parametrize(
+    ("model", "options"), [(gemma, {"tp": 2, "scan_layers": True}), (llama, {"tp": 2, "pp": 2})]
+)
+def test_no_other_step_of_an_engine_copies_its_pool(devices, model, options, shape):
+    steps = (programs.engine_step(model(devices, **options), shape, n, 8192) for n in (16, 64))
+    small, large = (analyze(each).memory.temporary for each in steps)
+    assert large <= small + 2**20
+
+
 def test_training_takes_an_odd_length_and_sends_only_sixteen_bit_activations(devices):
     report = analyze(programs.train_step(llama(devices, tp=8), 1, 1001))
     assert {each.kind for each in report.collectives} == {"all-reduce"}

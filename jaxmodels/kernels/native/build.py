@@ -30,14 +30,8 @@ INSTRUCTION_SETS = {
     "portable": (),
 }
 _FLAGS = (
-    "-std=c++17",
-    "-O2",
-    "-ffp-contract=fast",
-    "-shared",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fno-strict-aliasing",
-    "-w",
+    *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing"),
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-w"),
 )
 _SOURCES = Path(__file__).parent
 
@@ -107,12 +101,10 @@ def _built(flags: tuple[str, ...], scratch: Path) -> Path:
     with suppress(OSError):  # a read-only home only costs time
         kept.parent.mkdir(parents=True, exist_ok=True)
         # Processes that start together each build it, and none sees another's half-written file.
-        with (
-            tempfile.TemporaryDirectory(dir=kept.parent) as beside,
-            Path(beside, name).open("wb") as file,
-        ):
-            file.write(built.read_bytes())
-            file.flush()
-            os.fsync(file.fileno())
-            return Path(file.name).replace(kept)
+        with tempfile.TemporaryDirectory(dir=kept.parent) as beside:
+            with (copy := Path(beside, name)).open("wb") as file:
+                file.write(built.read_bytes())
+                file.flush()
+                os.fsync(file.fileno())
+            return copy.replace(kept)
     return built
