@@ -122,6 +122,10 @@ class Row:
 
     def take_update(self, id: int) -> Update:
         """All that is new since the last call."""
+        try:
+            completion = self.completion() if self.finish_reason else None
+        except Exception as error:  # a tokenizer's own parser of replies can raise anything
+            self.error = JaxModelsError(f"The reply can't be read: {error}")
         if self.error is not None:
             return Update(id=id, token_ids=[], text="", error=self.error)
         start, self._reported = self._reported, len(self.token_ids)
@@ -132,7 +136,7 @@ class Row:
             text=self.take_text(),
             logprobs=logprobs,
             top_logprobs=top,
-            completion=self.completion() if self.finish_reason else None,
+            completion=completion,
         )
 
     def completion(self) -> Completion:

@@ -237,11 +237,16 @@ class Engine:
         finite, chosen = to_host((states.finite, chosen))
         touched: list[Job] = []
         self._score_prompts(step, states)
+        spoilt = {job for row, job, _ in _jobs_in(step) if not finite[row]}
+        # One may have caught its NaN from a prefix that it shares, so those try again alone.
+        suspects = {job for job in spoilt if job.reuses_prefix and len(spoilt) > 1}
+        for job in suspects:
+            job.reuses_prefix = False
         for row, job, span in _jobs_in(step):
             with self._failing(job, touched):
-                if job.id in self._jobs and not finite[row]:
-                    raise not_finite()
-                if span.is_awaited:
+                if job in spoilt and job not in suspects and job.id in self._jobs:
+                    raise job.image_error or not_finite()
+                if span.is_awaited and job not in spoilt:
                     assert chosen is not None
                     options = job.request.options
                     logprob = options.sampling.logprobs and logprob_of(
@@ -251,7 +256,7 @@ class Engine:
                     touched.append(job)
                     if job.row.finish_reason:
                         self.cancel(job.id)
-        if not finite.all():  # a NaN left in a page would get through the next owner's mask
+        if spoilt:  # a NaN left in a page would get through the next owner's mask
             self._restart()
         return touched
 

@@ -174,7 +174,6 @@ class Generator:
                     while waiting and len(places) < self._at_once(waiting[0]):
                         id = submit(self._engine, waiting[0])
                         places[id], self._inboxes[id] = waiting.popleft().place, inbox
-                    self._engine.keeps_cache |= remember
                     if not inbox:
                         self._step()
                 while inbox:
@@ -187,14 +186,14 @@ class Generator:
             raise
         except BaseException:
             self._abandoned += places
-            self._rest()
+            self._rest(remember)
             raise
-        self._rest()
+        self._rest(remember)
 
-    def _rest(self) -> None:
+    def _rest(self, after_chat: bool) -> None:
         with self._lock:
             self._cancel_abandoned()
-            self._engine.rest()
+            self._engine.rest(after_chat=after_chat)
 
     def _at_once(self, longest: Request) -> int:
         usual = min(8, max(1, 4096 // len(longest.prompt.ids)))

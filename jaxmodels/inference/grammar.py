@@ -16,6 +16,12 @@ from jaxmodels.text.special_tokens import SpecialTokens
 
 # As `json.dumps` writes. Given free white space, a model may never write anything else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance follows a schema by recursion, and overflowing its stack would end the process.
+_MOST_OBJECTS, _MOST_CHARACTERS = 1000, 100_000
+
+
+class SchemaError(JaxModelsError):
+    """A schema can't be followed. That may show only in the middle of a reply."""
 
 
 def grammar_for(tokenizer: Any, chat: ChatPrompt | None, options: Options) -> str | None:
@@ -91,7 +97,7 @@ class Constraint:
     def _require_sound(self, failure: str) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
-            raise JaxModelsError(f"{failure}: {reason:.300}")
+            raise SchemaError(f"{failure}: {reason:.300}")
 
 
 def token_trie(tokenizer: Any, vocab_size: int) -> Any:
@@ -153,9 +159,15 @@ def _calls(tokenizer: Any, chat: ChatPrompt, tools: list[Mapping[str, Any]]) -> 
 
 def _json(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({"x-guidance": _SPACING, **schema}, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise JaxModelsError(f"A JSON schema must hold only JSON values: {error}.") from None
+        text = json.dumps({"x-guidance": _SPACING, **schema}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SchemaError(f"A JSON schema must hold only JSON values: {error}.") from None
+    if text.count("{") > _MOST_OBJECTS or len(text) > _MOST_CHARACTERS:
+        raise SchemaError(
+            f"A JSON schema can have at most {_MOST_OBJECTS:,} objects and {_MOST_CHARACTERS:,} "
+            "characters. Simplify it."
+        )
+    return f"%json {text}"
 
 
 def _quoted(text: str) -> str:

@@ -12,19 +12,22 @@ _FEWEST_TOKENS = 512
 class GrowingEngine(Engine):
     """It compiles as it goes, so it has few sizes of step."""
 
-    keeps_cache = False  # while it rests, for the next turn of a chat
+    _chat_slots = 0  # the size of the cache when a chat last ended
 
     def step(self) -> list[Update]:
         self._make_room()
         return super().step()
 
-    def rest(self) -> None:
-        """Give the memory back, if there is nothing to do."""
+    def rest(self, *, after_chat: bool) -> None:
+        """Give the memory back if there is nothing to do, except what a chat's next turn needs."""
         if self.is_busy:
             return
         for runner in self._runners:
             runner.drop_weights()
-        if not self.keeps_cache:
+        if after_chat:
+            self._chat_slots = self._specs[0].slots(NO_WINDOW)
+        if self._specs[0].slots(NO_WINDOW) > self._chat_slots:
+            self._chat_slots = 0
             self._specs = self._first_specs(None)
             self._restart()
 

@@ -9,7 +9,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.choosing import Choice
 from jaxmodels.inference.completion import Logprob, Row
 from jaxmodels.inference.kv_memory import Sequence
-from jaxmodels.inference.prompts import IMAGE, fingerprint
+from jaxmodels.inference.prompts import IMAGE
 from jaxmodels.inference.requests import Request
 from jaxmodels.models.decoder import stable_length
 from jaxmodels.sharding.hosts import to_host
@@ -26,11 +26,11 @@ class Job(Sequence):
         self.constraint = request.constraint and request.constraint.started(tokenizer)
         self.rotary_length = len(ids)  # with which some scalings turn all the tokens up to there
         self.source_row = 0  # which row of the last step chooses its pending token
+        self.image_error: JaxModelsError | None = None
         self._image_tokens: dict[int, np.ndarray] = {}  # by position
 
         contents: list[Any] = list(ids)
-        for source, span in request.prompt.images:  # their ids are all alike
-            own = fingerprint(model, source)
+        for _, span, own in request.prompt.images:
             contents[span.start : span.stop] = [own if ids[at] == IMAGE else ids[at] for at in span]
         super().__init__(
             contents, len(ids) + request.limit, self._salt(), not options.prompt_logprobs
@@ -67,19 +67,26 @@ class Job(Sequence):
         self.row.append(token, logprob, is_complete=is_complete)
         self.append(token)
 
-    def image_token(self, position: int) -> np.ndarray:
-        """Its image is encoded when first needed, a fixed few tiles at a time to compile once."""
-        if position not in self._image_tokens:
-            model, (ids, images, _) = self.model, self.request.prompt
-            source, span = next(each for each in images if position in each.span)
-            tiles, count = iter(model.preprocess_images([source])), model.layout.shards("batch")
-            tokens = []
-            while some := list(islice(tiles, count)):
-                pixels = np.resize(some, (count, *some[0].shape))
-                tokens += list(to_host(model.embed_images(pixels))[: len(some)])
+    def image_token(self, position: int) -> np.ndarray | float:
+        """An image is encoded when it is first needed. If that fails, its NaN ends this job."""
+        if position not in self._image_tokens and self.image_error is None:
+            ids, images, _ = self.request.prompt
+            source, span, _ = next(each for each in images if position in each.span)
             places = [at for at in span if ids[at] == IMAGE]
-            self._image_tokens = dict(zip(places, np.concatenate(tokens), strict=True))
-        return self._image_tokens[position]
+            try:
+                self._image_tokens = dict(zip(places, self._encoded(source), strict=True))
+            except ValueError as error:  # as when its file has gone or changed since
+                self.image_error = JaxModelsError(f"An image can't be encoded: {error}")
+        return self._image_tokens.get(position, np.nan)
+
+    def _encoded(self, source: Any) -> np.ndarray:
+        """A fixed few tiles at a time, so that the encoder compiles once."""
+        model, tokens = self.model, []
+        tiles, count = iter(model.preprocess_images([source])), model.layout.shards("batch")
+        while some := list(islice(tiles, count)):
+            pixels = np.resize(some, (count, *some[0].shape))
+            tokens += list(to_host(model.embed_images(pixels))[: len(some)])
+        return np.concatenate(tokens)
 
     def _salt(self) -> bytes:
         is_stable = self.rotary_length <= stable_length(self.model.model)

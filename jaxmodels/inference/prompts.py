@@ -30,6 +30,7 @@ _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".t
 class PlacedImage(NamedTuple):
     source: Any  # as it was given: the pixels of many would fill the memory
     span: range  # of its ids in the prompt
+    fingerprint: bytes  # what tells its tokens from another's, since their ids are all alike
 
 
 class Encoded(NamedTuple):
@@ -98,12 +99,6 @@ def encode(
     return Encoded(ids, images)
 
 
-def fingerprint(model: Any, source: Any) -> bytes:
-    """What tells one image's tokens from another's."""
-    image = open_image("An image", source)
-    return hashlib.sha256(repr((image.size, model.side_files)).encode() + image.tobytes()).digest()
-
-
 def _encode_chat(
     name: str, messages: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
 ) -> Encoded:
@@ -126,7 +121,9 @@ def _place(
 ) -> None:
     """Add an image to the end of a prompt's `ids` and `images`."""
     check_token_ids("An image's text", np.array(own_ids), model.config.vocab_size)
-    images.append(PlacedImage(source, range(len(ids), len(ids) + len(own_ids))))
+    image = open_image("An image", source)
+    digest = hashlib.sha256(repr((image.size, model.side_files)).encode() + image.tobytes())
+    images.append(PlacedImage(source, range(len(ids), len(ids) + len(own_ids)), digest.digest()))
     ids += [IMAGE if id == model.config.image_token_id else id for id in own_ids]
 
 

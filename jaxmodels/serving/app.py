@@ -5,7 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from jaxmodels.serving.protocol import B, ChatBody, CompletionBody, EmbeddingBod
 from jaxmodels.serving.replies import ChatReply, CompletionReply, Reply
 
 LARGEST_BODY = 16 * 2**20
+_PATIENCE = 30  # seconds. A client that stalls would keep its place, and hold up a shutdown
 _CLIENT_LEFT = 499  # by nginx's custom, and only ever seen in the metrics
 Json = dict[str, Any]
 
@@ -90,7 +91,7 @@ class Api:
         first = await anext(parts)  # until which an error can still have its own status
         if not body.stream:
             await parts.aclose()
-            return _json(first)
+            return await asyncio.to_thread(_json, first)
         return _EventStream(first, parts)
 
     async def _reply_parts(
@@ -137,7 +138,7 @@ class Api:
                 vectors = {index: found async for index, found in results}
         ordered = [vector for index in sorted(vectors) for vector in vectors[index]]
         tokens = sum(len(row.ids) for batch in batches for row in batch)
-        return _json(embedding_reply(body, name, ordered, tokens))
+        return await asyncio.to_thread(lambda: _json(embedding_reply(body, name, ordered, tokens)))
 
     async def _models(self, request: Request) -> Response:
         def card(name: str) -> Json:
@@ -175,8 +176,13 @@ class _EventStream(StreamingResponse):
         super().__init__(self._events(first), headers=headers, media_type="text/event-stream")
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        async with aclosing(self._parts):
-            await self.stream_response(send)
+        async def send_in_time(message: Any) -> None:
+            async with asyncio.timeout(_PATIENCE):
+                await send(message)
+
+        with suppress(TimeoutError):
+            async with aclosing(self._parts):
+                await self.stream_response(send_in_time)
 
     async def _events(self, first: list[Json]) -> AsyncGenerator[str]:
         def events(chunks: list[Json]) -> str:
@@ -195,11 +201,12 @@ class _EventStream(StreamingResponse):
 
 async def _body(cls: type[B], request: Request) -> B:
     data, stated = bytearray(), int(request.headers.get("content-length", 0))
-    if stated <= LARGEST_BODY:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > LARGEST_BODY:
-                break
+    try:
+        async with asyncio.timeout(_PATIENCE), aclosing(request.stream()) as chunks:
+            while max(stated, len(data)) <= LARGEST_BODY and (chunk := await anext(chunks, b"")):
+                data += chunk
+    except TimeoutError:
+        raise ApiError(f"The body didn't arrive in {_PATIENCE} seconds.", status=408) from None
     if max(stated, len(data)) > LARGEST_BODY:
         raise ApiError(f"The body is over the limit of {LARGEST_BODY:,} bytes.", status=413)
     return await asyncio.to_thread(parse_body, cls, bytes(data))
@@ -211,8 +218,11 @@ async def _gone(request: Request) -> None:
 
 
 def _json(body: Json, status: int = 200) -> Response:
+    """Encoded in pieces, since `json.dumps` would stop every other thread until it was done."""
     headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(
+        "".join(json.JSONEncoder().iterencode(body)), status, headers, "application/json"
+    )
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:

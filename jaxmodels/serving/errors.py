@@ -35,3 +35,8 @@ def blaming(param: str) -> Iterator[None]:
         code = "context_length_exceeded" if isinstance(error, TooLong) else None
         message = str(error).replace("max_new_tokens", "max_tokens")
         raise ApiError(message, param, code=code) from None
+
+
+def schema_field(tool_choice: str) -> str:
+    """The one that a request's grammar comes from."""
+    return "response_format" if tool_choice in ("auto", "none") else "tools"

@@ -7,7 +7,8 @@ from itertools import count
 from typing import Any
 
 from jaxmodels.inference.completion import Update
-from jaxmodels.serving.errors import ApiError
+from jaxmodels.inference.grammar import SchemaError
+from jaxmodels.serving.errors import ApiError, schema_field
 from jaxmodels.serving.worker import Command, Results, Worker
 
 
@@ -53,6 +54,8 @@ class Exchange:
                 index, result = (0, self.failure) if self.failure else await inbox.get()
                 if isinstance(result, Disconnected):
                     raise result
+                if isinstance(result, SchemaError):
+                    raise ApiError(str(result), schema_field(works[index].options.tool_choice))
                 if isinstance(result, BaseException):
                     raise ApiError(str(result), status=500)
                 if not isinstance(result, Update) or result.is_last:

@@ -11,7 +11,7 @@ from jaxmodels.errors import JaxModelsError, require_utf8
 from jaxmodels.inference.grammar import token_trie
 from jaxmodels.inference.options import Options, TooLong
 from jaxmodels.inference.requests import Request, Requests
-from jaxmodels.serving.errors import ApiError, blaming
+from jaxmodels.serving.errors import ApiError, blaming, schema_field
 from jaxmodels.serving.messages import checked_messages
 from jaxmodels.serving.protocol import ChatBody, CompletionBody, GenerationBody
 
@@ -55,6 +55,10 @@ class Intake:
         )
         if choice not in ("auto", "none", *names) and not (names and choice == "required"):
             raise ApiError("It asks for a tool that isn't in tools.", "tool_choice")
+        if not isinstance(body.tool_choice, str) and choice in ("auto", "none", "required"):
+            raise ApiError(
+                f"A tool called {choice!r} can't be asked for. Rename it.", "tool_choice"
+            )
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
         limit = body.max_completion_tokens or body.max_tokens
         options = self._options(
@@ -76,7 +80,7 @@ class Intake:
             text = json.dumps(rest, ensure_ascii=False, default=lambda image: "")
             require_short([text], self._requests.max_length)
             request = self._requests.request("The conversation", messages, options)
-        with blaming("response_format" if choice in ("auto", "none") else "tools"):
+        with blaming(schema_field(choice)):
             return self._choices([self._requests.constrained(request)], body.n)
 
     def completion(self, body: CompletionBody, adapter: str | None) -> list[Request]:
@@ -96,10 +100,12 @@ class Intake:
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
             with blaming("prompt"):
                 self._check_prompt(name, prompt)
-                request = replace(self._requests.request(name, prompt, options), continues=True)
-            with blaming("response_format"):
-                requests.append(self._requests.constrained(request))
-        return self._choices(requests, body.n)
+                requests.append(self._requests.request(name, prompt, options))
+        with blaming("response_format"):
+            shared = self._requests.constrained(requests[0]).constraint
+        return self._choices(
+            [replace(r, continues=True, constraint=shared) for r in requests], body.n
+        )
 
     def _check_prompt(self, name: str, prompt: Any) -> None:
         longest = self._requests.max_length

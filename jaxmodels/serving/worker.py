@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.engine import Engine, submit
 from jaxmodels.inference.requests import Request
 from jaxmodels.serving.embeddings import Embeddings
@@ -87,5 +86,5 @@ class Worker:
         ticket, rows = self._to_embed.popleft()
         try:
             return [(ticket, self._embeddings.compute(rows))]
-        except JaxModelsError as error:
+        except Exception as error:  # such as a lack of memory, which needn't stop the server
             return [(ticket, error)]

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, decode_json
 
 Message = dict[str, Any]
 
@@ -201,7 +201,7 @@ def _parsed(name: str, value: Any, kind: type) -> Any:
     if value is None or (isinstance(value, str) and not value.strip()):
         return kind()
     try:
-        parsed = json.loads(value) if isinstance(value, str) else value
+        parsed = decode_json(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, Mapping if kind is dict else list | tuple):

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -49,7 +49,10 @@ class SpecialTokens:
         )
 
     def _encode_escaped(self, text: str) -> list[int]:
-        backend, originals = self._aliased
+        special = (
+            (id, t.content, t.lstrip, t.rstrip, t.normalized) for id, t in self._special.items()
+        )
+        backend, originals = _aliased(self._tokenizer, len(self.ids), tuple(special))
         parts = self.special.split(text)  # the template's tokens are at the odd places
         text = "".join(_ESCAPE + p if i % 2 else _ESCAPES.sub("", p) for i, p in enumerate(parts))
         return [originals.get(id, id) for id in backend.encode(text, add_special_tokens=False).ids]
@@ -70,16 +73,17 @@ class SpecialTokens:
         )
         return value
 
-    @cached_property
-    def _aliased(self) -> tuple[Tokenizer, dict[Any, int]]:
-        """A tokenizer that knows special tokens only by an alias, and the id behind each alias."""
-        backend, aliases = plain_backend(self._tokenizer), {}
-        backend.encode_special_tokens = True
-        for id, token in self._special.items():
-            habits = {name: getattr(token, name) for name in ("lstrip", "rstrip", "normalized")}
-            aliases[id] = AddedToken(_ESCAPE + token.content, **habits)
-        backend.add_tokens([*aliases.values()])
-        return backend, {backend.token_to_id(alias.content): id for id, alias in aliases.items()}
+
+@lru_cache(maxsize=2)  # making one stops every thread for a good part of a second
+def _aliased(tokenizer: Any, added_count: int, special: tuple) -> tuple[Tokenizer, dict[Any, int]]:
+    """A tokenizer that knows special tokens only by an alias, and the id behind each alias."""
+    backend, aliases = plain_backend(tokenizer), {}
+    backend.encode_special_tokens = True
+    for id, content, lstrip, rstrip, normalized in special:
+        habits = {"lstrip": lstrip, "rstrip": rstrip, "normalized": normalized}
+        aliases[id] = AddedToken(_ESCAPE + content, **habits)
+    backend.add_tokens([*aliases.values()])
+    return backend, {backend.token_to_id(alias.content): id for id, alias in aliases.items()}
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

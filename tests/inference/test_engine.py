@@ -296,8 +296,8 @@ def test_a_draft_model_changes_no_token_and_saves_steps(monkeypatch, sizes, opti
 def test_a_request_that_overflows_fails_alone_and_poisons_no_page():
     reference = build()
     reference.model.embed_tokens.weight.data[2] = np.nan
-    engine = jm.Engine(jm.load(reference), batch_size=2, cache_tokens=64)
-    prompts = [PROMPTS[0], [5] * 9 + [2] + [5] * 5, [7], [5] * 9]
+    engine = jm.Engine(jm.load(reference), batch_size=3, cache_tokens=128)
+    prompts = [PROMPTS[0], [5] * 18 + [2] + [5] * 5, [5] * 18, [7]]  # the third shares a page
     ids = [engine.add(prompt, max_new_tokens=8) for prompt in prompts]
     done = finish(engine)
     assert "aren't finite" in str(done[ids[1]].error)

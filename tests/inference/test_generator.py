@@ -250,6 +250,17 @@ def test_chat_reuses_the_cache_and_answers_as_if_it_had_not(talker):
     assert check(messages).cached_tokens == len("_user: H")
 
 
+@pytest.mark.slow
+def test_only_a_chats_cache_outlives_its_call(talker):
+    def held():
+        return sum(x.nbytes for x in talker._engine._runners[0].pool)
+
+    talker.chat([{"role": "user", "content": "Hi"}], max_new_tokens=2)
+    assert held() > 0
+    talker.generate([[5] * 300] * 4, max_new_tokens=1)
+    assert held() == 0
+
+
 def test_streams_can_be_interleaved(talker):
     prompts = [[{"role": "user", "content": text}] for text in ("One", "Two")]
     expected = [result.text for result in talker.generate(prompts, max_new_tokens=12)]

@@ -264,6 +264,18 @@ def test_a_chat_reuses_the_cache_of_an_image_only_if_it_is_the_same(generator, t
 
 
 @pytest.mark.slow
+def test_an_image_that_has_gone_ends_only_its_own_request(generator, tmp_path):
+    engine, last = jm.Engine(generator.model, generator.tokenizer, cache_tokens=512), {}
+    WIDE.save(file := tmp_path / "a.png")
+    gone, sound = (engine.add([user(each, "What?")], max_new_tokens=5) for each in (file, TALL))
+    file.unlink()
+    while engine.is_busy:
+        last |= {update.id: update for update in engine.step()}
+    assert "There is no file" in str(last[gone].error)
+    assert last[sound].completion.token_ids == greedy([user(TALL, "What?")])
+
+
+@pytest.mark.slow
 def test_an_image_part_may_be_spelt_as_transformers_or_openai_spell_it(generator, tmp_path):
     WIDE.save(file := tmp_path / "a.png")
     text = base64.b64encode(encoded(WIDE)).decode()

@@ -236,6 +236,7 @@ def picture(url):
     return [user([{"type": "image_url", "image_url": {"url": url}}])]
 
 
+DEEP_CALL = {"name": "a", "arguments": '{"a": ' * 600 + "1" + "}" * 600}
 BAD_CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": "Hi"}, "messages"),
@@ -260,6 +261,8 @@ BAD_CHATS = [
     ({"logit_bias": {"5": 100}}, "logit_bias"),
     ({"reasoning_effort": "high"}, "reasoning_effort"),
     ({"tool_choice": "required"}, "tool_choice"),
+    ({"tool_choice": {"type": "function", "function": {"name": "none"}}}, "tool_choice"),
+    ({"messages": [*HELLO, {"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "messages"),
     ({"tools": [{"type": "web_search"}]}, "tools"),
     ({"chat_template_kwargs": {"eos_token": "a"}}, "chat_template_kwargs"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
@@ -292,6 +295,26 @@ def test_a_bad_request_gets_a_400_that_names_the_field(server):
     assert "Lower max_tokens to 68" in error["message"]
     assert server.send("/v1/completions", b"{}", **{"Content-Length": str(2**30)})[0] == 413
     assert [server.send(path)[0] for path in ("/v1/nothing", "/v1/completions")] == [404, 405]
+
+
+def chain(length, link):
+    definitions = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"const": 1}}}
+
+
+def test_no_schema_takes_the_server_down(server):
+    def status(schema, count=1):
+        form = {"type": "json_schema", "json_schema": {"schema": schema}}
+        body = {"prompt": "a", "max_tokens": count, "response_format": form}
+        return server.send("/v1/completions", body)[0]
+
+    assert status(chain(3000, lambda ref: ref)) == 400
+    assert status(chain(990, lambda ref: ref)) == 200
+    for link in (lambda ref: {"allOf": [ref]}, lambda ref: {"items": ref}):
+        assert status(chain(495, link)) in (200, 400)
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    assert status(endless, 700) in (200, 400)
+    assert server.send("/health")[0] == 200
 
 
 def test_no_file_or_url_that_a_request_names_is_opened(server, tmp_path):
