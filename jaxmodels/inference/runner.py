@@ -77,7 +77,7 @@ class Runner:
 
     def forward(self, step: Step) -> tuple[States, np.ndarray]:
         """Queue the model's blocks. Returns their results, and the rows' page tables."""
-        require_not_donated("This model's weights", self._weights)
+        require_not_donated("This model's weights", [x for x in self._weights if x.is_deleted()])
         for copy, (sources, targets) in step.copies:
             moves = np.zeros((len(self.pool[-1]), len(self._spec.windows), 2), np.int32)
             moves[copy] = [(sources[window], targets[window]) for window in self._spec.windows]
