@@ -22,7 +22,7 @@ from jaxmodels.inference.programs import States
 from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Request, Requests
 from jaxmodels.inference.runner import Runner, logprob_of
-from jaxmodels.inference.scheduler import Scheduler, Step
+from jaxmodels.inference.scheduler import Scheduler, Shape, Step
 from jaxmodels.inference.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.paged_cache import NO_WINDOW
@@ -87,7 +87,7 @@ class Engine:
     ) -> None:
         require_weights(model)
         require_language_head(model)
-        copies, platform = model.layout.shards("batch"), platform_of(model.layout)
+        copies = model.layout.shards("batch")
         self.model, self.tokenizer = model, tokenizer
         self.batch_size = 16 * copies if batch_size is None else batch_size
         require_int("batch_size", self.batch_size, 1, LARGEST_BATCH)
@@ -104,7 +104,7 @@ class Engine:
         self._is_int8, self._prefix_cache = cache_dtype == "int8", prefix_cache
 
         self._slots_per_copy = -(-self.batch_size // copies)
-        self._prefills, self._decodes = list(platform.prefill_shapes), self._decode_rows()
+        self._prefills, self._decodes = self._prefill_shapes(), self._decode_rows()
         most_rows = copies * max(*self._decodes, *(rows for rows, _ in self._prefills))
         adapt = partial(adapted_model, adapters=self._adapters) if self._adapters else None
         self._runners = [Runner(model, most_rows, adapt)]
@@ -318,6 +318,9 @@ class Engine:
         )
         memories = [memory() for _ in range(copies)]
         return Scheduler(memories, self.batch_size, self._prefills, self._decodes)
+
+    def _prefill_shapes(self) -> list[Shape]:
+        return list(platform_of(self.model.layout).prefill_shapes)
 
     def _decode_rows(self) -> list[int]:
         """The sizes of a decode step on each copy, each of which is a program."""

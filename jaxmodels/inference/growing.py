@@ -4,6 +4,7 @@ from jaxmodels.inference.budget import pool_specs
 from jaxmodels.inference.completion import Update
 from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.options import DEFAULT_NEW_TOKENS
+from jaxmodels.inference.scheduler import Shape
 from jaxmodels.layers.paged_cache import NO_WINDOW, PoolSpec
 
 _FEWEST_TOKENS = 512
@@ -55,6 +56,9 @@ class GrowingEngine(Engine):
 
     def _first_specs(self, cache_tokens: int | None) -> list[PoolSpec]:
         return self._specs_for(1, 0)
+
+    def _prefill_shapes(self) -> list[Shape]:
+        return [(rows, width) for rows, width in super()._prefill_shapes() if rows.bit_count() == 1]
 
     def _decode_rows(self) -> list[int]:
         return sorted({1, self._slots_per_copy, super()._decode_rows()[-1]})

@@ -31,7 +31,8 @@ _NATIVE_ROWS = 256  # the most for which the native kernels take quantized weigh
 
 
 class Cpu(Platform):
-    prefill_shapes = ((1, 32), (2, 32), (4, 32), (8, 32))  # it is at full speed with few tokens
+    # It is at full speed with few tokens, and padding costs as much as they do.
+    prefill_shapes = ((1, 32), (3, 16), (2, 32), (6, 16), (4, 32), (8, 32))
     page_size = 16
     paged_key_block = 64
     tokens_per_batch = 512  # it is fastest while a batch's activations fit its cache

@@ -41,7 +41,7 @@ class Platform:
 
     device: DeviceType
 
-    # The (rows, tokens) of the engine's prefills. One has the most tokens and the shortest rows.
+    # The (rows, tokens) of the engine's prefills. It plans for the largest that has the most rows.
     prefill_shapes: ClassVar[Shapes] = ((1, 128), (1, 512), (4, 128), (1, PREFILL_CHUNK), (16, 128))
     page_size: ClassVar[int] = 64  # tokens
     tokens_per_batch: ClassVar[int] = 16384  # on each device, when encoding or scoring texts

@@ -63,7 +63,8 @@ class Engine:
         self.engine = jm.Engine(
             model, jm.load_tokenizer(folder), cache_tokens=CACHE_TOKENS, **options
         )
-        self.engine.compile()
+        if options["prefix_cache"]:  # the other one runs only a few of the programs
+            self.engine.compile()
 
     def run(self, requests):
         def add(prompt, count):
@@ -231,7 +232,7 @@ def main():
             for name, run in sides.items():
                 results[name].append(figures(work := requests_of(folder, round), run(work)))
         print("| | tokens a second | engine over it | first token, ms | 99% | between, ms | 99% |")
-        print("| --- " * 7 + "|")
+        print("| --- " * 7 + "|", flush=True)
         for name, rounds in results.items():
             speeds, *waits = zip(*rounds, strict=True)
             ratios = [

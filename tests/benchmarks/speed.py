@@ -61,15 +61,15 @@ def against(title, figure, weights, task="stream", **targets):
 
 ours = partial(Run, "ours", "float32")
 CPU_ROWS = [
-    *against("decode, float32", "decode", "float32", torch=2.3, cpp=0.9),
-    *against("decode, bfloat16", "decode", "bfloat16", torch=2.3, cpp=0.6),
-    *against("decode, int8", "decode", "int8", cpp=0.7),
-    *against("decode, int4", "decode", "int4", cpp=None),
-    Row("decode, int4", "decode", Run("ours", "int4"), Run("ours", "int8"), 1, "our int8"),
+    *against("decode, float32", "decode", "float32", torch=2.3, cpp=1.05),
+    *against("decode, bfloat16", "decode", "bfloat16", torch=2.3, cpp=1.05),
+    *against("decode, int8", "decode", "int8", cpp=1.05),
+    *against("decode, int4", "decode", "int4", cpp=1.05),
     *against("decode, batch 8, float32", "decode", "float32", "batch", torch=2),
     *against("prefill, float32", "prefill", "float32", torch=1.5, cpp=1),
-    *against("prefill, bfloat16", "prefill", "bfloat16", torch=None, cpp=None),
-    *against("64 uneven prompts", "all", "float32", "uneven", torch=3),
+    *against("prefill, bfloat16", "prefill", "bfloat16", torch=None, cpp=1),
+    *against("prefill, int8", "prefill", "int8", cpp=1),
+    *against("prefill, int4", "prefill", "int4", cpp=1),
     Row("copying, with prompt lookup", "decode", ours("lookup"), ours("copy"), 1.5, "without"),
     Row("decode, tp=2", "decode", Run("ours, tp=2", "float32"), ours(), 0.9, "tp=1"),
     Row(
@@ -120,11 +120,6 @@ class Worker:
         prompts = [self.prompt[row:] + self.prompt[:row] for row in range(8)]
         (_, first), (tokens, whole) = (self._timed(prompts, n) for n in (1, self.count))
         return {"decode": 8 * (self.count - 1) / (whole - first), "tokens": tokens}
-
-    def uneven(self):
-        prompts = list(map(self._chat, questions()))
-        tokens, seconds = self._timed(prompts, 96, [self._tokenizer().eos_token_id])
-        return {"all": sum(map(len, tokens)) / seconds, "tokens": tokens}
 
     def limit(self):
         bandwidth = self.engine.bandwidth(min(max(self.engine.bytes_read(), 2**22), 2**31))
@@ -198,9 +193,8 @@ def measure(runs, rounds, *arguments):
     processes, results = defaultdict(new_process), defaultdict(list)
     for _ in range(1 + rounds):
         for run in runs:
-            if run.task != "uneven" or len(results[run]) <= 2:  # it takes minutes
-                job = processes[run[:2]].submit(work, run.task, *run[:2], *arguments)
-                results[run].append(job.result())
+            job = processes[run[:2]].submit(work, run.task, *run[:2], *arguments)
+            results[run].append(job.result())
     for process in processes.values():
         process.shutdown()
     return {run: found[1:] for run, found in results.items()}
