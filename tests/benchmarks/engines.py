@@ -16,7 +16,6 @@ class Ours:
         self.model = jm.load(folder, mesh=mesh, dtype=dtype, quantize=quantize, **options)
         self.generator = jm.Generator(self.model, jm.load_tokenizer(folder))
         self.batches = jm.Generator(self.model, batch_size=8)
-        self.steps = jax.jit(jm.prefill), jax.jit(jm.decode_step, donate_argnums=1)
 
     def stream(self, prompt, count, **options):
         """The new tokens, and when the first and the last of them arrived."""
@@ -28,18 +27,6 @@ class Ours:
     def generate(self, prompts, count, eos=()):
         results = self.batches.generate(prompts, max_new_tokens=count, eos_token_id=list(eos))
         return [result.token_ids for result in results]
-
-    def stream_in_cache(self, prompt, count, capacity):
-        """With the pure steps, since `Generator` would choose the capacity itself."""
-        import numpy as np
-
-        prefill, step = self.steps
-        state = prefill(self.model, np.array([prompt]), self.model.new_cache(1, capacity))
-        tokens, first = state.token.tolist(), time.perf_counter()
-        for _ in range(count - 1):
-            state = step(self.model, state)
-            tokens += state.token.tolist()
-        return tokens, first, time.perf_counter()
 
     def bytes_read(self):
         """By a step: all weights, except a table that is only looked up in."""

@@ -75,7 +75,6 @@ CPU_ROWS = [
     Row(
         "decode, `scan_layers`", "decode", Run("ours, scanned", "float32"), ours(), None, "without"
     ),
-    Row("decode in a cache of 2,048", "decode", ours("roomy"), ours("snug"), 0.9, "one of 256"),
 ]
 GPU_ROWS = [
     *against("decode, bfloat16", "decode", "bfloat16", compiled=2, torch=None),
@@ -93,9 +92,9 @@ class Worker:
         self.engine, self.folder, self.count = ENGINES[engine](folder, weights), folder, new_tokens
         self.prompt = [3 + 37 * i % 97 for i in range(prompt_tokens)]
 
-    def stream(self, prompt=None, method="stream", **options):
+    def stream(self, prompt=None, **options):
         prompt, start = prompt or self.prompt, time.perf_counter()
-        tokens, first, last = getattr(self.engine, method)(prompt, self.count, **options)
+        tokens, first, last = self.engine.stream(prompt, self.count, **options)
         assert len(tokens) == self.count
         speeds = {
             "prefill": len(prompt) / (first - start),
@@ -108,12 +107,6 @@ class Worker:
 
     def lookup(self):
         return self.copy(prompt_lookup_num_tokens=8)
-
-    def snug(self):
-        return self.stream(method="stream_in_cache", capacity=256)
-
-    def roomy(self):
-        return self.stream(method="stream_in_cache", capacity=2048)
 
     def batch(self):
         """The time that the tokens after the first add."""
