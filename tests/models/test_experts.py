@@ -160,12 +160,12 @@ def with_router(model, change):
     return model
 
 
-@pytest.mark.slow
-def test_verify_tells_a_near_tie_from_a_fault():
+@pytest.mark.parametrize("gap", [slow(2e-5), slow(5e-5), exhaustive(1e-5)])
+def test_verify_tells_a_near_tie_from_a_fault(gap):
     """Two experts are a hair apart, and in our copy the other one is ahead."""
     reference = mixture(num_local_experts=3, num_experts_per_tok=1)
     weight = reference.model.layers[0].mlp.gate.weight.data
-    weight[1] = weight[0] * (1 + 2e-5)
+    weight[1] = weight[0] * (1 + gap)
     swapped = with_router(jm.load(reference), lambda rows: rows[[1, 0, 2]])
     assert np.abs(swapped(IDS).logits - run(reference, IDS).logits.numpy()).max() > 0.1
     result = jm.verify(swapped, reference, IDS[0], max_new_tokens=3)

@@ -1,6 +1,8 @@
 """Running a checkpoint in transformers. This is the one module that imports torch."""
 
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
@@ -65,3 +67,25 @@ def run_reference(reference: Any, ids: list[int], **inputs: np.ndarray) -> dict[
         output = reference(row, **given, output_hidden_states=True)
     found = {name: plain(x) for name, x in output.items() if torch.is_tensor(x)}
     return found | {"hidden_states": list(map(plain, output.hidden_states))}
+
+
+def editing_routers(
+    reference: Any, edit: Callable[[int, np.ndarray], np.ndarray]
+) -> AbstractContextManager:
+    """Within it, each router chooses by `edit(number, logits)`, which are (seq, experts)."""
+    import torch
+
+    routers = [each for each in reference.modules() if type(each).__name__.endswith("Router")]
+    numbers = {id(router.weight): number for number, router in enumerate(routers)}
+
+    # A router chooses in the call that makes its logits, so no module's hook comes between.
+    class Editing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+        ) -> Any:
+            result = function(*args, **kwargs or {})
+            if function is torch.nn.functional.linear and id(args[1]) in numbers:
+                return result.new_tensor(edit(numbers[id(args[1])], result.cpu().numpy()))
+            return result
+
+    return Editing()

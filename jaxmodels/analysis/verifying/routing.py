@@ -5,13 +5,14 @@ differs by far more than rounding. So at such a tie the reference is made to cho
 the later layers are still compared. Any other difference is left to show.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxmodels.analysis.verifying.reference import editing_routers
 from jaxmodels.analysis.verifying.result import Check
 
 
@@ -24,19 +25,9 @@ class Routing:
         self.ties = 0
         self.faults: list[int] = []
 
-    @contextmanager
-    def following(self, reference: Any, ours: Sequence[np.ndarray]) -> Iterator[None]:
+    def following(self, reference: Any, ours: Sequence[np.ndarray]) -> AbstractContextManager:
         """Within it, `reference` breaks near ties as `ours` do: (seq, experts) for each router."""
-        routers = [each for each in reference.modules() if type(each).__name__.endswith("Router")]
-        hooks = [
-            router.register_forward_pre_hook(partial(self._break_ties, number, logits))
-            for number, (router, logits) in enumerate(zip(routers, ours, strict=False))
-        ]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        return editing_routers(reference, partial(self._break_ties, ours))
 
     def check(self) -> Check:
         if self.faults:
@@ -46,21 +37,17 @@ class Routing:
             return Check(True, f"{detail}, where the reference followed ours")
         return Check(True, f"all {self.choices} choices agree")
 
-    def _break_ties(self, number: int, ours: np.ndarray, router: Any, args: tuple) -> tuple:
-        """By the least change of the router's input, which the experts don't see."""
-        (x, *rest), weight = args, router.weight.detach().double().cpu().numpy()
-        theirs = x.detach().double().cpu().numpy().reshape(len(ours), -1) @ weight.T
-        chosen = [np.sort(np.argsort(-each)[:, : self.top_k]) for each in (ours, theirs)]
+    def _break_ties(self, own: Sequence[np.ndarray], number: int, theirs: np.ndarray) -> np.ndarray:
+        """The logits of their router `number`, with ours in their place at each near tie."""
+        ours = own[number]
+        chosen = [np.sort(np.argsort(-x, kind="stable")[:, : self.top_k]) for x in (ours, theirs)]
         differs = (chosen[0] != chosen[1]).any(axis=1)
         error = np.linalg.norm(ours - theirs, axis=1)
         is_tie = differs & (error <= self.tolerance * np.linalg.norm(theirs, axis=1))
         self.choices += len(ours)
         self.ties += int(is_tie.sum())
         self.faults += [number] * (differs & ~is_tie).sum()
-        if not is_tie.any():
-            return args
-        # A margin, so that the reference's own rounding can't undo it.
+        # A margin, so that the rounding of their softmax can't undo it.
         margin = np.zeros(ours.shape)
-        np.put_along_axis(margin, chosen[0], 2e-6 * np.abs(theirs).max(axis=1, keepdims=True), 1)
-        change = np.where(is_tie[:, None], ours + margin - theirs, 0) @ np.linalg.pinv(weight).T
-        return x + x.new_tensor(change).reshape(x.shape), *rest
+        np.put_along_axis(margin, chosen[0], 2e-6 * (1 + np.abs(ours).max(1, keepdims=True)), 1)
+        return np.where(is_tie[:, None], ours + margin, theirs)
