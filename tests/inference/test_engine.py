@@ -108,7 +108,7 @@ def test_requests_are_added_and_cancelled_between_any_steps(engine):
         exhaustive({"cp": 2, "fsdp": 2}, {}, {}),
         exhaustive({"pp": 2, "dp": 2}, {"scan_layers": True}, {"num_hidden_layers": 5}),
         exhaustive({"tp": 3}, {"scan_layers": True}, {"family": "mistral", "sliding_window": 20}),
-        exhaustive({"ep": 2}, {}, {"family": "mixtral", "num_local_experts": 4}),
+        exhaustive({"ep": 2}, {}, {"family": "mixtral", "intermediate_size": 20}),
     ],
     ids=str,
 )
@@ -190,7 +190,7 @@ def test_an_adapter_that_cannot_share_a_batch_is_refused(model, tmp_path, option
     ("config", "loading"),
     [
         slow({"family": "gemma2", "sliding_window": 9}, {"mesh": mesh(2), "scan_layers": True}),
-        slow({"family": "mixtral", "num_local_experts": 4}, {"mesh": mesh(pp=2)}),
+        slow({"family": "mixtral", "intermediate_size": 20}, {"mesh": mesh(pp=2)}),
     ],
     ids=["windows", "experts"],
 )
