@@ -8,7 +8,7 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
-from jaxmodels.inference import sampling
+from jaxmodels.inference import choosing
 from jaxmodels.layers.norms import RMSNorm
 from tests.common import EVEN, SIZES, mesh
 from tests.magma_reference import build_gptj
@@ -85,7 +85,7 @@ def test_a_needless_gather_and_a_wrong_choice_of_token_are_caught(monkeypatch):
         return model.layout.constrain(normalize(self, split), "batch")
 
     monkeypatch.setattr(RMSNorm, "__call__", scatter_and_gather)
-    monkeypatch.setattr(sampling, "_argmax", lambda logits: logits.argmin(axis=1))
+    monkeypatch.setattr(choosing, "argmax", lambda logits: logits.argmin(axis=1))
     result = jm.verify(model, tiny(**EVEN, num_key_value_heads=2), max_new_tokens=2)
     assert failures(result) == ["collectives", "greedy text"]
     assert not result

@@ -123,7 +123,7 @@ def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model,
     assert "Choose another with --dtype" in first.stderr
     assert first.stdout == second.stdout
     assert "cache hit" not in first.stderr
-    assert "cache hit for 'jit_step'" in second.stderr
+    assert "cache hit for 'jit_forward'" in second.stderr
     assert second.stderr.count("cache hit") == second.stderr.count("Finished XLA compilation")
 
 
