@@ -1,56 +1,74 @@
 """What quantization costs SmolLM2-135M in perplexity, beside llama.cpp's formats.
 
-    pip install gguf && python -m tests.benchmarks.perplexity BOOK.txt
+    pip install gguf && python -m tests.benchmarks.perplexity BOOK.txt --llama-quantize PATH
 
-llama.cpp's rows are its own rounding, from its `gguf` package, with the table in Q8_0 as
-llama-quantize leaves this model's. Those weights run in our float32 model, so they are spared the
-rounding of activations that llama.cpp adds.
+llama.cpp's rows are the weights that its llama-quantize writes. They run in our float32 model, so
+they are spared the rounding of activations that llama.cpp adds.
 """
 
 import argparse
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 
 import gguf
 import jax
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 import jaxmodels as jm
+from tests.benchmarks.gguf_file import write_gguf
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def rounded_by_llama_cpp(kind):
+def rounded_by_us(kind):
+    """The model, and the bytes of its weights."""
+    model = jm.load(NAME, dtype="float32", quantize=kind, progress=False)
+    return model, sum(array.nbytes for array in jax.tree.leaves(model))
+
+
+def rounded_by_llama_cpp(program, kind):
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            format = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else kind]
-            codes = gguf.quantize(weight.detach().numpy(), format)
-            weight.data = torch.tensor(gguf.dequantize(codes, format))
-    return jm.load(model, progress=False)
+    config, source = model.config, snapshot_download(NAME, allow_patterns=["*.json", "model.*"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    with tempfile.TemporaryDirectory() as folder:
+        plain, rounded = Path(folder, "plain.gguf"), Path(folder, "rounded.gguf")
+        write_gguf(source, plain, "float32")
+        subprocess.run([program, plain, rounded, kind], check=True, capture_output=True)
+        tensors = {each.name: each for each in gguf.GGUFReader(rounded).tensors}
+        for name, weight in model.named_parameters():
+            stored = tensors[names.get_name(name, try_suffixes=[".weight"])]
+            values = gguf.dequantize(stored.data, stored.tensor_type)
+            if "q_proj" in name or "k_proj" in name:  # back from neighbours to halves
+                pairs = values.reshape(-1, config.head_dim // 2, 2, config.hidden_size)
+                values = pairs.swapaxes(1, 2)
+            weight.data = torch.tensor(values.reshape(weight.shape))
+    return jm.load(model, progress=False), sum(each.n_bytes for each in tensors.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("book", type=Path)
     parser.add_argument("--characters", type=int, default=24_000)
+    parser.add_argument("--llama-quantize", default="llama-quantize", help="the program's path")
     args = parser.parse_args()
     paragraphs = re.split(r"\n\s*\n", args.book.read_text(errors="replace"))
     text = "\n\n".join(" ".join(each.split()) for each in paragraphs).strip()[: args.characters]
     tokenizer, baseline = jm.load_tokenizer(NAME), None
-    print("| weights | memory | perplexity | rise | tokens |\n" + "| --- " * 5 + "|")
-    for kind in (None, "int8", "int4", "w4a16", "Q8_0", "Q4_0"):
+    print("| weights | bits a weight | perplexity | rise | tokens |\n" + "| --- " * 5 + "|")
+    for kind in (None, "int8", "int4", "w4a16", "Q8_0", "Q4_K_M", "Q4_0"):
         if kind and kind.startswith("Q"):
-            model = rounded_by_llama_cpp(kind)
+            model, size = rounded_by_llama_cpp(args.llama_quantize, kind)
         else:
-            model = jm.load(NAME, dtype="float32", quantize=kind, progress=False)
+            model, size = rounded_by_us(kind)
         (score,) = jm.score(model, tokenizer, text, max_length=512, stride=511, progress=False)
-        held = sum(array.nbytes for array in jax.tree.leaves(model)) / (4 * model.num_parameters())
         baseline = baseline or score.perplexity
-        memory = "" if kind and kind.startswith("Q") else f"{held:.3f}"
+        bits = 8 * size / model.num_parameters()
         rise = f"{score.perplexity / baseline - 1:+.1%}"
-        cells = f"{memory} | {score.perplexity:.2f} | {rise} | {len(score.token_ids)}"
+        cells = f"{bits:.2f} | {score.perplexity:.2f} | {rise} | {len(score.token_ids)}"
         print(f"| {kind or 'float32'} | {cells} |", flush=True)
 
 
