@@ -43,9 +43,9 @@ class _Command:
         Options.resolve(self.options, {})
         self.images = [_image_file(file) for file in getattr(args, "image", ())]
         self.loader = loader_for(args, mesh := start_devices(args))
-        self.load_assistant = assistant_loader(args, mesh)
         self.outline = self.loader(abstract=True)
         self.tokenizer = tokenizer_for(args, self.outline)
+        self.load_assistant = assistant_loader(args, mesh, self.tokenizer)
         system = getattr(args, "system", None)
         self.opening = [] if system is None else [_message("system", system)]
 

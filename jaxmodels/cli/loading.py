@@ -34,7 +34,9 @@ def magma_loader(args: Namespace, mesh: Mesh) -> Loader:
     )
 
 
-def assistant_loader(args: Namespace, mesh: Mesh) -> Callable[[str], dict[str, Any]]:
+def assistant_loader(
+    args: Namespace, mesh: Mesh, tokenizer: Any
+) -> Callable[[str], dict[str, Any]]:
     """From a dtype to an engine's arguments for a draft model. Its files are checked now."""
     if args.assistant_model is None:
         if args.num_assistant_tokens is not None:
@@ -43,6 +45,13 @@ def assistant_loader(args: Namespace, mesh: Mesh) -> Callable[[str], dict[str, A
     rules = _shared_arguments(args, mesh)["rules"]
     load = partial(jm.load, args.assistant_model, mesh=mesh, rules=rules)
     require_language_head(load(abstract=True))
+    if tokenizer is not None and has_tokenizer(args.assistant_model, None):
+        ours, theirs = tokenizer.get_vocab(), jm.load_tokenizer(args.assistant_model).get_vocab()
+        if len(ours.items() & theirs.items()) < len(ours) / 2:  # relatives differ in a few
+            raise jm.JaxModelsError(
+                f"{args.assistant_model} has another tokenizer, so its drafts would only cost "
+                "time. Choose an --assistant-model from the model's own family."
+            )
     count = {"num_assistant_tokens": args.num_assistant_tokens}
     return lambda dtype: {"assistant_model": load(dtype=dtype)} | count
 

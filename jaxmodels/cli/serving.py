@@ -33,8 +33,8 @@ def serve(args: Namespace) -> None:
     loader = loader_for(args, mesh := start_devices(args))
     if is_first := jax.process_index() == 0:
         listen(args.host, args.port).close()  # so that one in use shows before the long work
-    outline, load_assistant = loader(abstract=True), assistant_loader(args, mesh)
-    tokenizer = tokenizer_for(args, outline)
+    tokenizer = tokenizer_for(args, outline := loader(abstract=True))
+    load_assistant = assistant_loader(args, mesh, tokenizer)
     _check_model(args, outline, tokenizer, adapters)
 
     model, engine = loader(dtype=(dtype := choose_dtype(args, outline))), None

@@ -12,7 +12,7 @@ from jaxmodels.kernels import cpu
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.sharding.layout import DeviceType
 from tests.common import byte_tokenizer
-from tests.references import greedy, tiny
+from tests.references import greedy, tiny, word_tokenizer
 
 TOKENIZER = byte_tokenizer()
 
@@ -54,6 +54,21 @@ def test_the_chat_template_is_applied_unless_raw(command):
     output = command("generate", "Hi", "Bye", "--system=Rhyme", "--json", "--dp=2")
     prompts = [f"system: Rhyme</s>user: {text}</s>assistant: " for text in ("Hi", "Bye")]
     assert token_ids(output) == list(map(expected, prompts))
+
+
+@pytest.mark.slow
+def test_a_draft_model_changes_no_token_and_a_schema_is_followed(command, model):
+    output = command("generate", "Hi", "--raw", "--json", f"--assistant-model={model}")
+    assert token_ids(output) == [expected("Hi")]
+    assert json.loads(command("generate", "Hi", '--json-schema={"enum": ["no"]}')) == "no"
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(command, tmp_path, capsys):
+    tiny(vocab_size=259).save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit):
+        command("generate", "Hi", f"--assistant-model={tmp_path}")
+    assert "has another tokenizer" in capsys.readouterr().err
 
 
 def test_prompts_can_come_from_a_file(command, tmp_path):
