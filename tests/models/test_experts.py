@@ -178,6 +178,12 @@ def test_verify_tells_a_near_tie_from_a_fault(gap):
 
 
 @pytest.mark.slow
+def test_verify_refuses_a_reference_with_more_routers():
+    with pytest.raises(jm.JaxModelsError, match="The reference has other sizes"):
+        jm.verify(jm.load(mixture()), mixture(num_hidden_layers=3), IDS[0])
+
+
+@pytest.mark.slow
 def test_inspect_shows_how_a_text_loads_the_experts(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     (reference := mixture(vocab_size=259)).save_pretrained(tmp_path)

@@ -1,7 +1,7 @@
 """Running a checkpoint in transformers. This is the one module that imports torch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
@@ -70,13 +70,13 @@ def run_reference(reference: Any, ids: list[int], **inputs: np.ndarray) -> dict[
 
 
 def editing_routers(
-    reference: Any, edit: Callable[[int, np.ndarray], np.ndarray]
+    reference: Any, edits: Sequence[Callable[[np.ndarray], np.ndarray]]
 ) -> AbstractContextManager:
-    """Within it, each router chooses by `edit(number, logits)`, which are (seq, experts)."""
+    """Within it, each router chooses by what its edit makes of its (seq, experts) logits."""
     import torch
 
     routers = [each for each in reference.modules() if type(each).__name__.endswith("Router")]
-    numbers = {id(router.weight): number for number, router in enumerate(routers)}
+    by_weight = {id(router.weight): edit for router, edit in zip(routers, edits, strict=False)}
 
     # A router chooses in the call that makes its logits, so no module's hook comes between.
     class Editing(torch.overrides.TorchFunctionMode):
@@ -84,8 +84,8 @@ def editing_routers(
             self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
         ) -> Any:
             result = function(*args, **kwargs or {})
-            if function is torch.nn.functional.linear and id(args[1]) in numbers:
-                return result.new_tensor(edit(numbers[id(args[1])], result.cpu().numpy()))
+            if function is torch.nn.functional.linear and (edit := by_weight.get(id(args[1]))):
+                return result.new_tensor(edit(result.cpu().numpy()))
             return result
 
     return Editing()

@@ -27,7 +27,8 @@ class Routing:
 
     def following(self, reference: Any, ours: Sequence[np.ndarray]) -> AbstractContextManager:
         """Within it, `reference` breaks near ties as `ours` do: (seq, experts) for each router."""
-        return editing_routers(reference, partial(self._break_ties, ours))
+        edits = [partial(self._break_ties, number, logits) for number, logits in enumerate(ours)]
+        return editing_routers(reference, edits)
 
     def check(self) -> Check:
         if self.faults:
@@ -37,9 +38,8 @@ class Routing:
             return Check(True, f"{detail}, where the reference followed ours")
         return Check(True, f"all {self.choices} choices agree")
 
-    def _break_ties(self, own: Sequence[np.ndarray], number: int, theirs: np.ndarray) -> np.ndarray:
+    def _break_ties(self, number: int, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         """The logits of their router `number`, with ours in their place at each near tie."""
-        ours = own[number]
         chosen = [np.sort(np.argsort(-x, kind="stable")[:, : self.top_k]) for x in (ours, theirs)]
         differs = (chosen[0] != chosen[1]).any(axis=1)
         error = np.linalg.norm(ours - theirs, axis=1)
