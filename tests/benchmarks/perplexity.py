@@ -10,6 +10,7 @@ import argparse
 import re
 import subprocess
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import gguf
@@ -24,28 +25,34 @@ from tests.benchmarks.gguf_file import write_gguf
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def rounded_by_us(kind):
-    """The model, and the bytes of its weights."""
-    model = jm.load(NAME, dtype="float32", quantize=kind, progress=False)
-    return model, sum(array.nbytes for array in jax.tree.leaves(model))
+def rounded_by_us():
+    """Each kind's name, its model, and the bytes of its weights."""
+    for kind in (None, "int8", "int4", "w4a16"):
+        model = jm.load(NAME, dtype="float32", quantize=kind, progress=False)
+        yield kind or "float32", model, sum(array.nbytes for array in jax.tree.leaves(model))
 
 
-def rounded_by_llama_cpp(program, kind):
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    config, source = model.config, snapshot_download(NAME, allow_patterns=["*.json", "model.*"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+def rounded_by_llama_cpp(program):
+    source = snapshot_download(NAME, allow_patterns=["*.json", "*.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
-        plain, rounded = Path(folder, "plain.gguf"), Path(folder, "rounded.gguf")
-        write_gguf(source, plain, "float32")
-        subprocess.run([program, plain, rounded, kind], check=True, capture_output=True)
-        tensors = {each.name: each for each in gguf.GGUFReader(rounded).tensors}
-        for name, weight in model.named_parameters():
-            stored = tensors[names.get_name(name, try_suffixes=[".weight"])]
-            values = gguf.dequantize(stored.data, stored.tensor_type)
-            if "q_proj" in name or "k_proj" in name:  # back from neighbours to halves
-                pairs = values.reshape(-1, config.head_dim // 2, 2, config.hidden_size)
-                values = pairs.swapaxes(1, 2)
-            weight.data = torch.tensor(values.reshape(weight.shape))
+        write_gguf(source, plain := Path(folder, "plain.gguf"), "float32")
+        for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
+            rounded = Path(folder, f"{kind}.gguf")
+            subprocess.run([program, plain, rounded, kind], check=True, capture_output=True)
+            yield kind, *read_gguf(rounded)
+
+
+def read_gguf(path):
+    """A model with the values that the file's codes stand for, and the bytes of those."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    config, tensors = model.config, {each.name: each for each in gguf.GGUFReader(path).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        stored = tensors[names.get_name(name, try_suffixes=[".weight"])]
+        values = gguf.dequantize(stored.data, stored.tensor_type)
+        if "q_proj" in name or "k_proj" in name:  # back from neighbours to halves
+            values = values.reshape(-1, config.head_dim // 2, 2, config.hidden_size).swapaxes(1, 2)
+        weight.data = torch.tensor(values.reshape(weight.shape))
     return jm.load(model, progress=False), sum(each.n_bytes for each in tensors.values())
 
 
@@ -59,17 +66,13 @@ def main():
     text = "\n\n".join(" ".join(each.split()) for each in paragraphs).strip()[: args.characters]
     tokenizer, baseline = jm.load_tokenizer(NAME), None
     print("| weights | bits a weight | perplexity | rise | tokens |\n" + "| --- " * 5 + "|")
-    for kind in (None, "int8", "int4", "w4a16", "Q8_0", "Q4_K_M", "Q4_0"):
-        if kind and kind.startswith("Q"):
-            model, size = rounded_by_llama_cpp(args.llama_quantize, kind)
-        else:
-            model, size = rounded_by_us(kind)
+    for kind, model, size in chain(rounded_by_us(), rounded_by_llama_cpp(args.llama_quantize)):
         (score,) = jm.score(model, tokenizer, text, max_length=512, stride=511, progress=False)
         baseline = baseline or score.perplexity
         bits = 8 * size / model.num_parameters()
         rise = f"{score.perplexity / baseline - 1:+.1%}"
         cells = f"{bits:.2f} | {score.perplexity:.2f} | {rise} | {len(score.token_ids)}"
-        print(f"| {kind or 'float32'} | {cells} |", flush=True)
+        print(f"| {kind} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
