@@ -45,7 +45,7 @@ def assistant_loader(
     rules = _shared_arguments(args, mesh)["rules"]
     load = partial(jm.load, args.assistant_model, mesh=mesh, rules=rules)
     require_language_head(load(abstract=True))
-    if tokenizer is not None and has_tokenizer(args.assistant_model, None):
+    if has_tokenizer(args.assistant_model, None):
         ours, theirs = tokenizer.get_vocab(), jm.load_tokenizer(args.assistant_model).get_vocab()
         if len(ours.items() & theirs.items()) < len(ours) / 2:  # relatives differ in a few
             raise jm.JaxModelsError(
