@@ -1,6 +1,6 @@
 """Generation and training on all the devices at hand, beside what `jm.plan` expects of them.
 
-The model has Llama 3 8B's shapes and random weights, which are drawn on the devices.
+The models have the shapes of Llama 3 8B and OLMoE 1B-7B. Their weights are drawn on the devices.
 """
 
 import argparse
@@ -16,11 +16,13 @@ import numpy as np
 import optax
 
 import jaxmodels as jm
+from jaxmodels.models.olmoe import OlmoeConfig, OlmoeForCausalLM
 from jaxmodels.models.storage import WeightStorage
 
 LLAMA_3_8B = jm.LlamaConfig(
     intermediate_size=14336, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=32768
 )
+OLMOE = OlmoeConfig(intermediate_size=1024)
 TINY = {"hidden_size": 64, "head_dim": 8, "intermediate_size": 96, "vocab_size": 128}
 
 
@@ -38,7 +40,8 @@ def draw(seed, spec):
 
 def random_model(config, **storage):
     mesh = jm.make_mesh(tp=jax.device_count())
-    abstract = jm.LlamaForCausalLM(config, rngs=None, mesh=mesh, dtype="bfloat16")
+    cls = OlmoeForCausalLM if isinstance(config, OlmoeConfig) else jm.LlamaForCausalLM
+    abstract = cls(config, rngs=None, mesh=mesh, dtype="bfloat16")
     specs, structure = jax.tree.flatten(WeightStorage(**storage).of(abstract))
     return structure.unflatten([draw(*each) for each in enumerate(specs)])
 
@@ -85,7 +88,7 @@ def training(config, length, train, *, document=None, **storage):
     return None, ids.size / seconds(step), work | {"quantize": storage.get("quantize")}
 
 
-def rows(config, length):
+def rows(config, mixture, length):
     shallow = config.with_layers(min(4, config.num_hidden_layers))
     return {
         "generate": (generation, config, length, {}),
@@ -94,6 +97,8 @@ def rows(config, length):
         "generate, `scan_layers`": (generation, config, length, {"scan_layers": True}),
         "generate, int8": (generation, config, length, {"quantize": "int8"}),
         "generate, int4": (generation, config, length, {"quantize": "int4"}),
+        "generate, OLMoE": (generation, mixture, length, {}),
+        "generate, OLMoE, 16 rows": (generation, mixture, length, {"rows": 16}),
         "train LoRA": (training, config, length, {"train": "lora"}),
         "train LoRA, packed": (
             training,
@@ -103,6 +108,7 @@ def rows(config, length):
         ),
         "train LoRA, int4": (training, config, length, {"train": "lora", "quantize": "int4"}),
         "train all of 4 layers": (training, shallow, length, {"train": "all"}),
+        "train LoRA, OLMoE": (training, mixture, length, {"train": "lora"}),
     }
 
 
@@ -113,10 +119,13 @@ def main(argv=None):
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by title")
     parser.add_argument("--tiny", action="store_true", help="to try this script itself")
     args = parser.parse_args(argv)
-    config = dataclasses.replace(LLAMA_3_8B.with_layers(args.layers), **TINY if args.tiny else {})
+    configs = [
+        dataclasses.replace(config.with_layers(layers), **TINY if args.tiny else {})
+        for config, layers in [(LLAMA_3_8B, args.layers), (OLMOE, -(-args.layers // 2))]
+    ]
     print("| tokens a second | prefill | decode or train | the plan's estimate | ratio |")
     print("| --- " * 5 + "|")
-    for title, (measure, own, length, options) in rows(config, 16 if args.tiny else 2048).items():
+    for title, (measure, own, length, options) in rows(*configs, 16 if args.tiny else 2048).items():
         if not re.search(args.only, title):
             continue
         prefill, speed, work = measure(own, length, **options)
