@@ -69,6 +69,12 @@ class Chosen(NamedTuple):
     logprobs: Float[Array, "batch 1+top"]  # each token's own, and then the likeliest ones'
     top_ids: Int[Array, "batch top"]
 
+    @classmethod
+    def empty(cls, rows: int, vocab_size: int) -> "Chosen":
+        top = min(MOST_TOP_LOGPROBS, vocab_size)
+        logprobs, ids = jnp.zeros((rows, 1 + top), jnp.float32), jnp.zeros((rows, top), jnp.int32)
+        return cls(jnp.full(rows, -1, jnp.int32), logprobs, ids)
+
 
 def choose(
     most_rows: int,
@@ -105,16 +111,14 @@ def choose(
 
     def scored() -> tuple[jax.Array, jax.Array]:
         logprobs = jax.nn.log_softmax(head.unpad(logits))
-        top, ids = jax.lax.top_k(logprobs, count)
+        top, ids = jax.lax.top_k(logprobs, empty.top_ids.shape[1])
         return jnp.hstack(
             [jnp.take_along_axis(logprobs, tokens[:, None], 1, mode="clip"), top]
         ), ids
 
-    count, rows = min(MOST_TOP_LOGPROBS, head.vocab_size), len(tokens)
-    unscored = jnp.zeros((rows, 1 + count), jnp.float32), jnp.zeros((rows, count), jnp.int32)
-    chosen = Chosen(
-        jnp.pad(tokens, (0, most_rows - rows)), *_if_any(own.logprobs, scored, unscored)
-    )
+    empty = Chosen.empty(len(tokens), head.vocab_size)
+    scores = _if_any(own.logprobs, scored, (empty.logprobs, empty.top_ids))
+    chosen = Chosen(jnp.pad(tokens, (0, most_rows - len(tokens))), *scores)
     return jax.tree.map(layout.constrain, chosen)
 
 

@@ -57,7 +57,7 @@ class Update:
 
     Attributes:
         id: The number that `Engine.add` returned.
-        token_ids: The new tokens. With speculative decoding there may be several.
+        token_ids: The new tokens. There may be several.
         text: What has become certain. The pieces join to exactly `completion.text`.
         logprobs: For each of those tokens, if asked for.
         top_logprobs: Likewise.

@@ -18,11 +18,10 @@ from jaxmodels.inference.choosing import Choice, Chosen
 from jaxmodels.inference.completion import Update
 from jaxmodels.inference.jobs import Job, not_finite
 from jaxmodels.inference.kv_memory import KvMemory, PageCopy
-from jaxmodels.inference.programs import States
 from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Request, Requests
 from jaxmodels.inference.runner import Runner, logprob_of
-from jaxmodels.inference.scheduler import Scheduler, Shape, Step
+from jaxmodels.inference.scheduler import BURST_ROWS, Scheduler, Shape, Step
 from jaxmodels.inference.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.paged_cache import NO_WINDOW
@@ -30,6 +29,7 @@ from jaxmodels.lora.switching import with_adapters
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM, require_language_head
 from jaxmodels.sharding.hosts import shared_seed, to_host
+from jaxmodels.sharding.memory import device_bytes
 
 LARGEST_BATCH = 65536
 _DRAFT_ROWS = 16  # a decode step has room for this many on each copy, however small the batch
@@ -47,7 +47,8 @@ class _Queued(NamedTuple):
     """A step whose results the host has yet to read."""
 
     step: Step
-    states: States
+    hidden: jax.Array | None  # a burst has none
+    finite: jax.Array
     chosen: Chosen | None
 
 
@@ -105,6 +106,8 @@ class Engine:
 
         self._slots_per_copy = -(-self.batch_size // copies)
         self._prefills, self._decodes = self._prefill_shapes(), self._decode_rows()
+        burst = platform_of(model.layout).burst_bytes if copies == 1 else 0
+        self._longest_burst = min(-(-burst // device_bytes(model)), BURST_ROWS)
         most_rows = copies * max(*self._decodes, *(rows for rows, _ in self._prefills))
         adapt = partial(adapted_model, adapters=self._adapters) if self._adapters else None
         self._runners = [Runner(model, most_rows, adapt)]
@@ -182,6 +185,8 @@ class Engine:
             for runner in self._runners:
                 for rows, width in [*self._prefills, *((rows, 1) for rows in self._decodes)]:
                     runner.compile(Step([None] * (rows * copies), width, in_place))
+            if self._longest_burst:
+                self._runners[0].compile(Step([None] * BURST_ROWS, 1, [], is_burst=True))
 
     @contextmanager
     def _on_the_devices(self) -> Iterator[None]:
@@ -199,12 +204,14 @@ class Engine:
 
     def _advance(self) -> list[Job]:
         """Returns the jobs that have news."""
-        # Drafts follow from the newest tokens, so then the device has to wait for the host.
-        touched = self._read() if any(map(self._speculates, self._scheduler.running)) else []  # type: ignore[arg-type]
+        touched = self._read() if self._needs_newest_tokens() else []
         self._renew_expired_rotations()
         scheduler, (runner, *assistants) = self._scheduler, self._runners
-        if not runner.pool or (step := scheduler.next_step(self._drafts)) is None:  # type: ignore[arg-type]
+        burst = 0 if self._queued else self._burst_length()
+        if not runner.pool or (step := scheduler.next_step(self._drafts, burst)) is None:  # type: ignore[arg-type]
             return touched + self._read()
+        if step.is_burst:
+            return touched + self._queue_burst(step)
         for assistant in assistants:
             write_drafts(assistant, scheduler, step, self.model.config.vocab_size)
             assistant.forward(step)  # so that its cache has every token too
@@ -214,8 +221,30 @@ class Engine:
         if scheduler is self._scheduler:
             choices, masks, failed = self._choices(step)
             chosen = runner.choose(states.last, tables, choices, masks) if choices else None
-            self._queued, touched = _Queued(step, states, chosen), touched + failed
+            self._queued, touched = (
+                _Queued(step, states.hidden, states.finite, chosen),
+                touched + failed,
+            )
         return touched
+
+    def _needs_newest_tokens(self) -> bool:
+        """Drafts and bursts follow from them, so then the device has to wait for the host."""
+        is_bursting = self._burst_length() or (self._queued and self._queued.step.is_burst)
+        return bool(is_bursting) or any(map(self._speculates, self._scheduler.running))  # type: ignore[arg-type]
+
+    def _burst_length(self) -> int:
+        """0 unless one request decodes alone. A burst of 1 spares compiling another program."""
+        due: list[Job] = self._scheduler.due if self._longest_burst else []  # type: ignore[assignment]
+        if len(due) != 1 or len(self._runners) > 1 or self._speculates(due[0]):
+            return 0
+        return min(self._longest_burst, due[0].foreseeable) if len(self._jobs) == 1 else 1
+
+    def _queue_burst(self, step: Step) -> list[Job]:
+        options = next(_jobs_in(step))[1].request.options
+        choices, masks, failed = self._choices(step)
+        ends = [*options.sampling.eos_token_id, *options.stop_ids]
+        self._queued = _Queued(step, None, *self._runners[0].burst(step, choices, masks, ends))
+        return failed
 
     def _choices(self, step: Step) -> tuple[list[Choice], dict[int, np.ndarray], list[Job]]:
         """Each row's options and allowed tokens, and the jobs whose grammars have failed."""
@@ -233,10 +262,10 @@ class Engine:
     def _read(self) -> list[Job]:
         if self._queued is None:
             return []
-        (step, states, chosen), self._queued = self._queued, None
-        finite, chosen = to_host((states.finite, chosen))
+        (step, hidden, *results), self._queued = self._queued, None
+        finite, chosen = to_host(results)
         touched: list[Job] = []
-        self._score_prompts(step, states)
+        self._score_prompts(step, hidden)
         spoilt = {job for row, job, _ in _jobs_in(step) if not finite[row]}
         # One may have caught its NaN from a prefix that it shares, so those try again alone.
         suspects = {job for job in spoilt if job.reuses_prefix and len(spoilt) > 1}
@@ -244,9 +273,9 @@ class Engine:
             job.reuses_prefix = False
         for row, job, span in _jobs_in(step):
             with self._failing(job, touched):
-                if job in spoilt and job not in suspects and job.id in self._jobs:
+                if not finite[row] and job not in suspects and job.id in self._jobs:
                     raise job.image_error or not_finite()
-                if span.is_awaited and job not in spoilt:
+                if span.is_awaited and job not in suspects:
                     assert chosen is not None
                     options = job.request.options
                     logprob = options.sampling.logprobs and logprob_of(
@@ -260,12 +289,12 @@ class Engine:
             self._restart()
         return touched
 
-    def _score_prompts(self, step: Step, states: States) -> None:
-        hidden, rows = None, len(self._scheduler.memories) * self._decodes[-1]
+    def _score_prompts(self, step: Step, hidden: Any) -> None:
+        rows = len(self._scheduler.memories) * self._decodes[-1]
         for row, job, span in _jobs_in(step):
             options, following = job.request.options, slice(span.start + 1, span.stop + 1)
             if options.prompt_logprobs and (ids := job.request.prompt.ids[following]):
-                hidden = to_host(states.hidden) if hidden is None else hidden
+                hidden = to_host(hidden)
                 found = self._runners[0].score(hidden[row], ids, rows, options.top_logprobs)
                 job.row.prompt_logprobs |= dict(enumerate(found, following.start))
 

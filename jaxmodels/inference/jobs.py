@@ -47,6 +47,16 @@ class Job(Sequence):
         self.rotary_length = length
         self.salt, self.digests = self._salt(), []
 
+    @property
+    def foreseeable(self) -> int:
+        """How many tokens the device may choose before the host has to look at them."""
+        if self.constraint is not None:
+            return 1
+        count, limit = self.end - self.length, self.model.config.cache_expires_at
+        if self.request.options.stop_strings:  # those after a stop are wasted
+            count = min(count, 1 + len(self.row.token_ids) // 8)
+        return min(count, limit + 1 - self.length) if limit and self.length <= limit else count
+
     def allowed(self, step: int) -> np.ndarray | None:
         """A bit for each token that may be the `step`-th new one, or None if any may."""
         sampling = self.request.options.sampling

@@ -42,6 +42,7 @@ class States(NamedTuple):
 class Programs(NamedTuple):
     forward: Any
     choose: Any
+    burst: Any
     copy_page: Any
 
 
@@ -54,6 +55,10 @@ def compiled_programs(model: Any, head: Any, spec: PoolSpec, most_rows: int) -> 
         written, states = _forward(model.unflatten(weights), pool_of(pool), *args)
         return jax.tree.leaves(written), states
 
+    def burst(weights: Leaves, pool: Leaves, *args: Any) -> tuple[Leaves, jax.Array, Chosen]:
+        written, finite, chosen = _burst(model.unflatten(weights), pool_of(pool), *args)
+        return jax.tree.leaves(written), finite, chosen
+
     def copy_page(pool: Leaves, moves: jax.Array) -> Leaves:
         return jax.tree.leaves(_copy_page(pool_of(pool), moves))
 
@@ -61,6 +66,7 @@ def compiled_programs(model: Any, head: Any, spec: PoolSpec, most_rows: int) -> 
     return Programs(
         _jit(forward, platform, donate_argnums=1),
         _compiled_choose(head, spec.page_size, most_rows, platform),
+        _jit(burst, platform, donate_argnums=1),
         _jit(copy_page, platform, donate_argnums=0),
     )
 
@@ -118,6 +124,38 @@ def _forward(
     places, ids = (x.reshape(len(pool.ids), -1) for x in (places, ids))
     written = jax.vmap(lambda old, at, new: old.at[at].set(new, mode="drop"))(pool.ids, places, ids)
     return pool.holding(output.cache.layers, written), states
+
+
+def _burst(
+    model: Any,
+    pool: Pool,
+    rows: Rows,
+    adapters: jax.Array | None,
+    choices: jax.Array,
+    allowed: jax.Array,
+    ends: Int[Array, " ids"],
+) -> tuple[Pool, Bool[Array, " batch"], Chosen]:
+    """Each row in turn, up to one whose own token is among `ends`, which the cache must hold."""
+
+    def turn(state: tuple) -> tuple:
+        at, _, token, pool, results = state
+        row, *options = jax.tree.map(lambda x: x[at, None], (rows, choices, allowed))
+        pool, states = _forward(model, pool, row._replace(ids=token[:, None]), token, adapters)
+        arrays = states.last, *options, pool.ids, row.tables
+        chosen = choosing.choose(1, pool.spec.page_size, model.head, *arrays)
+        results = jax.tree.map(
+            lambda x, new: x.at[at].set(new[0]), results, (states.finite, chosen)
+        )
+        return at + 1, (token == ends).any(), chosen.tokens, pool, results
+
+    def goes_on(state: tuple) -> jax.Array:
+        at, has_ended, *_ = state
+        return (at < (rows.ids != PADDING).sum()) & ~has_ended
+
+    nothing = jnp.ones(len(rows.ids), bool), Chosen.empty(len(rows.ids), model.config.vocab_size)
+    *_, pool, results = jax.lax.while_loop(goes_on, turn, (0, False, rows.ids[0], pool, nothing))
+    finite, chosen = jax.tree.map(model.layout.constrain, results)
+    return pool.holding(pool.layers, pool.ids), finite, chosen
 
 
 def _copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:

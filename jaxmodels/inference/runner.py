@@ -20,6 +20,7 @@ from jaxmodels.sharding.hosts import to_host
 
 # From a model to the one that runs, and the table of its adapters' ranks.
 Adapt = Callable[[Any], tuple[Any, np.ndarray | None]]
+_MOST_ENDS = 8  # tokens that end a burst early. After any others, its remaining rows are wasted
 
 
 class Runner:
@@ -69,15 +70,19 @@ class Runner:
 
     def compile(self, step: Step) -> None:
         """Run a step of padding, which changes nothing."""
-        states, tables = self.forward(step)
-        jax.block_until_ready(self._choose(states.last, tables, [Choice()] * len(step.rows), {}))
+        choices = [Choice()] * len(step.rows)
+        if step.is_burst:
+            jax.block_until_ready(self.burst(step, choices, {}, []))
+        else:
+            states, tables = self.forward(step)
+            jax.block_until_ready(self._choose(states.last, tables, choices, {}))
         if self.takes_images:
             size, count = self.model.config.image_size, self.model.layout.shards("batch")
             self.model.embed_images(np.zeros((count, 3, size, size), np.float32))
 
     def forward(self, step: Step) -> tuple[States, np.ndarray]:
         """Queue the model's blocks. Returns their results, and the rows' page tables."""
-        require_not_donated("This model's weights", [x for x in self._weights if x.is_deleted()])
+        self._require_weights()
         for copy, (sources, targets) in step.copies:
             moves = np.zeros((len(self.pool[-1]), len(self._spec.windows), 2), np.int32)
             moves[copy] = [(sources[window], targets[window]) for window in self._spec.windows]
@@ -99,6 +104,18 @@ class Runner:
         self._previous = chosen.tokens
         return chosen
 
+    def burst(
+        self, step: Step, choices: list[Choice], masks: dict[int, np.ndarray], ends: list[int]
+    ) -> tuple[jax.Array, Chosen]:
+        """Queue `forward` and `choose` for each row in turn. Also returns which are finite."""
+        self._require_weights()
+        arguments = self._rows(step), self._adapters, *self._options(choices, masks)
+        padded = np.array([*ends, *[PADDING] * _MOST_ENDS][:_MOST_ENDS], np.int32)
+        self.pool, finite, chosen = self._programs.burst(
+            self._weights, self.pool, *arguments, padded
+        )
+        return finite, chosen
+
     def score(self, hidden: np.ndarray, ids: list[int], rows: int, top: int) -> list[Logprob]:
         """Each of `ids` after its hidden state, by the program for that many `rows`."""
         tables, results = self._empty_tables(rows), []
@@ -117,11 +134,17 @@ class Runner:
         choices: list[Choice],
         masks: dict[int, np.ndarray],
     ) -> Chosen:
+        options = self._options(choices, masks)
+        return self._programs.choose(self._head, hidden, *options, self.pool[-1], tables)
+
+    def _options(self, choices: list[Choice], masks: dict[int, np.ndarray]) -> tuple:
         allowed = np.zeros((len(choices), -(-self.model.config.vocab_size // 8)), np.uint8)
         for row, mask in masks.items():
             allowed[row], choices[row] = mask, choices[row]._replace(is_masked=1)
-        arrays = self._head, hidden, pack(choices), allowed, self.pool[-1], tables
-        return self._programs.choose(*arrays)
+        return pack(choices), allowed
+
+    def _require_weights(self) -> None:
+        require_not_donated("This model's weights", [x for x in self._weights if x.is_deleted()])
 
     def _rows(self, step: Step) -> Rows:
         count, spec = len(step.rows), self._spec

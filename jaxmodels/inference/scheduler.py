@@ -2,16 +2,19 @@
 
 A step is either a prefill of some chunks of prompts, or a decode of every running sequence. While
 there is work for both, they take turns. The oldest sequence always has the pages that it needs.
+A sequence that decodes alone may take a burst of several tokens in one step.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from jaxmodels.inference.kv_memory import KvMemory, PageCopy, Sequence
 
 Shape = tuple[int, int]  # the rows on each data-parallel copy, and the tokens in each
 Drafter = Callable[[Sequence], list[int]]
+BURST_ROWS = 16
 
 
 class Span(NamedTuple):
@@ -31,6 +34,7 @@ class Step(NamedTuple):
     rows: list[Span | None]  # those of each copy in turn, with None for padding
     width: int  # 1 in a decode step
     copies: list[tuple[int, PageCopy]]  # to make first, each on one data-parallel copy
+    is_burst: bool = False  # then its rows run in turn, each on the token that the last one chose
 
 
 class Scheduler:
@@ -51,6 +55,11 @@ class Scheduler:
     def chunk(self) -> int:
         return self.prefills[-1][0] * self.prefills[-1][1]
 
+    @property
+    def due(self) -> list[Sequence]:
+        """The sequences that the next decode step is for."""
+        return [each for each in self.running if _is_decoding(each) and each.length < each.end]
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
@@ -69,14 +78,17 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def next_step(self, draft: Drafter = lambda sequence: []) -> Step | None:
-        """Sequences count as advanced by it, except for their drafts."""
+    def next_step(self, draft: Drafter = lambda sequence: [], burst: int = 0) -> Step | None:
+        """Sequences count as advanced by it, except for their drafts.
+
+        With `burst`, the only one that is due decodes up to that many tokens. They must be read
+        before the step after.
+        """
+        decode = partial(self._burst, burst) if burst else partial(self._decode, draft)
         for memory in self.memories:
             memory.begin_step()
-        if self._was_prefill:
-            step = self._decode(draft) or self._prefill()
-        else:
-            step = self._prefill() or self._decode(draft)
+        first, second = (decode, self._prefill) if self._was_prefill else (self._prefill, decode)
+        step = first() or second()
         self._was_prefill = step is not None and step.width > 1
         return step
 
@@ -87,8 +99,7 @@ class Scheduler:
         return Step(_padded(rows, count), 1, [])
 
     def _decode(self, draft: Drafter) -> Step | None:
-        due = [each for each in self.running if _is_decoding(each) and each.length < each.end]
-        ready, spans = list(filter(self._extend, due)), []
+        ready, spans = list(filter(self._extend, self.due)), []
         loads = Counter(sequence.copy for sequence in ready)
         for sequence in ready:
             assert sequence.copy is not None
@@ -100,6 +111,18 @@ class Scheduler:
             sequence.computed += 1
             sequence.pending += 1
         return self.decode_step(spans) if spans else None
+
+    def _burst(self, most: int) -> Step | None:
+        (sequence,), (memory,) = self.due, self.memories
+        if not self._extend(sequence):
+            return None
+        count, start = min(most, sequence.end - sequence.length), sequence.computed
+        if not memory.reserve(sequence, start + count):
+            count = 1
+        sequence.computed += count
+        sequence.pending += count
+        rows = self._by_copy([Span(sequence, start, start + count)], 1)
+        return Step(_padded(rows, BURST_ROWS), 1, [], is_burst=True)
 
     def _extend(self, sequence: Sequence) -> bool:
         """Find a place for its next token, at the cost of newer sequences or else its own."""

@@ -34,6 +34,7 @@ class Cpu(Platform):
     # It is at full speed with few tokens, and padding costs as much as they do.
     prefill_shapes = ((1, 32), (3, 16), (2, 32), (6, 16), (4, 32), (8, 32))
     page_size = 16
+    burst_bytes = 2**32  # about a sixth of a second
     paged_key_block = 64
     tokens_per_batch = 512  # it is fastest while a batch's activations fit its cache
     decode_key_block = 64

@@ -203,8 +203,46 @@ def test_xlas_forms_serve_when_the_native_kernels_are_off(monkeypatch, config, l
     assert found == [greedy(reference, prompt, 20) for prompt in PROMPTS[:2]]
 
 
+def test_a_request_gets_bursts_of_tokens_only_while_it_is_alone(engine):
+    def counts(id, steps):
+        return [len(u.token_ids) for _ in range(steps) for u in engine.step() if u.id == id]
+
+    first = engine.add(PROMPTS[0], max_new_tokens=60, eos_token_id=[])
+    assert counts(first, 3) == [1, 16]
+    second = engine.add(PROMPTS[2], max_new_tokens=9, eos_token_id=[])
+    assert counts(first, 4) == [16, 1, 1]
+    done = finish(engine)
+    for id, prompt, count in [(first, PROMPTS[0], 60), (second, PROMPTS[2], 9)]:
+        expected = greedy(tiny(**TALKER), prompt, count, eos_token_id=None)
+        assert done[id].completion.token_ids == expected
+
+
+@pytest.mark.parametrize("length", [2, 7, 16, 17, 18])
+def test_the_cache_holds_what_it_offers_after_a_burst_ends_early(engine, length):
+    prompt, options = PROMPTS[3], {"repetition_penalty": 50.0}
+    answer = greedy(tiny(**TALKER), prompt, length, eos_token_id=None, **options)
+    (first,) = answers(engine, [prompt], eos_token_id=answer[-1:], max_new_tokens=40, **options)
+    assert first.token_ids == answer
+    (second,) = answers(engine, [text := [*prompt, *answer, 9]], max_new_tokens=1, logprobs=True)
+    assert second.cached_tokens >= len(text) - 2
+    assert_close(
+        second.logprobs[0], run(tiny(**TALKER), [text]).logits[0, -1].log_softmax(-1).max()
+    )
+
+
+def test_an_overflow_after_the_end_of_an_answer_is_no_fault():
+    reference = build()
+    answer = greedy(reference, PROMPTS[0], 3)
+    reference.model.embed_tokens.weight.data[answer[-1]] = np.nan
+    engine = jm.Engine(jm.load(reference), batch_size=3, cache_tokens=128)
+    assert tokens(answers(engine, PROMPTS[:1], eos_token_id=answer[-1:])) == [answer]
+    id = engine.add(PROMPTS[0], max_new_tokens=9)
+    assert "aren't finite" in str(finish(engine)[id].error)
+
+
 def test_the_pool_is_made_once_and_updated_in_place(engine):
-    engine.add(PROMPTS[0], max_new_tokens=5)
+    engine.add(PROMPTS[0], max_new_tokens=40)
+    engine.add(PROMPTS[2], max_new_tokens=5)
     addresses = set()
     while engine.step() is not None and engine.is_busy:
         addresses.add(engine._runners[0].pool[0].unsafe_buffer_pointer())

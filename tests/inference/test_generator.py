@@ -6,6 +6,7 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.inference.runner import Runner
+from jaxmodels.kernels.cpu import Cpu
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run, tiny
@@ -18,7 +19,8 @@ def generated(generator, prompts=PROMPTS, **options):
 
 
 def watch(monkeypatch, events):
-    """Note the kind of each step that is queued."""
+    """Note the kind of each step that is queued. New engines have no bursts, as on a GPU."""
+    monkeypatch.setattr(Cpu, "burst_bytes", 0)
     forward = Runner.forward
 
     def noting(runner, step):
@@ -146,13 +148,15 @@ def test_many_lengths_and_option_values_need_few_compilations():
     for n in range(1, 51):
         generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
     jax.monitoring.unregister_event_duration_listener(record)
-    assert compiled.count("jit(forward)") == 3  # two sizes of prefill, and the decode step
+    assert compiled.count("jit(forward)") == 2  # sizes of prefill
+    assert compiled.count("jit(burst)") == 1
     assert len(compiled) <= 6
 
 
 def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
     events, read = [], jax.device_get
     watch(monkeypatch, events)
+    talker = jm.Generator(talker.model, talker.tokenizer)
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or read(x))
     list(talker.stream("Hi", max_new_tokens=4, stop_strings="never"))
     assert events == ["prefill", *["decode", "read"] * 3, "read"]  # prefill's token is read first

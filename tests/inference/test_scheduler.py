@@ -40,10 +40,11 @@ class Simulation:
         self.active.remove(sequence)
         sequence.pending = 0
 
-    def step(self, draft=None):
-        if draft:
+    def step(self, draft=None, burst=0):
+        if draft or burst:
             self.read()
-        step = self.scheduler.next_step(draft or (lambda sequence: []))
+        burst *= len(self.scheduler.due) == len(self.scheduler.memories) == 1
+        step = self.scheduler.next_step(draft or (lambda sequence: []), burst)
         chosen = [] if step is None else self.run(step)
         self.read()
         self.unread = chosen
@@ -72,9 +73,17 @@ class Simulation:
         per_copy = len(step.rows) // len(self.scheduler.memories)
         rows = [(number // per_copy, span) for number, span in enumerate(step.rows) if span]
         self.log.append((step.width, sum(span.stop - span.start for _, span in rows)))
+        if not step.is_burst:
+            return self.forward(rows)
+        chosen = []
+        for row in rows:
+            chosen += self.forward([row], [token for _, token in chosen])
+        return chosen
+
+    def forward(self, rows, just_chosen=()):
         for is_reading in (False, True):
             for copy, (sequence, start, stop) in rows:
-                tokens = self.fed(sequence)
+                tokens = self.fed(sequence, just_chosen)
                 for window, pages in sequence.pages.items():
                     oldest = max(start - window + 1, 0) if window else 0
                     for at in range(oldest if is_reading else start, stop):
@@ -84,11 +93,12 @@ class Simulation:
                         if is_reading:
                             assert self.device[slot] == (sequence.salt, tokens[: at + 1])
                         self.device[slot] = sequence.salt, tokens[: at + 1]
-        return [(s, next_token(s.sequence.salt, self.fed(s.sequence)[: s.stop])) for _, s in rows]
+        texts = [(span, self.fed(span.sequence, just_chosen)[: span.stop]) for _, span in rows]
+        return [(span, next_token(span.sequence.salt, text)) for span, text in texts]
 
-    def fed(self, sequence):
+    def fed(self, sequence, just_chosen):
         pending = [t for span, t in self.unread if span.sequence is sequence and span.is_awaited]
-        return sequence.tokens + pending + sequence.drafts
+        return sequence.tokens + pending + sequence.drafts + list(just_chosen)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -102,6 +112,7 @@ def test_every_row_reads_its_own_tokens_and_every_page_comes_back(seed):
         return [token if rng.random() < 0.7 else 0 for token in right[: rng.randrange(6)]]
 
     draft, texts, expected = guess if seed % 3 == 0 else None, [[0]], {}
+    burst = rng.choice([1, 5, 16]) if seed % 3 == 1 else 0
     for _ in range(150):
         if rng.random() < 0.3:
             prompt = rng.choice(texts)[: rng.randrange(1, 40)]
@@ -112,8 +123,8 @@ def test_every_row_reads_its_own_tokens_and_every_page_comes_back(seed):
         if rng.random() < 0.05 and simulation.active:
             simulation.remove(cancelled := rng.choice(simulation.active))
             del expected[cancelled]
-        simulation.step(draft)
-    simulation.finish(draft=draft)
+        simulation.step(draft, burst)
+    simulation.finish(draft=draft, burst=burst)
     assert all(sequence.tokens == tokens for sequence, tokens in expected.items())
 
 
