@@ -140,9 +140,11 @@ def _burst(
     def turn(state: tuple) -> tuple:
         at, _, token, pool, results = state
         row, *options = jax.tree.map(lambda x: x[at, None], (rows, choices, allowed))
-        pool, states = _forward(model, pool, row._replace(ids=token[:, None]), token, adapters)
+        # Or XLA would widen whole weights before the loop, where that fuses with nothing.
+        own, _ = jax.lax.optimization_barrier((model, at))
+        pool, states = _forward(own, pool, row._replace(ids=token[:, None]), token, adapters)
         arrays = states.last, *options, pool.ids, row.tables
-        chosen = choosing.choose(1, pool.spec.page_size, model.head, *arrays)
+        chosen = choosing.choose(1, pool.spec.page_size, own.head, *arrays)
         results = jax.tree.map(
             lambda x, new: x.at[at].set(new[0]), results, (states.finite, chosen)
         )

@@ -240,6 +240,25 @@ def test_an_overflow_after_the_end_of_an_answer_is_no_fault():
     assert "aren't finite" in str(finish(engine)[id].error)
 
 
+@pytest.mark.slow
+def test_a_burst_widens_no_whole_weight(monkeypatch):
+    model, burst, sizes = jm.load(tiny(vocab_size=20_000), dtype="bfloat16"), Runner.burst, []
+
+    def measured(runner, *args):
+        def program(*arrays):
+            compiled = programs.burst.lower(*arrays).compile()
+            sizes.append(compiled.memory_analysis().temp_size_in_bytes)
+            return compiled(*arrays)
+
+        programs = runner._programs
+        runner._programs = programs._replace(burst=program)
+        return burst(runner, *args)
+
+    monkeypatch.setattr(Runner, "burst", measured)
+    answers(jm.Engine(model, cache_tokens=64), PROMPTS[:1], max_new_tokens=2)
+    assert sizes[0] < 2 * model.config.vocab_size * model.config.hidden_size
+
+
 def test_the_pool_is_made_once_and_updated_in_place(engine):
     engine.add(PROMPTS[0], max_new_tokens=40)
     engine.add(PROMPTS[2], max_new_tokens=5)
