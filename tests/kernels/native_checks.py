@@ -18,12 +18,12 @@ from tests.kernels.paged_cases import assert_attends
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
 
 
-def assert_product(instruction_set, rng, dtype, weight_of, matrices):
+def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=False):
     """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes."""
-    count = int(rng.choice(ROWS))
+    count = 1 if lone else int(rng.choice(ROWS))
     x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
     x, numbers = jnp.asarray(x, dtype), rng.integers(-1, len(matrices) + 1, count, np.int32)
-    if rng.random() < 0.5:
+    if lone or rng.random() < 0.5:
         found, numbers = forms.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
     else:
         found = forms.matmul(instruction_set, x, weight_of(slice(None)), numbers)
@@ -34,13 +34,16 @@ def assert_product(instruction_set, rng, dtype, weight_of, matrices):
 def check_plain(instruction_set, seed):
     rng = np.random.default_rng(seed)
     dtype = ["float32", "bfloat16", "float16"][seed % 3]
-    weight = jnp.asarray(rng.normal(size=(3, *rng.choice(SIZES, 2))), dtype)
-    assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight))
+    shape = (rng.choice([3, 262, 1001]), 320) if (lone := seed >= 24) else rng.choice(SIZES, 2)
+    weight = jnp.asarray(rng.normal(size=(3, *shape)), dtype)
+    assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight), lone=lone)
 
 
 def check_quantized(instruction_set, seed):
     rng, kind = np.random.default_rng(seed), ["int8", "int4", "nf4", "fp8"][seed % 4]
     inputs, outputs = int(rng.choice([*SIZES, 128, 192, 320])), int(rng.choice(SIZES))
+    if lone := seed >= 48:  # large enough that tasks share out the inputs
+        inputs, outputs = [(320, 256), (333, 201), (24, 3100), (1040, 65), (96, 701)][seed % 5]
     group, scale_dtype = rng.choice([None, 32, 32, 24, 128]), ["float32", "bfloat16", "float16"]
     scheme = Scheme(kind, group, rng.choice(scale_dtype), zero_points=rng.random() < 0.25)
     shares = Shares.of(scheme, [inputs], [inputs], 1)
@@ -74,7 +77,8 @@ def check_quantized(instruction_set, seed):
         )
         return Quantized(*own, shares, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
 
-    assert_product(instruction_set, rng, "float32", weight_of, matrices[:, :inputs].swapaxes(1, 2))
+    matrices = matrices[:, :inputs].swapaxes(1, 2)
+    assert_product(instruction_set, rng, "float32", weight_of, matrices, lone=lone)
 
 
 def check_attention(instruction_set, seed):
@@ -92,7 +96,7 @@ def check_attention(instruction_set, seed):
     )
 
 
-CHECKS = {check_plain: 24, check_quantized: 48, check_attention: 12}  # with how many seeds
+CHECKS = {check_plain: 30, check_quantized: 68, check_attention: 12}  # with how many seeds
 
 if __name__ == "__main__":
     build.load(sys.argv[1], "-fsanitize=address", "-O1")

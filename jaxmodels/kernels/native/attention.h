@@ -18,13 +18,21 @@ struct Pages {
   const int32_t* table;
   int page_size, head_dim;
 
+  void prefetch(int token, int end) const {
+    for (int count; token < end; token += count) {
+      count = std::min(page_size - token % page_size, end - token);
+      size_t slot = (size_t)table[token / page_size] * page_size + token % page_size;
+      for (size_t at = 0; at < count * head_dim * sizeof(Stored); at += 64)
+        __builtin_prefetch((const char*)(pool + slot * head_dim) + at, 0, 2);
+    }
+  }
+
   // Widens `count` tokens' channels from `channel` on, into rows of `vectors` registers.
   void read(int token, int count, int channel, int vectors, Floats* to) const {
     for (int page = token / page_size, at = token % page_size; count > 0; page++, at = 0) {
       for (; at < page_size && count > 0; at++, count--) {
         size_t slot = (size_t)table[page] * page_size + at;
         const Stored* from = pool + slot * head_dim + channel;
-        __builtin_prefetch((void*)((uintptr_t)from + 8 * head_dim * sizeof(Stored)));
         float scale = scales ? scales[slot] : 1;
         for (int i = 0; i < vectors; i++)
           *to++ = widen(from + i * LANES, head_dim - channel - i * LANES) * scale;
@@ -82,6 +90,8 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
   int first = scoring.window ? std::max(queries.front().position - scoring.window + 1, 0) : 0;
   for (int start = first, end = queries.back().position + 1; start < end; start += DEPTH) {
     int depth = std::min(DEPTH, end - start);
+    if (start == first) keys.prefetch(start, start + depth);
+    values.prefetch(start, start + depth);
     keys.read(start, depth, 0, vectors, block);
     in_tiles(count, [&](auto size, int query) {
       for (int key = 0; key < depth; key += 4) {
@@ -93,6 +103,7 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
         for (int i = 0; i < size; i++) store((float*)scores[query + i] + key, found[i]);
       }
     });
+    keys.prefetch(start + depth, std::min(start + depth + DEPTH, end));
     for (int i = 0; i < count; i++) {
       float shrink = weigh(queries[i], scoring, start, scores[i]);
       for (int at = 0; at < width; at += LANES) *(Floats*)(sums + i * width + at) *= shrink;

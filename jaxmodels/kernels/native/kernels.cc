@@ -12,8 +12,11 @@ using Result = ffi::ResultBuffer<ffi::F32>;
 
 namespace {
 
-constexpr int TASKS_PER_THREAD = 2;     // so that one which starts late still gets a share
-constexpr int SMALLEST_TASK = 1 << 16;  // in multiplications
+// For each thread, so that one which starts late still gets a share. Narrow bands of quantized
+// weights would be scattered in memory.
+constexpr int PLAIN_TASKS = 8, QUANTIZED_TASKS = 2;
+constexpr int SLICES = 4, SLICE_WIDTH = 3072;  // see `one_row_product`
+constexpr int SMALLEST_TASK = 1 << 16;         // in multiplications
 constexpr int BAND_SUMS = 1 << 14;  // the most for quantized weights, so that they stay in a cache
 constexpr int QUERY_TOKENS = 32;    // that one task attends for
 
@@ -32,7 +35,7 @@ int64_t size(const Buffer& buffer, int from_end) {
 // A row whose number isn't a matrix's gets zeros. With no numbers, there is one matrix.
 template <typename Input, typename Band>
 void for_each_band(ffi::ThreadPool& pool, AnyBuffer x, Integers numbers, int matrices, Result y,
-                   int narrowest, int widest, Band band) {
+                   int tasks_per_thread, int narrowest, int widest, Band band) {
   int64_t count = size(x, 2), inputs = size(x, 1), outputs = size(*y, 1);
   std::vector<Rows<Input>> groups;
   std::vector<int> places(matrices, -1);
@@ -49,7 +52,7 @@ void for_each_band(ffi::ThreadPool& pool, AnyBuffer x, Integers numbers, int mat
   }
   if (groups.empty() || !outputs) return;
   int64_t tasks =
-      std::min(TASKS_PER_THREAD * pool.num_threads(), count * inputs * outputs / SMALLEST_TASK);
+      std::min(tasks_per_thread * pool.num_threads(), count * inputs * outputs / SMALLEST_TASK);
   int width = ceil_div(outputs, std::max(ceil_div(tasks, groups.size()), 1));
   width = ceil_div(std::min(width, widest), narrowest) * narrowest;
   int bands = ceil_div(outputs, width);
@@ -64,11 +67,12 @@ ffi::Error matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer
     using Input = decltype(input);
     int64_t inputs = size(w, 1), outputs = size(w, 2),
             matrices = numbers.element_count() ? size(w, 3) : 1;
-    for_each_band<Input>(
-        pool, x, numbers, matrices, y, 16, outputs, [&](auto& rows, int begin, int end) {
-          plain_band(rows, data<decltype(weight)>(w) + rows.matrix * outputs * inputs, inputs,
-                     begin, end);
-        });
+    for_each_band<Input>(pool, x, numbers, matrices, y, PLAIN_TASKS, 16, outputs,
+                         [&](auto& rows, int begin, int end) {
+                           plain_band(rows,
+                                      data<decltype(weight)>(w) + rows.matrix * outputs * inputs,
+                                      inputs, begin, end);
+                         });
     return ffi::Error::Success();
   };
 #ifdef __AVX512BF16__
@@ -76,6 +80,29 @@ ffi::Error matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer
 #endif
   if (w.element_type() == DataType::BF16) return run(float(), Bfloat16());
   return w.element_type() == DataType::F16 ? run(float(), Float16()) : run(float(), float());
+}
+
+// Tasks share out the inputs too, so that each reads long runs of codes. They always do so in the
+// same way, since the number of threads must not change the order of a sum.
+template <typename Code>
+void one_row_product(ffi::ThreadPool& pool, const float* x, const Quantized<Code>& w, float* y) {
+  int unit = w.group < w.inputs ? w.group : 32;
+  int depth = ceil_div(w.inputs, SLICES * unit) * unit, slices = ceil_div(w.inputs, depth);
+  int bands = std::max(ceil_div(w.outputs, SLICE_WIDTH), ceil_div(pool.num_threads(), slices));
+  int width = ceil_div(w.outputs, bands * COLUMNS) * COLUMNS;
+  float* sums = zeroed_scratch<Quantized<Code>>(size_t(slices) * w.outputs);
+  parallel_for(pool, ceil_div(w.outputs, width) * slices, [&](int task) {
+    int start = task % slices * depth, begin = task / slices * width;
+    Rows<float> row{0, {x + start}, {sums + size_t(task % slices) * w.outputs}};
+    quantized_band(row, w.slice(start, std::min(start + depth, w.inputs)), begin,
+                   std::min(begin + width, w.outputs));
+  });
+  for (int at = 0; at < w.outputs; at += LANES) {
+    Floats total = {};
+    for (int i = 0; i < slices; i++)
+      total += widen(sums + size_t(i) * w.outputs + at, w.outputs - at);
+    store_some(y + at, total, w.outputs - at);
+  }
 }
 
 ffi::Error quantized_matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer codes,
@@ -88,23 +115,25 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers,
     ScaleType type = scales.element_type() == DataType::F32   ? ScaleType::FLOAT32
                      : scales.element_type() == DataType::F16 ? ScaleType::FLOAT16
                                                               : ScaleType::BFLOAT16;
-    int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
-    for_each_band<float>(
-        pool, x, numbers, matrices, y, COLUMNS, widest, [&](auto& rows, int begin, int end) {
-          auto own = [&](AnyBuffer all) {
-            return data<char>(all) + all.size_bytes() / matrices * rows.matrix;
-          };
-          auto* own_zeros = zeros.element_count() ? (const int8_t*)own(zeros) : nullptr;
-          Quantized<Code> w{(const Code*)own(codes),
-                            own(scales),
-                            own_zeros,
-                            codebook.begin(),
-                            type,
-                            inputs,
-                            outputs,
-                            inputs / groups};
-          quantized_band(rows, w, begin, end);
-        });
+    bool is_linear = codebook.size() ? codebook[1] == 1 : std::is_same_v<Code, int8_t>;
+    auto matrix = [&](int64_t number) {
+      auto own = [&](AnyBuffer all) {
+        return data<char>(all) + all.size_bytes() / matrices * number;
+      };
+      auto* own_zeros = zeros.element_count() ? (const int8_t*)own(zeros) : nullptr;
+      return Quantized<Code>{
+          (const Code*)own(codes), own(scales), own_zeros, codebook.begin(), type, inputs, outputs,
+          inputs / groups,         is_linear};
+    };
+    if (size(x, 2) == 1 && !numbers.element_count() && int64_t(inputs) * outputs >= SMALLEST_TASK) {
+      one_row_product(pool, data<float>(x), matrix(0), y->typed_data());
+    } else {
+      int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
+      for_each_band<float>(pool, x, numbers, matrices, y, QUANTIZED_TASKS, COLUMNS, widest,
+                           [&](auto& rows, int begin, int end) {
+                             quantized_band(rows, matrix(rows.matrix), begin, end);
+                           });
+    }
     return ffi::Error::Success();
   };
   if (codebook.size()) return run(Nibbles());

@@ -1,6 +1,7 @@
 // Spreading a kernel over XLA's own threads. Threads of our own would fight them for the cores.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -9,20 +10,39 @@
 
 #include "xla/ffi/api/ffi.h"
 
-// One caller's tasks, and the pool's threads that are helping with them.
+// One caller's tasks, and the pool's threads that are helping with them. Each thread begins with a
+// run of neighbouring tasks, so that it reads memory in one stream, and then takes from the
+// others'.
 struct Crew {
-  std::atomic<int> untaken{0}, unfinished{0}, helpers{0};
+  struct alignas(64) Run {
+    std::atomic<int> untaken{0};
+    int end;
+  };
+  static constexpr int MOST_RUNS = 64;
+  Run runs[MOST_RUNS];
+  std::atomic<int> run_count{0}, helpers{0};
+  alignas(64) std::atomic<int> unfinished{0};
   const std::function<void(int)>* task;
-  int count;
 
-  bool run_one() {
-    int left = untaken.load();
-    while (left > 0 && !untaken.compare_exchange_weak(left, left - 1)) {
+  void begin(const std::function<void(int)>& own, int tasks, int threads) {
+    int count = run_count = std::min(threads, MOST_RUNS);
+    task = &own, unfinished = tasks;
+    for (int i = 0; i < count; i++) {
+      runs[i].end = int64_t(i + 1) * tasks / count;
+      runs[i].untaken = runs[i].end - int64_t(i) * tasks / count;
     }
-    if (left == 0) return false;
-    (*task)(count - left);
-    unfinished--;
-    return true;
+  }
+
+  // Returns whether there was anything to do.
+  bool work(int thread) {
+    int done = 0;
+    for (int i = 0, count = run_count; i < count; i++) {
+      Run& run = runs[(thread + i) % count];
+      for (int left; (left = run.untaken) > 0;)
+        if (run.untaken.compare_exchange_weak(left, left - 1)) (*task)(run.end - left), done++;
+    }
+    if (done) unfinished -= done;
+    return done;
   }
 };
 
@@ -38,11 +58,11 @@ inline void relax() {
 }
 
 // Waking a thread takes longer than a small product, so a helper waits a moment for the next one.
-inline void help(Crew& crew, int threads) {
+inline void help(Crew& crew, int thread, int threads) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::microseconds PATIENCE(100);
   for (auto last = Clock::now(); Clock::now() - last < PATIENCE; relax()) {
-    while (crew.run_one()) last = Clock::now();
+    if (crew.work(thread)) last = Clock::now();
     if (busy_threads > threads) break;
   }
   crew.helpers--;
@@ -56,17 +76,14 @@ inline void parallel_for(xla::ffi::ThreadPool& pool, int count,
   if (count == 1) return task(0);
   thread_local const auto own = std::make_shared<Crew>();
   int threads = pool.num_threads();
-  own->task = &task;
-  own->unfinished = own->count = count;
-  own->untaken = count;
+  own->begin(task, count, std::max(threads, 1));
   busy_threads++;
   while (own->helpers < count - 1 && busy_threads < threads) {
-    own->helpers++;
+    int thread = ++own->helpers;
     busy_threads++;
-    pool.Schedule([crew = own, threads] { help(*crew, threads); });
+    pool.Schedule([crew = own, thread, threads] { help(*crew, thread, threads); });
   }
-  while (own->run_one()) {
-  }
+  own->work(0);
   for (int spins = 0; own->unfinished > 0; spins++)
     spins < 4096 ? relax() : std::this_thread::yield();
   busy_threads--;

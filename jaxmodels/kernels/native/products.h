@@ -14,9 +14,32 @@ struct Rows {
   std::vector<float*> y;
 };
 
+// It reads the weights in the order in which they are stored, which memory serves fastest.
+template <typename Input, typename Weight>
+INLINE Floats products(const Input* x, const Weight* w, int size) {
+  using D = Dot<Input>;
+  constexpr int AHEAD = 4096;  // bytes
+  Floats sums[2] = {};
+  for (int at = 0; at < size; at += 2 * D::STEP) {
+    UNROLLED for (int i = 0; i < 2; i++) {
+      __builtin_prefetch((void*)((uintptr_t)(w + at + i * D::STEP) + AHEAD));
+      sums[i] = D::add(sums[i], D::read(x + at + i * D::STEP), D::read(w + at + i * D::STEP));
+    }
+  }
+  return sums[0] + sums[1];
+}
+
 // For a matrix of (outputs, inputs).
 template <typename Input, typename Weight>
 void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int begin, int end) {
+  if (rows.x.size() == 1 && inputs % (2 * Dot<Input>::STEP) == 0) {
+    for (; begin + 4 <= end; begin += 4) {
+      Floats sums[4];
+      UNROLLED for (int i = 0; i < 4; i++) sums[i] =
+          products(rows.x[0], matrix + size_t(begin + i) * inputs, inputs);
+      store(rows.y[0] + begin, totals(sums));
+    }
+  }
   int count = rows.x.size(), passes = ceil_div(count, TILE_ROWS);
   // With many rows, a tile of them stays in the nearest cache while several outputs pass by.
   int block = count <= TILE_ROWS ? 4 : 16;
@@ -30,12 +53,7 @@ void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int b
         for (int i = 0; i < 4; i++) w[i] = matrix + (size_t)std::min(output + i, end - 1) * inputs;
         FourFloats y[size];
         dot_tile<size>(&rows.x[row], w, inputs, ahead, y);
-        for (int i = 0; i < size; i++) {
-          if (output + 4 <= end)
-            store(rows.y[row + i] + output, y[i]);
-          else
-            memcpy(rows.y[row + i] + output, &y[i], (end - output) * sizeof(float));
-        }
+        for (int i = 0; i < size; i++) store_some(rows.y[row + i] + output, y[i], end - output);
       }
     });
   }
@@ -56,6 +74,20 @@ struct Quantized {
   const float* codebook;
   ScaleType scale_type;
   int inputs, outputs, group;
+  bool is_linear;  // whether each code is its own level
+
+  // The inputs from `start` to `stop`, which must not cut a group, unless there is only one.
+  Quantized slice(int start, int stop) const {
+    Quantized part = *this;
+    size_t first_scale = size_t(start / group) * outputs;
+    part.codes += size_t(start) / PER_BYTE * outputs;
+    part.scales += first_scale * scale_bytes();
+    if (zeros) part.zeros += first_scale;
+    part.inputs = stop - start, part.group = std::min(group, part.inputs);
+    return part;
+  }
+
+  INLINE int scale_bytes() const { return scale_type == ScaleType::FLOAT32 ? 4 : 2; }
 
   // The levels of the inputs that share a byte, for `count` outputs.
   INLINE void levels(int input, int output, int count, Floats (&found)[PER_BYTE]) const {
@@ -65,7 +97,10 @@ struct Quantized {
     } else {
       Ints both =
           read_some<LANES>(own, count, [](const Code* from) { return extend<int8_t>(from); });
-      found[0] = look_up(codebook, both), found[1] = look_up(codebook, both >> 4);
+      if (LANES < 16 && is_linear)  // only AVX-512 looks a level up in one instruction
+        found[0] = to_floats(both << 28 >> 28), found[1] = to_floats(both >> 4);
+      else
+        found[0] = look_up(codebook, both), found[1] = look_up(codebook, both >> 4);
     }
   }
 
@@ -78,7 +113,7 @@ struct Quantized {
   }
 
   INLINE void prefetch_scales(int number, int output) const {
-    size_t at = ((size_t)number * outputs + output) * (scale_type == ScaleType::FLOAT32 ? 4 : 2);
+    size_t at = ((size_t)number * outputs + output) * scale_bytes();
     for (int line : {0, 64}) __builtin_prefetch((void*)((uintptr_t)scales + at + line));
   }
 
@@ -133,8 +168,7 @@ template <typename Code>
 void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, float* y) {
 #ifdef __AVX512VNNI__
   std::optional<IntegerRow<w.PER_BYTE>> integers;
-  bool is_linear = std::is_same_v<Code, int8_t> || (w.PER_BYTE == 2 && w.codebook[1] == 1);
-  if (is_linear && w.group % 16 == 0) integers.emplace(x, w.inputs);
+  if (w.is_linear && w.group % 16 == 0) integers.emplace(x, w.inputs);
 #endif
   constexpr int STREAMS = 16;  // rows of codes that are read side by side
   size_t stride = w.outputs;

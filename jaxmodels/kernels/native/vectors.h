@@ -50,6 +50,13 @@ INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
+// No more than `count` floats, for the end of an array.
+template <typename V>
+INLINE void store_some(float* to, V value, int count) {
+  if (count * sizeof(float) >= sizeof value) return store(to, value);
+  memcpy(to, &value, count * sizeof(float));
+}
+
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // Signed integers of 8 or 16 bits, in 32.
