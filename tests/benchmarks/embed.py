@@ -1,8 +1,8 @@
-"""`jm.embed` beside transformers on torch with length-sorted batches, each in its own process.
+"""`jm.embed` beside sentence-transformers, and transformers with length-sorted batches.
 
     python tests/benchmarks/embed.py
 
-Both sides tokenize, encode, pool and normalize 2,000 made-up sentences, warm, in turns.
+Each in its own process tokenizes, encodes, pools and normalizes 2,000 made-up sentences, warm.
 """
 
 import argparse
@@ -56,7 +56,13 @@ def theirs():
     return embed
 
 
-SIDES = {"jaxmodels": ours, "transformers": theirs}
+def library():
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(MODEL).encode
+
+
+SIDES = {"jaxmodels": ours, "transformers": theirs, "sentence-transformers": library}
 
 
 def main():
@@ -82,8 +88,8 @@ def main():
             )
     medians = [statistics.median(each) for each in speeds.values()]
     for (side, each), median in zip(speeds.items(), medians, strict=True):
-        print(f"{side}: {median:.0f} sentences a second ({min(each):.0f} to {max(each):.0f})")
-    print(f"ratio: {medians[0] / medians[1]:.2f} (target 1.0)")
+        speed = f"{median:.0f} sentences a second ({min(each):.0f} to {max(each):.0f})"
+        print(f"{side}: {speed}, and our ratio to it is {medians[0] / median:.2f}")
 
 
 if __name__ == "__main__":

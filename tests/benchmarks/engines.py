@@ -104,16 +104,41 @@ class LlamaCpp:
         with tempfile.TemporaryDirectory() as scratch:
             write_gguf(folder, path := f"{scratch}/model.gguf", weights)
             self.model = llama_cpp.Llama(path, n_ctx=512, use_mmap=False, verbose=False, **threads)
+        sizes = llama_cpp.llama_context_params.from_buffer_copy(self.model.context_params)
+        sizes.n_seq_max, sizes.n_ctx, sizes.n_batch = 8, 2048, 1024
+        self.batches = llama_cpp.llama_init_from_model(self.model.model, sizes)
+        self.batch = llama_cpp.llama_batch_init(sizes.n_batch, 0, 1)
 
     def stream(self, prompt, count):
-        import llama_cpp
-        import numpy as np
-
         self.model.reset()
         tokens, arrivals = [], []
         for _ in range(count):
             self.model.eval(tokens[-1:] or prompt)
-            logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
-            tokens.append(int(np.ctypeslib.as_array(logits, [self.model.n_vocab()]).argmax()))
+            tokens.append(self._likeliest(self.model.ctx, -1))
             arrivals.append(time.perf_counter())
         return tokens, arrivals[0], arrivals[-1]
+
+    def generate(self, prompts, count):
+        """Up to eight prompts together."""
+        import llama_cpp
+
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.batches), True)
+        texts, batch = [list(prompt) for prompt in prompts], self.batch
+        fed = [(row, at) for row, text in enumerate(texts) for at in range(len(text))]
+        for _ in range(count):
+            batch.n_tokens = len(fed)
+            for i, (row, at) in enumerate(fed):
+                batch.token[i], batch.pos[i], batch.seq_id[i][0] = texts[row][at], at, row
+                batch.n_seq_id[i], batch.logits[i] = 1, at == len(texts[row]) - 1
+            assert llama_cpp.llama_decode(self.batches, batch) == 0
+            for i, (row, _) in enumerate(fed):
+                texts[row] += [self._likeliest(self.batches, i)] if batch.logits[i] else []
+            fed = [(row, len(text) - 1) for row, text in enumerate(texts)]
+        return [text[-count:] for text in texts]
+
+    def _likeliest(self, context, index):
+        import llama_cpp
+        import numpy as np
+
+        logits = llama_cpp.llama_get_logits_ith(context, index)
+        return int(np.ctypeslib.as_array(logits, [self.model.n_vocab()]).argmax())

@@ -1,6 +1,7 @@
 """Generation beside transformers on torch and llama.cpp, on the same weights.
 
     scripts/benchmark                     SmolLM2-135M, on a CPU
+    scripts/benchmark --model NAME        another Llama, or a Granite MoE
     scripts/benchmark --suite gpu         Llama 3 8B's shapes with random weights, in 64 GiB
 
 Each library and precision has a process of its own, and only one runs at a time. After a round to
@@ -65,7 +66,8 @@ CPU_ROWS = [
     *against("decode, bfloat16", "decode", "bfloat16", torch=2.3, cpp=1.05),
     *against("decode, int8", "decode", "int8", cpp=1.05),
     *against("decode, int4", "decode", "int4", cpp=1.05),
-    *against("decode, batch 8, float32", "decode", "float32", "batch", torch=2),
+    *against("decode, batch 8, float32", "decode", "float32", "batch", torch=2, cpp=None),
+    *against("decode, batch 8, int8", "decode", "int8", "batch", cpp=1),
     *against("prefill, float32", "prefill", "float32", torch=1.5, cpp=1),
     *against("prefill, bfloat16", "prefill", "bfloat16", torch=None, cpp=1),
     *against("prefill, int8", "prefill", "int8", cpp=1),
@@ -230,6 +232,8 @@ def main():
     parser.add_argument("--suite", choices=["cpu", "gpu", "tiny"], default="cpu")
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by title")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default=SMOL, help="for the cpu suite")
+    parser.add_argument("--without", default="^$", metavar="REGEX", help="rivals to leave out")
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one GPU
     on_cpu = args.suite == "cpu"
@@ -238,13 +242,14 @@ def main():
     limit = Row(title, "decode", run, bound, None if on_cpu else 0.8, "the memory limit")
     rows = [limit, *(CPU_ROWS if on_cpu else GPU_ROWS)]
     rows = [row for row in rows if re.search(args.only, row.title)]
+    rows = [row for row in rows if not re.search(args.without, row.rival.engine)]
     runs = dict.fromkeys(run for row in rows for run in (row.run, row.rival))
     lengths = {"cpu": (128, 64), "gpu": (2048, 128), "tiny": (8, 4)}[args.suite]
     with tempfile.TemporaryDirectory() as folder:
         if on_cpu:
             from huggingface_hub import snapshot_download
 
-            folder = snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
+            folder = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])
         else:
             with new_process() as process:
                 process.submit(write_random_llama, folder, args.suite == "tiny").result()
