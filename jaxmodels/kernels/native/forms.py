@@ -81,6 +81,8 @@ def _call(name: str, instruction_set: str, shape: tuple, *arrays: Any, **attribu
     call = jax.ffi.ffi_call(
         f"jaxmodels_{name}_{instruction_set}", jax.ShapeDtypeStruct(shape, "f4")
     )
+    devices = min(max(jax.sharding.get_abstract_mesh().size, 1), jax.local_device_count())
+    attributes["devices"] = np.int32(devices)  # which share the cores
     # Under `shard_map`, JAX would take the result for the same on every device.
     varying = {axis for each in arrays for axis in jax.typeof(each).manual_axis_type.varying}
     return jax.lax.pcast(call(*arrays, **attributes), tuple(sorted(varying)), to="varying")

@@ -34,7 +34,7 @@ int64_t size(const Buffer& buffer, int from_end) {
 // Calls `band(rows, begin, end)` for bands of the outputs of each matrix that some row has chosen.
 // A row whose number isn't a matrix's gets zeros. With no numbers, there is one matrix.
 template <typename Input, typename Band>
-void for_each_band(ffi::ThreadPool& pool, AnyBuffer x, Integers numbers, int matrices, Result y,
+void for_each_band(Threads threads, AnyBuffer x, Integers numbers, int matrices, Result y,
                    int tasks_per_thread, int narrowest, int widest, Band band) {
   int64_t count = size(x, 2), inputs = size(x, 1), outputs = size(*y, 1);
   std::vector<Rows<Input>> groups;
@@ -52,22 +52,23 @@ void for_each_band(ffi::ThreadPool& pool, AnyBuffer x, Integers numbers, int mat
   }
   if (groups.empty() || !outputs) return;
   int64_t tasks =
-      std::min(tasks_per_thread * pool.num_threads(), count * inputs * outputs / SMALLEST_TASK);
+      std::min<int64_t>(tasks_per_thread * threads.own, count * inputs * outputs / SMALLEST_TASK);
   int width = ceil_div(outputs, std::max(ceil_div(tasks, groups.size()), 1));
   width = ceil_div(std::min(width, widest), narrowest) * narrowest;
   int bands = ceil_div(outputs, width);
-  parallel_for(pool, groups.size() * bands, [&](int task) {
+  parallel_for(threads, groups.size() * bands, [&](int task) {
     int begin = task % bands * width;
     band(groups[task / bands], begin, std::min<int>(begin + width, outputs));
   });
 }
 
-ffi::Error matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer w, Result y) {
+ffi::Error matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers numbers, AnyBuffer w,
+                  Result y) {
   auto run = [&](auto input, auto weight) {
     using Input = decltype(input);
     int64_t inputs = size(w, 1), outputs = size(w, 2),
             matrices = numbers.element_count() ? size(w, 3) : 1;
-    for_each_band<Input>(pool, x, numbers, matrices, y, PLAIN_TASKS, 16, outputs,
+    for_each_band<Input>({pool, devices}, x, numbers, matrices, y, PLAIN_TASKS, 16, outputs,
                          [&](auto& rows, int begin, int end) {
                            plain_band(rows,
                                       data<decltype(weight)>(w) + rows.matrix * outputs * inputs,
@@ -85,13 +86,13 @@ ffi::Error matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer
 // Tasks share out the inputs too, so that each reads long runs of codes. They always do so in the
 // same way, since the number of threads must not change the order of a sum.
 template <typename Code>
-void one_row_product(ffi::ThreadPool& pool, const float* x, const Quantized<Code>& w, float* y) {
+void one_row_product(Threads threads, const float* x, const Quantized<Code>& w, float* y) {
   int unit = w.group < w.inputs ? w.group : 32;
   int depth = ceil_div(w.inputs, SLICES * unit) * unit, slices = ceil_div(w.inputs, depth);
-  int bands = std::max(ceil_div(w.outputs, SLICE_WIDTH), ceil_div(pool.num_threads(), slices));
+  int bands = std::max(ceil_div(w.outputs, SLICE_WIDTH), ceil_div(threads.own, slices));
   int width = ceil_div(w.outputs, bands * COLUMNS) * COLUMNS;
   float* sums = zeroed_scratch<Quantized<Code>>(size_t(slices) * w.outputs);
-  parallel_for(pool, ceil_div(w.outputs, width) * slices, [&](int task) {
+  parallel_for(threads, ceil_div(w.outputs, width) * slices, [&](int task) {
     int start = task % slices * depth, begin = task / slices * width;
     Rows<float> row{0, {x + start}, {sums + size_t(task % slices) * w.outputs}};
     quantized_band(row, w.slice(start, std::min(start + depth, w.inputs)), begin,
@@ -105,8 +106,8 @@ void one_row_product(ffi::ThreadPool& pool, const float* x, const Quantized<Code
   }
 }
 
-ffi::Error quantized_matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers, AnyBuffer codes,
-                            AnyBuffer scales, AnyBuffer zeros, Result y,
+ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers numbers,
+                            AnyBuffer codes, AnyBuffer scales, AnyBuffer zeros, Result y,
                             ffi::Span<const float> codebook) {
   auto run = [&](auto code) {
     using Code = decltype(code);
@@ -126,11 +127,11 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers,
           inputs / groups,         is_linear};
     };
     if (size(x, 2) == 1 && !numbers.element_count() && int64_t(inputs) * outputs >= SMALLEST_TASK) {
-      one_row_product(pool, data<float>(x), matrix(0), y->typed_data());
+      one_row_product({pool, devices}, data<float>(x), matrix(0), y->typed_data());
     } else {
       int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
-      for_each_band<float>(pool, x, numbers, matrices, y, QUANTIZED_TASKS, COLUMNS, widest,
-                           [&](auto& rows, int begin, int end) {
+      for_each_band<float>({pool, devices}, x, numbers, matrices, y, QUANTIZED_TASKS, COLUMNS,
+                           widest, [&](auto& rows, int begin, int end) {
                              quantized_band(rows, matrix(rows.matrix), begin, end);
                            });
     }
@@ -140,17 +141,17 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, AnyBuffer x, Integers numbers,
   return codes.element_type() == DataType::S8 ? run(int8_t()) : run(Float8());
 }
 
-ffi::Error paged_attention(ffi::ThreadPool pool, AnyBuffer q, Integers positions, Integers table,
-                           Integers layer, AnyBuffer keys, AnyBuffer values, AnyBuffer key_scales,
-                           AnyBuffer value_scales, Result y, float scale, float softcap,
-                           int32_t window, int32_t page_size) {
+ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers positions,
+                           Integers table, Integers layer, AnyBuffer keys, AnyBuffer values,
+                           AnyBuffer key_scales, AnyBuffer value_scales, Result y, float scale,
+                           float softcap, int32_t window, int32_t page_size) {
   int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2),
       head_dim = size(q, 1);
   int chunks = ceil_div(seq, QUERY_TOKENS);
   std::fill_n(y->typed_data(), y->element_count(), 0);
   auto run = [&](auto stored) {
     using Stored = decltype(stored);
-    parallel_for(pool, rows * chunks * kv_heads, [&](int task) {
+    parallel_for({pool, devices}, rows * chunks * kv_heads, [&](int task) {
       task = rows * chunks * kv_heads - 1 - task;  // a prompt's later tokens take longer
       int kv_head = task % kv_heads, chunk = task / kv_heads % chunks,
           row = task / kv_heads / chunks;
@@ -180,7 +181,11 @@ ffi::Error paged_attention(ffi::ThreadPool pool, AnyBuffer q, Integers positions
 }
 
 auto on_the_pool() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<AnyBuffer>().Arg<Integers>();
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<int32_t>("devices")
+      .Arg<AnyBuffer>()
+      .Arg<Integers>();
 }
 
 }  // namespace

@@ -69,22 +69,33 @@ inline void help(Crew& crew, int thread, int threads) {
   busy_threads--;
 }
 
+// One device's share of the pool. With more, a helper would spin on the core that another device
+// needs when it wakes from a collective.
+struct Threads {
+  xla::ffi::ThreadPool& pool;
+  int all, own;
+
+  Threads(xla::ffi::ThreadPool& pool, int devices) : pool(pool) {
+    static const int cores = std::thread::hardware_concurrency();
+    all = std::clamp<int>(pool.num_threads(), 1, std::max(cores, 1));
+    own = std::max(all / devices, 1);
+  }
+};
+
 // The caller takes tasks too, and waits only for those that have begun, so a busy pool can't block
 // it.
-inline void parallel_for(xla::ffi::ThreadPool& pool, int count,
-                         const std::function<void(int)>& task) {
+inline void parallel_for(Threads threads, int count, const std::function<void(int)>& task) {
   if (count == 1) return task(0);
-  thread_local const auto own = std::make_shared<Crew>();
-  int threads = pool.num_threads();
-  own->begin(task, count, std::max(threads, 1));
+  thread_local const auto crew = std::make_shared<Crew>();
+  crew->begin(task, count, threads.own);
   busy_threads++;
-  while (own->helpers < count - 1 && busy_threads < threads) {
-    int thread = ++own->helpers;
+  while (crew->helpers < std::min(count, threads.own) - 1 && busy_threads < threads.all) {
+    int thread = ++crew->helpers;
     busy_threads++;
-    pool.Schedule([crew = own, thread, threads] { help(*crew, thread, threads); });
+    threads.pool.Schedule([crew = crew, thread, all = threads.all] { help(*crew, thread, all); });
   }
-  own->work(0);
-  for (int spins = 0; own->unfinished > 0; spins++)
+  crew->work(0);
+  for (int spins = 0; crew->unfinished > 0; spins++)
     spins < 4096 ? relax() : std::this_thread::yield();
   busy_threads--;
 }
