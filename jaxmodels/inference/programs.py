@@ -135,7 +135,10 @@ def _burst(
     allowed: jax.Array,
     ends: Int[Array, " ids"],
 ) -> tuple[Pool, Bool[Array, " batch"], Chosen]:
-    """Each row in turn, up to one whose own token is among `ends`, which the cache must hold."""
+    """Run each row on the token that the one before it chose.
+
+    A token among `ends` is the last to be run. It can't be skipped, as the host counts it cached.
+    """
 
     def turn(state: tuple) -> tuple:
         at, _, token, pool, results = state
@@ -145,9 +148,8 @@ def _burst(
         pool, states = _forward(own, pool, row._replace(ids=token[:, None]), token, adapters)
         arrays = states.last, *options, pool.ids, row.tables
         chosen = choosing.choose(1, pool.spec.page_size, own.head, *arrays)
-        results = jax.tree.map(
-            lambda x, new: x.at[at].set(new[0]), results, (states.finite, chosen)
-        )
+        new = states.finite, chosen
+        results = jax.tree.map(lambda old, new: old.at[at].set(new[0]), results, new)
         return at + 1, (token == ends).any(), chosen.tokens, pool, results
 
     def goes_on(state: tuple) -> jax.Array:

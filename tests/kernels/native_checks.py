@@ -43,7 +43,7 @@ def check_quantized(instruction_set, seed):
     rng, kind = np.random.default_rng(seed), ["int8", "int4", "nf4", "fp8"][seed % 4]
     inputs, outputs = int(rng.choice([*SIZES, 128, 192, 320])), int(rng.choice(SIZES))
     if lone := seed >= 48:  # large enough that tasks share out the inputs
-        inputs, outputs = [(320, 256), (333, 201), (24, 3100), (1040, 65), (96, 701)][seed % 5]
+        inputs, outputs = [(320, 256), (333, 201), (24, 16500), (1040, 65), (96, 701)][seed % 5]
     group, scale_dtype = rng.choice([None, 32, 32, 24, 128]), ["float32", "bfloat16", "float16"]
     scheme = Scheme(kind, group, rng.choice(scale_dtype), zero_points=rng.random() < 0.25)
     shares = Shares.of(scheme, [inputs], [inputs], 1)

@@ -15,8 +15,8 @@ namespace {
 // For each thread, so that one which starts late still gets a share. Narrow bands of quantized
 // weights would be scattered in memory.
 constexpr int PLAIN_TASKS = 8, QUANTIZED_TASKS = 2;
-constexpr int SLICES = 4, SLICE_WIDTH = 3072;  // see `one_row_product`
-constexpr int SMALLEST_TASK = 1 << 16;         // in multiplications
+constexpr int SLICES = 4, SLICE_WIDTH = 16384;  // see `one_row_product`
+constexpr int SMALLEST_TASK = 1 << 16;          // in multiplications
 constexpr int BAND_SUMS = 1 << 14;  // the most for quantized weights, so that they stay in a cache
 constexpr int QUERY_TOKENS = 32;    // that one task attends for
 

@@ -82,8 +82,7 @@ struct Threads {
   }
 };
 
-// The caller takes tasks too, and waits only for those that have begun, so a busy pool can't block
-// it.
+// The caller takes tasks too, and waits only for those that have begun: a busy pool can't block it.
 inline void parallel_for(Threads threads, int count, const std::function<void(int)>& task) {
   if (count == 1) return task(0);
   thread_local const auto crew = std::make_shared<Crew>();

@@ -128,7 +128,7 @@ struct BandPrefetcher {
   size_t stride, width, at = 0;
 
   INLINE void operator()() {
-    __builtin_prefetch((void*)(row + at), 0, 2);
+    __builtin_prefetch((void*)(row + at));
     if ((at += COLUMNS) >= width) at = 0, row += stride;
   }
 };
@@ -170,7 +170,8 @@ void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, 
   std::optional<IntegerRow<w.PER_BYTE>> integers;
   if (w.is_linear && w.group % 16 == 0) integers.emplace(x, w.inputs);
 #endif
-  constexpr int STREAMS = 16;  // rows of codes that are read side by side
+  constexpr int STREAMS =
+      16 / Quantized<Code>::PER_BYTE;  // rows of codes that are read side by side
   size_t stride = w.outputs;
   BandPrefetcher prefetch{(uintptr_t)w.codes + STREAMS * stride + begin, stride,
                           size_t(end - begin)};
