@@ -16,6 +16,7 @@ from jaxmodels.models.registry import registered_classes
 _SENTENCEPIECE = ("tokenizer.model", "sentencepiece.bpe.model")
 _VOCABULARIES = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # in transformers' processors, it wins over any other
+_CHAT_MODEL_TOKENS = {"bos_token", "eos_token", "pad_token", "unk_token"}
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     "merges.txt",
@@ -127,9 +128,13 @@ def _named_class(folder: Folder) -> Any:
 
 def _with_class_defaults(tokenizer: Any, folder: Folder) -> Any:
     """Old files leave it to the class to know that "[MASK]" masks, and that types are inputs."""
-    if (cls := _named_class(folder)) is None:
-        return tokenizer
     stated = _settings(folder, "tokenizer_config.json")
+    # Finding a class makes transformers list all its models, which takes half a second.
+    is_chat_model = tokenizer.chat_template and "cls_token" not in stated
+    if (is_chat_model and stated.keys() >= _CHAT_MODEL_TOKENS) or (
+        cls := _named_class(folder)
+    ) is None:
+        return tokenizer
     # A subclass may pass its arguments on without naming them.
     constructors = (inspect.signature(each.__init__) for each in cls.__mro__)
     for name, parameter in (item for each in constructors for item in each.parameters.items()):

@@ -4,12 +4,14 @@ Results go to standard output and everything else to standard error. JAX is impo
 the arguments have been parsed, so that `--help` is quick.
 """
 
+import gc
 import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from jaxmodels.cli.arguments import parse
 from jaxmodels.errors import JaxModelsError
@@ -21,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that aren't UTF-8
     try:
-        module = import_module(f"jaxmodels.cli.{args.module}")
+        module = _imported(f"jaxmodels.cli.{args.module}")
         getattr(module, args.command.replace("-", "_"))(args)
     except JaxModelsError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -35,3 +37,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             sys.exit(141)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _imported(name: str) -> ModuleType:
+    """What JAX's import makes lasts for good, so the garbage collector need never walk it."""
+    if "jax" in sys.modules:  # we are in another program, whose garbage must stay collectable
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 import jaxmodels as jm
 from tests.common import byte_tokenizer
@@ -18,6 +19,18 @@ def test_a_vocabulary_file_is_enough(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nsky\n##s\n")
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     assert jm.load_tokenizer(tmp_path).encode("skys") == [2, 5, 6, 3]
+
+
+@pytest.mark.parametrize("name", ["BertTokenizer", "GPT2Tokenizer"])
+def test_a_chat_template_changes_no_token_or_input(tmp_path, name):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    roles = dict(zip(["pad_token", "unk_token", "bos_token", "eos_token"], words, strict=False))
+    original = getattr(transformers, name)(vocab={w: i for i, w in enumerate(words)}, **roles)
+    original.chat_template = byte_tokenizer().chat_template
+    original.save_pretrained(tmp_path)
+    tokenizer = jm.load_tokenizer(tmp_path)
+    assert tokenizer.special_tokens_map == original.special_tokens_map
+    assert tokenizer.model_input_names == original.model_input_names
 
 
 @pytest.mark.parametrize(
