@@ -28,6 +28,7 @@ from jaxmodels.sharding.memory import host_memory
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 _NATIVE_ROWS = 256  # the most for which the native kernels take quantized weights and experts
+_FLASH_TOKENS = 128  # the fewest in a row that get native attention, as on a TPU
 
 
 class Cpu(Platform):
@@ -88,6 +89,8 @@ class Cpu(Platform):
     def causal_attention(
         self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
     ) -> Callable | None:
+        if not capacity and q.shape[1] >= _FLASH_TOKENS and (built := native_kernels()):
+            return partial(native.flash_attention, built)
         if not capacity and 256 < q.shape[1] <= self.query_chunk:
             return partial(triangular_attention, -(-q.shape[1] // 4))  # 5/8 of the scores
         return super().causal_attention(q, rows_per_device, capacity, scoring)

@@ -6,9 +6,11 @@ Run as a module, it checks the instruction set that it is given under the addres
 import sys
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmodels.kernels.attention import KeyValues, Scoring, TokenSlots
 from jaxmodels.kernels.native import build, forms
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import NF4_LEVELS, Scheme
@@ -96,7 +98,45 @@ def check_attention(instruction_set, seed):
     )
 
 
-CHECKS = {check_plain: 30, check_quantized: 68, check_attention: 12}  # with how many seeds
+def check_flash_attention(instruction_set, seed):
+    """Its gradient along a direction is held against a central difference."""
+    rng = np.random.default_rng(seed)
+    seq, heads = [1, 5, 64, 65, 150, 333][seed % 6], int(rng.choice([1, 3, 4]))
+    head_dim, real = int(rng.choice([3, 8, 64, 80])), rng.random((2, seq)) > rng.choice([0, 0.3])
+    scoring = Scoring(head_dim**-0.5, rng.choice([None, 2.0]), rng.choice([None, None, 1, 70]))
+    slots = np.int32(real.cumsum(axis=1) - real)
+    documents = np.int32((rng.random((2, seq)) < rng.choice([0, 0.02, 0.5])).cumsum(axis=1))
+    back = slots[:, :, None] - slots[:, None]
+    visible = (back >= 0) & (back < (scoring.window or seq)) & real[:, None]
+    visible &= documents[:, :, None] == documents[:, None]
+
+    def in_numpy(q, keys, values):
+        scores = q.transpose(0, 2, 3, 1, 4) @ keys[:, :, None].swapaxes(3, 4) * scoring.scale
+        scores = scoring.softcap * np.tanh(scores / scoring.softcap) if scoring.softcap else scores
+        weights = np.exp(scores) * visible[:, None, None]
+        weights /= np.maximum(weights.sum(axis=-1, keepdims=True), 1e-30)
+        return (weights @ values[:, :, None]).transpose(0, 3, 1, 2, 4)
+
+    def ours(q, *kv):
+        tokens = TokenSlots(real, slots, documents)
+        return forms.flash_attention(instruction_set, scoring, q, KeyValues(*kv), None, tokens)
+
+    shapes = (2, seq, 2, heads, head_dim), *[(2, 2, seq, head_dim)] * 2
+    qkv, given = [rng.normal(size=shape) for shape in shapes], rng.normal(size=shapes[0])
+    found, gradients = jax.jit(lambda *x: (ours(*x), jax.vjp(ours, *x)[1](np.float32(given))))(*qkv)
+    assert np.abs(found - in_numpy(*qkv)).max() < 1e-5
+    for which, gradient in enumerate(gradients):
+        step = 1e-6 * rng.normal(size=gradient.shape)
+        up, down = (
+            in_numpy(*(x + s * step if i == which else x for i, x in enumerate(qkv)))
+            for s in (1, -1)
+        )
+        error = (np.float64(gradient) * step).sum() - ((up - down) * given).sum() / 2
+        assert abs(error) < 1e-5 * np.linalg.norm(step)
+
+
+# With how many seeds.
+CHECKS = {check_plain: 30, check_quantized: 68, check_attention: 12, check_flash_attention: 12}
 
 if __name__ == "__main__":
     build.load(sys.argv[1], "-fsanitize=address", "-O1")

@@ -17,6 +17,8 @@ from jaxmodels.kernels.attention import (
 from jaxmodels.kernels.cudnn import CudnnAttention, cudnn_decode_attention
 from jaxmodels.kernels.fused import FusedAttention
 from jaxmodels.kernels.gpu import Gpu
+from jaxmodels.kernels.native.build import native_kernels
+from jaxmodels.kernels.native.forms import flash_attention
 from jaxmodels.kernels.tpu import Tpu
 from jaxmodels.sharding.layout import DeviceType
 from tests.kernels import attention_checks as checks
@@ -26,6 +28,7 @@ FORMS = {
     "chunked": partial(query_chunked_attention, 64),
     "triangular": partial(triangular_attention, 84),
     "blockwise": partial(chunked_blockwise_attention, 5, 16),
+    "native": lambda *args: flash_attention(native_kernels(), *args),
     "cudnn": CudnnAttention(),
     "cudnn decode": cudnn_decode_attention,
     "splash": splash.SplashAttention(interpret=True),
@@ -49,6 +52,8 @@ def _small_blocks_and_xla_for_cudnn(monkeypatch):
         ("dense", CAPPED, True),
         ("chunked", CAPPED, True),
         ("triangular", CAPPED, True),
+        ("native", CAPPED, True),
+        ("native", PLAIN, False),
         ("cudnn", WINDOW, False),
         ("cudnn", WINDOW, True),
         ("splash", CAPPED, True),
@@ -99,7 +104,7 @@ def test_new_tokens_see_the_cache_and_each_other(form, scoring, seq, cached_toke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["cudnn", "splash"])
+@pytest.mark.parametrize("form", ["native", "cudnn", "splash"])
 def test_a_fused_kernel_takes_jvp_vmap_and_second_derivatives(form):
     checks.check_transformations(FORMS[form], WINDOW, 50)
 

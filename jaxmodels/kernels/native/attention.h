@@ -57,11 +57,7 @@ inline float weigh(Query& query, const Scoring& scoring, int start,
   int oldest = scoring.window ? query.position - scoring.window + 1 : 0;
   Floats tops = Floats{} + query.top, totals = {};
   for (Floats& own : scores) {
-    own *= scoring.scale;
-    if (scoring.softcap) {
-      Floats fall = exponential((own < 0 ? own : -own) * (2 / scoring.softcap));
-      own = (own < 0 ? fall - 1 : 1 - fall) / (1 + fall) * scoring.softcap;
-    }
+    own = capped(own * scoring.scale, scoring.softcap);
     own = (keys >= oldest) & (keys <= query.position) ? own : Floats{} - INFINITY;
     tops = own > tops ? own : tops;
     keys += LANES;

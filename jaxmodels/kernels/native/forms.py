@@ -1,12 +1,21 @@
 """The kernels as JAX functions. Each is for one device's arrays, and gives float32."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.kernels.attention import Heads, KeyValues, Scoring, TokenSlots
+from jaxmodels.kernels.attention import (
+    QUERY_CHUNK,
+    Heads,
+    KeyValues,
+    Scoring,
+    TokenSlots,
+    query_chunked_attention,
+)
+from jaxmodels.kernels.derivatives import with_own_gradient
 from jaxmodels.kernels.dot import Rows
 from jaxmodels.kernels.paged import PagedLayer
 from jaxmodels.quantization.format import Quantized
@@ -70,17 +79,76 @@ def paged_attention(
         np.zeros(1, np.int32) if cached.layer is None else cached.layer.astype(jnp.int32),
         *pool,
         scale=np.float32(scoring.scale),
-        softcap=np.float32(scoring.softcap or 0),
-        window=np.int32(scoring.window or 0),
         page_size=np.int32(cached.table.page_size),
+        **_limits(scoring),
     )
     return attended.astype(q.dtype)
 
 
-def _call(name: str, instruction_set: str, shape: tuple, *arrays: Any, **attributes: Any) -> Any:
-    call = jax.ffi.ffi_call(
-        f"jaxmodels_{name}_{instruction_set}", jax.ShapeDtypeStruct(shape, "f4")
+def flash_attention(
+    instruction_set: str, scoring: Scoring, q: Heads, new: KeyValues, _: None, tokens: TokenSlots
+) -> Heads:
+    """A form like `dense_attention`, for no cache. It skips the keys of a row's other documents."""
+
+    def kernel(qkv: tuple, tokens: TokenSlots) -> Heads:
+        q, keys, values = (x.astype(jnp.float32) for x in qkv)
+        by_kv_head = (q * scoring.scale).swapaxes(1, 2)
+        flat = jax.lax.collapse(by_kv_head, 2, 4)
+        attended = _flash(
+            instruction_set, scoring, flat, *_places(tokens, q.shape[3]), keys, values
+        )
+        return attended.reshape(by_kv_head.shape).swapaxes(1, 2).astype(qkv[0].dtype)
+
+    def plain(qkv: tuple, tokens: TokenSlots) -> Heads:
+        q, *kv = qkv
+        return query_chunked_attention(QUERY_CHUNK, scoring, q, KeyValues(*kv), None, tokens)
+
+    return with_own_gradient(kernel, plain, (q, *new), tokens)
+
+
+def _places(tokens: TokenSlots, heads: int) -> tuple[jax.Array, jax.Array]:
+    """The slot and the document of each query, and of each key."""
+    documents = jnp.zeros_like(tokens.slots) if tokens.documents is None else tokens.documents
+    places = jnp.stack([tokens.slots, documents], axis=-1, dtype=jnp.int32)
+    return places.repeat(heads, axis=1), jnp.where(tokens.token_mask[..., None], places, -1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _flash(instruction_set: str, scoring: Scoring, *arrays: jax.Array) -> jax.Array:
+    """Of queries, their places, the keys' places, keys and values."""
+    return _flash_forward(instruction_set, scoring, *arrays)[0]
+
+
+def _flash_forward(instruction_set: str, scoring: Scoring, *arrays: jax.Array) -> tuple:
+    shapes = [arrays[0].shape, (*arrays[0].shape[:3], 2)]
+    y, softmaxes = _call("flash_attention", instruction_set, shapes, *arrays, **_limits(scoring))
+    return y, (*arrays, y, softmaxes)
+
+
+def _flash_backward(instruction_set: str, scoring: Scoring, saved: tuple, of_y: jax.Array) -> tuple:
+    q, _, _, keys, values, *_ = saved
+    shapes = [q.shape, keys.shape, values.shape]
+    of_q, *of_kv = _call(
+        "flash_gradients", instruction_set, shapes, *saved, of_y, **_limits(scoring)
     )
+    return of_q, None, None, *of_kv
+
+
+_flash.defvjp(_flash_forward, _flash_backward)
+
+
+def _limits(scoring: Scoring) -> dict[str, Any]:
+    """0 stands for none."""
+    window = min(scoring.window or 0, 2**30)
+    return {"softcap": np.float32(scoring.softcap or 0), "window": np.int32(window)}
+
+
+def _call(name: str, instruction_set: str, shapes: Any, *arrays: Any, **attributes: Any) -> Any:
+    """`shapes` is the result's, or a list with each result's."""
+    results = jax.tree.map(
+        partial(jax.ShapeDtypeStruct, dtype="f4"), shapes, is_leaf=lambda x: isinstance(x, tuple)
+    )
+    call = jax.ffi.ffi_call(f"jaxmodels_{name}_{instruction_set}", results)
     devices = min(max(jax.sharding.get_abstract_mesh().size, 1), jax.local_device_count())
     attributes["devices"] = np.int32(devices)  # which share the cores
     # Under `shard_map`, JAX would take the result for the same on every device.

@@ -1,6 +1,7 @@
 // The handlers that XLA calls. Each cuts its work into tasks. forms.py has the arrays' shapes.
 
 #include "attention.h"
+#include "flash.h"
 #include "parallel.h"
 #include "products.h"
 
@@ -180,12 +181,75 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
   return keys.element_type() == DataType::F16 ? run(Float16()) : run(float());
 }
 
+// One side of attention, for all rows and KV heads.
+struct Sides {
+  AnyBuffer scored, mixed;
+  Integers places;
+
+  int count() const { return size(scored, 2); }
+  size_t offset(int head) const { return size_t(head) * count() * size(scored, 1); }
+  Side of(int head) const {
+    auto* own = (const Place*)places.typed_data() + size_t(head / size(scored, 3)) * count();
+    return {data<float>(scored) + offset(head), data<float>(mixed) + offset(head), own, count()};
+  }
+};
+
+// Calls `work(strip, head)`, where `head` counts through the KV heads of all rows.
+template <typename Work>
+void for_each_strip(Threads threads, Sides own, Sides other, bool has_queries, int window,
+                    Work work) {
+  int strips = ceil_div(own.count(), COLUMNS), heads = size(own.scored, 4) * size(own.scored, 3);
+  parallel_for(threads, heads * strips, [&](int task) {
+    int head = task / strips, first = task % strips * COLUMNS;
+    work(Strip(own.of(head), other.of(head), has_queries, first, size(own.scored, 1), window),
+         head);
+  });
+}
+
+ffi::Error flash_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q,
+                           Integers query_places, Integers key_places, AnyBuffer keys,
+                           AnyBuffer values, Result y, Result softmaxes, float softcap,
+                           int32_t window) {
+  Sides queries{q, q, query_places}, kv{keys, values, key_places};
+  for_each_strip({pool, devices}, queries, kv, true, window, [&](const Strip& strip, int head) {
+    flash_forward(strip, softcap, y->typed_data() + queries.offset(head),
+                  (Softmax*)softmaxes->typed_data() + size_t(head) * queries.count());
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error flash_gradients(ffi::ThreadPool pool, int32_t devices, AnyBuffer q,
+                           Integers query_places, Integers key_places, AnyBuffer keys,
+                           AnyBuffer values, AnyBuffer y, AnyBuffer softmaxes, AnyBuffer of_y,
+                           Result of_q, Result of_keys, Result of_values, float softcap,
+                           int32_t window) {
+  Sides queries{q, of_y, query_places}, kv{keys, values, key_places};
+  std::vector<float> means(softmaxes.element_count() / 2);
+  auto saved = [&](int head) {
+    size_t first = size_t(head) * queries.count();
+    return Saved{data<float>(y) + queries.offset(head), data<Softmax>(softmaxes) + first,
+                 &means[first]};
+  };
+  for_each_strip({pool, devices}, queries, kv, true, window, [&](const Strip& strip, int head) {
+    flash_backward(strip, softcap, saved(head), of_q->typed_data() + queries.offset(head), nullptr);
+  });
+  for_each_strip({pool, devices}, kv, queries, false, window, [&](const Strip& strip, int head) {
+    flash_backward(strip, softcap, saved(head), of_keys->typed_data() + kv.offset(head),
+                   of_values->typed_data() + kv.offset(head));
+  });
+  return ffi::Error::Success();
+}
+
 auto on_the_pool() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Attr<int32_t>("devices")
       .Arg<AnyBuffer>()
       .Arg<Integers>();
+}
+
+auto like_flash_attention() {
+  return on_the_pool().Arg<Integers>().Arg<AnyBuffer>().Arg<AnyBuffer>();
 }
 
 }  // namespace
@@ -215,4 +279,22 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_paged_attention, paged_attention,
                                   .Attr<float>("softcap")
                                   .Attr<int32_t>("window")
                                   .Attr<int32_t>("page_size"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_flash_attention, flash_attention,
+                              like_flash_attention()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<float>("softcap")
+                                  .Attr<int32_t>("window"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_flash_gradients, flash_gradients,
+                              like_flash_attention()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<AnyBuffer>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<float>("softcap")
+                                  .Attr<int32_t>("window"));
 #pragma GCC visibility pop

@@ -192,3 +192,10 @@ INLINE Floats exponential(Floats x) {
     series = series * rest + term;
   return x < -87.0f ? Floats{} : series * (Floats)(((Ints)shifted + 127) << 23);
 }
+
+// cap * tanh(x / cap). A cap of 0 is none.
+INLINE Floats capped(Floats x, float cap) {
+  if (!cap) return x;
+  Floats fall = exponential((x < 0 ? x : -x) * (2 / cap));
+  return (x < 0 ? fall - 1 : 1 - fall) / (1 + fall) * cap;
+}
