@@ -3,26 +3,25 @@
     python -m tests.benchmarks.chat_training
 
 Every setting trains SmolLM2-135M in float32 on the same rows, in a process of its own. The speed is
-in the chats' own tokens a second, over a second epoch, when all is compiled and warm. The peak is
-the kernel's high-water mark for the whole process. The settings take turns, and the ratio is our
-packed speed over the setting's, within a round.
+in the chats' own tokens a second, over each epoch after the first, when all is compiled and warm.
+The peak is the kernel's high-water mark for the whole process. A machine's speed drifts, so each
+setting takes turns with the first, a step at a time, while the other is suspended.
 """
 
 import argparse
-import json
+import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
+from tests.benchmarks.speed import PASSAGE, SMOL, spread
 
-from tests.benchmarks.speed import PASSAGE, SMOL
-
-LENGTH, BATCH = 512, "per_device_train_batch_size"
+LENGTH, EPOCHS, BATCH = 512, 100, "per_device_train_batch_size"
 SETTINGS = {
     "jaxmodels, packed": ("ours", {"packing": True, "batch_size": 1}),
     "trl, padding-free, 4 chats": ("theirs", {"padding_free": True, BATCH: 4}),
@@ -49,34 +48,34 @@ def chats(count):
     return [{"prompt": turn("user", 12), "completion": turn("assistant", 30)} for _ in range(count)]
 
 
-def ours(rows, options):
-    """When each step ended."""
+def ours(rows, options, report):
     import jaxmodels as jm
+    from jaxmodels.training.data.dataset import Dataset, encode_rows
+    from jaxmodels.training.data.rows import Rows
 
-    model, ends = jm.add_lora(jm.load(SMOL, dtype="float32", progress=False)), []
-    options |= {"max_length": LENGTH, "epochs": 2, "eval_fraction": 0, "progress": False}
-    jm.finetune(
-        model, jm.load_tokenizer(SMOL), rows, callback=lambda _: ends.append(time.time()), **options
-    )
-    return ends
+    model = jm.add_lora(jm.load(SMOL, dtype="float32", progress=False))
+    tokenizer = jm.load_tokenizer(SMOL)
+    tokens = encode_rows(model, tokenizer, Rows(rows), LENGTH)
+    steps = Dataset(tokens, model, tokenizer, **options).steps_per_epoch
+    options |= {"max_length": LENGTH, "epochs": EPOCHS, "eval_fraction": 0, "progress": False}
+    jm.finetune(model, tokenizer, rows, callback=lambda r: report(r["step"] / steps), **options)
 
 
-def theirs(rows, options):
+def theirs(rows, options, report):
     import datasets
     import peft
     import transformers
     import trl
 
     class Timer(transformers.TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            ends.append(time.time())
+        def on_step_end(self, args, state, control, **kwargs):
+            report(state.epoch)
 
     options |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
-    options |= {"num_train_epochs": 2, "save_strategy": "no", "report_to": []}
+    options |= {"num_train_epochs": EPOCHS, "save_strategy": "no", "report_to": []}
     if not options.get("padding_free"):
         options["max_length"] = LENGTH
     with tempfile.TemporaryDirectory() as folder:
-        ends = []
         trl.SFTTrainer(
             transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"),
             trl.SFTConfig(folder, **{"max_length": None} | options),
@@ -84,43 +83,84 @@ def theirs(rows, options):
             peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
             callbacks=[Timer()],
         ).train()
-    return ends
 
 
-def measure(setting, count):
+class Training:
+    """A setting's process, which runs only within `step`."""
+
+    def __init__(self, setting, count):
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", __spec__.name, "--setting", setting, "--chats", str(count)],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.epochs = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+    def step(self):
+        """Returns its seconds."""
+        start = time.perf_counter()
+        self.process.send_signal(signal.SIGCONT)
+        self.epochs = float(self.process.stdout.readline())
+        self.process.send_signal(signal.SIGSTOP)
+        return time.perf_counter() - start
+
+    def peak(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 2**20
+
+
+def epoch(*trainings):
+    """The seconds that each takes for one more. Whichever is furthest behind goes next."""
+    starts, seconds = {each: each.epochs for each in trainings}, dict.fromkeys(trainings, 0.0)
+    while (behind := min(starts, key=lambda t: t.epochs - starts[t])).epochs < starts[behind] + 1:
+        seconds[behind] += behind.step()
+    return [*seconds.values()]
+
+
+def train(setting, count):
+    """Standard output gets the epochs done after each step, and nothing else."""
+    side, options = SETTINGS[setting]
+    with os.fdopen(os.dup(1), "w", buffering=1) as pipe:
+        os.dup2(2, 1)
+        globals()[side](chats(count), options, lambda epochs: print(epochs, file=pipe))
+
+
+def count_tokens(rows):
     import transformers
 
-    (side, options), rows = SETTINGS[setting], chats(count)
-    ends = globals()[side](rows, options)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
     render = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template
-    tokens = sum(len(render(row["prompt"] + row["completion"])["input_ids"]) for row in rows)
-    print(f"\n{json.dumps([tokens / (ends[-1] - ends[len(ends) // 2 - 1]), peak])}")
-
-
-def run(setting, count):
-    flags = ["--setting", setting, "--chats", str(count)]
-    output = subprocess.check_output([sys.executable, "-m", __spec__.name, *flags], text=True)
-    print(setting, last := output.splitlines()[-1], file=sys.stderr)
-    return json.loads(last)
+    return sum(len(render(row["prompt"] + row["completion"])["input_ids"]) for row in rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--chats", type=int, default=64)
+    parser.add_argument("--chats", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the settings to compare with")
     parser.add_argument("--setting", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.setting:
-        measure(args.setting, args.chats)
+        train(args.setting, args.chats)
         return
-    rounds = [[run(setting, args.chats) for setting in SETTINGS] for _ in range(args.rounds)]
-    speeds, peaks = np.transpose(rounds)
-    print("| setting | tokens a second | ratio | peak GiB |\n" + "| --- " * 4 + "|")
-    for setting, speed, peak in zip(SETTINGS, speeds, peaks, strict=True):
-        ratio = speeds[0] / speed
-        ranges = f"{speed.min():.0f} to {speed.max():.0f} | {ratio.min():.2f} to {ratio.max():.2f}"
-        print(f"| {setting} | {ranges} | {peak.max():.1f} |")
+    tokens, (first, *others) = count_tokens(chats(args.chats)), SETTINGS
+    print("| setting | tokens a second | ours, packed | ratio | peak GiB |\n" + "| --- " * 5 + "|")
+    with Training(first, args.chats) as packed:
+        epoch(packed)
+        for setting in filter(re.compile(args.only).search, others):
+            with Training(setting, args.chats) as other:
+                epoch(other)
+                rounds = [epoch(other, packed) for _ in range(args.rounds)]
+                speeds = (spread([tokens / s for s in own], 0) for own in zip(*rounds, strict=True))
+                cells = setting, *speeds, spread([a / b for a, b in rounds], 2)
+                print(f"| {' | '.join(cells)} | {other.peak():.1f} |", flush=True)
+        print(f"Ours, packed, peaks at {packed.peak():.1f} GiB.")
 
 
 if __name__ == "__main__":
