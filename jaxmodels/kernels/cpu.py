@@ -28,7 +28,7 @@ from jaxmodels.sharding.memory import host_memory
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 _NATIVE_ROWS = 256  # the most for which the native kernels take quantized weights and experts
-_FLASH_TOKENS = 128  # the fewest in a row that get native attention, as on a TPU
+_FLASH_TOKENS = 128  # the fewest on a device that get native attention, as on a TPU
 
 
 class Cpu(Platform):
@@ -94,6 +94,11 @@ class Cpu(Platform):
         if not capacity and 256 < q.shape[1] <= self.query_chunk:
             return partial(triangular_attention, -(-q.shape[1] // 4))  # 5/8 of the scores
         return super().causal_attention(q, rows_per_device, capacity, scoring)
+
+    def attention_of_some_queries(self, q: Heads, scoring: Scoring) -> Callable:
+        if q.shape[1] >= _FLASH_TOKENS and (built := native_kernels()):
+            return partial(native.attention_of_some_queries, built)
+        return super().attention_of_some_queries(q, scoring)
 
     def gathered_matmul(self, rows: Rows, matrices: Matrices, numbers: jax.Array) -> jax.Array:
         # As in `_widening_dot`, with the gather fused in. It would otherwise copy the matrices.

@@ -18,7 +18,7 @@ from jaxmodels.kernels.cudnn import CudnnAttention, cudnn_decode_attention
 from jaxmodels.kernels.fused import FusedAttention
 from jaxmodels.kernels.gpu import Gpu
 from jaxmodels.kernels.native.build import native_kernels
-from jaxmodels.kernels.native.forms import flash_attention
+from jaxmodels.kernels.native.forms import attention_of_some_queries, flash_attention
 from jaxmodels.kernels.tpu import Tpu
 from jaxmodels.sharding.layout import DeviceType
 from tests.kernels import attention_checks as checks
@@ -69,10 +69,11 @@ def test_odd_padded_rows_get_torchs_values_and_gradients(form, scoring, packed):
     ("form", "scoring"),
     [
         (partial(skipping_attention, 64), CAPPED),
+        (lambda *args: attention_of_some_queries(native_kernels(), *args), CAPPED),
         (FORMS["cudnn"].of_some_queries, WINDOW),
         pytest.param(FORMS["splash"].of_some_queries, CAPPED, marks=[pytest.mark.slow]),
     ],
-    ids=["skipping", "cudnn", "splash"],
+    ids=["skipping", "native", "cudnn", "splash"],
 )
 def test_a_piece_of_the_queries_gets_torchs_values_and_gradients(form, scoring):
     def in_two_pieces(scoring, q, kv, cached, tokens):

@@ -38,14 +38,19 @@ def test_an_epoch_has_every_example_once_and_whole_in_rows_that_are_nearly_full(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("repeats", "sizes", "rematerialize"),  # a CPU has its own attention from 128 tokens
-    [(1, {}, False), (5, {"tp": 3, "dp": 2}, False), (5, {"pp": 2, "fsdp": 2}, True)],
+    [
+        (1, {}, False),
+        (5, {"tp": 3, "dp": 2}, False),
+        (5, {"pp": 2, "fsdp": 2}, True),
+        (10, {"cp": 2}, False),
+    ],
     ids=str,
 )
 def test_the_loss_and_gradients_are_those_of_transformers_on_each_example_alone(
     repeats, sizes, rematerialize
 ):
     texts = [text * repeats for text in ["a", "Hello", "A longer text than that", "Four"]]
-    reference = build(vocab_size=259, max_position_embeddings=256)
+    reference = build(vocab_size=259, max_position_embeddings=512)
     model = jm.load(reference, mesh=mesh(**sizes) if sizes else None)
     options = {"steps": 1, "optimizer": optax.sgd(1.0), "batch_size": 2, "max_length": 32 * repeats}
     options |= {"rematerialize": rematerialize}

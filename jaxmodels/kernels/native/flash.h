@@ -46,8 +46,8 @@ void lanes_tile(const float* x, size_t row_step, int depth, size_t step, const L
   for (int i = 0; i < depth; i++, x += step)
     UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int part = 0; part < 4; part++)
         sums[row][part] += x[row * row_step] * by[i].parts[part];
-  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int part = 0; part < 4; part++) y[row]
-      .parts[part] = sums[row][part];
+  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int part = 0; part < 4; part++)
+      store(&y[row].parts[part], sums[row][part]);
 }
 
 inline void add_product(const float* x, int rows, size_t row_step, int depth, size_t step,

@@ -13,7 +13,7 @@ from jaxmodels.kernels.attention import (
     KeyValues,
     Scoring,
     TokenSlots,
-    query_chunked_attention,
+    skipping_attention,
 )
 from jaxmodels.kernels.derivatives import with_own_gradient
 from jaxmodels.kernels.dot import Rows
@@ -88,29 +88,39 @@ def paged_attention(
 def flash_attention(
     instruction_set: str, scoring: Scoring, q: Heads, new: KeyValues, _: None, tokens: TokenSlots
 ) -> Heads:
-    """A form like `dense_attention`, for no cache. It skips the keys of a row's other documents."""
+    """A form like `dense_attention`, for no cache."""
+    return attention_of_some_queries(instruction_set, scoring, q, new, tokens, tokens)
 
-    def kernel(qkv: tuple, tokens: TokenSlots) -> Heads:
-        q, keys, values = (x.astype(jnp.float32) for x in qkv)
+
+def attention_of_some_queries(
+    instruction_set: str,
+    scoring: Scoring,
+    q: Heads,
+    kv: KeyValues,
+    queries: TokenSlots,
+    keys: TokenSlots,
+) -> Heads:
+    """A form like `skipping_attention`. It too skips the keys of a row's other documents."""
+
+    def kernel(qkv: tuple, tokens: tuple) -> Heads:
+        (q, *kv), (queries, keys) = (x.astype(jnp.float32) for x in qkv), tokens
         by_kv_head = (q * scoring.scale).swapaxes(1, 2)
+        of_queries = _places(queries).repeat(q.shape[3], axis=1)
+        of_keys = jnp.where(keys.token_mask[..., None], _places(keys), -1)
         flat = jax.lax.collapse(by_kv_head, 2, 4)
-        attended = _flash(
-            instruction_set, scoring, flat, *_places(tokens, q.shape[3]), keys, values
-        )
+        attended = _flash(instruction_set, scoring, flat, of_queries, of_keys, *kv)
         return attended.reshape(by_kv_head.shape).swapaxes(1, 2).astype(qkv[0].dtype)
 
-    def plain(qkv: tuple, tokens: TokenSlots) -> Heads:
-        q, *kv = qkv
-        return query_chunked_attention(QUERY_CHUNK, scoring, q, KeyValues(*kv), None, tokens)
+    def plain(qkv: tuple, tokens: tuple) -> Heads:
+        return skipping_attention(QUERY_CHUNK, scoring, qkv[0], KeyValues(*qkv[1:]), *tokens)
 
-    return with_own_gradient(kernel, plain, (q, *new), tokens)
+    return with_own_gradient(kernel, plain, (q, *kv), (queries, keys))
 
 
-def _places(tokens: TokenSlots, heads: int) -> tuple[jax.Array, jax.Array]:
-    """The slot and the document of each query, and of each key."""
+def _places(tokens: TokenSlots) -> jax.Array:
+    """Each token's slot and document."""
     documents = jnp.zeros_like(tokens.slots) if tokens.documents is None else tokens.documents
-    places = jnp.stack([tokens.slots, documents], axis=-1, dtype=jnp.int32)
-    return places.repeat(heads, axis=1), jnp.where(tokens.token_mask[..., None], places, -1)
+    return jnp.stack([tokens.slots, documents], axis=-1, dtype=jnp.int32)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
