@@ -129,11 +129,10 @@ def _named_class(folder: Folder) -> Any:
 def _with_class_defaults(tokenizer: Any, folder: Folder) -> Any:
     """Old files leave it to the class to know that "[MASK]" masks, and that types are inputs."""
     stated = _settings(folder, "tokenizer_config.json")
-    # Finding a class makes transformers list all its models, which takes half a second.
     is_chat_model = tokenizer.chat_template and "cls_token" not in stated
-    if (is_chat_model and stated.keys() >= _CHAT_MODEL_TOKENS) or (
-        cls := _named_class(folder)
-    ) is None:
+    if is_chat_model and stated.keys() >= _CHAT_MODEL_TOKENS:
+        return tokenizer  # to find its class, transformers takes half a second to list all models
+    if (cls := _named_class(folder)) is None:
         return tokenizer
     # A subclass may pass its arguments on without naming them.
     constructors = (inspect.signature(each.__init__) for each in cls.__mro__)

@@ -1,4 +1,4 @@
-"""The kernels as JAX functions. Each is for one device's arrays, and gives float32."""
+"""The kernels as JAX functions. Each is for one device's arrays, and sums in float32."""
 
 from functools import partial
 from typing import Any
