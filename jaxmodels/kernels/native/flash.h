@@ -36,25 +36,11 @@ union Lanes {
   float at[COLUMNS];
 };
 
-// y[row] += the sum over i of x[row * row_step + i * step] * by[i].
-template <int ROWS>
-void lanes_tile(const float* x, size_t row_step, int depth, size_t step, const Lanes* by,
-                Lanes* y) {
-  Floats sums[ROWS][4];
-  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int part = 0; part < 4; part++)
-      sums[row][part] = y[row].parts[part];
-  for (int i = 0; i < depth; i++, x += step)
-    UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int part = 0; part < 4; part++)
-        sums[row][part] += x[row * row_step] * by[i].parts[part];
-  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int part = 0; part < 4; part++)
-      store(&y[row].parts[part], sums[row][part]);
-}
-
-inline void add_product(const float* x, int rows, size_t row_step, int depth, size_t step,
+// y[row] += the sum over k of x[row * row_step + k * step] * by[k].
+inline void add_strided(const float* x, int rows, size_t row_step, int depth, size_t step,
                         const Lanes* by, Lanes* y) {
-  in_tiles(rows, [&](auto size, int row) {
-    lanes_tile<size>(x + row * row_step, row_step, depth, step, by, y + row);
-  });
+  auto entry = [=](int row, int k) { return x[row * row_step + k * step]; };
+  add_product(entry, rows, depth, &by->parts, y->at, COLUMNS);
 }
 
 // One task: the tokens of its `own` side from `first` on, and those of the other that they meet.
@@ -106,12 +92,12 @@ class Strip {
   // The dot products of `channels` with each of `depth` vectors.
   void dots(const float* vectors, int start, int depth, const Lanes* channels, Lanes* y) const {
     std::fill_n(y, depth, Lanes{});
-    add_product(vectors + size_t(start) * head_dim, depth, head_dim, head_dim, 1, channels, y);
+    add_strided(vectors + size_t(start) * head_dim, depth, head_dim, head_dim, 1, channels, y);
   }
 
   void add_weighted(const float* vectors, int start, int depth, const Lanes* weights,
                     Lanes* channels) const {
-    add_product(vectors + size_t(start) * head_dim, head_dim, 1, depth, head_dim, weights,
+    add_strided(vectors + size_t(start) * head_dim, head_dim, 1, depth, head_dim, weights,
                 channels);
   }
 

@@ -22,6 +22,7 @@ from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import pad_to
 
 _ABSENT = np.zeros(0, np.int32)
+_NARROW_ROWS = 8  # that must share a quantized weight to repay rounding it to bfloat16
 
 
 def can_multiply(weight: jax.Array | Quantized) -> bool:
@@ -39,8 +40,7 @@ def matmul(
     if isinstance(weight, Quantized):
         return _quantized_matmul(instruction_set, rows, weight, numbers)
     matrix = weight.astype(rows.dtype)
-    is_narrow = instruction_set == "avx512_bf16" and rows.dtype == jnp.bfloat16
-    rows = rows if is_narrow else rows.astype(jnp.float32)
+    rows = rows if _stay_narrow(instruction_set, rows) else rows.astype(jnp.float32)
     return _call("matmul", instruction_set, (len(rows), matrix.shape[-2]), rows, numbers, matrix)
 
 
@@ -48,10 +48,17 @@ def _quantized_matmul(instruction_set: str, rows: Rows, weight: Quantized, numbe
     x = pad_to(rows.astype(jnp.float32), [len(rows), weight.shares.slots])
     if (gains := weight.by_input.get("gains")) is not None:
         x *= gains.take(numbers, axis=0, mode="clip") if len(numbers) else gains
+    is_shared = len(rows) >= _NARROW_ROWS and not len(numbers)
+    if is_shared and _stay_narrow(instruction_set, rows) and weight.shares.slots % 2 == 0:
+        x = x.astype(rows.dtype)
     arrays = (weight.by_output.get(name, _ABSENT) for name in ("codes", "scales", "zeros"))
     codebook = weight.scheme.codebook if weight.scheme.bits == 4 else np.zeros(0, np.float32)
     shape = len(rows), weight.codes.shape[-1]
     return _call("quantized_matmul", instruction_set, shape, x, numbers, *arrays, codebook=codebook)
+
+
+def _stay_narrow(instruction_set: str, rows: Rows) -> bool:
+    return instruction_set == "avx512_bf16" and rows.dtype == jnp.bfloat16
 
 
 def paged_attention(

@@ -127,15 +127,20 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, 
           (const Code*)own(codes), own(scales), own_zeros, codebook.begin(), type, inputs, outputs,
           inputs / groups,         is_linear};
     };
-    if (size(x, 2) == 1 && !numbers.element_count() && int64_t(inputs) * outputs >= SMALLEST_TASK) {
-      one_row_product({pool, devices}, data<float>(x), matrix(0), y->typed_data());
-    } else {
+    auto in_bands = [&](auto input) {
       int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
-      for_each_band<float>({pool, devices}, x, numbers, matrices, y, QUANTIZED_TASKS, COLUMNS,
-                           widest, [&](auto& rows, int begin, int end) {
-                             quantized_band(rows, matrix(rows.matrix), begin, end);
-                           });
-    }
+      for_each_band<decltype(input)>({pool, devices}, x, numbers, matrices, y, QUANTIZED_TASKS,
+                                     COLUMNS, widest, [&](auto& rows, int begin, int end) {
+                                       quantized_band(rows, matrix(rows.matrix), begin, end);
+                                     });
+      return ffi::Error::Success();
+    };
+#ifdef __AVX512BF16__
+    if (x.element_type() == DataType::BF16) return in_bands(Bfloat16());
+#endif
+    if (size(x, 2) > 1 || numbers.element_count() || int64_t(inputs) * outputs < SMALLEST_TASK)
+      return in_bands(float());
+    one_row_product({pool, devices}, data<float>(x), matrix(0), y->typed_data());
     return ffi::Error::Success();
   };
   if (codebook.size()) return run(Nibbles());

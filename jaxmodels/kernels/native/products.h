@@ -198,12 +198,14 @@ void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, 
 }
 
 // For codes of (inputs, outputs). A band is a whole number of panels wide, except at the end.
-template <typename Code>
-void quantized_band(const Rows<float>& rows, const Quantized<Code> w, int begin, int end) {
+template <typename Input, typename Code>
+void quantized_band(const Rows<Input>& rows, const Quantized<Code> w, int begin, int end) {
   int count = rows.x.size(), whole = end - (end - begin) % COLUMNS;
-  if (count == 1 && !w.zeros && begin < whole) {
-    one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
-    if ((begin = whole) == end) return;
+  if constexpr (std::is_same_v<Input, float>) {
+    if (count == 1 && !w.zeros && begin < whole) {
+      one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
+      if ((begin = whole) == end) return;
+    }
   }
   size_t stride = w.outputs, width = ceil_div(end - begin, COLUMNS) * COLUMNS + LANES;
   BandPrefetcher prefetch{(uintptr_t)w.codes + DEPTH / w.PER_BYTE * stride + begin, stride,

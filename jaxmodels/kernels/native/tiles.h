@@ -67,23 +67,39 @@ void dot_tile(const Input* const* x, const Weight* const (&w)[4], int size, Pref
   ahead = prefetch;
 }
 
-// y[row] += x[row][start : start + depth] times the panel. Rows of y are `stride` apart.
-template <int ROWS>
-void panel_tile(const float* const* x, int start, int depth, const Panel& panel, float* y,
-                size_t stride) {
+// y[row] += the sum over k of x(first + row, k) * panel[k]. Rows of y are `stride` apart.
+template <int ROWS, typename X>
+void panel_tile(X x, int first, int depth, const Floats (*panel)[4], float* y, size_t stride) {
   Floats sums[ROWS][4];
   UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++) sums[row][i] =
       widen(y + row * stride + i * LANES);
   for (int k = 0; k < depth; k++)
     UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++)
-        sums[row][i] += x[row][start + k] * panel.at[k][i];
+        sums[row][i] = multiply_add(sums[row][i], x(first + row, k), panel[k][i]);
   UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++)
       store(y + row * stride + i * LANES, sums[row][i]);
 }
 
-inline void add_panel(const float* const* x, int rows, int start, int depth, const Panel& panel,
-                      float* y, size_t stride) {
+template <typename X>
+void add_product(X x, int rows, int depth, const Floats (*panel)[4], float* y, size_t stride) {
   in_tiles(rows, [&](auto size, int row) {
-    panel_tile<size>(x + row, start, depth, panel, y + row * stride, stride);
+    panel_tile<size>(x, row, depth, panel, y + row * stride, stride);
   });
 }
+
+// y[row] += x[row][start : start + depth] times the panel.
+inline void add_panel(const float* const* x, int rows, int start, int depth, const Panel& panel,
+                      float* y, size_t stride) {
+  add_product([=](int row, int k) { return x[row][start + k]; }, rows, depth, panel.at, y, stride);
+}
+
+#ifdef __AVX512BF16__
+// The same at twice the speed, for an even depth. It rounds the panel to bfloat16, in place.
+inline void add_panel(const Bfloat16* const* x, int rows, int start, int depth, Panel& panel,
+                      float* y, size_t stride) {
+  for (int k = 0; k < depth; k += 2)
+    for (int i = 0; i < 4; i++) panel.at[k / 2][i] = paired(panel.at[k][i], panel.at[k + 1][i]);
+  auto pair = [=](int row, int k) { return load<Pair>(x[row] + start + 2 * k); };
+  add_product(pair, rows, depth / 2, panel.at, y, stride);
+}
+#endif

@@ -151,7 +151,25 @@ struct Dot {
   static INLINE Floats add(Floats sums, Floats a, Floats b) { return sums + a * b; }
 };
 
+INLINE Floats multiply_add(Floats sums, float x, Floats by) { return sums + x * by; }
+
 #ifdef __AVX512BF16__
+// Two neighbouring inputs, both of whose products one instruction adds to a sum.
+struct Pair {
+  Bfloat16 even, odd;
+};
+
+// The bits of a `Pair` in each lane.
+INLINE Floats paired(Floats even, Floats odd) {
+  constexpr Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
+  return (Floats)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + LANES) << 16), halves);
+}
+
+INLINE Floats multiply_add(Floats sums, Pair x, Floats pairs) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_epi32(load<int32_t>(&x)), (__m512bh)pairs);
+}
+
 template <>
 struct Dot<Bfloat16> {
   static constexpr int STEP = 2 * LANES;
