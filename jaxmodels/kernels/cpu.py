@@ -113,12 +113,10 @@ class Cpu(Platform):
         return _banded_dot(jnp.ones((1, x.shape[3])), flat, (1, 1)).reshape(len(rows), -1)
 
     def rematerialized(self, backward: Callable, *args: Any) -> Any:
-        # XLA drops barriers here, and then interleaves all the blocks and saves nothing.
-        # But it does run the branch of a conditional as a whole.
-        def never(*args: Any) -> Any:
-            return jax.tree.map(jnp.zeros_like, jax.eval_shape(backward, *args))
+        return _as_a_whole(backward, *args)
 
-        return jax.lax.cond(jax.lax.optimization_barrier(True), backward, never, *args)
+    def elementwise(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        return _saving_only_the_input(function, x)
 
     def update_if(self, condition: jax.Array, update: Callable[[T], T], state: T) -> T:
         # Here `where` would hold the old state and the new one at once.
@@ -137,6 +135,30 @@ class Cpu(Platform):
         if 4 * parameters > host_memory() / 2:
             return "bfloat16", "float32 would take over half of this machine's memory"
         return "float32", "this CPU has no bfloat16 instructions"
+
+
+def _as_a_whole(function: Callable, *args: Any) -> Any:
+    """XLA drops barriers here, and then merges whatever is computed again with its first run.
+
+    But it does keep the branch of a conditional apart.
+    """
+
+    def never(*args: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+
+    return jax.lax.cond(jax.lax.optimization_barrier(True), function, never, *args)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _saving_only_the_input(function: Callable, x: jax.Array) -> jax.Array:
+    """XLA would save each step and each term of `x`, in memory that it maps anew at every call."""
+    return function(x)
+
+
+@_saving_only_the_input.defjvp
+def _saving_only_the_input_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple:
+    again = jax.checkpoint(function, prevent_cse=False)
+    return jax.jvp(partial(_as_a_whole, again), primals, tangents)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -136,6 +136,10 @@ class Platform:
         # Without the outer barrier, weights' gradients are put off and all that they need is kept.
         return jax.lax.optimization_barrier(backward(*jax.lax.optimization_barrier(args)))
 
+    def elementwise(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """`function(x)`, which is cheap enough to compute again for its gradient."""
+        return function(x)
+
     def update_if(self, condition: jax.Array, update: Callable[[T], T], state: T) -> T:
         """`update(state)` or `state`, in the memory that `state` has."""
         # The choice fuses into each array's update. A branch would copy what it is given.

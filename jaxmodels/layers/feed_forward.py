@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
@@ -60,10 +61,11 @@ class GatedFeedForward(nnx.Module):
         gate_up = Axis.fused(gate_proj=1, up_proj=1)
         self.gate_up_proj = Linear(make, [embed], [mlp, gate_up], bias=bias)
         self.down_proj = Linear(make, [mlp], [embed], bias=bias)
-        self.activation = activation
+        self.activation, self.layout = activation, make.layout
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden) -> Hidden:
-        gate_up = self.gate_up_proj(x)
-        gate, up = gate_up[..., 0], gate_up[..., 1]
-        return self.down_proj(activate(self.activation, gate) * up)
+        def gated(gate_up: jax.Array) -> jax.Array:
+            return activate(self.activation, gate_up[..., 0]) * gate_up[..., 1]
+
+        return self.down_proj(platform_of(self.layout).elementwise(gated, self.gate_up_proj(x)))
