@@ -1,4 +1,4 @@
-"""What quantization costs SmolLM2-135M in perplexity, beside llama.cpp's formats.
+"""What quantization costs a Llama in perplexity, beside llama.cpp's formats.
 
     pip install gguf && python -m tests.benchmarks.perplexity BOOK.txt --llama-quantize PATH
 
@@ -21,30 +21,29 @@ from huggingface_hub import snapshot_download
 
 import jaxmodels as jm
 from tests.benchmarks.gguf_file import write_gguf
+from tests.benchmarks.speed import SMOL
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-def rounded_by_us():
+def rounded_by_us(name, wanted):
     """Each kind's name, its model, and the bytes of its weights."""
-    for kind in (None, "int8", "int4", "w4a16"):
-        model = jm.load(NAME, dtype="float32", quantize=kind, progress=False)
+    for kind in (None, *filter(wanted, ["int8", "int4", "w4a16"])):
+        model = jm.load(name, dtype="float32", quantize=kind, progress=False)
         yield kind or "float32", model, sum(array.nbytes for array in jax.tree.leaves(model))
 
 
-def rounded_by_llama_cpp(program):
-    source = snapshot_download(NAME, allow_patterns=["*.json", "*.safetensors"])
+def rounded_by_llama_cpp(name, wanted, program):
+    source = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(source, plain := Path(folder, "plain.gguf"), "float32")
-        for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
+        for kind in filter(wanted, ["Q8_0", "Q4_K_M", "Q4_0"]):
             rounded = Path(folder, f"{kind}.gguf")
             subprocess.run([program, plain, rounded, kind], check=True, capture_output=True)
-            yield kind, *read_gguf(rounded)
+            yield kind, *read_gguf(rounded, source)
 
 
-def read_gguf(path):
+def read_gguf(path, source):
     """A model with the values that the file's codes stand for, and the bytes of those."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     config, tensors = model.config, {each.name: each for each in gguf.GGUFReader(path).tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
@@ -59,14 +58,18 @@ def read_gguf(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("book", type=Path)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the kinds of weights to try")
     parser.add_argument("--characters", type=int, default=24_000)
     parser.add_argument("--llama-quantize", default="llama-quantize", help="the program's path")
     args = parser.parse_args()
     paragraphs = re.split(r"\n\s*\n", args.book.read_text(errors="replace"))
     text = "\n\n".join(" ".join(each.split()) for each in paragraphs).strip()[: args.characters]
-    tokenizer, baseline = jm.load_tokenizer(NAME), None
+    tokenizer, baseline = jm.load_tokenizer(args.model), None
+    chosen = args.model, re.compile(args.only).search
+    models = chain(rounded_by_us(*chosen), rounded_by_llama_cpp(*chosen, args.llama_quantize))
     print("| weights | bits a weight | perplexity | rise | tokens |\n" + "| --- " * 5 + "|")
-    for kind, model, size in chain(rounded_by_us(), rounded_by_llama_cpp(args.llama_quantize)):
+    for kind, model, size in models:
         (score,) = jm.score(model, tokenizer, text, max_length=512, stride=511, progress=False)
         baseline = baseline or score.perplexity
         bits = 8 * size / model.num_parameters()
