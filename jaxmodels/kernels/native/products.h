@@ -1,6 +1,7 @@
 // Some rows times a band of one matrix's outputs. Weights are read once, and widened in registers.
 #pragma once
 
+#include <numeric>
 #include <optional>
 
 #include "integers.h"
@@ -179,6 +180,7 @@ void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, 
   for (int start = 0, stop; start < w.inputs; start = stop) {
     int number = start / w.group;
     stop = std::min(start + STREAMS * w.PER_BYTE, (number + 1) * w.group);
+    float total = w.zeros ? std::accumulate(x + start, x + stop, 0.0f) : 0;
     for (int output = begin; output < end; output += COLUMNS) {
       Floats sums[4] = {};
       w.prefetch_scales(number + 2, output);
@@ -191,6 +193,7 @@ void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, 
         row_times(x, w, start, stop, output, prefetch, sums);
       UNROLLED for (int i = 0; i < 4; i++) {
         int at = output + i * LANES;
+        if (w.zeros) sums[i] -= total * w.zero(number, at);
         store(y + at, widen(y + at) + sums[i] * w.scale(number, at));
       }
     }
@@ -202,7 +205,7 @@ template <typename Input, typename Code>
 void quantized_band(const Rows<Input>& rows, const Quantized<Code> w, int begin, int end) {
   int count = rows.x.size(), whole = end - (end - begin) % COLUMNS;
   if constexpr (std::is_same_v<Input, float>) {
-    if (count == 1 && !w.zeros && begin < whole) {
+    if (count == 1 && begin < whole) {
       one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
       if ((begin = whole) == end) return;
     }
