@@ -23,7 +23,7 @@ struct Pages {
       count = std::min(page_size - token % page_size, end - token);
       size_t slot = (size_t)table[token / page_size] * page_size + token % page_size;
       for (size_t at = 0; at < count * head_dim * sizeof(Stored); at += 64)
-        __builtin_prefetch((const char*)(pool + slot * head_dim) + at, 0, 2);
+        ask_for((uintptr_t)(pool + slot * head_dim) + at);
     }
   }
 

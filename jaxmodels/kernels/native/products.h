@@ -19,11 +19,11 @@ struct Rows {
 template <typename Input, typename Weight>
 INLINE Floats products(const Input* x, const Weight* w, int size) {
   using D = Dot<Input>;
-  constexpr int AHEAD = 4096;  // bytes
+  constexpr int AHEAD = 2048;  // bytes
   Floats sums[2] = {};
   for (int at = 0; at < size; at += 2 * D::STEP) {
     UNROLLED for (int i = 0; i < 2; i++) {
-      __builtin_prefetch((void*)((uintptr_t)(w + at + i * D::STEP) + AHEAD));
+      ask_for((uintptr_t)(w + at + i * D::STEP) + AHEAD);
       sums[i] = D::add(sums[i], D::read(x + at + i * D::STEP), D::read(w + at + i * D::STEP));
     }
   }
@@ -115,7 +115,7 @@ struct Quantized {
 
   INLINE void prefetch_scales(int number, int output) const {
     size_t at = ((size_t)number * outputs + output) * scale_bytes();
-    for (int line : {0, 64}) __builtin_prefetch((void*)((uintptr_t)scales + at + line));
+    for (int line : {0, 64}) ask_for((uintptr_t)scales + at + line);
   }
 
   INLINE Floats zero(int number, int output) const {
@@ -129,7 +129,7 @@ struct BandPrefetcher {
   size_t stride, width, at = 0;
 
   INLINE void operator()() {
-    __builtin_prefetch((void*)(row + at));
+    ask_for(row + at);
     if ((at += COLUMNS) >= width) at = 0, row += stride;
   }
 };

@@ -31,13 +31,16 @@ float* zeroed_scratch(size_t size) {
   return (float*)memory.data();
 }
 
+// Prefetches a line into the second-level cache. Into the first, memory is read more slowly.
+INLINE void ask_for(uintptr_t address) { __builtin_prefetch((void*)address, 0, 2); }
+
 // Asks for the weights that come next, evenly over the work on the present ones.
 struct Prefetcher {
   uintptr_t address;
   size_t step;
 
   INLINE void operator()() {
-    __builtin_prefetch((void*)address, 0, 2);
+    ask_for(address);
     address += step;
   }
 };
