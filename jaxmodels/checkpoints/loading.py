@@ -18,6 +18,7 @@ from jaxmodels.errors import JaxModelsError, require_seed, unknown
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
+from jaxmodels.models.outlines import outline_of
 from jaxmodels.models.storage import PLAIN, WeightStorage
 from jaxmodels.progress import progress_bar
 from jaxmodels.quantization.quantize import quantized_tensors, schemes_in, schemes_of
@@ -207,7 +208,7 @@ def _matched(
     if config.tie_word_embeddings and head_differs_from_embedding(names, weights):
         _warn(f"{name} ties its head to its embedding matrix, but they differ, so both are kept.")
         config = replace(config, tie_word_embeddings=False)
-    found = match(checkpoint.model_class(config, rngs=None), weights, names, fresh)
+    found = match(outline_of(checkpoint.model_class, config), weights, names, fresh)
     if (problems := weights.problems + found.problems) or (checkpoint.strict and found.unused):
         unused = [f"{tensor} isn't used" for tensor in found.unused]
         raise checkpoint.refusal(problems + unused, found.advice)

@@ -23,6 +23,7 @@ from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.models.config import Config
+from jaxmodels.models.outlines import outline_of
 from jaxmodels.models.registry import file_hint, is_built_in, model_class, registered
 from jaxmodels.models.storage import PLAIN, WeightStorage
 from jaxmodels.models.tasks import NextToken, SequenceClassification
@@ -89,7 +90,7 @@ class Checkpoint:
 
     def plain_outline(self, **placement: Any) -> Any:
         """The same, as if none were quantized."""
-        model = self.model_class(self.config, rngs=None, **placement)
+        model = outline_of(self.model_class, self.config, **placement)
         model.side_files = self.side_files
         return model
 

@@ -13,6 +13,7 @@ from jaxmodels.layers.pipeline import require_stages, stage_slots
 from jaxmodels.layers.stack import BlockStack, block_types
 from jaxmodels.models.base import Model
 from jaxmodels.models.config import Config
+from jaxmodels.models.outlines import outline_of
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import dotted, find_nodes, named_params
 
@@ -50,7 +51,7 @@ class LayerSample:
 
 @lru_cache(maxsize=16)
 def sample_layers(cls: type[Model], config: Config) -> LayerSample:
-    whole = cls(config, rngs=None)
+    whole = outline_of(cls, config)
     stacks = find_nodes(whole, BlockStack)
     path = max(stacks, key=lambda path: len(stacks[path]) == config.num_hidden_layers)
     types = block_types(stacks[path])

@@ -6,6 +6,7 @@ The weights are on disk, and both sides run in float32.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from collections import defaultdict
 
 from huggingface_hub import snapshot_download
 
+import jaxmodels
 from tests.benchmarks.speed import SMOL, spread
 
 PROMPT = "The capital of France is"
@@ -45,6 +47,7 @@ def main():
     args = parser.parse_args()
     folder = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])
     ours = ["-m", "jaxmodels", "generate", folder, PROMPT, "--dtype=float32", "--max-new-tokens=1"]
+    compileall.compile_dir(jaxmodels.__path__[0], quiet=1)  # as pip has done for transformers
     times = defaultdict(list)
     for _ in range(args.rounds):
         times["transformers"].append(seconds_to_output("-c", THEIRS, folder, PROMPT))
