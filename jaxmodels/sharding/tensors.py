@@ -158,7 +158,7 @@ def fill(
 
     They keep their dtypes, except in the parameters whose paths `cast` accepts.
     """
-    params = named_params(module)
+    params, previous = named_params(module), None
     # Largest first: the buffers that a tensor needs in passing then add least to the peak.
     for path, param in sorted(params.items(), key=lambda each: -each[1].size):
         if (parts := named_parts(path, param)).keys().isdisjoint(tensors):
@@ -166,8 +166,11 @@ def fill(
         sources = [(part, tensors[name]) for name, part in parts.items()]
         stored = jax.dtypes.result_type(*(tensor.dtype for _, tensor in sources))
         array = _place(param.get_value(), sources, param.dtype if cast(path) else stored)
-        params[path] = with_value(param, array)
+        # One was transferred while the next was read, but no more may pile up on the host.
+        jax.block_until_ready(previous)
+        params[path], previous = with_value(param, array), array
         advance(sum(tensor.nbytes for _, tensor in sources))
+    jax.block_until_ready(previous)
     return map_nodes(lambda path, _: params[path], module, nnx.Variable)
 
 
@@ -189,14 +192,14 @@ def read_region(sources: Sources, region: Region, dtype: np.dtype) -> np.ndarray
 def assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
     """An array like `spec`, of which each distinct slice on this host is read once."""
     if not isinstance(spec.sharding, jax.sharding.NamedSharding):
-        return jax.device_put(read(tuple(slice(0, n) for n in spec.shape))).block_until_ready()
-    shards = []
+        return jax.device_put(read(tuple(slice(0, n) for n in spec.shape)))
+    shards: list[jax.Array] = []
     for bounds, devices in holders(spec.sharding, spec.shape).items():
         if not (devices := [each for each in devices if each in spec.sharding.addressable_devices]):
             continue
         shard = read(tuple(slice(*span) for span in bounds))
-        # Waiting keeps one slice on the host at a time, however slow the transfer is.
-        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+        jax.block_until_ready(shards)  # so that slow transfers don't keep every slice on the host
+        shards += [jax.device_put(shard, device) for device in devices]
     return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
 
 
