@@ -66,8 +66,8 @@ class IntegerRow {
     }
     Floats found[4];
     UNROLLED for (int i = 0; i < 4; i++) {
-      auto digit = [&](int n) { return to_floats((Ints)sums[i][n]); };
-      found[i] = (digit(2) * 65536 - bias + digit(1) * 256 + digit(0)) * unit;
+      Floats high = _mm512_fmsub_ps(to_floats((Ints)sums[i][2]), Floats{} + 65536, Floats{} + bias);
+      found[i] = (high + to_floats(((Ints)sums[i][1] << 8) + (Ints)sums[i][0])) * unit;
     }
     restore_order(found, products);
   }
