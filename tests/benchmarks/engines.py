@@ -3,17 +3,23 @@
 import time
 
 
+def precision(weights):
+    """Arguments of `jm.load`. Quantized weights compute in the dtype that the commands choose."""
+    from jaxmodels.kernels.dispatch import platform_of
+    from jaxmodels.sharding.layout import Layout
+
+    if "int" not in weights:
+        return {"dtype": weights}
+    return {"dtype": platform_of(Layout(None)).fastest_dtype(0)[0], "quantize": weights}
+
+
 class Ours:
     def __init__(self, folder, weights, tp=1, **options):
         import jaxmodels as jm
 
         jm.emulate_devices(tp)
-        import jax
-
-        usual = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-        dtype, quantize = (usual, weights) if "int" in weights else (weights, None)
         mesh = jm.make_mesh(tp=tp) if tp > 1 else None
-        self.model = jm.load(folder, mesh=mesh, dtype=dtype, quantize=quantize, **options)
+        self.model = jm.load(folder, mesh=mesh, **precision(weights), **options)
         self.generator = jm.Generator(self.model, jm.load_tokenizer(folder))
         self.batches = jm.Generator(self.model, batch_size=8)
 

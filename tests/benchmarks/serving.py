@@ -25,6 +25,7 @@ from functools import cache
 
 import numpy as np
 
+from tests.benchmarks.engines import precision
 from tests.benchmarks.speed import SMOL, load_tokenizer, new_process, questions, spread
 
 CLIENTS, CACHE_TOKENS = 16, 8192
@@ -58,8 +59,7 @@ class Engine:
     def __init__(self, folder, weights, **options):
         import jaxmodels as jm
 
-        dtype, quantize = ("float32", weights) if "int" in weights else (weights, None)
-        model = jm.load(folder, dtype=dtype, quantize=quantize, progress=False)
+        model = jm.load(folder, **precision(weights), progress=False)
         self.engine = jm.Engine(
             model, jm.load_tokenizer(folder), cache_tokens=CACHE_TOKENS, **options
         )
@@ -203,12 +203,8 @@ def main():
 
         sides = {"jm.Engine": in_process("engine")}
         if "http" not in args.skip:
-            width = (
-                ["--dtype=float32", f"--quantize={weights}"]
-                if "int" in weights
-                else [f"--dtype={weights}"]
-            )
-            command = [sys.executable, "-m", "jaxmodels", "serve", folder, *width]
+            width = "--quantize" if "int" in weights else "--dtype"
+            command = [sys.executable, "-m", "jaxmodels", "serve", folder, width, weights]
             sides["jaxmodels serve"] = Http(stack, [*command, f"--cache-tokens={CACHE_TOKENS}"]).run
         if "transformers" not in args.skip and "int" not in weights:
             sides["transformers' continuous batching"] = in_process("transformers")
