@@ -20,25 +20,17 @@ from tests.kernels.paged_cases import assert_attends
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
 
 
-def assert_product(instruction_set, rng, dtype, weight_of, matrices, rows):
-    """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes.
-
-    Given `rows`, the counts to choose from, all rows take the first matrix.
-    """
-    count = int(rng.choice(rows or ROWS))
+def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=False, bound=2e-6):
+    """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes."""
+    count = 1 if lone else int(rng.choice(ROWS))
     x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
     x, numbers = jnp.asarray(x, dtype), rng.integers(-1, len(matrices) + 1, count, np.int32)
-    if rows or rng.random() < 0.5:
+    if lone or rng.random() < 0.5:
         found, numbers = forms.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
     else:
         found = forms.matmul(instruction_set, x, weight_of(slice(None)), numbers)
-
-    def is_product(matrices):
-        own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
-        return (np.abs(found - own.sum(axis=2)) <= 2e-6 * np.abs(own).sum(axis=2)).all()
-
-    # What codes stand for may be rounded to the rows' dtype, as it is in XLA's forms.
-    assert is_product(matrices) or is_product(np.float64(np.float32(matrices).astype(x.dtype)))
+    own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
+    assert (np.abs(found - own.sum(axis=2)) <= bound * np.abs(own).sum(axis=2)).all()
 
 
 def check_plain(instruction_set, seed):
@@ -46,14 +38,13 @@ def check_plain(instruction_set, seed):
     dtype = ["float32", "bfloat16", "float16"][seed % 3]
     shape = (rng.choice([3, 262, 1001]), 320) if (lone := seed >= 24) else rng.choice(SIZES, 2)
     weight = jnp.asarray(rng.normal(size=(3, *shape)), dtype)
-    rows = [1] if lone else None
-    assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight), rows)
+    assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight), lone=lone)
 
 
 def check_quantized(instruction_set, seed):
     rng, kind = np.random.default_rng(seed), ["int8", "int4", "nf4", "fp8"][seed % 4]
     inputs, outputs = int(rng.choice([*SIZES, 128, 192, 320])), int(rng.choice(SIZES))
-    if lone := 48 <= seed < 68:  # large enough that tasks share out the inputs
+    if lone := 48 <= seed < 88:  # large enough that tasks share out the inputs
         inputs, outputs = [(320, 256), (333, 201), (24, 16500), (1040, 65), (96, 701)][seed % 5]
     group, scale_dtype = rng.choice([None, 32, 32, 24, 128]), ["float32", "bfloat16", "float16"]
     scheme = Scheme(kind, group, rng.choice(scale_dtype), zero_points=rng.random() < 0.25)
@@ -89,8 +80,9 @@ def check_quantized(instruction_set, seed):
         return Quantized(*own, shares, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
 
     matrices = matrices[:, :inputs].swapaxes(1, 2)
-    dtype, rows = ("bfloat16", [8, 13, 40]) if seed >= 68 else ("float32", [1] if lone else None)
-    assert_product(instruction_set, rng, dtype, weight_of, matrices, rows)
+    # With bfloat16 rows, each weight may be rounded to their 8 bits, as it is in XLA's forms.
+    dtype, bound = ("bfloat16", 2**-8) if seed >= 68 else ("float32", 2e-6)
+    assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, bound=bound)
 
 
 def check_attention(instruction_set, seed):
@@ -146,7 +138,7 @@ def check_flash_attention(instruction_set, seed):
 
 
 # With how many seeds.
-CHECKS = {check_plain: 30, check_quantized: 92, check_attention: 12, check_flash_attention: 12}
+CHECKS = {check_plain: 30, check_quantized: 120, check_attention: 12, check_flash_attention: 12}
 
 if __name__ == "__main__":
     build.load(sys.argv[1], "-fsanitize=address", "-O1")

@@ -22,7 +22,6 @@ from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import pad_to
 
 _ABSENT = np.zeros(0, np.int32)
-_NARROW_ROWS = 8  # that must share a quantized weight to repay rounding it to bfloat16
 
 
 def can_multiply(weight: jax.Array | Quantized) -> bool:
@@ -48,8 +47,7 @@ def _quantized_matmul(instruction_set: str, rows: Rows, weight: Quantized, numbe
     x = pad_to(rows.astype(jnp.float32), [len(rows), weight.shares.slots])
     if (gains := weight.by_input.get("gains")) is not None:
         x *= gains.take(numbers, axis=0, mode="clip") if len(numbers) else gains
-    is_shared = len(rows) >= _NARROW_ROWS and not len(numbers)
-    if is_shared and _stay_narrow(instruction_set, rows) and weight.shares.slots % 2 == 0:
+    if _stay_narrow(instruction_set, rows) and weight.shares.slots % 2 == 0:  # they go in pairs
         x = x.astype(rows.dtype)
     arrays = (weight.by_output.get(name, _ABSENT) for name in ("codes", "scales", "zeros"))
     codebook = weight.scheme.codebook if weight.scheme.bits == 4 else np.zeros(0, np.float32)

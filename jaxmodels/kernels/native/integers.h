@@ -1,28 +1,29 @@
 // One row times integer codes by AVX-512's byte products, which spare widening each code.
-// The row is rounded to 23 bits, in three digits of a byte, and so loses no more than float32's
-// sums do.
+// The row is rounded to digits of a byte. Three lose no more than float32's sums do, and two no
+// more than rounding it to bfloat16 did.
 #pragma once
 
 #include "tiles.h"
 
 #ifdef __AVX512VNNI__
 
-// A row of a multiple of 16 inputs, for codes of which `PER_BYTE` share a byte.
-template <int PER_BYTE>
-class IntegerRow {
+// The inputs of up to 16 rows of codes, of which `PER_BYTE` share a byte.
+template <int PER_BYTE, int DIGITS>
+class IntegerInputs {
   struct Sixteen {
-    int32_t digits[3][4];  // of four inputs in each word
-    float bias;            // what making the codes unsigned adds to their product
+    int32_t digits[DIGITS][4];  // of four inputs in each word
+    float bias;                 // what making the codes unsigned adds to their product
   };
-  std::vector<Sixteen> runs;
+  Sixteen runs[PER_BYTE];
+  int count;
   float unit;
 
  public:
-  IntegerRow(const float* x, int size) : runs(size / 16) {
+  INLINE IntegerInputs(const float* x, int size) : count(size / 16) {
     Floats sizes = Floats{} + 1e-30f;
     for (int at = 0; at < size; at += 16)
       sizes = _mm512_max_ps(sizes, _mm512_abs_ps(widen(x + at)));
-    unit = _mm512_reduce_max_ps(sizes) * 0x1p-22f;
+    unit = _mm512_reduce_max_ps(sizes) / (1 << (8 * DIGITS - 2));
     // A word multiplies four bytes' low halves, or their high ones, which count 16 times as much.
     constexpr Ints by_halves = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
     for (int at = 0; at < size; at += 16) {
@@ -35,20 +36,19 @@ class IntegerRow {
       scaled = _mm512_roundscale_ps(scaled, _MM_FROUND_TO_NEAREST_INT);
       Ints bytes =
           (__builtin_convertvector(scaled, Ints) + 0x8080) ^ 0x8080;  // each of them signed
-      for (int digit = 0; digit < 3; digit++)
+      for (int digit = 0; digit < DIGITS; digit++)
         store(runs[at / 16].digits[digit], _mm512_cvtepi32_epi8((__m512i)(bytes >> 8 * digit)));
       runs[at / 16].bias = _mm512_reduce_add_ps(scaled * offsets);  // it also passes any NaN on
     }
   }
 
-  // The inputs from `start` to `stop` times 64 outputs' codes. Their rows are `stride` apart.
+  // These times 64 outputs' codes. Their rows are `stride` apart.
   template <typename Prefetch>
-  INLINE void times(const int8_t* codes, size_t stride, int start, int stop, Prefetch& prefetch,
+  INLINE void times(const int8_t* codes, size_t stride, Prefetch& prefetch,
                     Floats (&products)[4]) const {
-    __m512i sums[4][3] = {};
+    __m512i sums[4][DIGITS] = {};
     float bias = 0;
-    for (const Sixteen* run = &runs[start / 16]; run < runs.data() + stop / 16;
-         bias += run++->bias) {
+    for (const Sixteen* run = runs; run < runs + count; bias += run++->bias) {
       UNROLLED for (int word = 0; word < 4; word += PER_BYTE, codes += 4 * stride) {
         __m512i rows[4], fours[4];
         UNROLLED for (int i = 0; i < 4; i++) rows[i] = load<__m512i>(codes + i * stride),
@@ -58,15 +58,18 @@ class IntegerRow {
           int mask = PER_BYTE == 1 ? 0xFF : 0x0F << 4 * half, sign = mask & ~(mask >> 1);
           UNROLLED for (int i = 0; i < 4; i++) {
             __m512i own = (fours[i] & _mm512_set1_epi8(mask)) ^ _mm512_set1_epi8(sign);
-            UNROLLED for (int digit = 0; digit < 3; digit++) sums[i][digit] = _mm512_dpbusd_epi32(
-                sums[i][digit], own, _mm512_set1_epi32(run->digits[digit][word + half]));
+            UNROLLED for (int digit = 0; digit < DIGITS; digit++) sums[i][digit] =
+                _mm512_dpbusd_epi32(sums[i][digit], own,
+                                    _mm512_set1_epi32(run->digits[digit][word + half]));
           }
         }
       }
     }
     Floats found[4];
     UNROLLED for (int i = 0; i < 4; i++) {
-      Floats high = _mm512_fmsub_ps(to_floats((Ints)sums[i][2]), Floats{} + 65536, Floats{} + bias);
+      Floats high = Floats{} - bias;
+      if constexpr (DIGITS == 3)
+        high = _mm512_fmadd_ps(to_floats((Ints)sums[i][2]), Floats{} + 65536, high);
       found[i] = (high + to_floats(((Ints)sums[i][1] << 8) + (Ints)sums[i][0])) * unit;
     }
     restore_order(found, products);

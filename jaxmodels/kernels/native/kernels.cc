@@ -86,8 +86,8 @@ ffi::Error matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers n
 
 // Tasks share out the inputs too, so that each reads long runs of codes. They always do so in the
 // same way, since the number of threads must not change the order of a sum.
-template <typename Code>
-void one_row_product(Threads threads, const float* x, const Quantized<Code>& w, float* y) {
+template <typename Input, typename Code>
+void one_row_product(Threads threads, const Input* x, const Quantized<Code>& w, float* y) {
   int unit = w.group < w.inputs ? w.group : 32;
   int depth = ceil_div(w.inputs, SLICES * unit) * unit, slices = ceil_div(w.inputs, depth);
   int bands = std::max(ceil_div(w.outputs, SLICE_WIDTH), ceil_div(threads.own, slices));
@@ -95,7 +95,7 @@ void one_row_product(Threads threads, const float* x, const Quantized<Code>& w, 
   float* sums = zeroed_scratch<Quantized<Code>>(size_t(slices) * w.outputs);
   parallel_for(threads, ceil_div(w.outputs, width) * slices, [&](int task) {
     int start = task % slices * depth, begin = task / slices * width;
-    Rows<float> row{0, {x + start}, {sums + size_t(task % slices) * w.outputs}};
+    Rows<Input> row{0, {x + start}, {sums + size_t(task % slices) * w.outputs}};
     quantized_band(row, w.slice(start, std::min(start + depth, w.inputs)), begin,
                    std::min(begin + width, w.outputs));
   });
@@ -110,7 +110,8 @@ void one_row_product(Threads threads, const float* x, const Quantized<Code>& w, 
 ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers numbers,
                             AnyBuffer codes, AnyBuffer scales, AnyBuffer zeros, Result y,
                             ffi::Span<const float> codebook) {
-  auto run = [&](auto code) {
+  auto run = [&](auto input, auto code) {
+    using Input = decltype(input);
     using Code = decltype(code);
     int inputs = size(x, 1), outputs = size(codes, 1), groups = size(scales, 2);
     int matrices = numbers.element_count() ? size(codes, 3) : 1;
@@ -127,24 +128,25 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, 
           (const Code*)own(codes), own(scales), own_zeros, codebook.begin(), type, inputs, outputs,
           inputs / groups,         is_linear};
     };
-    auto in_bands = [&](auto input) {
+    if (size(x, 2) == 1 && !numbers.element_count() && int64_t(inputs) * outputs >= SMALLEST_TASK) {
+      one_row_product({pool, devices}, data<Input>(x), matrix(0), y->typed_data());
+    } else {
       int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
-      for_each_band<decltype(input)>({pool, devices}, x, numbers, matrices, y, QUANTIZED_TASKS,
-                                     COLUMNS, widest, [&](auto& rows, int begin, int end) {
-                                       quantized_band(rows, matrix(rows.matrix), begin, end);
-                                     });
-      return ffi::Error::Success();
-    };
-#ifdef __AVX512BF16__
-    if (x.element_type() == DataType::BF16) return in_bands(Bfloat16());
-#endif
-    if (size(x, 2) > 1 || numbers.element_count() || int64_t(inputs) * outputs < SMALLEST_TASK)
-      return in_bands(float());
-    one_row_product({pool, devices}, data<float>(x), matrix(0), y->typed_data());
+      for_each_band<Input>({pool, devices}, x, numbers, matrices, y, QUANTIZED_TASKS, COLUMNS,
+                           widest, [&](auto& rows, int begin, int end) {
+                             quantized_band(rows, matrix(rows.matrix), begin, end);
+                           });
+    }
     return ffi::Error::Success();
   };
-  if (codebook.size()) return run(Nibbles());
-  return codes.element_type() == DataType::S8 ? run(int8_t()) : run(Float8());
+  auto run_for = [&](auto input) {
+    if (codebook.size()) return run(input, Nibbles());
+    return codes.element_type() == DataType::S8 ? run(input, int8_t()) : run(input, Float8());
+  };
+#ifdef __AVX512BF16__
+  if (x.element_type() == DataType::BF16) return run_for(Bfloat16());
+#endif
+  return run_for(float());
 }
 
 ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers positions,

@@ -134,7 +134,7 @@ struct BandPrefetcher {
   }
 };
 
-// One row times the levels of some inputs. Decoding those to a panel would take longer.
+// Some of one row's inputs times their levels. Decoding those to a panel would take longer.
 template <typename Code>
 INLINE void row_times(const float* x, const Quantized<Code>& w, int start, int stop, int output,
                       BandPrefetcher& prefetch, Floats (&sums)[4]) {
@@ -142,7 +142,8 @@ INLINE void row_times(const float* x, const Quantized<Code>& w, int start, int s
     UNROLLED for (int i = 0; i < 4; i++) {
       Floats levels[w.PER_BYTE];
       w.levels(k, output + i * LANES, LANES, levels);
-      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) sums[i] += x[k + half] * levels[half];
+      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) sums[i] +=
+          x[k - start + half] * levels[half];
     }
   }
 }
@@ -165,29 +166,31 @@ INLINE void decode(const Quantized<Code>& w, int start, int stop, int output,
 }
 
 // For one row, and a band of whole panels.
-template <typename Code>
-void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, float* y) {
-#ifdef __AVX512VNNI__
-  std::optional<IntegerRow<w.PER_BYTE>> integers;
-  if (w.is_linear && w.group % 16 == 0) integers.emplace(x, w.inputs);
-#endif
-  constexpr int STREAMS =
-      16 / Quantized<Code>::PER_BYTE;  // rows of codes that are read side by side
+template <typename Input, typename Code>
+void one_row_band(const Input* row, const Quantized<Code>& w, int begin, int end, float* y) {
+  constexpr int PER_BYTE = Quantized<Code>::PER_BYTE;
+  constexpr int STREAMS = 16;  // rows of codes that are read side by side
   size_t stride = w.outputs;
   BandPrefetcher prefetch{(uintptr_t)w.codes + STREAMS * stride + begin, stride,
                           size_t(end - begin)};
   std::fill(y + begin, y + end, 0);
   for (int start = 0, stop; start < w.inputs; start = stop) {
     int number = start / w.group;
-    stop = std::min(start + STREAMS * w.PER_BYTE, (number + 1) * w.group);
-    float total = w.zeros ? std::accumulate(x + start, x + stop, 0.0f) : 0;
+    stop = std::min(start + STREAMS * PER_BYTE, (number + 1) * w.group);
+    float x[STREAMS * PER_BYTE];
+    for (int at = start; at < stop; at += LANES) store(x + at - start, widen(row + at, stop - at));
+    float total = w.zeros ? std::accumulate(x, x + stop - start, 0.0f) : 0;
+#ifdef __AVX512VNNI__
+    std::optional<IntegerInputs<PER_BYTE, sizeof(Input) == 2 ? 2 : 3>> integers;
+    if (w.is_linear && w.group % 16 == 0) integers.emplace(x, stop - start);
+#endif
     for (int output = begin; output < end; output += COLUMNS) {
       Floats sums[4] = {};
       w.prefetch_scales(number + 2, output);
 #ifdef __AVX512VNNI__
       const int8_t* codes = (const int8_t*)w.codes + start / w.PER_BYTE * stride + output;
       if (integers)
-        integers->times(codes, stride, start, stop, prefetch, sums);
+        integers->times(codes, stride, prefetch, sums);
       else
 #endif
         row_times(x, w, start, stop, output, prefetch, sums);
@@ -204,11 +207,9 @@ void one_row_band(const float* x, const Quantized<Code>& w, int begin, int end, 
 template <typename Input, typename Code>
 void quantized_band(const Rows<Input>& rows, const Quantized<Code> w, int begin, int end) {
   int count = rows.x.size(), whole = end - (end - begin) % COLUMNS;
-  if constexpr (std::is_same_v<Input, float>) {
-    if (count == 1 && begin < whole) {
-      one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
-      if ((begin = whole) == end) return;
-    }
+  if (count == 1 && begin < whole) {
+    one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
+    if ((begin = whole) == end) return;
   }
   size_t stride = w.outputs, width = ceil_div(end - begin, COLUMNS) * COLUMNS + LANES;
   BandPrefetcher prefetch{(uintptr_t)w.codes + DEPTH / w.PER_BYTE * stride + begin, stride,
