@@ -1,6 +1,6 @@
 """Seeded checks of the native kernels at odd sizes, against NumPy in float64.
 
-Run as a module, it checks the instruction set that it is given under the address sanitizer.
+Run as a module, it takes an instruction set to check, and any flags for the compiler.
 """
 
 import sys
@@ -141,7 +141,7 @@ def check_flash_attention(instruction_set, seed):
 CHECKS = {check_plain: 30, check_quantized: 120, check_attention: 12, check_flash_attention: 12}
 
 if __name__ == "__main__":
-    build.load(sys.argv[1], "-fsanitize=address", "-O1")
+    build.load(*sys.argv[1:])
     for check, count in CHECKS.items():
         for seed in range(count):
             check(sys.argv[1], seed)

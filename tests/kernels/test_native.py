@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -50,17 +51,39 @@ def test_no_kernel_reads_or_writes_outside_its_arrays():
     asks = (["g++", f"-print-file-name=lib{name}.so"] for name in ("asan", "stdc++"))
     preloaded = " ".join(subprocess.check_output(ask, text=True).strip() for ask in asks)
     variables = {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0", "CXX": "g++"}
-    python("-m", "tests.kernels.native_checks", BEST, **variables)
+    python("-m", "tests.kernels.native_checks", BEST, "-fsanitize=address", "-O1", **variables)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_an_input_that_is_not_finite_survives_the_integer_products(bad):
-    build.load(BEST)
-    arrays = {"codes": np.ones((32, 64), np.int8), "scales": np.ones((1, 64), np.float32)}
-    shares = Shares.of(Scheme("int8"), [32], [32], 1)
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="clang++ isn't installed")
+def test_clang_builds_kernels_that_equal_numpy(tmp_path):
+    # It is the compiler of macOS, and refuses some things that GCC allows.
+    python("-m", "tests.kernels.native_checks", BEST, CXX="clang++", XDG_CACHE_HOME=str(tmp_path))
+
+
+def times_equal_codes(name, row, kind, byte):
+    """32 inputs times 64 outputs whose codes are all in that byte, with scales of 1."""
+    build.load(name)
+    shares = Shares.of(scheme := Scheme(kind), [32], [32], 1)
+    codes = np.full((32 * scheme.bits // 8, 64), byte, np.int8)
+    arrays = {"codes": codes, "scales": np.ones((1, 64), np.float32)}
     weight = Quantized(arrays, {}, shares, (64, 32), np.float32, ((), ()), (64,), ())
-    row = np.float32([[1] * 20 + [bad] + [1] * 11])
-    assert not np.isfinite(forms.matmul(BEST, row, weight)).any()
+    return forms.matmul(name, np.float32([row]), weight)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_survives_the_integer_products(bad, kind):
+    assert not np.isfinite(times_equal_codes(BEST, [1] * 20 + [bad] + [1] * 11, kind, 0x11)).any()
+
+
+@pytest.mark.parametrize(("kind", "byte", "code"), [("int8", 0x7F, 127), ("int4", 0x77, 7)])
+@pytest.mark.parametrize("name", [BEST, *map(slow, OTHERS)])
+def test_the_largest_codes_and_digits_do_not_overflow_a_sum(name, kind, byte, code):
+    for whole in (0x3F7F7F, -0x3F8080):  # whose two low digits are 127, or -128
+        row = [2**22] + [whole] * 31
+        found = times_equal_codes(name, row, kind, byte)
+        np.testing.assert_allclose(found, code * sum(row), rtol=1e-6)
 
 
 def test_many_threads_can_multiply_at_once():

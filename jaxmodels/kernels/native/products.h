@@ -140,7 +140,7 @@ INLINE void row_times(const float* x, const Quantized<Code>& w, int start, int s
                       BandPrefetcher& prefetch, Floats (&sums)[4]) {
   for (int k = start; k < stop; k += w.PER_BYTE, prefetch()) {
     UNROLLED for (int i = 0; i < 4; i++) {
-      Floats levels[w.PER_BYTE];
+      Floats levels[Quantized<Code>::PER_BYTE];
       w.levels(k, output + i * LANES, LANES, levels);
       UNROLLED for (int half = 0; half < w.PER_BYTE; half++) sums[i] +=
           x[k - start + half] * levels[half];
@@ -151,7 +151,7 @@ INLINE void row_times(const float* x, const Quantized<Code>& w, int start, int s
 template <typename Code>
 INLINE void decode(const Quantized<Code>& w, int start, int stop, int output,
                    BandPrefetcher& prefetch, Floats (*panel)[4]) {
-  Floats scales[4], offsets[4], levels[w.PER_BYTE];
+  Floats scales[4], offsets[4], levels[Quantized<Code>::PER_BYTE];
   for (int i = 0; i < 4; i++) {
     scales[i] = w.scale(start / w.group, output + i * LANES);
     offsets[i] = -w.zero(start / w.group, output + i * LANES) * scales[i];
@@ -180,14 +180,15 @@ void one_row_band(const Input* row, const Quantized<Code>& w, int begin, int end
     float x[STREAMS * PER_BYTE];
     for (int at = start; at < stop; at += LANES) store(x + at - start, widen(row + at, stop - at));
     float total = w.zeros ? std::accumulate(x, x + stop - start, 0.0f) : 0;
-#ifdef __AVX512VNNI__
-    std::optional<IntegerInputs<PER_BYTE, sizeof(Input) == 2 ? 2 : 3>> integers;
-    if (w.is_linear && w.group % 16 == 0) integers.emplace(x, stop - start);
+#ifdef __AVX2__
+    using Integers = IntegerInputs<PER_BYTE, sizeof(Input) == 2 ? 2 : 3>;
+    std::optional<Integers> integers;
+    if (Integers::HAS_ROOM && w.is_linear && w.group % 16 == 0) integers.emplace(x, stop - start);
 #endif
     for (int output = begin; output < end; output += COLUMNS) {
       Floats sums[4] = {};
       w.prefetch_scales(number + 2, output);
-#ifdef __AVX512VNNI__
+#ifdef __AVX2__
       const int8_t* codes = (const int8_t*)w.codes + start / w.PER_BYTE * stride + output;
       if (integers)
         integers->times(codes, stride, prefetch, sums);

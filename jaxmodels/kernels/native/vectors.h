@@ -1,5 +1,5 @@
 // A register of floats, and how each stored type is widened into one.
-// Everything that depends on the instruction set is here.
+// What depends on the instruction set is here, in integers.h, and at the end of tiles.h.
 #pragma once
 
 #include <algorithm>
