@@ -184,7 +184,7 @@ def main():
     parser.add_argument(
         "--weights", default="float32", choices=["float32", "bfloat16", "int8", "int4"]
     )
-    parser.add_argument("--llama-server", metavar="PATH", help="as conda-forge's llama.cpp has it")
+    parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's, built for this CPU")
     parser.add_argument("--skip", nargs="*", default=[], choices=["http", "transformers", "prefix"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
