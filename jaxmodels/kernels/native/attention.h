@@ -62,12 +62,10 @@ inline float weigh(Query& query, const Scoring& scoring, int start,
     tops = own > tops ? own : tops;
     keys += LANES;
   }
-  float top = query.top;
-  for (int lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
+  float top = largest(tops);
   for (Floats& own : scores) totals += own = exponential(own - top);
   float shrink = top == query.top ? 1 : std::exp(query.top - top);
-  FourFloats four = fold(totals);
-  query.top = top, query.total = query.total * shrink + (four[0] + four[1] + four[2] + four[3]);
+  query.top = top, query.total = query.total * shrink + sum_of(totals);
   return shrink;
 }
 

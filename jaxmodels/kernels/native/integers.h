@@ -13,7 +13,6 @@
 using Bytes = __m512i;
 
 INLINE Floats permuted(Floats x, Ints order) { return _mm512_permutexvar_ps((Bytes)order, x); }
-INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 
 INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
   Floats even[] = {_mm512_shuffle_f32x4(x[0], x[1], 0x88), _mm512_shuffle_f32x4(x[2], x[3], 0x88)};
@@ -28,9 +27,6 @@ INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
 using Bytes = __m256i;
 
 INLINE Floats permuted(Floats x, Ints order) { return _mm256_permutevar8x32_ps(x, (Bytes)order); }
-INLINE float largest(Floats x) {
-  return std::max({x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]});
-}
 
 INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
   y[0] = _mm256_permute2f128_ps(x[0], x[1], 0x20), y[1] = _mm256_permute2f128_ps(x[2], x[3], 0x20);
@@ -84,8 +80,7 @@ class IntegerInputs {
       Ints each_signed = (whole + 0x8080) ^ 0x8080;
       store(digits[at / 4], SIMD(shuffle_epi8)((Bytes)each_signed, (Bytes)by_digit));
     }
-    FourFloats sums = fold(sum);
-    bias = (sums[0] + sums[1] + sums[2] + sums[3]) * (PER_BYTE == 2 ? 8 : 128);
+    bias = sum_of(sum) * (PER_BYTE == 2 ? 8 : 128);
   }
 
   // These times a panel's width of codes. Their rows are `stride` apart.

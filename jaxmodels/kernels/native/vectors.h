@@ -191,6 +191,21 @@ INLINE FourFloats fold(Floats x) {
 #endif
 }
 
+INLINE float sum_of(Floats x) {
+  FourFloats four = fold(x);
+  return four[0] + four[1] + four[2] + four[3];
+}
+
+INLINE float largest(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(x);
+#else
+  float top = x[0];
+  UNROLLED for (int lane = 1; lane < LANES; lane++) top = std::max(top, x[lane]);
+  return top;
+#endif
+}
+
 // The sum of each of four registers.
 INLINE FourFloats totals(const Floats (&x)[4]) {
   auto pairs = [](FourFloats a, FourFloats b) {
