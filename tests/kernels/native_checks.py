@@ -20,7 +20,7 @@ from tests.kernels.paged_cases import assert_attends
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
 
 
-def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=False, bound=2e-6):
+def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=False, rounds=False):
     """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes."""
     count = 1 if lone else int(rng.choice(ROWS))
     x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
@@ -29,8 +29,17 @@ def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=Fal
         found, numbers = forms.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
     else:
         found = forms.matmul(instruction_set, x, weight_of(slice(None)), numbers)
-    own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
-    assert (np.abs(found - own.sum(axis=2)) <= bound * np.abs(own).sum(axis=2)).all()
+
+    def is_product(matrices, bound=2e-6):
+        own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
+        return (np.abs(found - own.sum(axis=2)) <= bound * np.abs(own).sum(axis=2)).all()
+
+    if not rounds:
+        assert is_product(matrices)
+    elif 1 in np.unique(numbers, return_counts=True)[1]:  # a matrix's only row has two digits
+        assert is_product(matrices, 2**-8)
+    else:  # what codes stand for may be rounded to the rows' dtype, as it is in XLA's forms
+        assert is_product(matrices) or is_product(np.float64(np.float32(matrices).astype(x.dtype)))
 
 
 def check_plain(instruction_set, seed):
@@ -80,9 +89,9 @@ def check_quantized(instruction_set, seed):
         return Quantized(*own, shares, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
 
     matrices = matrices[:, :inputs].swapaxes(1, 2)
-    # With bfloat16 rows, each weight may be rounded to their 8 bits, as it is in XLA's forms.
-    dtype, bound = ("bfloat16", 2**-8) if seed >= 68 else ("float32", 2e-6)
-    assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, bound=bound)
+    dtype = "bfloat16" if seed >= 68 else "float32"
+    rounds = (dtype, instruction_set) == ("bfloat16", "avx512_bf16")
+    assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, rounds=rounds)
 
 
 def check_attention(instruction_set, seed):
