@@ -1,0 +1,147 @@
+"""Letting one process at a time write to a folder. A process that is killed loses its lock.
+
+On a disk, the system sees to that. A bucket has no locks, so there the holder has a lease: a file
+that it keeps rewriting. Whoever sees that file stay the same for long enough takes it over. No
+two machines' clocks are compared.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from uuid import uuid4
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.bucket import BucketError, BucketPath
+from jaxmodels.locations.paths import AnyPath
+
+RENEWAL_SECONDS = 2.0  # Google's buckets take one write a second to each file
+RENEWALS_MISSED = 10  # before a holder counts as dead
+
+
+class DiskLock:
+    """The system's lock on a file, which exists only while it is held or after a kill."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, *, wait: bool) -> bool:
+        """Whether it was had. Without `wait`, it isn't if a living process holds it."""
+        if os.name != "posix":
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            return True
+        import fcntl
+
+        while self._descriptor is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                os.close(descriptor)
+                return False
+            except OSError:  # some shared file systems have no locks
+                pass
+            if self._is_current(descriptor):
+                self._descriptor = descriptor
+            else:  # the last holder deleted the file that we waited on
+                os.close(descriptor)
+        return True
+
+    def require_held(self) -> None:
+        """The system takes no lock away."""
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                self.path.unlink()
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _is_current(self, descriptor: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(descriptor), self.path.stat())
+        except FileNotFoundError:
+            return False
+
+
+class Lease:
+    """A file in a bucket that holds its owner's token, and a count of the renewals."""
+
+    def __init__(self, path: BucketPath) -> None:
+        self.path = path
+        self._token = uuid4().hex.encode()
+        self._released = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def acquire(self, *, wait: bool) -> bool:
+        """Whether it was had. Without `wait`, it isn't if a living process holds it."""
+        while not self.path.create(self._token):
+            first = self._read()
+            latest = self._next_change(first) if first is not None else None
+            if latest is None:  # released
+                continue
+            if latest == first and self._take_over():
+                break
+            if not wait:
+                return False
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self._renewer.start()
+        return True
+
+    def require_held(self) -> None:
+        """Call it before each change that the lease protects, since a stalled holder loses it."""
+        if not self._is_ours():
+            raise JaxModelsError(
+                f"Another process took over {self.path.parent} while this one was out of reach."
+            )
+
+    def release(self) -> None:
+        if self._renewer is not None:
+            self._released.set()
+            self._renewer.join()
+            self._renewer = None
+            with suppress(BucketError):  # then it runs out instead
+                if self._is_ours():
+                    self.path.unlink()
+
+    def _next_change(self, contents: bytes) -> bytes | None:
+        """What the file holds next, or `contents` if its holder is dead."""
+        for _ in range(RENEWALS_MISSED):
+            time.sleep(RENEWAL_SECONDS)
+            if (latest := self._read()) != contents:
+                return latest
+        return contents
+
+    def _take_over(self) -> bool:
+        """Several may try at once. The last to write has it."""
+        self.path.write_bytes(self._token)
+        time.sleep(RENEWAL_SECONDS)
+        return self._is_ours()
+
+    def _renew(self) -> None:
+        for renewal in count():
+            if self._released.wait(RENEWAL_SECONDS):
+                return
+            with suppress(BucketError):  # the next one may get through
+                if not self._is_ours():
+                    return
+                self.path.write_bytes(b"%s %d" % (self._token, renewal))
+
+    def _is_ours(self) -> bool:
+        return (self._read() or b"").startswith(self._token)
+
+    def _read(self) -> bytes | None:
+        try:
+            return self.path.read_bytes()
+        except BucketError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return None
+            raise
+
+
+def lock_at(path: AnyPath) -> DiskLock | Lease:
+    return Lease(path) if isinstance(path, BucketPath) else DiskLock(path)
