@@ -1,17 +1,140 @@
-"""Progress bars, on standard error."""
+"""Progress on standard error: a bar in a terminal or a notebook, or else a line now and then.
 
+Both are the hub's own tqdm, so they match its downloads and obey HF_HUB_DISABLE_PROGRESS_BARS.
+"""
+
+import io
 import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
 
-from huggingface_hub.utils import tqdm
+import jax.monitoring
+from huggingface_hub.utils import are_progress_bars_disabled, tqdm
+
+QUIET_SECONDS = 2.0  # work that ends sooner gets no line, and no notice that it compiles
+SECONDS_BETWEEN_LINES = 30.0
+_TICK_SECONDS = 0.5
+_COMPILER_EVENTS = "/jax/core/compile/"  # tracing, lowering and compiling
 
 
+class ProgressLines(tqdm):
+    """For logs and pipes, where a bar that redraws itself would be one endless line."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._next_line_at = time.monotonic() + options.pop("delay", QUIET_SECONDS)
+        self._has_spoken = False
+        # A width of 0 leaves out the bar. tqdm's own output only moves the cursor.
+        options |= {"file": io.StringIO(), "ncols": 0, "disable": bool(options.get("disable"))}
+        super().__init__(*args, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None and time.monotonic() >= self._next_line_at:
+            print(self, file=sys.stderr, flush=True)
+            self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
+            self._has_spoken = True
+        return False
+
+    def close(self) -> None:
+        if self._has_spoken:
+            self._next_line_at = 0  # so that the log says how the work ended
+        super().close()
+
+
+def bar_class() -> type[tqdm]:
+    """The one that suits standard error."""
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return tqdm if is_notebook or sys.stderr.isatty() else ProgressLines
+
+
+@contextmanager
 def progress_bar(
     description: str, total: int | None, enabled: bool, unit: str = "B", done: int = 0
-) -> tqdm:
-    """The hub's own bar: it matches the download's, and obeys HF_HUB_DISABLE_PROGRESS_BARS."""
-    units = {"unit": unit, "unit_scale": unit == "B"}
-    return tqdm(desc=description, total=total, initial=done, disable=not enabled, **units)
+) -> Iterator[tqdm]:
+    """Count a block's work with the bar's `update`. What the block compiles shows too."""
+    bar = bar_class()(
+        desc=description,
+        total=total,
+        initial=done,
+        unit=unit,
+        unit_scale=unit == "B",
+        disable=not enabled,
+    )
+    with bar, showing_compilation() if enabled else nullcontext():
+        yield bar
 
 
 def say_beside_bars(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def showing_compilation(enabled: bool = True) -> Iterator[None]:
+    """While the block waits for JAX's compiler, say so, with a clock that keeps running."""
+    _listen_to_compiler()
+    notice = _CompilationNotice() if enabled else None
+    outer = _notice.set(notice)
+    try:
+        yield
+    finally:
+        _notice.reset(outer)
+        if notice is not None:
+            notice.close()
+
+
+class _CompilationNotice:
+    """The compiler blocks its caller, so a thread draws this. It runs only during compilation."""
+
+    def __init__(self) -> None:
+        self._phases = 0  # that have begun and not ended. Traces nest
+        self._last_end = 0.0
+        self._is_closed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def phase_began(self) -> None:
+        self._phases += 1
+        is_drawing = self._thread is not None and self._thread.is_alive()
+        if not is_drawing and not are_progress_bars_disabled():
+            self._thread = threading.Thread(target=self._draw, daemon=True)
+            self._thread.start()
+
+    def phase_ended(self) -> None:
+        self._last_end = time.monotonic()
+        self._phases -= 1
+
+    def close(self) -> None:
+        """Take it off the screen, before the caller prints a result."""
+        self._is_closed.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _draw(self) -> None:
+        text = "Compiling [{elapsed}]"
+        with bar_class()(bar_format=text, delay=QUIET_SECONDS, leave=False, miniters=0) as clock:
+            while not self._is_closed.wait(_TICK_SECONDS) and self._is_compiling():
+                clock.update(0)
+
+    def _is_compiling(self) -> bool:
+        """A short pause between two programs doesn't count."""
+        return self._phases > 0 or time.monotonic() - self._last_end < _TICK_SECONDS
+
+
+_notice: ContextVar[_CompilationNotice | None] = ContextVar("notice", default=None)
+
+
+@cache  # once in a process
+def _listen_to_compiler() -> None:
+    def began(event: str, value: float, **details: str | int) -> None:
+        if event.startswith(_COMPILER_EVENTS) and (notice := _notice.get()):
+            notice.phase_began()
+
+    def ended(event: str, duration_secs: float, **details: str | int) -> None:
+        if event.startswith(_COMPILER_EVENTS) and (notice := _notice.get()):
+            notice.phase_ended()
+
+    jax.monitoring.register_scalar_listener(began)
+    jax.monitoring.register_event_duration_secs_listener(ended)

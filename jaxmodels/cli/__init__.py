@@ -24,7 +24,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that aren't UTF-8
     try:
         module = _imported(f"jaxmodels.cli.{args.module}")
-        getattr(module, args.command.replace("-", "_"))(args)
+        progress = import_module("jaxmodels.progress")
+        # A Generator shows it by itself, since it knows when a line of its text is half printed.
+        with progress.showing_compilation(args.module != "generation"):
+            getattr(module, args.command.replace("-", "_"))(args)
     except JaxModelsError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

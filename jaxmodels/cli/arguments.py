@@ -157,11 +157,12 @@ def _add_serving_flags(parser: ArgumentParser) -> None:
     add("--cache-tokens", type=int, metavar="N", help="the cache's size (default: by the memory)")
     add("--cache-dtype", choices=["int8"], help="store keys and values in eight bits")
     add("--no-prefix-cache", action="store_true", help="compute every prompt from its start")
-    _add_draft_flags(add)
+    _add_decoding_flags(add)
     _add_image_flags(parser)
 
 
-def _add_draft_flags(add: Callable[..., Action]) -> None:
+def _add_decoding_flags(add: Callable[..., Action]) -> None:
+    add("--generation-config", metavar="JSON", help="entries to change in generation_config.json")
     add("--assistant-model", metavar="MODEL", help="speculative decoding: a small one that drafts")
     add("--num-assistant-tokens", type=int, metavar="N", help="in each of its drafts (default: 3)")
 
@@ -305,7 +306,7 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
     if chat:
         add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--max-new-tokens", type=int, metavar="N", help="stop after this many tokens")
-    add("--min-new-tokens", type=int, metavar="N", help="allow no EOS before this many")
+    add("--min-new-tokens", type=int, metavar="N", help="don't stop before this many")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
@@ -324,5 +325,5 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
         metavar="N",
         help="speculative decoding: draft N tokens from the prompt, for answers that copy it",
     )
-    _add_draft_flags(add)
+    _add_decoding_flags(add)
     add("--logprobs", action="store_true", help="with --json, add each token's log-probability")

@@ -13,6 +13,7 @@ from typing import Any
 import jaxmodels as jm
 from jaxmodels.cli.arguments import Default
 from jaxmodels.cli.files import read_text
+from jaxmodels.cli.generation_config import with_flag
 from jaxmodels.cli.images import json_object, loader_for, tokenizer_for
 from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import for_terminal, say, start_devices
@@ -43,7 +44,7 @@ class _Command:
         Options.resolve(self.options, {})
         self.images = [_image_file(file) for file in getattr(args, "image", ())]
         self.loader = loader_for(args, mesh := start_devices(args))
-        self.outline = self.loader(abstract=True)
+        self.outline = with_flag(self.loader(abstract=True), args)
         self.tokenizer = tokenizer_for(args, self.outline)
         self.load_assistant = assistant_loader(args, mesh, self.tokenizer)
         system = getattr(args, "system", None)
@@ -56,7 +57,8 @@ class _Command:
 
     def load(self, prompts: list[Any]) -> jm.Generator:
         Requests(self.outline, self.tokenizer).prepare(prompts, self.options)
-        model = self.loader(dtype=(dtype := choose_dtype(self.args, self.outline)))
+        dtype = choose_dtype(self.args, self.outline)
+        model = with_flag(self.loader(dtype=dtype), self.args)
         assistant = self.load_assistant(dtype)
         return jm.Generator(model, self.tokenizer, batch_size=self.batch_size, **assistant)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.detokenizing import TextDecoder
 from jaxmodels.inference.prompts import IMAGE
 from jaxmodels.inference.requests import Request
 from jaxmodels.text.replies import overlap, parse_reply
@@ -62,7 +62,7 @@ class Update:
         logprobs: For each of those tokens, if asked for.
         top_logprobs: Likewise.
         completion: The whole result, in a request's last update.
-        error: In its place, why the request failed.
+        error: In its place, the exception that ended the request.
     """
 
     id: int
@@ -71,7 +71,7 @@ class Update:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     completion: Completion | None = None
-    error: JaxModelsError | None = None
+    error: Exception | None = None
 
     @property
     def is_last(self) -> bool:
@@ -90,8 +90,8 @@ class Row:
         self.prompt_logprobs: dict[int, Logprob] = {}  # by position
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
-        self.error: JaxModelsError | None = None
         self.text = ""
+        self._cut_off = ""  # a stop string, and the rest of the token that completed it
         self._taken = self._reported = 0  # characters, and tokens
         # SentencePiece drops the space before a first token, which a continued text needs.
         context = [id for id in self.prompt[-8:] if id != IMAGE] if request.continues else []
@@ -108,10 +108,24 @@ class Row:
             self.finish_reason = "stop"
         if self._decoder is None:
             return
-        self.text += self._decoder.add([] if is_eos else [token], self.finish_reason is not None)
-        starts = [self.text.find(stop, self._taken) for stop in self.options.stop_strings]
-        if found := [start for start in starts if start >= 0]:
-            self.text, self.finish_reason = self.text[: min(found)], "stop"
+        earlier = len(self.text)
+        if not is_eos:
+            self.text += self._decoder.add(token)
+        if self.finish_reason:
+            self.text += self._decoder.flush()
+        if len(self.token_ids) > self.options.sampling.min_new_tokens:
+            self._cut_at_stop_string(earlier)
+
+    def _cut_at_stop_string(self, earlier: int) -> None:
+        """End the text at the first stop string that reaches past its `earlier` characters."""
+        starts = [
+            self.text.find(stop, max(earlier - len(stop) + 1, 0))
+            for stop in self.options.stop_strings
+        ]
+        cut = min((start for start in starts if start >= 0), default=None)
+        if cut is not None:
+            self.text, self._cut_off = self.text[:cut], self.text[cut:]
+            self.finish_reason = "stop"
 
     def take_text(self) -> str:
         """The text since the last call, except an ending that may yet become a stop string."""
@@ -122,12 +136,7 @@ class Row:
 
     def take_update(self, id: int) -> Update:
         """All that is new since the last call."""
-        try:
-            completion = self.completion() if self.finish_reason else None
-        except Exception as error:  # a tokenizer's own parser of replies can raise anything
-            self.error = JaxModelsError(f"The reply can't be read: {error}")
-        if self.error is not None:
-            return Update(id=id, token_ids=[], text="", error=self.error)
+        completion = self.completion() if self.finish_reason else None
         start, self._reported = self._reported, len(self.token_ids)
         logprobs, top = self._unzipped(self.logprobs[start:], self.options.sampling.logprobs)
         return Update(
@@ -164,33 +173,6 @@ class Row:
     def _message(self) -> dict[str, Any] | None:
         if self._chat is None or self._decoder is None:
             return None
-        last = self.token_ids[-1]
-        is_ended = last in self.options.sampling.eos_token_id or last in self.options.stop_ids
+        is_ended = self.token_ids[-1] in self.options.ending_ids
         ids = self.token_ids[:-1] if is_ended else self.token_ids
-        stops = self.options.stop_strings
-        return parse_reply(self._decoder.tokenizer, self._chat, ids, self.text, stops)
-
-
-class TextDecoder:
-    """Decodes new tokens behind the ones before them, on which their spelling can depend."""
-
-    def __init__(self, tokenizer: Any, context: list[int]) -> None:
-        self.tokenizer, self.context = tokenizer, context
-        self.pending: list[int] = []
-        while self.context and "\ufffd" in self._decode(self.context):  # cut within a character
-            self.context = self.context[1:]
-
-    def add(self, tokens: list[int], last: bool) -> str:
-        self.pending += tokens
-        before, after = self._decode(self.context), self._decode(self.context + self.pending)
-        # Bytes that never form a character can spoil those before them, which are already out.
-        text = after[len(before) :] if after.startswith(before) else self._decode(self.pending)
-        if not last and (not text or text.endswith("\ufffd")):
-            return ""  # the rest of a character is still to come
-        self.context, self.pending = self.pending, []
-        return text
-
-    def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        return parse_reply(self._decoder.tokenizer, self._chat, ids, self.text, self._cut_off)

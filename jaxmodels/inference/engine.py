@@ -2,21 +2,22 @@
 
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmodels.checkpoints.folder import Folder, Location
-from jaxmodels.checkpoints.peft import Adapter
+from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.inference.adapters import adapted_model, open_adapters
 from jaxmodels.inference.budget import choose_pages, pool_specs
 from jaxmodels.inference.choosing import Choice, Chosen
 from jaxmodels.inference.completion import Update
-from jaxmodels.inference.jobs import Job, not_finite
+from jaxmodels.inference.failures import NotFinite, Suspects, on_error
+from jaxmodels.inference.jobs import Job
 from jaxmodels.inference.kv_memory import KvMemory, PageCopy
 from jaxmodels.inference.prompts import Prompt
 from jaxmodels.inference.requests import Request, Requests
@@ -25,10 +26,10 @@ from jaxmodels.inference.scheduler import BURST_ROWS, Scheduler, Shape, Step
 from jaxmodels.inference.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.paged_cache import NO_WINDOW
-from jaxmodels.lora.switching import with_adapters
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM, require_language_head
-from jaxmodels.sharding.hosts import shared_seed, to_host
+from jaxmodels.progress import showing_compilation
+from jaxmodels.sharding.hosts import shared_seed, spans_hosts, to_host
 from jaxmodels.sharding.memory import device_bytes
 
 LARGEST_BATCH = 65536
@@ -68,7 +69,8 @@ class Engine:
         cache_dtype: "int8" stores keys and values in eight bits.
         prefix_cache: Whether a request uses the pages of earlier ones that began as it does.
         adapters: LoRA adapters of this model, as a dict from any names to folders or hub names. A
-            request chooses one with `adapter=`.
+            request chooses one with `adapter=`, and gets the generation config and the tokenizer
+            that were saved with it, if any.
         assistant_model: A small draft model with the same tokenizer, for speculative decoding.
         num_assistant_tokens: How many tokens that drafts at a time. By default, 3.
     """
@@ -89,8 +91,8 @@ class Engine:
         require_weights(model)
         require_language_head(model)
         copies = model.layout.shards("batch")
-        self.model, self.tokenizer = model, tokenizer
-        self.batch_size = 16 * copies if batch_size is None else batch_size
+        self._model = model
+        self._batch_size = 16 * copies if batch_size is None else batch_size
         require_int("batch_size", self.batch_size, 1, LARGEST_BATCH)
         require_int("cache_tokens", 1 if cache_tokens is None else cache_tokens, 1, 2**31 - 1)
         if cache_dtype not in (None, "int8"):
@@ -120,8 +122,33 @@ class Engine:
 
         self._jobs: dict[int, Job] = {}
         self._ids, self._seeds = count(), random.Random(shared_seed(model.mesh))
-        self._has_new_jobs, self._scheduler = False, self._new_scheduler()
+        self._has_new_jobs, self._scheduler = False, self._new_scheduler(self.batch_size)
         self._queued: _Queued | None = None
+        self._suspects = Suspects[Job]()
+        self._news: dict[Job, None] = {}  # the jobs with tokens to report, in order
+        self._last_updates: dict[int, Update] = {}  # to report, of requests that are over
+
+    @property
+    def model(self) -> CausalLM:
+        """The one that it was given. It can be updated in place, but not replaced."""
+        return self._model
+
+    @model.setter
+    def model(self, _: CausalLM) -> None:
+        raise AttributeError(
+            "An engine's model can't be replaced. Make a new engine, or give this model new "
+            "weights with nnx.update(engine.model, nnx.state(other))."
+        )
+
+    @property
+    def tokenizer(self) -> Any:
+        """The one that it was given, or None."""
+        return self._requests.tokenizer
+
+    @property
+    def batch_size(self) -> int:
+        """The most requests that run together."""
+        return self._batch_size
 
     @property
     def max_length(self) -> int:
@@ -131,7 +158,7 @@ class Engine:
     @property
     def is_busy(self) -> bool:
         """Whether any request is unfinished."""
-        return bool(self._jobs)
+        return bool(self._jobs or self._last_updates)
 
     @property
     def load(self) -> Load:
@@ -154,34 +181,37 @@ class Engine:
     def _add(self, request: Request) -> int:
         name = request.options.adapter
         adapter = 0 if name is None else 1 + list(self._adapters).index(name)
-        job = Job(next(self._ids), request, adapter, self.model, self.tokenizer)
+        tokenizer = self._requests.tokenizer_for(name)
+        job = Job(next(self._ids), request, adapter, self.model, tokenizer)
         self._jobs[job.id], self._has_new_jobs = job, True
         self._scheduler.add(job)
         return job.id
 
     def cancel(self, id: int) -> None:
         """Drop a request, unless it is over, and free its pages. It gets no more updates."""
-        if (job := self._jobs.pop(id, None)) is not None:
-            self._scheduler.remove(job)
-            job.pending = 0
+        self._last_updates.pop(id, None)
+        if (job := self._jobs.get(id)) is not None:
+            self._remove(job)
 
     def step(self) -> list[Update]:
-        """Queue the next step, and return what the one before it gave, which may be nothing."""
-        if not self._jobs:
-            return []
-        with self._on_the_devices():
-            touched = self._advance()
+        """Queue the next step, and return what the one before it gave, which may be nothing.
+
+        An error that a request causes isn't raised. It ends that request, in its last update.
+        """
+        if self._jobs:
+            with self._on_the_devices(), on_error(self._recover_from_error):
+                self._advance()
         if not self._jobs:
             for runner in self._runners:
                 runner.drop_weights()
-        return [job.row.take_update(job.id) for job in dict.fromkeys(touched)]
+        return self._take_updates()
 
     def compile(self) -> None:
         """Compile every program now, so that no request waits for that."""
         copies, windows = len(self._scheduler.memories), self._specs[0].windows
         in_place = [(0, PageCopy(*[dict.fromkeys(windows, 0)] * 2))]
         self._has_new_jobs = True
-        with self._on_the_devices():
+        with self._on_the_devices(), showing_compilation():
             for runner in self._runners:
                 for rows, width in [*self._prefills, *((rows, 1) for rows in self._decodes)]:
                     runner.compile(Step([None] * (rows * copies), width, in_place))
@@ -195,6 +225,8 @@ class Engine:
                 if self._has_new_jobs and sum(runner.take_weights() for runner in self._runners):
                     self._restart()
                 self._has_new_jobs = False
+                if self._suspects.end_trial(self._is_unfinished):
+                    self._restart()
                 for runner, spec in zip(self._runners, self._specs, strict=True):
                     runner.allocate(spec)
                 yield
@@ -202,30 +234,28 @@ class Engine:
             self._restart()
             raise
 
-    def _advance(self) -> list[Job]:
-        """Returns the jobs that have news."""
-        touched = self._read() if self._needs_newest_tokens() else []
+    def _advance(self) -> None:
+        if self._needs_newest_tokens():
+            self._read()
         self._renew_expired_rotations()
         scheduler, (runner, *assistants) = self._scheduler, self._runners
         burst = 0 if self._queued else self._burst_length()
         if not runner.pool or (step := scheduler.next_step(self._drafts, burst)) is None:  # type: ignore[arg-type]
-            return touched + self._read()
+            self._read()
+            return
         if step.is_burst:
-            return touched + self._queue_burst(step)
+            self._queue_burst(step)
+            return
         for assistant in assistants:
             write_drafts(assistant, scheduler, step, self.model.config.vocab_size)
             assistant.forward(step)  # so that its cache has every token too
         states, tables = runner.forward(step)
         # The device is busy with that while the host reads tokens and works out what may follow.
-        touched += self._read()
-        if scheduler is self._scheduler:
-            choices, masks, failed = self._choices(step)
+        self._read()
+        if scheduler is self._scheduler:  # or what it read made it start again
+            choices, masks = self._choices(step)
             chosen = runner.choose(states.last, tables, choices, masks) if choices else None
-            self._queued, touched = (
-                _Queued(step, states.hidden, states.finite, chosen),
-                touched + failed,
-            )
-        return touched
+            self._queued = _Queued(step, states.hidden, states.finite, chosen)
 
     def _needs_newest_tokens(self) -> bool:
         """Drafts and bursts follow from them, so then the device has to wait for the host."""
@@ -239,55 +269,52 @@ class Engine:
             return 0
         return min(self._longest_burst, due[0].foreseeable) if len(self._jobs) == 1 else 1
 
-    def _queue_burst(self, step: Step) -> list[Job]:
-        options = next(_jobs_in(step))[1].request.options
-        choices, masks, failed = self._choices(step)
-        ends = [*options.sampling.eos_token_id, *options.stop_ids]
+    def _queue_burst(self, step: Step) -> None:
+        ends = next(_jobs_in(step))[1].request.options.ending_ids
+        choices, masks = self._choices(step)
         self._queued = _Queued(step, None, *self._runners[0].burst(step, choices, masks, ends))
-        return failed
 
-    def _choices(self, step: Step) -> tuple[list[Choice], dict[int, np.ndarray], list[Job]]:
-        """Each row's options and allowed tokens, and the jobs whose grammars have failed."""
-        choices, masks, failed = {}, {}, list[Job]()
+    def _choices(self, step: Step) -> tuple[list[Choice], dict[int, np.ndarray]]:
+        """Each row's options, and the tokens that are allowed in the rows that have a mask."""
+        choices, masks = {}, {}
         for row, job, span in _jobs_in(step):
             if job.pending and span.stop >= len(job.tokens):
                 job.source_row, number = row, span.stop - job.prompt_length
                 choices[row] = job.choice._replace(step=number)
-                with self._failing(job, failed):
+                with self._failing_alone(job):
                     if (mask := job.allowed(number)) is not None:
                         masks[row] = mask
         rows = range(len(step.rows) if choices else 0)
-        return [choices.get(row, Choice()) for row in rows], masks, failed
+        return [choices.get(row, Choice()) for row in rows], masks
 
-    def _read(self) -> list[Job]:
+    def _read(self) -> None:
+        """Wait for the queued step, and give each job its tokens."""
         if self._queued is None:
-            return []
+            return
         (step, hidden, *results), self._queued = self._queued, None
         finite, chosen = to_host(results)
-        touched: list[Job] = []
         self._score_prompts(step, hidden)
-        spoilt = {job for row, job, _ in _jobs_in(step) if not finite[row]}
-        # One may have caught its NaN from a prefix that it shares, so those try again alone.
-        suspects = {job for job in spoilt if job.reuses_prefix and len(spoilt) > 1}
-        for job in suspects:
-            job.reuses_prefix = False
+        not_finite: list[Job] = []
         for row, job, span in _jobs_in(step):
-            with self._failing(job, touched):
-                if not finite[row] and job not in suspects and job.id in self._jobs:
-                    raise job.image_error or not_finite()
-                if span.is_awaited and job not in suspects:
-                    assert chosen is not None
-                    options = job.request.options
-                    logprob = options.sampling.logprobs and logprob_of(
-                        chosen, row, options.top_logprobs
-                    )
-                    job.accept(int(chosen.tokens[row]), logprob or None)
-                    touched.append(job)
-                    if job.row.finish_reason:
-                        self.cancel(job.id)
-        if spoilt:  # a NaN left in a page would get through the next owner's mask
-            self._restart()
-        return touched
+            # A burst's rows run in turn, so those before its first NaN are sound.
+            if not finite[row] and job not in not_finite:
+                not_finite.append(job)
+            if span.is_awaited and job not in not_finite:
+                assert chosen is not None
+                with self._failing_alone(job):
+                    self._accept(job, chosen, row)
+        if not_finite:
+            self._recover_from_nan(not_finite)
+
+    def _accept(self, job: Job, chosen: Chosen, row: int) -> None:
+        options, logprob = job.request.options, None
+        if options.sampling.logprobs:
+            logprob = logprob_of(chosen, row, options.top_logprobs)
+        job.accept(int(chosen.tokens[row]), logprob)
+        if job.row.finish_reason:
+            self._end(job, job.row.take_update(job.id))
+        else:
+            self._news[job] = None
 
     def _score_prompts(self, step: Step, hidden: Any) -> None:
         rows = len(self._scheduler.memories) * self._decodes[-1]
@@ -298,19 +325,62 @@ class Engine:
                 found = self._runners[0].score(hidden[row], ids, rows, options.top_logprobs)
                 job.row.prompt_logprobs |= dict(enumerate(found, following.start))
 
-    @contextmanager
-    def _failing(self, job: Job, failed: list[Job]) -> Iterator[None]:
-        """A fault of one request ends that one alone."""
-        try:
-            yield
-        except JaxModelsError as error:
-            job.row.error = error
-            failed.append(job)
-            self.cancel(job.id)
+    def _take_updates(self) -> list[Update]:
+        updates = []
+        for job in list(self._news):
+            with self._failing_alone(job):
+                updates.append(job.row.take_update(job.id))
+        updates += self._last_updates.values()
+        self._news, self._last_updates = {}, {}
+        return updates
+
+    def _is_unfinished(self, job: Job) -> bool:
+        return job.id in self._jobs
+
+    def _remove(self, job: Job) -> None:
+        del self._jobs[job.id]
+        self._news.pop(job, None)
+        self._scheduler.remove(job)
+        job.pending = 0
+
+    def _end(self, job: Job, last_update: Update) -> None:
+        self._last_updates[job.id] = last_update
+        self._remove(job)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._end(job, Update(id=job.id, token_ids=[], text="", error=error))
+
+    def _failing_alone(self, job: Job) -> AbstractContextManager[None]:
+        """For work on one job, whose errors can only be that job's."""
+        return on_error(partial(self._fail, job))
+
+    def _recover_from_nan(self, not_finite: list[Job]) -> None:
+        """Empty the cache, since a NaN in a page would get through its next owner's mask."""
+        job = not_finite[0]
+        # The NaN may have come from another job's prefix, or from a draft that would be rejected.
+        is_at_fault = len(not_finite) == 1 and not self._speculates(job)
+        if is_at_fault and self._is_unfinished(job):
+            self._fail(job, job.image_error or NotFinite())
+        self._suspects.add(filter(self._is_unfinished, not_finite))
+        self._restart()
+
+    def _recover_from_error(self, error: Exception) -> None:
+        """After an error in work that the jobs share, which may have left anything half done."""
+        if spans_hosts(self.model.mesh):  # the other hosts may not have had it
+            raise error
+        involved = [*self._scheduler.running, *islice(self._scheduler.waiting, 1)]
+        if (on_trial := self._suspects.on_trial) is not None:
+            involved = [on_trial]
+        jobs = [job for job in self._jobs.values() if job in involved] or [*self._jobs.values()]
+        if len(jobs) > 1:
+            self._suspects.add(jobs)
+        self._restart()
+        if len(jobs) == 1:
+            self._fail(jobs[0], error)
 
     def _speculates(self, job: Job) -> bool:
         has_drafter = job.request.options.prompt_lookup_num_tokens or len(self._runners) > 1
-        return bool(has_drafter) and job.constraint is None
+        return bool(has_drafter) and job.constraint is None and job is not self._suspects.on_trial
 
     def _drafts(self, job: Job) -> list[int]:
         if not self._speculates(job):
@@ -332,21 +402,22 @@ class Engine:
 
     def _restart(self) -> None:
         """With an empty cache. Unfinished requests compute theirs again, and lose nothing."""
-        old, self._scheduler, self._queued = self._scheduler, self._new_scheduler(), None
-        self._scheduler.preemptions = old.preemptions
+        on_trial, preemptions = self._suspects.on_trial, self._scheduler.preemptions
+        self._scheduler = self._new_scheduler(self.batch_size if on_trial is None else 1)
+        self._scheduler.preemptions, self._queued = preemptions, None
         for runner in self._runners:
             runner.pool = []
-        for job in self._jobs.values():
+        for job in sorted(self._jobs.values(), key=lambda job: job is not on_trial):
             job.start_again()
             self._scheduler.add(job)
 
-    def _new_scheduler(self) -> Scheduler:
+    def _new_scheduler(self, slots: int) -> Scheduler:
         spec, copies = self._specs[0], self.model.layout.shards("batch")
         memory = partial(
             KvMemory, dict(spec.pages), spec.page_size, prefix_cache=self._prefix_cache
         )
         memories = [memory() for _ in range(copies)]
-        return Scheduler(memories, self.batch_size, self._prefills, self._decodes)
+        return Scheduler(memories, slots, self._prefills, self._decodes)
 
     def _prefill_shapes(self) -> list[Shape]:
         return list(platform_of(self.model.layout).prefill_shapes)
@@ -367,17 +438,9 @@ def submit(engine: Engine, request: Request) -> int:
     return engine._add(request)
 
 
-def open_adapters(sources: Mapping[str, Location] | None) -> dict[str, Adapter]:
-    if not isinstance(sources, Mapping | None):
-        raise JaxModelsError('adapters must be a dict like {"my-name": "./my-adapter"}.')
-    return {
-        name: each if isinstance(each, Adapter) else Adapter.open(Folder.find(each, None))
-        for name, each in (sources or {}).items()
-    }
-
-
-def adapted_model(model: CausalLM, adapters: Mapping[str, Adapter]) -> tuple[CausalLM, np.ndarray]:
-    return with_adapters(model, {name: each.attach(model) for name, each in adapters.items()})
+def requests_of(engine: Engine) -> Requests:
+    """What checks and prepares requests for `submit`."""
+    return engine._requests
 
 
 def _jobs_in(step: Step) -> Iterator[tuple[int, Job, Any]]:

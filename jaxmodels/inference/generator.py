@@ -8,13 +8,15 @@ from typing import Any
 
 from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.adapters import open_adapters
 from jaxmodels.inference.completion import Completion, Update
-from jaxmodels.inference.engine import open_adapters, submit
+from jaxmodels.inference.engine import submit
 from jaxmodels.inference.growing import GrowingEngine
 from jaxmodels.inference.prompts import Messages, Prompt, as_list, is_conversation
 from jaxmodels.inference.requests import Request, Requests
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM
+from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed
 
 
@@ -142,7 +144,8 @@ class Generator:
         """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
         if self.tokenizer is None:
             raise JaxModelsError("Streaming gives text, so the Generator needs a tokenizer.")
-        return Stream(self._run(self._prepare([prompt], options), remember=is_conversation(prompt)))
+        requests = self._prepare([prompt], options)
+        return Stream(self._run(requests, is_stream=True, remember=is_conversation(prompt)))
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """The assistant's next turn, with any `tool_calls` that it makes.
@@ -162,10 +165,11 @@ class Generator:
         return self._requests.prepare(prompts, options, shared_seed(self.model.mesh))
 
     def _run(
-        self, requests: list[Request], *, remember: bool = False
+        self, requests: list[Request], *, is_stream: bool = False, remember: bool = False
     ) -> Iterator[tuple[int, Update]]:
         """Each update with its request's place. With `remember`, the cache outlives the call."""
         waiting, inbox, places = deque(requests), deque[Update](), dict[int, int]()
+        is_mid_line = False  # whether the caller may be printing a stream
         try:
             while waiting or places:
                 with self._lock:
@@ -175,8 +179,10 @@ class Generator:
                         id = submit(self._engine, waiting[0])
                         places[id], self._inboxes[id] = waiting.popleft().place, inbox
                     if not inbox:
-                        self._step()
+                        with showing_compilation(not is_mid_line):
+                            self._step()
                 while inbox:
+                    is_mid_line = is_stream
                     if (update := inbox.popleft()).error:
                         raise update.error
                     yield places.pop(update.id) if update.is_last else places[update.id], update

@@ -8,6 +8,7 @@ import numpy as np
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.choosing import Choice
 from jaxmodels.inference.completion import Logprob, Row
+from jaxmodels.inference.failures import NotFinite, on_error
 from jaxmodels.inference.kv_memory import Sequence
 from jaxmodels.inference.prompts import IMAGE
 from jaxmodels.inference.requests import Request
@@ -26,7 +27,7 @@ class Job(Sequence):
         self.constraint = request.constraint and request.constraint.started(tokenizer)
         self.rotary_length = len(ids)  # with which some scalings turn all the tokens up to there
         self.source_row = 0  # which row of the last step chooses its pending token
-        self.image_error: JaxModelsError | None = None
+        self.image_error: Exception | None = None
         self._image_tokens: dict[int, np.ndarray] = {}  # by position
 
         contents: list[Any] = list(ids)
@@ -65,12 +66,12 @@ class Job(Sequence):
         if step >= sampling.min_new_tokens:
             return None
         is_allowed = np.ones(self.model.config.vocab_size, bool)
-        is_allowed[list(sampling.eos_token_id)] = False
+        is_allowed[self.request.options.ending_ids] = False
         return np.packbits(is_allowed, bitorder="little")
 
     def accept(self, token: int, logprob: Logprob | None) -> None:
         if token < 0:
-            raise not_finite()
+            raise NotFinite
         is_eos = token in self.request.options.sampling.eos_token_id
         is_complete = self.constraint is not None and not is_eos and self.constraint.advance(token)
         self.row.cached_tokens = self.cached or 0
@@ -83,11 +84,14 @@ class Job(Sequence):
             ids, images, _ = self.request.prompt
             source, span, _ = next(each for each in images if position in each.span)
             places = [at for at in span if ids[at] == IMAGE]
-            try:
+            with on_error(self._keep_image_error):
                 self._image_tokens = dict(zip(places, self._encoded(source), strict=True))
-            except ValueError as error:  # as when its file has gone or changed since
-                self.image_error = JaxModelsError(f"An image can't be encoded: {error}")
         return self._image_tokens.get(position, np.nan)
+
+    def _keep_image_error(self, error: Exception) -> None:
+        if isinstance(error, ValueError):  # as when its file has gone or changed since
+            error = JaxModelsError(f"An image can't be encoded: {error}")
+        self.image_error = error
 
     def _encoded(self, source: Any) -> np.ndarray:
         """A fixed few tiles at a time, so that the encoder compiles once."""
@@ -100,11 +104,5 @@ class Job(Sequence):
 
     def _salt(self) -> bytes:
         is_stable = self.rotary_length <= stable_length(self.model.model)
-        return f"{self.adapter} {0 if is_stable else self.rotary_length}".encode()
-
-
-def not_finite() -> JaxModelsError:
-    return JaxModelsError(
-        "The model's activations aren't finite. If it runs in float16 they have probably "
-        "overflowed: load it in bfloat16 or float32. Otherwise, check its weights for NaN."
-    )
+        rotation = 0 if is_stable else self.rotary_length
+        return repr((self.adapter, rotation, self.request.cache_salt)).encode()

@@ -1,13 +1,11 @@
 """The options of one request: the caller's, over the checkpoint's, over ours."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmodels.errors import JaxModelsError, is_int, is_number, require_int, require_seed, unknown
+from jaxmodels.errors import JaxModelsError, is_number, require_int, require_seed, unknown
 from jaxmodels.inference.sampling import SAMPLING_OPTIONS, Sampling
-from jaxmodels.models.config import Config
 
 DEFAULT_NEW_TOKENS = 256
 _LOOKUP = "prompt_lookup_num_tokens"
@@ -21,38 +19,9 @@ OPTIONS = (
 )
 _ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
-# Entries of a generation config that would change the text, with the value at which they don't.
-_UNSUPPORTED = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "typical_p": 1,
-    "encoder_repetition_penalty": 1,
-    **dict.fromkeys(("top_h", "max_time", "dola_layers", "watermarking_config"), None),
-    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), None),
-    **dict.fromkeys(("penalty_alpha", "guidance_scale", "exponential_decay_length_penalty"), None),
-}
-
 
 class TooLong(JaxModelsError):
     """A prompt, or the answer that was asked for, doesn't fit."""
-
-
-def checkpoint_defaults(config: Config, generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a checkpoint says about generation. Old ones say it in the model's config."""
-    entries = dict(generation_config or config.extra)
-    entries.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
-    if ignored := [k for k, off in _UNSUPPORTED.items() if entries.get(k) not in (None, off, [])]:
-        message = f"The generation config sets {', '.join(ignored)}, which won't be applied."
-        warnings.warn(message, stacklevel=3)
-    if entries.get("top_k") == -1:  # how vLLM spells "off"
-        entries["top_k"] = 0
-    if (eos := entries["eos_token_id"]) is not None:
-        # An EOS outside the vocabulary can never be chosen, so it is no fault of the caller's.
-        ids = eos if isinstance(eos, list | tuple) else [eos]
-        entries["eos_token_id"] = [i for i in ids if not is_int(i) or 0 <= i < config.vocab_size]
-    return {k: v for k, v in entries.items() if k in (*OPTIONS, "max_length") and v is not None}
 
 
 @dataclass(frozen=True)
@@ -127,6 +96,11 @@ class Options:
             tool_choice=given.get("tool_choice", "auto"),
             adapter=given.get("adapter"),
         )
+
+    @property
+    def ending_ids(self) -> list[int]:
+        """The tokens that end a completion."""
+        return [*self.sampling.eos_token_id, *self.stop_ids]
 
     def limit(self, name: str, prompt_length: int, context_length: int, what: str) -> int:
         """How many tokens may follow the prompt called `name`. `what` has that length."""

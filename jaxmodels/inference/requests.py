@@ -1,12 +1,15 @@
 """Checking prompts and options against a model. This needs no weights."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.inference.adapters import OfferedAdapter
+from jaxmodels.inference.defaults import default_options, generation_settings, require_supported
+from jaxmodels.inference.detokenizing import special_tokens
 from jaxmodels.inference.grammar import Constraint, grammar_for
-from jaxmodels.inference.options import Options, checkpoint_defaults
+from jaxmodels.inference.options import Options
 from jaxmodels.inference.prompts import Encoded, encode
 from jaxmodels.models.checks import check_token_ids
 from jaxmodels.models.decoder import context_length, require_language_head
@@ -22,6 +25,7 @@ class Request:
     continues: bool  # whether its text goes on from the prompt's
     constraint: Constraint | None = None
     place: int = 0  # among prompts that share a seed, each of which draws differently
+    cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
 
 
 class Requests:
@@ -31,13 +35,17 @@ class Requests:
         self,
         model: Any,
         tokenizer: Any,
-        adapters: Collection[str] = (),
+        adapters: Mapping[str, OfferedAdapter] | None = None,
         cache_tokens: int | None = None,
     ) -> None:
         require_language_head(model)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
             raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
-        self.model, self.tokenizer, self.adapters = model, tokenizer, adapters
+        self.model, self.tokenizer, self.adapters = model, tokenizer, adapters or {}
+        self._tokenizers = {
+            name: None if tokenizer is None else adapter.tokenizer(tokenizer)
+            for name, adapter in self.adapters.items()
+        }
         self.max_length, self._bound = context_length(model), "the model's context"
         if cache_tokens is not None and cache_tokens < self.max_length:
             self.max_length, self._bound = cache_tokens, "the cache's capacity (cache_tokens)"
@@ -51,27 +59,42 @@ class Requests:
             requests.append(replace(request, place=place))
         return requests
 
+    def tokenizer_for(self, adapter: str | None) -> Any:
+        """The one that writes the prompts and reads the replies of that adapter, or of the base."""
+        return self.tokenizer if adapter is None else self._tokenizers[adapter]
+
+    def defaults(self, adapter: str | None) -> dict[str, Any]:
+        """The options of that adapter, or of the base, where a request doesn't say otherwise."""
+        eos = getattr(self.tokenizer_for(adapter), "eos_token_id", None)
+        return default_options(self._settings(adapter), self.model.config.vocab_size, eos)
+
+    def check_defaults(self) -> None:
+        """Refuse now what would fail every request that samples."""
+        for adapter in (None, *self.adapters):
+            self.options({"adapter": adapter}, seed=0)
+            require_supported(self._settings(adapter), is_sampling=True)
+
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
-        defaults = checkpoint_defaults(self.model.config, self.model.generation_config)
-        defaults.setdefault("seed", seed)
-        Options.resolve(given, {})  # alone first, so that a fault below is the checkpoint's
+        # Alone first, so that a fault below is the checkpoint's.
+        adapter = Options.resolve(given, {}).adapter
+        if adapter is not None and adapter not in self.adapters:
+            raise JaxModelsError(
+                unknown("The adapter", adapter, self.adapters)
+                if self.adapters
+                else f"There is no adapter {adapter!r}. Name it in adapters={{...}} first."
+            )
         try:
-            options = Options.resolve(given, defaults)
+            options = Options.resolve(given, {"seed": seed, **self.defaults(adapter)})
         except JaxModelsError as error:
             advice = "Correct generation_config.json, or pass the option yourself."
             raise JaxModelsError(
                 "The checkpoint's defaults aren't valid:", error.problems, advice
             ) from None
+        require_supported(self._settings(adapter), is_sampling=options.sampling.temperature > 0)
         check_token_ids("eos_token_id", options.sampling.eos_token_id, self.model.config.vocab_size)
-        if options.adapter is not None and options.adapter not in self.adapters:
-            raise JaxModelsError(
-                unknown("The adapter", options.adapter, self.adapters)
-                if self.adapters
-                else f"There is no adapter {options.adapter!r}. Name it in adapters={{...}} first."
-            )
         if options.stop_strings and self.tokenizer is None:
             raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
-        special = _special_tokens(self.tokenizer) if options.stop_strings else {}
+        special = special_tokens(self.tokenizer_for(adapter)) if options.stop_strings else {}
         for stop in options.stop_strings:
             if stop not in special and (inside := [token for token in special if token in stop]):
                 raise JaxModelsError(
@@ -84,7 +107,7 @@ class Requests:
     def request(self, name: str, prompt: Any, options: Options) -> Request:
         """It has yet to be `constrained`."""
         chat = dict(options.chat, tools=None) if options.tool_choice == "none" else options.chat
-        encoded = encode(name, prompt, self.tokenizer, self.model, chat)
+        encoded = encode(name, prompt, self.tokenizer_for(options.adapter), self.model, chat)
         if encoded.images and options.prompt_logprobs:
             raise JaxModelsError(f"{name} has an image, whose tokens have no prompt_logprobs.")
         limit = options.limit(name, len(encoded.ids), self.max_length, self._bound)
@@ -96,12 +119,16 @@ class Requests:
 
     def constrained(self, request: Request) -> Request:
         """With the grammar that its `json_schema` or `tool_choice` asks for, if any."""
-        if (grammar := grammar_for(self.tokenizer, request.prompt.chat, request.options)) is None:
+        tokenizer = self.tokenizer_for(request.options.adapter)
+        if (grammar := grammar_for(tokenizer, request.prompt.chat, request.options)) is None:
             return request
         constraint = Constraint(grammar, self.model.config.vocab_size)
-        constraint.compile(self.tokenizer)
+        constraint.compile(tokenizer)
         return replace(request, constraint=constraint)
 
-
-def _special_tokens(tokenizer: Any) -> dict[str, int]:
-    return {t.content: id for id, t in tokenizer.added_tokens_decoder.items() if t.special}
+    def _settings(self, adapter: str | None) -> dict[str, Any]:
+        """An adapter's generation config replaces its base's, as when it is loaded alone."""
+        generation_config = self.model.generation_config
+        if adapter is not None and (saved := self.adapters[adapter].generation_config) is not None:
+            generation_config = saved
+        return generation_settings(self.model.config, generation_config)

@@ -13,6 +13,7 @@ from jaxmodels.errors import JaxModelsError, is_int, is_number
 from jaxmodels.layers.head import Head
 
 Scores = Float[Array, "batch vocab"]
+_LARGEST_OPTION = 1e30  # any more does the same, and infinity would make a NaN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +84,7 @@ class Sampler(NamedTuple):
     def of(cls, sampling: Sampling) -> "Sampler":
         off = Sampling()
         on = {
-            name: np.float32(getattr(sampling, name))
+            name: np.float32(min(getattr(sampling, name), _LARGEST_OPTION))
             for name in cls._fields[1:]
             if getattr(sampling, name) != getattr(off, name)
         }
@@ -142,8 +143,8 @@ def draw(
 
 
 def argmax(logits: Scores) -> Int[Array, " batch"]:
-    """The first highest, or -1 if any is NaN. Checking that apart would cost a collective."""
-    bad = jnp.isnan(logits)
+    """The first highest, or -1 if any overflowed. Checking that apart would cost a collective."""
+    bad = jnp.isnan(logits) | jnp.isposinf(logits)
     ids = jnp.where(bad, -1, jnp.arange(logits.shape[-1], dtype=jnp.int32))
 
     def better(a: tuple, b: tuple) -> tuple:

@@ -18,7 +18,7 @@ from jaxmodels.layers.linear import Switchable
 from jaxmodels.layers.stack import BlockStack
 from jaxmodels.lora.adapt import is_lora, lora_modules, require_lora, with_lora
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
-from jaxmodels.models.base import M
+from jaxmodels.models.base import M, Model
 from jaxmodels.sharding.parameters import find_nodes, map_nodes
 from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 
@@ -41,6 +41,7 @@ def with_adapters(model: M, adapted: Mapping[str, M]) -> tuple[M, np.ndarray]:
     """
     for name, each in adapted.items():
         _require_switchable(name, each, model)
+        _require_finite(name, each)
     edges = [0, *accumulate(require_lora(each).rank for each in adapted.values())]
     modules = {module for each in adapted.values() for module in lora_modules(each)}
     joint = with_lora(model, modules, rank=edges[-1], alpha=edges[-1], dropout=0.0)
@@ -68,6 +69,22 @@ def _joined(name: str, shape: tuple[int, ...], parts: list[tuple]) -> np.ndarray
         elif name in tensors:
             joined[:, ranks] = tensors[name].read() * scale
     return joined
+
+
+def _require_finite(name: str, adapted: Model) -> None:
+    """Every row is multiplied by every adapter's B, and zero times NaN would spoil them all."""
+    if adapted.is_abstract:
+        return
+    layer, largest = require_lora(adapted), float(jnp.finfo(adapted.dtype).max)
+    for path, tensor in to_tensors(adapted).items():
+        if not is_lora(path):
+            continue
+        scale = layer.alpha / layer.rank if path.endswith("lora_B") else 1.0
+        if not float(np.abs(tensor.read()).max()) * scale <= largest:
+            raise JaxModelsError(
+                f"The adapter {name!r} has values in {path} that aren't finite in {adapted.dtype}. "
+                "Its training has probably diverged: use an earlier checkpoint of it."
+            )
 
 
 def _require_switchable(name: str, adapted: Any, base: Any) -> None:

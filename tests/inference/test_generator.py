@@ -124,10 +124,11 @@ def test_defaults_come_from_the_checkpoint_and_options_override_them():
 @pytest.mark.slow
 def test_a_checkpoints_sampling_options_are_idle_until_sampling_is_on():
     model = jm.load(tiny())
-    model.generation_config = {"temperature": 50.0, "max_length": 11, "num_beams": 4}
+    model.generation_config = {"temperature": 50.0, "max_length": 11, "typical_p": 0.5}
     generator, expected = jm.Generator(model), [greedy(tiny(), PROMPTS[0], 6)]
-    with pytest.warns(UserWarning, match="num_beams, which won't be applied"):
-        assert generated(generator, PROMPTS[:1]) == expected
+    assert generated(generator, PROMPTS[:1]) == expected
+    with pytest.raises(jm.JaxModelsError, match=r"typical_p=0\.5, which isn't supported"):
+        generator.generate(PROMPTS[:1], do_sample=True)
     model.generation_config = {"temperature": 50.0, "max_length": 11, "top_k": -1}
     assert generated(generator, PROMPTS[:1], top_p=0.99, seed=0) != expected
     model.generation_config = {"max_new_tokens": "5"}

@@ -64,6 +64,47 @@ def test_bytes_that_form_no_character_decode_as_they_do_all_at_once():
         assert "".join(pieces) == tokenizer.decode(ids, skip_special_tokens=True)
 
 
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+@pytest.mark.parametrize("kind", ["special", "unknown", "stray byte", "replacement character"])
+def test_a_long_run_of_tokens_that_give_no_text_takes_linear_time(make, kind, monkeypatch):
+    tokenizer, decoded = make(), []
+    spelt = {
+        text: tokenizer.encode(text, add_special_tokens=False) for text in ("é", "a", "\ufffd")
+    }
+    run = {
+        "special": [tokenizer.bos_token_id],
+        "unknown": [len(tokenizer) + 5],
+        "stray byte": spelt["é"][-1:],
+        "replacement character": spelt["\ufffd"][-3:],
+    }[kind]
+    ids = spelt["a"] + run * 2000 + spelt["a"]
+    expected, decode = tokenizer.decode(ids, skip_special_tokens=True), tokenizer.decode
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **how: decoded.append(len(ids)) or decode(ids, **how)
+    )
+    pieces, completion = stream(tokenizer, ids)
+    assert "".join(pieces) == completion.text == expected
+    assert max(decoded) < 50
+
+
+@pytest.mark.parametrize(
+    ("minimum", "stop", "expected"),
+    [
+        (0, "\n", "one"),
+        (3, "\n", "one"),
+        (4, "\n", "one\ntwo, three"),
+        (8, "\n", "one\ntwo, three"),
+        (4, "\nt", "one"),  # it begins before the minimum, and ends after it
+        (15, "\n", "one\ntwo, three\nfour"),
+    ],
+)
+def test_a_stop_string_counts_only_after_min_new_tokens(minimum, stop, expected):
+    tokenizer = byte_tokenizer()
+    ids = tokenizer.encode("one\ntwo, three\nfour", add_special_tokens=False)
+    pieces, completion = stream(tokenizer, ids, stop_strings=stop, min_new_tokens=minimum)
+    assert "".join(pieces) == completion.text == expected
+
+
 def test_text_is_released_as_soon_as_it_is_certain():
     tokenizer = byte_tokenizer()
     ids = tokenizer.encode("aéxyz!", add_special_tokens=False)
