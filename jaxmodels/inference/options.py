@@ -1,7 +1,7 @@
 """The options of one request: the caller's, over the checkpoint's, over ours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, is_number, require_int, require_seed, unknown
@@ -41,6 +41,7 @@ class Options:
     json_schema: Mapping[str, Any] | None
     tool_choice: str  # "auto", "none", "required", or the name of a tool
     adapter: str | None
+    has_default_eos: bool  # then a conversation's reply also ends where its template ends a turn
     stop_ids: tuple[int, ...] = ()  # the stop strings that are special tokens
 
     @classmethod
@@ -95,12 +96,20 @@ class Options:
             json_schema=schema,
             tool_choice=given.get("tool_choice", "auto"),
             adapter=given.get("adapter"),
+            has_default_eos="eos_token_id" not in given,
         )
 
     @property
     def ending_ids(self) -> list[int]:
         """The tokens that end a completion."""
         return [*self.sampling.eos_token_id, *self.stop_ids]
+
+    def ending_turn_at(self, token: int) -> "Options":
+        """With one more EOS, unless the caller has said which those are."""
+        ends = self.sampling.eos_token_id
+        if token in ends or not self.has_default_eos:
+            return self
+        return replace(self, sampling=replace(self.sampling, eos_token_id=(*ends, token)))
 
     def limit(self, name: str, prompt_length: int, context_length: int, what: str) -> int:
         """How many tokens may follow the prompt called `name`. `what` has that length."""

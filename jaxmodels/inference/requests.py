@@ -115,6 +115,9 @@ class Requests:
             continues = isinstance(prompt, str) or bool(encoded.images)
         else:
             continues = encoded.chat.continued is not None
+            turn_end = encoded.chat.turn_end
+            if turn_end is not None and turn_end < self.model.config.vocab_size:
+                options = options.ending_turn_at(turn_end)
         return Request(encoded, limit, options, continues)
 
     def constrained(self, request: Request) -> Request:

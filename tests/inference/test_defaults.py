@@ -50,6 +50,24 @@ def test_the_tokenizers_eos_ends_a_text_though_no_config_names_it(base):
 
 
 @pytest.mark.slow
+def test_a_reply_ends_where_the_template_ends_a_turn_though_nothing_else_names_that_token(base):
+    tokenizer = byte_tokenizer()
+    prompt = tokenizer.encode("Hi", add_special_tokens=False)
+    answer = greedy(tiny(**TALKER), prompt, 8)
+    end = tokenizer.convert_ids_to_tokens(answer[3])
+    tokenizer.add_special_tokens({"extra_special_tokens": [end]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}END{% endif %}"
+        "{% endfor %}"
+    ).replace("END", end)
+    generator = jm.Generator(jm.load(base), tokenizer)
+    reply = generator.chat(CHAT, max_new_tokens=8)
+    assert (reply.token_ids, reply.finish_reason) == (answer[: answer.index(answer[3]) + 1], "eos")
+    assert generator.chat(CHAT, max_new_tokens=8, eos_token_id=[]).token_ids == answer
+    assert generator.generate([prompt], max_new_tokens=8)[0].token_ids == answer
+
+
+@pytest.mark.slow
 def test_min_new_tokens_also_holds_back_a_special_token_that_is_a_stop_string(base):
     first, tokenizer = greedy(tiny(**TALKER), PROMPT, 1)[0], byte_tokenizer()
     stop = tokenizer.convert_ids_to_tokens(first)
