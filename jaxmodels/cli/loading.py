@@ -74,11 +74,14 @@ def magma_tokenizer(args: Namespace) -> Any:
 
 
 def choose_dtype(args: Namespace, outline: Any) -> str:
-    """--dtype, or else the one that the devices run this abstract model fastest in."""
+    """--dtype, or else the one that the devices run this abstract model fastest in, safely."""
     if args.dtype is not None:
         return args.dtype
     copies = args.dp * args.cp
-    dtype, reason = platform_of(outline.layout).fastest_dtype(outline.num_parameters() * copies)
+    # A family may know better than a file, which someone may have converted to float16.
+    trained_in = getattr(outline.config, "trained_in", outline.dtype.name)
+    platform = platform_of(outline.layout)
+    dtype, reason = platform.fastest_dtype(outline.num_parameters() * copies, trained_in)
     say(f"Using {dtype}, since {reason}. Choose another with --dtype.")
     return dtype
 

@@ -1,5 +1,6 @@
 """How large an engine's pools of pages are."""
 
+import math
 from bisect import bisect_left
 from typing import Any
 
@@ -32,7 +33,7 @@ def pool_specs(models: list[Any], pages: int, sequences: int, *, int8: bool) -> 
     width = min(pages, -(-context_length(models[0]) // size))
 
     def spec(model: Any, own: tuple) -> PoolSpec:
-        dtype = np.dtype("int8") if int8 else platform.cache_dtype(model.dtype)
+        dtype = np.dtype("int8") if int8 else platform.page_dtype(model.dtype)
         return PoolSpec(model.layout, own, dtype, size, tuple(sizes), width)
 
     return list(map(spec, models, layers))
@@ -58,6 +59,8 @@ def choose_pages(models: list[Any], cache_tokens: int | None, sequences: int, *,
             )
         return pages
     room = free * (_HOST_SHARE if platform.shares_host_memory else _ACCELERATOR_SHARE)
-    most = sequences * -(-context_length(models[0]) // platform.page_size)
+    context = -(-context_length(models[0]) // platform.page_size)
+    # A device that doesn't tell its memory gets room for one full context, which requests share.
+    most = context if math.isinf(free) else sequences * context
     pages = 1 + bisect_left(range(2, most + 1), True, key=lambda pages: size(pages) > room)
     return min(from_every_host(pages)) if spans_hosts(layout.mesh) else pages

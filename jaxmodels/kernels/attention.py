@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.kernels.dot import precision_for, zeros_after
+from jaxmodels.kernels.loops import Count, Loop, exact_loop
 from jaxmodels.pytrees import tuple_pytree
 
 Heads = Float[Array, "batch seq kv_heads heads head_dim"]
@@ -198,8 +199,9 @@ def map_query_chunks(attend: Callable, size: int, q: jax.Array, tokens: Any) -> 
     return attended.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :seq]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def blockwise_attention(
+    loop: Loop,
     size: int,
     scoring: Scoring,
     q: Heads,
@@ -209,24 +211,24 @@ def blockwise_attention(
 ) -> Heads:
     """Read only the blocks of the cache that some token sees, with an online softmax."""
     capacity, window = cached.length, scoring.window
-
-    def block(index: jax.Array) -> tuple[KeyValues, jax.Array]:
-        start = jnp.minimum(index * size, capacity - size)  # so the last may overlap another
-        slots = start + jnp.arange(size)
-        return cached.block(start, size), tokens.causal_mask(slots, window) & (
-            slots >= index * size
-        )
-
     last = jnp.minimum(tokens.slots.max(where=tokens.token_mask, initial=0), capacity - 1)
     earliest_query = tokens.slots.min(where=tokens.token_mask, initial=last)
-    first = 0 if window is None else earliest_query - window + 1
-    return online_softmax_attention(
-        scoring, q, block, jnp.maximum(first, 0) // size, last // size + 1
-    )
+    first_block = 0 if window is None else jnp.maximum(earliest_query - window + 1, 0) // size
+
+    def block(index: jax.Array) -> tuple[KeyValues, jax.Array]:
+        wanted = (first_block + index) * size
+        start = jnp.minimum(wanted, capacity - size)  # so the last may overlap another
+        slots = start + jnp.arange(size)
+        return cached.block(start, size), tokens.causal_mask(slots, window) & (slots >= wanted)
+
+    blocks = Count(last // size - first_block + 1, -(-q.shape[1] // size), -(-capacity // size))
+    return online_softmax_attention(scoring, q, block, blocks, loop)
 
 
 @blockwise_attention.defjvp
-def _blockwise_jvp(size: int, scoring: Scoring, primals: tuple, tangents: tuple) -> tuple:
+def _blockwise_jvp(
+    loop: Loop, size: int, scoring: Scoring, primals: tuple, tangents: tuple
+) -> tuple:
     """A loop of unknown length can't be run backwards."""
 
     def plain(q: Heads, new: KeyValues, cached: KeyValues, tokens: TokenSlots) -> Heads:
@@ -243,25 +245,26 @@ def chunked_blockwise_attention(
     new: KeyValues,
     cached: KeyValues,
     tokens: TokenSlots,
+    loop: Loop = exact_loop,
 ) -> Heads:
     """So many queries at a time, which then skip the blocks after them and before their window."""
 
     def attend(some: Heads, own: TokenSlots) -> Heads:
-        return blockwise_attention(keys, scoring, some, new, cached, own)
+        return blockwise_attention(loop, keys, scoring, some, new, cached, own)
 
     return map_query_chunks(attend, queries, q, tokens)
 
 
 def online_softmax_attention(
-    scoring: Scoring, q: Heads, block: Callable, start: Any, stop: Any
+    scoring: Scoring, q: Heads, block: Callable, count: Count, loop: Loop
 ) -> Heads:
-    """Over `block(start)` to `block(stop - 1)`, each of which is some keys and who sees them."""
+    """Over `block(0)`, `block(1)` and so on, each of which is some keys and who sees them."""
 
     def add_block(index: jax.Array, sums: tuple) -> tuple:
         keys, mask = block(index)
         return _add_keys(scoring, q, keys, mask, sums)
 
-    return _attended(jax.lax.fori_loop(start, stop, add_block, _no_keys(q)), q.dtype)
+    return _attended(loop(count, add_block, _no_keys(q)), q.dtype)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:

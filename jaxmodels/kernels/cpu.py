@@ -21,7 +21,7 @@ from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed, precision
 from jaxmodels.kernels.experts import Matrices
 from jaxmodels.kernels.native import forms as native
 from jaxmodels.kernels.native.build import cpu_features, native_kernels
-from jaxmodels.kernels.paged import PagedLayer
+from jaxmodels.kernels.paged import BFLOAT16_BITS, PagedLayer
 from jaxmodels.kernels.reference import FEW_ROWS, Platform, T
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.memory import host_memory
@@ -123,13 +123,18 @@ class Cpu(Platform):
         return jax.lax.cond(condition, update, lambda state: state, state)
 
     def cache_dtype(self, dtype: np.dtype) -> np.dtype:
-        # XLA would convert the whole of a bfloat16 cache at each write.
-        return np.dtype("float16") if dtype == jnp.bfloat16 else dtype
+        # Before JAX 0.12, XLA converts the whole of a bfloat16 array to write to a part of it.
+        is_copied = dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
+        return np.dtype("float32") if is_copied else dtype
+
+    def page_dtype(self, dtype: np.dtype) -> np.dtype:
+        # Pages last, so they mustn't be wider. As integers, every JAX writes to them in place.
+        return BFLOAT16_BITS if dtype == jnp.bfloat16 else dtype
 
     def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
         return np.dtype("float32")  # there is no fast 16-bit convolution
 
-    def fastest_dtype(self, parameters: int) -> tuple[str, str]:
+    def fastest_dtype(self, parameters: int, trained_in: str | None = None) -> tuple[str, str]:
         if _has_bfloat16():
             return "bfloat16", "this CPU has instructions for it"
         if 4 * parameters > host_memory() / 2:

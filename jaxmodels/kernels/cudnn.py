@@ -19,6 +19,11 @@ from jaxmodels.sharding.layout import pad_to
 
 
 class CudnnAttention(FusedAttention):
+    @property
+    def trained_chunk(self) -> int:
+        # JAX 0.10 always has cuDNN compute a gradient for the mask, which is as large again.
+        return self.masked_chunk // 2 if jax.__version_info__ < (0, 11) else self.masked_chunk
+
     def causal(self, scoring: Scoring, q: Heads, kv: KeyValues, documents: Documents) -> Heads:
         rows, seq = q.shape[:2]
         # The backward pass refuses an odd length, and with a mask is safest on whole tiles.
@@ -38,7 +43,7 @@ class CudnnAttention(FusedAttention):
         def attend(queries: Heads, own: TokenSlots) -> Heads:
             return self.masked(scoring, queries, kv, own.sees(tokens, scoring.window))
 
-        return map_query_chunks(attend, self.masked_chunk, q, tokens)[:, :seq]
+        return map_query_chunks(attend, self.trained_chunk, q, tokens)[:, :seq]
 
     def masked(self, scoring: Scoring, q: Heads, kv: KeyValues, mask: jax.Array) -> Heads:
         seq, length = q.shape[1], kv.length

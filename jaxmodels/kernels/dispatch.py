@@ -61,7 +61,7 @@ def causal_attention(
                 q: Heads, new: KeyValues, stack: KeyValues, tokens: TokenSlots, layer: jax.Array
             ) -> Heads:
                 own = StackedLayer(stack, layer[0])
-                return blockwise_attention(size, scoring, q, new, own, tokens)
+                return blockwise_attention(platform.loop, size, scoring, q, new, own, tokens)
 
             axes[2] = STACKED_KV_AXES
             return layout.on_each_device(attend, [*axes, (None,)], HEAD_AXES)(

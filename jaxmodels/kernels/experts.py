@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmodels.kernels.derivatives import with_own_gradient
-from jaxmodels.kernels.dot import Rows, precision_for, zeros_after
+from jaxmodels.kernels.dot import Rows, dot, precision_for, zeros_after
+from jaxmodels.kernels.loops import Count, Loop, exact_loop
 from jaxmodels.quantization.format import Quantized
 
 Expert = Callable[[Any, Rows], Rows]  # of one expert's weights. All experts' have a leading axis
@@ -68,6 +69,24 @@ def gathered_experts(
     return _combined(results, gates)
 
 
+def batched_experts(
+    experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+) -> Rows:
+    """All experts on all rows at once, for so few rows that reading the weights takes the time."""
+    count = _count(weights)
+    is_chosen = chosen == jnp.arange(count)[:, None, None]  # (experts, rows, top_k)
+
+    def product(x: Rows, matrices: Matrices) -> Rows:
+        by_expert = x.reshape(count, len(rows), -1), matrices.astype(x.dtype)
+        return jax.lax.collapse(jax.vmap(partial(dot, dtype=x.dtype))(*by_expert), 0, 2)
+
+    # An expert gets zeros in place of the rows that didn't choose it, on which it might overflow.
+    inputs = jnp.where(is_chosen.any(axis=2, keepdims=True), rows, 0)
+    results = experts(product, weights, jax.lax.collapse(inputs, 0, 2)).reshape(inputs.shape)
+    shares = jnp.where(is_chosen, gates, 0).sum(axis=2, keepdims=True)
+    return (shares * results).sum(axis=0).astype(rows.dtype)
+
+
 def grouped_experts(
     kernel: Callable, experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
 ) -> Rows:
@@ -93,10 +112,18 @@ def _in_form(form: Callable, rows: Rows, matrices: Matrices, numbers: jax.Array)
 _in_form.defjvp(lambda form, primals, tangents: jax.jvp(gathered_dot, primals, tangents))
 
 
+class Tiling(NamedTuple):
+    """How `tiled_experts` cuts up its work."""
+
+    size: int  # the rows of a tile
+    loop: Loop = exact_loop
+    devices: int = 1  # that the experts are spread over, of which this is one
+
+
 def tiled_experts(
-    size: int, expert: Expert, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+    tiling: Tiling, expert: Expert, weights: Any, rows: Rows, gates: Gates, chosen: Choices
 ) -> Rows:
-    """A loop over tiles of up to `size` rows that share an expert.
+    """A loop over tiles of rows that share an expert.
 
     The backward pass computes each tile again, so nothing is kept but the rows themselves.
     """
@@ -114,7 +141,7 @@ def tiled_experts(
 
     plain = (leaf for leaf in leaves if not isinstance(leaf, Quantized))
     return with_own_gradient(
-        partial(called, partial(_tiled, size)),
+        partial(called, partial(_tiled, tiling)),
         partial(called, dense_experts),
         (rows, gates, *plain),
         (chosen, tuple(leaf for leaf in leaves if isinstance(leaf, Quantized))),
@@ -139,7 +166,7 @@ class _Tile(NamedTuple):
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _tiled(
-    size: int, expert: Expert, weights: tuple, rows: Rows, gates: Gates, chosen: Choices
+    tiling: Tiling, expert: Expert, weights: tuple, rows: Rows, gates: Gates, chosen: Choices
 ) -> Rows:
     """`weights` are a pair: the plain ones, and the quantized ones, which have no gradient."""
 
@@ -148,10 +175,10 @@ def _tiled(
         return total.at[tile.tokens].add(results, mode="drop")
 
     zeros = zeros_after(rows, rows.shape, jnp.float32)
-    return _over_tiles(size, chosen, _count(weights), add, zeros).astype(rows.dtype)
+    return _over_tiles(tiling, chosen, _count(weights), add, zeros).astype(rows.dtype)
 
 
-def _tiled_backward(size: int, expert: Expert, saved: tuple, gradient: Rows) -> tuple:
+def _tiled_backward(tiling: Tiling, expert: Expert, saved: tuple, gradient: Rows) -> tuple:
     weights, rows, gates, chosen = saved
 
     def add(totals: tuple, tile: _Tile) -> tuple:
@@ -167,21 +194,22 @@ def _tiled_backward(size: int, expert: Expert, saved: tuple, gradient: Rows) -> 
 
     inputs = weights[0], rows, gates
     zeros = jax.tree.map(lambda x: zeros_after(gradient, x.shape, jnp.float32), inputs)
-    totals = _over_tiles(size, chosen, _count(weights), add, zeros)
+    totals = _over_tiles(tiling, chosen, _count(weights), add, zeros)
     of_weights, of_rows, of_gates = jax.tree.map(lambda g, x: g.astype(x.dtype), totals, inputs)
     return (of_weights, None), of_rows, of_gates, None
 
 
-_tiled.defvjp(lambda size, expert, *args: (_tiled(size, expert, *args), args), _tiled_backward)
+_tiled.defvjp(lambda tiling, expert, *args: (_tiled(tiling, expert, *args), args), _tiled_backward)
 
 
-def _over_tiles(size: int, chosen: Choices, experts: int, add: Callable, total: Any) -> Any:
+def _over_tiles(tiling: Tiling, chosen: Choices, experts: int, add: Callable, total: Any) -> Any:
+    size = tiling.size
     order, sizes = _sorted(chosen, experts)
     tiles = -(-sizes // size)
     last_rows, last_tiles = jnp.cumsum(sizes), jnp.cumsum(tiles)
 
     def step(index: jax.Array, total: Any) -> Any:
-        expert = (last_tiles <= index).sum()
+        expert = (last_tiles[:-1] <= index).sum()  # a spare tile is the last expert's, and is empty
         earlier_tiles = index - (last_tiles - tiles)[expert]
         places = (last_rows - sizes)[expert] + earlier_tiles * size + jnp.arange(size)
         tokens, ranks = jnp.divmod(order.take(places, mode="clip"), chosen.shape[1])
@@ -189,7 +217,13 @@ def _over_tiles(size: int, chosen: Choices, experts: int, add: Callable, total: 
             total, _Tile(expert, jnp.where(places < last_rows[expert], tokens, len(chosen)), ranks)
         )
 
-    return jax.lax.fori_loop(0, last_tiles[-1], step, total)
+    def most_tiles(choices: int) -> int:
+        """Each expert's last tile may have a single row, and no row chooses an expert twice."""
+        return min((choices + experts * (size - 1)) // size, experts * -(-len(chosen) // size))
+
+    even_share = -(-chosen.size // tiling.devices)
+    count = Count(last_tiles[-1], most_tiles(even_share), most_tiles(chosen.size))
+    return tiling.loop(count, step, total)
 
 
 def _sorted(chosen: Choices, experts: int) -> tuple[jax.Array, Int[Array, " experts"]]:

@@ -32,6 +32,11 @@ class FusedAttention(ABC):
 
     masked_chunk: ClassVar[int] = 2048  # queries whose mask is spelt out at once
 
+    @property
+    def trained_chunk(self) -> int:
+        """The same, where the kernel's own backward pass may follow."""
+        return self.masked_chunk
+
     @abstractmethod
     def causal(self, scoring: Scoring, q: Heads, kv: KeyValues, documents: Documents) -> Heads:
         """Each token sees itself and those before it in its document. There is no padding."""
@@ -74,7 +79,7 @@ class FusedAttention(ABC):
             )
 
         def kernel(qkv: tuple, tokens: tuple) -> Heads:
-            size = min(self.masked_chunk, qkv[0].shape[1])
+            size = min(self.trained_chunk, qkv[0].shape[1])
             return _in_chunks(attend, size, qkv[0], KeyValues(*qkv[1:]), *tokens)
 
         def plain(qkv: tuple, tokens: tuple) -> Heads:

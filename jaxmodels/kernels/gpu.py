@@ -1,6 +1,7 @@
 """XLA on a GPU, with cuDNN's fused attention."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,15 +11,23 @@ from jaxmodels.kernels.attention import FEW_QUERIES, Heads, Scoring
 from jaxmodels.kernels.cudnn import CudnnAttention, cudnn_decode_attention
 from jaxmodels.kernels.dequantizing import strip_sums
 from jaxmodels.kernels.dot import Rows
+from jaxmodels.kernels.loops import Loop, padded_loop
 from jaxmodels.kernels.paged import PagedLayer
-from jaxmodels.kernels.pallas_paged import gpu_paged_attention
 from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.split_decode import split_decode_attention
 from jaxmodels.quantization.format import Quantized
+
+_DECODE_SEGMENT = 256  # slots
+_MOST_FLOAT32_PARAMETERS = 2 * 10**9  # half of the 16 GiB that GPUs before Ampere usually have
 
 
 class Gpu(Platform):
-    decode_key_block = 8192  # large, since each turn of a loop waits for the host
-    memory_advice = "JAX takes 75% of a GPU, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise."
+    batches_experts = True
+    memory_advice = "JAX takes 75% of a GPU, unless XLA_CLIENT_MEM_FRACTION says otherwise."
+
+    @property
+    def loop(self) -> Loop:
+        return padded_loop
 
     def causal_attention(
         self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
@@ -33,11 +42,8 @@ class Gpu(Platform):
         return super().causal_attention(q, rows_per_device, capacity, scoring)
 
     def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
-        # Triton needs Ampere or later, and would multiply float32 with ten bits of mantissa.
-        is_compiled = (self._generation or 0) >= 8 and q.dtype.itemsize == 2
-        is_plain = q.shape[1] == 1 and scoring.window is None and cached.layer is None
-        if is_compiled and is_plain and q.shape[-1] in (16, 32, 64, 128, 256):
-            return gpu_paged_attention
+        if q.shape[1] == 1:
+            return partial(split_decode_attention, _DECODE_SEGMENT)
         return super().paged_attention(q, cached, scoring)
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
@@ -51,10 +57,16 @@ class Gpu(Platform):
         widest = 256 if generation == 9 else 128
         return generation >= 8 and dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= widest
 
-    def fastest_dtype(self, parameters: int) -> tuple[str, str]:
-        if self._generation is not None and self._generation < 8:
-            return "float16", f"the {self.device.kind} has no bfloat16 instructions"
-        return super().fastest_dtype(parameters)
+    def fastest_dtype(self, parameters: int, trained_in: str | None = None) -> tuple[str, str]:
+        if self._generation is None or self._generation >= 8:
+            return super().fastest_dtype(parameters, trained_in)
+        lack = f"the {self.device.kind} has no bfloat16 instructions"
+        if trained_in == "float16":
+            return "float16", lack
+        # Other models' activations can pass float16's 65,504, as Gemma's do.
+        if parameters <= _MOST_FLOAT32_PARAMETERS:
+            return "float32", f"{lack}, and float16 could overflow"
+        return "bfloat16", f"float16 could overflow and float32 may not fit, though {lack}"
 
     @property
     def _generation(self) -> int | None:

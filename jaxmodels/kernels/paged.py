@@ -5,11 +5,11 @@ its tokens. Each form takes `(scoring, q, new, cached, tokens)`, and `cached` al
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Int8
 
 from jaxmodels.kernels.attention import (
@@ -19,7 +19,10 @@ from jaxmodels.kernels.attention import (
     TokenSlots,
     online_softmax_attention,
 )
+from jaxmodels.kernels.loops import Count, Loop, exact_loop, with_enough_room
 from jaxmodels.pytrees import tuple_pytree
+
+BFLOAT16_BITS = jnp.dtype("uint16")  # a pool of this dtype holds the bits of bfloat16 numbers
 
 
 @tuple_pytree()
@@ -55,6 +58,13 @@ class PageTable(NamedTuple):
         pages = jnp.take_along_axis(self.pages[:, 0], slots // self.page_size, 1, mode="clip")
         return pages * self.page_size + slots % self.page_size
 
+    def pages_at(
+        self, rows: Int[Array, " runs"], first: Int[Array, " runs"], count: int
+    ) -> Int[Array, "runs count"]:
+        """`count` pages of each of `rows`, from its `first` on. A row's last entry repeats."""
+        columns = first[:, None] + jnp.arange(count)
+        return jnp.asarray(self.pages).at[rows[:, None], 0, columns].get(mode="clip")
+
 
 @tuple_pytree()
 class PagedLayer(NamedTuple):
@@ -71,16 +81,15 @@ class PagedLayer(NamedTuple):
     def in_pages(self, x: jax.Array) -> Float[Array, "layers kv_heads pages page_size head_dim"]:
         return x.reshape(-1, x.shape[-3], x.shape[-2] // self.table.page_size, *self._page(x))
 
-    def gather(self, first: Int[Array, " batch"], count: int, dtype: Any) -> KeyValues:
-        """An ordinary cache of `count` pages of each row, from its `first` on."""
-        columns = first[:, None] + jnp.arange(count)
-        pages = jnp.take_along_axis(self.table.pages[:, 0], columns, 1, mode="clip")
+    def gather(self, pages: Int[Array, "batch count"], dtype: DTypeLike) -> KeyValues:
+        """An ordinary cache that holds these pages. An int8 pool's are decoded to `dtype`."""
         layer = 0 if self.layer is None else self.layer[0]
 
         def take(x: jax.Array) -> jax.Array:
             heads = jnp.arange(x.shape[-3])[:, None]
             found = self.in_pages(x).at[layer, heads, pages[:, None]].get(mode="promise_in_bounds")
-            return jax.lax.collapse(found, 2, 4)
+            found = jax.lax.collapse(found, 2, 4)
+            return found.view(jnp.bfloat16) if x.dtype == BFLOAT16_BITS else found
 
         found: Any = jax.tree.map(take, self.pool)
         if self.is_int8:
@@ -92,19 +101,27 @@ class PagedLayer(NamedTuple):
 
 
 def blockwise_paged_attention(
-    size: int, scoring: Scoring, q: Heads, new: KeyValues, cached: PagedLayer, tokens: TokenSlots
+    size: int,
+    scoring: Scoring,
+    q: Heads,
+    new: KeyValues,
+    cached: PagedLayer,
+    tokens: TokenSlots,
+    loop: Loop = exact_loop,
 ) -> Heads:
     """About `size` slots of each row at a time, from the start of its window to its last token."""
-    page_size = cached.table.page_size
-    count = min(max(size // page_size, 1), cached.table.width)
-    first, needed = _visible_pages(scoring, tokens, page_size)
+    page_size, widest = cached.table.page_size, most_visible_pages(scoring, q, cached.table)
+    block_pages = min(max(size // page_size, 1), widest)
+    first, needed = visible_pages(scoring, tokens, page_size)
 
     def block(index: jax.Array) -> tuple[KeyValues, jax.Array]:
-        start = first + index * count
-        slots = start[:, None] * page_size + jnp.arange(count * page_size)
-        return cached.gather(start, count, q.dtype), tokens.causal_mask(slots, scoring.window)
+        start = first + index * block_pages
+        pages = cached.table.pages_at(jnp.arange(len(q)), start, block_pages)
+        slots = start[:, None] * page_size + jnp.arange(block_pages * page_size)
+        return cached.gather(pages, q.dtype), tokens.causal_mask(slots, scoring.window)
 
-    return online_softmax_attention(scoring, q, block, 0, -(-needed // count))
+    blocks = Count(-(-needed.max() // block_pages), 1, -(-widest // block_pages))
+    return online_softmax_attention(scoring, q, block, blocks, loop)
 
 
 def gathered_paged_attention(
@@ -119,28 +136,30 @@ def gathered_paged_attention(
 
     That pays for a long chunk of a prompt. The copy has one of a few sizes, each compiled.
     """
-    page_size, widest = cached.table.page_size, cached.table.width
-    first, needed = _visible_pages(scoring, tokens, page_size)
-    if scoring.window is not None:
-        widest = min(widest, -(-(scoring.window + q.shape[1]) // page_size) + 1)
-    counts = [min(-(-q.shape[1] // page_size), widest)]
-    while counts[-1] < widest:
-        counts.append(min(4 * counts[-1], widest))
+    page_size, widest = cached.table.page_size, most_visible_pages(scoring, q, cached.table)
+    first, needed = visible_pages(scoring, tokens, page_size)
     shifted = tokens._replace(slots=tokens.slots - first[:, None] * page_size)
 
     def attend(count: int) -> Heads:
-        return form(scoring, q, new, cached.gather(first, count, q.dtype), shifted)
+        pages = cached.table.pages_at(jnp.arange(len(q)), first, count)
+        return form(scoring, q, new, cached.gather(pages, q.dtype), shifted)
 
-    branches = [partial(attend, count) for count in counts]
-    return jax.lax.switch((needed > jnp.array(counts)).sum(), branches)
+    return with_enough_room(Count(needed.max(), -(-q.shape[1] // page_size), widest), attend)
 
 
-def _visible_pages(
+def visible_pages(
     scoring: Scoring, tokens: TokenSlots, page_size: int
-) -> tuple[Int[Array, " batch"], Int[Array, ""]]:
-    """The first page that each row sees, and the most pages that any does."""
+) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
+    """The first page that each row sees, and how many it sees. A row of padding sees one."""
     last = tokens.slots.max(axis=1, where=tokens.token_mask, initial=0)
     first = jnp.zeros_like(last)
     if scoring.window is not None:
         first = (tokens.slots[:, 0] - scoring.window + 1).clip(0, last) // page_size
-    return first, (last // page_size - first).max() + 1
+    return first, last // page_size - first + 1
+
+
+def most_visible_pages(scoring: Scoring, q: Heads, table: PageTable) -> int:
+    """The most that a row of these queries could see, wherever it stands."""
+    if scoring.window is None:
+        return table.width
+    return min(table.width, -(-(scoring.window + q.shape[1]) // table.page_size) + 1)

@@ -24,6 +24,7 @@ from jaxmodels.kernels.dequantizing import blockwise_dot
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
 from jaxmodels.kernels.experts import Matrices, gathered_dot
 from jaxmodels.kernels.fused import FusedAttention
+from jaxmodels.kernels.loops import Loop, exact_loop
 from jaxmodels.kernels.paged import PagedLayer, blockwise_paged_attention, gathered_paged_attention
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import DeviceType
@@ -56,10 +57,17 @@ class Platform:
     loss_branches: ClassVar[int] = 1
     compiler_options: ClassVar[Mapping[str, Any] | None] = None  # for generation's programs
     has_grouped_matmul: ClassVar[bool] = False  # elsewhere, `ragged_dot` multiplies by every group
+    # Whether few rows go through all the experts in one batched product, in place of a loop.
+    batches_experts: ClassVar[bool] = False
     smallest_expert_tile: ClassVar[int] = 128  # rows
     largest_expert_tile: ClassVar[int] = 1024
     shares_host_memory: ClassVar[bool] = False
     memory_advice: ClassVar[str] = ""  # for a user whose model doesn't fit
+
+    @property
+    def loop(self) -> Loop:
+        """How to run a loop whose length depends on the data."""
+        return exact_loop
 
     def matmul(
         self, rows_per_device: int, given: np.dtype, wanted: DTypeLike, shards: tuple[int, int]
@@ -100,14 +108,14 @@ class Platform:
         block = self.key_block(queries, rows_per_device)
         if capacity <= block:
             return None
-        return partial(chunked_blockwise_attention, PREFILL_CHUNK, block)
+        return partial(chunked_blockwise_attention, PREFILL_CHUNK, block, loop=self.loop)
 
     def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
         """One of the forms of `kernels.paged`, for one device's queries."""
         fused = self.causal_attention(q, len(q), cached.pool.length, scoring)
         if len(q) == 1 and isinstance(fused, FusedAttention):
             return partial(gathered_paged_attention, fused)
-        return partial(blockwise_paged_attention, self.paged_key_block)
+        return partial(blockwise_paged_attention, self.paged_key_block, loop=self.loop)
 
     def attention_of_some_queries(self, q: Heads, scoring: Scoring) -> Callable:
         """For context parallelism, a form that takes the last five of `skipping_attention`'s."""
@@ -146,11 +154,16 @@ class Platform:
         return jax.tree.map(partial(jnp.where, condition), update(state), state)
 
     def cache_dtype(self, dtype: np.dtype) -> np.dtype:
+        """What a `Cache` keeps keys and values of `dtype` in. It holds each of them exactly."""
+        return dtype
+
+    def page_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The same for an engine's pages, which no gradient passes through."""
         return dtype
 
     def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtype
 
-    def fastest_dtype(self, parameters: int) -> tuple[str, str]:
-        """The dtype to run a model of this size in, and why."""
+    def fastest_dtype(self, parameters: int, trained_in: str | None = None) -> tuple[str, str]:
+        """The dtype to run a model of this size in, and why. `trained_in` is its checkpoint's."""
         return "bfloat16", f"the {self.device.kind} is fast at it"

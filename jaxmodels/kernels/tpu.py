@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from jaxmodels.kernels import tpu_paged
 from jaxmodels.kernels.attention import Heads, Scoring
 from jaxmodels.kernels.paged import PagedLayer
-from jaxmodels.kernels.pallas_paged import tpu_paged_attention
 from jaxmodels.kernels.reference import Platform
 
 
@@ -26,8 +26,6 @@ class Tpu(Platform):
         return super().causal_attention(q, rows_per_device, capacity, scoring)
 
     def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
-        # Given an int8 cache, the kernel would first widen the scales of the whole pool.
-        is_plain = q.shape[1] == 1 and scoring.window is None and cached.layer is None
-        if is_plain and not cached.is_int8 and q.dtype == jnp.bfloat16 and q.shape[-1] % 128 == 0:
-            return tpu_paged_attention
+        if tpu_paged.can_attend(scoring, q, cached):
+            return tpu_paged.tpu_paged_attention
         return super().paged_attention(q, cached, scoring)

@@ -15,6 +15,8 @@ from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.kernels.derivatives import only_when_evaluated
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.experts import (
+    Tiling,
+    batched_experts,
     gathered_experts,
     grouped_experts,
     ragged_experts,
@@ -208,7 +210,8 @@ def _through_experts(
     is_bare = all(type(each) is Linear for each in layers)
     is_plain = is_bare and not schemes
     size = platform.expert_tile(len(rows), chosen.size / count)
-    tiled = partial(tiled_experts, size, partial(_one_expert, layout.local))
+    tiling = Tiling(size, platform.loop, layout.shards("expert"))
+    tiled = partial(tiled_experts, tiling, partial(_one_expert, layout.local))
     kernel = platform.experts_kernel(len(rows), values)
     if kernel and is_bare and not any(scheme.activations for scheme in schemes):
         grouped = partial(grouped_experts, kernel, _all_experts)
@@ -219,6 +222,8 @@ def _through_experts(
     if is_plain and chosen.size <= layout.share(Axis("expert", count)):
         form = platform.gathered_matmul
         return gathered_experts(form, _all_experts, weights, rows, gates, chosen)
+    if is_plain and platform.batches_experts and len(rows) <= platform.smallest_expert_tile:
+        return batched_experts(_all_experts, weights, rows, gates, chosen)
     return tiled(weights, rows, gates, chosen)
 
 

@@ -14,7 +14,7 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from jaxmodels.kernels.attention import KeyValues, StackedLayer, TokenSlots
-from jaxmodels.kernels.paged import Int8Heads, PageTable
+from jaxmodels.kernels.paged import BFLOAT16_BITS, Int8Heads, PageTable
 from jaxmodels.layers.cache import Cache, CacheSpec, LayerCache, cache_axes, write
 from jaxmodels.sharding.layout import Layout, pad_to
 
@@ -25,7 +25,7 @@ NO_WINDOW = 0
 class PoolSpec:
     layout: Layout
     layers: tuple[CacheSpec, ...]
-    dtype: np.dtype  # of the keys and values, which may be int8
+    dtype: np.dtype  # of the keys and values, which may be int8 or BFLOAT16_BITS
     page_size: int
     pages: tuple[tuple[int, int], ...]  # each window, NO_WINDOW first, with its pages on a copy
     table_width: int  # the pages of the longest sequence
@@ -99,7 +99,11 @@ def write_pages(
         row = (
             heads.swapaxes(1, 2).reshape(copies, -1, heads.shape[1], heads.shape[3]).swapaxes(1, 2)
         )
-        return Int8Heads.of(row) if isinstance(pool.keys, Int8Heads) else row
+        if isinstance(pool.keys, Int8Heads):
+            return Int8Heads.of(row)
+        if pool.keys.dtype == BFLOAT16_BITS:
+            return row.astype(jnp.bfloat16).view(BFLOAT16_BITS)
+        return row
 
     places = (x.reshape(copies, -1) for x in (tokens.token_mask, table.locate(tokens.slots)))
     return write(layout, cache, KeyValues(*map(in_one_row, new)), TokenSlots(*places))  # type: ignore[arg-type]

@@ -34,6 +34,7 @@ class Gemma2Config(DecoderConfig):
     """The architecture, under transformers' names. The defaults are Gemma 2 2B's."""
 
     json_names: ClassVar[Mapping[str, str]] = {"hidden_act": "hidden_activation"}
+    trained_in: ClassVar[str] = "bfloat16"  # its activations pass the range of float16
 
     model_type: str = "gemma2"
     vocab_size: int = 256000

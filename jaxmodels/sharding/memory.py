@@ -22,11 +22,14 @@ def device_bytes(tree: Any) -> int:
 
 
 def free_memory(devices: list[Any], *, shared: bool) -> float:
-    """What each of these local devices can still take. `shared` ones use their host's memory."""
+    """What each of these local devices can still take, or infinity if they don't tell.
+
+    `shared` ones use their host's memory.
+    """
     if shared:
         return host_memory() / len(devices)
     stats = [device.memory_stats() or {} for device in devices]
-    return min(each.get("bytes_limit", math.inf) - each.get("bytes_in_use", 0) for each in stats)
+    return min((s.get("bytes_limit") or math.inf) - s.get("bytes_in_use", 0) for s in stats)
 
 
 def host_memory() -> float:

@@ -102,7 +102,7 @@ def check_attention(instruction_set, seed):
         seq=int(rng.choice([1, 1, 3, 37])),
         head_dim=int(rng.choice([3, 8, 64, 80, 130])),
         page_size=int(rng.choice([5, 16, 32])),
-        dtype=["float32", "float16", "int8"][seed % 3],
+        dtype=["float32", "float16", "int8", "bfloat16 bits"][seed % 4],
         layer=rng.choice([None, 0, 1]),
         window=rng.choice([None, None, 1, 9, 70]),
         softcap=rng.choice([None, None, 2.0]),

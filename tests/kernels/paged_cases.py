@@ -18,6 +18,9 @@ def case(seq=1, head_dim=16, page_size=8, dtype="float32", layer=None, seed=0, *
     pool = KeyValues(*(x[:, 0] for x in pool)) if layer is None else pool
     if dtype == "float16":
         pool, held = KeyValues(*map(np.float16, pool)), np.float32(np.float16(held))
+    if dtype == "bfloat16 bits":
+        pool = KeyValues(*(x.astype(jax.numpy.bfloat16).view(paged.BFLOAT16_BITS) for x in pool))
+        held = np.float32(np.array(held, jax.numpy.bfloat16))
     if dtype == "int8":
         pool = KeyValues(*map(paged.Int8Heads.of, pool))
         step = [np.abs(x).max(axis=-1, keepdims=True) / 127 for x in held]

@@ -17,6 +17,7 @@ from jaxmodels.kernels.attention import (
 from jaxmodels.kernels.cudnn import CudnnAttention, cudnn_decode_attention
 from jaxmodels.kernels.fused import FusedAttention
 from jaxmodels.kernels.gpu import Gpu
+from jaxmodels.kernels.loops import padded_loop
 from jaxmodels.kernels.native.build import native_kernels
 from jaxmodels.kernels.native.forms import attention_of_some_queries, flash_attention
 from jaxmodels.kernels.tpu import Tpu
@@ -28,6 +29,7 @@ FORMS = {
     "chunked": partial(query_chunked_attention, 64),
     "triangular": partial(triangular_attention, 84),
     "blockwise": partial(chunked_blockwise_attention, 5, 16),
+    "padded blockwise": partial(chunked_blockwise_attention, 5, 16, loop=padded_loop),
     "native": lambda *args: flash_attention(native_kernels(), *args),
     "cudnn": CudnnAttention(),
     "cudnn decode": cudnn_decode_attention,
@@ -93,6 +95,7 @@ def test_a_piece_of_the_queries_gets_torchs_values_and_gradients(form, scoring):
         ("chunked", CAPPED, 70),
         ("blockwise", CAPPED, 21),
         ("blockwise", PLAIN, 21),
+        ("padded blockwise", CAPPED, 21),
         ("cudnn", WINDOW, 141),
         ("cudnn decode", PLAIN, 1),
         ("cudnn decode", WINDOW, 1),

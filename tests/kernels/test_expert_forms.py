@@ -11,6 +11,8 @@ import torch
 import jaxmodels as jm
 from jaxmodels.kernels import experts
 from jaxmodels.kernels.cpu import Cpu
+from jaxmodels.kernels.experts import Tiling
+from jaxmodels.kernels.loops import padded_loop
 from jaxmodels.sharding.layout import DeviceType
 from tests.common import assert_close
 
@@ -32,8 +34,11 @@ def together(product, weights, rows):
 
 FORMS = {
     "dense": partial(experts.dense_experts, one),
-    "tiles of 1": partial(experts.tiled_experts, 1, one),
-    "tiles of 4": partial(experts.tiled_experts, 4, one),
+    "tiles of 1": partial(experts.tiled_experts, Tiling(1), one),
+    "tiles of 4": partial(experts.tiled_experts, Tiling(4), one),
+    "tiles in a padded loop": partial(experts.tiled_experts, Tiling(4, padded_loop), one),
+    "more tiles than usual": partial(experts.tiled_experts, Tiling(2, padded_loop, 8), one),
+    "batched": partial(experts.batched_experts, together),
     "ragged": partial(experts.ragged_experts, together),
     "gathered": partial(experts.gathered_experts, experts.gathered_dot, together),
     "gathered on a CPU": partial(
@@ -79,9 +84,19 @@ def test_the_work_follows_the_choices_and_not_the_number_of_experts():
 
     chosen = np.int32([[7, 300]] * 5 + [[7, 20]])
     rows, gates = np.ones((6, 2), np.float32), np.ones((6, 2), np.float32)
-    jax.block_until_ready(experts.tiled_experts(4, counting, np.arange(512.0), rows, gates, chosen))
+    weights = np.arange(512.0)
+    jax.block_until_ready(experts.tiled_experts(Tiling(4), counting, weights, rows, gates, chosen))
     jax.effects_barrier()
     assert sorted(used) == [7, 7, 20, 300, 300]
+
+
+@pytest.mark.parametrize("loads", [(5, 5, 1), (9, 1, 1), (0, 11, 0)])
+def test_a_padded_loop_has_room_for_the_most_tiles_that_rows_can_fill(loads):
+    chosen, gates = np.repeat(np.arange(3), loads)[:, None], np.ones((11, 1), np.float32)
+    factors, rows = np.float32([2, 3, 5]), np.ones((11, 2), np.float32)
+    tiling = Tiling(4, padded_loop)
+    found = experts.tiled_experts(tiling, jnp.multiply, factors, rows, gates, chosen)
+    assert_close(found, factors[chosen] * rows)
 
 
 def test_the_load_balancing_loss_of_an_even_load_is_top_k():

@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -137,6 +138,17 @@ def test_processes_that_start_together_build_one_library_that_later_ones_load(tm
         results = list(threads.map(lambda _: start(), range(2)))
     assert [each.stdout for each in [*results, start(CXX="false")]] == [f"{BEST} {BEST}\n"] * 3
     assert [each.suffix for each in (tmp_path / "jaxmodels").iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize("damage", [b"libr", b"", b"librarX"], ids=["cut", "empty", "changed"])
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch, damage):
+    """Loading a truncated one would end the process with SIGBUS."""
+    compiler = 'for last; do :; done; printf library > "${last#-o}"; echo >> "$0"'
+    monkeypatch.setenv("CXX", shlex.join(["sh", "-c", compiler, str(tmp_path / "builds")]))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build._built((), tmp_path).write_bytes(damage)
+    assert [build._built((), tmp_path).read_bytes() for _ in range(2)] == [b"library"] * 2
+    assert (tmp_path / "builds").read_text() == "\n" * 2
 
 
 @pytest.mark.slow

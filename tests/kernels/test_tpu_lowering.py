@@ -1,5 +1,7 @@
 """Lowering for TPUs, which needs no compiler. Pallas checks a kernel's shapes and operations."""
 
+import re
+
 import jax
 import pytest
 
@@ -8,13 +10,17 @@ from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
 from jaxmodels.models.registry import registered_classes
 from jaxmodels.planning import programs
 
-pytestmark = [pytest.mark.slow, pytest.mark.wheel]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.wheel,
+    pytest.mark.filterwarnings("error::DeprecationWarning"),
+]
 DECODERS = [cls for cls in registered_classes() if issubclass(cls, jm.CausalLM)]
 
 
 def kernels_in(program):
     text = program.function.trace(*program.args).lower(lowering_platforms=("tpu",)).as_text()
-    return text.count("@tpu_custom_call")
+    return re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', text)
 
 
 @pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v5p", "TPU v6 lite"])
@@ -27,13 +33,27 @@ def test_every_decoder_does(cls):
     assert_lowers(cls, "TPU v5p", 301)
 
 
-@pytest.mark.parametrize("shape", [(8, 1), (1, 2048)], ids=["decode", "prefill"])
-def test_an_engine_uses_the_paged_kernel_and_splash_attention(shape):
+def on_a_tpu(cls, config):
     device = jax.sharding.AbstractDevice(device_kind="TPU v5p", num_cores=1, platform="tpu")
     mesh = jax.sharding.AbstractMesh((2, 4), ("dp", "tp"), abstract_device=device)
-    config = jm.LlamaConfig(num_hidden_layers=1, num_key_value_heads=8)
-    model = jm.LlamaForCausalLM(config, rngs=None, mesh=mesh, dtype="bfloat16")
-    assert kernels_in(programs.engine_step(model, shape, 8, 8192)) > 0
+    return cls(config, rngs=None, mesh=mesh, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"), [((8, 1), "paged"), ((1, 2048), "splash")], ids=["decode", "prefill"]
+)
+def test_an_engine_uses_the_kernels_with_a_window_as_long_as_its_context(shape, kernel):
+    model = on_a_tpu(MixtralForCausalLM, MixtralConfig(num_hidden_layers=1, sliding_window=4096))
+    names = kernels_in(programs.engine_step(model, shape, 8, 4096))
+    assert {name.split("_")[0] for name in names} == {kernel}
+
+
+def test_no_call_of_the_paged_kernel_has_a_table_beyond_half_of_scalar_memory():
+    model = on_a_tpu(jm.LlamaForCausalLM, jm.LlamaConfig(num_hidden_layers=1))
+    function, args = programs.engine_step(model, (300, 1), 8, 131_072)
+    text = function.trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+    tables = re.findall(r"@tpu_custom_call.* : \(tensor<\d+xi32>, tensor<(\d+)xi32>", text)
+    assert set(map(int, tables)) == {128 * 1024, 44 * 1024}
 
 
 def test_experts_use_the_grouped_matmul_and_every_axis_lowers():
@@ -54,5 +74,9 @@ def assert_lowers(cls, kind, length):
     mesh = jax.sharding.AbstractMesh((2, 3), ("fsdp", "tp"), abstract_device=device)
     config = cls.config_class(extra={"attn_pdrop": 0}).with_layers(1)  # dropout rules splash out
     model = cls(config, rngs=None, mesh=mesh, dtype="bfloat16")
-    assert kernels_in(programs.train_step(model, 2, length)) == 3  # forward, queries, and keys
-    assert kernels_in(programs.prefill(model, 2, length)) == 2  # a first chunk, or a later one
+    training, prefill = (
+        kernels_in(f(model, 2, length)) for f in (programs.train_step, programs.prefill)
+    )
+    assert sorted(name.split("_")[2] for name in training) == ["dkv", "dq", "fwd"]
+    assert len(prefill) == 2  # for a first chunk, and for a later one
+    assert all(name.startswith("splash_mha") for name in training + prefill)

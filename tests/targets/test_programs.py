@@ -100,11 +100,13 @@ def test_a_decode_step_needs_no_more_memory_in_a_longer_cache(devices, scan_laye
 
 
 @pytest.mark.parametrize("int8", [False, True])
-def test_an_engines_decode_step_uses_the_paged_kernel_and_copies_no_pool(devices, int8):
+def test_an_engines_decode_step_reads_its_pages_in_place(devices, int8):
     program = programs.engine_step(llama(devices, tp=4, dp=2), (8, 1), 8, 32768, int8=int8)
     lowered, report = program.function.lower(*program.args).as_text(), analyze(program)
-    has_kernel = "paged_attention" in lowered or "tpu_custom_call" in lowered
-    assert has_kernel == (devices[0].platform == "gpu" or not int8)
+    if devices[0].platform == "gpu":
+        assert "@split_decode_attention" in lowered
+    else:
+        assert ("tpu_custom_call" in lowered) != int8
     assert report.memory.temporary < 8 * 32768 * 2 * 128 / 4  # of one layer's keys, in 8 bits
     assert [each.bytes for each in report.collectives] == [8 * WIDTH * 2] * SUMS
 

@@ -90,21 +90,34 @@ def _built(flags: tuple[str, ...], scratch: Path) -> Path:
     """Its name covers all that it depends on, since unlike machines may share a home folder."""
     sources = [each.read_bytes() for each in sorted(_SOURCES.glob("*.[ch]*"))]
     system = platform.system(), platform.machine(), platform.libc_ver(), jaxlib.__version__
-    name = f"kernels-{hashlib.sha256(repr((sources, flags, system)).encode()).hexdigest()[:24]}.so"
-    if (kept := cache_folder() / name).is_file():
-        return kept
-    compiler, built = shlex.split(os.environ.get("CXX") or "c++"), scratch / name
+    stem = f"kernels-{_digest(repr((sources, flags, system)).encode())}"
+    for kept in cache_folder().glob(f"{stem}-*.so"):
+        with suppress(OSError):
+            if kept.name == _name(stem, kept):
+                return kept
+            kept.unlink()
+    compiler, built = shlex.split(os.environ.get("CXX") or "c++"), scratch / f"{stem}.so"
     arguments = [*flags, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), f"-o{built}"]
     subprocess.run(
         [*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace"
     )
+    kept = cache_folder() / _name(stem, built)
     with suppress(OSError):  # a read-only home only costs time
         kept.parent.mkdir(parents=True, exist_ok=True)
         # Processes that start together each build it, and none sees another's half-written file.
         with tempfile.TemporaryDirectory(dir=kept.parent) as beside:
-            with (copy := Path(beside, name)).open("wb") as file:
+            with (copy := Path(beside, kept.name)).open("wb") as file:
                 file.write(built.read_bytes())
                 file.flush()
                 os.fsync(file.fileno())
             return copy.replace(kept)
     return built
+
+
+def _name(stem: str, library: Path) -> str:
+    """It ends in a digest of the contents, since loading a damaged library kills the process."""
+    return f"{stem}-{_digest(library.read_bytes())}.so"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

@@ -67,7 +67,7 @@ def paged_attention(
     cached: PagedLayer,
     tokens: TokenSlots,
 ) -> Heads:
-    """One of the forms of `kernels.paged`, for a pool of float32, float16 or int8."""
+    """One of the forms of `kernels.paged`, for any pool that a CPU has."""
     keys, values = cached.pool
     pool = (
         (keys[0], values[0], keys[1], values[1])

@@ -185,6 +185,7 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
     return ffi::Error::Success();
   };
   if (keys.element_type() == DataType::S8) return run(int8_t());
+  if (keys.element_type() == DataType::U16) return run(Bfloat16());
   return keys.element_type() == DataType::F16 ? run(Float16()) : run(float());
 }
 
