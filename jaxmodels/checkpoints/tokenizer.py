@@ -58,8 +58,8 @@ def load_tokenizer(source: Any, *, revision: str | None = None) -> Any:
     exact = "tokenizer.json" in folder.files
     cls = transformers.PreTrainedTokenizerFast if exact else _named_class(folder)
     tokenizer = _read(cls or transformers.AutoTokenizer, folder)
-    # Where `save_tokenizer` will look: a local directory, so that it needs no network.
-    tokenizer.name_or_path = str(folder.path(min(_files(folder))).parent.absolute())
+    # Where `save_tokenizer` will look: for a hub's files a local directory, which needs no network.
+    tokenizer.name_or_path = folder.address_of(min(_files(folder)))
     return tokenizer
 
 

@@ -1,14 +1,16 @@
 """From a conversation to tokens: the prompt for its next turn, and what to learn from it."""
 
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from jaxmodels.errors import JaxModelsError
-from jaxmodels.text.conversation import IMAGE, Conversation, Message
+from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.text.conversation import IMAGE, ROLES, Conversation, Message
 from jaxmodels.text.special_tokens import SpecialTokens
 from jaxmodels.text.template import ChatTemplate
 from jaxmodels.text.tokenizing import encode_after
@@ -19,6 +21,7 @@ class ChatPrompt(NamedTuple):
     ids: list[int]
     conversation: Conversation
     continued: Message | None  # the last message, if the prompt ends inside it
+    turn_end: int | None = None  # the token with which the template would end the answer
 
 
 class Transcript(NamedTuple):
@@ -42,6 +45,13 @@ class ChatEncoder:
     ) -> ChatPrompt:
         """By default, the last message is continued if it is the assistant's."""
         turns, last = self._turns(conversation, None), conversation.messages[-1]
+        for role in sorted({message["role"] for message in conversation.messages}):
+            if not self._template.knows_role(role, conversation):
+                warnings.warn(
+                    f"The chat template doesn't name the role {role!r:.40}, and copies it as it "
+                    f"is. The usual roles are {', '.join(ROLES)}.",
+                    stacklevel=1,
+                )
         if continue_final_message is None:
             continue_final_message = last["role"] == "assistant"
         if continue_final_message and conversation.images and IMAGE in last["content"]:
@@ -49,7 +59,31 @@ class ChatEncoder:
         text = turns.continued_prompt() if continue_final_message else turns.next_prompt()
         if not (ids := self._tokens.encode(text)):
             raise JaxModelsError("The conversation is empty once the chat template has written it.")
-        return ChatPrompt(ids, conversation, last if continue_final_message else None)
+        continued = last if continue_final_message else None
+        return ChatPrompt(ids, conversation, continued, self.turn_end(conversation))
+
+    def turn_end(self, conversation: Conversation | None = None) -> int | None:
+        """The special token that the template writes after an answer, if there is one.
+
+        The tools and variables of `conversation` may change which that is.
+        """
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "."}]
+        example = (conversation or Conversation([], None, {}))._replace(messages=exchange)
+        with suppress(JaxModelsError):  # the template may refuse so short a conversation
+            if end := self._tokens.special.search(self._turns(example, None).closing()):
+                return self._tokens.ids[end[0]]
+        return None
+
+    def require_known_roles(self, conversation: Conversation) -> None:
+        """Only the role "assistant" is learned, so an answer under any other would be lost."""
+        for index, message in enumerate(conversation.messages):
+            role = message["role"]
+            if role in ROLES or message.get("weight") == 0:
+                continue
+            is_known = self._template.knows_role(role, conversation)
+            if not is_known or self._is_written_as_an_answer(conversation, index):
+                problem = unknown(f"Message {index + 1}'s role", f"{role:.40}", ROLES)
+                raise JaxModelsError(f'{problem}. If it is only context, give it "weight": 0.')
 
     def transcripts(
         self, conversation: Conversation, answers: Iterable[int], now: datetime | None = None
@@ -91,6 +125,15 @@ class ChatEncoder:
     def _turns(self, conversation: Conversation, now: datetime | None) -> Turns:
         conversation = self._tokens.escape(conversation)
         return Turns(conversation, self._template.bind(conversation, now))
+
+    def _is_written_as_an_answer(self, conversation: Conversation, index: int) -> bool:
+        """As the role "model" is by a template that gives the assistant that name."""
+        render = self._template.bind(conversation, None)
+        *context, message = conversation.messages[: index + 1]
+        with suppress(JaxModelsError):  # the template takes no answer there
+            as_answer = render([*context, message | {"role": "assistant"}], None, False)
+            return as_answer == render([*context, message], None, False)
+        return False
 
     def _ended(self, turn: Turn) -> tuple[str, str]:
         """The reply up to the token that ends it, and that token."""

@@ -128,7 +128,7 @@ def _text(name: str, content: Any, images: list[Any] | None = None) -> str:
         return str(content)
     if not isinstance(content, list | tuple):
         raise JaxModelsError(
-            f"{name} needs a text as its content, not {content!r:.40}. Write data with json.dumps."
+            f"{name} needs a text as its content, not {content!r:.40}. Write data as JSON text."
         )
     text = ""
     for given in content:
@@ -205,7 +205,8 @@ def _parsed(name: str, value: Any, kind: type) -> Any:
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, Mapping if kind is dict else list | tuple):
-        raise JaxModelsError(f"{name} must be a {kind.__name__} or its JSON, not {value!r:.60}.")
+        wanted = "an object" if kind is dict else "a list"
+        raise JaxModelsError(f"{name} must be {wanted} or its JSON text, not {value!r:.60}.")
     return kind(parsed)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -27,21 +27,36 @@ class CallFormat(NamedTuple):
     separator: str | None = None  # if the name comes first, and only the arguments are JSON
 
 
+def require_readable_calls(tokenizer: Any, conversation: Conversation) -> None:
+    """Otherwise a reply that calls a tool would come back as one that doesn't."""
+    if not conversation.tools or _has_parser(tokenizer):
+        return
+    if _call_format(tokenizer, conversation) is None:
+        raise JaxModelsError(
+            "This chat template doesn't write tool calls as JSON, so a reply's calls couldn't be "
+            "read. Leave out the tools, or give the tokenizer a response_template."
+        )
+
+
 def parse_reply(
-    tokenizer: Any, prompt: ChatPrompt, ids: list[int], text: str, stop_strings: Sequence[str] = ()
+    tokenizer: Any, prompt: ChatPrompt, ids: list[int], text: str, cut_off: str = ""
 ) -> Message:
-    """`ids` are without the token that ended them, and `text` is what the caller sees of them."""
+    """`ids` are without the token that ended them, and `text` is what the caller sees of them.
+
+    `cut_off` is the rest of their text, from a stop string on.
+    """
     start = prompt.continued or {"role": "assistant", "content": ""}
     if prompt.continued is None and text[:1].isspace():
         text = text.removeprefix(_lead(tokenizer, prompt.conversation))
     plain, tools = start | {"content": start["content"] + text}, prompt.conversation.tools
-    has_parser = getattr(tokenizer, "response_template", None) is not None
-    if not (tools or has_parser):
+    has_parser = _has_parser(tokenizer)
+    form = _call_format(tokenizer, prompt.conversation) if tools and not has_parser else None
+    if form is None and not has_parser:
         return plain
     # Unlike `text`, this has the special tokens, with which many formats open a call.
     raw = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    stopped = min((raw.find(stop) for stop in stop_strings if stop in raw), default=None)
-    if has_parser:
+    stopped = _start_of(cut_off, raw, tokenizer)
+    if form is None:
         reply: Any = ids if stopped is None else raw[:stopped]
         prefix: Any = prompt.ids if stopped is None else tokenizer.decode(prompt.ids)
         try:
@@ -50,13 +65,6 @@ def parse_reply(
         except ValueError as error:
             warnings.warn(f"The reply doesn't fit the response_template: {error}", stacklevel=1)
             return plain
-    if (form := _call_format(tokenizer, prompt.conversation)) is None:
-        warnings.warn(
-            "This chat template doesn't write tool calls as JSON, so tool_calls is empty. "
-            "Read them from the text, or give the tokenizer a response_template.",
-            stacklevel=1,
-        )
-        return plain
     special = SpecialTokens(tokenizer).special
     raw = start["content"] + raw[:stopped]
     if form.opening:
@@ -93,7 +101,7 @@ class ContentStream:
         has_tools = bool(prompt.conversation.tools)
         self._form = _call_format(tokenizer, prompt.conversation) if has_tools else None
         # A parser may move any of the text to another field.
-        self._is_held = getattr(tokenizer, "response_template", None) is not None
+        self._is_held = _has_parser(tokenizer)
         self._opening_ids: set[int] = set()  # of special tokens, which the text lacks
         if self._form is not None:
             tokens = SpecialTokens(tokenizer)
@@ -120,6 +128,25 @@ def overlap(text: str, marker: str) -> int:
     """How many of the last characters of `text` could become `marker`."""
     lengths = range(min(len(marker) - 1, len(text)), 0, -1)
     return next((n for n in lengths if text.endswith(marker[:n])), 0)
+
+
+def _has_parser(tokenizer: Any) -> bool:
+    return getattr(tokenizer, "response_template", None) is not None
+
+
+def _start_of(cut_off: str, raw: str, tokenizer: Any) -> int | None:
+    """Where the end of a reply starts in `raw`, which has special tokens that `cut_off` lacks."""
+    if not cut_off:
+        return None
+    pieces = SpecialTokens(tokenizer).special.split(raw)  # with those tokens at the odd places
+    start, left = len(raw), len(cut_off)
+    for place, piece in reversed(list(enumerate(pieces))):
+        is_text = place % 2 == 0
+        if is_text and len(piece) >= left:
+            return start - left
+        start -= len(piece)
+        left -= len(piece) if is_text else 0
+    return 0
 
 
 def _before_any_call(text: str, opening: str) -> str:

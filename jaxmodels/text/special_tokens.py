@@ -1,91 +1,212 @@
-"""Telling the special tokens that a chat template writes from those that a message spells."""
+"""Telling the control tokens that a chat template writes from those that a message spells.
+
+`SpecialTokens.escape` swaps each control token in a conversation for a stand-in, which the template
+copies like any other text. `SpecialTokens.encode` then reads the control tokens that are left as
+tokens, and the stand-ins as the text that they replaced.
+"""
 
 import re
-import warnings
-from collections.abc import Iterable
-from functools import lru_cache
-from typing import Any
+import secrets
+from collections.abc import Collection, Iterable
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from jaxmodels.text.conversation import Conversation
+from jaxmodels.text.conversation import REASONING_KEYS, Conversation, Message
 from jaxmodels.text.tokenizing import plain_backend
 
-# Unicode reserves this character for a program's own use. A template may write it as JSON would.
-_ESCAPE = "\ufdd0"
-_ESCAPES = re.compile(rf"{_ESCAPE}|\\ufdd0")
+# Digits survive JSON, escaping and a change of case. Random ones are in nobody's text.
+_PREFIX = f"{secrets.randbits(64):020}"
+_STAND_IN = re.compile(rf"{_PREFIX}(\d{{8}})")
+# Tokens such as <think> and </tool_call>, with which a model lays out its own reply.
+_REPLY_MARK = re.compile(r"(?i)[<\[◁].*(think|thought|(tool|function).?call|python_tag).*[>\]▷]")
+# Tokens such as <|user|> and <tool_response>, whether or not this template spells them.
+_CHAT_MARK = re.compile(r"(?i)<[|\uff5c].+[|\uff5c]>|</?tool.*>")
 
 
 class SpecialTokens:
-    """`escape` a conversation before it is rendered, and then `encode` the text."""
+    """A tokenizer's added tokens. `escape` a conversation, render it, and `encode` the text.
+
+    Control tokens are the special ones, and those added ones that lay out a chat. Other added
+    tokens, such as runs of spaces or HTML tags, are vocabulary.
+    """
 
     def __init__(self, tokenizer: Any, backend: Tokenizer | None = None) -> None:
         """The tokenizer's `plain_backend` takes a while to make, but then is twice as fast."""
-        self._tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
+        self._tokenizer = tokenizer
         self._backend = None if tokenizer.split_special_tokens else backend
-        self._special = {id: token for id, token in added.items() if token.special}
-        self.ids = {token.content: id for id, token in added.items()}
-        self.special = _any_of(token.content for token in self._special.values())
+        self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
+        self.ids = {token.content: id for id, token in self._added.items()}
+        self.special = _any_of(token.content for token in self._added.values() if token.special)
         self.added = _any_of(token for token in self.ids if not token.isspace())
-        self._as_text = tokenizer.split_special_tokens or getattr(
-            tokenizer, "sanitize_control_tokens", False
-        )
 
     def escape(self, conversation: Conversation) -> Conversation:
-        messages, tools, variables, images = conversation
-        # A variable like eos_token stands in for the template's own text.
-        own = {name: value for name, value in variables.items() if name.endswith("_token")}
-        return Conversation(
-            self._escaped(messages), self._escaped(tools), self._escaped(variables) | own, images
+        variables = {
+            # A variable like eos_token stands in for the template's own text.
+            name: value if name.endswith("_token") else self._escaped(value, self._control_ids)
+            for name, value in conversation.variables.items()
+        }
+        return conversation._replace(
+            messages=[self._escaped_message(message) for message in conversation.messages],
+            tools=self._escaped(conversation.tools, self._control_ids),
+            variables=variables,
         )
 
     def encode(self, text: str) -> list[int]:
-        if self._as_text and _ESCAPES.search(text):
-            return self._encode_escaped(text)
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return self._encode_in_python(text)
+        if _PREFIX not in text:
+            ids = self._encode_plainly(text)
+            # A normalizer can make a control token out of other text, such as "<THINK>".
+            written = [self.ids[token] for token in self._control.findall(text)]
+            if [id for id in ids if id in self._control_ids] == written:
+                return ids
+        return self._encode_with_stand_ins(text)
+
+    def warm_up(self) -> None:
+        """Do now what would delay the first conversation that spells a control token."""
+        self.encode("".join(map(_stand_in, self._control_ids)))
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        named = getattr(self._tokenizer, "chat_control_tokens", None) or ()
+        templates = str(self._tokenizer.chat_template)
+
+        def is_control(token: AddedToken) -> bool:
+            text = token.content
+            if token.special or text in named:
+                return True
+            if _REPLY_MARK.fullmatch(text) or _CHAT_MARK.fullmatch(text):
+                return True
+            return text.startswith(("<", "[")) and len(text) > 2 and text in templates
+
+        return frozenset(
+            id for id, token in self._added.items() if token.content.strip() and is_control(token)
+        )
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        return _any_of(self._added[id].content for id in self._control_ids)
+
+    @cached_property
+    def _framing_ids(self) -> frozenset[int]:
+        """Those that no message may hold: the special tokens, other than a reply's own marks."""
+        return frozenset(
+            id
+            for id in self._control_ids
+            if self._added[id].special and not _REPLY_MARK.fullmatch(self._added[id].content)
+        )
+
+    def _escaped_message(self, message: Message) -> Message:
+        escaped = self._escaped(message, self._control_ids)
+        # The assistant writes marks such as <think>, and a system text may ask it to.
+        if message["role"] in ("assistant", "system", "developer"):
+            for key in message.keys() & {"content", *REASONING_KEYS}:
+                escaped[key] = self._escaped(message[key], self._framing_ids)
+        return escaped
+
+    def _escaped(self, value: Any, ids: Collection[int]) -> Any:
+        """A JSON value, with a stand-in wherever it spells one of these tokens."""
+
+        def replace(match: re.Match[str]) -> str:
+            id = self.ids[match[0]]
+            return _stand_in(id) if id in ids else match[0]
+
+        if isinstance(value, dict):
+            items = ((self._escaped(k, ids), self._escaped(v, ids)) for k, v in value.items())
+            return type(value)(items)
+        if isinstance(value, list):
+            return [self._escaped(item, ids) for item in value]
+        return self._control.sub(replace, value) if isinstance(value, str) else value
+
+    def _unescaped(self, text: str) -> str:
+        return _STAND_IN.sub(lambda match: self._added[int(match[1])].content, text)
+
+    def _encode_plainly(self, text: str, *, as_text: bool = False) -> list[int]:
         if self._backend is not None:
             return self._backend.encode(text, add_special_tokens=False).ids
         return self._tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=False, verbose=False
+            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
         )
 
-    def _encode_escaped(self, text: str) -> list[int]:
-        special = (
-            (id, t.content, t.lstrip, t.rstrip, t.normalized) for id, t in self._special.items()
+    def _encode_with_stand_ins(self, text: str) -> list[int]:
+        """Swap once more: stand-ins for the template's tokens, and the messages' text back."""
+        tokens = tuple((id, self._added[id]) for id in sorted(self._control_ids))
+        copy = _copy_with_stand_ins(self._tokenizer, len(self._added), tokens)
+        encoding = self._tokenizer(
+            text,
+            add_special_tokens=False,
+            split_special_tokens=False,
+            return_offsets_mapping=True,
+            verbose=False,
         )
-        backend, originals = _aliased(self._tokenizer, len(self.ids), tuple(special))
-        parts = self.special.split(text)  # the template's tokens are at the odd places
-        text = "".join(_ESCAPE + p if i % 2 else _ESCAPES.sub("", p) for i, p in enumerate(parts))
-        return [originals.get(id, id) for id in backend.encode(text, add_special_tokens=False).ids]
+        pieces, done = [], 0
+        for id, (start, end) in zip(encoding.input_ids, encoding.offset_mapping, strict=True):
+            token = self._added[id].content.strip() if id in self._control_ids else None
+            if token and (token_start := text.find(token, start, end)) >= 0:
+                pieces += [self._unescaped(text[done:token_start]), _stand_in(id)]
+                done = token_start + len(token)
+        swapped = "".join(pieces) + self._unescaped(text[done:])
 
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return type(value)((self._escaped(k), self._escaped(v)) for k, v in value.items())
-        if isinstance(value, list):
-            return [self._escaped(each) for each in value]
-        if not isinstance(value, str) or not (found := self.special.search(value)):
-            return value
-        if self._as_text:
-            return self.special.sub(lambda token: _ESCAPE.join(token[0]), value)
-        warnings.warn(
-            f"A conversation spells the special token {found[0]}, and the model will read it as "
-            "that token. To keep it as plain text, set tokenizer.split_special_tokens = True.",
-            stacklevel=1,
-        )
-        return value
+        ids = []
+        for id in copy.backend.encode(swapped, add_special_tokens=False).ids:
+            if id in self._control_ids and id != self._tokenizer.unk_token_id:
+                # A Unigram model has these among its ordinary pieces too.
+                letters = map(copy.backend.model.tokenize, self._added[id].content)
+                ids += [piece.id for letter in letters for piece in letter]
+            else:
+                ids.append(copy.control_ids.get(id, id))
+        return ids
+
+    def _encode_in_python(self, text: str) -> list[int]:
+        """For a tokenizer without a backend, which encodes each text between added tokens alone."""
+        if _PREFIX not in text:
+            return self._encode_plainly(text)
+        ids, pieces = [], _any_of(self.ids).split(text)  # with added tokens at the odd places
+        tokens = [None, *(self._added[self.ids[token]] for token in pieces[1::2]), None]
+        for before, between, after in zip(tokens, pieces[::2], tokens[1:], strict=False):
+            if before is not None and before.rstrip:
+                between = between.lstrip()
+            if after is not None and after.lstrip:
+                between = between.rstrip()
+            if between:
+                ids += self._encode_plainly(self._unescaped(between), as_text=True)
+            if after is not None:
+                ids.append(self.ids[after.content])
+        return ids
 
 
-@lru_cache(maxsize=2)  # making one stops every thread for a good part of a second
-def _aliased(tokenizer: Any, added_count: int, special: tuple) -> tuple[Tokenizer, dict[Any, int]]:
-    """A tokenizer that knows special tokens only by an alias, and the id behind each alias."""
-    backend, aliases = plain_backend(tokenizer), {}
+class _StandInTokenizer(NamedTuple):
+    """It reads control tokens as text, and has a token for the stand-in of each."""
+
+    backend: Tokenizer
+    control_ids: dict[int, int]  # by the id of the stand-in
+
+
+@lru_cache(maxsize=4)  # making one stops every thread for a good part of a second
+def _copy_with_stand_ins(
+    tokenizer: Any, added_count: int, control_tokens: tuple[tuple[int, AddedToken], ...]
+) -> _StandInTokenizer:
+    """`added_count` is only for the cache, since a tokenizer can gain tokens."""
+    backend = plain_backend(tokenizer)
+    backend.add_special_tokens([_renamed(token, token.content) for _, token in control_tokens])
     backend.encode_special_tokens = True
-    for id, content, lstrip, rstrip, normalized in special:
-        habits = {"lstrip": lstrip, "rstrip": rstrip, "normalized": normalized}
-        aliases[id] = AddedToken(_ESCAPE + content, **habits)
-    backend.add_tokens([*aliases.values()])
-    return backend, {backend.token_to_id(alias.content): id for id, alias in aliases.items()}
+    backend.add_tokens([_renamed(token, _stand_in(id)) for id, token in control_tokens])
+    control_ids = {backend.token_to_id(_stand_in(id)): id for id, _ in control_tokens}
+    return _StandInTokenizer(backend, control_ids)
+
+
+def _renamed(token: AddedToken, content: str) -> AddedToken:
+    return AddedToken(
+        content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+    )
+
+
+def _stand_in(id: int) -> str:
+    return f"{_PREFIX}{id:08}"
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(tokens, key=len, reverse=True)
+    longest_first = sorted(tokens, key=lambda token: (-len(token), token))
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

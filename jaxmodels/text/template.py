@@ -1,7 +1,6 @@
 """Running a tokenizer's chat template."""
 
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -29,19 +28,31 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._defaults = {"documents": None, **tokenizer.special_tokens_map}
 
-    def bind(self, conversation: Conversation, now: datetime | None) -> Render:
-        """A function that renders with this conversation's variables, and on one date."""
+    def source(self, conversation: Conversation) -> str:
+        """A tokenizer may have a second template, for conversations with tools."""
         try:
             source = self._tokenizer.get_chat_template(None, conversation.tools)
-            template, builtins, known = _compile(source)
+            _compile(source)
         except Exception as error:  # Jinja's, or transformers' for a set with no default
             raise JaxModelsError(f"The chat template can't be read: {error}") from None
+        return source
+
+    def knows_role(self, role: str, conversation: Conversation) -> bool:
+        """Many templates copy any role as it is, so rendering wouldn't notice a misspelt one."""
+        if role in ROLES:
+            return True
+        source = self.source(conversation)
+        return f'"{role}"' in source or f"'{role}'" in source
+
+    def bind(self, conversation: Conversation, now: datetime | None) -> Render:
+        """A function that renders with this conversation's variables, and on one date."""
+        source = self.source(conversation)
+        template, builtins, known = _compile(source)
         if unread := sorted(conversation.variables.keys() - known):
             raise JaxModelsError(
                 f"The chat template has no variable {unread[0]!r}, so it would have no effect. "
                 "Remove it, or use a template that reads it."
             )
-        _warn_of_unknown_roles(conversation.messages, source)
         variables = builtins | self._defaults | conversation.variables
         variables["strftime_now"] = (now or datetime.now()).strftime
 
@@ -65,17 +76,6 @@ class ChatTemplate:
             return text
 
         return render
-
-
-def _warn_of_unknown_roles(messages: list[Message], source: str) -> None:
-    """Many templates write any role as it is, so nothing else would notice a misspelt one."""
-    for role in sorted({message["role"] for message in messages} - {*ROLES}):
-        if f'"{role}"' not in source and f"'{role}'" not in source:
-            warnings.warn(
-                f"The chat template doesn't name the role {role!r:.40}, so the model may not know "
-                f"it, and such a message is never learned. The usual roles are {', '.join(ROLES)}.",
-                stacklevel=1,
-            )
 
 
 def _in_parts(message: Message) -> Message:

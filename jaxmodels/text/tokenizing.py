@@ -1,11 +1,14 @@
 """Tokenizing with the engine that is inside a transformers tokenizer."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError
+
+_ANY_TEXT = "a 0."
 
 
 def plain_backend(tokenizer: Any) -> Tokenizer:
@@ -19,11 +22,19 @@ def plain_backend(tokenizer: Any) -> Tokenizer:
     return backend
 
 
-def with_one_bos(ids: list[int], tokenizer: Any) -> list[int]:
-    """Leave out the BOS token that the tokenizer added, if the text began with its own."""
-    if len(ids) < 2 or not ids[0] == ids[1] == tokenizer.bos_token_id:
-        return ids
-    return ids[1:] if tokenizer.encode("")[:1] == ids[:1] else ids
+def opening_ids(tokenizer: Any) -> list[int]:
+    """The special tokens that the tokenizer puts before a text, such as BOS."""
+    text_ids = tokenizer.encode(_ANY_TEXT, add_special_tokens=False) or [tokenizer.eos_token_id]
+    return list(takewhile(lambda id: id != text_ids[0], tokenizer.encode(_ANY_TEXT)))
+
+
+def with_opening(text_ids: list[int], opening: list[int]) -> list[int]:
+    """A text as the start of a sequence. It gets no second opening if it spells its own.
+
+    Unlike `tokenizer.encode`, this never closes it with an EOS, after which a model would begin
+    another text.
+    """
+    return text_ids if text_ids[: len(opening)] == opening else opening + text_ids
 
 
 def encode_after(encode: Callable[[str], list[int]], before: str, text: str) -> tuple[list, bool]:

@@ -51,6 +51,12 @@ class Turns:
     def whole(self) -> str:
         return self._render(self._messages, self._tools, False)
 
+    def closing(self) -> str:
+        """What the template writes after the content of the last message."""
+        marked = self._render_marked(self._marked, False)
+        self._require_turn(len(self._marked) - 1, marked)
+        return _MARK.split(marked)[-1]
+
     def next_prompt(self) -> str:
         """The prompt for a new turn after the last message."""
         self._require_context(len(self._marked), self._render_marked(self._marked, True))

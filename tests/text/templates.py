@@ -167,6 +167,15 @@ def tokenizer_for(family, template=None, **options):
     )
 
 
+def closing_with_eos(tokenizer):
+    """Gives the tokenizer a post-processor that writes `<s> ... </s>`."""
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>",
+        special_tokens=[("<s>", tokenizer.bos_token_id), ("</s>", tokenizer.eos_token_id)],
+    )
+    return tokenizer
+
+
 @cache
 def _trained(spaces):
     """With merges, so that tokens can span the join between a prompt and its answer."""

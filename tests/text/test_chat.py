@@ -7,7 +7,6 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.requests import Requests
-from jaxmodels.training.data.causal import CausalExamples
 from tests.common import SIZES
 from tests.text.templates import (
     FAMILIES,
@@ -19,8 +18,8 @@ from tests.text.templates import (
     TOOLS,
     assistant,
     call,
+    closing_with_eos,
     reference_prompt,
-    result,
     system,
     tokenizer_for,
     user,
@@ -106,7 +105,7 @@ def test_a_continued_answer_keeps_its_system_text_and_its_next_space():
     [
         ([user("Hi")], {"tools": TOOLS}, "leaves out the tools"),
         ([user("Hi")], {"chat_template_kwargs": {"think": False}}, "no variable 'think'"),
-        ([user("Hi")], {"chat_template_kwargs": "think"}, "must be a dict"),
+        ([user("Hi")], {"chat_template_kwargs": "think"}, "must be an object"),
         ([user("Hi")], {"continue_final_message": "no"}, "True or False"),
         ([user("Hi")], {"tools": [len]}, "len can't be described"),
         ([user("A"), assistant("", tool_calls=[call()])], {}, "Add their results"),
@@ -125,35 +124,6 @@ def test_a_prompt_that_brings_its_bos_gets_no_second():
     assert prompt(tokenizer, "<s>Hi") == tokenizer.encode("Hi")
     tokenizer.backend_tokenizer.post_processor = None  # now both are the text's own
     assert prompt(tokenizer, "<s><s>Hi")[:2] == [tokenizer.bos_token_id] * 2
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_special_token_in_a_message_is_warned_of_or_kept_as_text(name):
-    family = FAMILIES[name]
-    tokenizer, text = tokenizer_for(family), "a" + "b".join(family.special) + "</s> c"
-    messages = [user(text)]
-    if family.tools:
-        messages += [assistant("", tool_calls=[call(city=text)]), result(text)]
-    with pytest.warns(UserWarning, match="split_special_tokens"):
-        assert prompt(tokenizer, messages) == (real := reference_prompt(tokenizer, messages))
-
-    harmless = [user("a"), assistant("", tool_calls=[call()]), result("a")][: len(messages)]
-    own = [id for id in reference_prompt(tokenizer, harmless) if is_special(tokenizer, id)]
-    tokenizer.split_special_tokens = True
-    ids = prompt(tokenizer, messages)
-    assert tokenizer.decode(ids) == tokenizer.decode(real)
-    assert [id for id in ids if is_special(tokenizer, id)] == own
-
-    row = {"messages": [*messages, assistant(text)]}
-    example = CausalExamples(MODEL, tokenizer, None).encode(row)[-1]
-    assert example["input_ids"][: len(ids)].tolist() == ids
-    answer = [id for id in example["labels"][len(ids) :].tolist() if id != -100]
-    assert [id for id in answer if is_special(tokenizer, id)] == answer[-1:]
-
-
-def is_special(tokenizer, id):
-    token = tokenizer.added_tokens_decoder.get(id)
-    return token is not None and token.special
 
 
 @pytest.mark.parametrize("family", [LLAMA, MISTRAL, QWEN, GRANITE])
@@ -204,8 +174,8 @@ def test_a_calls_name_may_come_before_its_json():
 def test_calls_that_are_not_json_need_a_response_template():
     template = QWEN.template.replace("c.function | tojson", "c.function.name")
     tokenizer, text = tokenizer_for(QWEN, template), "Wait<tool_call>weather</tool_call><|im_end|>"
-    with pytest.warns(UserWarning, match="response_template"):
-        assert reply(tokenizer, text).tool_calls == []
+    with pytest.raises(jm.JaxModelsError, match="response_template"):
+        prompt(tokenizer, [user("Hi")], tools=TOOLS)
     if not hasattr(tokenizer, "get_response_parser"):
         pytest.skip("this version of transformers has no response templates")
     calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True}
@@ -213,3 +183,18 @@ def test_calls_that_are_not_json_need_a_response_template():
     fields = {"content": {}, "tool_calls": calls}
     tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
     assert reply(tokenizer, text).message == assistant("Wait", tool_calls=[call()])
+
+
+@pytest.mark.parametrize(
+    ("name", "end"), [("llama", "<|eot|>"), ("mistral", "</s>"), ("qwen", "<|im_end|>")]
+)
+def test_a_prompt_knows_the_token_that_will_end_its_answer(name, end):
+    tokenizer = tokenizer_for(FAMILIES[name])
+    (request,) = Requests(MODEL, tokenizer).prepare([[user("Hi")]], {})
+    assert request.prompt.chat.turn_end == tokenizer.convert_tokens_to_ids(end)
+
+
+@pytest.mark.parametrize("text", ["Yes", "<s>Yes", "Yes</s>", ""])
+def test_a_prompt_gets_the_tokenizers_bos_and_not_its_eos(text):
+    expected = tokenizer_for(LLAMA).encode(text.removeprefix("<s>"))
+    assert prompt(closing_with_eos(tokenizer_for(LLAMA)), text) == expected

@@ -23,6 +23,7 @@ from tests.text.templates import (
     WORDS,
     assistant,
     call,
+    closing_with_eos,
     reference_prompt,
     result,
     spelled,
@@ -240,7 +241,8 @@ def test_odd_templates_teach_each_answer_and_one_end(template, answer, spaces):
         (GEMMA, [assistant("A", function_call={"name": "f"})], "has 'function_call'"),
         (GEMMA, [assistant(" ")], "empty answer"),
         (GEMMA, [assistant([{"type": "image", "url": "a.png"}])], "only parts like"),
-        (GEMMA, [assistant({"a": 1})], "json.dumps"),
+        (GEMMA, [assistant({"a": 1})], "as JSON text"),
+        (GEMMA, [{"role": "model", "content": "A"}], "Message 2's role 'model'"),
         (GEMMA, [assistant("\udc80")], "bytes that aren't text"),
         (QWEN, [assistant("", tool_calls=[{"name": "f", "arguments": "{"}])], "arguments of f"),
         (QWEN, [assistant("", tool_calls=[{"name": "f", "args": {"a": 1}}])], "has the tool call"),
@@ -290,6 +292,45 @@ def test_a_completion_follows_its_prompts_own_tokens_and_gains_no_space(prompt, 
     tokenizer = tokenizer_for(MISTRAL)
     ((context, ids),) = turns_in(encode(tokenizer, {"prompt": prompt, "completion": completion}))
     assert (context, spelled(tokenizer, ids)) == (tokenizer.encode(prompt), completion + "</s>")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "Say Yes"},
+        {"prompt": "Say", "completion": " Yes"},
+        {"prompt": "Say", "chosen": " Yes", "rejected": " No"},
+        {"chosen": "Say Yes", "rejected": "Say No"},
+    ],
+)
+def test_a_post_processors_eos_comes_only_after_the_completion(row):
+    tokenizer = closing_with_eos(tokenizer_for(GRANITE))
+    (example,) = encode(tokenizer, row)
+    assert example["input_ids"].tolist() == tokenizer.encode("Say Yes")
+    assert learned(tokenizer, row)[0].endswith(" Yes</s>")
+
+
+@pytest.mark.parametrize("key", ["messages", "chosen"])
+@pytest.mark.parametrize("earlier", [[], HI])
+def test_a_misspelt_role_is_refused_by_its_row_and_name(key, earlier):
+    row = {key: [*earlier, user("No"), {"role": "assistent", "content": "No"}]}
+    row |= {"rejected": HI} if key == "chosen" else {}
+    reason = rf"Row 1: Message {len(earlier) + 2}'s role 'assistent'.*did you mean 'assistant'"
+    with pytest.raises(jm.JaxModelsError, match=reason):
+        jm.finetune(lambda abstract: MODEL, tokenizer_for(QWEN), [row])
+
+
+def test_another_role_is_context_if_the_template_names_it_or_its_weight_is_zero():
+    messages = [user("A"), {"role": "ipython", "content": "4"}, assistant("Yes")]
+    naming = tokenizer_for(GRANITE, GRANITE.template + "{# 'ipython' #}")
+    assert learned(naming, {"messages": messages}) == ["Yes<|end|>"]
+    messages[1]["weight"] = 0
+    assert learned(tokenizer_for(GRANITE), {"messages": messages}) == ["Yes<|end|>"]
+
+
+def test_a_language_model_refuses_labels_that_it_would_not_learn():
+    with pytest.raises(jm.JaxModelsError, match=r"has a label.*--drop-column label"):
+        encode(tokenizer_for(LLAMA), {"text": "Yes", "label": 1})
 
 
 def test_a_text_follows_split_special_tokens():

@@ -1,6 +1,5 @@
 """Examples for language models: which of a row's tokens are learned."""
 
-import warnings
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
 from datetime import datetime
@@ -22,7 +21,7 @@ from jaxmodels.models.vision import (
 )
 from jaxmodels.text.chat import ChatEncoder, Transcript
 from jaxmodels.text.conversation import Conversation
-from jaxmodels.text.tokenizing import encode_after, with_one_bos
+from jaxmodels.text.tokenizing import encode_after, opening_ids, with_opening
 from jaxmodels.training.data.examples import Example, ExampleMaker, Row, text_of
 
 
@@ -33,7 +32,7 @@ class _NothingToLearnError(JaxModelsError):
 class CausalExamples(ExampleMaker):
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
         super().__init__(model, tokenizer, max_length)
-        self.model = model
+        self.model, self._opening = model, opening_ids(tokenizer)
         self.now: datetime | None = None  # the date that a chat template writes; by default today
         self.turn_ends: set[int] = set()  # the tokens that have ended an assistant's turn
 
@@ -44,15 +43,14 @@ class CausalExamples(ExampleMaker):
     def _text(self, row: Row) -> Iterator[Example]:
         """A long text becomes several examples, which overlap by the token that isn't predicted."""
         ids = self._ended(self._encode(text_of(row, "text")))
-        for start in range(0, len(ids) - 1, self.length - 1):
-            yield self._example(ids[start : start + self.length], learned=range(self.length))
+        for start in range(0, len(ids) - 1, self.window - 1):
+            yield self._example(ids[start : start + self.window], learned=range(self.window))
 
     def _label(self, row: Row) -> Iterator[Example]:
-        warnings.warn(
-            "A language model learns the texts alone. Only a classifier learns labels.",
-            stacklevel=1,
+        raise JaxModelsError(
+            "has a label, which a language model can't learn. Train a sequence classifier, or to "
+            "learn the texts alone, leave it out (--drop-column label)"
         )
-        return self._text(row)
 
     def _completion(self, row: Row) -> Iterator[Example]:
         prompt, completion = row["prompt"], row["completion"]
@@ -120,6 +118,7 @@ class CausalExamples(ExampleMaker):
             conversation = Conversation.parse(row[key], with_images=chats_with_images(self.model))
             if conversation.images:
                 raise JaxModelsError("has an image, and preferences can hold only text")
+            self.chats.require_known_roles(conversation)
             return conversation.messages
 
         sides = [text_only("chosen"), text_only("rejected")]
@@ -167,6 +166,7 @@ class CausalExamples(ExampleMaker):
             row.get("chat_template_kwargs"),
             with_images=chats_with_images(self.model),
         )
+        self.chats.require_known_roles(conversation)
         answers = []
         for index, message in enumerate(conversation.messages):
             # Nothing prompts a first message, so a greeting there is only context.
@@ -193,7 +193,7 @@ class CausalExamples(ExampleMaker):
         return self._example(ids := self._ended(start + rest), range(len(start), len(ids)))
 
     def _encode(self, text: str) -> list[int]:
-        return with_one_bos(self.backend.encode(text).ids, self.tokenizer)
+        return with_opening(self._encode_part(text), self._opening)
 
     def _encode_part(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
