@@ -19,6 +19,7 @@ from jaxmodels.cli.loading import choose_dtype, model_loader, model_tokenizer
 from jaxmodels.cli.runtime import for_terminal, say, start_devices
 from jaxmodels.cli.texts import given_texts
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import replacing, require_writable, resolve
 
 
 def score(args: Namespace) -> None:
@@ -41,21 +42,21 @@ def embed(args: Namespace) -> None:
     if args.output is None and not args.json:
         raise JaxModelsError("Say where the vectors go, with --output vectors.npy or --json.")
     if args.output is not None:
-        target = Path(args.output)
-        if target.suffix != ".npy" or target.is_dir() or not os.access(target.parent, os.W_OK):
+        target = resolve(args.output)
+        is_unwritable = isinstance(target, Path) and (
+            target.is_dir() or not os.access(target.parent, os.W_OK)
+        )
+        if target.suffix != ".npy" or is_unwritable:
             raise JaxModelsError(
                 f"--output must be a .npy file in a writable folder, not {target}."
             )
+        require_writable(target.parent)
     with given_texts(args, ["text"]) as texts:
         options = {name: getattr(args, name) for name in ("prompt_name", "pooling", "normalize")}
         vectors = _run(args, jm.embed, texts, **options)
     if args.output is not None:
-        partial = target.with_name(f".{target.stem}-{os.getpid()}.npy")
-        try:
-            np.save(partial, vectors)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(target) as path, path.open("wb") as file:
+            np.save(file, vectors)
         say(f"Wrote {len(vectors)} vectors of {vectors.shape[1]} values to {target}.")
     for vector in vectors if args.json else ():
         print(json.dumps({"embedding": vector.tolist()}))

@@ -90,6 +90,15 @@ def test_a_decoder_embeds_by_its_last_token(tmp_path):
     assert_close(embed(tmp_path / "theirs", prompt_name="query"), expected)
 
 
+def test_lower_casing_leaves_a_special_token_whole(tmp_path):
+    saved(folder := tmp_path / "theirs", encoder(tmp_path / "base"), modules.Pooling(48))
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
+    edit_json(folder / "tokenizer.json", normalizer=None)
+    texts = ["Red [SEP] Blue", "red [sep] blue"]
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    assert_close(jm.embed(jm.load(folder), jm.load_tokenizer(folder), texts), expected)
+
+
 def test_a_bare_model_loads_though_its_config_names_a_head(tmp_path):
     reference = saved(tmp_path / "theirs", encoder(tmp_path / "base"), modules.Pooling(48))
     edit_json(tmp_path / "theirs" / "config.json", architectures=["BertForMaskedLM"])

@@ -10,7 +10,8 @@ import jaxmodels as jm
 from jaxmodels.inference.tasks import batching, texts
 from jaxmodels.inference.tasks.classification import entities
 from tests.common import assert_close, byte_tokenizer, mesh, seeded_llama
-from tests.references import build_bert, run_on_text, word_tokenizer, words
+from tests.references import build, build_bert, run_on_text, word_tokenizer, words
+from tests.text.templates import closing_with_eos
 
 TEXTS = [words(count, seed=count) for count in (9, 1, 20, 4, 0, 13, 2)]
 POOL = {
@@ -132,6 +133,30 @@ def test_scoring_adds_no_second_bos_and_follows_split_special_tokens():
     assert len(jm.score(model, tokenizer, "a</s>")[0].token_ids) == len("a</s>")
 
 
+@pytest.mark.slow
+def test_scoring_leaves_out_a_post_processors_eos():
+    model, plain = seeded_llama(vocab_size=259), byte_tokenizer()
+    (score,) = jm.score(model, closing_with_eos(byte_tokenizer()), "ab")
+    assert score.token_ids == plain.encode("ab")[1:]
+
+
+def test_a_reranker_is_refused_as_an_embedder_unless_a_pooling_is_chosen():
+    reference = build_bert("BertForSequenceClassification", num_labels=1)
+    with pytest.raises(jm.JaxModelsError, match=r"reranker.*jm\.rerank"):
+        jm.embed(model := jm.load(reference), word_tokenizer(), "ab")
+    vectors = jm.embed(model, word_tokenizer(), "ab", pooling="cls")
+    assert_close(vectors[0], hidden(reference.bert, "ab")[0])
+
+
+@pytest.mark.parametrize("task", [jm.embed, jm.classify])
+def test_a_decoder_refuses_a_text_whose_last_token_it_could_not_read(task):
+    model = jm.load(build(vocab_size=259), architecture="Model", abstract=True)
+    if task is jm.classify:
+        model = type(model).Classifier(model.config, rngs=None)
+    with pytest.raises(jm.JaxModelsError, match="Input 5001 has 601 tokens, and the model takes"):
+        task(model, byte_tokenizer(), ["a"] * 5000 + ["a" * 600])
+
+
 def test_entities_equal_those_of_transformers_pipeline():
     labels = dict(enumerate(["O", "B-X", "I-X", "B-Y", "I-Y"]))
     reference, tokenizer = (
@@ -189,6 +214,7 @@ def test_an_answer_is_the_best_span_of_any_window(seed):
         ("embed", "Model", ["a"], {"batch_size": 0}, "batch_size must be"),
         ("classify", "Model", ["a"], {}, "needs a model with a sequence classifier or"),
         ("classify", "ForTokenClassification", [("a", "b")], {}, "must be a text"),
+        ("classify", "ForTokenClassification", [words(50)], {}, "set max_length to 64"),
         ("fill_mask", "ForMaskedLM", ["[MASK]", "a"], {}, r"Input 2 has no \[MASK\]"),
         ("fill_mask", "ForMaskedLM", [words(50) + "[MASK]"], {}, "past its first 64 tokens"),
         ("answer", "ForQuestionAnswering", ("q", "c"), {}, "must be a pair"),

@@ -64,11 +64,13 @@ def classify(
     require_task(model, "classify", SequenceClassification, TokenClassification)
     tagging, config = isinstance(task_of(model), TokenClassification), model.config
     limit = context_length(model)
-    source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None)
+    # An encoder's classifier is trained on the start of a long text. But a tagger would miss
+    # entities, and a decoder's classifier the last token, which is the one that it reads.
+    cut = not tagging and not config.is_causal
+    source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None, cut=cut)
     batcher = Batcher(model, source.max_length, batch_size)
     results: list[Any] = []
-    for chunk, bar in source.chunks("Classifying", progress):
-        encodings = source.encode(chunk)
+    for chunk, encodings, bar in source.encoded_chunks("Classifying", progress):
         outputs = batcher.run(_tags if tagging else _scores, encodings, bar.update)
         for text, encoding, output in zip(chunk, encodings, outputs, strict=True):
             if tagging:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tokenizers import Tokenizer, normalizers
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.inference.tasks.batching import Batch, Batcher, call
@@ -14,6 +15,7 @@ from jaxmodels.inference.tasks.embedding_recipe import POOLINGS, Recipe, Step
 from jaxmodels.inference.tasks.texts import Texts
 from jaxmodels.models.base import Model, require_model
 from jaxmodels.models.decoder import context_length, without_head
+from jaxmodels.models.tasks import SequenceClassification
 
 
 def embed(
@@ -31,7 +33,8 @@ def embed(
     """A float32 array with a row for each text, in order.
 
     Args:
-        model: An encoder or a decoder. Its head, if it has one, isn't used.
+        model: An encoder or a decoder. Its head, if it has one, isn't used. A reranker is
+            refused, unless you choose a `pooling`.
         tokenizer: From `jm.load_tokenizer`.
         texts: Any iterable. It is read a few thousand texts at a time.
         prompt_name: One of the checkpoint's prompts, such as "query", to put before each text.
@@ -40,7 +43,8 @@ def embed(
             without those to an encoder's mean or a decoder's last token, unnormalized, over as
             many tokens as the model takes.
         normalize: Whether to scale each vector to length one.
-        max_length: Longer texts are cut to this many tokens, with a warning.
+        max_length: Longer texts are cut to this many tokens, with a warning. Without this or
+            sentence-transformers files, a text that a decoder can't take whole is refused.
         batch_size: By default, as many rows as suit their length and the device.
         progress: Whether to show a progress bar on standard error.
     """
@@ -49,8 +53,7 @@ def embed(
     batcher = Batcher(without_head(model), source.max_length, batch_size)
 
     def vectors() -> Iterator[np.ndarray]:
-        for chunk, bar in source.chunks("Embedding", progress):
-            encodings = source.encode(list(map(embedder.prompted, chunk)))
+        for _, encodings, bar in source.encoded_chunks("Embedding", progress, embedder.prompted):
             yield from batcher.run(embedder.forward, encodings, bar.update)
 
     # Grown in place, so that the results are never in memory twice.
@@ -71,14 +74,22 @@ class Embedder:
         max_length: int | None = None,
     ) -> None:
         require_model(model)
+        if pooling is None and is_reranker(model):
+            raise JaxModelsError(
+                "This model is a reranker or a reward model: it was trained to give a score, and "
+                "its vectors don't measure similarity. Score texts with jm.rerank or classify. To "
+                "pool its hidden states anyway, choose a pooling."
+            )
         recipe = Recipe.read(model.side_files, is_causal=model.config.is_causal)
         modes, limit = recipe.pooling if pooling is None else (pooling,), context_length(model)
         if bad := [mode for mode in modes if mode not in POOLINGS]:
             raise JaxModelsError(unknown("The pooling", bad[0], POOLINGS))
         if max_length is None and recipe.max_length:
             max_length = min(recipe.max_length, limit)
-        self.source = Texts(texts, tokenizer, limit, max_length, pairs=False)
-        self._prompt, self._lower_case = recipe.prompt(prompt_name), recipe.lower_case
+        self.source = Texts(texts, tokenizer, limit, max_length, pairs=False, cut=recipe.cuts)
+        if recipe.lower_case:
+            _add_lower_casing(self.source.backend)
+        self._prompt = recipe.prompt(prompt_name)
         steps, skipped = recipe.steps_with(normalize), 0
         if not recipe.pools_prompt:
             skipped = _prompt_length(self.prompted(""), self.source, tokenizer)
@@ -87,7 +98,19 @@ class Embedder:
         (_, self.width) = jax.eval_shape(_follow, steps, pooled).shape
 
     def prompted(self, text: str) -> str:
-        return (self._prompt + text).lower() if self._lower_case else self._prompt + text
+        return self._prompt + text
+
+
+def is_reranker(model: Model) -> bool:
+    """Whether it gives one score for a text or a pair, as cross-encoders and reward models do."""
+    return isinstance(type(model).task, SequenceClassification) and len(model.config.labels) == 1
+
+
+def _add_lower_casing(backend: Tokenizer) -> None:
+    """In the normalizer, as sentence-transformers has it, so that "[SEP]" in a text stays whole."""
+    first = normalizers.Lowercase()
+    rest = backend.normalizer
+    backend.normalizer = first if rest is None else normalizers.Sequence([first, rest])
 
 
 def _prompt_length(prompt: str, source: Texts, tokenizer: Any) -> int:

@@ -15,6 +15,7 @@ from jaxmodels.checkpoints.embedding_files import (
     SETTINGS,
     TEXT_SETTINGS,
     WEIGHTS,
+    require_known_recipe,
 )
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.layers.feed_forward import ACTIVATIONS
@@ -84,14 +85,16 @@ class Recipe:
     steps: tuple[Step, ...] = ()  # that follow the pooling
     pools_prompt: bool = True
     max_length: int | None = None
+    cuts: bool = True  # whether a long text's vector is defined as that of its start
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
 
     @classmethod
     def read(cls, files: Mapping[str, Any], *, is_causal: bool) -> "Recipe":
+        require_known_recipe(files)
         if MODULES not in files:  # only a decoder's last token has seen the whole text
-            return cls(("lasttoken" if is_causal else "mean",))
+            return cls(("lasttoken" if is_causal else "mean",), cuts=not is_causal)
         modules = [(str(m["type"]).rpartition(".")[2], m["path"]) for m in files[MODULES]]
         kinds = [kind for kind, _ in modules]
         if others := {*kinds} - {*KNOWN_MODULES}:

@@ -58,7 +58,7 @@ def fill_mask(
     def fault(text: str) -> str | None:
         return None if mask in text else f"has no {mask} to fill"
 
-    source = Texts(texts, tokenizer, limit, max_length, pairs=False, fault=fault)
+    source = Texts(texts, tokenizer, limit, max_length, pairs=False, fault=fault, cut=True)
     source.backend.encode_special_tokens = False  # or split_special_tokens would hide the masks
     batcher = Batcher(model, source.max_length, batch_size)
 
@@ -81,8 +81,7 @@ def fill_mask(
             yield FilledMask(*without_blanks(text, *span), candidates)
 
     results = []
-    for chunk, bar in source.chunks("Filling masks", progress):
-        encodings = source.encode(chunk)
+    for chunk, encodings, bar in source.encoded_chunks("Filling masks", progress):
         for number, (text, encoding) in enumerate(zip(chunk, encodings, strict=True), 1):
             if encoding.ids.count(mask_id) < text.count(mask):
                 raise JaxModelsError(

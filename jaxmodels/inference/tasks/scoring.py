@@ -15,7 +15,7 @@ from jaxmodels.inference.tasks.texts import Texts
 from jaxmodels.layers.serialized.loss import serialized_cross_entropy
 from jaxmodels.models.decoder import CausalLM, context_length, require_language_head
 from jaxmodels.progress import progress_bar
-from jaxmodels.text.tokenizing import with_one_bos
+from jaxmodels.text.tokenizing import opening_ids, with_opening
 
 _USUAL_WINDOW = 2048  # attention's memory grows with the square of this
 
@@ -59,6 +59,7 @@ def score(
     Args:
         model: A causal language model.
         tokenizer: From `jm.load_tokenizer`. If it adds a BOS token, that is the first token.
+            An EOS token that it adds isn't scored.
         texts: One or several, of any length.
         max_length: Longer texts are read in windows of this many tokens. By default, the model's
             context or 2048, whichever is less.
@@ -73,11 +74,12 @@ def score(
     stride = window // 2 if stride is None else stride
     if not (is_int(stride, 1) and stride < window):
         raise JaxModelsError(f"stride must be from 1 to {window - 1}, not {stride!r}.")
-    batcher = Batcher(model, window, batch_size)
+    batcher, opening = Batcher(model, window, batch_size), opening_ids(tokenizer)
     results: list[Score] = []
     with progress_bar("Scoring", 0, progress, unit=" windows") as bar:
         for chunk, _ in source.chunks("", progress=False):
-            encoded = [with_one_bos(e.ids, tokenizer) for e in source.backend.encode_batch(chunk)]
+            encodings = source.backend.encode_batch(chunk, add_special_tokens=False)
+            encoded = [with_opening(encoding.ids, opening) for encoding in encodings]
             windows = [w for i, ids in enumerate(encoded) for w in _windows(ids, i, window, stride)]
             bar.total = (bar.total or 0) + len(windows)
             found: list[list[float]] = [[] for _ in chunk]

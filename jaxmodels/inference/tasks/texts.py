@@ -33,10 +33,12 @@ class Texts:
         *,
         pairs: bool | None,
         fault: Callable[[Any], str | None] = lambda item: None,
+        cut: bool = False,
     ) -> None:
         """`pairs` says whether items are two texts or one, with None for either.
 
-        `fault` says what else is wrong with an item, if anything.
+        `fault` says what else is wrong with an item, if anything. `encode` cuts a long text only
+        with `cut` or a `max_length`, and otherwise refuses it.
         """
         if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
             raise JaxModelsError(
@@ -52,6 +54,7 @@ class Texts:
                 )
         self.max_length = max_length or min(model_limit, int(tokenizer.model_max_length))
         self.done = 0  # how many texts came before the current chunk
+        self._may_cut = cut or max_length is not None
         self._cut_count = 0
         self._first_cut: list[int] = []
         self._pairs, self._fault = pairs, fault
@@ -77,9 +80,24 @@ class Texts:
                 stacklevel=4,
             )
 
+    def encoded_chunks(
+        self, description: str, progress: bool, prepare: Callable[[Any], Any] = lambda text: text
+    ) -> Iterator[tuple[list[Any], list[tokenizers.Encoding], Any]]:
+        """As `chunks`, with the encoding of `prepare(text)` for each text."""
+        if not self._may_cut and not isinstance(self.items, Iterator):  # fail before the work
+            for number, item in enumerate(self.items, 1):
+                text = prepare(self._checked(number, item))
+                if self._could_be_too_long(text):
+                    self._require_fit(number, self.backend.encode_batch([text])[0])
+        for chunk, bar in self.chunks(description, progress):
+            yield chunk, self.encode(list(map(prepare, chunk))), bar
+
     def encode(self, chunk: list[Any]) -> list[tokenizers.Encoding]:
-        """Tokenize, cutting what is too long. The cut texts are reported at the end."""
+        """Tokenize the current chunk. Texts that are cut are reported at the end."""
         encodings = self.backend.encode_batch(chunk)
+        if not self._may_cut:
+            for number, encoding in enumerate(encodings, self.done + 1):
+                self._require_fit(number, encoding)
         long = [i for i, encoding in enumerate(encodings) if len(encoding) > self.max_length]
         self.backend.enable_truncation(self.max_length)
         for i in long:
@@ -88,6 +106,19 @@ class Texts:
         self._cut_count += len(long)
         self._first_cut = [*self._first_cut, *(self.done + i + 1 for i in long)][:5]
         return encodings
+
+    def _could_be_too_long(self, text: Text) -> bool:
+        """A token has at least one byte, so most texts need no tokenizing to tell."""
+        size = len("".join(text).encode()) if isinstance(text, tuple) else len(text.encode())
+        return size + self.backend.num_special_tokens_to_add(True) > self.max_length
+
+    def _require_fit(self, number: int, encoding: tokenizers.Encoding) -> None:
+        if len(encoding) > self.max_length:
+            raise JaxModelsError(
+                f"Input {number} has {len(encoding)} tokens, and the model takes "
+                f"{self.max_length}. Split it, or set max_length to {self.max_length} to read only "
+                "the start of long texts."
+            )
 
     def _checked(self, number: int, item: Any) -> Text:
         is_pair = isinstance(item, list | tuple) and len(item) == 2
