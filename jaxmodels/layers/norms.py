@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
 
 
@@ -45,7 +46,8 @@ class LayerNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        normal = normalize(x.astype(jnp.float32), self.eps)
+        size = self.weight.declaration.axes[-1].size  # the statistics leave padding out
+        normal = pad_to(normalize(x[..., :size].astype(jnp.float32), self.eps), x.shape)
         return (normal * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 

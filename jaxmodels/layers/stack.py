@@ -19,12 +19,21 @@ from jaxmodels.kernels.reference import Platform
 from jaxmodels.layers.attention import Attention, AttentionContext, padded_mask
 from jaxmodels.layers.cache import CacheSpec, LayerCache
 from jaxmodels.layers.dropout import Key, Keyed, with_dropout_key
+from jaxmodels.layers.intermediates import Sown, keep_sown, sown_in
 from jaxmodels.layers.linear import Switchable
 from jaxmodels.layers.pipeline import Microbatches, run_pipeline, stage_slots
+from jaxmodels.layers.split_convolution import guard_gradient
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.fsdp import keep_gathered
 from jaxmodels.sharding.layout import Layout, over_stages, pad_to
-from jaxmodels.sharding.parameters import Role, Stack, find_nodes, map_nodes, paths_with_role
+from jaxmodels.sharding.parameters import (
+    Role,
+    Stack,
+    copied,
+    find_nodes,
+    map_nodes,
+    paths_with_role,
+)
 from jaxmodels.sharding.stacking import abstract_one_of, joined, one_of, stacked
 from jaxmodels.sharding.tokens import constrain_stream, sequence_multiple
 
@@ -99,6 +108,10 @@ class BlockStack(Keyed, nnx.List):
         """How many blocks a device runs: all of them, or in a pipeline one stage's."""
         return sum(len(stack.numbers) for stack in self._stacks()) // (self._stages() or 1)
 
+    def single_blocks(self) -> list[Any]:
+        """Each stored block, declared as one layer. If it is stacked, its arrays still are."""
+        return [one_of(block) for block in self._stored()] if self.stacks else list(self)
+
     def _through_blocks(self, x: jax.Array, context: Any, caches: Caches, rows: Any) -> tuple:
         """The output, the new caches, and each stored block's input and router logits."""
         entries = zip(self._stored(), self._stacks(), caches, strict=True)
@@ -126,12 +139,15 @@ class BlockStack(Keyed, nnx.List):
                 records.append((x, logits))
                 x = y.astype(x.dtype)  # a loop's carry keeps its dtype
                 written.append(own)
-            return (x, tuple(written)), records
+            return (x, tuple(written)), (records, [sown_in(block) for block in blocks])
 
         records: list[tuple]
+        sown: list[Sown]
         layers = [_numbers(stack) for stack in stacks]
         turns = jnp.arange(len(layers[0]))
-        (x, caches), records = jax.lax.scan(step, (x, caches), (turns, layers, blocks))
+        (x, caches), (records, sown) = jax.lax.scan(step, (x, caches), (turns, layers, blocks))
+        for block, of_all_layers in zip(blocks, sown, strict=True):
+            keep_sown(block, of_all_layers)
         return x, caches, records
 
     def _run(
@@ -146,11 +162,13 @@ class BlockStack(Keyed, nnx.List):
             return run_block(
                 f"layers.{name}", block, x, args, self.layout, self.rematerialize, call
             )
-        block = _keyed(one_of(block) if self.stacks else block, self.key, layer, rows)
+        prepared = _keyed(one_of(block) if self.stacks else block, self.key, layer, rows)
         args = args[0], _of_turn(args[1], turn)
         y, own, logits = run_block(
-            f"layers.{name}", block, x, args, self.layout, self.rematerialize
+            f"layers.{name}", prepared, x, args, self.layout, self.rematerialize
         )
+        if prepared is not block:
+            keep_sown(block, sown_in(prepared))
         return y, own.stack if isinstance(own, StackedLayer) else own, logits
 
     def _stored(self) -> list[Any]:
@@ -229,10 +247,16 @@ def run_block(
     call: Callable | None = None,
 ) -> Any:
     """Call one of several like blocks. They are traced once, however many there are."""
+    if call is None:
+        # `nnx.capture` can wrap a block's methods, which a trace from before wouldn't show.
+        call = _call if sown_in(block) else _jitted_call
+    if rematerialize:
+        call = partial(_rematerialized_call, platform_of(layout), call)
     with jax.named_scope(name):
-        if rematerialize:
-            return _rematerialized_call(platform_of(layout), call or _call, block, x, args)
-        return (call or _call)(block, x, args)
+        result, sown = call(block, x, args)
+    result = guard_gradient(layout, call, block, x, args, result)
+    keep_sown(block, sown)
+    return result
 
 
 def _with_even_sequence(
@@ -291,20 +315,23 @@ def _group_name(number: int) -> str:
     return f"each_{number}" if number else "each"
 
 
-@jax.jit
-def _call(block: Any, x: jax.Array, args: tuple) -> Any:
+def _call(block: Any, x: jax.Array, args: tuple) -> tuple[Any, Sown]:
+    block = copied(block)  # sowing changes it, and a backward pass may call this again
     if (ranks := getattr(args and args[0], "adapter_ranks", None)) is not None:
         block = map_nodes(lambda _, layer: layer.using(ranks), block, Switchable)
     result = block(x, *args)
     if not args:  # it takes no context and no cache
-        return result
+        return result, sown_in(block)
     name, cache = type(block).__name__, args[1]
     if not (isinstance(result, tuple | list) and len(result) in (2, 3)):
         raise JaxModelsError(f"A {name} must return its output and its cache, as (x, cache).")
     is_stale = cache is not None and (result[1] is cache or result[1] is None)
     if is_stale and find_nodes(block, Attention):
         raise JaxModelsError(f"A {name} must return the new cache that its attention returns.")
-    return (*result, None)[:3]
+    return (*result, None)[:3], sown_in(block)
+
+
+_jitted_call = jax.jit(_call)
 
 
 @cache
@@ -318,14 +345,20 @@ def _on_stages(layout: Layout, rematerialize: bool) -> Callable:
         def on_one(block: Any, x: jax.Array, context: Any, entry: Any, *place: Any) -> tuple:
             only = jax.tree.map(lambda each: each[:, 0], entry) if turn is None else None
             own = only or _of_turn(entry, turn)
-            y, own, logits = _call(_keyed(one_of(block), key, *place), x, (context, own))
+            block = _keyed(one_of(block), key, *place)
+            (y, own, logits), sown = _jitted_call(block, x, (context, own))
+            if jax.tree.leaves(sown):
+                raise JaxModelsError(
+                    f"A {type(block).__name__} sows values, and under pp those can't be kept. "
+                    "jm.reshard the model to a mesh without pp."
+                )
             own = jax.tree.map(lambda each: each[:, None], own) if only else own and own.stack
             return jnp.where(place[0] >= 0, y.astype(x.dtype), x), own, logits
 
         axes = (0, 0, 0, 1, 0, 0), (0, 1, 0)
         with over_stages(True):
             mapped = jax.vmap(on_one, *axes, spmd_axis_name=layout.mesh_axes("stage"))
-            return mapped(blocks, x, contexts, entry, layers, rows)
+            return mapped(blocks, x, contexts, entry, layers, rows), {}
 
     if rematerialize:
         return call

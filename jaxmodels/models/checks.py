@@ -1,7 +1,7 @@
 """Checking a model's arguments."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jaxmodels.layers.cache import Cache
 from jaxmodels.models.config import Config
 from jaxmodels.models.inputs import Inputs
 from jaxmodels.sharding.hosts import to_host
+
+ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
 
 def check_inputs(
@@ -62,6 +64,22 @@ def check_learned_positions(inputs: Inputs, count: int) -> None:
         raise JaxModelsError(
             f"This model takes at most {count} tokens, not {lengths.max()}. Cut the text."
         )
+
+
+def check_cache_expiry(inputs: Inputs, limit: int) -> None:
+    """For a model whose rotary frequencies change once a row has more than `limit` tokens."""
+    if inputs.cache is None or (lengths := _lengths_after(inputs)) is None:
+        return
+    if outgrows(to_host(inputs.cache.lengths), lengths, limit).any():
+        raise JaxModelsError(
+            f"Past {limit} tokens this model rotates all of a row's keys in another way, so those "
+            "in the cache no longer hold. Run the whole row into a new cache, or use jm.Generator."
+        )
+
+
+def outgrows(cached: ArrayT, total: ArrayT, limit: int) -> ArrayT:
+    """Whether each row has cached tokens from within `limit`, and now goes past it."""
+    return (cached > 0) & (cached <= limit) & (total > limit)
 
 
 def check_encoder_inputs(

@@ -61,6 +61,15 @@ _SIZES = (
     "head_dim",
     "max_position_embeddings",
 )
+# Where a family has its own key for one of these, transformers also reads it under our name, which
+# then wins. Under our name, any other renamed field is a stray key.
+_READ_UNDER_BOTH_NAMES = {
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+    "num_experts",
+}
 MOST_LAYERS = 4096
 PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
 # Far above real use. Past them, indices overflow or building a model would seem to hang.
@@ -124,6 +133,8 @@ class Config:
     def from_dict(cls, entries: Mapping[str, Any]) -> Self:
         """Read the contents of a config.json. Keys that no field takes are kept in `extra`."""
         rest = dict(entries)
+        renamed = cls.json_names.keys() - _READ_UNDER_BOTH_NAMES - {*cls.json_names.values()}
+        strays = {name: rest.pop(name) for name in renamed if name in rest}
         rest = {ours: rest.pop(key) for ours, key in cls.json_names.items() if key in rest} | rest
         names = {each.name for each in fields(cls) if each.init} - {"extra"}
         problems = [
@@ -137,7 +148,7 @@ class Config:
             )
         if problems:
             raise JaxModelsError(f"This isn't the config of a {cls.__name__}:", problems)
-        return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest)
+        return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest | strays)
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json that transformers reads as this config."""

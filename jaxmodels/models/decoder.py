@@ -4,6 +4,7 @@ A call, generation, the loss, scoring and plans all compose these same parts. So
 what it computes by changing a part, and never by overriding the call.
 """
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,14 +18,24 @@ from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
+from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
 from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.paged_cache import PagedCache
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.layers.stack import BlockStack, cache_specs
 from jaxmodels.models.base import C, Model, require_weights
-from jaxmodels.models.checks import check_dropout_key, check_inputs, check_learned_positions
+from jaxmodels.models.checks import (
+    check_cache_expiry,
+    check_dropout_key,
+    check_inputs,
+    check_learned_positions,
+    outgrows,
+)
 from jaxmodels.models.inputs import Inputs
+from jaxmodels.models.mixing import require_cacheable, require_right_results, wrong_rows
 from jaxmodels.models.outputs import Output
 from jaxmodels.models.overrides import require_no_override
+from jaxmodels.models.probing import findings_of
 from jaxmodels.models.tasks import Batch, NextToken, Task
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
@@ -101,8 +112,10 @@ class Decoder(Model[C]):
             )
         inputs = _checked(self, input_ids, attention_mask, position_ids, inputs_embeds, cache)
         forward = partial(_forward, final_norm=final_norm, keep_states=output_hidden_states)
-        forward = partial(forward, keep_routing=output_router_logits)
-        return self.layout.run(forward, with_dropout_key(self, dropout_key), inputs)
+        forward = partial(forward, keep_routing=output_router_logits, version=method_version())
+        output, sown = self.layout.run(forward, with_dropout_key(self, dropout_key), inputs)
+        keep_sown(self, sown)
+        return output
 
     def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
         """An empty cache with room for `capacity` tokens in each of `batch_size` rows.
@@ -127,10 +140,15 @@ class Decoder(Model[C]):
     def _could_have_made(self, cache: Any) -> bool:
         if not isinstance(cache, Cache) or cache.layout != self.layout:
             return False
-        return cache.specs == decoder_cache_specs(self, sliding=cache.narrowest_window is not None)
+        return cache.specs == _cache_specs(self, sliding=cache.narrowest_window is not None)
 
 
 def decoder_cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
+    require_cacheable(findings_of(model, _rotaries(model)))
+    return _cache_specs(model, sliding=sliding)
+
+
+def _cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
     usual = CacheSpec(model.config.num_key_value_heads, model.config.head_dim)
     return cache_specs(model.layers, usual, sliding=sliding)
 
@@ -152,7 +170,7 @@ def stable_length(model: Decoder) -> int:
 
 
 def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
-    if model.rotary is None:
+    if getattr(model, "rotary", None) is None:
         return ()
     return model.rotary if isinstance(model.rotary, tuple) else (model.rotary,)
 
@@ -170,14 +188,29 @@ def _checked(model: Decoder, *arguments: Any) -> Inputs:
     inputs = check_inputs(model.config, *arguments)
     if model.rotary is None:
         check_learned_positions(inputs, context_length(model))
+    if (limit := _cache_expiry(model, inputs.cache)) is not None:
+        check_cache_expiry(inputs, limit)
+    require_right_results(findings_of(model, _rotaries(model)), model.layout, inputs)
     return inputs
 
 
-@partial(jax.jit, static_argnames=("final_norm", "keep_states", "keep_routing"))
+def _cache_expiry(model: Decoder, cache: Cache | None) -> int | None:
+    """The length past which a row's cached keys are stale. An engine renews its pages itself."""
+    return None if cache is None or isinstance(cache, PagedCache) else model.config.cache_expires_at
+
+
+@partial(jax.jit, static_argnames=("final_norm", "keep_states", "keep_routing", "version"))
 def _forward(
-    model: Decoder, inputs: Inputs, *, final_norm: bool, keep_states: bool, keep_routing: bool
-) -> Output:
+    model: Decoder,
+    inputs: Inputs,
+    *,
+    final_norm: bool,
+    keep_states: bool,
+    keep_routing: bool,
+    version: Hashable,
+) -> tuple[Output, Sown]:
     trim = partial(model.layout.trim, batch=len(inputs.tokens))
+    is_wrong = wrong_rows(findings_of(model, _rotaries(model)), inputs)
     cache, inputs = inputs.cache, inputs.padded(model.layout)
 
     x = model.embed_ids(inputs.tokens) if inputs.tokens.ndim == 2 else inputs.tokens
@@ -187,20 +220,25 @@ def _forward(
     if keep_routing and not routing:
         raise JaxModelsError(f"A {type(model).__name__} has no experts, and so no router logits.")
     x = trim(model.norm(x) if final_norm else x)
+    if is_wrong is not None:
+        x = jnp.where(is_wrong[:, None, None], jnp.nan, x)
 
     if cache is not None:
         lengths = cache.lengths + trim(inputs.token_mask).sum(axis=1, dtype=jnp.int32)
         lost = lengths > cache.capacity
         if cache.min_lengths is not None:
             lost |= cache.lengths < cache.min_lengths
+        if (limit := _cache_expiry(model, cache)) is not None:
+            lost |= outgrows(cache.lengths, lengths, limit)
         x = jnp.where(lost[:, None, None], jnp.nan, x)
         cache = cache.replace(layers=written).with_lengths(model.layout.constrain(lengths, "batch"))
-    return Output(
+    output = Output(
         x,
         hidden_states=(*map(trim, states), x) if keep_states else None,
         cache=cache,
         router_logits=tuple(map(trim, routing)) if keep_routing else None,
     )
+    return output, sown_in(model)
 
 
 class CausalLM(Model[C]):
@@ -245,7 +283,8 @@ class CausalLM(Model[C]):
         check_dropout_key(dropout_key)
         # Only if it is asked for, since a decoder with a call of its own may not take it.
         routing: dict[str, Any] = {"output_router_logits": True} if output_router_logits else {}
-        output = with_dropout_key(self.model, dropout_key)(
+        decoder = with_dropout_key(self.model, dropout_key)
+        output = decoder(
             input_ids,
             attention_mask,
             position_ids,
@@ -254,6 +293,8 @@ class CausalLM(Model[C]):
             output_hidden_states=output_hidden_states,
             **routing,
         )
+        if decoder is not self.model:
+            keep_sown(self.model, sown_in(decoder))
         return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))
 
     @property

@@ -1,5 +1,6 @@
 """The contract of an encoder, with or without a head."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 from jaxtyping import ArrayLike
 
 from jaxmodels.layers.dropout import Key, with_dropout_key
+from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
 from jaxmodels.models.base import C, Model, require_weights
 from jaxmodels.models.checks import check_encoder_inputs
 from jaxmodels.models.inputs import Inputs
@@ -45,8 +47,10 @@ class Encoder(Model[C]):
         require_weights(self)
         given = (input_ids, attention_mask, position_ids, inputs_embeds, token_type_ids)
         inputs = check_encoder_inputs(self.config, *given, dropout_key)
-        forward = partial(_forward, keep_states=output_hidden_states)
-        return self.layout.run(forward, self, inputs, dropout_key)
+        forward = partial(_forward, keep_states=output_hidden_states, version=method_version())
+        output, sown = self.layout.run(forward, self, inputs, dropout_key)
+        keep_sown(self, sown)
+        return output
 
     def forward(self, inputs: Inputs, key: Key) -> Output:
         """The computation itself, on checked inputs whose batch divides over the mesh.
@@ -68,8 +72,12 @@ class Encoder(Model[C]):
         return {"input_ids": inputs.tokens} | {n: getattr(inputs, n) for n in self.input_names}
 
 
-@partial(jax.jit, static_argnames="keep_states")
-def _forward(model: Encoder, inputs: Inputs, key: Key, *, keep_states: bool) -> Output:
-    output = with_dropout_key(model, key).forward(inputs.padded(model.layout), key)
+@partial(jax.jit, static_argnames=("keep_states", "version"))
+def _forward(
+    model: Encoder, inputs: Inputs, key: Key, *, keep_states: bool, version: Hashable
+) -> tuple[Output, Sown]:
+    model = with_dropout_key(model, key)
+    output = model.forward(inputs.padded(model.layout), key)
     output = output if keep_states else output.replace(hidden_states=None)
-    return jax.tree.map(lambda rows: model.layout.trim(rows, len(inputs.tokens)), output)
+    trim = partial(model.layout.trim, batch=len(inputs.tokens))
+    return jax.tree.map(trim, output), sown_in(model)

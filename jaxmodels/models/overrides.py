@@ -4,6 +4,7 @@ Generation and the serialized loss never hold all the logits, so they can't go t
 call. They would silently miss what an override adds.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -49,8 +50,9 @@ def overrides_its_call(model: Any) -> bool:
     return not (agreements and all(agreements))
 
 
-def is_ours(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == "jaxmodels"
+def is_ours(definition: Callable) -> bool:
+    """Whether a class or a function is defined in this package."""
+    return definition.__module__.partition(".")[0] == "jaxmodels"
 
 
 @cache

@@ -29,6 +29,8 @@ class LayerSample:
 
     def on_a_stage(self, stages: int) -> "LayerSample":
         """Standing for the blocks that a stage of a pipeline holds, empty slots included."""
+        if stages == 1:
+            return self
         require_stages(len(self.types), stages)
         slots = stage_slots(self.types, stages)
         held = [self.types[next(n for n in slot if n is not None)] for slot in slots]
@@ -45,7 +47,7 @@ class LayerSample:
 
     def blocks(self, model: Model) -> list[tuple[Any, int]]:
         """Each type of block in a model with this config, and how many the whole model has."""
-        blocks = zip(find_nodes(model, BlockStack)[self.path], self.counts, strict=True)
+        blocks = zip(find_nodes(model, BlockStack).get(self.path, ()), self.counts, strict=True)
         return [(block, count) for block, count in blocks if count]
 
 
@@ -53,18 +55,21 @@ class LayerSample:
 def sample_layers(cls: type[Model], config: Config) -> LayerSample:
     whole = outline_of(cls, config)
     stacks = find_nodes(whole, BlockStack)
+    if not any(map(len, stacks.values())):  # a user's class may loop over its blocks itself
+        return LayerSample(config, counts=(), path="", types=())
     path = max(stacks, key=lambda path: len(stacks[path]) == config.num_hidden_layers)
     types = block_types(stacks[path])
     depth = max(types) + 1
 
-    def outline(model: Model) -> Any:
-        """The first blocks, and the shapes of all that isn't a block."""
+    def outline(model: Model, block_count: int | None) -> Any:
+        """That many blocks, and the shapes of all that isn't a block."""
         params = named_params(model).items()
         others = {name: p.shape for name, p in params if not name.startswith(f"{path}.")}
-        return jax.tree.structure(find_nodes(model, BlockStack)[path][:depth]), others
+        return jax.tree.structure(find_nodes(model, BlockStack)[path][:block_count]), others
 
     # A user's class may depend on its depth in any way, and refuse another in any way.
     with suppress(Exception):
-        if outline(cls(shallow := config.with_layers(depth), rngs=None)) == outline(whole):
+        shallow = config.with_layers(depth)
+        if outline(cls(shallow, rngs=None), None) == outline(whole, depth):
             return LayerSample(shallow, tuple(map(types.count, range(depth))), path, tuple(types))
     return LayerSample(config, tuple(map(types.count, range(len(types)))), path, tuple(types))

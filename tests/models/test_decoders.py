@@ -209,6 +209,17 @@ def long_phi_3(**options):
     return small("phi3", **LONGROPE | {ORIGINAL: 16, "rope_theta": 20.0} | options)
 
 
+@pytest.mark.slow
+def test_a_cache_that_phi_3_outgrows_is_refused_or_under_jit_gives_nan():
+    model = jm.load(long_phi_3())
+    mask = np.array([[1] * 16, [1] * 15 + [0]])
+    cache = model(token_ids(2, 16), mask, cache=model.new_cache(2, 32)).cache
+    with pytest.raises(jm.JaxModelsError, match="Past 16 tokens"):
+        model([[5], [5]], cache=cache)
+    logits = jax.jit(lambda model, cache: model([[5], [5]], cache=cache).logits)(model, cache)
+    assert np.isnan(logits).any(axis=(1, 2)).tolist() == [True, False]
+
+
 def assert_follows(reference, prompt, result):
     """Each token as from one pass over all before it, which no cache can make stale."""
     for count, token in enumerate(result.token_ids):
