@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from jax.typing import DTypeLike
 
-from jaxmodels.checkpoints.folder import Folder, Location
+from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.loading import chosen_dtype, read_checkpoint
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.saving import write_model
@@ -14,6 +13,7 @@ from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
 from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import Location, require_writable, resolve
 from jaxmodels.lora.adapt import task_head
 from jaxmodels.models.base import Model
 from jaxmodels.models.storage import WeightStorage
@@ -50,10 +50,11 @@ def export(
         raise JaxModelsError(
             "jm.export takes a hub name or a folder. To write a model, use jm.save."
         )
-    if Path(os.path.expanduser(folder)).is_file():
+    if resolve(folder).is_file():
         raise JaxModelsError(f"{folder} is a file. Export to a folder.")
     chosen, storage = chosen_dtype(dtype), WeightStorage(quantize)
     limit = parse_size("max_shard_size", max_shard_size)
+    require_writable(resolve(folder))
     checkpoint = open_checkpoint(source, revision)
     # All that can fail without the weights comes before their download.
     outline, adapter = checkpoint.plain_outline(), checkpoint.lora

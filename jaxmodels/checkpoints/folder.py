@@ -1,21 +1,23 @@
-"""A checkpoint's files, on disk or on the Hugging Face Hub."""
+"""A checkpoint's files: on a disk, in a bucket or on the Hugging Face Hub."""
 
 import os
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
-
+from jaxmodels.checkpoints import hub
+from jaxmodels.checkpoints.bucket_staging import BucketFile, model_files
 from jaxmodels.checkpoints.staging import BACKUP, MARKERS, was_killed
 from jaxmodels.errors import JaxModelsError, decode_json
+from jaxmodels.locations.bucket import BucketPath
+from jaxmodels.locations.cache import cached_copy
+from jaxmodels.locations.paths import Location, resolve
+from jaxmodels.locations.stamps import Stamp
 from jaxmodels.models.registry import file_hint
 
-Location = str | os.PathLike[str]
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -26,31 +28,40 @@ WEIGHT_FILES = (
 
 @dataclass(frozen=True)
 class Folder:
-    """Lists its files at once, and downloads each only when its path is asked for."""
+    """Lists its files at once, and downloads each only when its path is asked for.
+
+    They all come from the model that was there when it was listed, even if a save replaces that.
+    """
 
     name: str
     files: frozenset[str]
-    root: Path | None  # None on the hub
-    commit: str | None = None  # so that every file comes from the same revision
-    is_local: bool = False  # as opposed to on the hub, or in its cache
+    root: Path | None  # None on the hub, and in a bucket
+    commit: str | None = None  # on the hub
+    is_on_hub: bool = True  # also if it is read from the hub's cache
+    hub_failure: str | None = None  # why the cache, which may lack files, stands in for the hub
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # of the files under `root`
 
     @classmethod
     def find(cls, location: Location, revision: str | None = None) -> "Folder":
-        name, path = os.fspath(location), Path(os.path.expanduser(location))
-        if name and path.is_dir():
+        name, path = os.fspath(location), resolve(location)
+        if isinstance(path, BucketPath) or (name and path.is_dir()):
             if revision is not None:
                 raise JaxModelsError(f"{name} is a folder, and only hub models have a revision.")
-            return replace(cls._on_disk(name, path), is_local=True)
+            if isinstance(path, Path):
+                return cls._on_disk(name, path)
+            name = str(path)
+            if stored := model_files(path):
+                return BucketFolder(name, frozenset(stored), None, is_on_hub=False, stored=stored)
         if path.is_file():
             hint = "GGUF isn't supported." if path.suffix == ".gguf" else file_hint(path.name)
             raise JaxModelsError(
                 f"{name} is a file. Pass a folder with config.json and safetensors weights.",
                 advice=hint or "",
             )
-        if isinstance(location, os.PathLike) or name.startswith((".", "/", "~")):
+        is_path = isinstance(location, os.PathLike) or name.startswith((".", "/", "~"))
+        if is_path or isinstance(path, BucketPath):
             raise JaxModelsError(f"There is no folder {name}.")
-        with _explaining_hub_errors(name, revision):
-            return cls._on_hub(name, revision)
+        return cls._on_hub(name, revision)
 
     @classmethod
     def _on_disk(cls, name: str, root: Path) -> "Folder":
@@ -60,43 +71,53 @@ class Folder:
                 f"Move the files in {root / BACKUP} back into {name} to restore the old model."
             )
         paths = [*root.glob("[!.]*"), *root.glob("[!.]*/*")]
-        files = (path.relative_to(root).as_posix() for path in paths if path.is_file())
-        return cls(name, frozenset(files), root)
+        stamps = {p.relative_to(root).as_posix(): Stamp.of(p) for p in paths if p.is_file()}
+        return cls(name, frozenset(stamps), root, is_on_hub=False, stamps=stamps)
 
     @classmethod
     def _on_hub(cls, name: str, revision: str | None) -> "Folder":
-        copies = (hub.try_to_load_from_cache(name, file, revision=revision) for file in MARKERS)
-        cached = next((path for path in copies if isinstance(path, str)), None)
+        cached = next(filter(None, (hub.cached_file(name, f, revision) for f in MARKERS)), None)
         try:
-            info = hub.HfApi().model_info(name, revision=revision, timeout=10 if cached else 60)
-        except Exception:  # the HTTP client's own errors have no common base that we can name
-            if not isinstance(cached, str):
+            files, commit = hub.list_files(name, revision, has_cached_copy=cached is not None)
+        except JaxModelsError as error:
+            if cached is None:
                 raise
-            return replace(cls._on_disk(name, Path(cached).parent), commit=Path(cached).parent.name)
-        folder = cls(
-            name, frozenset(file.rfilename for file in info.siblings or ()), None, info.sha
-        )
-        for marker in (file for file in MARKERS if file in folder.files):
+            copy = cls._on_disk(name, cached.parent)
+            return replace(copy, commit=cached.parent.name, is_on_hub=True, hub_failure=str(error))
+        if marker := next((file for file in MARKERS if file in files), None):
             # Asking by the revision's name records its commit, for later use without a network.
-            config = hub.hf_hub_download(name, marker, revision=revision)
-            return cls(name, folder.files, None, Path(config).parent.name)
-        return folder
+            commit = hub.download(name, marker, revision).parent.name
+        return cls(name, files, None, commit)
 
     def has(self, file: str) -> bool:
         """For a file that a model may do without, but that changes its results if it is there."""
-        if file in self.files or self.is_local:
-            return file in self.files
-        if hub.try_to_load_from_cache(self.name, file, revision=self.commit) is None:
-            if self.root is None:
-                with suppress(JaxModelsError):  # so that the cache records that there is none
-                    self.path(file)
-            else:
-                warnings.warn(
-                    f"The hub can't be reached, and the cache lacks {self.name}'s {file}. If it "
-                    "has one, results will differ. Load it once with a network to be sure.",
-                    stacklevel=2,
-                )
-        return False
+        if self.is_unsure_of(file):
+            raise JaxModelsError(self.doubt_about(file))
+        if self.is_on_hub and file not in self.files and not self._is_known_to_lack(file):
+            with suppress(JaxModelsError):  # so that the cache records that there is none
+                self.path(file)
+        return file in self.files
+
+    def is_unsure_of(self, file: str) -> bool:
+        """Whether the hub is out of reach, and its cache can't tell if there is such a file."""
+        is_missing = self.hub_failure is not None and file not in self.files
+        return is_missing and not self._is_known_to_lack(file)
+
+    def doubt_about(self, file: str) -> str:
+        return (
+            f"The cache lacks {self.name}'s {file}, which would change the results if there is "
+            f"one. Load it once with a network, or to do without that file, load {self.root}. "
+            f"{self.hub_failure}"
+        )
+
+    def _is_known_to_lack(self, file: str) -> bool:
+        return hub.is_known_to_lack(self.name, file, self.commit)
+
+    def missing(self, problem: str) -> JaxModelsError:
+        """The error for a file that isn't there, which may be only because the hub failed."""
+        if self.hub_failure is None:
+            return JaxModelsError(problem)
+        return JaxModelsError(f"the cache has only a part of it. {self.hub_failure}")
 
     @property
     def is_adapter(self) -> bool:
@@ -105,9 +126,9 @@ class Folder:
     def base_name(self) -> tuple[Any, str | None]:
         """Where the model is that the adapter in this folder changes, and its revision.
 
-        As in transformers, a whole model beside the adapter counts only in a local folder.
+        As in transformers, a whole model beside the adapter doesn't count on the hub.
         """
-        if self.is_local and "config.json" in self.files and self.files & {*WEIGHT_FILES}:
+        if not self.is_on_hub and "config.json" in self.files and self.files & {*WEIGHT_FILES}:
             return self.name, None
         config = self.json("adapter_config.json")
         return config.get("base_model_name_or_path"), config.get("revision")
@@ -123,17 +144,57 @@ class Folder:
             raise JaxModelsError(f"{opening} for {base}. {error}\n{advice}") from None
 
     def path(self, file: str) -> Path:
-        if self.root is not None:
-            return self.root / file
-        with _explaining_hub_errors(self.name, self.commit):
-            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+        if self.root is None:
+            return hub.download(self.name, file, self.commit)
+        if file in self.stamps:
+            self.stamps[file].require_unchanged()
+        return self.root / file
+
+    def address_of(self, file: str) -> str:
+        """Where to find the folder of this file again: on this machine, if it is whole there."""
+        return str(self.path(file).parent.absolute())
 
     def json(self, file: str, kind: type = dict) -> Any:
         return parse_json(file, self.path(file).read_bytes(), kind)
 
 
+@dataclass(frozen=True)
+class BucketFolder(Folder):
+    stored: Mapping[str, BucketFile] = field(default_factory=dict)
+
+    def path(self, file: str) -> Path:
+        return cached_copy(*self.stored[file.removeprefix("./")])
+
+    def address_of(self, file: str) -> str:
+        return self.name
+
+
+@contextmanager
+def local_folder(source: Location) -> Iterator[str]:
+    """A name that transformers can open. One in a bucket becomes a folder of links to copies."""
+    if not isinstance(resolve(source), BucketPath):
+        yield os.path.expanduser(source)
+        return
+    folder = Folder.find(source)
+    with TemporaryDirectory() as links:
+        for file in (name for name in folder.files if "/" not in name):
+            Path(links, file).symlink_to(folder.path(file).absolute())
+        yield links
+
+
 def refusal(name: str, problems: list[str], advice: str = "") -> JaxModelsError:
     return JaxModelsError(f"{name} can't be loaded:", problems, advice)
+
+
+@contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Add what goes wrong within to `problems`, and go on."""
+    try:
+        yield
+    except JaxModelsError as error:
+        problems += error.problems
+    except OSError as error:
+        problems.append(str(error))
 
 
 def parse_json(file: str, data: bytes, kind: type = dict) -> Any:
@@ -151,27 +212,3 @@ def parse_json(file: str, data: bytes, kind: type = dict) -> Any:
 def refuse_lfs_pointer(file: str, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise JaxModelsError(f"{file} is a Git LFS pointer, not the data: run `git lfs pull`")
-
-
-@contextmanager
-def _explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise JaxModelsError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise JaxModelsError(f"{name} has no revision {revision!r}.") from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        raise JaxModelsError(
-            f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
-            f"Check the spelling. If the model is private, {log_in}."
-        ) from None
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise JaxModelsError(
-            f"{name!r} isn't a folder, and fetching it from the Hugging Face Hub failed: {reason}\n"
-            "Check the name, the network and the free disk space, or pass a local folder."
-        ) from error

@@ -58,7 +58,8 @@ def load(
         architecture: A class, or its name, to use in place of the config's `architectures`. It
             may be a class of your own, whose modules have the checkpoint's names.
         config: One of our configs, to use in place of the checkpoint's.
-        check_config: Whether a GPT-Neo checkpoint must pass `jm.check_finetuneanon_config`.
+        check_config: Whether to refuse tensors that the config has no place for, other than
+            heads, and a GPT-Neo checkpoint that fails `jm.check_finetuneanon_config`.
         quantize: "int8", "int4" or "w4a16" stores the large weights in 8 or 4 bits. `dtype` is
             then what the model computes in. A checkpoint that is already quantized needs none.
         serialize: Keep the embedding matrix and the head in this many pieces on each device.
@@ -163,7 +164,11 @@ def read_checkpoint(
         checkpoint = replace(checkpoint, model_class=checkpoint.bare_class)
         config, tensors, new_paths = _matched(checkpoint, None)
     if supplied and (untrained := [path for path in new_paths if path not in supplied]):
-        _warn(f"Neither the adapter nor its base has {', '.join(untrained)}, so they are random.")
+        raise checkpoint.refusal(
+            [f"neither the adapter nor its base has {path}" for path in untrained],
+            "The adapter was trained with values that are lost. To train new ones, load with "
+            'fresh="head".',
+        )
     names, coded = checkpoint.model_class.checkpoint_names, schemes_in(tensors)
     stored = main_dtype(names, {n: t for n, t in tensors.items() if n not in coded} or tensors)
     if chosen is None and coded:
@@ -209,11 +214,18 @@ def _matched(
         _warn(f"{name} ties its head to its embedding matrix, but they differ, so both are kept.")
         config = replace(config, tie_word_embeddings=False)
     found = match(outline_of(checkpoint.model_class, config), weights, names, fresh)
-    if (problems := weights.problems + found.problems) or (checkpoint.strict and found.unused):
-        unused = [f"{tensor} isn't used" for tensor in found.unused]
-        raise checkpoint.refusal(problems + unused, found.advice)
-    if found.unused:
-        _warn(f"{name} holds tensors that the model doesn't use: {', '.join(found.unused)}")
+    unused = found.unused + found.other_heads
+    refused = {"all": unused, "inner": found.unused, "none": []}[checkpoint.refuses_unused]
+    if problems := weights.problems + found.problems:
+        raise checkpoint.refusal(problems + [f"{n} isn't used" for n in unused], found.advice)
+    if refused:
+        raise checkpoint.refusal(
+            [f"{tensor} isn't used" for tensor in refused],
+            "The results could differ without them, so check the config and the architecture. "
+            "To leave them out all the same, load with check_config=False.",
+        )
+    if unused:
+        _warn(f"{name} holds tensors that the model doesn't use: {', '.join(unused)}")
     return config, found.tensors, found.absent.get(fresh or "", [])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmodels.checkpoints.unused import sort_unused
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.models.base import Model
 from jaxmodels.models.config import Config
@@ -34,7 +35,8 @@ _KEYS = {
 class Match:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # under the model's names
     problems: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    other_heads: list[str] = field(default_factory=list)  # unused, and harmless
+    unused: list[str] = field(default_factory=list)  # the rest, which could change the result
     # What the checkpoint lacks altogether and could be made anew: its kind, and its paths.
     absent: dict[str, list[str]] = field(default_factory=dict)
     advice: str = ""
@@ -92,7 +94,8 @@ def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | N
     for kind in result.absent.keys() - {fresh}:
         result.advice = f'It has no such {kind}. To train new ones, load with fresh="{kind}".'
     result.problems = fold_layers(result.problems)
-    result.unused = fold_layers([name for name in left.values() if not names.is_leftover(name)])
+    unused = sort_unused(model, weights, names, stored, left.values())
+    result.other_heads, result.unused = map(fold_layers, unused)
     return result
 
 

@@ -11,18 +11,21 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.checkpoints.embedding_files import MODULES, embedding_files, split_side_files
-from jaxmodels.checkpoints.folder import Folder, Location, refusal
+from jaxmodels.checkpoints.folder import Folder, refusal
 from jaxmodels.checkpoints.matching import fold_layers
 from jaxmodels.checkpoints.peft_experts import PARAMETERS, packed, unpacked, with_joined_experts
+from jaxmodels.checkpoints.saving import require_savable
+from jaxmodels.checkpoints.side_files import read_side_files
 from jaxmodels.checkpoints.weights import read_weights
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.errors import JaxModelsError, is_int, is_number
 from jaxmodels.layers.experts import Experts
+from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.lora import adapt as lora
 from jaxmodels.lora.layer import DoraLinear
 from jaxmodels.lora.merging import merged_tensor
 from jaxmodels.lora.replacing import vocabulary_paths, with_config, with_tensors
-from jaxmodels.models.base import M, Model, require_weights
+from jaxmodels.models.base import GENERATION_CONFIG, M, Model, require_weights
 from jaxmodels.models.config import Config
 from jaxmodels.models.file_layout import FileTensor, file_layout
 from jaxmodels.models.names import CheckpointNames
@@ -69,26 +72,25 @@ def save_lora(
     """
     require_weights(model)
     layer, modules = lora.require_lora(model), lora.lora_modules(model)
+    require_savable(model)
     targets = [*dict.fromkeys(n for m, n in lora.linear_modules(model).items() if m in modules)]
     endings = sorted({name.rpartition(".")[2] for name in targets})
     matched = {n for n in lora.linear_modules(model).values() if n.rpartition(".")[2] in endings}
     head, layout, names = lora.task_head(model), _layout(model), _names(model)
     whole = [n for n, t in layout.items() if t.members.keys() & {*head, *model.modules_to_save}]
     files, shards = split_side_files(embedding_files(model.side_files))
-    files |= {
-        name: each for name, each in model.side_files.items() if name in model.side_file_names
-    }
+    # Training may have taught it another end token than its base has.
+    own_files = GENERATION_CONFIG, *model.side_file_names
+    files |= {name: model.side_files[name] for name in own_files if name in model.side_files}
     if classifier_tensors(type(model), model.config):
         files[_LABELS] = {name: getattr(model.config, name) for name in ("labels", "problem_type")}
-    if (base := base_model and os.fspath(base_model)) and Path(base).is_dir():
-        base = str(Path(base).resolve())
     # PEFT wraps a classifier as one module, whatever layers it has.
     saved = {names.plain(names.in_file(path)).partition(".")[0] for path in head}
     saved |= {names.in_file(path).rpartition(".")[0] for path in model.modules_to_save}
     files[CONFIG] = {
         "peft_type": "LORA",
         "task_type": getattr(type(model).task, "peft_type", None),
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": _lasting_name(base_model) if base_model else None,
         "revision": revision,
         "r": layer.rank,
         "lora_alpha": layer.alpha,
@@ -110,8 +112,16 @@ def save_lora(
         files[CONFIG]["ensure_weight_tying"] = True
         tensors[names.head] = tensors[embedding]
     shards[_WEIGHTS[0]] = {_PREFIX + name: tensor for name, tensor in tensors.items()}
-    outdated = _LABELS, MODULES, *model.side_file_names
+    outdated = _LABELS, MODULES, *own_files
     write_folder(model.mesh, folder, files, shards, outdated, tokenizer, False)
+
+
+def _lasting_name(base_model: Location) -> str:
+    """One that holds in any working directory."""
+    path = resolve(base_model)
+    if not isinstance(path, Path):
+        return str(path)
+    return str(path.resolve()) if path.is_dir() else os.fspath(base_model)
 
 
 def classifier_tensors(cls: type[Model], config: Config) -> dict[str, bool]:
@@ -163,9 +173,21 @@ class Adapter:
         numbered = [f"LABEL_{index}" for index in range(shapes[0][0])]
         return stated.get("labels", numbered), stated.get("problem_type")
 
+    def side_files_over(self, base: Mapping[str, Any], cls: type[Model]) -> dict[str, Any]:
+        """Its own files win: training may have taught it another end token, or another pooling."""
+        problems: list[str] = []
+        own = read_side_files(self.folder, cls, problems)
+        if problems:
+            raise refusal(self.folder.name, problems)
+        outdated = [*embedding_files(base)] if MODULES in own else []
+        if own.keys() & {*cls.side_file_names}:  # they are read together
+            outdated += cls.side_file_names
+        return {name: file for name, file in base.items() if name not in outdated} | own
+
     def attach(self, model: M) -> M:
-        """A copy of `model` with these weights. An abstract one is only checked."""
+        """A copy of `model` with these weights and files. An abstract one is only checked."""
         adapted, found = self._place(model)
+        adapted.side_files = self.side_files_over(model.side_files, type(model))
         whole = {path: tensor for path, tensor in found.items() if not lora.is_lora(path)}
         if saved := sorted(whole.keys() - {*lora.task_head(adapted)}):
             adapted.modules_to_save = tuple(saved)

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.stamps import Stamp
 from jaxmodels.sharding.tensors import Tensor
 
 _DTYPES = {
@@ -31,6 +32,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     The safetensors library checks the file, but doesn't read it: it maps the file whole, and
     every page that was read then counts towards this process's memory until the end.
     """
+    stamp = Stamp.of(path)
     try:
         with safe_open(path, "numpy"):
             pass
@@ -48,8 +50,15 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             raise JaxModelsError(f"{path.name} holds {entry['dtype']} values, which can't be read")
         dtype, shape = jnp.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
         offset = 8 + length + entry["data_offsets"][0]
-        tensors[name] = Tensor(shape, dtype, partial(np.memmap, path, dtype, "r", offset, shape))
+        tensors[name] = Tensor(shape, dtype, partial(_mapped, stamp, dtype, offset, shape))
     return tensors
+
+
+def _mapped(stamp: Stamp, dtype: np.dtype, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.memmap(stamp.path, dtype, "r", offset, shape)
+    finally:  # afterwards, since a mapping keeps the file that it opened
+        stamp.require_unchanged()
 
 
 def write_safetensors(

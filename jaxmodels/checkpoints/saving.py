@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmodels.checkpoints.embedding_files import split_side_files
-from jaxmodels.checkpoints.folder import Location
-from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS
+from jaxmodels.checkpoints.matching import match
+from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS, MODELOPT_FILE
 from jaxmodels.checkpoints.quantized.writing import quantized_files
+from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.swapping import plain_layers
-from jaxmodels.lora.adapt import lora_layers
-from jaxmodels.models.base import Model, main_dtype, require_weights
+from jaxmodels.locations.paths import Location
+from jaxmodels.lora.adapt import lora_layers, without_lora
+from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
 from jaxmodels.models.file_layout import file_layout
+from jaxmodels.models.outlines import outline_of
 from jaxmodels.models.registry import architecture
 from jaxmodels.quantization.quantize import schemes_in
 from jaxmodels.sharding.tensors import Tensor, to_tensors
@@ -25,6 +28,7 @@ MODEL_FILES = (
     "model-#####-of-#####.safetensors".replace("#", "[0-9]"),
     "generation_config.json",
     "modules.json",
+    MODELOPT_FILE,
 )
 
 
@@ -44,7 +48,7 @@ def save(
 
     Args:
         model: A model with weights.
-        folder: Created if need be.
+        folder: A path, or an address such as "gs://bucket/model". Created if need be.
         tokenizer: Saved beside the model, if given.
         max_shard_size: In bytes, or like "500MB" or "2GiB".
         progress: Whether to show a progress bar on standard error.
@@ -55,8 +59,22 @@ def save(
             "This model has LoRA weights. Save those alone with jm.save_lora, or all in one with "
             "jm.save(jm.merge_lora(model), ...)."
         )
+    require_savable(model)
     limit, plain = parse_size("max_shard_size", max_shard_size), plain_layers(model)
     write_model(plain, to_tensors(plain), folder, tokenizer, limit, progress)
+
+
+def require_savable(model: Model) -> None:
+    """Refuse a model that its own config wouldn't load. An abstract one can be checked too."""
+    names = model.checkpoint_names.to_write(model.config)
+    weights = Weights(file_tensors(without_lora(model)))
+    found = match(outline_of(type(model), model.config), weights, names, fresh=None)
+    if problems := found.problems + [f"{name} has no place" for name in found.unused]:
+        raise JaxModelsError(
+            "This model's weights no longer match its config, so it wouldn't load again:",
+            problems,
+            "Give it a config that does: model.config = dataclasses.replace(model.config, ...).",
+        )
 
 
 def write_model(

@@ -3,22 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from jaxmodels.checkpoints.embedding_files import MODULES, embedding_files, read_embedding_files
-from jaxmodels.checkpoints.folder import Folder, refusal
+from jaxmodels.checkpoints.embedding_files import MODULES
+from jaxmodels.checkpoints.folder import Folder, collecting, refusal
 from jaxmodels.checkpoints.peft import Adapter, classifier_tensors
 from jaxmodels.checkpoints.quantized.reading import (
-    CONFIG_KEYS,
     no_schemes,
     quantization_method,
     quantized_weights,
+    refuse_modelopt,
     stated_schemes,
 )
+from jaxmodels.checkpoints.side_files import content, read_side_files
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
@@ -26,11 +26,8 @@ from jaxmodels.models.config import Config
 from jaxmodels.models.outlines import outline_of
 from jaxmodels.models.registry import file_hint, is_built_in, model_class, registered
 from jaxmodels.models.storage import PLAIN, WeightStorage
-from jaxmodels.models.tasks import NextToken, SequenceClassification
+from jaxmodels.models.tasks import SequenceClassification
 from jaxmodels.quantization.quantize import Schemes
-
-# These describe a file and not a model. `save` writes its own.
-_ABOUT_THE_FILE = ("architectures", "dtype", "torch_dtype", "transformers_version", *CONFIG_KEYS)
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,8 @@ class Checkpoint:
     side_files: Mapping[str, Any]
     dtype: str | None  # as the config states it
     weights: Callable[[], Weights]  # downloads them, if need be
-    strict: bool = False  # whether a tensor that the model doesn't use is an error
+    # Which unused tensors are an error. "inner" is all but those of heads that the model lacks.
+    refuses_unused: Literal["all", "inner", "none"] = "inner"
     lora: Adapter | None = None  # to be added once the weights are loaded
     has_another_classifier: bool = False  # whether its own is for another task than our class's
     # sentence-transformers saves the bare model, under a config that may still name a head.
@@ -106,6 +104,13 @@ def open_checkpoint(
     check_config: bool = True,
 ) -> Checkpoint:
     read = partial(read_config, architecture=architecture, given=config, check=check_config)
+    opened = _open(source, revision, architecture, read)
+    return opened if check_config else replace(opened, refuses_unused="none")
+
+
+def _open(
+    source: Any, revision: str | None, architecture: str | type | None, read: Callable[..., Any]
+) -> Checkpoint:
     if isinstance(source, str | os.PathLike):
         folder = Folder.find(source, revision)
         opened = _open_adapter(folder, read) if folder.is_adapter else _open_folder(folder, read)
@@ -140,41 +145,35 @@ def _open_adapter(folder: Folder, read: Callable[..., Any]) -> Checkpoint:
         problem = f"its base, {base.name}, holds another adapter, of which it replaces only a part"
         raise refusal(folder.name, [problem], "Merge that one first, with `jaxmodels export`.")
     opened = _open_folder(base, partial(read, peft_type=adapter.task_type))
-    problems: list[str] = []
-    # Its own files win: training may have taught it another end token, or another pooling.
-    own = _side_files(folder, opened.model_class, problems)
-    if problems:
-        raise refusal(folder.name, problems)
-    outdated = [*embedding_files(opened.side_files)] if MODULES in own else []
-    if own.keys() & {*opened.model_class.side_file_names}:  # they are read together
-        outdated += opened.model_class.side_file_names
-    kept = {name: each for name, each in opened.side_files.items() if name not in outdated}
-    return replace(opened, side_files=kept | own).with_lora(adapter)
+    side_files = adapter.side_files_over(opened.side_files, opened.model_class)
+    return replace(opened, side_files=side_files).with_lora(adapter)
 
 
 def _open_folder(folder: Folder, read: Callable[[Any], Any]) -> Checkpoint:
     problems: list[str] = []
     config = None
-    with _collecting(problems):
+    with collecting(problems):
         if "config.json" not in folder.files:
             hints = {hint for name in folder.files if (hint := file_hint(name))}
             raise JaxModelsError(". ".join(["config.json is missing", *sorted(hints)]))
         entries = folder.json("config.json")
+        refuse_modelopt(folder, entries)
         cls, config = read(entries)
-    files = _side_files(folder, None if config is None else cls, problems)
+    files = read_side_files(folder, None if config is None else cls, problems)
 
     def weights() -> Weights:
-        with _collecting(problems):
+        with collecting(problems):
             found = folder_weights(folder)
             if config is not None and (method := quantization_method(entries)):
                 found = quantized_weights(method, found, cls.checkpoint_names)
             return Weights(found.tensors, problems + found.problems, found.lost)
         raise refusal(folder.name, problems)
 
-    on_disk = folder.root is not None
-    if config is None and (on_disk or "config.json" not in folder.files):
+    # On a disk the weights are checked too, for one full list. Elsewhere that is a long download.
+    on_disk = folder.root is not None and not folder.is_on_hub
+    if config is None and on_disk:
         raise refusal(folder.name, weights().problems)
-    if config is None or (problems and not on_disk):  # before a long download, not after it
+    if config is None or (problems and not on_disk):
         raise refusal(folder.name, problems)
     checkpoint = Checkpoint(folder.name, cls, config, files, stated_dtype(entries), weights)
     own = [
@@ -194,21 +193,6 @@ def stated_dtype(entries: Mapping[str, Any]) -> str | None:
     return stated if stated in DTYPES else None
 
 
-def _side_files(folder: Folder, cls: type[Model] | None, problems: list[str]) -> dict[str, Any]:
-    files = {}
-    with _collecting(problems):
-        generates = cls is not None and isinstance(cls.task, NextToken)
-        if GENERATION_CONFIG in folder.files or (generates and folder.has(GENERATION_CONFIG)):
-            files[GENERATION_CONFIG] = content(folder.json(GENERATION_CONFIG))
-    for name in cls.side_file_names if cls else ():
-        with _collecting(problems):
-            if folder.has(name):
-                files[name] = folder.json(name)
-    with _collecting(problems):
-        files |= read_embedding_files(folder)
-    return files
-
-
 def read_config(
     entries: dict[str, Any],
     architecture: Any = None,
@@ -220,9 +204,9 @@ def read_config(
     problems: list[str] = []
     if architecture:
         entries = entries | {"architectures": [getattr(architecture, "__name__", architecture)]}
-    with _collecting(problems):
+    with collecting(problems):
         quantization_method(entries)
-    with _collecting(problems):
+    with collecting(problems):
         if not is_built_in(architecture):
             cls = architecture
         elif peft_type and not architecture:
@@ -252,18 +236,3 @@ def _class_for_adapter(entries: Mapping[str, Any], peft_type: Any) -> type[Model
             raise
     able = (own, *registered()[entries["model_type"]].values())
     return next((cls for cls in able if cls.task and cls.task.peft_type == peft_type), own)
-
-
-def content(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what varies between copies of one model, such as `_name_or_path`."""
-    return {k: v for k, v in entries.items() if k not in _ABOUT_THE_FILE and not k.startswith("_")}
-
-
-@contextmanager
-def _collecting(problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except JaxModelsError as error:
-        problems += error.problems
-    except OSError as error:
-        problems.append(str(error))

@@ -1,4 +1,7 @@
-"""Replacing a model's files in a folder all together, or not at all."""
+"""Replacing a model's files in a folder all together, or not at all.
+
+This is how it is done on a disk, and what `bucket_staging.py` has in common with that.
+"""
 
 import os
 import shutil
@@ -7,41 +10,98 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.locks import Lock, lock_at
+from jaxmodels.locations.paths import AnyPath
 
 STAGE = ".jaxmodels-new"
 BACKUP = ".jaxmodels-old"
+LOCK = ".jaxmodels-saving"
 # Of a model and of an adapter. One leaves first and arrives last, so no reader sees a mixture.
 MARKERS = ("config.json", "adapter_config.json")
 
 
+class Stage:
+    """A local directory that a save writes its new files to."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def path(self, name: str) -> Path:
+        (self.directory / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.directory / name
+
+    def files(self) -> list[Path]:
+        return sorted(path for path in self.directory.rglob("*") if path.is_file())
+
+    def flush(self) -> None:
+        """Say that the files so far are whole."""
+
+
 @contextmanager
-def staged(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
-    """Yield an empty directory, and if all goes well move its files into `folder`.
+def saving_lock(folder: AnyPath) -> Iterator[Lock]:
+    """Saves to one folder take turns."""
+    lock = lock_at(folder / LOCK)
+    lock.acquire(wait=True)
+    try:
+        yield lock
+    finally:
+        lock.release()
+
+
+def require_same_kind(folder: AnyPath, marker: str) -> None:
+    if any((folder / other).is_file() for other in MARKERS if other != marker):
+        raise JaxModelsError(
+            f"{folder} would hold both a whole model and a LoRA adapter, which loaders "
+            "would apply to it. Save to another folder."
+        )
+
+
+@contextmanager
+def staged_on_disk(folder: Path, marker: str, outdated: Sequence[str]) -> Iterator[Stage]:
+    """Yield an empty stage, and if all goes well move its files into `folder`.
 
     Files that match a pattern in `outdated` go; all others stay. Working inside `folder`, and
     not renaming it, lets it be a mount point, a link or the working directory.
     """
-    stage, backup, existed = folder / STAGE, folder / BACKUP, folder.exists()
-    if was_killed(folder):
-        raise JaxModelsError(
-            f"{backup} holds a model from a save that was killed. Restore or delete it first."
-        )
-    for leftover in (stage, backup):
-        shutil.rmtree(leftover, ignore_errors=True)
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        for file in stage.rglob("*"):
-            if file.is_file():
+    stage, backup = Stage(folder / STAGE), folder / BACKUP
+    with _removed_if_left_empty(folder), saving_lock(folder):
+        if was_killed(folder):
+            raise JaxModelsError(
+                f"{backup} holds a model from a save that was killed. Restore or delete it first."
+            )
+        require_same_kind(folder, marker)
+        for leftover in (stage.directory, backup):
+            shutil.rmtree(leftover, ignore_errors=True)
+        stage.directory.mkdir()
+        try:
+            yield stage
+            for file in stage.files():
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
-        _keep_neighbours(folder, stage, outdated)
-        _swap(folder, stage, backup, outdated)
+            _keep_neighbours(folder, stage.directory, outdated)
+            _swap(folder, stage.directory, backup, outdated)
+        finally:
+            shutil.rmtree(stage.directory, ignore_errors=True)
+
+
+def remove_from_disk(folder: Path, patterns: Sequence[str]) -> None:
+    """Delete the model whose marker is the first of `patterns`, and any that a kill set aside."""
+    with saving_lock(folder):
+        shutil.rmtree(folder / BACKUP, ignore_errors=True)
+        if (folder / patterns[0]).exists():
+            for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+                path.unlink()
+
+
+@contextmanager
+def _removed_if_left_empty(folder: Path) -> Iterator[None]:
+    existed = folder.exists()
+    try:
+        yield
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
         if not existed:
             with suppress(OSError):
-                folder.rmdir()  # succeeds only if nothing was saved
+                folder.rmdir()
 
 
 def was_killed(folder: Path) -> bool:

@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -80,7 +79,7 @@ class _Storage:
 
     def map(self) -> np.ndarray:
         assert self.start is not None
-        if self.checksum and jax.process_count() == 1:  # several hosts read only their slices
+        if self.checksum:
             found = 0
             with self.path.open("rb") as file:  # not mapped: that would hold all of it in memory
                 file.seek(self.start)

@@ -44,7 +44,7 @@ def folder_weights(folder: Folder) -> Weights:
     """The first set of files that `folder` has. Raises if nothing at all can be read."""
     file = next((name for name in WEIGHT_FILES if name in folder.files), None)
     if file is None:
-        raise JaxModelsError(_why_no_weights(folder))
+        raise folder.missing(_why_no_weights(folder))
     if not file.endswith(".json"):
         return Weights(_read(folder, file))
 
@@ -57,7 +57,7 @@ def folder_weights(folder: Folder) -> Weights:
         try:
             tensors = _read(folder, shard)
         except JaxModelsError as error:
-            weights.problems += error.problems
+            weights.problems += [line for line in error.problems if line not in weights.problems]
             weights.lost.update(names)
             continue
         # Only what the index assigns to this shard: folders often hold stale copies.
@@ -73,7 +73,7 @@ def _read(folder: Folder, file: str) -> dict[str, Tensor]:
     if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
         raise JaxModelsError(f"the index names {file}, which is outside the folder")
     if file.removeprefix("./") not in folder.files:
-        raise JaxModelsError(f"{file} is missing")
+        raise folder.missing(f"{file} is missing")
     return read_weights(folder.path(file), file)
 
 

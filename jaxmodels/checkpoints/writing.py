@@ -1,18 +1,19 @@
 """Writing a folder of JSON files, safetensors and a tokenizer, all together or not at all."""
 
 import json
-import os
 from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from jaxmodels.checkpoints.folder import Location
+from jaxmodels.checkpoints.bucket_staging import remove_from_bucket, staged_in_bucket
 from jaxmodels.checkpoints.safetensors_file import write_safetensors
-from jaxmodels.checkpoints.staging import MARKERS, staged
+from jaxmodels.checkpoints.staging import MARKERS, Stage, remove_from_disk, staged_on_disk
 from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.bucket import BucketError, BucketPath
+from jaxmodels.locations.paths import AnyPath, Location, resolve
 from jaxmodels.progress import progress_bar
 from jaxmodels.sharding.hosts import on_first_host, spans_hosts
 from jaxmodels.sharding.tensors import Tensor, row_blocks, row_reader
@@ -23,31 +24,30 @@ Shards = Mapping[str, Mapping[str, Tensor]]
 def write_folder(
     mesh: Any,
     folder: Location,
-    json_files: Mapping[str, Any],
+    small_files: Mapping[str, Any],
     shards: Shards,
     outdated: Sequence[str],
     tokenizer: Any,
     progress: bool,
 ) -> None:
-    """Files that match `outdated` go. Of several hosts, all gather the weights and one writes."""
-    path, blocks = Path(os.path.expanduser(folder)), _read(shards, progress)
-    (marker,) = (name for name in MARKERS if name in json_files)
+    """Of several hosts, all gather the weights and one writes.
+
+    Each of `small_files` is bytes, or a value to write as JSON. Files that match `outdated` go.
+    """
+    path, blocks = resolve(folder), _read(shards, progress)
+    (marker,) = (name for name in MARKERS if name in small_files)
+    if tokenizer is not None:
+        outdated = [*outdated, *TOKENIZER_FILES]
 
     def write() -> None:
-        if any((path / other).exists() for other in MARKERS if other != marker):
-            raise JaxModelsError(
-                f"{folder} would hold both a whole model and a LoRA adapter, which loaders "
-                "would apply to it. Save to another folder."
-            )
-        with staged(path, [*outdated, *(() if tokenizer is None else TOKENIZER_FILES)]) as stage:
+        with _staged(path, marker, outdated) as stage:
             if tokenizer is not None:
-                save_tokenizer(tokenizer, stage)
-            for name, contents in json_files.items():
-                (stage / name).parent.mkdir(exist_ok=True)
-                (stage / name).write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
+                save_tokenizer(tokenizer, stage.directory)
+            for name, contents in small_files.items():
+                stage.path(name).write_bytes(_encoded(contents))
             for name, shard in shards.items():
-                (stage / name).parent.mkdir(exist_ok=True)
-                write_safetensors(stage / name, shard, blocks)
+                write_safetensors(stage.path(name), shard, blocks)
+                stage.flush()
 
     def take_part() -> None:
         for _ in blocks if spans_hosts(mesh) else ():
@@ -56,10 +56,30 @@ def write_folder(
 
     try:
         on_first_host(mesh, write, take_part)
-    except OSError as error:
+    except (OSError, BucketError) as error:
         raise JaxModelsError(
             f"Saving to {folder} failed, and left it as it was: {error}"
         ) from error
+
+
+def remove_model(folder: AnyPath, patterns: Sequence[str]) -> None:
+    """Delete the files that match `patterns`, if the first, which is their marker, is there."""
+    if isinstance(folder, BucketPath):
+        remove_from_bucket(folder, patterns)
+    else:
+        remove_from_disk(folder, patterns)
+
+
+def _staged(folder: AnyPath, marker: str, outdated: Sequence[str]) -> AbstractContextManager[Stage]:
+    if isinstance(folder, BucketPath):
+        return staged_in_bucket(folder, marker, outdated)
+    return staged_on_disk(folder, marker, outdated)
+
+
+def _encoded(contents: Any) -> bytes:
+    if isinstance(contents, bytes):
+        return contents
+    return (json.dumps(contents, indent=2, sort_keys=True) + "\n").encode()
 
 
 def _read(shards: Shards, progress: bool) -> Generator[np.ndarray]:

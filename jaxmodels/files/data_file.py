@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -15,6 +14,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.files.arrow import parquet_rows
 from jaxmodels.files.delimited import csv_rows
 from jaxmodels.files.json_rows import json_rows
+from jaxmodels.locations.paths import Location, local_file, resolve
 
 _FORMATS = {
     ".txt": "lines",
@@ -30,8 +30,9 @@ _FORMATS = {
 class DataFile:
     """The path - is standard input. `format` is None if neither it nor the extension is known."""
 
-    def __init__(self, path: str | os.PathLike, format: str | None = None) -> None:
-        self.path, is_stdin = Path(os.path.expanduser(path)), path == "-"
+    def __init__(self, path: Location, format: str | None = None) -> None:
+        self.path, is_stdin = resolve(path), path == "-"
+        self._local = local_file(self.path)
         self.name = "standard input" if is_stdin else os.fspath(path)
         self.format = format or _FORMATS.get(self.path.suffix.lower())
         self._copy: IO[bytes] | None = None
@@ -39,10 +40,10 @@ class DataFile:
             raise JaxModelsError("Standard input is closed.")
         if is_stdin:
             self._copy_pipe(sys.stdin.buffer)
-        elif not os.path.exists(self.path) or self.path.is_dir():  # noqa: PTH110 (long names raise)
+        elif not os.path.exists(self._local) or self._local.is_dir():  # noqa: PTH110 (long names)
             raise JaxModelsError(f"There is no file {self.name:.200}.")
-        elif not self.path.is_file():
-            with self.path.open("rb") as pipe:
+        elif not self._local.is_file():
+            with self._local.open("rb") as pipe:
                 self._copy_pipe(pipe)
 
     def rows(
@@ -91,7 +92,7 @@ class DataFile:
             file.seek(0)
             return file
         try:
-            return self.path.open("rb")
+            return self._local.open("rb")
         except OSError as error:
             raise JaxModelsError(f"{self.name} can't be read: {error.strerror}.") from None
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -149,5 +150,8 @@ class BucketPath:
 
 
 def _file_info(entry: dict[str, Any]) -> FileInfo:
+    # S3 has the first and Google the second. Stand-ins for them may have only a time.
     version = entry.get("ETag") or entry.get("generation") or entry.get("created")
+    if isinstance(version, datetime):
+        version = version.timestamp()
     return FileInfo(int(entry["size"]), str(version))

@@ -14,6 +14,7 @@ from fsspec.callbacks import Callback
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.bucket import BucketPath, FileInfo
+from jaxmodels.locations.stamps import changed_while_read
 from jaxmodels.progress import progress_bar
 
 _SHOWN_FROM_BYTES = 2**24  # smaller files arrive before progress could be read
@@ -44,10 +45,6 @@ def cached_copy(path: BucketPath, info: FileInfo) -> Path:
             "Set XDG_CACHE_HOME to another folder."
         ) from None
     return copy
-
-
-def changed_while_read(name: object) -> JaxModelsError:
-    return JaxModelsError(f"{name} was replaced while it was being read. Try again.")
 
 
 def _download(path: BucketPath, info: FileInfo, target: Path) -> None:

@@ -31,12 +31,12 @@ class DiskLock:
     def acquire(self, *, wait: bool) -> bool:
         """Whether it was had. Without `wait`, it isn't if a living process holds it."""
         if os.name != "posix":
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._make_folder()
             return True
         import fcntl
 
         while self._descriptor is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._make_folder()
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -60,6 +60,10 @@ class DiskLock:
                 self.path.unlink()
             os.close(self._descriptor)
             self._descriptor = None
+
+    def _make_folder(self) -> None:
+        with suppress(FileExistsError):  # if a file is in the way, the next error says so better
+            self.path.parent.mkdir(parents=True)
 
     def _is_current(self, descriptor: int) -> bool:
         try:
@@ -143,5 +147,8 @@ class Lease:
             raise
 
 
-def lock_at(path: AnyPath) -> DiskLock | Lease:
+Lock = DiskLock | Lease
+
+
+def lock_at(path: AnyPath) -> Lock:
     return Lease(path) if isinstance(path, BucketPath) else DiskLock(path)

@@ -27,21 +27,21 @@ class SideWeights:
 
 
 class FrozenFiles(Mapping[str, Any]):
-    """By each file's name, a copy of its JSON, or its `SideWeights`."""
+    """By each file's name, a copy of its JSON, its `SideWeights`, or its bytes if it isn't read."""
 
     def __init__(self, files: Mapping[str, Any] | None = None) -> None:
         files = dict(files or {})
-        self._weights = {n: each for n, each in files.items() if isinstance(each, SideWeights)}
-        self._json = FrozenJson({n: each for n, each in files.items() if n not in self._weights})
+        self._binary = {n: f for n, f in files.items() if isinstance(f, SideWeights | bytes)}
+        self._json = FrozenJson({n: f for n, f in files.items() if n not in self._binary})
 
     def __getitem__(self, name: str) -> Any:
-        return self._weights[name] if name in self._weights else self._json[name]
+        return self._binary[name] if name in self._binary else self._json[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._json, *self._weights])
+        return iter([*self._json, *self._binary])
 
     def __len__(self) -> int:
-        return len(self._json) + len(self._weights)
+        return len(self._json) + len(self._binary)
 
 
 @jax.tree_util.register_pytree_node_class

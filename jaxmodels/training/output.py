@@ -1,9 +1,7 @@
 """A run's output folder: its states, its metrics and, in the end, its model."""
 
-import json
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -12,18 +10,24 @@ from typing import Any
 
 import jax
 
-from jaxmodels.checkpoints.folder import Location
+from jaxmodels.checkpoints.bucket_staging import COMMIT
 from jaxmodels.checkpoints.peft import save_lora
 from jaxmodels.checkpoints.saving import MODEL_FILES, save
-from jaxmodels.checkpoints.staging import BACKUP, MARKERS
+from jaxmodels.checkpoints.staging import MARKERS
+from jaxmodels.checkpoints.writing import remove_model
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.bucket import BucketError
+from jaxmodels.locations.locks import lock_at
+from jaxmodels.locations.paths import Location, local_file, resolve
 from jaxmodels.lora.adapt import lora_layers, merge_lora
-from jaxmodels.models.base import GENERATION_CONFIG
 from jaxmodels.sharding.hosts import on_first_host
+from jaxmodels.training.metrics_file import MetricsFile, Record
 from jaxmodels.training.state import TrainState
+from jaxmodels.training.state_folders import ABOUT_FILE, saved_steps
 from jaxmodels.training.storage import Storage
 
 STATES, METRICS = "training-state", "metrics.jsonl"
+_LOCK = ".jaxmodels-training"
 _WHOLE_MODEL = ("config.json", *MODEL_FILES)
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -32,47 +36,45 @@ class Output:
     """Closing it lets another run use the folder."""
 
     def __init__(self, folder: Location, mesh: Any) -> None:
-        self.folder, self.mesh = Path(os.path.expanduser(folder)), mesh
-        self._lock: int | None = None
-        self._is_new = not os.path.lexists(self.folder)
-        has_run = any(path.name.isdecimal() for path in (self.folder / STATES).glob("*"))
-        if not has_run and any((self.folder / name).exists() for name in MARKERS):
+        self.folder, self.mesh = resolve(folder), mesh
+        self._metrics = MetricsFile(self.folder / METRICS)
+        self._lock, self._is_claimed = lock_at(self.folder / _LOCK), False
+        self._is_new = isinstance(self.folder, Path) and not os.path.lexists(self.folder)
+        has_model = any((self.folder / name).is_file() for name in (*MARKERS, COMMIT))
+        if has_model and not saved_steps(self.folder / STATES):
             raise JaxModelsError(
                 f"{folder} holds a model that training would replace, and no run to resume. "
                 "Choose another output folder."
             )
         try:
             on_first_host(mesh, self._claim)
-            self.storage = Storage(self.folder / STATES)
-        except OSError as error:
+            self.storage = Storage(self.folder / STATES, mesh)
+        except (OSError, BucketError) as error:
             self.close()
-            raise JaxModelsError(
-                f"{folder} can't be the output folder: {error.strerror}."
-            ) from None
+            reason = f"{error.strerror}." if isinstance(error, OSError) else error
+            raise JaxModelsError(f"{folder} can't be the output folder: {reason}") from None
 
     def _claim(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if os.name == "posix":
-            import fcntl
+        self._is_claimed = self._lock.acquire(wait=False)
+        if not self._is_claimed:
+            raise JaxModelsError(f"Another run is writing to {self.folder}.")
 
-            self._lock = os.open(self.folder, os.O_RDONLY)
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(self._lock)
-                self._lock = None
-                raise JaxModelsError(f"Another run is writing to {self.folder}.") from None
-            except OSError:  # some shared file systems have no locks
-                pass
+    def _require_claim(self) -> None:
+        on_first_host(self.mesh, self._lock.require_held)
 
     def close(self) -> None:
-        if self._lock is not None:
+        if not self._is_claimed:
+            return
+        self._is_claimed = False
+        with suppress(JaxModelsError):  # or it would hide the error that ended the run
+            self._lock.require_held()
+            self._metrics.flush()
+        self._lock.release()
+        if isinstance(self.folder, Path):
             with suppress(OSError):  # only empty folders go, as when the data was refused
                 (self.folder / STATES).rmdir()
                 if self._is_new:
                     self.folder.rmdir()
-            os.close(self._lock)
-            self._lock = None
 
     @property
     def saved_run(self) -> dict[str, Any]:
@@ -86,9 +88,8 @@ class Output:
         if began := self.saved_run.get("began"):
             return datetime.fromisoformat(began)
         # Release 0.1 kept no date, and this is the nearest to it.
-        return datetime.fromtimestamp(
-            (self.folder / STATES / str(self.storage.step)).stat().st_mtime
-        )
+        about = self.folder / STATES / str(self.storage.step) / ABOUT_FILE
+        return datetime.fromtimestamp(local_file(about).stat().st_mtime)
 
     def check(self, run: dict[str, Any]) -> None:
         """Refuse to resume a run that was another in anything that `run` lists."""
@@ -106,25 +107,20 @@ class Output:
                 "Repeat that run's command to resume it, or choose another output folder.",
             )
 
-    def resume(self, state: TrainState) -> tuple[TrainState, list[dict[str, Any]]]:
+    def resume(self, state: TrainState) -> tuple[TrainState, list[Record]]:
         """The newest state, and the metrics up to it. Later ones are about to be measured again."""
-        step, path, records = self.storage.step, self.folder / METRICS, []
-        for line in path.read_text(errors="replace").splitlines() if step and path.exists() else ():
-            try:
-                if (record := json.loads(line))["step"] <= step:
-                    records.append(record)
-            except (ValueError, TypeError, KeyError):  # as when a kill cuts a line off
-                continue
-
-        on_first_host(self.mesh, lambda: _replace(path, "".join(map(_line, records))))
+        step = self.storage.step
+        records = self._metrics.records_until(step) if step else []
+        on_first_host(self.mesh, lambda: self._metrics.start_with(records))
         return state if step is None else self.storage.restore(state), records
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: Record) -> None:
         if jax.process_index() == 0:
-            with (self.folder / METRICS).open("a") as file:
-                file.write(_line(record))
+            self._metrics.append(record)
 
     def save_state(self, state: TrainState, run: dict[str, Any]) -> None:
+        self._require_claim()
+        on_first_host(self.mesh, self._metrics.flush)  # first, so that no state is ahead of them
         try:
             self.storage.save(state, run)
         except JaxModelsError as error:
@@ -138,29 +134,12 @@ class Output:
 
     def save_model(self, model: Any, tokenizer: Any, base: Mapping[str, Any] | None) -> None:
         """With `base`, the arguments that name it for `save_lora`, only LoRA is saved."""
-
-        def prepare() -> None:
-            # This run's own earlier result: of the other kind, or set aside by a killed save.
-            shutil.rmtree(self.folder / BACKUP, ignore_errors=True)
-            other = _ADAPTER if base is None else _WHOLE_MODEL
-            if (self.folder / other[0]).exists():
-                for path in [path for pattern in other for path in self.folder.glob(pattern)]:
-                    path.unlink()
-            if base is not None and model.generation_config:  # it may stop elsewhere than its base
-                _replace(self.folder / GENERATION_CONFIG, json.dumps(dict(model.generation_config)))
-
-        on_first_host(self.mesh, prepare)
+        self._require_claim()
+        # This run's own earlier result, if it was of the other kind or a killed save set it aside.
+        other_kind = _ADAPTER if base is None else _WHOLE_MODEL
+        on_first_host(self.mesh, lambda: remove_model(self.folder, other_kind))
         if base is not None:
-            save_lora(model, self.folder, tokenizer=tokenizer, **base)
+            save_lora(model, str(self.folder), tokenizer=tokenizer, **base)
         else:
             whole = merge_lora(model) if lora_layers(model) else model
-            save(whole, self.folder, tokenizer=tokenizer, progress=False)
-
-
-def _replace(path: Path, text: str) -> None:
-    (new := path.with_name(f".{path.name}")).write_text(text)
-    new.replace(path)
-
-
-def _line(record: dict[str, Any]) -> str:
-    return json.dumps(record) + "\n"
+            save(whole, str(self.folder), tokenizer=tokenizer, progress=False)

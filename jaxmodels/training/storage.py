@@ -1,12 +1,13 @@
-"""Training state on disk, through orbax, in a form that opens on any mesh.
+"""Training state, in a form that opens on any mesh.
 
-Each step's folder has `arrays`, as they are on the devices, and `about`, a JSON file. That has the
+Each saved step has `arrays`, as they are on the devices, and `about`, a JSON file. That has the
 format's version, the settings of the run, and where each true tensor lies in the padded and fused
 arrays.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,9 +15,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.bucket import BucketError
+from jaxmodels.locations.paths import AnyPath
 from jaxmodels.sharding.parameters import dotted, named_params, with_value
 from jaxmodels.sharding.tensors import Tensor, fill, named_parts
 from jaxmodels.training.state import TrainState, changing, mirrored_param
+from jaxmodels.training.state_folders import open_states
 
 FORMAT_VERSION = 1
 
@@ -24,16 +28,13 @@ FORMAT_VERSION = 1
 class Storage:
     """The two newest states of one run. A save that is cut short leaves no trace in them."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
-        )
-        self._manager = ocp.CheckpointManager(self.folder, options=options)
+    def __init__(self, folder: AnyPath, mesh: Any) -> None:
+        self._states = open_states(folder, mesh)
+        self.folder = self._states.folder
 
     @property
     def step(self) -> int | None:
-        return self._manager.latest_step()
+        return self._states.newest()
 
     def save(self, state: TrainState, run: dict[str, Any]) -> None:
         if (step := int(state.step)) == self.step:
@@ -41,9 +42,8 @@ class Storage:
         arrays, params = _arrays(state)
         shapes = {path: list(array.shape) for path, array in arrays.items()}
         about = {"format": FORMAT_VERSION, "run": run, "shapes": shapes, "tensors": _places(params)}
-        items = {"arrays": ocp.args.PyTreeSave(arrays), "about": ocp.args.JsonSave(about)}
         try:
-            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+            self._states.write(step, arrays, about)
         except (OSError, ValueError) as error:
             raise JaxModelsError(
                 f"Saving to {self.folder} failed, and left the earlier states as they were: {error}"
@@ -51,10 +51,11 @@ class Storage:
 
     def discard(self, step: int) -> None:
         if step == self.step:
-            self._manager.delete(step)
+            self._states.delete(step)
 
     def about(self) -> dict[str, Any]:
-        about = self._read("about", ocp.args.JsonRestore())
+        with self._reading() as step:
+            about = self._states.read_about(step)
         if about.get("format") != FORMAT_VERSION:
             raise JaxModelsError(
                 f"{self.folder} is in format {about.get('format')}, of a newer jaxmodels: upgrade."
@@ -82,7 +83,7 @@ class Storage:
         shapes = {name: list(spec.shape) for name, spec in specs.items()}
         if about["shapes"] == shapes and about["tensors"] == _places(params):
             how = ocp.checkpoint_utils.construct_restore_args(specs)
-            found = self._read("arrays", ocp.args.PyTreeRestore(specs, restore_args=how))
+            found = self._read_arrays(ocp.args.PyTreeRestore(specs, restore_args=how))
         else:
             found = self._relaid(about, specs, params)
         structure = jax.tree.structure(changing(like))
@@ -93,7 +94,7 @@ class Storage:
     def _relaid(self, about: dict[str, Any], specs: dict, params: dict) -> dict[str, jax.Array]:
         """For a mesh that pads or fuses in another way, through the host's memory."""
         how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in about["shapes"]}
-        host = self._read("arrays", ocp.args.PyTreeRestore(restore_args=how))
+        host = self._read_arrays(ocp.args.PyTreeRestore(restore_args=how))
         tensors = {}
         for name, place in about["tensors"].items():
             view = host[place["array"]][tuple(slice(*span) for span in place["region"])]
@@ -106,9 +107,18 @@ class Storage:
             for name, spec in specs.items()
         }
 
-    def _read(self, item: str, how: Any) -> Any:
+    def _read_arrays(self, how: ocp.args.PyTreeRestore) -> dict[str, Any]:
+        with self._reading() as step:
+            return self._states.read_arrays(step, how)
+
+    @contextmanager
+    def _reading(self) -> Iterator[int]:
+        """Yield the newest step."""
+        assert self.step is not None
         try:
-            return self._manager.restore(self.step, args=ocp.args.Composite(**{item: how}))[item]
+            yield self.step
+        except BucketError:  # the state may well be whole
+            raise
         except Exception as error:  # orbax and tensorstore raise many kinds
             raise JaxModelsError(
                 f"{self.folder / str(self.step)} is damaged ({error!s:.200}). "

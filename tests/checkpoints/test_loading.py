@@ -47,8 +47,11 @@ def test_a_folder_loads_with_a_progress_bar_on_standard_error(folder):
 import contextlib, io, os, sys
 os.environ.pop("HF_HUB_DISABLE_PROGRESS_BARS")
 import jaxmodels as jm
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 for progress in (True, False):
-    with contextlib.redirect_stderr(io.StringIO()) as shown:
+    with contextlib.redirect_stderr(Terminal()) as shown:
         jm.load(sys.argv[1], progress=progress)
     print("Loading weights: 100%" in shown.getvalue())
 """

@@ -130,6 +130,9 @@ class CompressedTensors(Method):
         self.setting("format", _FORMATS[0], *_FORMATS, of=group)
         self.refuse("output_activations", of=group)
         self.refuse("dynamic", *weights.keys() - {*_ARGUMENTS, *self.extra_arguments}, of=weights)
+        scales = str(weights.get("scale_dtype") or "float32").removeprefix("torch.")
+        if scales not in FLOATS:
+            self.problems.append(f"scales in {scales}, as MXFP8 and NVFP4 have, aren't supported")
         kind, rows, size = (
             self._type(weights, "weights", self.types),
             1,

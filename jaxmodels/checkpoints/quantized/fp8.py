@@ -17,6 +17,8 @@ from jaxmodels.checkpoints.quantized.method import (
 from jaxmodels.quantization.scheme import Activations, Scheme
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor
 
+_MXFP8_BLOCK = 1, 32
+
 
 class Fp8(Method):
     markers = ("weight_scale_inv", "weight_scale")  # both multiply, whatever the first suggests
@@ -31,6 +33,8 @@ class Fp8(Method):
         )
         stated = config.get("weight_block_size")
         self.stated_block = None if stated is None else self.block("weight_block_size", stated)
+        if self.stated_block == _MXFP8_BLOCK:
+            self.problems.append("MXFP8, whose scales are powers of two in bytes, isn't supported")
         self.skipped = self.names("modules_to_not_convert") + self.names("ignored_layers")
 
     def expected(self, module: str, kind: Kind) -> Scheme | None:

@@ -18,8 +18,12 @@ from jaxmodels.checkpoints.quantized.method import (
 from jaxmodels.quantization.scheme import Scheme
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor, pack
 from jaxmodels.sharding.hosts import transposed
+from jaxmodels.sharding.tensors import Tensor
 
 _AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of the eight in a word, from its lowest bits up
+# AWQ scales a layer's inputs down in the layer before. Where an activation is in between, it
+# stores the divisors as `act.scales`. These are the layers that follow such an activation.
+_AFTER_SCALED_ACTIVATION = (".fc_out", ".dense_4h_to_h")
 
 
 class Gptq(Method):
@@ -98,9 +102,20 @@ class Awq(Method):
         self.skipped = self.names("modules_to_not_convert")
 
     def expected(self, module: str, kind: Kind) -> Scheme | None:
-        return self.scheme if kind == "projection" and not is_listed(module, self.skipped) else None
+        is_plain = is_listed(module, self.skipped) or module.endswith(_AFTER_SCALED_ACTIVATION)
+        return self.scheme if kind == "projection" and not is_plain else None
 
-    def read(self, module: StoredModule) -> QuantizedTensor:
+    def read(self, module: StoredModule) -> Tensor:
+        weight = self._codes(module)
+        if not (module.name.endswith(_AFTER_SCALED_ACTIVATION) and module.parent.has("act.scales")):
+            return weight
+        # A group shares one scale, so a divisor for each input can go only into decoded weights.
+        divisors = module.parent.take("act.scales", FLOATS, (weight.shape[1],))
+        return Tensor(
+            weight.shape, divisors.dtype, lambda: weight.read() / divisors.read().astype("float32")
+        )
+
+    def _codes(self, module: StoredModule) -> QuantizedTensor:
         words = module.take("qweight", ("int32",), (None, None))
         inputs, outputs = words.shape[0], words.shape[1] * 8
         groups = self.scheme.groups(inputs)

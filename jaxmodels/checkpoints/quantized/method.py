@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.quantization.scheme import Scheme
-from jaxmodels.quantization.tensor import QuantizedTensor
 from jaxmodels.sharding.tensors import Tensor
 
 FLOATS = ("float32", "bfloat16", "float16")
@@ -26,6 +25,10 @@ class StoredModule:
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.left
+
+    @property
+    def parent(self) -> "StoredModule":
+        return StoredModule(self.name.rpartition(".")[0], self.kind, self.left)
 
     def discard(self, suffix: str) -> None:
         self.left.pop(f"{self.name}.{suffix}", None)
@@ -77,7 +80,7 @@ class Method(ABC):
         """A module's scheme, as far as the config tells. Its tensors have the last word."""
 
     @abstractmethod
-    def read(self, module: StoredModule) -> QuantizedTensor:
+    def read(self, module: StoredModule) -> Tensor:
         """Its weight as (outputs, inputs). Only small tensors are read at once."""
 
     def setting(self, key: str, default: Any, *supported: Any, of: Any = None) -> Any:

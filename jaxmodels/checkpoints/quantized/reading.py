@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.matching import fold_layers
 from jaxmodels.checkpoints.quantized.bitsandbytes import BitsAndBytes
 from jaxmodels.checkpoints.quantized.compressed_tensors import CompressedTensors, Jaxmodels
@@ -22,6 +23,7 @@ from jaxmodels.sharding.parameters import Role, named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts, parts_by_module
 
 CONFIG_KEYS = ("quantization_config", "compression_config")  # the second in older files
+MODELOPT_FILE = "hf_quant_config.json"
 _METHODS: dict[str, type[Method]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
@@ -39,13 +41,26 @@ def quantization_method(entries: Mapping[str, Any]) -> Method | None:
     if not isinstance(config, dict):
         raise JaxModelsError("quantization_config must be a JSON object")
     is_old = config.get("load_in_4bit") or config.get("load_in_8bit")  # from before it had names
-    name = str(config.get("quant_method", "bitsandbytes" if is_old else None)).lower()
+    implied = "bitsandbytes" if is_old else "modelopt" if "quant_algo" in config else None
+    name = str(config.get("quant_method", implied)).lower()
     if name not in _METHODS:
         raise JaxModelsError(unknown("quant_method", name, _METHODS, guess=False))
     method = _METHODS[name](config)
     if problems := [f"quantization_config ({name}): {p}" for p in dict.fromkeys(method.problems)]:
         raise JaxModelsError("The quantization can't be read:", problems)
     return method
+
+
+def refuse_modelopt(folder: Folder, entries: Mapping[str, Any]) -> None:
+    """NVIDIA's ModelOpt describes its weights in a file of its own, and often not in the config."""
+    if MODELOPT_FILE not in folder.files or any(map(entries.get, CONFIG_KEYS)):
+        return
+    stated = folder.json(MODELOPT_FILE).get("quantization")
+    if isinstance(stated, dict) and (algorithm := stated.get("quant_algo")):
+        raise JaxModelsError(
+            f"{MODELOPT_FILE} says that ModelOpt quantized it to {algorithm}, which isn't "
+            f"supported; choose a checkpoint in {', '.join(_METHODS)}"
+        )
 
 
 def stated_schemes(entries: Mapping[str, Any]) -> Callable[[Model], Schemes]:

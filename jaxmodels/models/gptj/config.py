@@ -13,7 +13,9 @@ from jaxmodels.models.gptj.names import is_neo
 from jaxmodels.models.gptj.tensor_shapes import require_among, stored_adapters, stored_sizes
 
 # Of what we add to transformers' files. Raise it when older code would misread a new folder.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# transformers would pass over the adapters and compute something else. It fails on this instead.
+_ONLY_FOR_US = " (this model has adapters, so only jaxmodels can run it)"
 
 _SITES = ("mlp", "attention")
 _NEO_RATES = {
@@ -103,8 +105,8 @@ class GPTJConfig(Config):
         if self.is_portable or self.model_type != "gptj":  # it refuses any other type outright
             return None
         return (
-            "transformers' GPT-J has no adapters and no lm_head_size, so only jm.load opens "
-            "this folder whole."
+            "transformers' GPT-J has no adapters and no lm_head_size, so it refuses this folder, "
+            "which only jm.load opens."
         )
 
     def dropout_rate(self, name: str, default: float = 0.0) -> float:
@@ -121,21 +123,26 @@ class GPTJConfig(Config):
         """Read the contents of a config.json: transformers' GPT-J, or finetuneanon's GPT-Neo."""
         rest = dict(entries)
         if (kind := rest.pop("model_type", cls.model_type)) == "gpt_neo":
-            rest = as_gptj(rest)
+            rest = {cls.json_names.get(name, name): v for name, v in as_gptj(rest).items()}
         elif kind not in (cls.model_type, "gptj"):
             raise JaxModelsError(unknown("model_type", kind, [cls.model_type, "gpt_neo"]))
         if not is_int(version := rest.pop("jaxmodels_format", 1), 1) or version > FORMAT_VERSION:
             raise JaxModelsError(f"it is in format {version!r}, from a newer jaxmodels: upgrade")
+        if isinstance(activation := rest.get("activation_function"), str):
+            rest["activation_function"] = activation.removesuffix(_ONLY_FOR_US)
         return super().from_dict(rest)
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of a config.json. transformers reads it, but knows of no adapters."""
+        """The contents of a config.json. transformers refuses one that has adapters."""
         own = super().to_dict()
         own["adapter_config"] = own["adapter_config"] or {}
         if self.is_portable:
             del own["adapter_config"], own["lm_head_size"]
+        elif self.adapter_config and self.model_type == "gptj":
+            own["activation_function"] += _ONLY_FOR_US
+            own["jaxmodels_format"] = 2
         else:
-            own["jaxmodels_format"] = FORMAT_VERSION
+            own["jaxmodels_format"] = 1  # which older releases open too
         return own
 
     def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:

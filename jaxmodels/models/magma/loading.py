@@ -4,18 +4,19 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import yaml
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxmodels.checkpoints.folder import Folder, Location, parse_json
+from jaxmodels.checkpoints.folder import Folder, parse_json
 from jaxmodels.checkpoints.loading import chosen_dtype, load_checkpoint
-from jaxmodels.checkpoints.source import Checkpoint, content, open_checkpoint
+from jaxmodels.checkpoints.side_files import content
+from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.checkpoints.weights import Weights, read_weights
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import Location, local_file, resolve
 from jaxmodels.models.base import GENERATION_CONFIG
 from jaxmodels.models.config import FrozenJson
 from jaxmodels.models.gptj.config import GPTJConfig
@@ -109,7 +110,7 @@ def open_magma(
 ) -> Checkpoint:
     if not isinstance(source, str | os.PathLike):
         raise JaxModelsError(f"Expected a path or a hub name, not a {type(source).__name__}.")
-    path = Path(os.path.expanduser(source))
+    path = resolve(source)
     folder = None if path.is_file() or path.suffix == ".pt" else Folder.find(source, revision)
     if folder is not None and "config.json" in folder.files and ORIGINAL_FILE not in folder.files:
         if config_yaml is not None or lm_config is not None:
@@ -131,14 +132,15 @@ def open_magma(
     language, problems = _language_config(lm_config)
     inherited = {f.name: getattr(language, f.name) for f in fields(GPTJConfig) if f.init}
     config = MagmaConfig(**inherited | original.options(settings), vision_dtype=vision_dtype)
-    file = path if folder is None else folder.path(ORIGINAL_FILE)
+    file = local_file(path) if folder is None else folder.path(ORIGINAL_FILE)
     weights = Weights(read_weights(file, file.name))
     if check_config:
         problems += size_problems(language, stored_sizes(weights.shapes), "the tensors")
         refuse_mismatch(problems, _ADVICE[lm_config is None])
     config = original.with_encoder(config, settings, weights.shapes)
     files = FrozenJson({GENERATION_CONFIG: original.SAMPLING})
-    return Checkpoint(os.fspath(source), Magma, config, files, None, lambda: weights, check_config)
+    opened = Checkpoint(os.fspath(source), Magma, config, files, None, lambda: weights)
+    return replace(opened, refuses_unused="all" if check_config else "none")
 
 
 def _open_saved(source: Location, revision: str | None, vision_dtype: Any) -> Checkpoint:
@@ -181,7 +183,7 @@ def _read_yaml(location: Any) -> Mapping[str, Any]:
 
 def _read(location: Location) -> bytes:
     try:
-        with Path(os.path.expanduser(location)).open("rb") as file:
+        with local_file(location).open("rb") as file:
             data = file.read(2**20)
     except OSError as error:
         raise JaxModelsError(f"{location} can't be read: {error.strerror}.") from None

@@ -1,19 +1,19 @@
 """The images of a row, which data sets keep in its messages or in a column beside them."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import AnyPath, has_scheme
 from jaxmodels.text.conversation import IMAGE_SOURCES
 from jaxmodels.training.data.forms import Row, form_of, is_empty
 
 _BARE = {"type": "image"}
-_NOT_RELATIVE = ("~", "http:", "https:", "data:")
+_NOT_RELATIVE = ("~", "/", "data:")
 _WITH_PATHS = {"image", "url", "path", "image_url"}
 
 
-def with_paths_from(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
+def with_paths_from(folder: AnyPath, row: dict[str, Any]) -> dict[str, Any]:
     """A path in a data file starts from that file's folder."""
 
     def located(image: Any) -> Any:
@@ -22,6 +22,8 @@ def with_paths_from(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
         if isinstance(image, dict):  # as Parquet holds an image, or the OpenAI API a link
             return image | {key: located(image[key]) for key in image.keys() & {"path", "url"}}
         if not isinstance(image, str) or not image or image.startswith(_NOT_RELATIVE):
+            return image
+        if has_scheme(image):
             return image
         return str(folder / image.replace("\\", "/"))
 
