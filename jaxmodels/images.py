@@ -1,18 +1,28 @@
 """Opening photos as people have them, and `jm.load_images`, which prepares them as CLIP does."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from io import BytesIO, IOBase
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from jaxmodels.errors import JaxModelsError, require_int
 
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 _DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """A file's bytes, with the size that it shows. It is decoded only for its pixels."""
+
+    data: bytes = field(repr=False)
+    size: tuple[int, int]  # width and height, once it is upright
 
 
 def load_images(images: Any, size: int) -> np.ndarray:
@@ -47,11 +57,26 @@ def is_image(value: Any) -> bool:
     return isinstance(value, os.PathLike | Image.Image) or getattr(value, "ndim", 0) > 2
 
 
+def image_size(name: str, source: Any) -> tuple[int, int]:
+    """The width and height of `open_image`'s result."""
+    return source.size if isinstance(source, ImageFile) else open_image(name, source).size
+
+
+def image_digest(name: str, source: Any) -> bytes:
+    """A hash that images with different pixels never share."""
+    if isinstance(source, ImageFile):
+        return hashlib.sha256(b"file" + source.data).digest()
+    image = open_image(name, source)
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+
+
 def open_image(name: str, source: Any) -> Image.Image:
     """`source` upright and in RGB, as a viewer would show it.
 
     It may also be a file's `bytes` or its `path` in a dict, which is how Parquet holds an image.
     """
+    if isinstance(source, ImageFile):
+        source = BytesIO(source.data)
     if isinstance(source, Mapping):
         data = source.get("bytes")
         source = BytesIO(data) if isinstance(data, bytes) else source.get("path") or source
@@ -67,16 +92,21 @@ def open_image(name: str, source: Any) -> Image.Image:
         )
     if isinstance(source, Image.Image) and not all(source.size):
         raise JaxModelsError(f"{name} has no pixels.")
+    if isinstance(source, str | os.PathLike):
+        # This brings in JAX, which the server's sandbox for pictures must do without.
+        from jaxmodels.locations.paths import has_scheme, local_file
+
+        name = os.fspath(source) if has_scheme(source) else os.path.expanduser(source)
+        if name.startswith(("http:", "https:")):
+            raise JaxModelsError(f"There is no file {name}. Download the image first.")
+        source = local_file(source)
     try:
         if isinstance(source, Image.Image):
             return _as_rgb(source)
-        if not isinstance(source, BytesIO):
-            source = os.path.expanduser(name := os.fspath(source))
         with Image.open(source) as image:
             return _as_rgb(image)
     except FileNotFoundError:
-        advice = " Download the image first." if name.startswith(("http:", "https:")) else ""
-        raise JaxModelsError(f"There is no file {name}.{advice}") from None
+        raise JaxModelsError(f"There is no file {name}.") from None
     except Image.UnidentifiedImageError:
         raise JaxModelsError(
             f"{name} isn't an image that Pillow reads. Convert it to JPEG or PNG."
@@ -86,11 +116,18 @@ def open_image(name: str, source: Any) -> Image.Image:
         raise JaxModelsError(f"{name} can't be read as an image: {reason}") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
+    """Decoded, and turned as its EXIF block says."""
     image.load()
-    is_scaled = image.format == "PPM"  # to 16 bits, whatever the file's own range is
     with suppress(Exception):  # a broken EXIF block costs only the rotation
-        image = ImageOps.exif_transpose(image)
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # otherwise, spare the copy
+            return ImageOps.exif_transpose(image)
+    return image
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    is_scaled = image.format == "PPM"  # to 16 bits, whatever the file's own range is
+    image = upright(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
         levels = np.nan_to_num(np.asarray(image, np.float32))
         # These two modes state no range, so take the least that holds them.

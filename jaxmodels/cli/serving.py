@@ -1,6 +1,5 @@
 """The command `serve`."""
 
-import ipaddress
 import json
 import os
 from argparse import Namespace
@@ -9,21 +8,26 @@ from typing import Any
 import jax
 
 import jaxmodels as jm
+from jaxmodels.cli.generation_config import with_flag
 from jaxmodels.cli.images import loader_for, tokenizer_for
 from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.inference.engine import LARGEST_BATCH, adapted_model, open_adapters
+from jaxmodels.inference.adapters import adapted_model, open_adapters
+from jaxmodels.inference.engine import LARGEST_BATCH
 from jaxmodels.inference.requests import Requests
 
 _ENGINE_FLAGS = (
     *("adapter", "batch_size", "cache_tokens", "cache_dtype", "no_prefix_cache"),
-    "assistant_model",
+    *("assistant_model", "generation_config"),
 )
 
 
 def serve(args: Namespace) -> None:
+    if not hasattr(os, "fork"):
+        raise JaxModelsError("serve needs Linux or macOS. On Windows, run it under WSL.")
     try:
+        from jaxmodels.serving.access import is_loopback
         from jaxmodels.serving.server import Server, listen
     except ModuleNotFoundError as error:
         raise JaxModelsError(f"serve needs {error.name}. Install jaxmodels' serve extra.") from None
@@ -33,11 +37,12 @@ def serve(args: Namespace) -> None:
     loader = loader_for(args, mesh := start_devices(args))
     if is_first := jax.process_index() == 0:
         listen(args.host, args.port).close()  # so that one in use shows before the long work
-    tokenizer = tokenizer_for(args, outline := loader(abstract=True))
+    tokenizer = tokenizer_for(args, outline := with_flag(loader(abstract=True), args))
     load_assistant = assistant_loader(args, mesh, tokenizer)
     _check_model(args, outline, tokenizer, adapters)
 
-    model, engine = loader(dtype=(dtype := choose_dtype(args, outline))), None
+    dtype = choose_dtype(args, outline)
+    model, engine = with_flag(loader(dtype=dtype), args), None
     if isinstance(model, jm.CausalLM):
         engine = jm.Engine(
             model,
@@ -57,7 +62,7 @@ def serve(args: Namespace) -> None:
         return
     listener = listen(args.host, args.port)
     host, port = listener.getsockname()[:2]
-    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+    if api_key is None and not is_loopback(host):
         say("Other machines can reach this server, and it has no --api-key.")
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
     line = json.dumps({"url": url, "model": name}) if args.json else f"Ready at {url}"
@@ -94,9 +99,9 @@ def _adapter_folders(flags: list[str], model_name: str) -> dict[str, str]:
 def _check_model(args: Namespace, outline: Any, tokenizer: Any, adapters: dict) -> None:
     """Before its weights are fetched."""
     if isinstance(outline, jm.CausalLM):
-        Requests(outline, tokenizer).options({}, seed=0)
+        Requests(outline, tokenizer, adapters).check_defaults()
         if adapters:
             adapted_model(outline, adapters)
     elif given := [name for name in _ENGINE_FLAGS if getattr(args, name)]:
         flag = "--" + given[0].replace("_", "-")
-        raise JaxModelsError(f"{flag} is for generation, and {args.model} gives only embeddings.")
+        raise JaxModelsError(f"{flag} is for generation, and {args.model} has no language head.")

@@ -3,36 +3,44 @@
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.inference.matcher import LocalMatcher, Matcher, SchemaError, Vocabulary
 from jaxmodels.inference.options import Options
 from jaxmodels.text.chat import ChatPrompt
 from jaxmodels.text.conversation import function_of
 from jaxmodels.text.replies import example_call
 from jaxmodels.text.special_tokens import SpecialTokens
 
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
 # As `json.dumps` writes. Given free white space, a model may never write anything else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance follows a schema by recursion, and overflowing its stack would end the process.
-_MOST_OBJECTS, _MOST_CHARACTERS = 1000, 100_000
+# llguidance follows a schema by recursion, and overflowing its stack would end the process. It
+# also takes time and memory that grow with the square of a pattern, or of an object's properties.
+MOST_SUBSCHEMAS = 1000
+LONGEST_SCHEMA = 100_000
+LONGEST_PATTERN = 2000
 
 
-class SchemaError(JaxModelsError):
-    """A schema can't be followed. That may show only in the middle of a reply."""
+def has_grammar(options: Options) -> bool:
+    return options.tool_choice not in ("auto", "none") or options.json_schema is not None
 
 
 def grammar_for(tokenizer: Any, chat: ChatPrompt | None, options: Options) -> str | None:
     """In llguidance's dialect of Lark. None if the options leave the reply free."""
+    if not has_grammar(options):
+        return None
     tools = {
         function_of(t)["name"]: function_of(t) for t in (chat and chat.conversation.tools) or ()
     }
     choice, schema = options.tool_choice, options.json_schema
     must_call = choice not in ("auto", "none")
-    if not must_call and schema is None:
-        return None
     what = "tool_choice" if must_call else "json_schema"
     if tokenizer is None:
         raise JaxModelsError(f"{what} is about text, so the Generator needs a tokenizer.")
@@ -54,77 +62,55 @@ def grammar_for(tokenizer: Any, chat: ChatPrompt | None, options: Options) -> st
 
 
 class Constraint:
-    """A grammar, and how far one reply has come in it."""
+    """A grammar, and how far one reply has come in it.
 
-    def __init__(self, grammar: str, vocab_size: int) -> None:
-        self.grammar, self.vocab_size = grammar, vocab_size
-        self._matcher: Any = None
+    Without a `matcher` that is already at the grammar's start, `compile` makes one.
+    """
 
-    def __reduce__(self) -> tuple:
-        return Constraint, (self.grammar, self.vocab_size)
+    def __init__(self, grammar: str, vocab_size: int, matcher: Matcher | None = None) -> None:
+        self.grammar, self.vocab_size, self._matcher = grammar, vocab_size, matcher
 
-    def compile(self, tokenizer: Any) -> None:
-        trie = token_trie(tokenizer, self.vocab_size)
-        from llguidance import LLMatcher
-
-        self._matcher = LLMatcher(trie, self.grammar, log_level=0)
-        self._matcher.compute_bitmask()  # a schema that nothing fits fails only here
-        self._require_sound("This JSON schema can't be followed")
+    def compile(self, tokenizer: Any) -> Matcher:
+        if self._matcher is None:
+            trie = _cached_trie(*_vocabulary_key(tokenizer, self.vocab_size))
+            self._matcher = LocalMatcher(trie, self.grammar)
+        return self._matcher
 
     def started(self, tokenizer: Any) -> "Constraint":
         """A copy for one reply to advance."""
-        if self._matcher is None:
-            self.compile(tokenizer)
-        own = Constraint(self.grammar, self.vocab_size)
-        own._matcher = self._matcher.deep_copy()
-        return own
+        return Constraint(self.grammar, self.vocab_size, self.compile(tokenizer).copy())
 
     def allowed(self, eos_ids: Sequence[int]) -> np.ndarray:
         """A bit for each token that may come next, lowest first. The reply ends at `eos_ids`."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
-        self._require_sound("The JSON schema couldn't be followed to its end")
-        can_end = self._matcher.is_accepting()
+        assert self._matcher is not None
+        position = self._matcher.position
+        if position.failure is not None:
+            raise SchemaError(f"The JSON schema can't be followed to its end: {position.failure}")
+        bits = np.frombuffer(position.allowed, np.uint8).copy()
         for id in eos_ids:
-            bits[id // 8] = bits[id // 8] & (255 - (1 << id % 8)) | can_end << id % 8
+            byte, bit = divmod(id, 8)
+            bits[byte] = bits[byte] & (255 - (1 << bit)) | position.can_end << bit
         return bits[: -(-self.vocab_size // 8)]
 
     def advance(self, token: int) -> bool:
         """Returns whether the reply is complete."""
-        self._matcher.consume_token(token)
-        self._require_sound("The JSON schema couldn't be followed to its end")
-        return self._matcher.is_stopped()
-
-    def _require_sound(self, failure: str) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]
-            raise SchemaError(f"{failure}: {reason:.300}")
+        assert self._matcher is not None
+        self._matcher.advance(token)
+        return self._matcher.position.is_complete
 
 
-def token_trie(tokenizer: Any, vocab_size: int) -> Any:
-    """llguidance's view of a tokenizer, which also has each token's bytes."""
-    return _token_trie(
-        tokenizer.backend_tokenizer, max(len(tokenizer), vocab_size), tokenizer.eos_token_id
-    )
+def vocabulary_of(tokenizer: Any, vocab_size: int) -> Vocabulary:
+    backend, size, eos_id = _vocabulary_key(tokenizer, vocab_size)
+    return Vocabulary(backend.to_str(), size, eos_id)
 
 
-@lru_cache(maxsize=2)  # it takes about a second
-def _token_trie(backend: Any, size: int, eos: int | None) -> Any:
-    try:
-        from llguidance import LLTokenizer
-    except ImportError:
-        raise JaxModelsError(
-            "json_schema and tool_choice need llguidance. Install jaxmodels' serve extra."
-        ) from None
-    plain = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
-    if (decoder := plain["decoder"] or {}).get(
-        "type"
-    ) == "Metaspace":  # it knows only this spelling
-        spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
-        plain["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
-    try:
-        return LLTokenizer(json.dumps(plain), n_vocab=size, eos_token=eos)
-    except ValueError as error:
-        raise JaxModelsError(f"llguidance can't read this tokenizer: {error}") from None
+def _vocabulary_key(tokenizer: Any, vocab_size: int) -> tuple[Tokenizer, int, int | None]:
+    return tokenizer.backend_tokenizer, max(len(tokenizer), vocab_size), tokenizer.eos_token_id
+
+
+@lru_cache(maxsize=2)
+def _cached_trie(backend: Tokenizer, size: int, eos_id: int | None) -> "LLTokenizer":
+    return Vocabulary(backend.to_str(), size, eos_id).trie()
 
 
 def _calls(tokenizer: Any, chat: ChatPrompt, tools: list[Mapping[str, Any]]) -> list[str]:
@@ -162,12 +148,39 @@ def _json(schema: Mapping[str, Any]) -> str:
         text = json.dumps({"x-guidance": _SPACING, **schema}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise SchemaError(f"A JSON schema must hold only JSON values: {error}.") from None
-    if text.count("{") > _MOST_OBJECTS or len(text) > _MOST_CHARACTERS:
-        raise SchemaError(
-            f"A JSON schema can have at most {_MOST_OBJECTS:,} objects and {_MOST_CHARACTERS:,} "
-            "characters. Simplify it."
-        )
+    if len(text) > LONGEST_SCHEMA:
+        raise SchemaError(_over_limit(f"{len(text):,} characters", LONGEST_SCHEMA))
+    _check_size(schema)
     return f"%json {text}"
+
+
+def _check_size(schema: Mapping[str, Any]) -> None:
+    """Every object counts as a subschema, since a $ref may point anywhere."""
+    subschemas = 0
+    pending: list[object] = [schema]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list | tuple):
+            pending += value
+        if not isinstance(value, Mapping):
+            continue
+        pending += value.values()
+        subschemas += 1
+        if isinstance(properties := value.get("properties"), Mapping):
+            subschemas += sum(isinstance(subschema, bool) for subschema in properties.values())
+        patterns = [value.get("pattern")]
+        if isinstance(by_pattern := value.get("patternProperties"), Mapping):
+            patterns += by_pattern
+        for pattern in patterns:
+            if isinstance(pattern, str) and len(pattern) > LONGEST_PATTERN:
+                what = f"a pattern of {len(pattern):,} characters"
+                raise SchemaError(_over_limit(what, LONGEST_PATTERN))
+    if subschemas > MOST_SUBSCHEMAS:
+        raise SchemaError(_over_limit(f"{subschemas:,} subschemas", MOST_SUBSCHEMAS))
+
+
+def _over_limit(what: str, limit: int) -> str:
+    return f"A JSON schema has {what}, and the limit is {limit:,}. Simplify it."
 
 
 def _quoted(text: str) -> str:

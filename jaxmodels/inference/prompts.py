@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, is_int, require_utf8
-from jaxmodels.images import is_image, open_image
+from jaxmodels.images import image_digest, image_size, is_image
 from jaxmodels.models.checks import check_token_ids
 from jaxmodels.models.vision import (
     VisionLanguageModel,
@@ -18,7 +18,8 @@ from jaxmodels.models.vision import (
 )
 from jaxmodels.text.chat import ChatEncoder, ChatPrompt
 from jaxmodels.text.conversation import Conversation
-from jaxmodels.text.tokenizing import with_one_bos
+from jaxmodels.text.replies import require_readable_calls
+from jaxmodels.text.tokenizing import opening_ids, with_opening
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Sequence[Any]  # the last: images and texts, in order
@@ -82,7 +83,7 @@ def encode(
         if not is_image(part):
             ids += _token_ids(name, part, tokenizer, config.vocab_size, first=not ids)
         elif tokens_per_image:
-            size = open_image(f"Image {len(images) + 1} of {name.lower()}", part).size
+            size = image_size(f"Image {len(images) + 1} of {name.lower()}", part)
             ids = ids or text_start(model, tokenizer)
             _place(model, part, model.image_ids(size, tokenizer), ids, images)
         else:
@@ -97,6 +98,14 @@ def encode(
             f"{name} spells {model.image_placeholder}. Put the image itself in its place."
         )
     return Encoded(ids, images)
+
+
+def text_ids(name: str, text: str, tokenizer: Any, *, first: bool = True) -> list[int]:
+    """A text that is `first` in its prompt follows the tokenizer's opening, such as BOS."""
+    _require_tokenizer(name, tokenizer)
+    require_utf8(name, text)
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return with_opening(ids, opening_ids(tokenizer)) if first else ids
 
 
 def _encode_chat(
@@ -121,8 +130,8 @@ def _place(
 ) -> None:
     """Add an image to the end of a prompt's `ids` and `images`."""
     check_token_ids("An image's text", np.array(own_ids), model.config.vocab_size)
-    image = open_image("An image", source)
-    digest = hashlib.sha256(repr((image.size, model.side_files)).encode() + image.tobytes())
+    settings = [model.side_files.get(name) for name in model.side_file_names]
+    digest = hashlib.sha256(repr(settings).encode() + image_digest("An image", source))
     images.append(PlacedImage(source, range(len(ids), len(ids) + len(own_ids)), digest.digest()))
     ids += [IMAGE if id == model.config.image_token_id else id for id in own_ids]
 
@@ -155,17 +164,16 @@ def _chat_prompt(
     conversation = Conversation.parse(
         messages, tools, chat_template_kwargs, with_images=with_images
     )
-    return ChatEncoder(tokenizer).prompt(conversation, continue_final_message)
+    prompt = ChatEncoder(tokenizer).prompt(conversation, continue_final_message)
+    require_readable_calls(tokenizer, conversation)
+    return prompt
 
 
 def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: bool) -> list[int]:
     if is_conversation(part):
         ids = _chat_prompt(name, part, tokenizer).ids
     elif isinstance(part, str):
-        _require_tokenizer(name, tokenizer)
-        require_utf8(name, part)
-        ids = tokenizer.encode(part, add_special_tokens=first, verbose=False)
-        ids = with_one_bos(ids, tokenizer) if first else ids
+        ids = text_ids(name, part, tokenizer, first=first)
     else:
         ids = part.tolist() if hasattr(part, "tolist") else part
         ids = ids[0] if getattr(part, "shape", ())[:-1] == (1,) else ids  # a tokenizer's one row

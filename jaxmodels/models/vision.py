@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.images import open_image
+from jaxmodels.images import image_size
 from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
@@ -23,6 +23,7 @@ from jaxmodels.models.outputs import Output
 from jaxmodels.models.tasks import Batch, NextToken, Task
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
+from jaxmodels.text.tokenizing import opening_ids
 
 Pixels = Float[Array, "tiles 3 size size"]
 
@@ -155,7 +156,7 @@ def image_message(images: Sequence[Any], text: str) -> dict[str, Any]:
 
 def text_start(model: VisionLanguageModel, tokenizer: Any) -> list[int]:
     """What precedes an image that opens a row: BOS, if the family writes images into a text."""
-    return tokenizer.encode("") if chats_with_images(model) and tokenizer is not None else []
+    return opening_ids(tokenizer) if chats_with_images(model) and tokenizer is not None else []
 
 
 def expand_images(
@@ -169,7 +170,7 @@ def expand_images(
             f"place(s). A text must not spell {model.image_placeholder or 'it'}, and a chat "
             "template must write it once for each image."
         )
-    sizes = (open_image(f"Image {number}", each).size for number, each in enumerate(images, 1))
+    sizes = (image_size(f"Image {number}", image) for number, image in enumerate(images, 1))
     return [model.image_ids(next(sizes), tokenizer) if id == mark else [id] for id in ids]
 
 

@@ -1,11 +1,29 @@
-"""Failures, in the form that OpenAI's clients read."""
+"""Failures, in the form that OpenAI's clients read, and in words for an HTTP client."""
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.options import TooLong
+from jaxmodels.inference.failures import NotFinite
+from jaxmodels.inference.matcher import SchemaError
+from jaxmodels.inference.options import Options, TooLong
+
+_log = logging.getLogger(__name__)
+
+# What the library's messages name, and what a request's body calls the same thing.
+_API_WORDS = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+    "json_schema decides": "response_format decides",
+    "the cache's capacity (cache_tokens)": "this server's limit",
+    ", or give the tokenizer a response_template": "",
+    "Remove it, or use a template that reads it": "Remove it",
+}
+_LIBRARY_WORDS = re.compile("|".join(map(re.escape, _API_WORDS)))
 
 
 class ApiError(Exception):
@@ -32,11 +50,32 @@ def blaming(param: str) -> Iterator[None]:
     try:
         yield
     except JaxModelsError as error:
-        code = "context_length_exceeded" if isinstance(error, TooLong) else None
-        message = str(error).replace("max_new_tokens", "max_tokens")
-        raise ApiError(message, param, code=code) from None
+        raise _refusal(error, param) from None
 
 
-def schema_field(tool_choice: str) -> str:
+def generation_failure(error: Exception, options: Options) -> ApiError:
+    """For a request that the engine ended with `error`."""
+    if isinstance(error, SchemaError):
+        return _refusal(error, schema_field(options))
+    if isinstance(error, JaxModelsError) and not isinstance(error, NotFinite):
+        return _refusal(error, None)
+    return server_fault(error)
+
+
+def server_fault(error: BaseException) -> ApiError:
+    """Only the operator sees the cause, which may name a file or quote another's request."""
+    _log.error("A request failed.", exc_info=error)
+    if isinstance(error, NotFinite):
+        return ApiError("The model's activations aren't finite for this request.", status=500)
+    return ApiError("The server failed. Its output says why.", status=500)
+
+
+def schema_field(options: Options) -> str:
     """The one that a request's grammar comes from."""
-    return "response_format" if tool_choice in ("auto", "none") else "tools"
+    return "response_format" if options.tool_choice in ("auto", "none") else "tools"
+
+
+def _refusal(error: JaxModelsError, param: str | None) -> ApiError:
+    message = _LIBRARY_WORDS.sub(lambda word: _API_WORDS[word[0]], str(error))
+    code = "context_length_exceeded" if isinstance(error, TooLong) else None
+    return ApiError(message, param, code=code)

@@ -1,21 +1,29 @@
 """From a request's body to work that the engine can't refuse. This runs beside the engine."""
 
+import asyncio
 import json
+import os
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.inference.grammar import token_trie
+from jaxmodels.inference.grammar import Constraint, grammar_for, has_grammar, vocabulary_of
 from jaxmodels.inference.options import Options, TooLong
+from jaxmodels.inference.prompts import text_ids
 from jaxmodels.inference.requests import Request, Requests
+from jaxmodels.models.vision import chats_with_images
 from jaxmodels.serving.errors import ApiError, blaming, schema_field
-from jaxmodels.serving.messages import checked_messages
+from jaxmodels.serving.grammars import Grammars
+from jaxmodels.serving.messages import checked_messages, picture_parts
+from jaxmodels.serving.pictures import Pictures
 from jaxmodels.serving.protocol import ChatBody, CompletionBody, GenerationBody
+from jaxmodels.text.conversation import Message
 
 _CHARACTERS_PER_TOKEN = 32  # far above any real text's. One with more is refused untokenized
+_MOST_STOP_CHARACTERS = 2000  # the engine's thread looks for their beginnings after every token
 _SAME_NAMES = {
     *("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     "prompt_lookup_num_tokens",
@@ -29,61 +37,101 @@ def require_short(texts: Collection[str], max_length: int) -> None:
 
 
 class Intake:
-    """Each method gives a request for each choice of the reply, in order."""
+    """For an engine that runs `batch_size` sequences. It owns the sandboxes, until `close`."""
 
-    def __init__(self, requests: Requests) -> None:
-        self._requests, self.tokenizer = requests, requests.tokenizer
+    def __init__(self, requests: Requests, batch_size: int) -> None:
+        self._requests, self.tokenizer_for = requests, requests.tokenizer_for
+        self._vocab_size = requests.model.config.vocab_size
+        # Most of the cores, and some of the event loop's threads, are left for the other work.
+        cpu_turns = asyncio.Semaphore(min(max((os.cpu_count() or 1) // 4, 2), 8))
+        self._pictures = Pictures(cpu_turns) if chats_with_images(requests.model) else None
+        vocabularies = {
+            adapter: vocabulary_of(self.tokenizer_for(adapter), self._vocab_size)
+            for adapter in (None, *requests.adapters)
+        }
+        # Two more than can run, so that the next ones are compiled by the time there is room.
+        self._grammars = Grammars(vocabularies, batch_size + 2, cpu_turns)
 
-    @cached_property
-    def spell(self) -> Callable[[int], bytes]:
+    def close(self) -> None:
+        self._grammars.close()
+        if self._pictures is not None:
+            self._pictures.close()
+
+    def speller(self, adapter: str | None) -> Callable[[int], bytes]:
         """From a token's id to its bytes."""
-        trie = token_trie(self.tokenizer, self._requests.model.config.vocab_size)
-        return lambda id: trie.decode_bytes([id])
+        return self._grammars.token_bytes(adapter).__getitem__
 
-    def chat(self, body: ChatBody, adapter: str | None) -> list[Request]:
+    @asynccontextmanager
+    async def requests(
+        self, body: ChatBody | CompletionBody, adapter: str | None, cache_salt: bytes
+    ) -> AsyncIterator[list[Request]]:
+        """One for each choice of the reply, in order. Their grammar lasts as long as the block."""
+        if isinstance(body, ChatBody):
+            prompts = [await self._chat(body, adapter)]
+        else:
+            prompts = await asyncio.to_thread(self._completion, body, adapter)
+        async with AsyncExitStack() as stack:
+            constraint = await self._constraint(prompts[0], stack)
+            choices = (request for request in prompts for _ in range(body.n))
+            yield [
+                replace(request, constraint=constraint, place=place, cache_salt=cache_salt)
+                for place, request in enumerate(choices)
+            ]
+
+    async def _constraint(self, request: Request, stack: AsyncExitStack) -> Constraint | None:
+        options, chat = request.options, request.prompt.chat
+        if not has_grammar(options):
+            return None
+        with blaming(schema_field(options)):
+            tokenizer = self.tokenizer_for(options.adapter)
+            grammar = await asyncio.to_thread(grammar_for, tokenizer, chat, options)
+            assert grammar is not None
+            compiling = self._grammars.compiled(grammar, options.adapter)
+            return Constraint(grammar, self._vocab_size, await stack.enter_async_context(compiling))
+
+    async def _chat(self, body: ChatBody, adapter: str | None) -> Request:
+        if not self.tokenizer_for(adapter).chat_template:
+            raise ApiError("It has no chat template. Send a prompt to /v1/completions.", "model")
+        options, messages = await asyncio.to_thread(self._checked_chat, body, adapter)
+        with blaming("messages"):
+            if parts := picture_parts(messages):
+                if self._pictures is None:
+                    raise JaxModelsError("This model takes no pictures.")
+                images = await self._pictures.checked([part["image"] for part in parts])
+                for part, image in zip(parts, images, strict=True):
+                    part["image"] = image
+            name = "The conversation"
+            return await asyncio.to_thread(self._requests.request, name, messages, options)
+
+    def _checked_chat(self, body: ChatBody, adapter: str | None) -> tuple[Options, list[Message]]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("It needs logprobs to be true.", "top_logprobs")
         if any(name.endswith("_token") for name in body.chat_template_kwargs):
             raise ApiError("Special tokens can't be changed.", "chat_template_kwargs")
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
             raise ApiError("It differs from max_completion_tokens.", "max_tokens")
-        names = [tool.function.name for tool in body.tools]
-        choice = (
-            body.tool_choice
-            if isinstance(body.tool_choice, str)
-            else body.tool_choice.function.name
-        )
-        if choice not in ("auto", "none", *names) and not (names and choice == "required"):
-            raise ApiError("It asks for a tool that isn't in tools.", "tool_choice")
-        if not isinstance(body.tool_choice, str) and choice in ("auto", "none", "required"):
-            raise ApiError(
-                f"A tool called {choice!r} can't be asked for. Rename it.", "tool_choice"
-            )
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-        limit = body.max_completion_tokens or body.max_tokens
         options = self._options(
             body,
             adapter,
-            max_new_tokens=limit,
+            max_new_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
             tools=tools,
-            tool_choice=choice,
+            tool_choice=_tool_choice(body),
             chat_template_kwargs=body.chat_template_kwargs,
             continue_final_message=False,
         )
-        # With no limit, a reply may run to the end of the context.
-        options = replace(options, default_new_tokens=self._requests.max_length)
+        if options.default_new_tokens is None:  # a reply may then run to the end of the context
+            options = replace(options, default_new_tokens=self._requests.max_length)
         with blaming("messages"):
             messages = checked_messages(body.messages)
-            rest = [messages, tools, body.chat_template_kwargs]
-            text = json.dumps(rest, ensure_ascii=False, default=lambda image: "")
+            rendered = [messages, tools, body.chat_template_kwargs]
+            text = json.dumps(rendered, ensure_ascii=False, default=lambda picture: "")
             require_short([text], self._requests.max_length)
-            request = self._requests.request("The conversation", messages, options)
-        with blaming(schema_field(choice)):
-            return self._choices([self._requests.constrained(request)], body.n)
+        return options, messages
 
-    def completion(self, body: CompletionBody, adapter: str | None) -> list[Request]:
+    def _completion(self, body: CompletionBody, adapter: str | None) -> list[Request]:
         scores_prompt = body.echo and body.logprobs is not None
         if scores_prompt and body.stream:
             raise ApiError("It can't go with both logprobs and stream.", "echo")
@@ -99,36 +147,35 @@ class Intake:
         for number, prompt in enumerate(prompts, 1):
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
             with blaming("prompt"):
-                self._check_prompt(name, prompt)
-                requests.append(self._requests.request(name, prompt, options))
-        with blaming("response_format"):
-            shared = self._requests.constrained(requests[0]).constraint
-        return self._choices(
-            [replace(r, continues=True, constraint=shared) for r in requests], body.n
-        )
+                ids = self._prompt_ids(name, prompt, adapter)
+                requests.append(replace(self._requests.request(name, ids, options), continues=True))
+        return requests
 
-    def _check_prompt(self, name: str, prompt: Any) -> None:
+    def _prompt_ids(self, name: str, prompt: object, adapter: str | None) -> list[int]:
+        """A text is tokenized here, since the library would look for a file of that name."""
         longest = self._requests.max_length
         if isinstance(prompt, str):
             require_short([prompt], longest)
-        elif isinstance(prompt, list) and len(prompt) > longest:
+            return text_ids(name, prompt, self.tokenizer_for(adapter))
+        if isinstance(prompt, list) and len(prompt) > longest:
             raise TooLong(f"{name} has {len(prompt):,} tokens, and the limit is {longest:,}.")
-        elif not (
-            isinstance(prompt, list) and all(type(id) is int and 0 <= id < 2**31 for id in prompt)
-        ):
-            raise JaxModelsError(f"{name} must be a text or a list of token ids.")
+        if not isinstance(prompt, list) or any(type(id) is not int for id in prompt):
+            raise JaxModelsError(f"{name} must be a string or a list of token ids.")
+        if not all(0 <= id < self._vocab_size for id in prompt):
+            raise JaxModelsError(f"{name} has an id that isn't from 0 to {self._vocab_size - 1:,}.")
+        return prompt
 
-    def _options(self, body: GenerationBody, adapter: str | None, **own: Any) -> Options:
+    def _options(self, body: GenerationBody, adapter: str | None, **of_route: Any) -> Options:
+        """What the client leaves out stays None, so that the checkpoint's setting holds."""
         if body.stream_options is not None and not body.stream:
             raise ApiError("They need stream to be true.", "stream_options")
-        model, form = self._requests.model, body.response_format
+        form = body.response_format
         if (form.type == "json_schema") != (form.json_schema is not None):
             raise ApiError('A json_schema goes with the type "json_schema".', "response_format")
         schemas = {"json_object": {"type": "object"}, "text": None}
-        temperature = model.generation_config.get("temperature", 1.0)  # OpenAI's default
-        given = body.model_dump(include=_SAME_NAMES) | own
+        given = body.model_dump(include=_SAME_NAMES) | of_route
         given |= {
-            "temperature": temperature if body.temperature is None else body.temperature,
+            "temperature": self._temperature(body, adapter),
             "top_k": body.top_k and max(body.top_k, 0),
             "min_new_tokens": body.min_tokens,
             "eos_token_id": [] if body.ignore_eos else None,
@@ -139,11 +186,36 @@ class Intake:
         }
         if given["logprobs"]:
             with blaming("logprobs"):
-                self.spell(0)
+                self.speller(adapter)
         with blaming("stop"):  # the body's own types have settled the others
-            require_utf8("It", "".join(body.stop))
+            require_utf8("It", stops := "".join(body.stop or ()))
+            if len(stops) > _MOST_STOP_CHARACTERS:
+                raise JaxModelsError(
+                    f"It has {len(stops):,} characters, and the limit is {_MOST_STOP_CHARACTERS:,}."
+                )
             return self._requests.options(given, secrets.randbits(32))
 
-    def _choices(self, requests: list[Request], count: int) -> list[Request]:
-        repeated = (request for request in requests for _ in range(count))
-        return [replace(request, place=place) for place, request in enumerate(repeated)]
+    def _temperature(self, body: GenerationBody, adapter: str | None) -> float:
+        """As in OpenAI's API, a reply is sampled, unless the checkpoint says that it isn't."""
+        if body.temperature is not None:
+            return body.temperature
+        defaults = self._requests.defaults(adapter)
+        asks_to_sample = (body.top_p, body.top_k, body.min_p) != (None, None, None)
+        if defaults.get("do_sample") is False and not asks_to_sample:
+            return 0.0
+        return defaults.get("temperature", 1.0)
+
+
+def _tool_choice(body: ChatBody) -> str:
+    """As the library spells it."""
+    names = [tool.function.name for tool in body.tools]
+    if isinstance(body.tool_choice, str):
+        if body.tool_choice == "required" and not names:
+            raise ApiError("It asks for a tool, and there are no tools.", "tool_choice")
+        return body.tool_choice
+    name = body.tool_choice.function.name
+    if name in ("auto", "none", "required"):
+        raise ApiError(f"A tool called {name!r} can't be asked for. Rename it.", "tool_choice")
+    if name not in names:
+        raise ApiError("It asks for a tool that isn't in tools.", "tool_choice")
+    return name

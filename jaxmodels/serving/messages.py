@@ -1,48 +1,56 @@
 """A stranger's messages, made safe for a chat template: no part of one names a file or a URL."""
 
 import base64
-from io import BytesIO
 from typing import Any
 
-from PIL import Image
-
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.images import open_image
-from jaxmodels.text.conversation import ROLES
+from jaxmodels.text.conversation import ROLES, Message
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # for some others, Pillow runs a program
-_MOST_PIXELS = 50_000_000  # in all of a request's pictures
+Part = dict[str, Any]
 
 
-def checked_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """With their pictures opened."""
-    pixels_left = _MOST_PIXELS
-
-    def checked_part(name: str, part: Any) -> dict[str, Any]:
-        nonlocal pixels_left
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text":
-            return part
-        if kind != "image_url":
-            raise JaxModelsError(f"{name} has a part that is neither text nor an image_url.")
-        image = _inline_image(name, part.get("image_url"))
-        if (pixels_left := pixels_left - image.width * image.height) < 0:
-            raise JaxModelsError(f"The pictures have more than {_MOST_PIXELS:,} pixels together.")
-        return {"type": "image", "image": open_image(f"The picture in {name.lower()}", image)}
-
-    def checked(number: int, message: dict[str, Any]) -> dict[str, Any]:
-        name, role, content = f"Message {number}", message.get("role"), message.get("content")
-        if (role := "system" if role == "developer" else role) not in ROLES:
-            raise JaxModelsError(unknown(f"{name}'s role", f"{role!s:.40}", ROLES))
-        if isinstance(content, list):
-            content = [checked_part(name, part) for part in content]
-        return message | {"role": role, "content": content}
-
-    return [checked(*each) for each in enumerate(messages, 1)]
+def checked_messages(messages: list[Message]) -> list[Message]:
+    """A picture's part then has its file's bytes as its "image"."""
+    return [_message(f"Message {number}", message) for number, message in enumerate(messages, 1)]
 
 
-def _inline_image(name: str, link: Any) -> Image.Image:
-    """Only its header is read yet."""
+def picture_parts(messages: list[Message]) -> list[Part]:
+    """Those of checked messages, in order."""
+    contents = (message["content"] for message in messages if isinstance(message["content"], list))
+    return [part for content in contents for part in content if part["type"] == "image"]
+
+
+def _message(name: str, message: Message) -> Message:
+    role, content = message.get("role"), message.get("content")
+    role = "system" if role == "developer" else role
+    if not isinstance(role, str):
+        raise JaxModelsError(f'{name} needs a "role", which is one of {", ".join(ROLES)}.')
+    if role not in ROLES:
+        raise JaxModelsError(unknown(f"{name}'s role", f"{role:.40}", ROLES))
+    may_be_empty = role == "assistant" and content is None
+    if not (isinstance(content, str | list) or may_be_empty):
+        raise JaxModelsError(f'{name} needs a "content", which is a string or a list of parts.')
+    if isinstance(content, list):
+        content = [_part(name, role, part) for part in content]
+    return message | {"role": role, "content": content}
+
+
+def _part(name: str, role: str, part: object) -> Part:
+    if not isinstance(part, dict) or part.get("type") not in ("text", "image_url"):
+        raise JaxModelsError(f"{name} has a part that is neither text nor an image_url.")
+    if part["type"] == "image_url":
+        if role == "assistant":
+            raise JaxModelsError(f"{name} is the assistant's, so it can't hold a picture.")
+        return {"type": "image", "image": _inline_file(name, part.get("image_url"))}
+    keys = {key for key, value in part.items() if value is not None}
+    if keys != {"type", "text"} or not isinstance(part["text"], str):
+        raise JaxModelsError(
+            f'{name} has a text part that isn\'t {{"type": "text", "text": "..."}}.'
+        )
+    return part
+
+
+def _inline_file(name: str, link: object) -> bytes:
     url = link.get("url") if isinstance(link, dict) else link
     header, _, data = url.partition(",") if isinstance(url, str) else ("", "", "")
     if not (header.startswith("data:") and header.endswith(";base64")):
@@ -53,7 +61,6 @@ def _inline_image(name: str, link: Any) -> Image.Image:
     if isinstance(link, dict) and link.get("detail") not in (None, "auto", "high"):
         raise JaxModelsError(f'{name} asks for a picture\'s detail, which can only be "auto".')
     try:
-        return Image.open(BytesIO(base64.b64decode(data)), formats=_FORMATS)
-    except Exception:  # each of Pillow's readers raises its own kinds
-        kinds = ", ".join(_FORMATS)
-        raise JaxModelsError(f"{name} has a picture that isn't valid base64 of {kinds}.") from None
+        return base64.b64decode(data)
+    except ValueError:
+        raise JaxModelsError(f"{name} has a picture that isn't valid base64.") from None

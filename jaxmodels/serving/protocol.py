@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from jaxmodels.errors import decode_json
 from jaxmodels.inference.options import MOST_TOP_LOGPROBS
-from jaxmodels.serving.errors import ApiError
+
+LARGEST_BODY = 16 * 2**20
 
 B = TypeVar("B", bound="Body")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -14,16 +14,26 @@ TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 # These are for OpenAI's own bookkeeping or speed, and don't change a reply.
-_WITHOUT_EFFECT = (
+WITHOUT_EFFECT = (
     *("user", "metadata", "store", "service_tier", "prediction"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
 )
 # These aren't supported, except with the value that turns them off.
-_OFF = {"logit_bias": {}, "best_of": 1, "suffix": "", "modalities": ["text"]}
+OFF = {"logit_bias": {}, "best_of": 1, "suffix": "", "modalities": ["text"]}
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_one_unknown_field(cls, given: object) -> object:
+        """One is enough to refuse, and pydantic would describe them all."""
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        first_unknown = next((name for name in given if name not in known), None)
+        return {name: given[name] for name in given if name in known or name == first_unknown}
 
 
 class Body(_Strict):
@@ -52,7 +62,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=32)] = []
+    stop: list[Stop] | None = Field(None, max_length=32)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
@@ -65,6 +75,12 @@ class GenerationBody(Body):
     min_tokens: Count | None = None
     ignore_eos: bool = False
     prompt_lookup_num_tokens: int | None = Field(None, ge=0, le=1024)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1000)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
 
 
 class Function(_Strict):
@@ -109,28 +125,16 @@ class EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-def parse_body(cls: type[B], data: bytes) -> B:
-    """A field that is null counts as absent."""
-    try:
-        fields = decode_json(data)
-    except ValueError as error:
-        raise ApiError(f"The body isn't valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ApiError("The body must be a JSON object.")
-    given = {
-        name: value
-        for name, value in fields.items()
-        if value is not None and name not in _WITHOUT_EFFECT and value != _OFF.get(name)
-    }
-    try:
-        return cls.model_validate(given)
-    except ValidationError as error:
-        # Of a union's complaints, the one that got furthest says the most.
-        problems = error.errors(include_input=False)
-        own = [each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]]
-        problem = max(own, key=lambda each: len(each["loc"]))
-        field = str(problem["loc"][0])[:100] if problem["loc"] else None
-        inner = "".join(f"{part!s:.100}: " for part in problem["loc"][1:][-1:])
-        is_unknown = problem["type"] == "extra_forbidden"
-        reason = "This server doesn't support it" if is_unknown else problem["msg"]
-        raise ApiError(f"{inner}{reason}.", field) from None
+class Document(_Strict):
+    text: str
+
+
+class RerankBody(Body):
+    query: str
+    documents: list[str | Document] = Field(min_length=1, max_length=2048)
+    top_n: Count = 0  # 0 for all
+    return_documents: bool = True
+
+    @property
+    def texts(self) -> list[str]:
+        return [given if isinstance(given, str) else given.text for given in self.documents]

@@ -4,6 +4,7 @@ import secrets
 import string
 import time
 from abc import ABC, abstractmethod
+from functools import partial
 from json import dumps
 from typing import Any, ClassVar
 
@@ -25,7 +26,12 @@ class Reply(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: Any, requests: list[Request], model: str, intake: Intake) -> None:
-        self.body, self.requests, self.intake = body, requests, intake
+        self.body, self.requests = body, requests
+        adapter = requests[0].options.adapter
+        self.tokenizer, self._speller = (
+            intake.tokenizer_for(adapter),
+            partial(intake.speller, adapter),
+        )
         self.completions: dict[int, Completion] = {}  # as they finish
         self.streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
@@ -87,7 +93,7 @@ class ChatReply(Reply):
         deltas: list[Json] = []
         if index not in self._contents:
             chat: Any = self.requests[index].prompt.chat
-            self._contents[index] = ContentStream(self.intake.tokenizer, chat)
+            self._contents[index] = ContentStream(self.tokenizer, chat)
             deltas.append({"delta": {"role": "assistant", "content": ""}})
         content, done = self._contents[index], update.completion
         piece = (
@@ -116,7 +122,7 @@ class ChatReply(Reply):
     def _logprobs(self, index: int, result: Completion | Update) -> Json | None:
         if not self.body.logprobs:
             return None
-        return chat_logprobs(self.intake.spell, self.requests[index].options, result)
+        return chat_logprobs(self._speller(), self.requests[index].options, result)
 
 
 class CompletionReply(Reply):
@@ -157,11 +163,11 @@ class CompletionReply(Reply):
             return ""
         prompt = self.body.prompts[index // self.body.n]
         plain = {"clean_up_tokenization_spaces": False}
-        return prompt if isinstance(prompt, str) else self.intake.tokenizer.decode(prompt, **plain)
+        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, **plain)
 
     def _logprobs(self, tokens: list[tuple], text: str, start: int) -> Json | None:
         is_wanted = self.body.logprobs is not None
-        return completion_logprobs(self.intake.spell, tokens, text, start) if is_wanted else None
+        return completion_logprobs(self._speller(), tokens, text, start) if is_wanted else None
 
 
 def _reasoning(message: Json) -> Json:

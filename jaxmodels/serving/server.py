@@ -5,7 +5,6 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,15 +12,17 @@ import jax
 import uvicorn
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.engine import Engine
-from jaxmodels.inference.grammar import token_trie
-from jaxmodels.inference.requests import Requests
+from jaxmodels.inference.engine import Engine, requests_of
+from jaxmodels.inference.tasks.embedding import is_reranker
+from jaxmodels.serving.access import Access, is_loopback
 from jaxmodels.serving.app import Api
 from jaxmodels.serving.embeddings import Embeddings
 from jaxmodels.serving.exchange import Exchange
 from jaxmodels.serving.intake import Intake
 from jaxmodels.serving.metrics import Metrics
+from jaxmodels.serving.reranking import Reranking
 from jaxmodels.serving.worker import STOP, Worker
+from jaxmodels.text.special_tokens import SpecialTokens
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -43,19 +44,16 @@ class Server:
     """
 
     def __init__(self, model: Any, tokenizer: Any, engine: Engine | None, names: list[str]) -> None:
-        # Messages' special tokens then stay text, while those of a raw prompt still count.
-        tokenizer.split_special_tokens, tokenizer.sanitize_control_tokens = False, True
+        tokenizer.split_special_tokens = False  # those of a raw prompt count, unlike a message's
         tokenizer.encode("")  # its first call changes its settings, which threads can't do safely
-        self._names, self._intake = names, None
-        self._embeddings = Embeddings(model, tokenizer)
+        self._names = names
+        self._encoder = (Reranking if is_reranker(model) else Embeddings)(model, tokenizer)
         if engine is None:
-            self._embeddings.compile()
+            self._encoder.compile()
         else:
             engine.compile()
-            self._intake = Intake(Requests(model, tokenizer, names[1:], engine.max_length))
-            with suppress(JaxModelsError):  # it is reported to the requests that need it
-                token_trie(tokenizer, model.config.vocab_size)
-        self._worker = Worker(engine, self._embeddings, jax.process_count())
+            SpecialTokens(tokenizer).warm_up()
+        self._worker = Worker(engine, self._encoder, jax.process_count())
 
     def follow(self) -> None:
         """On any host but the first, which will say when to stop."""
@@ -69,7 +67,9 @@ class Server:
         """Until SIGTERM or Ctrl-C, after which the requests that it has accepted still finish."""
         engine = self._worker.engine
         exchange = Exchange(self._worker, max_queue + (engine.batch_size if engine else 1))
-        api = Api(self._names, api_key, exchange, self._intake, self._embeddings, Metrics(engine))
+        intake = None if engine is None else Intake(requests_of(engine), engine.batch_size)
+        access = Access(api_key, is_local=is_loopback(listener.getsockname()[0]))
+        api = Api(self._names, access, exchange, intake, self._encoder, Metrics(engine))
         http = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off"))
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once it is done
             signal.signal(number, http.handle_exit)
@@ -94,5 +94,7 @@ class Server:
                 await asyncio.to_thread(thread.join)
 
         asyncio.run(serve())
+        if intake is not None:
+            intake.close()
         if exchange.failure is not None:
             raise exchange.failure

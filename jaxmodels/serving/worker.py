@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from jaxmodels.inference.engine import Engine, submit
+from jaxmodels.inference.failures import on_error
 from jaxmodels.inference.requests import Request
-from jaxmodels.serving.embeddings import Embeddings
+from jaxmodels.serving.encoding import EncoderRoute
 from jaxmodels.sharding.hosts import from_first_host
 
 _HEARTBEAT = 1.0  # seconds. Other hosts wait in a collective, which would time out
@@ -18,19 +19,19 @@ _STEPS_PER_EXCHANGE = 4  # an exchange between hosts waits for the devices, whic
 
 class Command(NamedTuple):
     ticket: int
-    work: Any  # a `Request`, some rows to embed, or None to cancel
+    work: Any  # a `Request`, some rows to encode, or None to cancel
 
 
 STOP = Command(-1, None)
-Results = list[tuple[int, Any]]  # tickets, each with an `Update`, some vectors, or an error
+Results = list[tuple[int, Any]]  # tickets, each with an `Update`, the rows' outputs, or an error
 
 
 class Worker:
-    def __init__(self, engine: Engine | None, embeddings: Embeddings, hosts: int) -> None:
-        self.engine, self._embeddings, self._is_alone = engine, embeddings, hosts == 1
+    def __init__(self, engine: Engine | None, encoder: EncoderRoute, hosts: int) -> None:
+        self.engine, self._encoder, self._is_alone = engine, encoder, hosts == 1
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._tickets: dict[int, int] = {}  # by the engine's ids
-        self._to_embed: deque[Command] = deque()
+        self._to_encode: deque[Command] = deque()
 
     def send(self, command: Command) -> None:
         """From any thread of the first host."""
@@ -46,45 +47,65 @@ class Worker:
             for command in commands:
                 if command == STOP:
                     return
-                self._obey(command)
+                self._obey(command, deliver)
             for _ in range(1 if self._is_alone else _STEPS_PER_EXCHANGE):
-                if results := self._generate() + self._embed():
+                if results := self._generate() + self._encode():
                     deliver(results)
 
     def _received(self) -> list[Command]:
-        is_idle, commands = not (self._tickets or self._to_embed), []
+        is_idle, commands = not (self._tickets or self._to_encode), []
         with suppress(queue.Empty):
             commands.append(self._commands.get(is_idle, _HEARTBEAT))
             while True:
                 commands.append(self._commands.get_nowait())
         return commands
 
-    def _obey(self, command: Command) -> None:
+    def _obey(self, command: Command, deliver: Callable[[Results], Any]) -> None:
         if isinstance(command.work, Request):
             assert self.engine is not None
-            self._tickets[submit(self.engine, command.work)] = command.ticket
+            with on_error(lambda error: deliver([(command.ticket, error)])):
+                self._tickets[submit(self.engine, command.work)] = command.ticket
         elif command.work is not None:
-            self._to_embed.append(command)
+            self._to_encode.append(command)
         else:
-            self._to_embed = deque(each for each in self._to_embed if each.ticket != command.ticket)
+            self._to_encode = deque(
+                each for each in self._to_encode if each.ticket != command.ticket
+            )
             for id in [id for id, ticket in self._tickets.items() if ticket == command.ticket]:
                 assert self.engine is not None
                 self.engine.cancel(id)
                 del self._tickets[id]
 
     def _generate(self) -> Results:
+        if self.engine is None:
+            return []
         results: Results = []
-        for update in self.engine.step() if self.engine else ():
-            results.append((self._tickets[update.id], update.error or update))
-            if update.is_last:
-                del self._tickets[update.id]
+        with on_error(lambda error: results.extend(self._abandon_all(error))):
+            for update in self.engine.step():
+                results.append((self._tickets[update.id], update.error or update))
+                if update.is_last:
+                    del self._tickets[update.id]
         return results
 
-    def _embed(self) -> Results:
-        if not self._to_embed:
+    def _abandon_all(self, error: Exception) -> Results:
+        """The engine ends a request that is at fault by itself, so this is the engine's fault."""
+        assert self.engine is not None
+        if not self._is_alone:  # the other hosts may have gone on, and would never be in step again
+            raise error
+        tickets, self._tickets = self._tickets, {}
+        for id in tickets:
+            self.engine.cancel(id)
+        # This runs every program, so it raises, and stops the server, if the devices are lost.
+        self.engine.compile()
+        failure = RuntimeError("A step of the engine failed.")
+        failure.__cause__ = error
+        return [(ticket, failure) for ticket in tickets.values()]
+
+    def _encode(self) -> Results:
+        if not self._to_encode:
             return []
-        ticket, rows = self._to_embed.popleft()
-        try:
-            return [(ticket, self._embeddings.compute(rows))]
-        except Exception as error:  # such as a lack of memory, which needn't stop the server
-            return [(ticket, error)]
+        ticket, rows = self._to_encode.popleft()
+        results: Results = []
+        with on_error(lambda error: results.append((ticket, error))):  # such as a lack of memory
+            results.append((ticket, self._encoder.compute(rows)))
+        return results

@@ -17,6 +17,7 @@ from PIL import Image
 
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
+from jaxmodels.inference.prompts import encode
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.training.data.dataset import encode_rows
 from jaxmodels.training.data.rows import Rows
@@ -261,6 +262,22 @@ def test_a_chat_reuses_the_cache_of_an_image_only_if_it_is_the_same(generator, t
     ids = inputs_of(PROCESSOR, shown := [user(other, "What?")])["input_ids"][0].tolist()
     before_its_tokens = ids.index(generator.model.config.image_token_id)
     assert ask([user(file, "What?")], shown).cached_tokens == before_its_tokens
+
+
+def test_an_image_shares_a_cache_only_under_the_same_settings(saved, tokenizer):
+    model = jm.load(saved, abstract=True)
+
+    def fingerprint(mean):
+        model.preprocessor_config = {**model.preprocessor_config, "image_mean": mean}
+        return encode("It", [WIDE, "is"], tokenizer, model, {}).images[0].fingerprint
+
+    fingerprints = [fingerprint(mean) for mean in (0.1, 0.2, 0.3, 0.1)]
+    assert (len(set(fingerprints)), fingerprints[0]) == (3, fingerprints[3])
+
+
+def test_a_strip_that_would_take_gigabytes_to_scale_is_refused(generator):
+    with pytest.raises(jm.JaxModelsError, match="limit for a side"):
+        generator.model.preprocess_images(np.zeros((1, 2**20 + 1), np.uint8))
 
 
 @pytest.mark.slow

@@ -54,7 +54,9 @@ def files(tmp_path_factory):
     tiny(**CONFIG).save_pretrained(folder := tmp_path_factory.mktemp("model"))
     TOKENIZER.save_pretrained(folder)
     adapted().save_pretrained(adapter := tmp_path_factory.mktemp("adapter"))
-    return folder, f"--adapter=tuned={adapter}"
+    adapted().save_pretrained(brief := tmp_path_factory.mktemp("brief"))
+    (brief / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 3}')
+    return folder, f"--adapter=tuned={adapter}", f"--adapter=brief={brief}"
 
 
 @pytest.fixture(scope="module")
@@ -196,13 +198,20 @@ def test_a_response_format_gives_an_object_that_the_client_parses(chat):
 
 
 def test_an_adapter_is_asked_for_as_a_model(server, chat):
-    assert [each.id for each in server.client.models.list()] == ["tiny", "tuned"]
+    assert [each.id for each in server.client.models.list()] == ["tiny", "tuned", "brief"]
     assert server.client.models.retrieve("tuned").id == "tuned"
     reply = chat.create(model="tuned", messages=HELLO, max_tokens=8, temperature=0)
     expected = answer(chat_ids(HELLO), 8, adapted().base_model.model)
     assert reply.choices[0].message.content == expected != answer(chat_ids(HELLO), 8)
     with pytest.raises(openai.NotFoundError, match="choose from tiny, tuned"):
         chat.create(model="./adapter", messages=HELLO)
+
+
+def test_an_adapters_own_settings_hold_where_a_request_has_none(server, chat):
+    ids = greedy(adapted().base_model.model, chat_ids(HELLO), 3)
+    for _ in range(2):  # it isn't sampled, though OpenAI's default is to
+        (choice,) = chat.create(model="brief", messages=HELLO).choices
+        assert (choice.message.content, choice.finish_reason) == (text_of(ids), "length")
 
 
 def test_a_decoders_embedding_is_its_last_state(server):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import signal
 import socket
 
@@ -12,7 +13,7 @@ import torch
 from jaxmodels.cli import main, runtime
 from tests import smolvlm_reference as smolvlm
 from tests.common import assert_close, byte_tokenizer
-from tests.references import build_bert, greedy, run, tiny
+from tests.references import build_bert, greedy, run, tiny, word_tokenizer, words
 from tests.serving.servers import OLD_ROUTE, Server, serving, started
 
 pytestmark = OLD_ROUTE
@@ -59,6 +60,30 @@ def test_an_encoder_gives_embeddings_and_nothing_else(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_cross_encoder_reranks_and_says_so_when_asked_for_embeddings(tmp_path):
+    reference = build_bert("BertForSequenceClassification", num_labels=1)
+    reference.save_pretrained(tmp_path)
+    (tokenizer := word_tokenizer()).save_pretrained(tmp_path)
+    query, documents = words(2), [words(count, seed=count) for count in (1, 7, 3, 5)]
+    pairs = [tokenizer(query, document, return_tensors="pt") for document in documents]
+    scores = [reference(**pair).logits.sigmoid().item() for pair in pairs]
+    best = sorted(range(4), key=lambda index: -scores[index])[:3]
+    with serving(tmp_path) as server:
+        given = [{"text": documents[0]}, *documents[1:]]
+        _, text = server.send("/v1/rerank", {"query": query, "documents": given, "top_n": 3})
+        results, usage = (json.loads(text)[key] for key in ("results", "usage"))
+        assert [result["index"] for result in results] == best
+        assert [result["document"]["text"] for result in results] == [documents[i] for i in best]
+        assert_close([result["relevance_score"] for result in results], [scores[i] for i in best])
+        assert usage["total_tokens"] == sum(pair.input_ids.numel() for pair in pairs)
+        for bad in ([], [3], ["a " * 99]):
+            status, error = server.send("/v1/rerank", {"query": query, "documents": bad})
+            assert (status, error["param"]) == (400, "documents")
+        with pytest.raises(openai.BadRequestError, match="Use /v1/rerank"):
+            server.client.embeddings.create(model="tiny", input="a")
+
+
+@pytest.mark.slow
 def test_the_first_of_two_hosts_takes_requests_and_both_step(talker):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--hosts=2"]
@@ -79,6 +104,10 @@ def test_the_first_of_two_hosts_takes_requests_and_both_step(talker):
             "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 42}}}
         }
         assert create(model="tiny", prompt="a", extra_body=form).choices[0].text == "42"
+        loop = {"type": "array", "minItems": 1, "items": {"$ref": "#/items"}}
+        form["response_format"]["json_schema"]["schema"] = loop
+        with pytest.raises(openai.BadRequestError, match="to its end"):  # on both hosts at once
+            create(model="tiny", prompt="a", extra_body=form)
         assert len(server.client.embeddings.create(model="tiny", input="a").data[0].embedding) == 72
         server.wait_until_idle()
         for process in (second, first):

@@ -18,6 +18,7 @@ FILES = (PREPROCESSOR, PROCESSOR, "video_preprocessor_config.json")  # the last 
 IMAGE, _AROUND, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 
 _LONGEST_EDGE = 4096
+_LONGEST_GIVEN_EDGE = 2**20  # to scale an image, Pillow takes 48 bytes for each pixel of an edge
 _CLASS_STEMS = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 # Keys that change no pixel. An image is always RGB by then, and no tile needs padding.
 _WITHOUT_EFFECT = (
@@ -69,6 +70,11 @@ class Tiler:
 
     def grid(self, size: Size) -> Size:
         """The columns and rows of tiles that come before the whole image, which is one more."""
+        if max(size) > _LONGEST_GIVEN_EDGE:
+            raise JaxModelsError(
+                f"An image is {size[0]:,} by {size[1]:,} pixels, and the limit for a side is "
+                f"{_LONGEST_GIVEN_EDGE:,}. Crop it."
+            )
         width, height = self._sizes(size)[-1]
         columns, rows = width // self._tile, height // self._tile
         return (columns, rows) if columns * rows > 1 else (0, 0)

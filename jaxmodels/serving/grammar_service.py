@@ -1,0 +1,44 @@
+"""What runs in the sandbox for grammars. `grammars.py` has the server's side."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.inference.matcher import LocalMatcher, Position, Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+class GrammarService:
+    """Each copy compiles one grammar, and follows it for all the choices of one request."""
+
+    def __init__(self, vocabularies: Sequence[Vocabulary]) -> None:
+        self._tries: dict[int, LLTokenizer] = {}
+        self._unreadable: dict[int, JaxModelsError] = {}
+        for index, vocabulary in enumerate(vocabularies):
+            try:
+                self._tries[index] = vocabulary.trie()
+            except JaxModelsError as error:
+                self._unreadable[index] = error
+        self._start: LocalMatcher
+        self._choices: dict[int, LocalMatcher] = {}
+
+    def token_bytes(self, vocabulary: int) -> list[bytes]:
+        if vocabulary in self._unreadable:
+            raise self._unreadable[vocabulary]
+        trie = self._tries[vocabulary]
+        return [trie.decode_bytes([id]) for id in range(trie.vocab_size)]
+
+    def compile(self, vocabulary: int, grammar: str) -> Position:
+        if vocabulary in self._unreadable:
+            raise self._unreadable[vocabulary]
+        self._start = LocalMatcher(self._tries[vocabulary], grammar)
+        return self._start.position
+
+    def advance(self, choice: int, token: int) -> Position:
+        matcher = self._choices.pop(choice, None) or self._start.copy()
+        matcher.advance(token)
+        if not matcher.position.is_complete:
+            self._choices[choice] = matcher
+        return matcher.position

@@ -1,0 +1,93 @@
+"""Strangers' pictures. Each is decoded on trial in a sandbox, and then kept as it was sent.
+
+A small file can hold a great many pixels, so a request that waits holds only the file. The engine
+decodes it when its turn comes, at a cost that the trial has bounded.
+"""
+
+import asyncio
+import warnings
+from io import BytesIO
+
+from PIL import Image
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.images import ImageFile, upright
+from jaxmodels.serving.sandbox import OverBudget, Sandbox
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # for some others, Pillow runs a program
+MOST_PICTURES = 500
+LONGEST_SIDE = 65_535
+MOST_PIXELS = 60_000_000
+MOST_PIXELS_TOGETHER = 200_000_000
+DECODE_SECONDS = 10
+MEMORY = 2 * 2**30  # WebP's decoder holds four copies of a picture
+
+
+class Pictures:
+    """Decoding a request's pictures takes one of `cpu_turns`."""
+
+    def __init__(self, cpu_turns: asyncio.Semaphore) -> None:
+        self._sandbox, self._cpu_turns = Sandbox(PictureService, MEMORY), cpu_turns
+
+    async def checked(self, files: list[bytes]) -> list[ImageFile]:
+        """Being cancelled stops the decoding at once."""
+        if len(files) > MOST_PICTURES:
+            raise JaxModelsError(
+                f"It has {len(files):,} pictures, and the limit is {MOST_PICTURES}."
+            )
+        async with self._cpu_turns:
+            process = self._sandbox.fork(DECODE_SECONDS)
+            try:
+                sizes = await asyncio.to_thread(process.call, PictureService.sizes, files)
+            except OverBudget:
+                raise JaxModelsError(
+                    "Its pictures take too much time or memory to decode. Send smaller ones."
+                ) from None
+            finally:
+                process.kill()
+        return [ImageFile(data, size) for data, size in zip(files, sizes, strict=True)]
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+
+class PictureService:
+    """What runs in the sandbox."""
+
+    def __init__(self) -> None:
+        Image.init()  # so that no copy has to import the decoders
+        Image.MAX_IMAGE_PIXELS = None  # our own limit is lower, and names itself
+        warnings.simplefilter("ignore")  # Pillow's are about the stranger's file
+
+    def sizes(self, files: list[bytes]) -> list[tuple[int, int]]:
+        """Of each picture once it is upright. All the headers are checked before any pixels."""
+        names = [f"Picture {number}" for number in range(1, len(files) + 1)]
+        pixels = sum(map(_stated_pixels, names, files))
+        if pixels > MOST_PIXELS_TOGETHER:
+            raise JaxModelsError(
+                f"Its pictures have {pixels:,} pixels together, and the limit is "
+                f"{MOST_PIXELS_TOGETHER:,}."
+            )
+        return list(map(_decoded_size, names, files))
+
+
+def _stated_pixels(name: str, data: bytes) -> int:
+    try:
+        width, height = Image.open(BytesIO(data), formats=FORMATS).size
+    except Exception:  # each of Pillow's readers raises its own kinds
+        raise JaxModelsError(f"{name} isn't a PNG, JPEG, WebP or GIF file.") from None
+    if max(width, height) > LONGEST_SIDE or width * height > MOST_PIXELS:
+        raise JaxModelsError(
+            f"{name} is {width:,} by {height:,} pixels. The limit is {LONGEST_SIDE:,} for a side, "
+            f"and {MOST_PIXELS:,} in all."
+        )
+    return width * height
+
+
+def _decoded_size(name: str, data: bytes) -> tuple[int, int]:
+    try:
+        return upright(Image.open(BytesIO(data), formats=FORMATS)).size
+    except MemoryError:
+        raise
+    except Exception:
+        raise JaxModelsError(f"{name} is damaged or cut short.") from None
