@@ -213,7 +213,7 @@ def _add_data_flags(parser: ArgumentParser) -> None:
     add("--format", choices=_FORMATS, help="default: by the file's extension")
     add("--column", action="append", default=[], metavar="KEY=NAME", help="as in text=review")
     add("--drop-column", action="append", default=[], metavar="NAME", help="read as if without it")
-    add("--max-length", type=int, metavar="N", help="in tokens (default: usually 1024)")
+    add("--max-length", type=int, metavar="N", help="cut rows to N tokens (default: none is cut)")
     add("--packing", action="store_true", help="fill rows of --max-length with whole examples")
 
 
