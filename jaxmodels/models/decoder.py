@@ -170,9 +170,9 @@ def stable_length(model: Decoder) -> int:
 
 
 def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
-    if getattr(model, "rotary", None) is None:
+    if (rotary := getattr(model, "rotary", None)) is None:
         return ()
-    return model.rotary if isinstance(model.rotary, tuple) else (model.rotary,)
+    return rotary if isinstance(rotary, tuple) else (rotary,)
 
 
 def _require_attributes(model: Model, base: type, *names: str) -> None:

@@ -52,7 +52,7 @@ def overrides_its_call(model: Any) -> bool:
 
 def is_ours(definition: Callable) -> bool:
     """Whether a class or a function is defined in this package."""
-    return definition.__module__.partition(".")[0] == "jaxmodels"
+    return str(definition.__module__).partition(".")[0] == "jaxmodels"
 
 
 @cache

@@ -147,58 +147,80 @@ def _in_plain_form(part: nnx.Module) -> nnx.Module:
 
 @lru_cache(maxsize=256)
 def _probe(part: _Outline, setting: _Setting) -> Finding:
-    name = type(part.module()).__name__
+    finding = Finding(type(part.module()).__name__)
     try:
-        return _compare_runs(name, part, setting)
+        trial = _Trial(part, setting)
+        looks_ahead = trial.looks_ahead()
+        mixes_tokens = looks_ahead or trial.mixes_tokens()
+        finding = finding._replace(mixes_tokens=mixes_tokens, looks_ahead=looks_ahead)
+        return finding._replace(reads_padding=trial.reads_padding())
+    except jax.errors.JaxRuntimeError:  # such as a lack of memory, which says nothing of the part
+        raise
     except Exception:  # it doesn't take a block's arguments, and a real call will say why
-        return Finding(name)
+        return finding
 
 
-def _compare_runs(name: str, part: _Outline, setting: _Setting) -> Finding:
-    """Each row has two texts shuffled together, which the mask hides from one another."""
-    layout, rng = setting.layout, np.random.default_rng(0)
-    rows = layout.padded(Axis("batch", 2))
-    length = _LENGTH + -_LENGTH % sequence_multiple(layout)
-    if isinstance(part.module(), Model):
-        tokens, others = rng.integers(setting.vocab_size, size=(2, rows, length), dtype=np.int32)
-    else:
-        tokens, others = rng.standard_normal((2, rows, length, setting.width), np.float32)
-    is_first_text = rng.random(length) < 0.5
-    mask = (np.tri(length, dtype=bool) & (is_first_text[:, None] == is_first_text))[None, None]
-    positions = np.arange(length, dtype=np.int32)[None] % setting.max_length
+class _Trial:
+    """One part's result on rows of two texts shuffled together, which a mask keeps apart."""
 
-    run = _compiled(part, setting, extra_padding=False)
-    result = run(Inputs(tokens, mask, positions, None))
+    def __init__(self, part: _Outline, setting: _Setting) -> None:
+        self.part, self.setting = part, setting
+        rng = np.random.default_rng(0)
+        rows = setting.layout.padded(Axis("batch", 2))
+        length = _LENGTH + -_LENGTH % sequence_multiple(setting.layout)
+        samples: np.ndarray
+        if isinstance(part.module(), Model):
+            samples = rng.integers(setting.vocab_size, size=(2, rows, length), dtype=np.int32)
+        else:
+            samples = rng.standard_normal((2, rows, length, setting.width), np.float32)
+        self.tokens, self.other_tokens = samples
+        self.is_first_text = rng.random(length) < 0.5
+        in_one_text = self.is_first_text[:, None] == self.is_first_text
+        self.mask = (np.tri(length, dtype=bool) & in_one_text)[None, None]
+        self.positions = np.arange(length, dtype=np.int32)[None] % setting.max_length
+        self.run = _compiled(part, setting, extra_padding=False)
+        self.result = self.run(self.tokens, self.mask, self.positions)
 
-    def depends_on_more_than(places: np.ndarray) -> bool:
+    def looks_ahead(self) -> bool:
+        return self._depends_on_more_than(np.arange(len(self.is_first_text)) < _LENGTH // 2 - 1)
+
+    def mixes_tokens(self) -> bool:
+        if self._depends_on_more_than(self.is_first_text):
+            return True
+        # Nor may a token's index in the array count: with a cache, each new token is the first.
+        shift = partial(np.roll, shift=3, axis=1)
+        moved = self.run(shift(self.tokens), np.roll(self.mask, 3, (2, 3)), shift(self.positions))
+        return _differ(shift(self.result), moved, _CLOSE)
+
+    def reads_padding(self) -> bool:
+        variables = find_nodes(self.part.module(), nnx.Variable).values()
+        weights = (variable for variable in variables if hasattr(variable, "declaration"))
+        axes = (axis for weight in weights for axis in weight.declaration.axes)
+        if not any(_is_padded(axis, self.setting.layout) for axis in axes):
+            return False
+        run_wider = _compiled(self.part, self.setting, extra_padding=True)
+        return _differ(self.result, run_wider(self.tokens, self.mask, self.positions), _CLOSE)
+
+    def _depends_on_more_than(self, places: np.ndarray) -> bool:
         """Whether the result at these places of the first row changes with any other token."""
-        changed = others.copy()
-        changed[0, places] = tokens[0, places]
-        other_result = run(Inputs(changed, mask, positions, None))
-        return _differ(result[0, places], other_result[0, places], _SAME)
-
-    # A token's place in the array is no position: with a cache, every new token is the first.
-    shift = partial(np.roll, shift=3, axis=1)
-    moved = run(Inputs(shift(tokens), np.roll(mask, 3, (2, 3)), shift(positions), None))
-    mixes_tokens = depends_on_more_than(is_first_text) or _differ(shift(result), moved, _CLOSE)
-    looks_ahead = depends_on_more_than(np.arange(length) < length // 2 - 1)
-
-    variables = find_nodes(part.module(), nnx.Variable).values()
-    axes = [axis for v in variables if hasattr(v, "declaration") for axis in v.declaration.axes]
-    reads_padding = False
-    if any(_is_padded(axis, layout) for axis in axes):
-        run_wider = _compiled(part, setting, extra_padding=True)
-        reads_padding = _differ(result, run_wider(Inputs(tokens, mask, positions, None)), _CLOSE)
-    return Finding(name, mixes_tokens or looks_ahead, looks_ahead, reads_padding)
+        tokens = self.other_tokens.copy()
+        tokens[0, places] = self.tokens[0, places]
+        changed = self.run(tokens, self.mask, self.positions)
+        return _differ(self.result[0, places], changed[0, places], _SAME)
 
 
 def _compiled(
     part: _Outline, setting: _Setting, *, extra_padding: bool
-) -> Callable[[Inputs], np.ndarray]:
-    """The weights are made within the program, so they take memory only while it runs."""
+) -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
+    """From tokens, a mask and positions to the part's result.
+
+    The weights are made within the program, so they take memory only while it runs.
+    """
 
     @jax.jit
-    def run(noise: jax.Array, inputs: Inputs) -> jax.Array:
+    def run(
+        noise: jax.Array, tokens: jax.Array, mask: jax.Array, positions: jax.Array
+    ) -> jax.Array:
         def with_weights(_: str, variable: nnx.Variable) -> nnx.Variable:
             if not hasattr(variable, "declaration"):
                 return variable
@@ -209,12 +231,12 @@ def _compiled(
         module = map_nodes(with_weights, module, nnx.Variable)
         if isinstance(module, Model):
             decoder: Any = module
-            output = decoder(inputs.tokens, inputs.attention_mask, inputs.position_ids)
-            return output.last_hidden_state
-        return module(inputs.tokens, inputs.causal_context(setting.rotaries), None)[0]
+            return decoder(tokens, mask, positions).last_hidden_state
+        context = Inputs(tokens, mask, positions, None).causal_context(setting.rotaries)
+        return module(tokens, context, None)[0]
 
     noise = np.random.default_rng(0).uniform(-1, 1, 1009).astype(np.float32)
-    return lambda inputs: np.asarray(to_host(run(noise, inputs)), np.float32)
+    return lambda *inputs: np.asarray(to_host(run(noise, *inputs)), np.float32)
 
 
 def _weights(

@@ -181,7 +181,7 @@ class _StandInTokenizer(NamedTuple):
     """It reads control tokens as text, and has a token for the stand-in of each."""
 
     backend: Tokenizer
-    control_ids: dict[int, int]  # by the id of the stand-in
+    control_ids: dict[int | None, int]  # by the id of the stand-in
 
 
 @lru_cache(maxsize=4)  # making one stops every thread for a good part of a second

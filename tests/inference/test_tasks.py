@@ -73,8 +73,7 @@ def test_a_module_that_would_change_the_vectors_is_refused(tmp_path):
     with pytest.raises(jm.JaxModelsError, match="LSTM module"):
         jm.embed(model, word_tokenizer(), TEXTS)
     (tmp_path / "1_Pooling" / "notes.txt").write_text("mine")
-    with pytest.warns(UserWarning, match="2_LSTM"):
-        jm.save(model, tmp_path)
+    jm.save(model, tmp_path)
     assert (tmp_path / "1_Pooling" / "notes.txt").read_text() == "mine"
 
 

@@ -171,7 +171,7 @@ def test_a_block_that_sorts_its_tokens_and_puts_them_back_is_accepted():
     assert seeded(model_class(by_size), CONFIG).new_cache(1, 8).capacity == 8
 
 
-def test_no_built_in_decoder_is_probed(monkeypatch):
+def test_a_built_in_decoder_is_not_probed(monkeypatch):
     monkeypatch.setattr(probing, "_findings", lambda *_: pytest.fail("it was probed"))
     assert jm.add_lora(seeded_llama()).new_cache(1, 8).capacity == 8
 
