@@ -108,17 +108,31 @@ class SequenceClassification(Task):
         classes = len(model.config.labels)
         if classes > 1 and np.ndim(labels) != 2:
             return class_labels(name, labels, [rows], classes)
-        # Regression, or several labels for each row.
-        shape = [rows] if np.ndim(labels) == 1 else [rows, classes]
-        return as_array(name, labels, *shape).astype(np.float32)
+        labels = as_array(name, labels, *([rows] if np.ndim(labels) == 1 else [rows, classes]))
+        if not may_be_binary(model) or jnp.issubdtype(labels.dtype, jnp.floating):
+            return labels.astype(np.float32)  # regression, or several labels for each row
+        # By the dtype, since the values of one batch can't tell ratings from verdicts.
+        if isinstance(labels, np.ndarray) and not np.isin(labels, (0, 1, IGNORED)).all():
+            raise JaxModelsError(
+                f"For one output, whole-number {name} must be 0 or 1, and train by binary "
+                "cross-entropy. For a regression, pass them as floats."
+            )
+        return labels.astype(np.int32)
 
     def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
         logits, labels = _encode(model, batch, key).logits, batch["labels"]
-        if not jnp.issubdtype(labels.dtype, jnp.floating):
+        are_floats, has_one_output = (
+            jnp.issubdtype(labels.dtype, jnp.floating),
+            logits.shape[-1] == 1,
+        )
+        if not (are_floats or has_one_output):
             return [cross_entropy_term(logits, labels)]
-        given, labels = (f(labels).reshape(logits.shape) for f in (_is_given, jnp.nan_to_num))
+        given = _is_given(labels).reshape(logits.shape)
+        labels = jnp.nan_to_num(labels.astype(jnp.float32)).reshape(logits.shape)
+        if not are_floats:  # a reranker's 0 and 1, as sentence-transformers trains on them
+            labels = jnp.where(given & (labels != 0) & (labels != 1), jnp.nan, labels)
         kind = model.config.problem_type
-        if kind == "regression" or (kind is None and logits.shape[-1] == 1):
+        if are_floats and (kind == "regression" or (kind is None and has_one_output)):
             return [Term(jnp.square(logits - labels).sum(where=given))]
         losses = optax.sigmoid_binary_cross_entropy(logits, labels)
         return [Term(losses.sum(where=given), ((logits > 0) == (labels > 0.5)).sum(where=given))]
@@ -150,6 +164,13 @@ class QuestionAnswering(Task):
         ends = zip((output.start_logits, output.end_logits), self.labels, strict=True)
         terms = [cross_entropy_term(logits, batch[name]) for logits, name in ends]
         return [Term(term.loss / 2, term.correct) for term in terms]
+
+
+def may_be_binary(model: Any) -> bool:
+    """Whether it classifies with one output, and leaves it to the labels to say what that means."""
+    if not isinstance(type(model).task, SequenceClassification):
+        return False
+    return len(model.config.labels) == 1 and model.config.problem_type is None
 
 
 def task_of(model: Any) -> Task:

@@ -209,13 +209,30 @@ def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dt
 
 def named_params(module: Any) -> dict[str, nnx.Param]:
     """The parameters and statistics by dotted path, in pytree order."""
-    params = find_nodes(module, nnx.Variable)
+    variables = find_nodes(module, nnx.Variable).items()
+    params = {path: p for path, p in variables if not isinstance(p, nnx.Intermediate)}
     for path in (path for path, param in params.items() if not hasattr(param, "declaration")):
         raise JaxModelsError(
             f"{path} has no named axes, so it can't be loaded, saved or trained. Make it with "
             "make.normal or make.constant, or use one of our layers."
         )
     return params
+
+
+def with_zero_padding(array: jax.Array, declaration: Declaration, layout: Layout) -> jax.Array:
+    """A parameter's `array`, with zeros in its padding and in the empty places of its stacks."""
+    for dim, axis in enumerate(declaration.axes):
+        array = layout.mask_padding(array, axis, dim)
+    first_dim = 0
+    for stack in declaration.stacks:
+        if None in stack.numbers:
+            is_held = np.zeros(array.shape[first_dim : first_dim + len(stack.axes)], bool)
+            for index in stack.places.values():
+                is_held[index] = True
+            trailing = array.ndim - first_dim - is_held.ndim
+            array = jnp.where(is_held.reshape(*is_held.shape, *[1] * trailing), array, 0)
+        first_dim += len(stack.axes)
+    return array
 
 
 def paths_with_role(module: Any, *roles: Role) -> list[str]:

@@ -91,6 +91,8 @@ def _join(arrays: list, shape: tuple[int, ...], sharding: Any) -> jax.Array:
 
 def _declared(module: T, change: Callable[[tuple[Stack, ...]], tuple[Stack, ...]]) -> T:
     def declare(_: str, param: nnx.Variable) -> nnx.Variable:
+        if not hasattr(param, "declaration"):  # what a module has sown
+            return param
         declaration = replace(param.declaration, stacks=change(param.declaration.stacks))
         return declaration.holding(type(param), param.get_value())
 

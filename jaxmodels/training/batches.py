@@ -10,7 +10,9 @@ import numpy as np
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.models.tasks import Batch, task_of
-from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.layout import Layout, pad_to
+
+Microbatches = dict[str, jax.Array]  # of one shape, along a first axis
 
 
 def check_batch(model: Any, batch: Batch) -> dict[str, Any]:
@@ -38,10 +40,8 @@ def padding_value(name: str, dtype: Any) -> float:
     return 0
 
 
-def microbatches(
-    batch: Mapping[str, jax.Array], layout: Layout, count: int
-) -> dict[str, jax.Array]:
-    """With a first axis of `count`, and rows of nothing added so that each divides over dp."""
+def microbatches(batch: Mapping[str, jax.Array], layout: Layout, count: int) -> Microbatches:
+    """`count` of them, with rows of nothing added so that each divides over dp."""
     rows = len(batch["input_ids"])
     extra = -rows % (count * layout.shards("batch"))
 
@@ -50,7 +50,30 @@ def microbatches(
         x = jnp.concatenate(
             [x, jnp.full((extra, *x.shape[1:]), padding_value(name, x.dtype), x.dtype)]
         )
-        # Dealt out like cards, so that rows stay on the devices that they came on.
-        return layout.constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, "batch")
+        return layout.constrain(_dealt(x, count), None, "batch")
 
     return {name: cut(name, x) for name, x in batch.items()}
+
+
+def unfilled_microbatches(
+    batch: Mapping[str, jax.Array], layout: Layout, count: int
+) -> list[Microbatches]:
+    """Up to `count` of them with no row added: any that have one row more, and then the rest."""
+    rows = len(batch["input_ids"])
+    size, longer = divmod(rows, count)
+
+    def cut(x: jax.Array, which: slice, length: int) -> jax.Array:
+        whole = pad_to(jnp.broadcast_to(x, (rows, *x.shape[1:])), [rows + -rows % count])
+        return layout.constrain(_dealt(whole, count)[which, :length], None, "batch")
+
+    groups = [(slice(0, longer), size + 1), (slice(longer, count), size)]
+    return [
+        {name: cut(x, which, length) for name, x in batch.items()}
+        for which, length in groups
+        if length and which.start < which.stop
+    ]
+
+
+def _dealt(x: jax.Array, count: int) -> jax.Array:
+    """Rows are dealt out like cards, so that they stay on the devices that they came on."""
+    return x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)

@@ -12,10 +12,10 @@ from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.models.base import Model, require_model, require_weights
 from jaxmodels.models.tasks import predicts_next_token
 from jaxmodels.progress import progress_bar
-from jaxmodels.training.data.dataset import Dataset, encode_rows
+from jaxmodels.training.data.dataset import Dataset, encode_rows, has_binary_labels
 from jaxmodels.training.data.rows import Rows, Source
 from jaxmodels.training.losses import dpo_loss
-from jaxmodels.training.objective import mean_metrics
+from jaxmodels.training.objective import may_compare_rows, mean_metrics
 from jaxmodels.training.settings import Settings
 
 
@@ -37,10 +37,11 @@ def evaluate(
         tokenizer: From `jm.load_tokenizer`.
         rows: Dicts or paths, as in `jm.finetune`.
         batch_size: How many rows run at once.
-        max_length: In tokens. By default, up to 1024.
+        max_length: Cut rows to this many tokens. By default none is cut.
         packing: Fill each row of `max_length` tokens with whole examples, which is faster.
         loss: In place of the head's own, as in `jm.TrainState.create`. Preferences get
-            `jm.dpo_loss`, which without LoRA needs a `reference` bound to it.
+            `jm.dpo_loss`, against the model without its adapter. To measure against any other,
+            bind a `reference` to it.
         progress: Whether to show a progress bar on standard error.
 
     Returns:
@@ -60,7 +61,15 @@ def evaluate(
             )
         loss = dpo_loss
     with jax.set_mesh(None), explaining_memory("Lower the batch size or the maximum length"):
-        data = Dataset(tokens, outline, tokenizer, settings.batch_size, packing=settings.packing)
+        data = Dataset(
+            tokens,
+            outline,
+            tokenizer,
+            settings.batch_size,
+            packing=settings.packing,
+            filler=not may_compare_rows(loss),
+            binary_labels=loss is None and has_binary_labels(outline, tokens),
+        )
         found = mean_metrics(load(), _batches(data, progress), 1, loss)
     if loss is None and predicts_next_token(outline):
         with np.errstate(over="ignore"):

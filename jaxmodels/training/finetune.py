@@ -7,7 +7,9 @@ from typing import Any
 import jax
 
 from jaxmodels.checkpoints.folder import Location
+from jaxmodels.checkpoints.saving import require_savable
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import resolve
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.training.data.rows import Rows, Source
 from jaxmodels.training.evaluation import explaining_memory, outline_and_loader
@@ -53,8 +55,8 @@ def finetune(
         options: `train` ("all", "lora" or "adapters"; by default what the model has);
             `dtype`, `rematerialize`, `seed` and `loss` as in `jm.TrainState.create`;
             `dpo_beta` (0.1), for rows with `chosen` and `rejected`, which train by DPO;
-            `epochs` (1) or `steps`; `batch_size` (8) and `accumulate` (1); `max_length` (1024);
-            `packing`, to fill each row of `max_length` tokens with whole examples;
+            `epochs` (1) or `steps`; `batch_size` (8) and `accumulate` (1); `max_length`, to cut
+            rows; `packing`, to fill each row of `max_length` (1024) tokens with whole examples;
             `eval_every` (each epoch) and `save_every` (100); and an `optimizer`, or for AdamW
             `learning_rate`, `encoder_learning_rate` (for images), `warmup` (0.05 of the steps, or
             a number of them), `schedule` ("cosine", "linear", "constant"), `weight_decay` (0) and
@@ -66,12 +68,16 @@ def finetune(
     """
     if callback is not None and not callable(callback):
         raise JaxModelsError(f"callback must be a function of one record, not {callback!r:.60}.")
+    if base_model is not None:
+        resolve(base_model)  # so that a scheme which nothing serves is refused now
     outline, load = outline_and_loader(model)
     settings = Settings.of(options, usual_kind(outline))
     if merge and (output is None or settings.train != "lora"):
         raise JaxModelsError("merge is about how LoRA is saved, so it needs LoRA and an output.")
     if merge:
         require_unquantized(outline, "merged", "Leave out merge, or quantize.")
+    if output is not None and (merge or settings.train != "lora"):
+        require_savable(outline)
     rows, held = Rows.of(rows), None if eval_rows is None else Rows.of(eval_rows, "Evaluation row")
     with (
         jax.set_mesh(None),

@@ -12,7 +12,15 @@ from flax import struct
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.dropout import Key
 from jaxmodels.models.tasks import Batch, task_of
-from jaxmodels.training.batches import check_batch, microbatches
+from jaxmodels.sharding.hosts import to_host
+from jaxmodels.training.batches import (
+    Microbatches,
+    check_batch,
+    microbatches,
+    unfilled_microbatches,
+)
+from jaxmodels.training.losses import default_reference, dpo_loss
+from jaxmodels.training.trainable import join_trainable
 
 _RESERVED = ("loss", "grad_norm", "finite", "step")
 _IS_REAL = "is a real row"  # an entry of a microbatch that no loss function sees
@@ -36,8 +44,8 @@ class HeadLoss(struct.PyTreeNode):
     def check(self, model: Any, batch: Batch) -> dict[str, Any]:
         return check_batch(model, batch)
 
-    def parts(self, model: Any, batch: Batch, count: int) -> dict[str, jax.Array]:
-        return microbatches(batch, model.layout, count)
+    def parts(self, model: Any, batch: Batch, count: int) -> list[Microbatches]:
+        return [microbatches(batch, model.layout, count)]
 
     def known_weights(self, model: Any, batch: Batch) -> jax.Array | None:
         """Those of a whole batch, if they can be told before it is run."""
@@ -58,6 +66,8 @@ class OwnLoss(HeadLoss):
     structure: Any = struct.field(pytree_node=False)
     settings: tuple = struct.field(pytree_node=False)
     arrays: tuple
+    # The trainable arrays as training began, where the model without LoRA isn't that model.
+    start: dict[str, jax.Array] | None = None
 
     def check(self, model: Any, batch: Batch) -> dict[str, Any]:
         if not (hasattr(batch, "keys") and "input_ids" in batch):
@@ -68,15 +78,14 @@ class OwnLoss(HeadLoss):
         for name, x in given.items():
             if name not in inputs and (x.shape[:1] != (rows,) or x.dtype.kind in "OSU"):
                 raise JaxModelsError(f"{name} must be numbers, with a first axis of {rows} rows.")
-        return given | inputs
+        batch = given | inputs
+        return _without_blank_rows(batch) if may_compare_rows(self.function) else batch
 
-    def parts(self, model: Any, batch: Batch, count: int) -> dict[str, jax.Array]:
-        """A row of padding is a copy of a real one, so that no loss has to cope with it."""
-        rows = len(batch["input_ids"])
-        is_real = jnp.pad(_real_rows(batch), (0, -rows % (count * model.layout.shards("batch"))))
-        order = jnp.where(is_real, jnp.arange(len(is_real)), is_real.argmax())
-        filled = {n: jnp.broadcast_to(x, (rows, *x.shape[1:]))[order] for n, x in batch.items()}
-        return microbatches(filled | {_IS_REAL: is_real}, model.layout, count)
+    def parts(self, model: Any, batch: Batch, count: int) -> list[Microbatches]:
+        batch = {**batch, _IS_REAL: _real_rows(batch)}
+        if may_compare_rows(self.function):
+            return unfilled_microbatches(batch, model.layout, count)
+        return super().parts(model, batch, count)
 
     def known_weights(self, model: Any, batch: Batch) -> None:
         return None
@@ -85,7 +94,8 @@ class OwnLoss(HeadLoss):
         pairs, batch = zip(self.settings, self.arrays, strict=True), dict(part)
         args, keywords = self.structure.unflatten([s if x is None else x for s, x in pairs])
         is_real = batch.pop(_IS_REAL)
-        result = self.function(*args, model, batch, key, **keywords)
+        with default_reference(None if self.start is None else join_trainable(self.start, model)):
+            result = self.function(*args, model, batch, key, **keywords)
         losses, weights, metrics = _unpacked(result, len(is_real))
         weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
         weights *= is_real.reshape(-1, *[1] * (weights.ndim - 1))
@@ -111,11 +121,17 @@ def objective(loss: Callable | None) -> HeadLoss:
     return OwnLoss(bound.func, structure, settings, arrays)
 
 
+def may_compare_rows(loss: Callable | None) -> bool:
+    """A user's loss may, as one with in-batch negatives does. So it must never see a filler row."""
+    function = loss.func if isinstance(loss, partial) else loss
+    return function is not None and function is not dpo_loss
+
+
 def mean_metrics(
-    model: Any, batches: Iterable[Batch], accumulate: int, loss: Callable | None = None
+    model: Any, batches: Iterable[Batch], accumulate: int, loss: Callable | HeadLoss | None = None
 ) -> dict[str, float]:
     """The loss over all the batches, without dropout, with the accuracy or the loss's metrics."""
-    goal = objective(loss)
+    goal = loss if isinstance(loss, HeadLoss) else objective(loss)
     sums = [jax.device_get(_batch_sums(model, goal, batch, accumulate)) for batch in batches]
     total = jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=float), *sums)
     return {name: float(value) for name, value in total.means().items()}
@@ -127,17 +143,33 @@ def nonzero(weights: Any) -> Any:
 
 @partial(jax.jit, static_argnums=3)
 def _batch_sums(model: Any, goal: HeadLoss, batch: Batch, accumulate: int) -> Sums:
-    parts = goal.parts(model, batch, accumulate)
-    sums = jax.lax.map(lambda part: goal.sums(model, part, None), parts)
-    return jax.tree.map(lambda x: model.layout.constrain(x.sum(axis=0)), sums)
+    sums = [
+        jax.lax.map(lambda part: goal.sums(model, part, None), group)
+        for group in goal.parts(model, batch, accumulate)
+    ]
+    return jax.tree.map(lambda *x: model.layout.constrain(jnp.concatenate(x).sum(axis=0)), *sums)
 
 
-def _real_rows(batch: Batch) -> jax.Array:
-    """A row that only fills a batch up has no token in its mask, or if packed no position."""
+def _real_rows(batch: Batch) -> jax.Array | np.ndarray:
+    """A blank row has no token in its mask, or if packed no position."""
     shape, marks = batch["input_ids"].shape, batch.get("attention_mask", batch.get("position_ids"))
     if marks is None or marks.ndim != 2 or shape[1] == 1:
-        return jnp.ones(shape[0], bool)
-    return jnp.broadcast_to(marks, shape).any(axis=1)
+        return np.ones(shape[0], bool)
+    return marks.any(axis=1) & np.ones(shape[0], bool)
+
+
+def _without_blank_rows(batch: dict[str, Any]) -> dict[str, Any]:
+    """Within a user's jit the shapes are fixed, and such rows only get no weight."""
+    if any(isinstance(x, jax.core.Tracer) for x in batch.values()):
+        return batch
+    marks = {name: batch[name] for name in batch.keys() & {"attention_mask", "position_ids"}}
+    is_real = _real_rows(batch | to_host(marks))
+    if is_real.all() or not is_real.any():
+        return batch
+    return {
+        name: np.broadcast_to(x, (len(is_real), *x.shape[1:]))[is_real]
+        for name, x in to_host(batch).items()
+    }
 
 
 def _unpacked(result: Any, rows: int) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:

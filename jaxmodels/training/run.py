@@ -2,7 +2,6 @@
 
 import math
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -15,31 +14,27 @@ import numpy as np
 import optax
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.serialized.swapping import serialized_embeddings
-from jaxmodels.lora.adapt import is_lora, lora_layers, lora_modules, without_lora
-from jaxmodels.models.base import file_tensors
+from jaxmodels.models.tasks import may_be_binary
 from jaxmodels.progress import progress_bar, say_beside_bars
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.parameters import Role, paths_with_role
-from jaxmodels.sharding.tensors import Tensor, to_tensors
-from jaxmodels.training.data.dataset import Dataset, encode_rows, hold_out
+from jaxmodels.training.data.dataset import Dataset, encode_rows, has_binary_labels, hold_out
+from jaxmodels.training.data.examples import usual_length
 from jaxmodels.training.data.rows import Rows
+from jaxmodels.training.identity import comparable, run_identity, run_version, weights_identity
 from jaxmodels.training.interrupts import deferring_interrupts
 from jaxmodels.training.losses import dpo_loss
-from jaxmodels.training.objective import mean_metrics
+from jaxmodels.training.objective import may_compare_rows, mean_metrics
+from jaxmodels.training.optimizer import OnStoredArrays
 from jaxmodels.training.output import Output
 from jaxmodels.training.settings import Settings
 from jaxmodels.training.state import TrainState
 from jaxmodels.training.step import train_step
+from jaxmodels.training.stopping import stop_at
 from jaxmodels.training.trainable import split_trainable
 
 Record = dict[str, Any]
 _USUAL_BETA = 0.1
-# What configs that are older than generation_config.json say about generation.
-_GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length"),
-    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
-)
 
 
 class Finetuned(NamedTuple):
@@ -50,7 +45,11 @@ class Finetuned(NamedTuple):
 
 
 class Run:
-    """Making one checks the options and the data, for which an abstract model is enough."""
+    """Making one checks the options and the data, for which an abstract model is enough.
+
+    A run of version 1 goes on as it began, since to change its optimizer's view of the weights,
+    DPO's reference, a reranker's loss or the rows' length midway would make it neither run.
+    """
 
     def __init__(
         self,
@@ -66,7 +65,8 @@ class Run:
         self.settings, self.output, self.callback = settings, output, callback
         self.tokenizer, self.progress, self.mesh = tokenizer, progress, model.mesh
         self.records: list[Record] = []
-        self.loss = settings.loss
+        self.saved = {} if output is None else output.saved_run
+        self.version = run_version(self.saved)
         trainable, _ = split_trainable(model, settings.train)
         encoder = paths_with_role(model, Role.IMAGE_ENCODER)
         if settings.encoder_learning_rate and trainable.keys().isdisjoint(encoder):
@@ -76,7 +76,7 @@ class Run:
 
         self.began = _when_it_began(output, self.mesh)
         self.data, self.held_out = _datasets(
-            model, tokenizer, rows, eval_rows, settings, self.began
+            model, tokenizer, rows, eval_rows, settings, self.began, self.version
         )
         is_dpo = self.data.tokens.has_preferences and settings.loss is None
         self.dpo_beta = (settings.dpo_beta or _USUAL_BETA) if is_dpo else None
@@ -90,33 +90,38 @@ class Run:
             raise JaxModelsError(
                 f"A warmup of {settings.warmup:g} leaves none of {self.steps} steps."
             )
-        self.identity = _identity(model, settings, self.data, self.dpo_beta)
-        if output is not None:
-            output.check(self.identity)  # all but the weights, before those are fetched
+        self.identity = run_identity(model, settings, self.data, self.dpo_beta)
+        self._require_the_saved_run()  # in all but the weights, before those are fetched
 
     def start(self, model: Any) -> TrainState:
-        settings, output = self.settings, self.output
-        if output is not None:
-            self.identity["all_weights"] = _checksum(model)
-            if "weights" in output.saved_run:  # by release 0.1, which checked only this much
-                output.check({"weights": _first_block_checksum(model)})
-            else:
-                output.check(self.identity)
+        settings, loss = self.settings, self.settings.loss
+        if self.output is not None:
+            self.identity |= weights_identity(model, self.saved)
+            self._require_the_saved_run()
         if self.dpo_beta is not None:
-            reference = None if settings.train == "lora" else model
-            self.loss = partial(dpo_loss, beta=self.dpo_beta, reference=reference)
+            is_only_lora = settings.train == "lora" and not model.modules_to_save
+            loss = partial(dpo_loss, beta=self.dpo_beta, reference=None if is_only_lora else model)
+        optimizer = settings.make_optimizer(self.steps, model)
+        if self.version == 1:  # a state such as Muon's is shaped like what its optimizer saw
+            optimizer = OnStoredArrays.of(optimizer)
         state = TrainState.create(
             model,
-            settings.make_optimizer(self.steps, model),
-            loss=self.loss,
+            optimizer,
+            loss=loss,
             **{
                 name: getattr(settings, name)
                 for name in ("train", "dtype", "rematerialize", "seed")
             },
         )
-        if output is not None:
-            state, self.records = output.resume(state)
+        if self.version == 1 and loss is not None:  # DPO's reference was the model without LoRA
+            state = state.replace(loss=state.loss.replace(start=None))
+        if self.output is not None:
+            state, self.records = self.output.resume(state)
         return state
+
+    def _require_the_saved_run(self) -> None:
+        if self.output is not None and self.saved:
+            self.output.check(comparable(self.identity, self.saved))
 
     def finish(self, state: TrainState, base: Mapping[str, Any], merge: bool = False) -> Finetuned:
         """`base` names the base model, in the arguments of `save_lora`."""
@@ -127,13 +132,19 @@ class Run:
         else:
             held, trained = len(self.held_out.examples), len(self.data.examples)
             resuming = f" Resuming after step {step}." if step else ""
+            if self.version == 1:
+                resuming += " It began under jaxmodels 0.1, and goes on by that release's rules."
             packed = f" packed into {self.data.rows} rows" if self.settings.packing else ""
             self._say(
                 f"{self.steps} steps on {trained} examples{packed}, with {held} held out.{resuming}"
             )
             with deferring_interrupts(self.output is not None) as interrupts:
                 state = self._train(state, step, interrupts)
-        model = _stopping_at(state.model, self.data.tokens.turn_ends)
+        model = state.model
+        stop_at(model, self.data.tokens.turn_ends, set(self.tokenizer.added_tokens_decoder))
+        if may_be_binary(model) and not self.data.binary_labels and self.settings.loss is None:
+            # As transformers records it. Otherwise its scores would go through a sigmoid.
+            model.config = model.config.with_labels(model.config.labels, "regression")
         if self.output is not None:
             only_lora = self.settings.train == "lora" and not merge
             self.output.save_model(model, self.tokenizer, base if only_lora else None)
@@ -183,7 +194,7 @@ class Run:
             self._say(f"Step {step}, held out: {shown}")
 
     def _measure(self, state: TrainState, batches: Iterable[Any]) -> dict[str, float]:
-        return mean_metrics(state.model, batches, self.settings.accumulate, self.loss)
+        return mean_metrics(state.model, batches, self.settings.accumulate, state.loss)
 
     def _is_sound(self, state: TrainState, *, try_last_batch: bool = True) -> bool:
         """Weights whose squares overflow may still give a finite loss, since norms then give 0."""
@@ -206,7 +217,8 @@ class Run:
 
     def _save(self, state: TrainState) -> str:
         if self.output is not None:
-            self.output.save_state(state, self.identity | {"began": self.began.isoformat()})
+            about = {"began": self.began.isoformat(), "version": self.version}
+            self.output.save_state(state, self.identity | about)
         return self._saved()
 
     def _saved(self) -> str:
@@ -242,6 +254,7 @@ def _datasets(
     eval_rows: Rows | None,
     settings: Settings,
     now: datetime,
+    version: int,
 ) -> tuple[Dataset, Dataset]:
     """What is trained on, and what is held out. They are read together, to share one error."""
     count = 0
@@ -253,73 +266,25 @@ def _datasets(
             yield row
         yield from eval_rows or ()
 
-    tokens = encode_rows(model, tokenizer, both(), settings.max_length, now)
+    max_length = settings.max_length or (usual_length(model) if version == 1 else None)
+    tokens = encode_rows(model, tokenizer, both(), max_length, now)
     usual = 0 if eval_rows is not None else min(0.05, 500 / max(count, 1))
     fraction = usual if settings.eval_fraction is None else settings.eval_fraction
     held = np.append(hold_out(count, fraction, settings.seed), np.ones(len(tokens) - count, bool))
     if held.all():
         raise JaxModelsError("There are no rows left to train on.")
     shared = (tokens, model, tokenizer, settings.batch_size)
-    dataset = partial(Dataset, *shared, seed=settings.seed, packing=settings.packing)
+    dataset = partial(
+        Dataset,
+        *shared,
+        seed=settings.seed,
+        packing=settings.packing,
+        filler=not may_compare_rows(settings.loss),
+        binary_labels=version > 1 and settings.loss is None and has_binary_labels(model, tokens),
+    )
     return dataset(rows=~held), dataset(rows=held)
-
-
-def _identity(
-    model: Any, settings: Settings, data: Dataset, dpo_beta: float | None
-) -> dict[str, Any]:
-    """What a resumed run must share with the first. Its mesh, rate and length may change."""
-    found = {name: getattr(settings, name) for name in ("train", "batch_size", "seed")}
-    found["dpo_beta"] = dpo_beta
-    found["packing"] = data.longest if settings.packing else None
-    found |= {"data": data.checksum(), "lora": None, "serialize": None}
-    found["adapters"] = dict(getattr(model.config, "adapter_config", None) or {})
-    for layer in lora_layers(model)[:1]:
-        found["lora"] = {
-            "rank": layer.rank,
-            "alpha": layer.alpha,
-            "count": len(lora_modules(model)),
-        }
-    for table in serialized_embeddings(model).values() if settings.train == "all" else ():
-        found["serialize"] = {"factor": table.cut.factor, "tp": table.cut.shards}
-    return found
-
-
-def _checksum(model: Any) -> int:
-    """Of every weight under its name in files, so that neither the mesh nor the layout counts."""
-    tensors = file_tensors(without_lora(model))
-    own = to_tensors(model)
-    for module in lora_modules(model):
-        # A new adapter adds nothing yet, and its random half may round otherwise on other devices.
-        if own[f"{module}.lora_B"].read().any():
-            tensors |= {name: t for name, t in own.items() if name.startswith(f"{module}.lora_")}
-    return _crc(tensors)
-
-
-def _first_block_checksum(model: Any) -> int:
-    return _crc({n: t for n, t in to_tensors(model).items() if "layers.0." in n and not is_lora(n)})
-
-
-def _crc(tensors: Mapping[str, Tensor]) -> int:
-    """As bfloat16, so that the dtype that they were loaded in doesn't count."""
-    total = 0
-    for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].read().astype(jnp.bfloat16).tobytes(), total)
-    return total
 
 
 @jax.jit
 def _has_finite_norm(weights: Any) -> jax.Array:
     return jnp.isfinite(optax.tree.norm(weights))
-
-
-def _stopping_at(model: Any, turn_ends: set[int]) -> Any:
-    """A base model knows only its EOS, so it would go on past the end of the turns it learned."""
-    config = model.config.to_dict()
-    entries = dict(model.generation_config) or {
-        key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None
-    }
-    eos = entries.get("eos_token_id", config.get("eos_token_id"))
-    known = list(eos) if isinstance(eos, list | tuple) else [] if eos is None else [eos]
-    if new := sorted(turn_ends - {*known}):
-        model.generation_config = entries | {"eos_token_id": known + new}
-    return model

@@ -9,6 +9,7 @@ import optax
 from jaxmodels.errors import JaxModelsError, is_int, is_number, is_seed, unknown
 from jaxmodels.models.base import Model, float_dtype
 from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
+from jaxmodels.training.optimizer import OnStoredArrays
 from jaxmodels.training.trainable import KINDS
 
 SCHEDULES = ("cosine", "linear", "constant")
@@ -91,16 +92,12 @@ class Settings:
         if self.optimizer is not None:
             return self.optimizer
         usual = model.training_defaults
-        params = named_params(model).items()
-        stacked = {path: sum(len(s.axes) for s in p.declaration.stacks) for path, p in params}
+        declarations = {path: param.declaration for path, param in named_params(model).items()}
         encoder = set(paths_with_role(model, Role.IMAGE_ENCODER))
 
         def decays(params: Mapping[str, Any]) -> dict[str, bool]:
-            """Matrices do. Biases and norms don't, even when a stack gives them more axes."""
-            ranks = {
-                name: getattr(x, "ndim", 0) - stacked.get(name, 0) for name, x in params.items()
-            }
-            return {name: rank > 1 and not name.endswith("bias") for name, rank in ranks.items()}
+            """What a checkpoint has as a matrix does, however many axes it is stored with."""
+            return {path: len(declarations[path].groups) > 1 for path in params}
 
         def adamw(peak: float | None) -> optax.GradientTransformation:
             rate, b2 = self.rate_at(steps, peak), usual.get("b2", 0.999)
@@ -113,7 +110,8 @@ class Settings:
                 {False: update, True: adamw(self.encoder_learning_rate or slower)},
                 lambda params: {name: name in encoder for name in params},
             )
-        return optax.chain(optax.clip_by_global_norm(self.clip or float("inf")), update)
+        clip = optax.clip_by_global_norm(self.clip or float("inf"))
+        return OnStoredArrays.of(optax.chain(clip, update))
 
 
 OPTIONS = tuple(field.name for field in fields(Settings))

@@ -14,8 +14,9 @@ from jaxmodels.models.base import Model, require_weights
 from jaxmodels.models.overrides import require_no_override
 from jaxmodels.models.tasks import task_of
 from jaxmodels.sharding.parameters import named_params
-from jaxmodels.training.losses import require_fixed_reference
+from jaxmodels.training.losses import require_fixed_reference, start_to_keep
 from jaxmodels.training.objective import HEAD_LOSS, objective
+from jaxmodels.training.optimizer import on_stored_arrays
 from jaxmodels.training.precision import configured
 from jaxmodels.training.trainable import Choice, join_trainable, split_trainable
 
@@ -26,8 +27,8 @@ class TrainState(struct.PyTreeNode):
     """A model in training. `create` makes one, and `jm.train_step` makes the next.
 
     Attributes:
-        trainable: Float32 arrays by their paths. These are the optimizer's `params`.
-        opt_state: The optimizer's state. What mirrors a weight is sharded like it.
+        trainable: Float32 arrays by their paths, padded, fused and stacked as on the devices.
+        opt_state: The optimizer's state. What mirrors a weight is stored and sharded like it.
         step: How many updates have been made.
         frozen: The rest of the model.
     """
@@ -56,7 +57,8 @@ class TrainState(struct.PyTreeNode):
 
         Args:
             model: With a head. For FSDP, load it on a mesh that has `fsdp`.
-            optimizer: Any of optax's.
+            optimizer: Any of optax's. On any mesh, it gets the weights under the names and in the
+                shapes that `model.state_dict()` has.
             train: "all", "lora" or "adapters", as in `jm.split_trainable`.
             dtype: To compute in: "float32" or "bfloat16". By default, the model's. Trainable
                 weights are float32 either way, since small updates would be rounded away.
@@ -83,11 +85,12 @@ class TrainState(struct.PyTreeNode):
         def start(trainable: dict[str, jax.Array]) -> tuple:
             # Copies, since a step consumes them.
             wide = {name: jnp.array(x, jnp.float32, copy=True) for name, x in trainable.items()}
-            return pin_shardings(
-                frozen, (wide, optimizer.init(wide), jnp.int32(0), jnp.uint32(seed))
-            )
+            opt_state = on_stored_arrays(optimizer, wide, frozen).init(wide)
+            return pin_shardings(frozen, (wide, opt_state, jnp.int32(0), jnp.uint32(seed)))
 
         with jax.set_mesh(None):
+            if loss is not None:
+                goal = goal.replace(start=start_to_keep(loss, trainable, frozen))
             return cls(*start(trainable), frozen, optimizer, goal)  # type: ignore[call-arg]
 
     @property

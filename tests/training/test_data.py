@@ -51,6 +51,27 @@ def test_the_loss_covers_answers_and_their_end():
         assert learned({"prompt": "abc", "completion": "defghi"}, max_length=8) == ["defg"]
 
 
+def test_by_default_a_row_is_kept_whole_or_refused_and_never_cut():
+    model = jm.LlamaForCausalLM(jm.LlamaConfig(max_position_embeddings=2048), rngs=None)
+    row = {"prompt": "a" * 1500, "completion": "b"}
+    assert [len(each["input_ids"]) for each in examples(model, BYTES, row)] == [1503]
+    assert dataset(model, BYTES, [row], 1, packing=True).batch(0)["input_ids"].shape == (1, 1503)
+    pieces = examples(model, BYTES, {"text": "a" * 1500})
+    assert [len(each["input_ids"]) for each in pieces] == [1024, 479]
+    with pytest.raises(jm.JaxModelsError, match=r"Row 1 is the first.*--max-length 2048"):
+        examples(model, BYTES, row | {"completion": "b" * 600})
+    with pytest.raises(jm.JaxModelsError, match="longer than the 64 tokens"):
+        examples(bert("SequenceClassification"), WORDS, {"text": words(70), "label": 1})
+
+
+def test_rows_of_ids_show_which_ends_are_learned():
+    (tokenizer := byte_tokenizer()).add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.chat_template = tokenizer.chat_template.replace("</s>", "<pad>")  # whose id is 0
+    for labels, ends in [([5, 0, 2], {0, 2}), ([5, 0, -100], {0}), ([5, -100, -100], set())]:
+        row = {"input_ids": [1, 5, 0, 2], "labels": [-100, *labels]}
+        assert encode_rows(LLAMA, tokenizer, [("Row 1", row)], None).turn_ends == ends
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 def test_a_template_without_markers_and_a_pad_token_that_is_the_eos():

@@ -14,6 +14,7 @@ import torch
 import jaxmodels as jm
 from jaxmodels.training.objective import mean_metrics
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.marks import exhaustive, slow
 from tests.references import build, randomized, tiny
 
 IDS = token_ids(5, 8)
@@ -61,6 +62,65 @@ def test_distillation_keeps_accumulation_and_sharding():
     assert_close(mean_metrics(model, halves, 1, loss)["loss"], expected)
 
 
+def in_batch_negatives(model, batch, key):
+    """Each row's first hidden state should pick out its own second one."""
+    hidden = model.model(batch["input_ids"], batch.get("attention_mask")).last_hidden_state
+    scores = hidden[:, 1] @ hidden[:, 2].T / 20
+    return -jnp.diag(jax.nn.log_softmax(scores)), jnp.ones(len(scores))
+
+
+def torchs_in_batch_negatives(reference, ids):
+    hidden = reference.model(torch.tensor(ids)).last_hidden_state
+    return -(hidden[:, 1] @ hidden[:, 2].T / 20).log_softmax(-1).diag()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch", "microbatches"),
+    [
+        slow({"dp": 2}, {"input_ids": IDS[:3]}, [[0, 1, 2]]),
+        slow({"dp": 2}, {"input_ids": IDS}, [[0, 2, 4], [1, 3]]),
+        exhaustive({"pp": 2, "dp": 2}, {"input_ids": IDS}, [[0, 1, 2, 3, 4]]),
+        exhaustive({"fsdp": 2}, {"input_ids": IDS, "attention_mask": MASK}, [[0, 1, 3, 4]]),
+    ],
+    ids=["dp", "accumulate", "pp", "a blank row"],
+)
+def test_a_loss_that_compares_rows_sees_only_real_ones(sizes, batch, microbatches):
+    reference = build(tie_word_embeddings=True)
+    model = jm.load(reference, mesh=mesh(**sizes))
+    losses = [torchs_in_batch_negatives(reference, IDS[rows]) for rows in microbatches]
+    expected, accumulate = torch.cat(losses).mean(), len(microbatches)
+    assert_steps_down_the_gradient(
+        model, reference, batch, in_batch_negatives, expected, accumulate=accumulate
+    )
+
+
+@pytest.mark.slow
+def test_a_short_batch_is_not_filled_up_for_a_loss_that_compares_rows():
+    reference, rows = tiny(num_hidden_layers=1), [{"input_ids": ids.tolist()} for ids in IDS[:3]]
+    model, options = jm.load(reference, mesh=mesh(dp=2)), {"loss": in_batch_negatives}
+    expected = torchs_in_batch_negatives(reference, IDS[:3]).mean()
+    _, (before, step, _) = jm.finetune(model, byte_tokenizer(), rows, eval_rows=rows, **options)
+    evaluated = jm.evaluate(model, byte_tokenizer(), rows, **options)
+    for loss in (before["eval_loss"], step["loss"], evaluated["loss"]):
+        assert_close(loss, expected)
+
+
+@pytest.mark.slow
+def test_dpo_within_ones_own_loss_starts_from_a_tuned_adapter_and_stays_with_it():
+    def own_loss(model, batch, key):
+        return jm.dpo_loss(model, batch, key)
+
+    adapter, rest = jm.split_trainable(jm.add_lora(jm.load(tiny(num_hidden_layers=1)), rank=2))
+    tuned = jm.join_trainable({path: np.asarray(x) + 0.1 for path, x in adapter.items()}, rest)
+    sides = {"": IDS[:2], "rejected_": IDS[2:4]}
+    batch = {side + name: ids for side, ids in sides.items() for name in ("input_ids", "labels")}
+    batch |= {f"{side}attention_mask": np.ones((2, 8), int) for side in sides}
+    state = jm.TrainState.create(tuned, optax.sgd(0.1), loss=own_loss)
+    state, first = jm.train_step(state, batch)
+    assert_close(first["loss"], np.log(2), atol=1e-5)
+    assert jm.train_step(state, batch)[1]["loss"] < np.log(2) - 0.01
+
+
 def test_rows_of_padding_do_not_count_in_a_mean_over_rows():
     def first_id(model, batch, key):
         return 1.0 * batch["input_ids"][:, 0], jnp.ones(len(batch["input_ids"]))
@@ -88,16 +148,20 @@ def test_a_bound_model_is_an_argument_and_not_a_constant():
     assert list(map(id, jax.tree.leaves(state.loss))) == list(map(id, jax.tree.leaves(model)))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lora", [False, True])
-def test_dpo_has_trls_loss_and_gradients(lora, tmp_path):
+@pytest.mark.parametrize("kind", [slow("all"), slow("lora"), exhaustive("mixture")])
+def test_dpo_has_trls_loss_and_gradients(kind, tmp_path):
     import datasets
     import trl
 
-    base, devices = build(vocab_size=259), mesh(2, 2)
+    base, devices, lora = build(vocab_size=259), mesh(2, 2), kind == "lora"
+    if kind == "mixture":
+        balancing = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+        base = build("mixtral", vocab_size=259, num_local_experts=3, **balancing)
+        for name, weight in base.named_parameters():
+            weight.requires_grad_(".mlp." not in name)  # those have other names in files
     if lora:
         config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.5)
-        policy, frozen, reference = randomized(peft.get_peft_model(base, config)), None, None
+        policy, frozen = randomized(peft.get_peft_model(base, config)), None
     else:
         policy, frozen = copy.deepcopy(base), base
         policy.lm_head.weight.data *= 1.1
@@ -115,10 +179,11 @@ def test_dpo_has_trls_loss_and_gradients(lora, tmp_path):
         processing_class=tokenizer,
     )
     if lora:
-        policy.delete_adapter("ref")  # a copy of the adapter as it starts. Ours starts from none
+        policy.delete_adapter("ref")  # a copy of the adapter as it starts. Here it is the base
         policy.save_pretrained(tmp_path / "adapter")
         plain = copy.deepcopy(policy).unload()
-        model = jm.load_lora(jm.load(plain, mesh=devices), tmp_path / "adapter")
+        reference = jm.load(plain, mesh=devices)
+        model = jm.load_lora(reference, tmp_path / "adapter")
     else:
         model = jm.load(policy, mesh=devices)
     theirs = trainer.data_collator(list(trainer.train_dataset))

@@ -1,6 +1,7 @@
 """The batch that each step of a run gets."""
 
 import warnings
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.loss import IGNORED
-from jaxmodels.models.tasks import predicts_next_token
+from jaxmodels.models.base import Model
+from jaxmodels.models.tasks import may_be_binary, predicts_next_token
 from jaxmodels.training.batches import padding_value
 from jaxmodels.training.data.causal import CausalExamples
 from jaxmodels.training.data.encoders import EncoderExamples
@@ -29,9 +31,11 @@ def encode_rows(
     maker = (CausalExamples if predicts_next_token(model) else EncoderExamples)(
         model, tokenizer, max_length
     )
-    tokens = TokenFile(maker.length)
+    tokens = TokenFile(maker.window)
+    possible_ends: set[int] = set()
     if isinstance(maker, CausalExamples):
         maker.now, tokens.turn_ends = now, maker.turn_ends
+        possible_ends = _possible_ends(maker)
     problems, bad, cut, first_cut = list[str](), 0, 0, None
     for name, row in rows:
         try:
@@ -42,11 +46,20 @@ def encode_rows(
                 problems.append(f"{name}{': ' if str(error)[0].isupper() else ' '}{error}")
             continue
         tokens.append(examples)
+        for end in possible_ends - tokens.turn_ends:
+            if any(end in example["labels"][1:] for example in examples):
+                tokens.turn_ends.add(end)
         if maker.was_cut:
             cut, first_cut = cut + 1, first_cut or name
     if problems:
         more = f"And so do {bad - len(problems)} more rows." if bad > len(problems) else ""
         raise JaxModelsError("The data has rows that can't be trained on:", problems, more)
+    if cut and max_length is None:
+        raise JaxModelsError(
+            f"{cut} of {len(tokens)} rows are longer than the {maker.length} tokens that the model "
+            f"takes. {first_cut} is the first. Shorten them, or have them cut with "
+            f"max_length={maker.length} (--max-length {maker.length})."
+        )
     if cut:
         warnings.warn(
             f"{cut} of {len(tokens)} rows were cut to {maker.length} tokens. "
@@ -54,6 +67,20 @@ def encode_rows(
             stacklevel=4,
         )
     return tokens
+
+
+def _possible_ends(maker: CausalExamples) -> set[int]:
+    """The tokens that end a text or a turn. A row of ids doesn't say which those are."""
+    ends = [maker.tokenizer.eos_token_id]
+    with suppress(JaxModelsError):  # there may be no chat template
+        ends.append(maker.chats.turn_end())
+    return {end for end in ends if end is not None}
+
+
+def has_binary_labels(model: Model, tokens: TokenFile) -> bool:
+    """Whether a classifier with one output has only 0 and 1 to learn, as a reranker does."""
+    labels = (example["labels"] for row in range(len(tokens)) for example in tokens[row])
+    return may_be_binary(model) and all(label in (0, 1, IGNORED) for label in labels)
 
 
 def hold_out(rows: int, fraction: float, seed: int) -> np.ndarray:
@@ -76,8 +103,15 @@ class Dataset:
         rows: np.ndarray | None = None,
         seed: int = 0,
         packing: bool = False,
+        filler: bool = True,
+        binary_labels: bool = False,
     ) -> None:
-        """`rows` says for each row of `tokens` whether it belongs here. By default, all do."""
+        """`rows` says for each row of `tokens` whether it belongs here. By default, all do.
+
+        With `filler`, blank rows make a short batch as large as the others. With `binary_labels`,
+        a single output's labels are whole numbers, which makes its loss binary cross-entropy.
+        """
+        self.filler, self.binary_labels = filler, binary_labels
         self.tokens, self.model, self.batch_size, self.seed = tokens, model, batch_size, seed
         self.mask_token_id, self.packing = tokenizer.mask_token_id, packing
         self.examples = tokens.examples_of(np.ones(len(tokens), bool) if rows is None else rows)
@@ -87,9 +121,10 @@ class Dataset:
             require_packable(model, tokens)
             # Shuffled, so that neighbours in the file don't share a row for that reason.
             shuffled = _rng(seed, 3, 0).permutation(len(lengths))
-            order, self._starts = best_fit_decreasing(lengths[shuffled], tokens.max_length)
+            capacity = max(tokens.max_length, self.longest)
+            order, self._starts = best_fit_decreasing(lengths[shuffled], capacity)
             self._packed, self.rows = self.examples[shuffled[order]], len(self._starts) - 1
-            self.longest = min(_bucket(int(lengths.sum())), tokens.max_length)
+            self.longest = min(_bucket(int(lengths.sum())), capacity)
         self.steps_per_epoch = -(-self.rows // batch_size)
         self._order = (-1, np.arange(0))
 
@@ -98,9 +133,10 @@ class Dataset:
 
     def batch(self, step: int) -> dict[str, np.ndarray]:
         rows = [list(map(self.tokens.example, row)) for row in self._rows_at(step)]
+        size = self.batch_size if self.filler else len(rows)
         if self.packing:
-            return packed_batch(rows, self.batch_size, self.longest)
-        return self._collate([example for (example,) in rows], _rng(self.seed, 2, step))
+            return packed_batch(rows, size, self.longest)
+        return self._collate([example for (example,) in rows], size, _rng(self.seed, 2, step))
 
     def count_tokens(self, step: int) -> int:
         """In that step's batch, without its padding."""
@@ -117,7 +153,7 @@ class Dataset:
         return [self.examples[row : row + 1] for row in chosen]
 
     def _collate(
-        self, examples: list[Example], rng: np.random.RandomState
+        self, examples: list[Example], size: int, rng: np.random.RandomState
     ) -> dict[str, np.ndarray]:
         sequences, images = self.tokens.sequences, [each.pop("images", ()) for each in examples]
         needed = max(len(each[name]) for each in examples for name in sequences)
@@ -127,21 +163,25 @@ class Dataset:
             each | {mask: np.ones_like(each[ids]) for mask, ids in masks.items()}
             for each in examples
         ]
-        batch = {"pixel_values": self._pixel_values(images)} if any(images) else {}
+        batch = {"pixel_values": self._pixel_values(images, size)} if any(images) else {}
         for name, first in rows[0].items():
-            shape = (self.batch_size, length)[: 1 + first.ndim]
+            shape = (size, length)[: 1 + first.ndim]
             batch[name] = np.full(shape, padding_value(name, first.dtype), first.dtype)
             for place, row in enumerate(rows):
                 batch[name][place, ...].flat[: row[name].size] = row[name]
         if "maskable" in batch:
             self._mask(batch, rng)
+        if (labels := batch.get("labels")) is not None and labels.dtype.kind == "f":
+            labels[labels == IGNORED] = np.nan
+            if self.binary_labels:
+                batch["labels"] = np.nan_to_num(labels, nan=IGNORED).astype(np.int32)
         return batch
 
-    def _pixel_values(self, images: list[tuple]) -> np.ndarray:
+    def _pixel_values(self, images: list[tuple], size: int) -> np.ndarray:
         """Each row's tiles and then zeros. Where no row has several, there is no axis for them."""
         rows = list(map(self.model.preprocess_images, images))
         most = max(map(len, rows))
-        pixels = np.zeros((self.batch_size, most, *rows[0].shape[1:]), np.float32)
+        pixels = np.zeros((size, most, *rows[0].shape[1:]), np.float32)
         for place, tiles in enumerate(rows):
             pixels[place, : len(tiles)] = tiles
         return pixels[:, 0] if most == 1 else pixels

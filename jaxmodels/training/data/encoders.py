@@ -79,7 +79,7 @@ class EncoderExamples(ExampleMaker):
                 if side == 1 and b > start and a < start + len(answer)
             ]
             span = (min(held, default=-1), max(held, default=-1))
-        for window in question_windows("It", encoding, self.length, None):
+        for window in question_windows("It", encoding, self.window, None):
             first, last = (index - window.skipped for index in span)
             is_held = window.context.start <= first and last < window.context.stop
             ends = {

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.models.base import Model
 from jaxmodels.models.checks import check_token_ids
 from jaxmodels.models.decoder import context_length
 from jaxmodels.models.tasks import task_of
@@ -30,8 +31,8 @@ class ExampleMaker:
             tokenizer,
             plain_backend(tokenizer),
         )
-        usual = int(model.training_defaults.get("max_length", _USUAL_LENGTH))
-        self.length = max_length or min(limit, usual)
+        self.length = max_length or limit  # the most tokens that an example may have
+        self.window = max_length or usual_length(model)  # for a text that becomes several examples
         self.image_placeholder = getattr(model, "image_placeholder", None)
         self.was_cut = False  # whether the last row was too long
 
@@ -54,6 +55,11 @@ class ExampleMaker:
             example |= {k: np.array(v, np.int32) for k, v in example.items() if isinstance(v, list)}
             check_token_ids("It", example["input_ids"], self.config.vocab_size)
         return examples
+
+
+def usual_length(model: Model) -> int:
+    """Of a packed row, and of the pieces into which a long text is divided."""
+    return min(context_length(model), int(model.training_defaults.get("max_length", _USUAL_LENGTH)))
 
 
 def text_of(row: Row, key: str) -> str:

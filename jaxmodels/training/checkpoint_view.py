@@ -1,0 +1,177 @@
+"""Trainable arrays as the tensors of `model.state_dict()`, and back, inside a compiled step.
+
+On the devices a weight is padded, fused with others and stacked, in a way that the mesh decides.
+An optimizer that goes by shapes, norms or names must see none of that.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxmodels.layers.serialized.chunking import Chunking
+from jaxmodels.layers.serialized.layer_types import output_dims
+from jaxmodels.layers.serialized.split import Split
+from jaxmodels.models.base import Model
+from jaxmodels.models.file_layout import FileTensor, file_layout
+from jaxmodels.sharding.layout import Layout, pad_to
+from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
+from jaxmodels.sharding.tensors import named_parts
+from jaxmodels.training.trainable import join_trainable
+
+Arrays = dict[str, jax.Array]
+
+
+class _Pieces(NamedTuple):
+    """The arrays in which a serialized layer holds one parameter."""
+
+    paths: list[str]
+    cut: Chunking
+    dim: int
+
+
+class CheckpointView:
+    """Converts dicts that are shaped like `trainable`, such as gradients or moments.
+
+    A *part* is a projection of one layer or expert, under our name for it. A stored array holds
+    one or more parts, and so does a checkpoint's tensor.
+    """
+
+    def __init__(self, trainable: Mapping[str, jax.Array], frozen: Model) -> None:
+        self._layout = frozen.layout
+        model = join_trainable(trainable, frozen)
+        self._pieces, model = _join_serialized_layers(model, trainable)
+        self._params = {
+            path: param
+            for path, param in named_params(model).items()
+            if path in trainable or path in self._pieces
+        }
+        self._param_of_part = {
+            name: path for path, param in self._params.items() for name in named_parts(path, param)
+        }
+        self._tensors: dict[str, FileTensor] = {}
+        names = model.checkpoint_names.to_write(model.config)
+        for name, tensor in file_layout(model, names).items():
+            if tensor.members.keys() <= self._param_of_part.keys():
+                self._tensors[name] = tensor
+                continue
+            # Where some of a file's tensor is frozen, each part that trains stands alone.
+            for part_name, (part, _) in tensor.members.items():
+                if part_name in self._param_of_part:
+                    self._tensors[part_name] = FileTensor(
+                        part.file_shape, {part_name: (part, lambda array: array)}
+                    )
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the checkpoint's tensors, by their names."""
+        return {name: tensor.shape for name, tensor in self._tensors.items()}
+
+    def first_part(self, name: str) -> str:
+        """A name for this tensor that is made from our modules' paths, on any mesh."""
+        return next(iter(self._tensors[name].members))
+
+    def paths_of(self, name: str) -> set[str]:
+        """The stored arrays that hold some of this tensor."""
+        paths = set()
+        for part_name in self._tensors[name].members:
+            path = self._param_of_part[part_name]
+            paths.update(self._pieces[path].paths if path in self._pieces else [path])
+        return paths
+
+    def to_tensors(self, stored: Mapping[str, jax.Array]) -> Arrays:
+        """Every tensor whose arrays are in `stored`."""
+        stored = dict(stored)
+        for path, pieces in self._pieces.items():
+            if pieces.paths[0] in stored:
+                stored[path] = pieces.cut.join([stored[p] for p in pieces.paths], pieces.dim)
+        parts = {
+            name: stored[path][part.region].reshape(part.file_shape)
+            for path, param in self._params.items()
+            if path in stored
+            for name, part in named_parts(path, param).items()
+        }
+        return {
+            name: _join_tensor(tensor, parts)
+            for name, tensor in self._tensors.items()
+            if tensor.members.keys() <= parts.keys()
+        }
+
+    def to_stored(self, tensors: Mapping[str, jax.Array]) -> Arrays:
+        """Every array that holds one of `tensors`. The rest of it is zero."""
+        parts_by_path: dict[str, Arrays] = defaultdict(dict)
+        for name, array in tensors.items():
+            for part_name, part in _split_tensor(self._tensors[name], array).items():
+                parts_by_path[self._param_of_part[part_name]][part_name] = part
+        stored = {}
+        for path, parts in parts_by_path.items():
+            array = _join_param(path, self._params[path], parts, self._layout)
+            if (pieces := self._pieces.get(path)) is None:
+                stored[path] = array
+                continue
+            for piece_path, span in zip(pieces.paths, pieces.cut.spans, strict=True):
+                stored[piece_path] = pieces.cut.take(array, pieces.dim, *span)
+        return stored
+
+
+def _join_serialized_layers(
+    model: Model, trainable: Mapping[str, jax.Array]
+) -> tuple[dict[str, _Pieces], Model]:
+    """The pieces of each serialized weight that trains, and a model that declares it whole."""
+    pieces, joined_layers = {}, set()
+    for path, layer in find_nodes(model, Split).items():
+        if not all(f"{path}.{name}" in trainable for name in named_params(layer)):
+            continue
+        joined_layers.add(path)
+        for name, dim in output_dims(layer.pieces[0]).items():
+            paths = [f"{path}.{layer.pieces_name}.{n}.{name}" for n in range(layer.cut.factor)]
+            pieces[f"{path}.{name}"] = _Pieces(paths, layer.cut, dim)
+
+    def join(path: str, layer: Split) -> nnx.Module:
+        return jax.eval_shape(Split.to_model, layer) if path in joined_layers else layer
+
+    return pieces, map_nodes(join, model, Split)
+
+
+def _split_tensor(tensor: FileTensor, array: jax.Array) -> Arrays:
+    return {
+        name: view(array).reshape(part.file_shape)  # type: ignore[arg-type,misc]
+        for name, (part, view) in tensor.members.items()
+    }
+
+
+def _join_tensor(tensor: FileTensor, parts: Arrays) -> jax.Array:
+    """Splitting only moves values about, so its transpose is its inverse."""
+    dtype = jnp.result_type(*(parts[name] for name in tensor.members))
+    members = {name: parts[name].astype(dtype) for name in tensor.members}
+    if tensor.is_plain:
+        return next(iter(members.values()))
+    whole = jax.ShapeDtypeStruct(tensor.shape, dtype)
+    return jax.linear_transpose(lambda array: _split_tensor(tensor, array), whole)(members)[0]
+
+
+def _join_param(path: str, param: nnx.Param, parts: Arrays, layout: Layout) -> jax.Array:
+    """A parameter's stored array. Padding, and any part that isn't given, is zero."""
+    declaration, dtype = param.declaration, jnp.result_type(*parts.values())
+    stack_shape = [axis.size for stack in declaration.stacks for axis in stack.axes]
+    module_axes = declaration.axes[len(stack_shape) :]
+    fused_dim = next((dim for dim, axis in enumerate(module_axes) if axis.parts), 0)
+
+    by_module: dict[tuple[int, ...], list[jax.Array]] = defaultdict(list)
+    for name, part in named_parts(path, param).items():
+        shape = part.in_its_module.shape
+        array = parts[name].reshape(shape) if name in parts else jnp.zeros(shape, dtype)
+        by_module[part.index].append(array)
+
+    def module(index: tuple[int, ...]) -> jax.Array:
+        if not (arrays := by_module.get(index)):  # an empty slot of a pipeline's stage
+            return jnp.zeros([axis.size for axis in module_axes], dtype)
+        return jnp.concatenate(arrays, fused_dim) if len(arrays) > 1 else arrays[0]
+
+    whole = jnp.stack([module(index) for index in np.ndindex(*stack_shape)])
+    whole = whole.reshape([axis.size for axis in declaration.axes])
+    return pad_to(whole, [layout.padded(axis) for axis in declaration.axes])

@@ -1,0 +1,174 @@
+"""Short digests of a user's loss or optimizer, by which a resumed run knows them again.
+
+A function is its code and the values that it is bound to. Where it was defined doesn't count, nor
+do its comments, nor the mesh and dtype of a model that it holds.
+"""
+
+import dataclasses
+import inspect
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from numbers import Number
+from types import CodeType, FunctionType, MethodType, ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from jaxmodels.lora.adapt import lora_modules, without_lora
+from jaxmodels.models.base import Model, file_tensors
+from jaxmodels.sharding.hosts import to_host
+from jaxmodels.sharding.tensors import Tensor, to_tensors
+
+# Their functions go by name, so that an upgrade doesn't make a loss another.
+_LIBRARIES = ("jaxmodels", "jax", "flax", "optax", "numpy")
+_LEARNING_RATES = ("learning_rate", "step_size", "step_size_fn")  # as optax's closures call them
+
+
+def loss_fingerprint(loss: Callable) -> str:
+    function = loss.func if isinstance(loss, partial) else loss
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"{name} #{_digest(_Describer().describe(loss))}"
+
+
+def optimizer_fingerprint(optimizer: optax.GradientTransformation) -> str:
+    """Of all but its learning rate, which a resumed run may change."""
+    return f"your own #{_digest(_Describer(_LEARNING_RATES).describe(optimizer))}"
+
+
+def weights_checksum(model: Model) -> int:
+    """Of every weight under its name in files, so that neither the mesh nor the layout counts."""
+    tensors, ours = file_tensors(without_lora(model)), to_tensors(model)
+    for module in lora_modules(model):
+        # A new adapter adds nothing yet, and its random half may round otherwise on other devices.
+        if ours[f"{module}.lora_B"].read().any():
+            tensors |= {name: t for name, t in ours.items() if name.startswith(f"{module}.lora_")}
+    return tensors_checksum(tensors)
+
+
+def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
+    """As bfloat16, so that the dtype that they were loaded in doesn't count."""
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].read().astype(jnp.bfloat16).tobytes(), total)
+    return total
+
+
+def _digest(description: object) -> str:
+    return f"{zlib.crc32(repr(description).encode()):08x}"
+
+
+class _Describer:
+    """Turns a value into nested lists of plain values, which are the same in every process."""
+
+    def __init__(self, ignored_names: Collection[str] = ()) -> None:
+        self.ignored_names = ignored_names
+        self.enclosing: list[int] = []  # the ids of what is being described, to stop at a cycle
+
+    def describe(self, value: object) -> object:
+        if id(value) in self.enclosing:
+            return "itself"
+        self.enclosing.append(id(value))
+        try:
+            return self._describe(value)
+        finally:
+            self.enclosing.pop()
+
+    def _describe(self, value: object) -> object:
+        match value:
+            case None | str() | bytes() | Number() | Enum() | np.dtype() | slice():
+                return repr(value)
+            case Model():
+                return weights_checksum(value)
+            case jax.Array() if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+                return self.describe(jax.random.key_data(value))
+            case jax.Array() | np.ndarray():
+                return [value.shape, zlib.crc32(np.asarray(to_host(value)).tobytes())]
+            case Mapping():
+                return self._by_name(value)
+            case list() | tuple():
+                return [self.describe(item) for item in value]
+            case set() | frozenset():
+                return sorted(repr(self.describe(item)) for item in value)
+            case partial():
+                function = self.describe(value.func)
+                if not (value.args or value.keywords):
+                    return function
+                return [function, self.describe(value.args), self._by_name(value.keywords)]
+            case MethodType():
+                return self._method(value.__func__, value.__self__)
+            case FunctionType():
+                return self._function(value)
+            case CodeType():
+                return self._code(value)
+            case type() | ModuleType():
+                return value.__name__
+        if wrapped := getattr(value, "__wrapped__", None):  # as by jax.jit
+            return self.describe(wrapped)
+        if isinstance(value, nnx.Variable):
+            return self.describe(value.get_value())
+        if callable(value) and inspect.isfunction(call := type(value).__call__):
+            return self._method(call, value)
+        if dataclasses.is_dataclass(value):
+            fields = dataclasses.fields(value)
+            return self._by_name({field.name: getattr(value, field.name) for field in fields})
+        return type(value).__name__
+
+    def _by_name(self, values: Mapping) -> list[tuple[str, object]]:
+        names = sorted((name for name in values if name not in self.ignored_names), key=str)
+        return [(str(name), self.describe(values[name])) for name in names]
+
+    def _method(self, function: Callable, instance: object) -> object:
+        code = getattr(function, "__code__", None)
+        return [self.describe(function), self.describe(_read_by(code, instance))]
+
+    def _function(self, function: FunctionType) -> object:
+        code, outer = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                outer[name] = cell.cell_contents
+        if (package := str(function.__module__).partition(".")[0]) in _LIBRARIES:
+            # optax keeps an optimizer's settings in closures.
+            is_closure = package == "optax" or "__wrapped__" in vars(function)
+            return [function.__qualname__, self._by_name(outer if is_closure else {})]
+
+        for name in function.__globals__.keys() & set(_names_in(code)):
+            value = function.__globals__[name]
+            is_imported = inspect.isfunction(value) and value.__module__ != function.__module__
+            outer.setdefault(name, value.__qualname__ if is_imported else value)
+        used = {name: _read_by(code, value) for name, value in outer.items()}
+        return self.describe([code, used, function.__defaults__, function.__kwdefaults__])
+
+    def _code(self, code: CodeType) -> object:
+        return self.describe([code.co_code, code.co_names, code.co_consts])
+
+
+def _read_by(code: CodeType | None, value: object) -> object:
+    """Of a script's dict or namespace of options, only those that `code` names.
+
+    The others may be ones that a resumed run can change. A list that `code` appends to is a log.
+    """
+    names = set(_names_in(code)) if code else set()
+    if isinstance(value, list) and "append" in names:
+        return None
+    if isinstance(value, Mapping):
+        return {name: value[name] for name in value if name in names} or value
+    if isinstance(value, Model | ModuleType | type | FunctionType | partial | tuple | jax.Array):
+        return value
+    attributes = getattr(value, "__dict__", {})
+    return {name: attributes[name] for name in attributes if name in names} or value
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """The globals, attributes and strings that it mentions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant

@@ -1,0 +1,140 @@
+"""Running an optax optimizer as if on a checkpoint's tensors, so that no mesh changes its result.
+
+Its state is kept like the weights all the same: whatever mirrors a tensor lies fused, stacked and
+sharded as that tensor does. An elementwise optimizer can't tell the two forms apart, and is run on
+the stored arrays directly.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.base import Model
+from jaxmodels.training.checkpoint_view import Arrays, CheckpointView
+from jaxmodels.training.elementwise import Rule, elementwise_rules
+
+
+class OnStoredArrays(optax.GradientTransformationExtraArgs):
+    """An optimizer that takes the trainable arrays as they are on the devices."""
+
+    @classmethod
+    def of(cls, optimizer: optax.GradientTransformation) -> "OnStoredArrays":
+        init, update = optax.with_extra_args_support(optimizer)
+        return cls(init, partial(update))  # or as a tuple, it would equal `optimizer` to jit
+
+
+def on_stored_arrays(
+    optimizer: optax.GradientTransformation, trainable: Arrays, frozen: Model
+) -> OnStoredArrays:
+    """What updates `trainable` as `optimizer` would update the checkpoint's tensors."""
+    if isinstance(optimizer, OnStoredArrays):
+        return optimizer
+    view = CheckpointView(trainable, frozen)
+    if _gives_the_same_on_stored_arrays(optimizer, trainable, view):
+        return OnStoredArrays.of(optimizer)
+    converting = _Converting(optax.with_extra_args_support(optimizer), view)
+    return OnStoredArrays(converting.init, converting.update)
+
+
+def _gives_the_same_on_stored_arrays(
+    optimizer: optax.GradientTransformation, trainable: Arrays, view: CheckpointView
+) -> bool:
+    def rules(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Rule] | None:
+        return elementwise_rules(optimizer, tuple(sorted(shapes.items())))
+
+    try:
+        by_path = rules({path: array.shape for path, array in trainable.items()})
+    except Exception:  # it is written for the checkpoint's names or shapes, as it may be
+        return False
+    try:
+        by_name = rules(view.shapes)
+    except (ValueError, KeyError) as error:  # as for a mask that lists the paths
+        if by_path is not None:
+            return True
+        raise JaxModelsError(
+            "The optimizer is given each weight under its name and in its shape in "
+            f"model.state_dict(), and failed on those: {error!s:.300}\n"
+            "If it has a dict of labels or a mask, list those names in it, or make it a function."
+        ) from error
+    if by_path is None or by_name is None:
+        return False
+    return all(
+        by_path[path] == rule for name, rule in by_name.items() for path in view.paths_of(name)
+    )
+
+
+class _Converting:
+    """Converts the weights, the gradients and the state around each call of an optimizer."""
+
+    def __init__(
+        self, optimizer: optax.GradientTransformationExtraArgs, view: CheckpointView
+    ) -> None:
+        self.optimizer, self.view, self.shapes = optimizer, view, view.shapes
+
+    def init(self, params: Arrays) -> optax.OptState:
+        return self._packed(self.optimizer.init(self.view.to_tensors(params)))
+
+    def update(
+        self,
+        grads: Arrays,
+        state: optax.OptState,
+        params: Arrays,
+        *,
+        value: jax.Array,
+        grad: Arrays,
+        value_fn: Callable[[Arrays], jax.Array],
+    ) -> tuple[Arrays, optax.OptState]:
+        view, tensors = self.view, self.view.to_tensors(params)
+        updates, state = self.optimizer.update(
+            view.to_tensors(grads),
+            self._unpacked(state, like=jax.eval_shape(self.optimizer.init, tensors)),
+            tensors,
+            value=value,
+            grad=view.to_tensors(grad),
+            value_fn=lambda tensors: value_fn(view.to_stored(tensors)),
+        )
+        return view.to_stored(updates), self._packed(state)
+
+    def _packed(self, state: optax.OptState) -> optax.OptState:
+        """What doesn't mirror its tensor, such as Adafactor's row sums, keeps its shape."""
+
+        def pack(node: object) -> object:
+            if not (isinstance(node, dict) and self._is_by_tensor(node)):
+                return node
+            mirrors = {name: x for name, x in node.items() if self._mirrors(name, x)}
+            others = {
+                self.view.first_part(name): x for name, x in node.items() if name not in mirrors
+            }
+            return others | self.view.to_stored(mirrors)
+
+        return jax.tree.map(pack, state, is_leaf=self._is_by_tensor)
+
+    def _unpacked(self, state: optax.OptState, like: optax.OptState) -> optax.OptState:
+        def unpack(wanted: object, node: dict) -> object:
+            if not (isinstance(wanted, dict) and self._is_by_tensor(wanted)):
+                return node
+            mirrors = {name for name, x in wanted.items() if self._mirrors(name, x)}
+            paths = {path for name in mirrors for path in self.view.paths_of(name)}
+            tensors = self.view.to_tensors({path: node[path] for path in paths})
+            return {
+                name: tensors[name].astype(x.dtype)
+                if name in mirrors
+                else node[self.view.first_part(name)]
+                for name, x in wanted.items()
+            }
+
+        return jax.tree.map(unpack, like, state, is_leaf=self._is_by_tensor)
+
+    def _is_by_tensor(self, node: object) -> bool:
+        return isinstance(node, dict) and node.keys() == self.shapes.keys()
+
+    def _mirrors(self, name: str, value: object) -> bool:
+        return (
+            isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+            and value.shape == self.shapes[name]
+            and jnp.issubdtype(value.dtype, jnp.floating)
+        )
