@@ -19,6 +19,7 @@ from jaxmodels.locations import locks
 def _bucket_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "RENEWALS_MISSED", 1000)  # a busy machine must not look dead
 
 
 @pytest.fixture(scope="module")

@@ -73,7 +73,8 @@ def require_savable(model: Model) -> None:
         raise JaxModelsError(
             "This model's weights no longer match its config, so it wouldn't load again:",
             problems,
-            "Give it a config that does: model.config = dataclasses.replace(model.config, ...).",
+            "Number its layers from 0 without gaps, and give it a config that describes them: "
+            "model.config = dataclasses.replace(model.config, ...).",
         )
 
 

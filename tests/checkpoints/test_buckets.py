@@ -21,8 +21,10 @@ from fsspec.registry import _registry
 from PIL import Image
 
 import jaxmodels as jm
+from jaxmodels.analysis.verifying.reference import open_reference
 from jaxmodels.cli import main, runtime
 from jaxmodels.images import open_image
+from jaxmodels.locations import locks
 from jaxmodels.locations.bucket import BucketPath
 from jaxmodels.locations.paths import resolve
 from jaxmodels.training.data.rows import Rows
@@ -237,7 +239,8 @@ def test_commands_read_and_write_there(gs, model, tmp_path, capsys):
     main(["embed", f"{gs}/model", f"--file={texts}", f"--output={gs}/out/v.npy", "--dtype=float32"])
     vectors = np.load(copy_to_disk(f"{gs}/out", tmp_path) / "v.npy")
     assert_close(vectors, jm.embed(model, byte_tokenizer(), ["one", "two"]))
-    assert jm.verify(model, f"{gs}/model", IDS[0].tolist(), max_new_tokens=1).passed
+    reference = open_reference(f"{gs}/model", model, None)  # which `verify` compares with
+    assert has_weights(model, reference.state_dict())
 
 
 KILLED_WHILE_UPLOADING = """
@@ -275,7 +278,7 @@ def assert_is_the_unbroken_run(address, unbroken, tmp_path, atol=0):
     [("4/about/metadata", "after step 2"), exhaustive("/config.json", "its 6")],
 )
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_weights(
-    s3, model, unbroken, tmp_path, capsys, dying_at, resumed
+    s3, model, unbroken, tmp_path, capsys, monkeypatch, dying_at, resumed
 ):
     jm.save(model, f"{s3}/model", tokenizer=byte_tokenizer())
     command = ["finetune", f"{s3}/model", write(f"{s3}/rows.jsonl", JSONL), f"--output={s3}/run"]
@@ -287,6 +290,7 @@ def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_weights(
     )
     assert process.returncode == -signal.SIGKILL, process.stderr
     assert any(name.startswith("training-state/4/arrays") for name in names_in(f"{s3}/run"))
+    monkeypatch.setattr(locks, "RENEWALS_MISSED", 3)
     main(command)
     assert resumed in capsys.readouterr().err
     assert_is_the_unbroken_run(f"{s3}/run", unbroken, tmp_path)

@@ -10,9 +10,12 @@ from urllib.parse import urlparse
 
 import huggingface_hub
 import pytest
+import transformers
 
 import jaxmodels as jm
-from tests.common import assert_close, edit_json, token_ids
+from jaxmodels.checkpoints import hub as hub_module
+from jaxmodels.checkpoints.folder import Folder
+from tests.common import assert_close, byte_tokenizer, edit_json, mesh, token_ids
 from tests.references import run, tiny
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
@@ -24,13 +27,16 @@ def hub(tmp_path, monkeypatch):
         tiny(num_hidden_layers=layers).save_pretrained(tmp_path / COMMITS[revision])
         (tmp_path / COMMITS[revision] / "pytorch_model.bin").write_text("a second set")
     state = SimpleNamespace(downloads=[], gated=False, main=tmp_path / COMMITS["main"])
+    state.busy, state.waits = [], []  # the statuses of the next answers, and the seconds slept
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             parts = urlparse(self.path).path.removeprefix("/api/models").strip("/").split("/")
             revision = parts[3] if len(parts) > 3 else "main"
             root = tmp_path / COMMITS.get(revision, revision)
-            if parts[:2] != ["org", "model"]:
+            if state.busy:
+                self.reply(state.busy.pop(0), state.headers)
+            elif parts[:2] != ["org", "model"]:
                 self.reply(404, {"X-Error-Code": "RepoNotFound"})
             elif not root.is_dir():
                 self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -67,12 +73,13 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    state.headers = {}
+    monkeypatch.setattr(hub_module, "time", SimpleNamespace(sleep=state.waits.append))
     state.cache, state.stop = tmp_path / "cache", lambda: (server.shutdown(), server.server_close())
     yield state
     state.stop()
 
 
-@pytest.mark.filterwarnings("error:The hub can't be reached")
 def test_only_the_files_in_use_are_downloaded_and_they_serve_without_a_network(hub):
     ids = token_ids(1, 4)
     for online in (True, False):
@@ -92,8 +99,70 @@ def test_a_cache_that_another_tool_filled_in_part_is_not_trusted_offline(hub):
     for file in ("config.json", "generation_config.json", "model.safetensors"):
         huggingface_hub.hf_hub_download("org/model", file)
     hub.stop()
-    with pytest.warns(UserWarning, match=r"lacks org/model's modules\.json"):
+    model, doubt = jm.load("org/model"), r"lacks org/model's modules\.json"  # it can still generate
+    with pytest.raises(jm.JaxModelsError, match=doubt):
+        jm.embed(model, byte_tokenizer(), ["a"])
+    with pytest.raises(jm.JaxModelsError, match=doubt):
+        jm.load("org/model", architecture="LlamaModel")
+    jm.save(model, hub.cache / "copy")
+    assert not [*(hub.cache / "copy").glob("modules*")]
+
+    (snapshot,) = hub.cache.glob("*/snapshots/*")
+    (snapshot / "generation_config.json").unlink()
+    with pytest.raises(jm.JaxModelsError, match=rf"generation_config\.json.* load {snapshot}"):
         jm.load("org/model")
+    assert not jm.load(snapshot).generation_config
+
+
+def test_a_busy_hub_is_asked_again_after_as_long_as_it_says(hub):
+    hub.busy, hub.headers = [429, 503], {"Retry-After": "7"}
+    assert jm.load("org/model").config.num_hidden_layers == 2
+    assert hub.waits == [7, 7]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("cached", ["nothing", "the configs", "everything"])
+def test_a_hub_that_stays_busy_is_the_cause_unless_the_cache_has_it_all(hub, status, cached):
+    if cached != "nothing":
+        jm.load("org/model", abstract=cached == "the configs")
+    hub.busy = [status] * 5
+    if cached == "everything":
+        assert not jm.load("org/model").is_abstract
+    else:
+        with pytest.raises(jm.JaxModelsError, match=f"kept answering {status}") as caught:
+            jm.load("org/model")
+        assert "no weights" not in str(caught.value)
+    assert hub.waits == [1, 2, 4, 8]
+
+
+def test_a_download_that_stays_refused_names_the_status(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", hub_module.time)
+    folder = Folder.find("org/model")
+    hub.busy = [429] * 100
+    with pytest.raises(jm.JaxModelsError, match=r"kept answering 429.*HF_TOKEN"):
+        folder.path("model.safetensors")
+    assert hub.waits
+
+
+@pytest.mark.parametrize("case", ["ModelOpt", "FP8 experts", "no config"])
+def test_what_can_never_run_is_refused_before_the_weights_are_downloaded(hub, case):
+    if case == "ModelOpt":
+        stated = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+        (hub.main / "hf_quant_config.json").write_text(json.dumps(stated))
+        message = "ModelOpt quantized it to FP8"
+    elif case == "FP8 experts":
+        blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        config = transformers.MixtralConfig(
+            hidden_size=128, intermediate_size=128, num_hidden_layers=1, quantization_config=blocks
+        )
+        config.save_pretrained(hub.main)
+        message = "groups that tp would cut"
+    else:
+        (hub.main / "config.json").unlink()
+        message = "config.json is missing"
+    with pytest.raises(jm.JaxModelsError, match=message):
+        jm.load("org/model", mesh=mesh(2))
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_a_bad_config_is_refused_before_the_weights_are_downloaded(hub):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import jaxmodels as jm
 from tests.common import assert_close, edit_json, mesh, token_ids
 from tests.processes import python
-from tests.references import build, run, tiny
+from tests.references import build, randomized, run, tiny
 
 IDS = token_ids(2, 5)
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 99\n"
@@ -106,6 +106,49 @@ def test_leftovers_pass_quietly_and_other_unused_tensors_are_reported(folder):
     edit_weights(folder, **{"score.weight": torch.ones(2)})
     with pytest.warns(UserWarning, match=r"doesn't use: score.weight$"):
         assert_loads_as(folder, tiny())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.mlp.act.scales",
+        "model.layers.1.self_attn.q_proj.bias",
+        "model.layers.2.mlp.up_proj.weight",
+        "model.embed_norm.weight",
+        "lm_head.bias",
+        "logit_scale",
+    ],
+)
+def test_an_unused_tensor_that_could_change_the_result_is_refused(folder, name):
+    edit_weights(folder, **{name: torch.ones(2)})
+    assert f"{name} isn't used" in refusal(folder)
+    with pytest.warns(UserWarning, match="doesn't use"):
+        jm.load(folder, check_config=False)
+
+
+def test_without_a_prefix_only_what_is_named_like_a_head_may_be_unused(tmp_path):
+    build(head=False).save_pretrained(tmp_path)
+    edit_weights(tmp_path, **{"v_head.summary.weight": torch.ones(2)})
+    with pytest.warns(UserWarning, match="doesn't use: v_head"):
+        jm.load(tmp_path)
+    edit_weights(tmp_path, **{"embed_norm.weight": torch.ones(2)})
+    assert "embed_norm.weight isn't used" in refusal(tmp_path)
+
+
+@pytest.mark.filterwarnings("error:.*doesn't use")
+def test_an_unused_bias_of_zeros_passes_quietly(folder):
+    edit_weights(folder, **{"model.layers.0.mlp.up_proj.bias": torch.zeros(2)})
+    assert_loads_as(folder, tiny())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gptj"])
+@pytest.mark.parametrize("n_inner", [24, None])
+def test_stray_keys_that_transformers_passes_over_change_nothing(tmp_path, family, n_inner):
+    sizes = {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_inner": n_inner, "rotary_dim": 4}
+    config = transformers.AutoConfig.for_model(family, vocab_size=256, **sizes)
+    randomized(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", intermediate_size=40, hidden_act="relu")
+    assert_loads_as(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
 def test_the_model_prefix_is_optional(tmp_path):

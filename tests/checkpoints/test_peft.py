@@ -134,3 +134,23 @@ def test_mistakes_are_named(folder):
     ]:
         with pytest.raises(jm.JaxModelsError, match=message):
             mistake()
+
+
+def test_an_adapters_generation_config_holds_however_it_is_loaded(folder, tmp_path):
+    adapted = jm.add_lora(base := jm.load(folder), rank=2)
+    adapted.generation_config = settings = {"eos_token_id": [2, 7]}
+    jm.save_lora(adapted, adapter := tmp_path / "adapter", base_model=folder)
+    jm.export(adapter, tmp_path / "merged")
+    for model in (jm.load(adapter), jm.load_lora(base, adapter), jm.load(tmp_path / "merged")):
+        assert dict(model.generation_config) == settings
+    assert dict(base.generation_config) != settings
+
+
+@pytest.mark.filterwarnings("ignore:.*doesn't use")
+def test_an_adapter_that_was_trained_on_a_pooler_that_nobody_saved_is_refused(tmp_path):
+    build_bert("BertForMaskedLM").save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    with_peft(base, task_type="SEQ_CLS").save_pretrained(tmp_path / "adapter")
+    with pytest.raises(jm.JaxModelsError, match=r"neither the adapter nor its base has .*pooler"):
+        jm.load(tmp_path / "adapter")
+    assert not jm.load(tmp_path / "adapter", fresh="head").is_abstract

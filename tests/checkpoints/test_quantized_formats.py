@@ -109,6 +109,25 @@ def test_fused_interleaved_and_transposed_files_are_read_and_written(family, nam
             assert_close(weight, expected[key], atol=1e-7)
 
 
+@pytest.mark.parametrize("family", ["gpt_neox", slow("gptj")])
+def test_awq_divides_an_activation_by_its_stored_scales(family, tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 256}
+    sizes |= {"intermediate_size": 256, "rotary_dim": 8}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    decoded = write(
+        tmp_path, randomized(transformers.AutoModelForCausalLM.from_config(config)), awq()
+    )
+    scales = np.random.default_rng(0).uniform(0.2, 3, 256).astype(np.float16)
+    ((name, mlp),) = ((n, m) for n, m in decoded.named_modules() if n.endswith(".mlp"))
+    mlp.act.register_forward_hook(lambda _, args, output: output / torch.tensor(scales))
+    tensors = load_file(tmp_path / "model.safetensors") | {f"{name}.act.scales": scales}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with warnings.catch_warnings(action="error"):
+        model = jm.load(tmp_path, mesh=mesh(2))
+    assert_close(model(IDS).logits, run(decoded, IDS).logits)
+    assert schemes_of(model).keys() == schemes_of(jm.load(tmp_path, abstract=True)).keys()
+
+
 def test_nf4_blocks_may_run_across_rows_of_odd_length(tmp_path):
     decoded = write(tmp_path, tiny(num_hidden_layers=1, intermediate_size=51), nf4())
     assert_same_weights(jm.load(tmp_path, mesh=mesh(2)), decoded)
@@ -320,6 +339,10 @@ def compressed(weights=None, **entries):
         ({"load_in_8bit": True}, "LLM.int8"),
         (fp8("tensor")[1] | {"scale_fmt": "ue8m0"}, "ue8m0"),
         (compressed(arguments("float"), format="nvfp4-pack-quantized"), "(?s)nvfp4.*4-bit float"),
+        (fp8((1, 32))[1], "MXFP8"),
+        ({"quant_method": "mxfp8"}, "'mxfp8' isn't supported"),
+        (compressed(arguments("float", 8) | {"scale_dtype": "torch.uint8"}), "uint8, as MXFP8"),
+        ({"quant_algo": "NVFP4"}, "'modelopt' isn't supported"),
         (compressed(kv_cache_scheme=arguments()), "kv_cache_scheme"),
         (compressed(transform_config={"config_groups": {}}), "transform_config"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),

@@ -1,5 +1,8 @@
 import itertools
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -7,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from flax import nnx
 from safetensors.torch import load_file
 
 import jaxmodels as jm
 from jaxmodels.checkpoints import writing
+from jaxmodels.checkpoints.source import open_checkpoint
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.references import build, run, tiny
 
@@ -134,6 +139,90 @@ def test_what_a_killed_save_set_aside_is_pointed_out_and_never_deleted(folder):
         with pytest.raises(jm.JaxModelsError, match=r"\.jaxmodels-old"):
             call()
     assert contents(folder) == before
+
+
+def test_a_save_waits_for_the_one_that_is_under_way(folder, monkeypatch):
+    """The system's lock is on an open file, so it holds between threads as between processes."""
+    first, second = jm.load(tiny(num_hidden_layers=1)), jm.load(tiny(num_hidden_layers=3))
+    write, is_writing, has_overtaken = writing.write_safetensors, threading.Event(), []
+
+    def pausing(*args):
+        if not is_writing.is_set():
+            is_writing.set()
+            has_overtaken.append(second_is_done.wait(1))
+        write(*args)
+
+    monkeypatch.setattr(writing, "write_safetensors", pausing)
+    second_is_done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        under_way = pool.submit(jm.save, first, folder, max_shard_size="50KB")
+        assert is_writing.wait(60)
+        jm.save(second, folder)
+        second_is_done.set()
+        under_way.result()
+    assert has_overtaken == [False]
+    assert sorted(contents(folder)) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    jax.tree.map(assert_close, jm.load(folder).state_dict(), second.state_dict())
+
+
+def test_a_load_that_a_save_overtakes_is_refused_and_never_a_mixture(folder):
+    model, opened = jm.load(folder), open_checkpoint(folder)
+    tensors = opened.weights().tensors
+    jm.save(jax.tree.map(lambda x: np.asarray(x) + 1, model), folder)
+    for read in (tensors["lm_head.weight"].read, opened.weights):
+        with pytest.raises(jm.JaxModelsError, match="replaced while it was being read"):
+            read()
+
+
+def without_a_layer(model):
+    del model.model.layers[1]
+
+
+def with_a_layer_twice(model):
+    model.model.layers.append(nnx.clone(model.model.layers[0]))
+
+
+def with_a_narrower_feed_forward(model):
+    model.model.layers[0].mlp = jm.load(tiny(intermediate_size=8)).model.layers[0].mlp
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (without_a_layer, r"layers\.1\.mlp\.up_proj\.weight is missing"),
+        (with_a_layer_twice, r"layers\.2\.mlp\.up_proj\.weight has no place"),
+        (with_a_narrower_feed_forward, r"has shape \(8, "),
+    ],
+)
+def test_weights_that_their_config_would_not_load_are_not_saved(folder, change, problem):
+    model, before = jm.load(folder), contents(folder)
+    change(model)
+    with pytest.raises(jm.JaxModelsError, match=problem):
+        jm.save(model, folder)
+    with pytest.raises(jm.JaxModelsError, match=problem):
+        jm.save_lora(jm.add_lora(model), folder / "adapter")
+    assert contents(folder) == before
+
+
+def test_a_model_that_lost_its_last_layer_is_saved_once_its_config_says_so(tmp_path):
+    model, reference = jm.load(tiny(num_hidden_layers=3)), build(num_hidden_layers=3)
+    del model.model.layers[2], reference.model.layers[2]
+    model.config = replace(model.config, num_hidden_layers=2)
+    jm.save(model, tmp_path)
+    assert_close(jm.load(tmp_path)(IDS).logits, run(reference, IDS, use_cache=False).logits)
+
+
+def test_the_files_of_an_embedding_module_that_we_cannot_run_are_saved_as_they_were(folder):
+    (folder / "modules.json").write_text('[{"path": "1_CNN", "type": "models.CNN"}]')
+    (folder / "1_CNN").mkdir()
+    for name in ("cnn_config.json", "pytorch_model.bin"):
+        (folder / "1_CNN" / name).write_text(f"the {name}")
+    jm.save(jm.load(folder), folder / "out")
+    assert contents(folder / "out" / "1_CNN") == contents(folder / "1_CNN")
 
 
 def test_bad_arguments_write_nothing(folder):

@@ -1,4 +1,6 @@
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -97,9 +99,18 @@ def test_adapters_and_a_longer_head_survive_saving_with_a_warning(tmp_path):
     for change in ({"adapters": other}, {"config": replace(again.config, adapter_config=other)}):
         with pytest.raises(jm.JaxModelsError, match=r"attention adapters are .*'normal'"):
             jm.load(tmp_path / "ours", **change)
-    edit_json(tmp_path / "ours" / "config.json", jaxmodels_format=2)
-    with pytest.raises(jm.JaxModelsError, match="format 2, from a newer jaxmodels"):
+    edit_json(tmp_path / "ours" / "config.json", jaxmodels_format=3)
+    with pytest.raises(jm.JaxModelsError, match="format 3, from a newer jaxmodels"):
         jm.load(tmp_path / "ours")
+
+
+def test_format_2_still_opens_and_transformers_never_runs_it_without_its_adapters():
+    """The folder was written when the format was introduced. Never write it again."""
+    folder = Path(__file__).parents[1] / "data" / "gptj-format-2"
+    expected = json.loads((folder / "expected.json").read_text())  # by the torch reference
+    assert_close(jm.load(folder)([[5, 6, 7]]).logits[0, -1], expected)
+    with pytest.raises(KeyError, match="only jaxmodels can run it"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.mark.slow
