@@ -63,7 +63,7 @@ class Gpu(Platform):
         lack = f"the {self.device.kind} has no bfloat16 instructions"
         if trained_in == "float16":
             return "float16", lack
-        # Other models' activations can pass float16's 65,504, as Gemma's do.
+        # Other models' activations can pass float16's 65,504.
         if parameters <= _MOST_FLOAT32_PARAMETERS:
             return "float32", f"{lack}, and float16 could overflow"
         return "bfloat16", f"float16 could overflow and float32 may not fit, though {lack}"

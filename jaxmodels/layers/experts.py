@@ -135,6 +135,12 @@ class Experts(nnx.Module):
         return sum_into_stream(layout, sums, layout.mesh_axes("mlp"))
 
 
+def require_runnable_experts(model: nnx.Module) -> None:
+    """Refuse now, for an abstract model too, a mesh that its first call would refuse."""
+    for experts in find_nodes(model, Experts).values():
+        _require_whole_groups(experts.each, experts.layout)
+
+
 def load_balancing_loss(
     router_logits: Sequence[RouterLogits], top_k: int, attention_mask: ArrayLike | None = None
 ) -> jax.Array:
@@ -249,6 +255,10 @@ def _require_divisible_work(each: GatedFeedForward, layout: Layout) -> None:
     """An expert runs on one device's share alone, so it can't do what needs the other shares."""
     if any(dropout.is_on for dropout in find_nodes(each, Dropout).values()):
         raise JaxModelsError(NO_DROPOUT_IN_EXPERTS)
+    _require_whole_groups(each, layout)
+
+
+def _require_whole_groups(each: GatedFeedForward, layout: Layout) -> None:
     down = each.down_proj.weight.get_value()
     rule = down.scheme.activations if isinstance(down, Quantized) else None
     is_cut = rule and not rule.static and layout.shards("mlp") > 1
