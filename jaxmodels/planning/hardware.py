@@ -1,5 +1,7 @@
 """Accelerators by the names that clouds sell them under, with the figures on the makers' sheets."""
 
+import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,8 @@ from jaxmodels.errors import JaxModelsError, over_limit
 GIB, GIGA, TERA = 2**30, 1e9, 1e12
 GPUS_IN_A_HOST = 8
 MOST_DEVICES = 2**17
+_USUAL_GPU_FRACTION = 0.75
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +27,31 @@ class Chip:
     float32_flops: float  # at the full precision that our products ask for
     links: float  # all of them together: a TPU's ICI, or a GPU's NVLink within its host
     network: float | None = None  # a GPU's own adapter, to other hosts. ICI spans a whole slice
+
+    @property
+    def usable_memory(self) -> int:
+        """What JAX will take of `memory`, in a process with this one's environment."""
+        return int(self.memory * _gpu_fraction()) if self.platform == "gpu" else self.memory
+
+
+def _gpu_fraction() -> float:
+    """Turning preallocation off changes when JAX takes this share, and not its size."""
+    if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":
+        return 1.0  # it keeps no pool, and asks the driver for each array
+    names = [name for name in _FRACTION_VARIABLES if os.environ.get(name)]
+    if not names:
+        return _USUAL_GPU_FRACTION
+    if len(names) > 1:
+        raise JaxModelsError(f"JAX refuses {names[0]} together with {names[1]}. Unset the second.")
+    try:
+        fraction = float(os.environ[names[0]])
+    except ValueError:
+        fraction = math.nan
+    if not fraction > 0:
+        raise JaxModelsError(
+            f"{names[0]} must be a share of a GPU, such as 0.9, not {os.environ[names[0]]!r}."
+        )
+    return min(fraction, 1.0)
 
 
 def _tpu(name: str, memory: int, bandwidth: float, flops: float, links: float) -> Chip:

@@ -8,7 +8,7 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from jaxmodels.checkpoints.loading import chosen_dtype
-from jaxmodels.display import parse_size
+from jaxmodels.display import byte_size, parse_size
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.models.advice import Options, advice
 from jaxmodels.models.base import Model
@@ -27,6 +27,8 @@ from jaxmodels.planning.sizes import ModelSizes
 from jaxmodels.planning.sources import ModelSpec, model_spec
 from jaxmodels.planning.workload import Workload
 from jaxmodels.quantization.quantize import quantization_of
+
+_MOST_OF_A_GPU = 0.9  # that we advise giving JAX. CUDA and NCCL need memory outside its pool
 
 
 def plan(
@@ -68,10 +70,11 @@ def plan(
         pp: Stages to share the blocks out among. By default, 1.
         sequence_parallel: Also split norms and residuals over `tp`, as `Rules(residual="tp")` does.
         hardware: Such as "v5e-8", "v5p-128" or "h100x8". It gives `devices`, `memory` and an
-            estimate of speed. With any of those sizes, only that mesh is planned on it.
+            estimate of speed. With any of those sizes, only that mesh is planned on it. Of a GPU's
+            memory, only what JAX takes counts: 75%, or `XLA_CLIENT_MEM_FRACTION`.
         compile: Also ask that hardware's compiler, which must be installed, about the best mesh.
         devices: In place of a mesh: plan every mesh of this many, and return the best.
-        memory: Of each device, in bytes or like "16GiB".
+        memory: What JAX may use of each device, in bytes or like "16GiB".
         batch_size: Rows over all devices. By default, 1, or 8 in training.
         sequence_length: Tokens in a row, prompt and answer together. By default, up to 2,048.
         dtype: To compute in. "auto" is what the config states, or else float32.
@@ -91,7 +94,7 @@ def plan(
     if rented is None:
         limit = _memory_limit(memory)
     else:
-        devices, limit = rented.devices, rented.chip.memory
+        devices, limit = rented.devices, rented.chip.usable_memory
     if isinstance(source, Model):
         quantize = quantize or quantization_of(source)
         if not mesh and devices is None:
@@ -125,7 +128,7 @@ def plan(
     work = replace(work, **best.options)
     if compile and rented is not None:
         compiled = compiled_total(spec, work, rented.name)
-        best = replace(best, compiled_total=compiled, fits=compiled <= rented.chip.memory)
+        best = replace(best, compiled_total=compiled, fits=compiled <= rented.chip.usable_memory)
     if best.fits is False:
         best = replace(best, advice=_advice(spec, work, best, devices or work.devices))
     return replace(best, alternatives=tuple(others))
@@ -249,4 +252,9 @@ def _advice(spec: ModelSpec, work: Workload, plan: Plan, devices: int) -> tuple[
         return estimate(replace(work, **options)) + surplus
 
     assert plan.memory is not None
-    return tuple(advice(plan.options, needs, plan.memory, roomier_meshes(work, devices)))
+    lines = list(advice(plan.options, needs, plan.memory, roomier_meshes(work, devices)))
+    needed = plan.compiled_total or plan.total
+    if hardware is not None and plan.memory < needed <= _MOST_OF_A_GPU * hardware.chip.memory:
+        room = byte_size(int(_MOST_OF_A_GPU * hardware.chip.memory))
+        lines.append(f"With XLA_CLIENT_MEM_FRACTION={_MOST_OF_A_GPU}, each device has {room}.")
+    return tuple(lines)

@@ -15,6 +15,7 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import named_params
+from jaxmodels.training.optimizer import OnStoredArrays, on_stored_arrays
 from jaxmodels.training.state import TrainState, mirrored_param
 from jaxmodels.training.trainable import split_trainable
 
@@ -54,11 +55,13 @@ def resident_bytes(model: Any, layers: LayerSample, work: Workload) -> dict[str,
 def abstract_state(model: Any, train: str, optimizer: Any = None) -> TrainState:
     """The shapes and shardings that `TrainState.create` would give. By default, for AdamW."""
     trainable, frozen = split_trainable(model, train)
-    params, layout, optimizer = named_params(frozen), model.layout, optimizer or optax.adamw(1e-4)
+    params, layout = named_params(frozen), model.layout
+    optimizer = optimizer or OnStoredArrays.of(optax.adamw(1e-4))
 
     def start(trainable: dict[str, jax.Array]) -> tuple:
         wide = optax.tree.cast(trainable, jnp.float32)
-        return wide, optimizer.init(wide), jnp.int32(0), jnp.uint32(0)
+        state = on_stored_arrays(optimizer, wide, frozen).init(wide)
+        return wide, state, jnp.int32(0), jnp.uint32(0)
 
     def place(path: tuple, leaf: Any) -> Any:
         param = mirrored_param(params, path, leaf, layout)

@@ -26,7 +26,7 @@ class Plan(Displayed):
             generates, these are decoded tokens.
         bound_by: What sets that speed: "compute", "memory" or "links".
         step_seconds: How long each of those three takes over a step.
-        memory: What a device has, if that or the hardware was given.
+        memory: What JAX can use of a device, if that or the hardware was given.
         fits: Whether `compiled_total`, or else `total`, is within `memory`. None without one.
         advice: If it doesn't fit, changes with which it would.
         alternatives: With `devices` or `hardware`, the plans for the other meshes, best first.

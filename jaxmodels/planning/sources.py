@@ -10,6 +10,7 @@ from jaxmodels.checkpoints.folder import parse_json
 from jaxmodels.checkpoints.quantized.reading import no_schemes, stated_schemes
 from jaxmodels.checkpoints.source import open_checkpoint, read_config, stated_dtype
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import has_scheme, resolve
 from jaxmodels.models.base import Model, Preset
 from jaxmodels.models.config import Config
 from jaxmodels.models.registry import model_class, registered_classes
@@ -34,7 +35,7 @@ def model_spec(source: Any, revision: str | None) -> ModelSpec:
     try:
         found = open_checkpoint(source, revision)
     except JaxModelsError as error:
-        if not isinstance(source, str) or Path(source).exists():
+        if not isinstance(source, str) or has_scheme(source) or Path(source).exists():
             raise
         names = ", ".join(preset.name for _, preset in presets())
         raise JaxModelsError(f"{error}\nThese are built in: {names}.") from None
@@ -52,7 +53,7 @@ def _without_the_hub(source: Any) -> ModelSpec | None:
         return ModelSpec(type(source).__name__, cls, source, None)
     if not isinstance(source, str | os.PathLike):
         return None
-    if (path := Path(os.path.expanduser(source))).is_file() and path.suffix.lower() == ".json":
+    if (path := resolve(source)).suffix.lower() == ".json" and path.is_file():
         entries = parse_json(str(path), path.read_bytes())
         return ModelSpec(
             str(source), *read_config(entries), stated_dtype(entries), stated_schemes(entries)

@@ -10,6 +10,7 @@ import optax
 from jax.sharding import AbstractMesh
 
 from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.lora.adapt import USUAL_RANK, add_lora
 from jaxmodels.models.base import Model
 from jaxmodels.models.registry import class_for_task
@@ -132,6 +133,7 @@ class Workload:
         model = WeightStorage(self.quantize).of(model, spec.schemes(model))
         if self.train == "lora":
             model = add_lora(model, rank=USUAL_RANK if self.lora_rank is None else self.lora_rank)
+        require_runnable_experts(model)
         return model
 
     def _model_class(self, spec: ModelSpec) -> type[Model]:

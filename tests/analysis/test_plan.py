@@ -177,7 +177,7 @@ def test_a_search_covers_all_six_axes():
     [
         ({"tp": 8, "memory": "16GiB"}, 8, "quantize='int8'"),
         ({"dp": 8, "memory": "24GiB"}, 8, "With tp=8 and dp=1,"),
-        ({"hardware": "h100x4", "tp": 1}, 4, "With tp=2 and dp=2,"),
+        ({"hardware": "h100x4", "tp": 1}, 4, "With tp=4,"),
         ({"train": "all", "dp": 64, "memory": "95GiB"}, 64, "dp=1 and fsdp=64"),
         ({"train": "lora", "dp": 2, "memory": "32GiB"}, 2, "quantize='int4'"),
     ],
@@ -185,7 +185,7 @@ def test_a_search_covers_all_six_axes():
 def test_advice_holds_on_the_devices_that_there_are(options, devices, expected):
     advice = jm.plan("llama-3-70b", **options).advice
     assert expected in "\n".join(advice)
-    for line in advice:
+    for line in (line for line in advice if "MEM_FRACTION" not in line):
         changes = line.removeprefix("With ").partition(", each")[0].replace(" and ", ", ")
         plan = jm.plan("llama-3-70b", **options | eval(f"dict({changes})"))
         assert plan.fits, line

@@ -93,6 +93,36 @@ def test_the_command_labels_speed_an_estimate_and_has_it_in_json(capsys):
     assert (found["compiled_total"], found["bound_by"], plan.alternatives) == (None, "memory", ())
 
 
+@pytest.mark.parametrize(
+    ("variables", "gib"),
+    [
+        ({}, 60),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, 60),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.9"}, 72),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, 40),
+        ({"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}, 80),
+    ],
+    ids=str,
+)
+def test_a_plan_must_fit_the_share_of_a_gpu_that_jax_takes(child, monkeypatch, variables, gib):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    config = jm.LlamaConfig(num_hidden_layers=1, vocab_size=2**22)  # two matrices of 32 GiB
+    child["text"] = str(65 * 2**30)
+    for compile in (False, True):
+        plan = jm.plan(config, hardware="h100", dtype="bfloat16", compile=compile)
+        assert (plan.memory, plan.fits) == (gib * 2**30, gib > 65)
+        assert ("XLA_CLIENT_MEM_FRACTION=0.9" in str(plan)) == (gib < 65)
+    assert jm.plan(TINY, hardware="v5e-1").memory == 16 * 2**30
+
+
+@pytest.mark.parametrize("value", ["most", "0", "nan"])
+def test_a_share_of_a_gpu_that_is_no_share_is_refused(monkeypatch, value):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", value)
+    with pytest.raises(jm.JaxModelsError, match="XLA_CLIENT_MEM_FRACTION must be a share"):
+        jm.plan(TINY, hardware="h100")
+
+
 def test_without_hardware_there_is_no_speed():
     plan = jm.plan(TINY, devices=2)
     assert (plan.tokens_per_second, plan.bound_by, plan.compiled_total) == (None, None, None)

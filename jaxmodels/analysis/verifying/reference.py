@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmodels.checkpoints.folder import local_folder
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.models.base import Model
 from jaxmodels.models.registry import architecture
@@ -36,22 +37,23 @@ def open_reference(source: Any, model: Model, revision: str | None) -> Any:
         return source
     import transformers
 
-    name, location = architecture(model), os.path.expanduser(source)
+    name = architecture(model)
     if (cls := getattr(transformers, name, None)) is None:
         raise JaxModelsError(
             f"transformers has no {name}. Open the reference yourself, and pass that."
         )
-    try:
-        config = transformers.AutoConfig.from_pretrained(location, revision=revision)
-        if config.model_type != model.config.model_type:
-            raise ValueError(f"it would run it as {config.model_type}, which is another model")
-        # Its fused attention may leave out a soft cap.
-        plain = {"attn_implementation": "eager"}
-        if hasattr(model.config, "num_experts"):  # and its grouped matmul refuses some widths
-            plain["experts_implementation"] = "eager"
-        return cls.from_pretrained(location, revision=revision, dtype="float32", **plain)
-    except Exception as error:  # it raises many kinds
-        raise JaxModelsError(f"transformers can't open {source}: {error}") from error
+    # Its fused attention may leave out a soft cap.
+    plain = {"attn_implementation": "eager"}
+    if hasattr(model.config, "num_experts"):  # and its grouped matmul refuses some widths
+        plain["experts_implementation"] = "eager"
+    with local_folder(source) as location:
+        try:
+            config = transformers.AutoConfig.from_pretrained(location, revision=revision)
+            if config.model_type != model.config.model_type:
+                raise ValueError(f"it would run it as {config.model_type}, which is another model")
+            return cls.from_pretrained(location, revision=revision, dtype="float32", **plain)
+        except Exception as error:  # it raises many kinds
+            raise JaxModelsError(f"transformers can't open {source}: {error}") from error
 
 
 def run_reference(reference: Any, ids: list[int], **inputs: np.ndarray) -> dict[str, Any]:
