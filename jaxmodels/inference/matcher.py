@@ -5,6 +5,7 @@ This module doesn't import JAX, since the server also runs it in small processes
 
 import copy
 import json
+import re
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jaxmodels.errors import JaxModelsError
@@ -96,4 +97,8 @@ def _in_plain_words(error: str) -> str:
         return "no value fits at this point, as when a $ref leads only to itself."
     if reason.lower().startswith(("lexer error", "parser error")):
         return "it is too complex. Simplify its patterns, or give it fewer properties or items."
+    reason = reason.rpartition("failed to compile JSON schema: ")[2]
+    if reason.startswith("regex parse error"):  # the lines after it draw the pattern
+        cause = re.search(r"^error: (.*)", error, re.MULTILINE)
+        reason = "a pattern isn't supported" + (f": {cause[1]}" if cause else "")
     return f"{reason:.300}"

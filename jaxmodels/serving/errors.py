@@ -13,7 +13,7 @@ from jaxmodels.inference.options import Options, TooLong
 
 _log = logging.getLogger(__name__)
 
-# What the library's messages name, and what a request's body calls the same thing.
+# The library's names for what a body calls otherwise, and its advice that only Python can follow.
 _API_WORDS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -21,6 +21,7 @@ _API_WORDS = {
     "json_schema decides": "response_format decides",
     "the cache's capacity (cache_tokens)": "this server's limit",
     ", or give the tokenizer a response_template": "",
+    ", or set tokenizer.chat_template to a template that writes it": "",
     "Remove it, or use a template that reads it": "Remove it",
 }
 _LIBRARY_WORDS = re.compile("|".join(map(re.escape, _API_WORDS)))

@@ -15,6 +15,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -45,17 +46,20 @@ class Process(Generic[Service]):
 
     def __init__(self, channel: Connection, lifeline: socket.socket, cpu_seconds: float) -> None:
         self._channel, self._lifeline = channel, lifeline
+        self._in_call = threading.Lock()
         self.cpu_seconds = cpu_seconds  # that it has left. Unlike a clock's, load doesn't use them
 
     def call(self, method: Callable[..., Result], *arguments: object) -> Result:
         """`method(service, *arguments)`, which may raise a JaxModelsError."""
         if self.cpu_seconds <= 0:
             raise OverBudget
-        try:
-            self._channel.send((method, arguments, self.cpu_seconds))
-            answer = self._channel.recv()
-        except (EOFError, OSError):
-            raise OverBudget from None
+        with self._in_call:
+            try:
+                self._channel.send((method, arguments, self.cpu_seconds))
+                answer = self._channel.recv()
+            except (EOFError, OSError):
+                self._channel.close()
+                raise OverBudget from None
         self.cpu_seconds -= answer.cpu_seconds
         if answer.refusal is not None:
             raise answer.refusal
@@ -64,6 +68,9 @@ class Process(Generic[Service]):
     def kill(self) -> None:
         """Even in the middle of a call."""
         self._lifeline.close()
+        if self._in_call.acquire(blocking=False):  # otherwise that call closes the channel
+            self._channel.close()
+            self._in_call.release()
 
 
 class Sandbox(Generic[Service]):

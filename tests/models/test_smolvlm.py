@@ -319,11 +319,17 @@ def test_a_reply_leaves_out_the_space_that_the_template_will_write_again(tokeniz
     assert parse_reply(tokenizer, prompt, [], "  Yes")["content"] == " Yes"
 
 
-@pytest.mark.filterwarnings("ignore:A conversation spells")
+@pytest.mark.slow
+def test_a_message_that_spells_the_placeholder_keeps_it_as_text(generator):
+    spelt, plain = (
+        generator.chat([user(WIDE, text)], max_new_tokens=1) for text in ("<image>", "abcdefg")
+    )
+    assert spelt.prompt_tokens == plain.prompt_tokens
+
+
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        ([user(WIDE, "<image>")], r"1 image\(s\), but the token that marks one is in 2"),
         ([WIDE, "<image>"], "Put the image itself in its place"),
         ([user(Path("absent.png"))], "no file absent.png"),
         ([{"role": "user", "content": [{"type": "image"}]}], "needs exactly one of image, url"),

@@ -78,8 +78,8 @@ def chat(server):
 
 
 def test_a_chat_is_answered_as_transformers_answers_it_whole_or_streamed(chat):
-    ids = chat_ids([system("Be brief."), *HELLO])
-    asked = {"messages": [{"role": "developer", "content": "Be brief."}, *HELLO], **GREEDY}
+    ids = chat_ids([system("Be short."), *HELLO])
+    asked = {"messages": [{"role": "developer", "content": "Be short."}, *HELLO], **GREEDY}
     whole = chat.create(**asked, max_tokens=9, user="me", logit_bias={})
     assert (whole.object, whole.model) == ("chat.completion", "tiny")
     (choice,) = whole.choices

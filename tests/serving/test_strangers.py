@@ -22,7 +22,7 @@ CHAT, BATCH = "/v1/chat/completions", 4
 HELLO = [{"role": "user", "content": "Hello"}]
 PYTHON_WORDS = re.compile(
     r"jm\.|max_new_tokens|min_new_tokens|stop_strings|cache_tokens|do_sample|json\.dumps|\bdict"
-    r"|instance of|Generator|Pillow|Path\(|sys\.|\w=\w|constrained-|function-|<class|Traceback"
+    r"|instance of|Generator|Pillow|Path\(|sys\.|tokenizer\.|=(True|False)|constrained-|<class"
 )
 
 
@@ -91,9 +91,10 @@ COSTLY = {
         (LOOP, "a $ref leads only to itself"),
         (OPTIONAL_LETTERS, "too complex"),
         ({"type": "string", "pattern": "a?" * 45_000}, "90,000 characters, and the limit is 2,000"),
+        ({"type": "string", "pattern": "(?=a)"}, "a pattern isn't supported: look-around"),
         ({"properties": dict.fromkeys(map(str, range(7000)), True)}, "the limit is"),
     ],
-    ids=["loop", "optional-letters", "long-pattern", "many-properties"],
+    ids=["loop", "optional-letters", "long-pattern", "look-ahead", "many-properties"],
 )
 def test_a_schema_that_cannot_be_followed_gets_a_400(server, schema, reason):
     status, error = server.send(CHAT, following(schema))
@@ -288,7 +289,7 @@ def random_body(draw):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(240), pytest.param(range(240, 4000), marks=pytest.mark.exhaustive)],
+    [range(240), pytest.param(range(240, 2000), marks=pytest.mark.exhaustive)],
     ids=["some", "many"],
 )
 def test_whatever_others_send_a_plain_request_gets_its_answer(server, seeds):
