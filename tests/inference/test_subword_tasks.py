@@ -86,8 +86,11 @@ def test_a_mask_spans_no_space_and_its_candidates_are_plain_text(family):
 def test_pairs_are_classified_without_token_types_and_cut_to_the_usable_length(family):
     reference, tokenizer = pair_of(family, "ForSequenceClassification")
     pairs, limit = [("ab c", "d e"), ("a b", "c d " * 50)], 64 if family == "DistilBert" else 62
+    model = jm.load(reference, mesh=mesh(2))
+    with pytest.raises(jm.JaxModelsError, match=f"the model takes {limit}"):
+        jm.classify(model, tokenizer, pairs)
     with pytest.warns(UserWarning, match=f"cut to {limit} tokens: number 2"):
-        results = jm.classify(jm.load(reference, mesh=mesh(2)), tokenizer, pairs)
+        results = jm.classify(model, tokenizer, pairs, max_length=limit)
     for pair, result in zip(pairs, results, strict=True):
         expected = run_on_text(reference, tokenizer, *pair, max_length=limit).logits[0]
         assert_close(result.logits, expected)

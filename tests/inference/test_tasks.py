@@ -115,8 +115,11 @@ def test_every_mask_gets_its_likeliest_tokens():
 def test_texts_and_pairs_score_as_in_transformers_pipeline(options):
     reference, tokenizer = build_bert("BertForSequenceClassification", **options), word_tokenizer()
     pair = words(40), words(9)
+    model = jm.load(reference, mesh=mesh(2))
+    with pytest.raises(jm.JaxModelsError, match=r"Input 2 has .* set max_length to 64"):
+        jm.classify(model, tokenizer, ["ab c", pair])
     with pytest.warns(UserWarning, match="cut to 64 tokens: number 2"):
-        results = jm.classify(jm.load(reference, mesh=mesh(2)), tokenizer, ["ab c", pair])
+        results = jm.classify(model, tokenizer, ["ab c", pair], max_length=64)
     pipeline = transformers.pipeline("text-classification", reference, tokenizer=tokenizer)
     given = ["ab c", {"text": pair[0], "text_pair": pair[1]}]
     for result, ranked in zip(results, pipeline(given, top_k=None, truncation=True), strict=True):
@@ -215,7 +218,8 @@ def test_an_answer_is_the_best_span_of_any_window(seed):
         ("classify", "ForTokenClassification", [("a", "b")], {}, "must be a text"),
         ("classify", "ForTokenClassification", [words(50)], {}, "set max_length to 64"),
         ("fill_mask", "ForMaskedLM", ["[MASK]", "a"], {}, r"Input 2 has no \[MASK\]"),
-        ("fill_mask", "ForMaskedLM", [words(50) + "[MASK]"], {}, "past its first 64 tokens"),
+        ("fill_mask", "ForMaskedLM", [words(50) + "[MASK]"], {}, "set max_length to 64"),
+        ("fill_mask", "ForMaskedLM", [words(50) + "[MASK]"], {"max_length": 64}, "its first 64"),
         ("answer", "ForQuestionAnswering", ("q", "c"), {}, "must be a pair"),
         ("answer", "ForQuestionAnswering", [("q", " ")], {}, "empty question or context"),
         ("answer", "ForQuestionAnswering", [(words(50), "c")], {}, "leaves 0 of a window's 64"),

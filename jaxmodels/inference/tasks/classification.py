@@ -64,10 +64,7 @@ def classify(
     require_task(model, "classify", SequenceClassification, TokenClassification)
     tagging, config = isinstance(task_of(model), TokenClassification), model.config
     limit = context_length(model)
-    # An encoder's classifier is trained on the start of a long text. But a tagger would miss
-    # entities, and a decoder's classifier the last token, which is the one that it reads.
-    cut = not tagging and not config.is_causal
-    source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None, cut=cut)
+    source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None)
     batcher = Batcher(model, source.max_length, batch_size)
     results: list[Any] = []
     for chunk, encodings, bar in source.encoded_chunks("Classifying", progress):

@@ -58,7 +58,7 @@ def fill_mask(
     def fault(text: str) -> str | None:
         return None if mask in text else f"has no {mask} to fill"
 
-    source = Texts(texts, tokenizer, limit, max_length, pairs=False, fault=fault, cut=True)
+    source = Texts(texts, tokenizer, limit, max_length, pairs=False, fault=fault)
     source.backend.encode_special_tokens = False  # or split_special_tokens would hide the masks
     batcher = Batcher(model, source.max_length, batch_size)
 
