@@ -25,6 +25,7 @@ from .inference.tasks.answering import answer as answer
 from .inference.tasks.classification import classify as classify
 from .inference.tasks.embedding import embed as embed
 from .inference.tasks.fill_mask import fill_mask as fill_mask
+from .inference.tasks.reranking import rerank as rerank
 from .inference.tasks.scoring import score as score
 from .layers.attention import Attention as Attention
 from .layers.dropout import Dropout as Dropout
