@@ -48,6 +48,18 @@ class Commit:
             raise JaxModelsError(f"{folder} was being saved by a newer jaxmodels: upgrade.")
         return cls(**entries)
 
+    def staged_files(self, folder: BucketPath) -> dict[str, BucketFile]:
+        stage = folder / self.stage
+        files = {name: BucketFile(stage / name, info) for name, info in stage.files().items()}
+        if files.keys() == {*self.added}:
+            return files
+        if Commit.read(folder) != self:  # that save has ended meanwhile
+            raise changed_while_read(folder)
+        raise JaxModelsError(
+            f"A save to {folder} was killed, and some of its files in {STAGE} have been deleted "
+            f"since. Delete {folder / COMMIT} too."
+        )
+
     def write(self, folder: BucketPath) -> None:
         entries = {"format": FORMAT_VERSION} | asdict(self)
         (folder / COMMIT).write_bytes(json.dumps(entries).encode())
@@ -61,11 +73,8 @@ def model_files(folder: BucketPath) -> dict[str, BucketFile]:
         if COMMIT in listed:  # a save ended meanwhile, so the listing is of no one model
             return model_files(folder)
         return files
-    stage = folder / commit.stage
-    staged = {name: BucketFile(stage / name, info) for name, info in stage.files().items()}
-    if staged.keys() != {*commit.added}:
-        raise changed_while_read(folder)
-    return {name: file for name, file in files.items() if name not in commit.removed} | staged
+    kept = {name: file for name, file in files.items() if name not in commit.removed}
+    return kept | commit.staged_files(folder)
 
 
 class BucketStage(Stage):
@@ -123,6 +132,7 @@ def remove_from_bucket(folder: BucketPath, patterns: Sequence[str]) -> None:
 
 def _finish_earlier_save(folder: BucketPath, lock: Lock) -> None:
     if (commit := Commit.read(folder)) is not None:
+        commit.staged_files(folder)  # raises unless all are there, before anything is deleted
         _move_into_place(folder, commit, lock)
     (folder / STAGE).remove_folder()
 

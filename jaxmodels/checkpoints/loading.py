@@ -15,6 +15,7 @@ from jaxmodels.checkpoints.memory_check import require_memory
 from jaxmodels.checkpoints.quantized.reading import storable
 from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.errors import JaxModelsError, require_seed, unknown
+from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.models.config import Config, frozen
@@ -131,6 +132,7 @@ def load_checkpoint(
     if checkpoint.lora is not None:
         outline = checkpoint.lora.attach(outline)
         supplied = set() if fresh else checkpoint.lora.head_paths(outline)
+    require_runnable_experts(outline)
     if abstract:
         return outline
     # Where only the files know their dtype, they are at least as large as in this one.

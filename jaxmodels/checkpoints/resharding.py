@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from jaxmodels.errors import require_int
+from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces, plain_layers, serialized_embeddings
 from jaxmodels.layers.stack import BlockStack
 from jaxmodels.lora.adapt import with_lora_like
@@ -66,4 +67,5 @@ def _rebuilt(
     is_scanned = any(stack.runs for stack in find_nodes(model, BlockStack).values())
     empty = WeightStorage(serialize=factor, scan_layers=is_scanned).of(empty, schemes_in(tensors))
     empty = with_lora_like(model, empty)
+    require_runnable_experts(empty)
     return fill(empty, in_pieces(empty, tensors))

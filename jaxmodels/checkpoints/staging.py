@@ -64,7 +64,7 @@ def staged_on_disk(folder: Path, marker: str, outdated: Sequence[str]) -> Iterat
     not renaming it, lets it be a mount point, a link or the working directory.
     """
     stage, backup = Stage(folder / STAGE), folder / BACKUP
-    with _removed_if_left_empty(folder), saving_lock(folder):
+    with _removed_if_left_empty(folder), saving_lock(folder) as lock:
         if was_killed(folder):
             raise JaxModelsError(
                 f"{backup} holds a model from a save that was killed. Restore or delete it first."
@@ -79,6 +79,7 @@ def staged_on_disk(folder: Path, marker: str, outdated: Sequence[str]) -> Iterat
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
             _keep_neighbours(folder, stage.directory, outdated)
+            lock.require_held()
             _swap(folder, stage.directory, backup, outdated)
         finally:
             shutil.rmtree(stage.directory, ignore_errors=True)

@@ -20,6 +20,10 @@ class BucketError(JaxModelsError):
     """A request failed: for want of credentials, a network or a file, for example."""
 
 
+class MissingFromBucket(BucketError):
+    """There is no such file, or no such bucket."""
+
+
 class FileInfo(NamedTuple):
     size: int
     version: str  # changes whenever the contents do
@@ -144,9 +148,10 @@ class BucketPath:
             yield fsspec.filesystem(self.scheme, use_listings_cache=False)
         except Exception as error:  # each client has its own kinds, with no common base
             reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            if isinstance(error, FileNotFoundError) and self.key in reason:
-                reason = "it doesn't exist"
-            raise BucketError(f"{self} can't be {action}: {reason}.") from error
+            if not isinstance(error, FileNotFoundError):
+                raise BucketError(f"{self} can't be {action}: {reason}.") from error
+            reason = "it doesn't exist" if self.key in reason else reason
+            raise MissingFromBucket(f"{self} can't be {action}: {reason}.") from error
 
 
 def _file_info(entry: dict[str, Any]) -> FileInfo:

@@ -1,8 +1,8 @@
 """Letting one process at a time write to a folder. A process that is killed loses its lock.
 
-On a disk, the system sees to that. A bucket has no locks, so there the holder has a lease: a file
-that it keeps rewriting. Whoever sees that file stay the same for long enough takes it over. No
-two machines' clocks are compared.
+On most disks, the system sees to that. A bucket has no locks, and nor have some shared disks, so
+there the holder has a lease: a file that it keeps rewriting. Whoever sees that file stay the same
+for long enough takes it over. No two machines' clocks are compared.
 """
 
 import os
@@ -14,8 +14,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.locations.bucket import BucketError, BucketPath
-from jaxmodels.locations.paths import AnyPath
+from jaxmodels.locations.bucket import BucketError, BucketPath, MissingFromBucket
+from jaxmodels.locations.paths import AnyPath, replacing
 
 RENEWAL_SECONDS = 2.0  # Google's buckets take one write a second to each file
 RENEWALS_MISSED = 10  # before a holder counts as dead
@@ -27,24 +27,23 @@ class DiskLock:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
+        self._lease: Lease | None = None  # where the system has no lock to give
 
     def acquire(self, *, wait: bool) -> bool:
         """Whether it was had. Without `wait`, it isn't if a living process holds it."""
-        if os.name != "posix":
-            self._make_folder()
-            return True
-        import fcntl
-
         while self._descriptor is None:
             self._make_folder()
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                _flock(descriptor, wait)
             except BlockingIOError:
                 os.close(descriptor)
                 return False
-            except OSError:  # some shared file systems have no locks
-                pass
+            except (OSError, ImportError):
+                os.close(descriptor)
+                self.path.unlink(missing_ok=True)
+                self._lease = Lease(self.path.with_name(f"{self.path.name}-lease"))
+                return self._lease.acquire(wait=wait)
             if self._is_current(descriptor):
                 self._descriptor = descriptor
             else:  # the last holder deleted the file that we waited on
@@ -52,9 +51,12 @@ class DiskLock:
         return True
 
     def require_held(self) -> None:
-        """The system takes no lock away."""
+        if self._lease is not None:
+            self._lease.require_held()
 
     def release(self) -> None:
+        if self._lease is not None:
+            self._lease.release()
         if self._descriptor is not None:
             with suppress(OSError):
                 self.path.unlink()
@@ -73,9 +75,9 @@ class DiskLock:
 
 
 class Lease:
-    """A file in a bucket that holds its owner's token, and a count of the renewals."""
+    """A file that holds its owner's token, and a count of the renewals."""
 
-    def __init__(self, path: BucketPath) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
         self._token = uuid4().hex.encode()
         self._released = threading.Event()
@@ -83,7 +85,7 @@ class Lease:
 
     def acquire(self, *, wait: bool) -> bool:
         """Whether it was had. Without `wait`, it isn't if a living process holds it."""
-        while not self.path.create(self._token):
+        while not self._create():
             first = self._read()
             latest = self._next_change(first) if first is not None else None
             if latest is None:  # released
@@ -108,7 +110,7 @@ class Lease:
             self._released.set()
             self._renewer.join()
             self._renewer = None
-            with suppress(BucketError):  # then it runs out instead
+            with suppress(BucketError, OSError):  # then it runs out instead
                 if self._is_ours():
                     self.path.unlink()
 
@@ -122,7 +124,7 @@ class Lease:
 
     def _take_over(self) -> bool:
         """Several may try at once. The last to write has it."""
-        self.path.write_bytes(self._token)
+        self._write(self._token)
         time.sleep(RENEWAL_SECONDS)
         return self._is_ours()
 
@@ -130,21 +132,36 @@ class Lease:
         for renewal in count():
             if self._released.wait(RENEWAL_SECONDS):
                 return
-            with suppress(BucketError):  # the next one may get through
+            with suppress(BucketError, OSError):  # the next one may get through
                 if not self._is_ours():
                     return
-                self.path.write_bytes(b"%s %d" % (self._token, renewal))
+                self._write(b"%s %d" % (self._token, renewal))
 
     def _is_ours(self) -> bool:
         return (self._read() or b"").startswith(self._token)
 
+    def _create(self) -> bool:
+        if isinstance(self.path, BucketPath):
+            return self.path.create(self._token)
+        with suppress(FileExistsError), self.path.open("xb") as file:
+            file.write(self._token)
+            return True
+        return False
+
+    def _write(self, contents: bytes) -> None:
+        with replacing(self.path) as file:
+            file.write_bytes(contents)
+
     def _read(self) -> bytes | None:
-        try:
+        with suppress(FileNotFoundError, MissingFromBucket):
             return self.path.read_bytes()
-        except BucketError as error:
-            if isinstance(error.__cause__, FileNotFoundError):
-                return None
-            raise
+        return None
+
+
+def _flock(descriptor: int, wait: bool) -> None:
+    import fcntl  # which Windows lacks
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 Lock = DiskLock | Lease

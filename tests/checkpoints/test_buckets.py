@@ -193,6 +193,18 @@ def test_a_kill_at_any_request_leaves_the_old_model_or_the_new_one(
     assert min(seen.count(False), seen.count(True)) > 3
 
 
+def test_a_commit_whose_files_were_deleted_by_hand_costs_nothing_more(gs, model, monkeypatch):
+    jm.save(model, gs)
+    with killed_at(4, monkeypatch):  # just after three files and the commit
+        jm.save(plus(model, 1), gs)
+    (resolve(gs) / ".jaxmodels-new").remove_folder()
+    for call in (lambda: jm.load(gs), lambda: jm.save(model, gs)):
+        with pytest.raises(jm.JaxModelsError, match=r"Delete gs://bucket/\.jaxmodels-commit"):
+            call()
+    (resolve(gs) / ".jaxmodels-commit.json").unlink()
+    assert has_weights(jm.load(gs), model.state_dict())
+
+
 def test_a_first_save_that_is_killed_is_absent(gs, model, monkeypatch):
     with killed_at(2, monkeypatch):
         jm.save(model, f"{gs}/new")

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ import jaxmodels as jm
 from jaxmodels.checkpoints import writing
 from jaxmodels.checkpoints.source import open_checkpoint
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.marks import slow
 from tests.references import build, run, tiny
 
 IDS = token_ids(2, 8)
@@ -141,8 +143,11 @@ def test_what_a_killed_save_set_aside_is_pointed_out_and_never_deleted(folder):
     assert contents(folder) == before
 
 
-def test_a_save_waits_for_the_one_that_is_under_way(folder, monkeypatch):
+@pytest.mark.parametrize("has_locks", [True, slow(False)])
+def test_a_save_waits_for_the_one_that_is_under_way(folder, monkeypatch, has_locks):
     """The system's lock is on an open file, so it holds between threads as between processes."""
+    if not has_locks:
+        monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError("No locks available")))
     first, second = jm.load(tiny(num_hidden_layers=1)), jm.load(tiny(num_hidden_layers=3))
     write, is_writing, has_overtaken = writing.write_safetensors, threading.Event(), []
 
