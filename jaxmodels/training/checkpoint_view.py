@@ -18,7 +18,7 @@ from jaxmodels.layers.serialized.layer_types import output_dims
 from jaxmodels.layers.serialized.split import Split
 from jaxmodels.models.base import Model
 from jaxmodels.models.file_layout import FileTensor, file_layout
-from jaxmodels.sharding.layout import Layout, pad_to
+from jaxmodels.sharding.layout import STACKING_AXES, Layout, Name, pad_to
 from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
 from jaxmodels.sharding.tensors import named_parts
 from jaxmodels.training.trainable import join_trainable
@@ -89,12 +89,12 @@ class CheckpointView:
         for path, pieces in self._pieces.items():
             if pieces.paths[0] in stored:
                 stored[path] = pieces.cut.join([stored[p] for p in pieces.paths], pieces.dim)
-        parts = {
-            name: stored[path][part.region].reshape(part.file_shape)
-            for path, param in self._params.items()
-            if path in stored
-            for name, part in named_parts(path, param).items()
-        }
+        parts = {}
+        for path, param in self._params.items():
+            if path in stored:
+                array = _split_within_modules(stored[path], param, self._layout)
+                for name, part in named_parts(path, param).items():
+                    parts[name] = array[part.region].reshape(part.file_shape)
         return {
             name: _join_tensor(tensor, parts)
             for name, tensor in self._tensors.items()
@@ -174,4 +174,20 @@ def _join_param(path: str, param: nnx.Param, parts: Arrays, layout: Layout) -> j
 
     whole = jnp.stack([module(index) for index in np.ndindex(*stack_shape)])
     whole = whole.reshape([axis.size for axis in declaration.axes])
-    return pad_to(whole, [layout.padded(axis) for axis in declaration.axes])
+    padded = pad_to(whole, [layout.padded(axis) for axis in declaration.axes])
+    return _split_within_modules(padded, param, layout)
+
+
+def _split_within_modules(array: jax.Array, param: nnx.Param, layout: Layout) -> jax.Array:
+    """Move the mesh axes that share out stages or experts onto each module's width.
+
+    One layer's matrix can't stay on its own stage, and would otherwise be copied to all of them.
+    """
+    axes = param.declaration.axes
+    names: list[Name] = list(layout.stored_names(axes))
+    stacking = tuple(axis.name for axis in axes if axis.name in STACKING_AXES)
+    widths = [dim for dim, axis in enumerate(axes) if axis.name == "embed"]
+    if layout.shards(stacking) == 1 or not widths:
+        return array
+    names[widths[0]] = (str(names[widths[0]]), *stacking)
+    return layout.constrain(array, *(None if name in stacking else name for name in names))

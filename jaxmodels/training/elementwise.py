@@ -145,10 +145,10 @@ class _Interpreter:
 
         formulas = [self.formula(operand) for operand in operands]
         weights = {formula.weight for formula in formulas} - {None}
-        is_scalar = not any(np.shape(v.aval) for v in (*equation.invars, *equation.outvars))
+        is_scalar = all(map(_is_scalar, [*equation.invars, *equation.outvars]))
         if name == "broadcast_in_dim" and not weights:
             return formulas
-        if name == "reduce_sum" and weights and not np.shape(equation.outvars[0].aval):
+        if name == "reduce_sum" and weights and _is_scalar(equation.outvars[0]):
             if not formulas[0].is_zero_in_padding:
                 raise _NotElementwiseError
             return [_Sum(formulas[0].digest, hash(formulas[0].weight))]
@@ -170,6 +170,10 @@ def _added_sums(operands: list[_Formula | _Sum]) -> _Sum | None:
         case [_Formula(weight=None, is_zero_in_padding=True), _Sum() as first]:
             return first
     return None
+
+
+def _is_scalar(variable: Var | Literal) -> bool:
+    return getattr(variable.aval, "shape", None) == ()
 
 
 def _constant(value: jax.typing.ArrayLike) -> _Formula:

@@ -83,7 +83,7 @@ def comparable(identity: Identity, saved: Mapping[str, Any]) -> Identity:
     if entries.pop("fingerprinted_with", None) != saved.get("fingerprinted_with"):
         # Bytecode and optax's closures differ between versions, which leaves only the names.
         for name in entries.keys() & _FINGERPRINTS:
-            if entries[name].partition("#")[0] == saved[name].partition("#")[0]:
+            if identity[name].partition("#")[0] == saved[name].partition("#")[0]:
                 del entries[name]
     return entries
 

@@ -156,7 +156,9 @@ def test_dpo_has_trls_loss_and_gradients(kind, tmp_path):
     base, devices, lora = build(vocab_size=259), mesh(2, 2), kind == "lora"
     if kind == "mixture":
         balancing = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-        base = build("mixtral", vocab_size=259, num_local_experts=3, **balancing)
+        base = build(
+            "mixtral", vocab_size=259, num_local_experts=3, intermediate_size=20, **balancing
+        )
         for name, weight in base.named_parameters():
             weight.requires_grad_(".mlp." not in name)  # those have other names in files
     if lora:

@@ -29,7 +29,7 @@ def test_a_new_model_stops_at_its_tokenizers_eos_and_not_at_the_configs(tmp_path
     jm.finetune(model, tokenizer, rows, steps=30, learning_rate=3e-2, output=tmp_path)
     assert greedy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), [0, 1], 8) == [2, 3]
     (result,) = jm.Generator(jm.load(tmp_path), tokenizer).generate(["Go:"], max_new_tokens=8)
-    assert (result.text.strip(), result.finish_reason) == ("sea", "stop")
+    assert (result.text.strip(), result.finish_reason) == ("sea", "eos")
 
 
 def reranker(**options):
