@@ -1,5 +1,6 @@
 """`jm.Engine`: the one decode loop. It keeps the batch full, and the device ahead of the host."""
 
+import logging
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -34,6 +35,8 @@ from jaxmodels.sharding.memory import device_bytes
 
 LARGEST_BATCH = 65536
 _DRAFT_ROWS = 16  # a decode step has room for this many on each copy, however small the batch
+
+_log = logging.getLogger(__name__)
 
 
 class Load(NamedTuple):
@@ -368,15 +371,18 @@ class Engine:
         """After an error in work that the jobs share, which may have left anything half done."""
         if spans_hosts(self.model.mesh):  # the other hosts may not have had it
             raise error
+        on_trial = self._suspects.on_trial
+        if on_trial is not None and self._is_unfinished(on_trial):
+            self._restart()
+            self._fail(on_trial, error)
+            return
+        # Even a job that is alone gets a trial, since the cause may be one that has just left.
         involved = [*self._scheduler.running, *islice(self._scheduler.waiting, 1)]
-        if (on_trial := self._suspects.on_trial) is not None:
-            involved = [on_trial]
-        jobs = [job for job in self._jobs.values() if job in involved] or [*self._jobs.values()]
-        if len(jobs) > 1:
-            self._suspects.add(jobs)
+        suspects = [job for job in self._jobs.values() if job in involved] or [*self._jobs.values()]
+        if len(suspects) > 1:
+            _log.warning("A step failed, so its requests are tried one at a time: %.300r", error)
+        self._suspects.add(suspects)
         self._restart()
-        if len(jobs) == 1:
-            self._fail(jobs[0], error)
 
     def _speculates(self, job: Job) -> bool:
         has_drafter = job.request.options.prompt_lookup_num_tokens or len(self._runners) > 1

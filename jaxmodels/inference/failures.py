@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.kv_memory import Sequence
 
 S = TypeVar("S", bound=Sequence)
-_TRIAL_TOKENS = 2  # one from a prefill, and one from a decode step
+_FIRST_TRIAL_TOKENS = 2  # one from a prefill, and one from a decode step
 
 
 class NotFinite(JaxModelsError):
@@ -40,10 +41,14 @@ class Suspects(Generic[S]):
     Any of them may be the cause, since a NaN spreads through a shared prefix and an exception
     names no row. So each in turn is tried alone, on an empty cache. One that fails there is at
     fault, and one that gains a few tokens is cleared.
+
+    Perhaps none is at fault, as when only the whole batch is too much for the memory. Then they
+    fail together again, so each trial of a sequence is twice as long as its last.
     """
 
     def __init__(self) -> None:
         self._cleared_at: dict[S, int] = {}  # the length that each must reach
+        self._times_suspected: WeakKeyDictionary[S, int] = WeakKeyDictionary()
 
     @property
     def on_trial(self) -> S | None:
@@ -51,7 +56,11 @@ class Suspects(Generic[S]):
 
     def add(self, sequences: Iterable[S]) -> None:
         for sequence in sequences:
-            self._cleared_at.setdefault(sequence, len(sequence.tokens) + _TRIAL_TOKENS)
+            if sequence in self._cleared_at:
+                continue
+            times = self._times_suspected.get(sequence, 0)
+            self._times_suspected[sequence] = times + 1
+            self._cleared_at[sequence] = len(sequence.tokens) + _FIRST_TRIAL_TOKENS * 2**times
 
     def end_trial(self, is_unfinished: Callable[[S], bool]) -> bool:
         """If the one on trial is cleared or over, go on to the next. Returns whether it was."""

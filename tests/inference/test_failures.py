@@ -1,5 +1,8 @@
 """Whatever one request or one adapter does, the others finish as they would have alone."""
 
+import random
+from collections import defaultdict
+
 import numpy as np
 import peft
 import pytest
@@ -145,3 +148,82 @@ def test_what_an_engine_was_built_from_cannot_be_replaced(model, name):
     engine = jm.Engine(model, cache_tokens=64)
     with pytest.raises(AttributeError, match=name):
         setattr(engine, name, getattr(engine, name))
+
+
+@pytest.mark.slow
+def test_requests_that_fail_only_together_finish_after_a_few_failures(model, monkeypatch, caplog):
+    def is_crowded(_, step):
+        return len({span.sequence for span in step.rows if span}) > 1
+
+    fail_when(monkeypatch, Runner, "_rows", is_crowded, MemoryError("no room"))
+    generator = jm.Generator(model)
+    results = generator.generate(INNOCENT, max_new_tokens=30, eos_token_id=[])
+    expected = [greedy(tiny(**TALKER), prompt, 30, eos_token_id=None) for prompt in INNOCENT]
+    assert [result.token_ids for result in results] == expected
+    assert 1 <= caplog.text.count("no room") <= 4  # for trials of 2, 4, 8 and 16 tokens
+
+
+@pytest.mark.slow
+def test_a_request_is_not_blamed_for_the_last_step_of_one_that_was_cancelled(model, monkeypatch):
+    fail_when(monkeypatch, Runner, "score", lambda *_: True, KeyError("oops"))
+    engine = jm.Engine(model, cache_tokens=256)
+    guilty = engine.add(GUILTY, prompt_logprobs=True)
+    engine.step()  # which only queues its prefill
+    engine.cancel(guilty)
+    engine.add(INNOCENT[0], max_new_tokens=10)
+    while engine.is_busy:
+        updates = engine.step()
+    assert updates[0].completion.token_ids == greedy(tiny(**TALKER), INNOCENT[0], 10)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("sizes", "has_assistant"),
+    [({}, False), ({}, True), ({"dp": 2}, False)],
+    ids=["bursts", "assistant", "dp"],
+)
+def test_any_mix_of_faults_and_cancels_leaves_the_others_their_tokens(
+    monkeypatch, sizes, has_assistant
+):
+    """The cache is so small that requests preempt each other, and prompts share their starts."""
+    poisoned, raising = 5, 6  # one token's embedding is NaN, and a step that has the other raises
+    reference, rng = build(**TALKER), random.Random(0)
+    prompts = [[9] * 20 + token_ids(length, seed=length).tolist() for length in range(1, 13)]
+    prompts += [[9] * 20 + [bad] + [8] * after for bad in (poisoned, raising) for after in (0, 3)]
+    answers = [greedy(reference, prompt, 24, eos_token_id=None) for prompt in prompts]
+    reference.model.embed_tokens.weight.data[poisoned] = np.nan
+
+    def has_raising_token(_, step):
+        return any(span and raising in span.sequence.tokens for span in step.rows)
+
+    fail_when(monkeypatch, Runner, "_rows", has_raising_token, KeyError("oops"))
+    model = jm.load(reference, mesh=mesh(**sizes) if sizes else None)
+    assistant = jm.load(tiny(**TALKER)) if has_assistant else None
+    engine = jm.Engine(model, batch_size=4, cache_tokens=128, assistant_model=assistant)
+    chosen, streamed, errors, cancelled = [], defaultdict(list), {}, set()
+    for _ in range(20_000):
+        if len(chosen) < 60 and rng.random() < 0.15:
+            chosen.append(number := rng.randrange(len(prompts)))
+            drafts = {"prompt_lookup_num_tokens": rng.choice([0, 3])}
+            engine.add(prompts[number], max_new_tokens=24, eos_token_id=[], **drafts)
+        if rng.random() < 0.03 and (unfinished := {*range(len(chosen))} - {*errors} - cancelled):
+            cancelled.add(id := min(unfinished))
+            engine.cancel(id)
+        for update in engine.step():
+            assert update.id not in {*errors, *cancelled}
+            streamed[update.id] += update.token_ids
+            if update.is_last:
+                errors[update.id] = update.error
+        if len(chosen) == 60 and not engine.is_busy:
+            break
+
+    assert {*errors, *cancelled} == {*range(60)}
+    for id, error in errors.items():
+        prompt, answer = prompts[chosen[id]], answers[chosen[id]]
+        if {poisoned, raising} & {*prompt, *answer[:-1]}:
+            assert isinstance(error, NotFinite | KeyError)
+        else:
+            assert (error, streamed[id]) == (None, answer)
+    assert sum(error is None for error in errors.values()) > 10
+    assert engine.load.preemptions or has_assistant  # with this seed, that case has none
+    assert engine.load.free_pages == engine.load.pages
