@@ -1,16 +1,17 @@
 """From a conversation to tokens: the prompt for its next turn, and what to learn from it."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.text.conversation import IMAGE, ROLES, Conversation, Message
+from jaxmodels.text.conversation import IMAGE, REASONING_KEYS, ROLES, Conversation, Message
 from jaxmodels.text.special_tokens import SpecialTokens
 from jaxmodels.text.template import ChatTemplate
 from jaxmodels.text.tokenizing import encode_after
@@ -67,10 +68,8 @@ class ChatEncoder:
 
         The tools and variables of `conversation` may change which that is.
         """
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "."}]
-        example = (conversation or Conversation([], None, {}))._replace(messages=exchange)
         with suppress(JaxModelsError):  # the template may refuse so short a conversation
-            if end := self._tokens.special.search(self._turns(example, None).closing()):
+            if end := self._end_in(self._example(conversation, content=".").closing()):
                 return self._tokens.ids[end[0]]
         return None
 
@@ -126,6 +125,26 @@ class ChatEncoder:
         conversation = self._tokens.escape(conversation)
         return Turns(conversation, self._template.bind(conversation, now))
 
+    def _example(self, conversation: Conversation | None, **answer: str) -> Turns:
+        """One question and this answer, with the tools and variables of `conversation`."""
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", **answer}]
+        example = (conversation or Conversation([], None, {}))._replace(messages=exchange)
+        return self._turns(example, None)
+
+    def _end_in(self, closing: str) -> re.Match[str] | None:
+        """Its first special token, but for one that also closes a thought: the answer follows."""
+        tokens = self._tokens.special.finditer(closing)
+        return next((token for token in tokens if token[0] not in self._thinking_reply), None)
+
+    @cached_property
+    def _thinking_reply(self) -> str:
+        """What the template writes for an answer with reasoning, up to the end of its content."""
+        thought = dict.fromkeys(REASONING_KEYS, ".")
+        with suppress(JaxModelsError):  # the template may write no reasoning
+            turn = self._example(None, content=".", **thought).turn(1)
+            return turn.reply.removesuffix(turn.closing)
+        return ""
+
     def _is_written_as_an_answer(self, conversation: Conversation, index: int) -> bool:
         """As the role "model" is by a template that gives the assistant that name."""
         render = self._template.bind(conversation, None)
@@ -138,7 +157,7 @@ class ChatEncoder:
     def _ended(self, turn: Turn) -> tuple[str, str]:
         """The reply up to the token that ends it, and that token."""
         tokens = self._tokens
-        end = tokens.special.search(turn.closing) or _last(tokens.added.finditer(turn.closing))
+        end = self._end_in(turn.closing) or _last(tokens.added.finditer(turn.closing))
         if end is None:  # the template has only plain text there, at which nothing would stop
             if self._eos_token is None:
                 raise JaxModelsError("The tokenizer has no EOS token with which to end a turn.")

@@ -7,7 +7,9 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.inference.completion import Row
 from jaxmodels.inference.requests import Requests
-from tests.common import SIZES
+from jaxmodels.text.chat import ChatEncoder
+from jaxmodels.text.conversation import Conversation
+from tests.common import SIZES, byte_tokenizer
 from tests.text.templates import (
     FAMILIES,
     GEMMA,
@@ -198,3 +200,18 @@ def test_a_prompt_knows_the_token_that_will_end_its_answer(name, end):
 def test_a_prompt_gets_the_tokenizers_bos_and_not_its_eos(text):
     expected = tokenizer_for(LLAMA).encode(text.removeprefix("<s>"))
     assert prompt(closing_with_eos(tokenizer_for(LLAMA)), text) == expected
+
+
+def test_a_token_that_also_closes_a_thought_does_not_end_the_turn():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|part|>", "<|turn|>"]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: "
+        "{% if m.reasoning_content %}{{ m.reasoning_content }}<|part|>{% endif %}"
+        "{{ m.content }}<|part|><|turn|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    encoder, end = ChatEncoder(tokenizer), tokenizer.convert_tokens_to_ids("<|turn|>")
+    assert encoder.turn_end() == end
+    (transcript,) = encoder.transcripts(Conversation.parse([user("Hi"), assistant("Yo")]), [1])
+    assert transcript.ids[-1] == end
