@@ -13,6 +13,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from jaxmodels.errors import JaxModelsError, require_int
 
+# What an `ImageFile` may be. For some other formats, Pillow runs a program.
+FILE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 _DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
 
@@ -75,8 +77,9 @@ def open_image(name: str, source: Any) -> Image.Image:
 
     It may also be a file's `bytes` or its `path` in a dict, which is how Parquet holds an image.
     """
-    if isinstance(source, ImageFile):
-        source = BytesIO(source.data)
+    formats = None
+    if isinstance(source, ImageFile):  # bytes can be valid in two formats at once
+        source, formats = BytesIO(source.data), FILE_FORMATS
     if isinstance(source, Mapping):
         data = source.get("bytes")
         source = BytesIO(data) if isinstance(data, bytes) else source.get("path") or source
@@ -103,7 +106,7 @@ def open_image(name: str, source: Any) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _as_rgb(source)
-        with Image.open(source) as image:
+        with Image.open(source, formats=formats) as image:
             return _as_rgb(image)
     except FileNotFoundError:
         raise JaxModelsError(f"There is no file {name}.") from None
@@ -116,7 +119,7 @@ def open_image(name: str, source: Any) -> Image.Image:
         raise JaxModelsError(f"{name} can't be read as an image: {reason}") from None
 
 
-def upright(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
     """Decoded, and turned as its EXIF block says."""
     image.load()
     with suppress(Exception):  # a broken EXIF block costs only the rotation
@@ -127,7 +130,7 @@ def upright(image: Image.Image) -> Image.Image:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     is_scaled = image.format == "PPM"  # to 16 bits, whatever the file's own range is
-    image = upright(image)
+    image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
         levels = np.nan_to_num(np.asarray(image, np.float32))
         # These two modes state no range, so take the least that holds them.

@@ -38,11 +38,7 @@ class OfferedAdapter:
 
     @cached_property
     def _saved_tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        if not has_tokenizer(self._location, None):
-            return None
-        tokenizer = load_tokenizer(self._location)
-        tokenizer.encode("")  # its first call changes its settings, which threads can't do safely
-        return tokenizer
+        return load_tokenizer(self._location) if has_tokenizer(self._location, None) else None
 
 
 def open_adapters(

@@ -55,14 +55,25 @@ def default_options(
     return defaults
 
 
-def require_supported(settings: Mapping[str, Any], *, is_sampling: bool) -> None:
-    """Going on without such a setting would give another text than the checkpoint's authors'."""
+def require_supported(
+    settings: Mapping[str, Any], *, is_sampling: bool, adapter: str | None = None
+) -> None:
+    """Going on without such a setting would give another text than the checkpoint's authors'.
+
+    `adapter` names the one from whose folder the settings are, if they aren't the model's.
+    """
     unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if is_sampling else {})
     names = [name for name, off in unsupported.items() if settings.get(name) not in (None, off, [])]
-    if names:
-        stated = ", ".join(f"{name}={settings[name]!r:.40}" for name in names)
+    if not names:
+        return
+    stated = ", ".join(f"{name}={settings[name]!r:.40}" for name in names)
+    if adapter is not None:
         raise JaxModelsError(
-            f"The generation config sets {stated}, which isn't supported. To generate without "
-            "that, set it to None in model.generation_config, or on the command line pass "
-            f"--generation-config '{json.dumps(dict.fromkeys(names))}'."
+            f"The adapter {adapter!r} sets {stated}, which isn't supported. To generate without "
+            "that, remove it from the generation_config.json in the adapter's folder."
         )
+    raise JaxModelsError(
+        f"The generation config sets {stated}, which isn't supported. To generate without "
+        "that, set it to None in model.generation_config, or on the command line pass "
+        f"--generation-config '{json.dumps(dict.fromkeys(names))}'."
+    )

@@ -72,7 +72,7 @@ class Requests:
         """Refuse now what would fail every request that samples."""
         for adapter in (None, *self.adapters):
             self.options({"adapter": adapter}, seed=0)
-            require_supported(self._settings(adapter), is_sampling=True)
+            self._require_supported(adapter, is_sampling=True)
 
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
         # Alone first, so that a fault below is the checkpoint's.
@@ -90,7 +90,7 @@ class Requests:
             raise JaxModelsError(
                 "The checkpoint's defaults aren't valid:", error.problems, advice
             ) from None
-        require_supported(self._settings(adapter), is_sampling=options.sampling.temperature > 0)
+        self._require_supported(adapter, is_sampling=options.sampling.temperature > 0)
         check_token_ids("eos_token_id", options.sampling.eos_token_id, self.model.config.vocab_size)
         if options.stop_strings and self.tokenizer is None:
             raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
@@ -129,9 +129,17 @@ class Requests:
         constraint.compile(tokenizer)
         return replace(request, constraint=constraint)
 
+    def _require_supported(self, adapter: str | None, *, is_sampling: bool) -> None:
+        source = self._source_of_settings(adapter)
+        require_supported(self._settings(adapter), is_sampling=is_sampling, adapter=source)
+
     def _settings(self, adapter: str | None) -> dict[str, Any]:
+        source = self._source_of_settings(adapter)
+        owner = self.model if source is None else self.adapters[source]
+        return generation_settings(self.model.config, owner.generation_config or {})
+
+    def _source_of_settings(self, adapter: str | None) -> str | None:
         """An adapter's generation config replaces its base's, as when it is loaded alone."""
-        generation_config = self.model.generation_config
-        if adapter is not None and (saved := self.adapters[adapter].generation_config) is not None:
-            generation_config = saved
-        return generation_settings(self.model.config, generation_config)
+        if adapter is None or self.adapters[adapter].generation_config is None:
+            return None
+        return adapter

@@ -18,9 +18,10 @@ _API_WORDS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
-    "json_schema decides": "response_format decides",
+    "json_schema decides": "A schema decides",
     "the cache's capacity (cache_tokens)": "this server's limit",
     ", or give the tokenizer a response_template": "",
+    "pass the rendered prompt as a text": "send the rendered prompt to /v1/completions",
     ", or set tokenizer.chat_template to a template that writes it": "",
     "Remove it, or use a template that reads it": "Remove it",
 }

@@ -5,16 +5,16 @@ decodes it when its turn comes, at a cost that the trial has bounded.
 """
 
 import asyncio
+import math
 import warnings
 from io import BytesIO
 
 from PIL import Image
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.images import ImageFile, upright
+from jaxmodels.images import FILE_FORMATS, ImageFile, open_image
 from jaxmodels.serving.sandbox import OverBudget, Sandbox
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # for some others, Pillow runs a program
 MOST_PICTURES = 500
 LONGEST_SIDE = 65_535
 MOST_PIXELS = 60_000_000
@@ -62,18 +62,19 @@ class PictureService:
     def sizes(self, files: list[bytes]) -> list[tuple[int, int]]:
         """Of each picture once it is upright. All the headers are checked before any pixels."""
         names = [f"Picture {number}" for number in range(1, len(files) + 1)]
-        pixels = sum(map(_stated_pixels, names, files))
+        pictures = list(map(_with_stated_size, names, files))
+        pixels = sum(math.prod(picture.size) for picture in pictures)
         if pixels > MOST_PIXELS_TOGETHER:
             raise JaxModelsError(
                 f"Its pictures have {pixels:,} pixels together, and the limit is "
                 f"{MOST_PIXELS_TOGETHER:,}."
             )
-        return list(map(_decoded_size, names, files))
+        return list(map(_decoded_size, names, pictures))
 
 
-def _stated_pixels(name: str, data: bytes) -> int:
+def _with_stated_size(name: str, data: bytes) -> ImageFile:
     try:
-        width, height = Image.open(BytesIO(data), formats=FORMATS).size
+        width, height = Image.open(BytesIO(data), formats=FILE_FORMATS).size
     except Exception:  # each of Pillow's readers raises its own kinds
         raise JaxModelsError(f"{name} isn't a PNG, JPEG, WebP or GIF file.") from None
     if max(width, height) > LONGEST_SIDE or width * height > MOST_PIXELS:
@@ -81,13 +82,14 @@ def _stated_pixels(name: str, data: bytes) -> int:
             f"{name} is {width:,} by {height:,} pixels. The limit is {LONGEST_SIDE:,} for a side, "
             f"and {MOST_PIXELS:,} in all."
         )
-    return width * height
+    return ImageFile(data, (width, height))
 
 
-def _decoded_size(name: str, data: bytes) -> tuple[int, int]:
+def _decoded_size(name: str, picture: ImageFile) -> tuple[int, int]:
+    """By the call that the engine will make, so that all of its cost and its faults show here."""
     try:
-        return upright(Image.open(BytesIO(data), formats=FORMATS)).size
-    except MemoryError:
-        raise
-    except Exception:
+        return open_image(name, picture).size
+    except JaxModelsError as error:
+        if isinstance(error.__context__, MemoryError):
+            raise error.__context__ from None
         raise JaxModelsError(f"{name} is damaged or cut short.") from None

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import uvicorn
@@ -23,6 +23,9 @@ from jaxmodels.serving.metrics import Metrics
 from jaxmodels.serving.reranking import Reranking
 from jaxmodels.serving.worker import STOP, Worker
 from jaxmodels.text.special_tokens import SpecialTokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -44,15 +47,17 @@ class Server:
     """
 
     def __init__(self, model: Any, tokenizer: Any, engine: Engine | None, names: list[str]) -> None:
-        tokenizer.split_special_tokens = False  # those of a raw prompt count, unlike a message's
-        tokenizer.encode("")  # its first call changes its settings, which threads can't do safely
+        _prepare_for_serving(tokenizer)
         self._names = names
         self._encoder = (Reranking if is_reranker(model) else Embeddings)(model, tokenizer)
         if engine is None:
             self._encoder.compile()
         else:
             engine.compile()
-            SpecialTokens(tokenizer).warm_up()
+            for adapter in (None, *names[1:]):
+                chat_tokenizer = requests_of(engine).tokenizer_for(adapter)
+                _prepare_for_serving(chat_tokenizer)
+                SpecialTokens(chat_tokenizer).warm_up()
         self._worker = Worker(engine, self._encoder, jax.process_count())
 
     def follow(self) -> None:
@@ -98,3 +103,8 @@ class Server:
             intake.close()
         if exchange.failure is not None:
             raise exchange.failure
+
+
+def _prepare_for_serving(tokenizer: "PreTrainedTokenizerBase") -> None:
+    tokenizer.split_special_tokens = False  # those of a raw prompt count, unlike a message's
+    tokenizer.encode("")  # its first call changes its settings, which threads can't do safely

@@ -80,7 +80,7 @@ class _Arguments(dict[str, Any]):
 def tool_call(name: Any, arguments: Any, id: Any = None) -> dict[str, Any]:
     """A call in the form that transformers' templates take."""
     if not isinstance(name, str) or not name:
-        raise JaxModelsError(f'A tool call needs a "name", not {name!r:.40}.')
+        raise JaxModelsError(f'A tool call needs a "name", not {_shown(name):.40}.')
     arguments = _parsed(f"The arguments of {name}", arguments, dict)
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return call if id is None else {"id": id, **call}
@@ -106,9 +106,9 @@ def _message(name: str, given: Any, images: list[Any] | None) -> Message:
     calls = _parsed(f"{name}'s tool_calls", message.pop("tool_calls", None), list)
     reasoning = {_text(name, message.pop(key, "")) for key in REASONING_KEYS} - {""}
     if not isinstance(message.get("role"), str) or (content is None and not (calls or reasoning)):
-        raise JaxModelsError(f'{name} needs a "role" and a "content": {given!r:.200}')
+        raise JaxModelsError(f'{name} needs a "role" and a "content": {_shown(given):.200}')
     if message.get("weight", 0) not in (0, 1):
-        raise JaxModelsError(f"{name} has the weight {message['weight']!r:.40}. Use 0 or 1.")
+        raise JaxModelsError(f"{name} has the weight {_shown(message['weight']):.40}. Use 0 or 1.")
     if len(reasoning) > 1:
         raise JaxModelsError(f'{name} has two texts as its reasoning. Keep "reasoning_content".')
     if (calls or reasoning) and message["role"] != "assistant":
@@ -128,7 +128,8 @@ def _text(name: str, content: Any, images: list[Any] | None = None) -> str:
         return str(content)
     if not isinstance(content, list | tuple):
         raise JaxModelsError(
-            f"{name} needs a text as its content, not {content!r:.40}. Write data as JSON text."
+            f"{name} needs a text as its content, not {_shown(content):.40}. "
+            "Write data as JSON text."
         )
     text = ""
     for given in content:
@@ -141,8 +142,8 @@ def _text(name: str, content: Any, images: list[Any] | None = None) -> str:
         else:
             also = "" if images is None else ' and {"type": "image", "path": "a.jpg"}'
             raise JaxModelsError(
-                f"{name} has the part {given!r:.60}. With this model and role, it can hold only "
-                f'parts like {{"type": "text", "text": "Hi"}}{also}.'
+                f"{name} has the part {_shown(given):.60}. With this model and role, it can "
+                f'hold only parts like {{"type": "text", "text": "Hi"}}{also}.'
             )
     return text
 
@@ -173,7 +174,8 @@ def _call(name: str, call: Any) -> dict[str, Any]:
     function = function_of(call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or _present(function).keys() - _CALL_KEYS:
         raise JaxModelsError(
-            f'{name} has the tool call {call!r:.60}, and needs a "name" and "arguments" in each.'
+            f"{name} has the tool call {_shown(call):.60}, "
+            'and needs a "name" and "arguments" in each.'
         )
     call = tool_call(function.get("name"), function.get("arguments"), call.get("id"))
     call["function"]["arguments"] = _Arguments(call["function"]["arguments"])
@@ -191,7 +193,7 @@ def _tool(tool: Any) -> dict[str, Any]:
     function = function_of(tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise JaxModelsError(
-            f'A tool must be a function, or a JSON schema with a "name", not {tool!r:.60}.'
+            f'A tool must be a function, or a JSON schema with a "name", not {_shown(tool):.60}.'
         )
     return _plain("A tool", tool)
 
@@ -206,8 +208,16 @@ def _parsed(name: str, value: Any, kind: type) -> Any:
         parsed = None
     if not isinstance(parsed, Mapping if kind is dict else list | tuple):
         wanted = "an object" if kind is dict else "a list"
-        raise JaxModelsError(f"{name} must be {wanted} or its JSON text, not {value!r:.60}.")
+        raise JaxModelsError(f"{name} must be {wanted} or its JSON text, not {_shown(value):.60}.")
     return kind(parsed)
+
+
+def _shown(value: Any) -> str:
+    """As JSON, in which HTTP clients and data files write their messages."""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)
 
 
 def _present(entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,8 @@ def require_readable_calls(tokenizer: Any, conversation: Conversation) -> None:
     if _call_format(tokenizer, conversation) is None:
         raise JaxModelsError(
             "This chat template doesn't write tool calls as JSON, so a reply's calls couldn't be "
-            "read. Leave out the tools, or give the tokenizer a response_template."
+            "read. Leave out the tools, or give the tokenizer a response_template. To read the "
+            "calls yourself, pass the rendered prompt as a text."
         )
 
 

@@ -136,3 +136,11 @@ def test_the_flag_that_the_refusal_names_lets_the_command_generate(tmp_path, cap
     main([*command, "--generation-config", '{"num_beams": null}'])
     expected = greedy(tiny(**TALKER), tokenizer.encode("Hi"), 5)
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected
+
+
+def test_a_refusal_of_an_adapters_setting_names_the_file_that_has_it(base, tmp_path):
+    saved_adapter(tmp_path, base)
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
+    generator = jm.Generator(jm.load(base), adapters={"tuned": tmp_path})
+    with pytest.raises(jm.JaxModelsError, match=r"'tuned' sets num_beams=4.*adapter's folder"):
+        generator.generate([PROMPT], adapter="tuned")

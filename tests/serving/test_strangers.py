@@ -162,6 +162,15 @@ def test_a_picture_is_turned_upright_and_the_longest_strip_is_answered(server):
     assert reply(blank_png(65_535, 1))
 
 
+def test_a_file_that_is_valid_in_two_formats_is_read_in_the_one_that_was_checked(server):
+    def reply(file):
+        return json.loads(server.send(CHAT, showing(file, temperature=0))[1])["choices"]
+
+    webp = file_of(Image.new("RGB", (8, 8), "red"), "WEBP")
+    also_photo_cd = webp.ljust(2048, b"\0") + b"PCD_" + bytes(800_000)
+    assert reply(also_photo_cd) == reply(webp)
+
+
 def test_waiting_requests_hold_their_files_and_not_their_pixels(server):
     memory, waiting = psutil.Process(server.process.pid).memory_info, 4
     ahead = {"messages": HELLO, "max_tokens": 1000, "ignore_eos": True, "n": 128}
@@ -194,6 +203,8 @@ def test_a_body_of_very_many_fields_is_refused_before_it_is_parsed(server):
         ({"tools": [{"type": "function"}]}, "tools: 0.function: It is required."),
         ({"stream_options": {"a": 1, "b": 2}}, "stream_options: a: This server doesn't support"),
         (following({}, min_tokens=2), "so it can't go with min_tokens"),
+        ({"messages": [{"role": "assistant"}]}, '{"role": "assistant", "content": null}'),
+        ({"messages": [{"role": "assistant", "tool_calls": [None]}]}, "the tool call null"),
     ],
 )
 def test_a_refusal_speaks_of_the_requests_own_fields(server, fields, message):
