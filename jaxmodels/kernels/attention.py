@@ -264,7 +264,7 @@ def online_softmax_attention(
         keys, mask = block(index)
         return _add_keys(scoring, q, keys, mask, sums)
 
-    return _attended(loop(count, add_block, _no_keys(q)), q.dtype)
+    return _attended(loop(count, add_block, partial(_no_keys, q)), q.dtype)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:

@@ -174,7 +174,7 @@ def _tiled(
         results = tile.gates_of(gates) * expert(tile.weights_of(weights), tile.rows_of(rows))
         return total.at[tile.tokens].add(results, mode="drop")
 
-    zeros = zeros_after(rows, rows.shape, jnp.float32)
+    zeros = partial(zeros_after, rows, rows.shape, jnp.float32)
     return _over_tiles(tiling, chosen, _count(weights), add, zeros).astype(rows.dtype)
 
 
@@ -193,7 +193,7 @@ def _tiled_backward(tiling: Tiling, expert: Expert, saved: tuple, gradient: Rows
         )
 
     inputs = weights[0], rows, gates
-    zeros = jax.tree.map(lambda x: zeros_after(gradient, x.shape, jnp.float32), inputs)
+    zeros = partial(jax.tree.map, lambda x: zeros_after(gradient, x.shape, jnp.float32), inputs)
     totals = _over_tiles(tiling, chosen, _count(weights), add, zeros)
     of_weights, of_rows, of_gates = jax.tree.map(lambda g, x: g.astype(x.dtype), totals, inputs)
     return (of_weights, None), of_rows, of_gates, None
@@ -202,7 +202,9 @@ def _tiled_backward(tiling: Tiling, expert: Expert, saved: tuple, gradient: Rows
 _tiled.defvjp(lambda tiling, expert, *args: (_tiled(tiling, expert, *args), args), _tiled_backward)
 
 
-def _over_tiles(tiling: Tiling, chosen: Choices, experts: int, add: Callable, total: Any) -> Any:
+def _over_tiles(
+    tiling: Tiling, chosen: Choices, experts: int, add: Callable, start: Callable
+) -> Any:
     size = tiling.size
     order, sizes = _sorted(chosen, experts)
     tiles = -(-sizes // size)
@@ -223,7 +225,7 @@ def _over_tiles(tiling: Tiling, chosen: Choices, experts: int, add: Callable, to
 
     even_share = -(-chosen.size // tiling.devices)
     count = Count(last_tiles[-1], most_tiles(even_share), most_tiles(chosen.size))
-    return tiling.loop(count, step, total)
+    return tiling.loop(count, step, start)
 
 
 def _sorted(chosen: Choices, experts: int) -> tuple[jax.Array, Int[Array, " experts"]]:

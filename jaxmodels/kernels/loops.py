@@ -16,6 +16,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Int
 
 T = TypeVar("T")
+Step = Callable[[jax.Array, T], T]
 _MOST_SIZES = 5  # each is compiled, in every layer
 
 
@@ -35,19 +36,22 @@ class Count(NamedTuple):
 
 
 class Loop(Protocol):
-    """Applies `step(index, state)` for each piece. A step past the last must change nothing."""
+    """Applies `step(index, state)` for each piece. A step past the last must change nothing.
 
-    def __call__(self, count: Count, step: Callable[[jax.Array, T], T], state: T) -> T: ...
+    `start()` makes the first state. If that were made outside a branch, the branch would copy it.
+    """
+
+    def __call__(self, count: Count, step: Step[T], start: Callable[[], T]) -> T: ...
 
 
-def exact_loop(count: Count, step: Callable[[jax.Array, T], T], state: T) -> T:
+def exact_loop(count: Count, step: Step[T], start: Callable[[], T]) -> T:
     """A `Loop` that takes as many turns as are needed."""
-    return jax.lax.fori_loop(0, count.needed, step, state)
+    return jax.lax.fori_loop(0, count.needed, step, start())
 
 
-def padded_loop(count: Count, step: Callable[[jax.Array, T], T], state: T) -> T:
+def padded_loop(count: Count, step: Step[T], start: Callable[[], T]) -> T:
     """A `Loop` whose length the compiler knows."""
-    return with_enough_room(count, lambda turns: jax.lax.fori_loop(0, turns, step, state))
+    return with_enough_room(count, lambda turns: jax.lax.fori_loop(0, turns, step, start()))
 
 
 def with_enough_room(count: Count, compute: Callable[[int], T]) -> T:

@@ -54,7 +54,9 @@ def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
     options = {"dtype": dtype, "quantize": quantize}
     model = jm.load(saved, mesh=mesh(tp, dp), **options)
     plan = jm.plan(saved, tp=tp, dp=dp, batch_size=3, sequence_length=50, **options)
-    assert (plan.weights, plan.cache) == (held(model), held(model.new_cache(3, 50).layers))
+    # In the model's dtype, as a Generator's is. On a CPU, `new_cache` may be wider.
+    cache = jax.tree.map(lambda x: x.astype(dtype), model.new_cache(3, 50).layers)
+    assert (plan.weights, plan.cache) == (held(model), held(cache))
     assert jm.plan(model).weights == held(model)
 
 

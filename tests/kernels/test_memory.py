@@ -42,7 +42,11 @@ def engines_result(model, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("native", "cache_dtype"),
-    [pytest.param("1", None, marks=pytest.mark.wheel), ("0", None), ("1", "int8")],
+    [
+        pytest.param("1", None, marks=pytest.mark.wheel),
+        ("0", None),
+        pytest.param("1", "int8", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_bfloat16_values_beyond_float16s_range_survive_the_pages(monkeypatch, native, cache_dtype):
     monkeypatch.setenv(SETTING, native)

@@ -10,11 +10,7 @@ from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
 from jaxmodels.models.registry import registered_classes
 from jaxmodels.planning import programs
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.wheel,
-    pytest.mark.filterwarnings("error::DeprecationWarning"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::DeprecationWarning")]
 DECODERS = [cls for cls in registered_classes() if issubclass(cls, jm.CausalLM)]
 
 
@@ -23,6 +19,7 @@ def kernels_in(program):
     return re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', text)
 
 
+@pytest.mark.wheel
 @pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v5p", "TPU v6 lite"])
 def test_training_and_prefill_use_splash_attention(kind):
     assert_lowers(jm.Gemma2ForCausalLM, kind, 5001)
@@ -39,6 +36,7 @@ def on_a_tpu(cls, config):
     return cls(config, rngs=None, mesh=mesh, dtype="bfloat16")
 
 
+@pytest.mark.wheel
 @pytest.mark.parametrize(
     ("shape", "kernel"), [((8, 1), "paged"), ((1, 2048), "splash")], ids=["decode", "prefill"]
 )
@@ -48,6 +46,7 @@ def test_an_engine_uses_the_kernels_with_a_window_as_long_as_its_context(shape, 
     assert {name.split("_")[0] for name in names} == {kernel}
 
 
+@pytest.mark.wheel
 def test_no_call_of_the_paged_kernel_has_a_table_beyond_half_of_scalar_memory():
     model = on_a_tpu(jm.LlamaForCausalLM, jm.LlamaConfig(num_hidden_layers=1))
     function, args = programs.engine_step(model, (300, 1), 8, 131_072)
@@ -56,6 +55,7 @@ def test_no_call_of_the_paged_kernel_has_a_table_beyond_half_of_scalar_memory():
     assert set(map(int, tables)) == {128 * 1024, 44 * 1024}
 
 
+@pytest.mark.wheel
 def test_experts_use_the_grouped_matmul_and_every_axis_lowers():
     device = jax.sharding.AbstractDevice(device_kind="TPU v5p", num_cores=1, platform="tpu")
     mesh = jax.sharding.AbstractMesh(

@@ -116,7 +116,8 @@ def test_an_engines_decode_step_reads_its_pages_in_place(devices, int8):
     ("model", "options"), [(gemma, {"tp": 2, "scan_layers": True}), (llama, {"tp": 2, "pp": 2})]
 )
 def test_no_other_step_of_an_engine_copies_its_pool(devices, model, options, shape):
-    steps = (programs.engine_step(model(devices, **options), shape, n, 8192) for n in (16, 64))
+    length = 2 * max(shape[1], 512)  # a longer one has more sizes of work to compile
+    steps = (programs.engine_step(model(devices, **options), shape, n, length) for n in (16, 64))
     small, large = (analyze(each).memory.temporary for each in steps)
     assert large <= small + 2**20
 
