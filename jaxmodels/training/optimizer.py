@@ -5,6 +5,7 @@ sharded as that tensor does. An elementwise optimizer can't tell the two forms a
 the stored arrays directly.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -67,6 +68,46 @@ def _gives_the_same_on_stored_arrays(
     )
 
 
+def _require_checkpoint_names(
+    optimizer: optax.GradientTransformationExtraArgs, view: CheckpointView
+) -> None:
+    """Refuse a mask that picks by a word such as `qkv_proj`, which only our paths have.
+
+    It shows in that a tensor is treated as its path would be without such words, and not with them.
+    """
+    shapes, names_by_path = view.shapes, defaultdict(list)
+    for name in shapes:
+        for path in view.paths_of(name):
+            names_by_path[path].append(name)
+    for path, names in names_by_path.items():
+        shared_words = {word for name in names for word in name.split(".")}
+        blanked = ".".join(word if word in shared_words else "_" for word in path.split("."))
+        if blanked == path:
+            continue
+        update_of = partial(_traced_update, optimizer, shapes[names[0]])
+        unpicked = update_of(blanked)
+        if update_of(path) != unpicked and all(update_of(name) == unpicked for name in names):
+            raise JaxModelsError(
+                f"The optimizer's mask or labels go by a part of {path} that it will never see. "
+                f"It is given each weight under its name in model.state_dict(), here {names[0]}. "
+                "Go by those names."
+            )
+
+
+def _traced_update(
+    optimizer: optax.GradientTransformationExtraArgs, shape: tuple[int, ...], name: str
+) -> str | None:
+    """What it does to a lone weight of this name, or None if it can't take one."""
+
+    def update(weights: Arrays) -> optax.Updates:
+        return optimizer.update(weights, optimizer.init(weights), weights, value=1.0)[0]
+
+    try:
+        return str(jax.make_jaxpr(update)({name: jax.ShapeDtypeStruct(shape, jnp.float32)}))
+    except Exception:  # a user's function may look for other weights in any way
+        return None
+
+
 class _Converting:
     """Converts the weights, the gradients and the state around each call of an optimizer."""
 
@@ -76,6 +117,7 @@ class _Converting:
         self.optimizer, self.view, self.shapes = optimizer, view, view.shapes
 
     def init(self, params: Arrays) -> optax.OptState:
+        _require_checkpoint_names(self.optimizer, self.view)
         return self._packed(self.optimizer.init(self.view.to_tensors(params)))
 
     def update(

@@ -1,5 +1,7 @@
 """An optimizer sees a checkpoint's tensors, however a mesh pads, fuses and stacks them."""
 
+from contextlib import nullcontext
+
 import jax
 import numpy as np
 import optax
@@ -186,6 +188,28 @@ def test_a_mask_that_lists_our_paths_serves_only_an_elementwise_optimizer():
     assert [x.shape for x in jax.tree.leaves(state.opt_state)] == [(3, 5, 8, 72)]
     with pytest.raises(jm.JaxModelsError, match=r"under its name .* in model.state_dict\(\)"):
         jm.TrainState.create(model, optax.lamb(0.1, mask=mask))
+
+
+@pytest.mark.parametrize(
+    ("family", "make", "words", "is_refused"),
+    [
+        ("llama", optax.adamw, ["qkv_proj"], True),
+        exhaustive("llama", optax.lamb, ["o_proj", "gate_up_proj"], True),
+        exhaustive("gpt2", optax.adamw, ["norm"], True),
+        ("llama", optax.adamw, ["v_proj", ".gate_proj", ".up_proj"], False),
+        exhaustive("gpt2", optax.adamw, ["norm", "ln_"], False),
+        exhaustive("phi3", optax.lamb, ["qkv_proj"], False),
+    ],
+)
+def test_a_mask_that_picks_by_a_word_of_our_paths_alone_is_refused(family, make, words, is_refused):
+    options = {"pad_token_id": None} if family == "phi3" else {}
+    model = jm.load(tiny(family, num_hidden_layers=1, **options))
+    optimizer = make(
+        0.1, weight_decay=0.1, mask=lambda params: {n: any(w in n for w in words) for n in params}
+    )
+    refusal = pytest.raises(jm.JaxModelsError, match=f"part of .*{words[-1]}.* will never see")
+    with refusal if is_refused else nullcontext():
+        jm.TrainState.create(model, optimizer)
 
 
 @pytest.mark.exhaustive
