@@ -5,6 +5,7 @@ do its comments, nor the mesh and dtype of a model that it holds.
 """
 
 import dataclasses
+import dis
 import inspect
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -87,6 +88,8 @@ class _Describer:
                 return weights_checksum(value)
             case jax.Array() if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
                 return self.describe(jax.random.key_data(value))
+            case np.ndarray() if value.dtype == object:  # its bytes are addresses
+                return self.describe(value.tolist())
             case jax.Array() | np.ndarray():
                 return [value.shape, zlib.crc32(np.asarray(to_host(value)).tobytes())]
             case Mapping():
@@ -96,10 +99,7 @@ class _Describer:
             case set() | frozenset():
                 return sorted(repr(self.describe(item)) for item in value)
             case partial():
-                function = self.describe(value.func)
-                if not (value.args or value.keywords):
-                    return function
-                return [function, self.describe(value.args), self._by_name(value.keywords)]
+                return self._partial(value)
             case MethodType():
                 return self._method(value.__func__, value.__self__)
             case FunctionType():
@@ -123,9 +123,17 @@ class _Describer:
         names = sorted((name for name in values if name not in self.ignored_names), key=str)
         return [(str(name), self.describe(values[name])) for name in names]
 
+    def _partial(self, bound: partial) -> object:
+        if not (bound.args or bound.keywords):
+            return self.describe(bound.func)
+        callers = _with_helpers(bound.func)
+        args = [_read_by(callers, value) for value in bound.args]
+        keywords = {name: _read_by(callers, value) for name, value in bound.keywords.items()}
+        return self.describe([bound.func, args, keywords])
+
     def _method(self, function: Callable, instance: object) -> object:
-        code = getattr(function, "__code__", None)
-        return [self.describe(function), self.describe(_read_by(code, instance))]
+        callers = _with_helpers(function, type(instance))
+        return self.describe([function, callers[1:], _read_by(callers, instance)])
 
     def _function(self, function: FunctionType) -> object:
         code, outer = function.__code__, {}
@@ -137,23 +145,38 @@ class _Describer:
             is_closure = package == "optax" or "__wrapped__" in vars(function)
             return [function.__qualname__, self._by_name(outer if is_closure else {})]
 
-        for name in function.__globals__.keys() & set(_names_in(code)):
+        for name in function.__globals__.keys() & set(_globals_in(code)):
             value = function.__globals__[name]
             is_imported = inspect.isfunction(value) and value.__module__ != function.__module__
             outer.setdefault(name, value.__qualname__ if is_imported else value)
-        used = {name: _read_by(code, value) for name, value in outer.items()}
+        callers = _with_helpers(function)
+        used = {name: _read_by(callers, value) for name, value in outer.items()}
         return self.describe([code, used, function.__defaults__, function.__kwdefaults__])
 
     def _code(self, code: CodeType) -> object:
         return self.describe([code.co_code, code.co_names, code.co_consts])
 
 
-def _read_by(code: CodeType | None, value: object) -> object:
-    """Of a script's dict or namespace of options, only those that `code` names.
+def _with_helpers(function: Callable, owner: type | None = None) -> list[FunctionType]:
+    """It, and the functions of its module and the methods of `owner` that it leads to."""
+    functions = [function] if isinstance(function, FunctionType) else []
+    for caller in functions:
+        helpers = [caller.__globals__.get(name) for name in _globals_in(caller.__code__)]
+        helpers += [getattr(owner, name, None) for name in _names_in(caller.__code__)]
+        for helper in helpers:
+            if not isinstance(helper, FunctionType) or helper in functions:
+                continue
+            if helper.__module__ == function.__module__:
+                functions.append(helper)
+    return functions
 
-    The others may be ones that a resumed run can change. A list that `code` appends to is a log.
+
+def _read_by(functions: list[FunctionType], value: object) -> object:
+    """Of a script's dict or namespace of options, only those that `functions` name.
+
+    The others may be ones that a resumed run can change. A list that they append to is a log.
     """
-    names = set(_names_in(code)) if code else set()
+    names = {name for function in functions for name in _names_in(function.__code__)}
     if isinstance(value, list) and "append" in names:
         return None
     if isinstance(value, Mapping):
@@ -162,6 +185,16 @@ def _read_by(code: CodeType | None, value: object) -> object:
         return value
     attributes = getattr(value, "__dict__", {})
     return {name: attributes[name] for name in attributes if name in names} or value
+
+
+def _globals_in(code: CodeType) -> Iterator[str]:
+    """Not its attributes and keys, whose names a script may have for anything else."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_in(constant)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -90,8 +90,9 @@ class Run:
             raise JaxModelsError(
                 f"A warmup of {settings.warmup:g} leaves none of {self.steps} steps."
             )
-        self.identity = run_identity(model, settings, self.data, self.dpo_beta)
-        self._require_the_saved_run()  # in all but the weights, before those are fetched
+        if output is not None:
+            self.identity = run_identity(model, settings, self.data, self.dpo_beta)
+            self._require_the_saved_run()  # in all but the weights, before those are fetched
 
     def start(self, model: Any) -> TrainState:
         settings, loss = self.settings, self.settings.loss

@@ -92,6 +92,48 @@ def test_a_loss_is_its_code_and_what_it_is_bound_to():
         assert loss_fingerprint(first) == loss_fingerprint(second)
 
 
+def _scale_of(options):
+    return options.scale if isinstance(options, Namespace) else options["scale"]
+
+
+def _loss_with_options(model, batch, key, options):
+    return _scale_of(options)
+
+
+class _Scaled:
+    def __init__(self, scale, steps):
+        self.scale, self.steps = scale, steps
+
+    def __call__(self, model, batch, key):
+        return self.scaled(batch)
+
+    def scaled(self, values):
+        return self.scale * values
+
+
+@pytest.mark.parametrize(
+    "make_loss",
+    [
+        _Scaled,
+        lambda **options: partial(_loss_with_options, options=options),
+        lambda **options: partial(_loss_with_options, options=Namespace(**options)),
+        lambda scale, steps: partial(scaled_loss, scale=np.array([f"{scale}."], object)),
+    ],
+    ids=["object", "dict", "namespace", "array of objects"],
+)
+def test_only_the_options_that_a_loss_or_its_helpers_read_count(make_loss):
+    losses = [make_loss(scale=scale, steps=steps) for scale, steps in [(1, 3), (1, 4), (2, 3)]]
+    first, longer, scaled = map(loss_fingerprint, losses)
+    assert first == longer != scaled
+
+
+def test_a_scripts_variable_is_not_taken_for_an_attribute_or_a_key(monkeypatch):
+    before = loss_fingerprint(scaled_loss)
+    for name in ("logits", "input_ids"):
+        monkeypatch.setitem(globals(), name, np.ones(2))
+    assert loss_fingerprint(scaled_loss) == before
+
+
 def test_an_optimizer_is_all_its_settings_but_its_rate():
     def optimizers(rate):
         return [
