@@ -109,6 +109,8 @@ class BucketPath:
 
     def create(self, data: bytes) -> bool:
         """Write it unless it exists, and say which. Of several processes, one succeeds."""
+        if self.is_file():  # some imitations of these services ignore the condition below
+            return False
         try:
             with self._client("written") as client:
                 client.pipe_file(str(self), data, mode="create")

@@ -40,6 +40,13 @@ def hub(tmp_path, monkeypatch):
                 self.reply(404, {"X-Error-Code": "RepoNotFound"})
             elif not root.is_dir():
                 self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+            elif "tree" in parts:
+                entries = [
+                    {"type": "file", "path": path.name, "size": path.stat().st_size}
+                    | {"oid": hashlib.sha1(path.read_bytes()).hexdigest()}
+                    for path in root.iterdir()
+                ]
+                self.reply(200, {}, json.dumps(entries).encode())
             elif "resolve" not in parts:
                 files = [{"rfilename": path.name} for path in root.iterdir()]
                 info = {"id": "org/model", "sha": root.name, "siblings": files}
@@ -112,6 +119,15 @@ def test_a_cache_that_another_tool_filled_in_part_is_not_trusted_offline(hub):
     with pytest.raises(jm.JaxModelsError, match=rf"generation_config\.json.* load {snapshot}"):
         jm.load("org/model")
     assert not jm.load(snapshot).generation_config
+
+
+@pytest.mark.filterwarnings("ignore:.*doesn't use")
+def test_a_repository_that_was_downloaded_whole_leaves_no_doubt_offline(hub):
+    (hub.main / "generation_config.json").unlink()
+    huggingface_hub.snapshot_download("org/model")
+    hub.stop()
+    for architecture in ("LlamaForCausalLM", "LlamaModel"):
+        assert not jm.load("org/model", architecture=architecture).side_files
 
 
 def test_a_busy_hub_is_asked_again_after_as_long_as_it_says(hub):
