@@ -75,11 +75,14 @@ class CheckpointView:
         """A name for this tensor that is made from our modules' paths, on any mesh."""
         return next(iter(self._tensors[name].members))
 
+    def params_of(self, name: str) -> set[str]:
+        """The paths of the parameters that hold some of this tensor, were none serialized."""
+        return {self._param_of_part[part_name] for part_name in self._tensors[name].members}
+
     def paths_of(self, name: str) -> set[str]:
         """The stored arrays that hold some of this tensor."""
         paths = set()
-        for part_name in self._tensors[name].members:
-            path = self._param_of_part[part_name]
+        for path in self.params_of(name):
             paths.update(self._pieces[path].paths if path in self._pieces else [path])
         return paths
 

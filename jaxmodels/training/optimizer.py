@@ -77,7 +77,7 @@ def _require_checkpoint_names(
     """
     shapes, names_by_path = view.shapes, defaultdict(list)
     for name in shapes:
-        for path in view.paths_of(name):
+        for path in view.params_of(name):
             names_by_path[path].append(name)
     for path, names in names_by_path.items():
         shared_words = {word for name in names for word in name.split(".")}

@@ -196,14 +196,14 @@ def test_a_mask_that_lists_our_paths_serves_only_an_elementwise_optimizer():
         ("llama", optax.adamw, ["qkv_proj"], True),
         exhaustive("llama", optax.lamb, ["o_proj", "gate_up_proj"], True),
         exhaustive("gpt2", optax.adamw, ["norm"], True),
-        ("llama", optax.adamw, ["v_proj", ".gate_proj", ".up_proj"], False),
+        ("llama", optax.adamw, ["v_proj", "embed"], False),
         exhaustive("gpt2", optax.adamw, ["norm", "ln_"], False),
         exhaustive("phi3", optax.lamb, ["qkv_proj"], False),
     ],
 )
 def test_a_mask_that_picks_by_a_word_of_our_paths_alone_is_refused(family, make, words, is_refused):
     options = {"pad_token_id": None} if family == "phi3" else {}
-    model = jm.load(tiny(family, num_hidden_layers=1, **options))
+    model = jm.load(tiny(family, num_hidden_layers=1, **options), serialize=2)
     optimizer = make(
         0.1, weight_decay=0.1, mask=lambda params: {n: any(w in n for w in words) for n in params}
     )
