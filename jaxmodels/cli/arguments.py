@@ -201,7 +201,6 @@ def _add_magma_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("MAGMA").add_argument
     add("--config", metavar="YAML", help="needed when MODEL is the original checkpoint")
     add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
-    add("--no-check-config", action="store_true", help="don't hold that against the tensors")
     add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
     add("--tokenizer", metavar="NAME", help="default: the model's own, or else the original's")
 
@@ -293,6 +292,7 @@ def _add_running_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--serialize", type=int, metavar="N", help="keep the embedding and head in N pieces")
     add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
+    add("--no-check-config", action="store_true", help="load despite tensors that the config lacks")
 
     add = parser.add_argument_group("several hosts, each running this command").add_argument
     add("--distributed", action="store_true", help="find the others, on a TPU slice or under Slurm")

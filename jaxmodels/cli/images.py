@@ -17,7 +17,7 @@ from jaxmodels.errors import JaxModelsError, decode_json
 
 
 def has_magma_flags(args: Namespace) -> bool:
-    names = "config", "lm_config", "vision_dtype", "no_check_config"
+    names = "config", "lm_config", "vision_dtype"
     return any(getattr(args, name, None) for name in names)
 
 

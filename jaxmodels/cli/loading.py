@@ -29,7 +29,6 @@ def magma_loader(args: Namespace, mesh: Mesh) -> Loader:
         args.config,
         vision_dtype=args.vision_dtype,
         lm_config=args.lm_config,
-        check_config=not args.no_check_config,
         **_shared_arguments(args, mesh),
     )
 
@@ -92,4 +91,5 @@ def _shared_arguments(args: Namespace, mesh: Mesh) -> dict[str, Any]:
         embed="dp" if getattr(args, "fully_sharded", False) else None,
         residual="tp" if args.sequence_parallel else None,
     )
-    return {"mesh": mesh, "rules": rules} | {name: getattr(args, name) for name in names}
+    arguments = {"mesh": mesh, "rules": rules, "check_config": not args.no_check_config}
+    return arguments | {name: getattr(args, name) for name in names}

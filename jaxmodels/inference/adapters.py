@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxmodels.checkpoints.folder import Folder, Location
+from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import Location
 from jaxmodels.lora.switching import with_adapters
 from jaxmodels.models.base import GENERATION_CONFIG
 from jaxmodels.models.decoder import CausalLM

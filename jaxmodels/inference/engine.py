@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.inference.adapters import adapted_model, open_adapters
 from jaxmodels.inference.budget import choose_pages, pool_specs
@@ -27,6 +26,7 @@ from jaxmodels.inference.scheduler import BURST_ROWS, Scheduler, Shape, Step
 from jaxmodels.inference.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.paged_cache import NO_WINDOW
+from jaxmodels.locations.paths import Location
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM, require_language_head
 from jaxmodels.progress import showing_compilation

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from jaxmodels.checkpoints.folder import Location
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.inference.adapters import open_adapters
 from jaxmodels.inference.completion import Completion, Update
@@ -14,6 +13,7 @@ from jaxmodels.inference.engine import submit
 from jaxmodels.inference.growing import GrowingEngine
 from jaxmodels.inference.prompts import Messages, Prompt, as_list, is_conversation
 from jaxmodels.inference.requests import Request, Requests
+from jaxmodels.locations.paths import Location
 from jaxmodels.models.base import require_weights
 from jaxmodels.models.decoder import CausalLM
 from jaxmodels.progress import showing_compilation

@@ -11,7 +11,7 @@ from jaxmodels.cli import main, runtime
 from jaxmodels.kernels import cpu
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.sharding.layout import DeviceType
-from tests.common import byte_tokenizer
+from tests.common import byte_tokenizer, edit_json
 from tests.references import greedy, tiny, word_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -159,3 +159,16 @@ def test_the_dtype_suits_the_hardware(monkeypatch, device, instructions, paramet
     monkeypatch.setattr(cpu, "_has_bfloat16", lambda: instructions)
     platform = platform_of(SimpleNamespace(device_type=DeviceType(**device)))
     assert platform.fastest_dtype(parameters)[0] == dtype
+
+
+def test_a_layer_that_the_config_lacks_is_left_out_only_on_request(tmp_path, capsys):
+    tiny(vocab_size=259).save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", num_hidden_layers=1)
+    command = ["score", str(tmp_path), "Hi", "--dtype=float32", "--json"]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "layers.1" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="layers.1"):
+        main([*command, "--no-check-config"])
+    assert json.loads(capsys.readouterr().out)["perplexity"] > 1
