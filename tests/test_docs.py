@@ -24,7 +24,7 @@ from jaxmodels.cli import main
 from jaxmodels.cli.arguments import parse
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 DOWNLOADS = re.compile(
     r"HuggingFaceTB/|openai-community/|sentence-transformers/|dslim/|ibm-granite/"
