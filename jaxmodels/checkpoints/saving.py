@@ -12,6 +12,7 @@ from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import lora_layers, without_lora
@@ -20,6 +21,7 @@ from jaxmodels.models.file_layout import file_layout
 from jaxmodels.models.outlines import outline_of
 from jaxmodels.models.registry import architecture
 from jaxmodels.quantization.quantize import schemes_in
+from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import Tensor, to_tensors
 
 MODEL_FILES = (
@@ -68,14 +70,28 @@ def require_savable(model: Model) -> None:
     """Refuse a model that its own config wouldn't load. An abstract one can be checked too."""
     names = model.checkpoint_names.to_write(model.config)
     weights = Weights(file_tensors(without_lora(model)))
-    found = match(outline_of(type(model), model.config), weights, names, fresh=None)
-    if problems := found.problems + [f"{name} has no place" for name in found.unused]:
+    outline = outline_of(type(model), model.config)
+    found = match(outline, weights, names, fresh=None)
+    problems = found.problems + [f"{name} has no place" for name in found.unused]
+    if problems := problems or _misplaced_attentions(model, outline):
         raise JaxModelsError(
-            "This model's weights no longer match its config, so it wouldn't load again:",
+            "This model's weights no longer match its config, so it wouldn't load as it is:",
             problems,
             "Number its layers from 0 without gaps, and give it a config that describes them: "
             "model.config = dataclasses.replace(model.config, ...).",
         )
+
+
+def _misplaced_attentions(model: Model, outline: Model) -> list[str]:
+    """No file has these settings, so a moved block would load with those of its new place."""
+    configured = find_nodes(outline, Attention)
+    return [
+        f"{path} has {name}={actual}, and by the config {expected}"
+        for path, attention in find_nodes(model, Attention).items()
+        if path in configured
+        for name in ("window", "rotary", "scale")
+        if (actual := getattr(attention, name)) != (expected := getattr(configured[path], name))
+    ]
 
 
 def write_model(

@@ -96,6 +96,12 @@ class BlockStack(Keyed, nnx.List):
         self._require_a_list()
         return super().__getitem__(index)
 
+    def __delitem__(self, index: int | slice) -> None:
+        super().__delitem__(index)
+        # Flax moves the later blocks up, and keeps the last under its old number as well.
+        if hasattr(self, left_behind := str(len(self))):
+            delattr(self, left_behind)
+
     def _require_a_list(self) -> None:
         if self._stages():
             raise JaxModelsError(

@@ -187,6 +187,10 @@ def without_a_layer(model):
     del model.model.layers[1]
 
 
+def without_its_first_layer(model):
+    del model.model.layers[0]
+
+
 def with_a_layer_twice(model):
     model.model.layers.append(nnx.clone(model.model.layers[0]))
 
@@ -199,6 +203,7 @@ def with_a_narrower_feed_forward(model):
     ("change", "problem"),
     [
         (without_a_layer, r"layers\.1\.mlp\.up_proj\.weight is missing"),
+        (without_its_first_layer, r"layers\.1\.mlp\.up_proj\.weight is missing"),
         (with_a_layer_twice, r"layers\.2\.mlp\.up_proj\.weight has no place"),
         (with_a_narrower_feed_forward, r"has shape \(8, "),
     ],
@@ -213,12 +218,21 @@ def test_weights_that_their_config_would_not_load_are_not_saved(folder, change, 
     assert contents(folder) == before
 
 
-def test_a_model_that_lost_its_last_layer_is_saved_once_its_config_says_so(tmp_path):
+@pytest.mark.parametrize("layer", [1, slow(2)])
+def test_a_model_that_lost_a_layer_is_saved_once_its_config_says_so(tmp_path, layer):
     model, reference = jm.load(tiny(num_hidden_layers=3)), build(num_hidden_layers=3)
-    del model.model.layers[2], reference.model.layers[2]
+    del model.model.layers[layer], reference.model.layers[layer]
     model.config = replace(model.config, num_hidden_layers=2)
     jm.save(model, tmp_path)
     assert_close(jm.load(tmp_path)(IDS).logits, run(reference, IDS, use_cache=False).logits)
+
+
+def test_a_sliding_layer_is_not_saved_in_the_place_of_a_full_one(tmp_path):
+    model = jm.load(tiny("gemma2", num_hidden_layers=3, sliding_window=4))
+    del model.model.layers[1]
+    model.config = model.config.with_layers(2)
+    with pytest.raises(jm.JaxModelsError, match=r"layers\.1.* window=4, and by the config None"):
+        jm.save(model, tmp_path)
 
 
 def test_the_files_of_an_embedding_module_that_we_cannot_run_are_saved_as_they_were(folder):
