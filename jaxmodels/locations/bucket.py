@@ -63,8 +63,8 @@ class BucketPath:
             fsspec.get_filesystem_class(self.scheme)
         except ImportError:
             raise JaxModelsError(
-                f"{self} is in a bucket, and the client for {self.scheme}:// isn't installed: "
-                f"pip install 'jaxmodels[{EXTRAS[self.scheme]}]'"
+                f"{self} is in a bucket, and the client for {self.scheme}:// isn't installed. "
+                f'In a checkout of jaxmodels, run: pip install ".[{EXTRAS[self.scheme]}]"'
             ) from None
 
     def info(self) -> FileInfo | None:
@@ -150,6 +150,8 @@ class BucketPath:
             yield fsspec.filesystem(self.scheme, use_listings_cache=False)
         except Exception as error:  # each client has its own kinds, with no common base
             reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            if isinstance(error, PermissionError):  # which may say no more than "Forbidden"
+                reason += ". Check your credentials, and their rights in that bucket"
             if not isinstance(error, FileNotFoundError):
                 raise BucketError(f"{self} can't be {action}: {reason}.") from error
             reason = "it doesn't exist" if self.key in reason else reason

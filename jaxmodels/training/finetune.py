@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxmodels.checkpoints.folder import Location
 from jaxmodels.checkpoints.saving import require_savable
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.locations.paths import resolve
+from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.training.data.rows import Rows, Source
 from jaxmodels.training.evaluation import explaining_memory, outline_and_loader

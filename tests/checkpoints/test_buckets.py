@@ -367,8 +367,8 @@ def test_a_bucket_that_does_not_exist_is_refused_before_any_work(s3, model, fold
     ("scheme", "message"),
     [
         ("nosuch", "nosuch://bucket/a.* only paths, gs:// and s3:// are served"),
-        ("gs", r"pip install 'jaxmodels\[gcs\]'"),
-        ("s3", r"pip install 'jaxmodels\[s3\]'"),
+        ("gs", r'pip install "\.\[gcs\]"'),
+        ("s3", r'pip install "\.\[s3\]"'),
     ],
 )
 def test_a_scheme_that_nothing_serves_is_refused_wherever_a_path_is_taken(
@@ -408,6 +408,15 @@ def test_a_scheme_that_nothing_serves_is_refused_wherever_a_path_is_taken(
         with pytest.raises(SystemExit, match="2"):
             main(["embed", str(folder), *command])
         assert f"{scheme}://bucket/a" in capsys.readouterr().err
+
+
+def test_a_forbidden_request_points_to_the_credentials(gs, monkeypatch):
+    def forbid(*args, **kwargs):
+        raise PermissionError("Forbidden")
+
+    monkeypatch.setattr(_registry["gs"], "info", forbid)
+    with pytest.raises(jm.JaxModelsError, match=r"read: Forbidden\. Check your credentials"):
+        Output(f"{gs}/run", None)
 
 
 def test_a_local_name_with_a_colon_is_no_address():
