@@ -8,6 +8,7 @@ from jaxmodels.checkpoints.embedding_files import split_side_files
 from jaxmodels.checkpoints.matching import match
 from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS, MODELOPT_FILE
 from jaxmodels.checkpoints.quantized.writing import quantized_files
+from jaxmodels.checkpoints.stopping import stopping_at
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.display import parse_size
@@ -16,7 +17,14 @@ from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import lora_layers, without_lora
-from jaxmodels.models.base import Model, file_tensors, main_dtype, require_weights
+from jaxmodels.models.base import (
+    GENERATION_CONFIG,
+    Model,
+    file_tensors,
+    main_dtype,
+    require_weights,
+)
+from jaxmodels.models.decoder import CausalLM
 from jaxmodels.models.file_layout import file_layout
 from jaxmodels.models.outlines import outline_of
 from jaxmodels.models.registry import architecture
@@ -51,7 +59,7 @@ def save(
     Args:
         model: A model with weights.
         folder: A path, or an address such as "gs://bucket/model". Created if need be.
-        tokenizer: Saved beside the model, if given.
+        tokenizer: Saved beside the model, if given. Its EOS joins those of the generation config.
         max_shard_size: In bytes, or like "500MB" or "2GiB".
         progress: Whether to show a progress bar on standard error.
     """
@@ -122,6 +130,12 @@ def write_model(
         warnings.warn(caveat, stacklevel=3)
     files, side_shards = split_side_files(model.side_files)
     files["config.json"] = config
+    # We stop at the tokenizer's EOS. transformers does only if a config names it.
+    eos = getattr(tokenizer, "eos_token_id", None)
+    if isinstance(model, CausalLM) and eos is not None and eos < model.config.vocab_size:
+        generation_config = stopping_at(model, {eos})
+        if generation_config != model.generation_config:
+            files[GENERATION_CONFIG] = generation_config
     if len(shards) > 1:
         files["model.safetensors.index.json"] = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},

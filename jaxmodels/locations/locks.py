@@ -16,6 +16,7 @@ from uuid import uuid4
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.bucket import BucketError, BucketPath, MissingFromBucket
 from jaxmodels.locations.paths import AnyPath, replacing
+from jaxmodels.progress import progress_bar
 
 RENEWAL_SECONDS = 2.0  # Google's buckets take one write a second to each file
 RENEWALS_MISSED = 10  # before a holder counts as dead
@@ -116,10 +117,12 @@ class Lease:
 
     def _next_change(self, contents: bytes) -> bytes | None:
         """What the file holds next, or `contents` if its holder is dead."""
-        for _ in range(RENEWALS_MISSED):
-            time.sleep(RENEWAL_SECONDS)
-            if (latest := self._read()) != contents:
-                return latest
+        with progress_bar("Waiting for another writer", RENEWALS_MISSED, True, " checks") as bar:
+            for _ in range(RENEWALS_MISSED):
+                time.sleep(RENEWAL_SECONDS)
+                if (latest := self._read()) != contents:
+                    return latest
+                bar.update()
         return contents
 
     def _take_over(self) -> bool:

@@ -14,7 +14,10 @@ from jaxmodels.lora.adapt import is_lora, lora_layers, lora_modules
 from jaxmodels.lora.layer import DoraLinear
 from jaxmodels.models.base import Model
 from jaxmodels.sharding.tensors import to_tensors
+from jaxmodels.text.special_tokens import SpecialTokens
+from jaxmodels.text.tokenizing import opening_ids
 from jaxmodels.training.data.dataset import Dataset
+from jaxmodels.training.data.rows import Rows
 from jaxmodels.training.fingerprints import (
     loss_fingerprint,
     optimizer_fingerprint,
@@ -86,6 +89,22 @@ def comparable(identity: Identity, saved: Mapping[str, Any]) -> Identity:
             if identity[name].partition("#")[0] == saved[name].partition("#")[0]:
                 del entries[name]
     return entries
+
+
+def is_tokenized_anew(
+    saved: Mapping[str, Any], identity: Identity, tokenizer: Any, rows: Rows
+) -> bool:
+    """Whether the data of a run that release 0.1 saved may differ only by our corrections.
+
+    That release let a tokenizer close a prompt with EOS, and a message spell a control token.
+    Such a run's checksum can't be reproduced, and must not keep it from resuming.
+    """
+    if not saved or "release" in saved or saved["data"] == identity["data"]:
+        return False
+    if tokenizer.encode("") != opening_ids(tokenizer):
+        return True
+    added = SpecialTokens(tokenizer).added
+    return any(added.search(str(row)) for _, row in rows)
 
 
 def _of_the_optimizer(settings: Settings) -> Identity:

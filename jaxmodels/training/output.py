@@ -91,9 +91,8 @@ class Output:
         about = self.folder / STATES / str(self.storage.step) / ABOUT_FILE
         return datetime.fromtimestamp(local_file(about).stat().st_mtime)
 
-    def check(self, run: dict[str, Any]) -> None:
-        """Refuse to resume a run that was another in anything that `run` lists."""
-        stored = self.saved_run or run
+    def check(self, run: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+        """Refuse to resume the `stored` run if it was another in anything that `run` lists."""
         if problems := [
             f"the {name.removeprefix('all_')} differ"
             if name in ("data", "weights", "all_weights")

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxmodels.checkpoints.stopping import stopping_at
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.models.decoder import CausalLM
 from jaxmodels.models.tasks import may_be_binary
 from jaxmodels.progress import progress_bar, say_beside_bars
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
@@ -21,7 +23,13 @@ from jaxmodels.sharding.parameters import Role, paths_with_role
 from jaxmodels.training.data.dataset import Dataset, encode_rows, has_binary_labels, hold_out
 from jaxmodels.training.data.examples import usual_length
 from jaxmodels.training.data.rows import Rows
-from jaxmodels.training.identity import comparable, run_identity, run_version, weights_identity
+from jaxmodels.training.identity import (
+    comparable,
+    is_tokenized_anew,
+    run_identity,
+    run_version,
+    weights_identity,
+)
 from jaxmodels.training.interrupts import deferring_interrupts
 from jaxmodels.training.losses import dpo_loss
 from jaxmodels.training.objective import may_compare_rows, mean_metrics
@@ -30,7 +38,6 @@ from jaxmodels.training.output import Output
 from jaxmodels.training.settings import Settings
 from jaxmodels.training.state import TrainState
 from jaxmodels.training.step import train_step
-from jaxmodels.training.stopping import stop_at
 from jaxmodels.training.trainable import split_trainable
 
 Record = dict[str, Any]
@@ -92,6 +99,11 @@ class Run:
             )
         if output is not None:
             self.identity = run_identity(model, settings, self.data, self.dpo_beta)
+            if isinstance(model, CausalLM) and is_tokenized_anew(
+                self.saved, self.identity, tokenizer, rows
+            ):
+                self.saved = {**self.saved, "data": self.identity["data"]}
+                self._say("jaxmodels 0.1 tokenized some rows wrongly. The rest of the run won't.")
             self._require_the_saved_run()  # in all but the weights, before those are fetched
 
     def start(self, model: Any) -> TrainState:
@@ -122,7 +134,7 @@ class Run:
 
     def _require_the_saved_run(self) -> None:
         if self.output is not None and self.saved:
-            self.output.check(comparable(self.identity, self.saved))
+            self.output.check(comparable(self.identity, self.saved), self.saved)
 
     def finish(self, state: TrainState, base: Mapping[str, Any], merge: bool = False) -> Finetuned:
         """`base` names the base model, in the arguments of `save_lora`."""
@@ -142,7 +154,9 @@ class Run:
             with deferring_interrupts(self.output is not None) as interrupts:
                 state = self._train(state, step, interrupts)
         model = state.model
-        stop_at(model, self.data.tokens.turn_ends, set(self.tokenizer.added_tokens_decoder))
+        special_ids = set(self.tokenizer.added_tokens_decoder)
+        if generation_config := stopping_at(model, self.data.tokens.turn_ends, special_ids):
+            model.generation_config = generation_config
         if may_be_binary(model) and not self.data.binary_labels and self.settings.loss is None:
             # As transformers records it. Otherwise its scores would go through a sigmoid.
             model.config = model.config.with_labels(model.config.labels, "regression")

@@ -9,8 +9,8 @@ import transformers
 from flax import nnx
 
 import jaxmodels as jm
-from tests.common import assert_close
-from tests.references import build_bert, greedy, word_tokenizer
+from tests.common import assert_close, byte_tokenizer
+from tests.references import build_bert, greedy, tiny, word_tokenizer
 
 STILL = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 PAIRS = [("ab", "cd e"), ("f", "gh"), ("a b", "c")]
@@ -30,6 +30,16 @@ def test_a_new_model_stops_at_its_tokenizers_eos_and_not_at_the_configs(tmp_path
     assert greedy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), [0, 1], 8) == [2, 3]
     (result,) = jm.Generator(jm.load(tmp_path), tokenizer).generate(["Go:"], max_new_tokens=8)
     assert (result.text.strip(), result.finish_reason) == ("sea", "eos")
+
+
+def test_transformers_stops_at_the_eos_of_the_tokenizer_that_a_model_was_saved_with(tmp_path):
+    reference, tokenizer = tiny(vocab_size=259), byte_tokenizer()
+    answer = greedy(reference, [5, 6], 6)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(answer[2])
+    jm.save(model := jm.load(reference), tmp_path, tokenizer=tokenizer)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert greedy(saved, [5, 6], 6) == answer[: answer.index(answer[2]) + 1]
+    assert "eos_token_id" not in model.generation_config
 
 
 def reranker(**options):

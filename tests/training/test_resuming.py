@@ -13,6 +13,7 @@ import numpy as np
 import optax
 import pytest
 from safetensors.numpy import load_file
+from tokenizers.processors import TemplateProcessing
 
 import jaxmodels as jm
 from jaxmodels.training.fingerprints import loss_fingerprint, optimizer_fingerprint
@@ -185,6 +186,24 @@ def test_a_run_that_release_0_1_began_with_muon_ends_as_it_would_have(tmp_path):
     for _ in range(2):  # the second time, from the state that this release has saved
         weights = jm.finetune(adapted(), TOKENIZER, ROWS, steps=3, **options).model.state_dict()
         jax.tree.map(assert_close, {name: weights[name] for name in expected}, expected)
+
+
+@pytest.mark.slow
+def test_a_run_that_release_0_1_tokenized_wrongly_resumes_on_the_corrected_rows(tmp_path):
+    def resumed(tokenizer, rows):
+        shutil.copytree(DATA / "training-format-1" / "run", tmp_path, dirs_exist_ok=True)
+        model = jm.add_lora(jm.load(BASE), rank=2)
+        return jm.finetune(model, tokenizer, rows, steps=3, batch_size=4, output=tmp_path).metrics
+
+    other_rows, closing = ROWS[::-1], byte_tokenizer()
+    with pytest.raises(jm.JaxModelsError, match="the data differ"):
+        resumed(TOKENIZER, other_rows)
+    closing.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    metrics = resumed(closing, other_rows)  # whose checksum differs, as corrected rows' would
+    assert [record["step"] for record in metrics] == [1, 2, 3]
+    assert metrics[0]["tokens_per_second"] == 1  # the stored record
 
 
 @pytest.mark.exhaustive
