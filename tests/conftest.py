@@ -100,6 +100,24 @@ def default_compiler(monkeypatch):
 
 
 @pytest.fixture
+def tabulate():
+    """`nnx.tabulate` copies inherited methods to each class, which breaks `nnx.capture`."""
+    from flax import nnx
+
+    names = {}
+
+    def tabulating(model, *args, **options):
+        for _, module in nnx.iter_modules(model):
+            names.setdefault(type(module), set(vars(type(module))))
+        return nnx.tabulate(model, *args, **options)
+
+    yield tabulating
+    for cls, before in names.items():
+        for name in set(vars(cls)) - before:
+            delattr(cls, name)
+
+
+@pytest.fixture
 def folder(tmp_path):
     """A tiny Llama that transformers saved."""
     from tests.references import tiny

@@ -104,7 +104,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    assert not [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()]
+    text = readme.read_text()
+    assert not [page.name for page in pages if f"({page.relative_to(ROOT)})" not in text]
 
 
 @pytest.mark.parametrize("name", ["api_reference.py", "families_table.py"])

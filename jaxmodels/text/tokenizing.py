@@ -1,14 +1,12 @@
 """Tokenizing with the engine that is inside a transformers tokenizer."""
 
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError
-
-_ANY_TEXT = "a 0."
 
 
 def plain_backend(tokenizer: Any) -> Tokenizer:
@@ -24,8 +22,13 @@ def plain_backend(tokenizer: Any) -> Tokenizer:
 
 def opening_ids(tokenizer: Any) -> list[int]:
     """The special tokens that the tokenizer puts before a text, such as BOS."""
-    text_ids = tokenizer.encode(_ANY_TEXT, add_special_tokens=False) or [tokenizer.eos_token_id]
-    return list(takewhile(lambda id: id != text_ids[0], tokenizer.encode(_ANY_TEXT)))
+    if not (around_nothing := tokenizer.encode("")):
+        return []
+    # From its own vocabulary, since a tokenizer without an unknown token refuses other words.
+    special_ids = {*around_nothing, *tokenizer.all_special_ids}
+    word = tokenizer.decode([next(id for id in count() if id not in special_ids)])
+    word_ids = tokenizer.encode(word, add_special_tokens=False) or [tokenizer.eos_token_id]
+    return list(takewhile(lambda id: id != word_ids[0], tokenizer.encode(word)))
 
 
 def with_opening(text_ids: list[int], opening: list[int]) -> list[int]:

@@ -19,7 +19,6 @@ import peft
 import pytest
 import torch
 import transformers
-from flax import nnx
 from safetensors.torch import load_file
 
 import jaxmodels as jm
@@ -273,11 +272,11 @@ def test_it_plans_its_real_buffers_and_verifies(key, saved):
 
 
 @language_models(turn=0)
-def test_flax_can_tabulate_it(key, saved):
+def test_flax_can_tabulate_it(key, saved, tabulate):
     config = jm.load(saved(key), abstract=True).config.with_layers(1)
     model = jm.load(saved(key), config=config, abstract=True)
     model = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), model)
-    table = nnx.tabulate(model, IDS, depth=1, console_kwargs={"width": 200})
+    table = tabulate(model, IDS, depth=1, console_kwargs={"width": 200})
     assert f"{model.num_parameters():,}" in table
 
 

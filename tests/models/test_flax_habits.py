@@ -60,10 +60,10 @@ def test_an_optimizer_that_updates_a_copy_leaves_the_original_alone(copy_of, tmp
     ],
     ids=["llama", "bert"],
 )
-def test_tabulate_lists_the_modules_and_leaves_their_classes_working(build):
+def test_tabulate_lists_the_modules_and_leaves_their_classes_working(build, tabulate):
     model = build()
     before = model(IDS).last_hidden_state
-    table = nnx.tabulate(model, IDS, console_kwargs={"width": 400})
+    table = tabulate(model, IDS, console_kwargs={"width": 400})
     assert "layers/0/mlp/down_proj" in table
     jax.clear_caches()
     assert_close(build()(IDS).last_hidden_state, before, atol=0)
