@@ -144,7 +144,7 @@ def draw(
 
 def argmax(logits: Scores) -> Int[Array, " batch"]:
     """The first highest, or -1 if any overflowed. Checking that apart would cost a collective."""
-    bad = jnp.isnan(logits) | jnp.isposinf(logits)
+    bad = ~(logits < jnp.inf)  # NaN too
     ids = jnp.where(bad, -1, jnp.arange(logits.shape[-1], dtype=jnp.int32))
 
     def better(a: tuple, b: tuple) -> tuple:
