@@ -16,7 +16,7 @@ from typing import Any, TextIO
 import jax
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.kernels.native.build import cache_folder
+from jaxmodels.locations.home import cache_folder
 from jaxmodels.sharding.axes import MESH_AXES
 from jaxmodels.sharding.mesh import emulate_devices, make_mesh
 

@@ -5,7 +5,6 @@ is never mistaken for its copy. Only the newest version of each file is kept.
 """
 
 import hashlib
-import os
 import shutil
 from pathlib import Path
 
@@ -14,20 +13,17 @@ from fsspec.callbacks import Callback
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.bucket import BucketPath, FileInfo
+from jaxmodels.locations.home import cache_folder
 from jaxmodels.locations.stamps import changed_while_read
 from jaxmodels.progress import progress_bar
 
 _SHOWN_FROM_BYTES = 2**24  # smaller files arrive before progress could be read
 
 
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "jaxmodels", "buckets")
-
-
 def cached_copy(path: BucketPath, info: FileInfo) -> Path:
     """Of that version of the file. It raises if that one must be fetched, and is gone."""
-    versions = cache_folder() / _digest(str(path))
+    root = cache_folder() / "buckets"
+    versions = root / _digest(str(path))
     copy = versions / _digest(info.version) / path.name
     if copy.is_file():
         return copy
@@ -41,7 +37,7 @@ def cached_copy(path: BucketPath, info: FileInfo) -> Path:
                 (versions / "partial").replace(copy)
     except OSError as error:
         raise JaxModelsError(
-            f"{path} can't be copied to {cache_folder()}: {error.strerror}. "
+            f"{path} can't be copied to {root}: {error.strerror}. "
             "Set XDG_CACHE_HOME to another folder."
         ) from None
     return copy

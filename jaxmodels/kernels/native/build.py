@@ -16,6 +16,7 @@ import jax
 import jaxlib
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.home import cache_folder
 
 SETTING = "JAXMODELS_NATIVE_KERNELS"
 HANDLERS = ("matmul", "quantized_matmul", "paged_attention", "flash_attention", "flash_gradients")
@@ -63,10 +64,6 @@ def load(instruction_set: str, *flags: str) -> None:
     for name in HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxmodels_{name}"))
         jax.ffi.register_ffi_target(f"jaxmodels_{name}_{instruction_set}", handler, platform="cpu")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxmodels"
 
 
 @cache
