@@ -13,8 +13,8 @@ from typing import Any
 import jaxmodels as jm
 from jaxmodels.cli.arguments import Default
 from jaxmodels.cli.files import read_text
-from jaxmodels.cli.generation_config import with_flag
-from jaxmodels.cli.images import json_object, loader_for, tokenizer_for
+from jaxmodels.cli.generation_config import generating_loader
+from jaxmodels.cli.images import json_object, tokenizer_for
 from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import for_terminal, say, start_devices
 from jaxmodels.cli.texts import given_texts
@@ -43,8 +43,8 @@ class _Command:
             self.options["json_schema"] = json_object("--json-schema", args.json_schema, example)
         Options.resolve(self.options, {})
         self.images = [_image_file(file) for file in getattr(args, "image", ())]
-        self.loader = loader_for(args, mesh := start_devices(args))
-        self.outline = with_flag(self.loader(abstract=True), args)
+        self.loader = generating_loader(args, mesh := start_devices(args))
+        self.outline = self.loader(abstract=True)
         self.tokenizer = tokenizer_for(args, self.outline)
         self.load_assistant = assistant_loader(args, mesh, self.tokenizer)
         system = getattr(args, "system", None)
@@ -58,7 +58,7 @@ class _Command:
     def load(self, prompts: list[Any]) -> jm.Generator:
         Requests(self.outline, self.tokenizer).prepare(prompts, self.options)
         dtype = choose_dtype(self.args, self.outline)
-        model = with_flag(self.loader(dtype=dtype), self.args)
+        model = self.loader(dtype=dtype)
         assistant = self.load_assistant(dtype)
         return jm.Generator(model, self.tokenizer, batch_size=self.batch_size, **assistant)
 

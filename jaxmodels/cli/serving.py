@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 import jaxmodels as jm
-from jaxmodels.cli.generation_config import with_flag
-from jaxmodels.cli.images import loader_for, tokenizer_for
+from jaxmodels.cli.generation_config import generating_loader
+from jaxmodels.cli.images import tokenizer_for
 from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.errors import JaxModelsError, require_int
@@ -34,15 +34,15 @@ def serve(args: Namespace) -> None:
     api_key, name = _api_key(args), args.model if args.name is None else args.name
     _check_numbers(args)
     adapters = open_adapters(_adapter_folders(args.adapter, name))
-    loader = loader_for(args, mesh := start_devices(args))
+    loader = generating_loader(args, mesh := start_devices(args))
     if is_first := jax.process_index() == 0:
         listen(args.host, args.port).close()  # so that one in use shows before the long work
-    tokenizer = tokenizer_for(args, outline := with_flag(loader(abstract=True), args))
+    tokenizer = tokenizer_for(args, outline := loader(abstract=True))
     load_assistant = assistant_loader(args, mesh, tokenizer)
     _check_model(args, outline, tokenizer, adapters)
 
     dtype = choose_dtype(args, outline)
-    model, engine = with_flag(loader(dtype=dtype), args), None
+    model, engine = loader(dtype=dtype), None
     if isinstance(model, jm.CausalLM):
         engine = jm.Engine(
             model,
