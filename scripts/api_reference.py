@@ -28,8 +28,8 @@ result, which you don't import yourself.
 SECTIONS = {
     "Loading and saving": r"checkpoints\.(?!peft)|images|models\.\w+\.loading",
     "Meshes and sharding": r"sharding\.",
-    "Generation": r"inference\.(?!tasks)",
-    "Scoring and encoder tasks": r"inference\.tasks\.",
+    "Generation": r"engine\.",
+    "Scoring and encoder tasks": r"tasks\.",
     "Training": r"training\.",
     "LoRA": r"lora\.|checkpoints\.peft",
     "Planning, verifying and analysis": r"planning\.|analysis\.",

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from jaxmodels.models.registry import registered
+from jaxmodels.modeling.registry import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 # The checkpoints that tests compare with transformers, by their model_type.

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import jaxmodels as jm
-from tests.benchmarks import accelerator, speed
+from benchmarks import accelerator, speed
 
 FLAGS = ["--suite=tiny", "--rounds=1"]
 
@@ -30,7 +30,7 @@ def test_the_gpu_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
 
 @pytest.mark.exhaustive
 def test_the_gpu_benchmark_runs_with_a_process_for_each_engine():
-    command = [sys.executable, "-m", "tests.benchmarks.speed", *FLAGS]
+    command = [sys.executable, "-m", "benchmarks.speed", *FLAGS]
     root = Path(__file__).parents[1]
     table = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert_has_every_rival(table)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.inference.options import Options
+from jaxmodels.engine.options import Options
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from jaxtyping import ArrayLike
 from jaxmodels.display import Displayed, Table
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.experts import Experts
-from jaxmodels.models.base import require_model
-from jaxmodels.models.decoder import without_head
+from jaxmodels.modeling.base import require_model
+from jaxmodels.modeling.decoder import without_head
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import find_nodes

@@ -8,8 +8,8 @@ from flax import nnx
 from jaxmodels.display import any_layer, byte_size
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.figures import COLOURS, literal, new_figure
-from jaxmodels.models.base import Model
-from jaxmodels.models.summary import mesh_label
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.summary import mesh_label
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import Region, Role, named_params

@@ -7,7 +7,7 @@ from typing import Any
 from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.weights import read_weights
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.side_files import SideWeights
+from jaxmodels.modeling.side_files import SideWeights
 from jaxmodels.sharding.tensors import Tensor
 
 MODULES = "modules.json"

@@ -15,8 +15,8 @@ from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import Location, require_writable, resolve
 from jaxmodels.lora.adapt import task_head
-from jaxmodels.models.base import Model
-from jaxmodels.models.storage import WeightStorage
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.quantization.quantize import quantized_tensors, schemes_in
 from jaxmodels.quantization.tensor import QuantizedTensor
 from jaxmodels.sharding.tensors import Tensor, initial_tensors

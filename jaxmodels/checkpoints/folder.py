@@ -16,7 +16,7 @@ from jaxmodels.locations.bucket import BucketPath
 from jaxmodels.locations.cache import cached_copy
 from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.locations.stamps import Stamp
-from jaxmodels.models.registry import file_hint
+from jaxmodels.modeling.registry import file_hint
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -17,10 +17,10 @@ from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.errors import JaxModelsError, require_seed, unknown
 from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces
-from jaxmodels.models.base import DTYPES, Model, float_dtype, main_dtype
-from jaxmodels.models.config import Config, frozen
-from jaxmodels.models.outlines import outline_of
-from jaxmodels.models.storage import PLAIN, WeightStorage
+from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.base import DTYPES, Model, float_dtype, main_dtype
+from jaxmodels.modeling.config import Config, frozen
+from jaxmodels.modeling.storage import PLAIN, WeightStorage
 from jaxmodels.progress import progress_bar
 from jaxmodels.quantization.quantize import quantized_tensors, schemes_in, schemes_of
 from jaxmodels.sharding.axes import Rules, check_rules

@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxmodels.checkpoints.unused import sort_unused
 from jaxmodels.checkpoints.weights import Weights
-from jaxmodels.models.base import Model
-from jaxmodels.models.config import Config
-from jaxmodels.models.file_layout import file_layout
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.file_layout import file_layout
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.tensor import QuantizedTensor
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts, row_blocks, row_reader

@@ -11,9 +11,9 @@ from jaxmodels.checkpoints.source import Checkpoint
 from jaxmodels.display import byte_size
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.models.advice import Options, advice
-from jaxmodels.models.sizing import sample_layers
-from jaxmodels.models.storage import WeightStorage
+from jaxmodels.modeling.memory_advice import Options, advice
+from jaxmodels.modeling.sizing import sample_layers
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.axes import Rules, rule_table
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts

@@ -25,11 +25,11 @@ from jaxmodels.lora import adapt as lora
 from jaxmodels.lora.layer import DoraLinear
 from jaxmodels.lora.merging import merged_tensor
 from jaxmodels.lora.replacing import vocabulary_paths, with_config, with_tensors
-from jaxmodels.models.base import GENERATION_CONFIG, M, Model, require_weights
-from jaxmodels.models.config import Config
-from jaxmodels.models.file_layout import FileTensor, file_layout
-from jaxmodels.models.names import CheckpointNames
-from jaxmodels.models.tasks import SequenceClassification, TokenClassification
+from jaxmodels.modeling.base import GENERATION_CONFIG, M, Model, require_weights
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.file_layout import FileTensor, file_layout
+from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.modeling.tasks import SequenceClassification, TokenClassification
 from jaxmodels.sharding.parameters import Role, find_nodes, named_params, paths_with_role
 from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxmodels.lora.adapt import linear_modules
-from jaxmodels.models.base import Model
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.sharding.tensors import Tensor, to_tensors
 
 PARAMETERS = ("gate_up_proj", "down_proj", "gate.weight", "router.weight")  # that peft may target

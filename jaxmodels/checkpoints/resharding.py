@@ -10,9 +10,9 @@ from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces, plain_layers, serialized_embeddings
 from jaxmodels.layers.stack import BlockStack
 from jaxmodels.lora.adapt import with_lora_like
-from jaxmodels.models.base import M, require_weights
-from jaxmodels.models.config import Config
-from jaxmodels.models.storage import WeightStorage
+from jaxmodels.modeling.base import M, require_weights
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.quantization.quantize import require_unquantized, schemes_in
 from jaxmodels.sharding.axes import AnyMesh, Rules
 from jaxmodels.sharding.parameters import find_nodes, named_params

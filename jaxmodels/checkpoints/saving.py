@@ -17,17 +17,17 @@ from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import lora_layers, without_lora
-from jaxmodels.models.base import (
+from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.base import (
     GENERATION_CONFIG,
     Model,
     file_tensors,
     main_dtype,
     require_weights,
 )
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.file_layout import file_layout
-from jaxmodels.models.outlines import outline_of
-from jaxmodels.models.registry import architecture
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.file_layout import file_layout
+from jaxmodels.modeling.registry import architecture
 from jaxmodels.quantization.quantize import schemes_in
 from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import Tensor, to_tensors

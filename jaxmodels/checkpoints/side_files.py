@@ -6,8 +6,8 @@ from typing import Any
 from jaxmodels.checkpoints.embedding_files import read_embedding_files
 from jaxmodels.checkpoints.folder import Folder, collecting
 from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS
-from jaxmodels.models.base import GENERATION_CONFIG, Model
-from jaxmodels.models.tasks import NextToken
+from jaxmodels.modeling.base import GENERATION_CONFIG, Model
+from jaxmodels.modeling.tasks import NextToken
 
 # These describe a file and not a model. `save` writes its own.
 _ABOUT_THE_FILE = ("architectures", "dtype", "torch_dtype", "transformers_version", *CONFIG_KEYS)

@@ -21,12 +21,12 @@ from jaxmodels.checkpoints.quantized.reading import (
 from jaxmodels.checkpoints.side_files import content, read_side_files
 from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import DTYPES, GENERATION_CONFIG, Model
-from jaxmodels.models.config import Config
-from jaxmodels.models.outlines import outline_of
-from jaxmodels.models.registry import file_hint, is_built_in, model_class, registered
-from jaxmodels.models.storage import PLAIN, WeightStorage
-from jaxmodels.models.tasks import SequenceClassification
+from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.base import DTYPES, GENERATION_CONFIG, Model
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.registry import file_hint, is_built_in, model_class, registered
+from jaxmodels.modeling.storage import PLAIN, WeightStorage
+from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.quantization.quantize import Schemes
 
 

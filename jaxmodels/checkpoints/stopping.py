@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from jaxmodels.models.base import Model
+from jaxmodels.modeling.base import Model
 
 # What configs that are older than generation_config.json say about generation.
 _GENERATION_KEYS = (

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxmodels.checkpoints.folder import Folder, Location, refuse_lfs_pointer
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.registry import registered_classes
+from jaxmodels.modeling.registry import registered_classes
 
 _SENTENCEPIECE = ("tokenizer.model", "sentencepiece.bpe.model")
 _VOCABULARIES = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")

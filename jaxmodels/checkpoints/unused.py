@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxmodels.checkpoints.weights import Weights
-from jaxmodels.models.base import Model
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.names import CheckpointNames
 
 # Buffers that old files of any family hold, and the scales for a kind of cache that we don't keep.
 _LEFTOVERS = re.compile(r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|position_ids|\.(k|v|kv)_scale)$")

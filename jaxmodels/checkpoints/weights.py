@@ -12,7 +12,7 @@ from jaxmodels.checkpoints.folder import WEIGHT_FILES, Folder, refuse_lfs_pointe
 from jaxmodels.checkpoints.safetensors_file import read_safetensors
 from jaxmodels.checkpoints.torch_file import read_torch
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.sharding.tensors import Tensor
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxmodels.data.files.columns import find_column
+from jaxmodels.data.files.data_file import DataFile
 from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.files.columns import find_column
-from jaxmodels.files.data_file import DataFile
 
 
 def read_text(path: str) -> str:

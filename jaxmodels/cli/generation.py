@@ -18,12 +18,12 @@ from jaxmodels.cli.images import json_object, tokenizer_for
 from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import for_terminal, say, start_devices
 from jaxmodels.cli.texts import given_texts
+from jaxmodels.engine.options import OPTIONS, Options
+from jaxmodels.engine.prompts import Prompt
+from jaxmodels.engine.requests import Requests
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.images import open_image
-from jaxmodels.inference.options import OPTIONS, Options
-from jaxmodels.inference.prompts import Prompt
-from jaxmodels.inference.requests import Requests
-from jaxmodels.models.vision import CAPTION_REQUEST, chats_with_images, image_message
+from jaxmodels.modeling.vision import CAPTION_REQUEST, chats_with_images, image_message
 
 _SHOWN = ("text", "token_ids", "finish_reason", "logprobs", "prompt_tokens", "cached_tokens")
 

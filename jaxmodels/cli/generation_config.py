@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from jaxmodels.cli.images import json_object, loader_for
 from jaxmodels.cli.loading import Loader
-from jaxmodels.inference.defaults import generation_settings
+from jaxmodels.engine.defaults import generation_settings
 
 
 def generating_loader(args: Namespace, mesh: Mesh) -> Loader:

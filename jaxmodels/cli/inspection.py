@@ -14,7 +14,7 @@ from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.cli.loading import Loader, choose_dtype, model_loader, model_tokenizer
 from jaxmodels.cli.runtime import say, start_devices
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
-from jaxmodels.models.decoder import context_length
+from jaxmodels.modeling.decoder import context_length
 
 
 def inspect(args: Namespace) -> None:

@@ -11,7 +11,7 @@ import jaxmodels as jm
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
 from jaxmodels.cli.runtime import say
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.models.decoder import require_language_head
+from jaxmodels.modeling.decoder import require_language_head
 from jaxmodels.models.magma.loading import TOKENIZER
 
 # With abstract=True it fetches no weights, so a command can find mistakes before a long download.

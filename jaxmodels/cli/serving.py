@@ -12,10 +12,10 @@ from jaxmodels.cli.generation_config import generating_loader
 from jaxmodels.cli.images import tokenizer_for
 from jaxmodels.cli.loading import assistant_loader, choose_dtype
 from jaxmodels.cli.runtime import say, start_devices
+from jaxmodels.engine.adapters import adapted_model, open_adapters
+from jaxmodels.engine.engine import LARGEST_BATCH
+from jaxmodels.engine.requests import Requests
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.inference.adapters import adapted_model, open_adapters
-from jaxmodels.inference.engine import LARGEST_BATCH
-from jaxmodels.inference.requests import Requests
 
 _ENGINE_FLAGS = (
     *("adapter", "batch_size", "cache_tokens", "cache_dtype", "no_prefix_cache"),

@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxmodels.cli.files import Records
 from jaxmodels.cli.runtime import say
+from jaxmodels.data.files.data_file import DataFile
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.files.data_file import DataFile
 
 
 @contextmanager

@@ -12,14 +12,14 @@ from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.cli.loading import Loader, choose_dtype
 from jaxmodels.cli.runtime import hide_noise_of_failed_saves, say
 from jaxmodels.cli.training_data import given_rows, loader_and_tokenizer, usual_form
+from jaxmodels.data.dataset import encode_rows
+from jaxmodels.data.preview import MARKS, preview
+from jaxmodels.data.row_formats import NamedRows, labels_in
+from jaxmodels.data.rows import Rows
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.lora.adapt import lora_layers
-from jaxmodels.models.registry import registered
-from jaxmodels.models.tasks import predicts_next_token
-from jaxmodels.training.data.dataset import encode_rows
-from jaxmodels.training.data.forms import NamedRows, labels_in
-from jaxmodels.training.data.preview import MARKS, preview
-from jaxmodels.training.data.rows import Rows
+from jaxmodels.modeling.registry import registered
+from jaxmodels.modeling.tasks import predicts_next_token
 from jaxmodels.training.settings import OPTIONS, Settings
 from jaxmodels.training.trainable import usual_kind
 

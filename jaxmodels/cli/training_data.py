@@ -8,9 +8,9 @@ from typing import Any
 from jaxmodels.cli.images import has_magma_flags, loader_for, tokenizer_for
 from jaxmodels.cli.loading import Loader
 from jaxmodels.cli.runtime import start_devices
+from jaxmodels.data.row_formats import KEYS, form_of
+from jaxmodels.data.rows import Rows
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.training.data.forms import KEYS, form_of
-from jaxmodels.training.data.rows import Rows
 
 
 def given_rows(args: Namespace, paths: list[str]) -> Rows:

@@ -9,7 +9,7 @@ from jaxmodels.layers.experts import NO_DROPOUT_IN_EXPERTS
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.stack import block_projections
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
-from jaxmodels.models.base import M, Model, require_model, require_weights
+from jaxmodels.modeling.base import M, Model, require_model, require_weights
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.parameters import Role, find_nodes, map_nodes, named_params, paths_with_role
 from jaxmodels.sharding.tensors import fill, initial_tensors, named_parts, to_tensors

@@ -8,8 +8,8 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.swapping import serialized_embeddings
 from jaxmodels.layers.stack import BlockStack
 from jaxmodels.lora.adapt import task_head
-from jaxmodels.models.base import M, Model
-from jaxmodels.models.config import Config
+from jaxmodels.modeling.base import M, Model
+from jaxmodels.modeling.config import Config
 from jaxmodels.sharding.parameters import (
     Role,
     find_nodes,

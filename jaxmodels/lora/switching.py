@@ -18,7 +18,7 @@ from jaxmodels.layers.linear import Switchable
 from jaxmodels.layers.stack import BlockStack
 from jaxmodels.lora.adapt import is_lora, lora_modules, require_lora, with_lora
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
-from jaxmodels.models.base import M, Model
+from jaxmodels.modeling.base import M, Model
 from jaxmodels.sharding.parameters import find_nodes, map_nodes
 from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 

@@ -1,1 +1,1 @@
-"""The contract that every model keeps, the registry, and then a file or folder for each family."""
+"""The model families, and nothing else: one file or folder for each."""

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.layers.dropout import Dropout
-from jaxmodels.models import encoder_heads as heads
+from jaxmodels.modeling import encoder_heads as heads
+from jaxmodels.modeling.config import Shapes, fixed
+from jaxmodels.modeling.encoder import Encoder
+from jaxmodels.modeling.encoder_config import EncoderConfig
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.bert import names as bert
 from jaxmodels.models.bert.model import BertBlock, BertEmbeddings, PostNormEncoder
-from jaxmodels.models.config import Shapes, fixed
-from jaxmodels.models.encoder import Encoder
-from jaxmodels.models.encoder_config import EncoderConfig
-from jaxmodels.models.inputs import Inputs
-from jaxmodels.models.outputs import Output
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
 

@@ -21,10 +21,10 @@ from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.config import MOST_LAYERS
-from jaxmodels.models.decoder import CausalLM, Decoder
-from jaxmodels.models.decoder_config import FULL, LAYER_TYPES, SLIDING, DecoderConfig
-from jaxmodels.models.registry import register
+from jaxmodels.modeling.config import MOST_LAYERS
+from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.decoder_config import FULL, LAYER_TYPES, SLIDING, DecoderConfig
+from jaxmodels.modeling.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

@@ -13,10 +13,10 @@ from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.models.config import Config
-from jaxmodels.models.decoder import CausalLM, Decoder
-from jaxmodels.models.names import CheckpointNames
-from jaxmodels.models.registry import register
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.modeling.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

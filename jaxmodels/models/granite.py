@@ -12,11 +12,11 @@ from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
-from jaxmodels.models.config import fixed
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.config import LlamaLikeConfig
 from jaxmodels.models.llama.model import LlamaBlock, LlamaLikeDecoder
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 

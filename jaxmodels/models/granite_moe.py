@@ -8,7 +8,8 @@ from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models.config import fixed
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.granite import (
     GraniteBlock,
     GraniteConfig,
@@ -17,7 +18,6 @@ from jaxmodels.models.granite import (
     scaled,
 )
 from jaxmodels.models.mixture import MixtureConfig, MixtureNames, mixture
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 NAMES = MixtureNames(

@@ -10,12 +10,12 @@ from typing import Any
 
 from jaxmodels.errors import is_number
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.config import fixed
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.decoder_config import ORIGINAL_LENGTH, RotaryConfig
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.decoder_config import ORIGINAL_LENGTH, RotaryConfig
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.config import LlamaLikeConfig
 from jaxmodels.models.llama.model import LlamaLikeDecoder
-from jaxmodels.models.registry import register
 
 _GROWTH = "llama_4_scaling_beta"
 _USUAL_ROPE = {

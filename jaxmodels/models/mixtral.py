@@ -5,12 +5,12 @@ from typing import Any
 
 from jaxmodels.errors import is_number
 from jaxmodels.layers.experts import MixtureOfExperts
-from jaxmodels.models.base import Preset
-from jaxmodels.models.config import fixed
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.model import LlamaLikeDecoder
 from jaxmodels.models.mixture import MixtureBlock, MixtureConfig, MixtureNames, mixture
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 NAMES = MixtureNames(

@@ -11,10 +11,10 @@ from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models.config import fixed
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.models.llama.config import LlamaLikeConfig
 from jaxmodels.models.llama.model import LlamaBlock
-from jaxmodels.models.names import CheckpointNames
 from jaxmodels.sharding.parameters import Builder
 
 _MOST_EXPERTS = 4096  # far above real use. Past it, listing their tensors would seem to hang

@@ -11,13 +11,13 @@ from jaxtyping import Array, Float
 
 from jaxmodels.errors import is_int
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models import encoder_heads as heads
+from jaxmodels.modeling import encoder_heads as heads
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.encoder import Encoder
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.registry import register
 from jaxmodels.models import roberta
 from jaxmodels.models.bert.model import BertBlock, PostNormEncoder
-from jaxmodels.models.config import fixed
-from jaxmodels.models.encoder import Encoder
-from jaxmodels.models.inputs import Inputs
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder

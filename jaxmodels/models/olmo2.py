@@ -12,11 +12,11 @@ from jaxmodels.layers.attention import Attention, AttentionContext
 from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.norms import RMSNorm
-from jaxmodels.models.config import fixed
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.config import LlamaLikeConfig
 from jaxmodels.models.llama.model import LlamaLikeDecoder, attention, feed_forward
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jaxmodels.errors import is_number
-from jaxmodels.models.config import fixed
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.model import LlamaLikeDecoder
 from jaxmodels.models.mixture import MixtureBlock, MixtureConfig, MixtureNames
 from jaxmodels.models.olmo2 import normalize_across_heads
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 

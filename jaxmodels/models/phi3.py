@@ -13,13 +13,13 @@ from jaxmodels.layers.attention import AttentionContext
 from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models.config import fixed
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.decoder_config import ORIGINAL_LENGTH, PARTIAL_FACTOR, RotaryConfig
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.decoder_config import ORIGINAL_LENGTH, PARTIAL_FACTOR, RotaryConfig
+from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.config import LlamaLikeConfig
 from jaxmodels.models.llama.model import LlamaBlock, LlamaLikeDecoder
-from jaxmodels.models.names import CheckpointNames
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 _ROPE_TYPES = ("default", "longrope")

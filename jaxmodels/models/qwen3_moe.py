@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self
 from flax import nnx
 
 from jaxmodels.errors import is_int
-from jaxmodels.models.base import Preset
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.model import LlamaBlock, LlamaLikeDecoder
 from jaxmodels.models.mixture import MixtureBlock, MixtureConfig, MixtureNames
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 

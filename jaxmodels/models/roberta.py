@@ -11,14 +11,14 @@ from flax import nnx
 
 from jaxmodels.errors import is_int
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models import encoder_heads as heads
+from jaxmodels.modeling import encoder_heads as heads
+from jaxmodels.modeling.encoder import Encoder
+from jaxmodels.modeling.encoder_config import EncoderConfig
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.bert import names as bert
 from jaxmodels.models.bert.model import BertEmbeddings, PostNormEncoder
-from jaxmodels.models.encoder import Encoder
-from jaxmodels.models.encoder_config import EncoderConfig
-from jaxmodels.models.inputs import Inputs
-from jaxmodels.models.outputs import Output
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 NAMES = replace(

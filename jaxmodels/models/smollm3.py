@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxmodels.errors import is_int
-from jaxmodels.models.config import DERIVED, MOST_LAYERS
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.decoder_config import FULL, SLIDING, RotaryConfig
+from jaxmodels.modeling.config import DERIVED, MOST_LAYERS
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.decoder_config import FULL, SLIDING, RotaryConfig
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.config import LlamaLikeConfig
 from jaxmodels.models.llama.model import LlamaBlock, LlamaLikeDecoder
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder
 
 

@@ -1,7 +1,7 @@
 """An estimate of what a step holds in passing, on an accelerator.
 
 Each term is an array that is live at the peak in XLA's buffer assignment for a GPU.
-`tests/benchmarks/plans.py` shows how well their sum holds.
+`benchmarks/plans.py` shows how well their sum holds.
 """
 
 from jaxmodels.kernels.attention import QUERY_CHUNK

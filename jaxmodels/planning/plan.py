@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 from jaxmodels.checkpoints.loading import chosen_dtype
 from jaxmodels.display import byte_size, parse_size
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.models.advice import Options, advice
-from jaxmodels.models.base import Model
-from jaxmodels.models.decoder import context_length
-from jaxmodels.models.overrides import require_no_override
-from jaxmodels.models.sizing import sample_layers
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.memory_advice import Options, advice
+from jaxmodels.modeling.overrides import require_no_override
+from jaxmodels.modeling.sizing import sample_layers
 from jaxmodels.planning.activations import activation_bytes
 from jaxmodels.planning.communication import traffic
 from jaxmodels.planning.compiling import compiled_total

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxmodels.inference import steps
-from jaxmodels.inference.budget import pool_specs
-from jaxmodels.inference.programs import Rows, compiled_programs
+from jaxmodels.engine import steps
+from jaxmodels.engine.budget import pool_specs
+from jaxmodels.engine.programs import Rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.reference import PREFILL_CHUNK
 from jaxmodels.layers.cache import cache_axes
-from jaxmodels.models.tasks import SequenceClassification, task_of
+from jaxmodels.modeling.tasks import SequenceClassification, task_of
 from jaxmodels.planning.resident import abstract_state
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.training.precision import configured

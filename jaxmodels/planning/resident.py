@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxmodels.kernels.reference import PREFILL_CHUNK
-from jaxmodels.models.decoder import CausalLM, decoder_cache_specs
-from jaxmodels.models.sizing import LayerSample
+from jaxmodels.modeling.decoder import CausalLM, decoder_cache_specs
+from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout

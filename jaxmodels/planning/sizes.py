@@ -11,8 +11,8 @@ from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.layers.feed_forward import FeedForward, GatedFeedForward
 from jaxmodels.layers.norms import LayerNorm, RMSNorm
 from jaxmodels.layers.pipeline import chunk_count, microbatch_count
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.sizing import LayerSample
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.programs import prefill_chunk
 from jaxmodels.planning.workload import Workload
 from jaxmodels.quantization.format import Quantized

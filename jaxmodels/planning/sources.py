@@ -11,9 +11,9 @@ from jaxmodels.checkpoints.quantized.reading import no_schemes, stated_schemes
 from jaxmodels.checkpoints.source import open_checkpoint, read_config, stated_dtype
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import has_scheme, resolve
-from jaxmodels.models.base import Model, Preset
-from jaxmodels.models.config import Config
-from jaxmodels.models.registry import model_class, registered_classes
+from jaxmodels.modeling.base import Model, Preset
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.registry import model_class, registered_classes
 from jaxmodels.quantization.quantize import Schemes, quantization_of, schemes_of
 
 

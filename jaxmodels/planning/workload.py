@@ -12,11 +12,11 @@ from jax.sharding import AbstractMesh
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.lora.adapt import USUAL_RANK, add_lora
-from jaxmodels.models.base import Model
-from jaxmodels.models.registry import class_for_task
-from jaxmodels.models.sizing import LayerSample, sample_layers
-from jaxmodels.models.storage import WeightStorage
-from jaxmodels.models.tasks import MaskedToken
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.registry import class_for_task
+from jaxmodels.modeling.sizing import LayerSample, sample_layers
+from jaxmodels.modeling.storage import WeightStorage
+from jaxmodels.modeling.tasks import MaskedToken
 from jaxmodels.planning.sources import ModelSpec
 from jaxmodels.sharding.axes import MESH_AXES, AnyMesh, Rules
 from jaxmodels.sharding.mesh import make_mesh, mesh_shape

@@ -13,7 +13,7 @@ from flax import nnx, struct
 from jax.typing import DTypeLike
 
 from jaxmodels.quantization.scheme import Scheme
-from jaxmodels.quantization.shares import Shares
+from jaxmodels.quantization.shards import Shares
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor
 from jaxmodels.sharding.hosts import transposed
 from jaxmodels.sharding.layout import FSDP, Layout, pad_to

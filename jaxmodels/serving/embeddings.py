@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.inference.tasks.embedding import Embedder
-from jaxmodels.models.base import Model
-from jaxmodels.models.decoder import without_head
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import without_head
 from jaxmodels.serving.encoding import EncoderRoute, Tokenized
 from jaxmodels.serving.errors import blaming
 from jaxmodels.serving.intake import require_short
 from jaxmodels.serving.protocol import EmbeddingBody
+from jaxmodels.tasks.embedding import Embedder
 
 
 class Embeddings(EncoderRoute[EmbeddingBody]):

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from tokenizers import Encoding
 
-from jaxmodels.inference.options import TooLong
-from jaxmodels.inference.tasks.batching import Batch, Batcher
+from jaxmodels.engine.options import TooLong
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.models.base import Model
+from jaxmodels.modeling.base import Model
 from jaxmodels.serving.protocol import B
+from jaxmodels.tasks.batching import Batch, Batcher
 
 _LONGEST_COMPILED = 512  # at the start. Running a batch of a whole long context could take minutes
 

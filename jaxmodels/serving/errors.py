@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from jaxmodels.engine.failures import NotFinite
+from jaxmodels.engine.matcher import SchemaError
+from jaxmodels.engine.options import Options, TooLong
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.failures import NotFinite
-from jaxmodels.inference.matcher import SchemaError
-from jaxmodels.inference.options import Options, TooLong
 
 _log = logging.getLogger(__name__)
 

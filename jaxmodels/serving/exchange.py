@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from jaxmodels.inference.completion import Update
-from jaxmodels.inference.requests import Request
+from jaxmodels.engine.completion import Update
+from jaxmodels.engine.requests import Request
 from jaxmodels.serving.errors import ApiError, generation_failure, server_fault
 from jaxmodels.serving.worker import Command, Results, Worker
 

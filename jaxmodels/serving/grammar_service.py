@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from jaxmodels.engine.matcher import LocalMatcher, Position, Vocabulary
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.matcher import LocalMatcher, Position, Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

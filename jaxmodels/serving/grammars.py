@@ -13,8 +13,8 @@ from itertools import count
 
 import jax
 
+from jaxmodels.engine.matcher import Position, SchemaError, Vocabulary
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.matcher import Position, SchemaError, Vocabulary
 from jaxmodels.serving.grammar_service import GrammarService
 from jaxmodels.serving.sandbox import OverBudget, Process, Sandbox
 from jaxmodels.sharding.hosts import from_first_host

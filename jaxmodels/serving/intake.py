@@ -9,12 +9,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+from jaxmodels.engine.grammar import Constraint, grammar_for, has_grammar, vocabulary_of
+from jaxmodels.engine.options import Options, TooLong
+from jaxmodels.engine.prompts import text_ids
+from jaxmodels.engine.requests import Request, Requests
 from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.inference.grammar import Constraint, grammar_for, has_grammar, vocabulary_of
-from jaxmodels.inference.options import Options, TooLong
-from jaxmodels.inference.prompts import text_ids
-from jaxmodels.inference.requests import Request, Requests
-from jaxmodels.models.vision import chats_with_images
+from jaxmodels.modeling.vision import chats_with_images
 from jaxmodels.serving.errors import ApiError, blaming, schema_field
 from jaxmodels.serving.grammars import Grammars
 from jaxmodels.serving.messages import checked_messages, picture_parts

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxmodels.inference.completion import Completion, Update
-from jaxmodels.inference.options import Options
+from jaxmodels.engine.completion import Completion, Update
+from jaxmodels.engine.options import Options
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from jaxmodels.inference.options import MOST_TOP_LOGPROBS
+from jaxmodels.engine.options import MOST_TOP_LOGPROBS
 
 LARGEST_BODY = 16 * 2**20
 

@@ -8,8 +8,8 @@ from functools import partial
 from json import dumps
 from typing import Any, ClassVar
 
-from jaxmodels.inference.completion import Completion, Update
-from jaxmodels.inference.requests import Request
+from jaxmodels.engine.completion import Completion, Update
+from jaxmodels.engine.requests import Request
 from jaxmodels.serving.intake import Intake
 from jaxmodels.serving.logprobs import chat_logprobs, completion_logprobs, scored
 from jaxmodels.serving.protocol import ChatBody, CompletionBody

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.inference.tasks.reranking import Reranker, best_first
-from jaxmodels.models.base import Model
+from jaxmodels.modeling.base import Model
 from jaxmodels.serving.encoding import EncoderRoute, Tokenized
 from jaxmodels.serving.errors import blaming
 from jaxmodels.serving.intake import require_short
 from jaxmodels.serving.protocol import LARGEST_BODY, RerankBody
+from jaxmodels.tasks.reranking import Reranker, best_first
 
 
 class Reranking(EncoderRoute[RerankBody]):

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import uvicorn
 
+from jaxmodels.engine.engine import Engine, requests_of
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.engine import Engine, requests_of
-from jaxmodels.inference.tasks.embedding import is_reranker
 from jaxmodels.serving.access import Access, is_loopback
 from jaxmodels.serving.app import Api
 from jaxmodels.serving.embeddings import Embeddings
@@ -22,6 +21,7 @@ from jaxmodels.serving.intake import Intake
 from jaxmodels.serving.metrics import Metrics
 from jaxmodels.serving.reranking import Reranking
 from jaxmodels.serving.worker import STOP, Worker
+from jaxmodels.tasks.embedding import is_reranker
 from jaxmodels.text.special_tokens import SpecialTokens
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jaxmodels.inference.engine import Engine, submit
-from jaxmodels.inference.failures import on_error
-from jaxmodels.inference.requests import Request
+from jaxmodels.engine.engine import Engine, submit
+from jaxmodels.engine.failures import on_error
+from jaxmodels.engine.requests import Request
 from jaxmodels.serving.encoding import EncoderRoute
 from jaxmodels.sharding.hosts import from_first_host
 

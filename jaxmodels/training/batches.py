@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.serialized.loss import IGNORED
-from jaxmodels.models.tasks import Batch, task_of
+from jaxmodels.modeling.tasks import Batch, task_of
 from jaxmodels.sharding.layout import Layout, pad_to
 
 Microbatches = dict[str, jax.Array]  # of one shape, along a first axis

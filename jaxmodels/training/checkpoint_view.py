@@ -16,8 +16,8 @@ from flax import nnx
 from jaxmodels.layers.serialized.chunking import Chunking
 from jaxmodels.layers.serialized.layer_types import output_dims
 from jaxmodels.layers.serialized.split import Split
-from jaxmodels.models.base import Model
-from jaxmodels.models.file_layout import FileTensor, file_layout
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.file_layout import FileTensor, file_layout
 from jaxmodels.sharding.layout import STACKING_AXES, Layout, Name, pad_to
 from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
 from jaxmodels.sharding.tensors import named_parts

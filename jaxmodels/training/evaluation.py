@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmodels.data.dataset import Dataset, encode_rows, has_binary_labels
+from jaxmodels.data.rows import Rows, Source
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.lora.adapt import lora_layers
-from jaxmodels.models.base import Model, require_model, require_weights
-from jaxmodels.models.tasks import predicts_next_token
+from jaxmodels.modeling.base import Model, require_model, require_weights
+from jaxmodels.modeling.tasks import predicts_next_token
 from jaxmodels.progress import progress_bar
-from jaxmodels.training.data.dataset import Dataset, encode_rows, has_binary_labels
-from jaxmodels.training.data.rows import Rows, Source
 from jaxmodels.training.losses import dpo_loss
 from jaxmodels.training.objective import may_compare_rows, mean_metrics
 from jaxmodels.training.settings import Settings

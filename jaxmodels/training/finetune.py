@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jaxmodels.checkpoints.saving import require_savable
+from jaxmodels.data.rows import Rows, Source
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.quantization.quantize import require_unquantized
-from jaxmodels.training.data.rows import Rows, Source
 from jaxmodels.training.evaluation import explaining_memory, outline_and_loader
 from jaxmodels.training.output import Output
 from jaxmodels.training.run import Finetuned, Record, Run

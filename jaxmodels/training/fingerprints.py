@@ -22,7 +22,7 @@ import optax
 from flax import nnx
 
 from jaxmodels.lora.adapt import lora_modules, without_lora
-from jaxmodels.models.base import Model, file_tensors
+from jaxmodels.modeling.base import Model, file_tensors
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.tensors import Tensor, to_tensors
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import optax
 
+from jaxmodels.data.dataset import Dataset
+from jaxmodels.data.rows import Rows
 from jaxmodels.layers.serialized.swapping import serialized_embeddings
 from jaxmodels.lora.adapt import is_lora, lora_layers, lora_modules
 from jaxmodels.lora.layer import DoraLinear
-from jaxmodels.models.base import Model
+from jaxmodels.modeling.base import Model
 from jaxmodels.sharding.tensors import to_tensors
 from jaxmodels.text.special_tokens import SpecialTokens
 from jaxmodels.text.tokenizing import opening_ids
-from jaxmodels.training.data.dataset import Dataset
-from jaxmodels.training.data.rows import Rows
 from jaxmodels.training.fingerprints import (
     loss_fingerprint,
     optimizer_fingerprint,

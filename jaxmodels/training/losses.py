@@ -14,9 +14,9 @@ from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.experts import load_balancing_loss
 from jaxmodels.layers.serialized.loss import IGNORED, next_token_losses
 from jaxmodels.lora.adapt import is_lora, lora_layers, without_lora
-from jaxmodels.models.base import Model
-from jaxmodels.models.decoder import require_language_head
-from jaxmodels.models.outputs import Output
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import require_language_head
+from jaxmodels.modeling.outputs import Output
 from jaxmodels.training.precision import configured
 
 _ENTRIES = ("input_ids", "attention_mask", "labels")

@@ -11,7 +11,7 @@ from flax import struct
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.dropout import Key
-from jaxmodels.models.tasks import Batch, task_of
+from jaxmodels.modeling.tasks import Batch, task_of
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.training.batches import (
     Microbatches,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import Model
+from jaxmodels.modeling.base import Model
 from jaxmodels.training.checkpoint_view import Arrays, CheckpointView
 from jaxmodels.training.elementwise import Rule, elementwise_rules
 

@@ -6,7 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import float_dtype
+from jaxmodels.modeling.base import float_dtype
 from jaxmodels.sharding.parameters import copied
 
 

@@ -14,15 +14,15 @@ import numpy as np
 import optax
 
 from jaxmodels.checkpoints.stopping import stopping_at
+from jaxmodels.data.dataset import Dataset, encode_rows, has_binary_labels, hold_out
+from jaxmodels.data.examples import usual_length
+from jaxmodels.data.rows import Rows
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.decoder import CausalLM
-from jaxmodels.models.tasks import may_be_binary
+from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.tasks import may_be_binary
 from jaxmodels.progress import progress_bar, say_beside_bars
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.parameters import Role, paths_with_role
-from jaxmodels.training.data.dataset import Dataset, encode_rows, has_binary_labels, hold_out
-from jaxmodels.training.data.examples import usual_length
-from jaxmodels.training.data.rows import Rows
 from jaxmodels.training.identity import (
     comparable,
     is_tokenized_anew,

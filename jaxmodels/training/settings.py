@@ -7,7 +7,7 @@ from typing import Any
 import optax
 
 from jaxmodels.errors import JaxModelsError, is_int, is_number, is_seed, unknown
-from jaxmodels.models.base import Model, float_dtype
+from jaxmodels.modeling.base import Model, float_dtype
 from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
 from jaxmodels.training.optimizer import OnStoredArrays
 from jaxmodels.training.trainable import KINDS

@@ -10,9 +10,9 @@ from flax import nnx, struct
 from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError, require_seed
-from jaxmodels.models.base import Model, require_weights
-from jaxmodels.models.overrides import require_no_override
-from jaxmodels.models.tasks import task_of
+from jaxmodels.modeling.base import Model, require_weights
+from jaxmodels.modeling.overrides import require_no_override
+from jaxmodels.modeling.tasks import task_of
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.training.losses import require_fixed_reference, start_to_keep
 from jaxmodels.training.objective import HEAD_LOSS, objective

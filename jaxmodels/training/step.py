@@ -10,9 +10,9 @@ import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.models.base import Model
-from jaxmodels.models.checks import require_not_donated
-from jaxmodels.models.tasks import Batch
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.checks import require_not_donated
+from jaxmodels.modeling.tasks import Batch
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import named_params, with_zero_padding
 from jaxmodels.training.objective import HEAD_LOSS, HeadLoss, OwnLoss, Sums, nonzero

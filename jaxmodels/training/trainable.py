@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.lora.adapt import is_lora, lora_layers, require_lora, trained_whole
-from jaxmodels.models.base import M, Model
+from jaxmodels.modeling.base import M, Model
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.parameters import Role, map_nodes, named_params, paths_with_role, with_value
 from jaxmodels.sharding.tensors import numbered

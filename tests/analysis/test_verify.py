@@ -8,7 +8,7 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
-from jaxmodels.inference import choosing
+from jaxmodels.engine import choosing
 from jaxmodels.layers.norms import RMSNorm
 from tests.common import EVEN, SIZES, mesh
 from tests.magma_reference import build_gptj

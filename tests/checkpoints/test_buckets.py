@@ -23,11 +23,11 @@ from PIL import Image
 import jaxmodels as jm
 from jaxmodels.analysis.verifying.reference import open_reference
 from jaxmodels.cli import main, runtime
+from jaxmodels.data.rows import Rows
 from jaxmodels.images import open_image
 from jaxmodels.locations import locks
 from jaxmodels.locations.bucket import BucketPath
 from jaxmodels.locations.paths import resolve
-from jaxmodels.training.data.rows import Rows
 from jaxmodels.training.output import Output
 from tests.buckets import (  # noqa: F401
     _bucket_settings,

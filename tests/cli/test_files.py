@@ -5,7 +5,7 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.cli.files import Records
 from jaxmodels.cli.runtime import for_terminal
-from jaxmodels.files.data_file import DataFile
+from jaxmodels.data.files.data_file import DataFile
 
 TEXTS = ["Café, au lait", 'She said "no"; twice']
 

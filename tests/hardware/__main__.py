@@ -22,7 +22,7 @@ def main():
     print("\n# Parity with torch\n", flush=True)
     failed = python("-m", "pytest", "--quiet", "--tb=short", "--exhaustive", "tests/hardware")
     print("\n# Speed\n", flush=True)
-    return python("-m", "tests.benchmarks.accelerator", *sys.argv[1:]) or failed
+    return python("-m", "benchmarks.accelerator", *sys.argv[1:]) or failed
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jaxmodels.kernels.attention import KeyValues, Scoring, TokenSlots
 from jaxmodels.kernels.native import build, forms
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import NF4_LEVELS, Scheme
-from jaxmodels.quantization.shares import Shares
+from jaxmodels.quantization.shards import Shares
 from tests.kernels.paged_cases import assert_attends
 
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]

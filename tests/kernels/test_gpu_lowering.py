@@ -9,8 +9,8 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.extend.core import subjaxprs
 
 import jaxmodels as jm
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
-from jaxmodels.models.storage import WeightStorage
 from jaxmodels.planning import programs
 from jaxmodels.sharding.layout import DeviceType, Layout
 from tests.common import SIZES, assert_close, mesh, seeded, token_ids

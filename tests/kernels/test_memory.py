@@ -11,7 +11,7 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.cli.loading import choose_dtype
-from jaxmodels.inference import budget
+from jaxmodels.engine import budget
 from jaxmodels.kernels.native.build import SETTING
 from jaxmodels.sharding.layout import DeviceType, Layout
 from jaxmodels.sharding.tensors import fill, to_tensors

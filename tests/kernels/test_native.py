@@ -15,7 +15,7 @@ import jaxmodels as jm
 from jaxmodels.kernels.native import build, forms
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import Scheme
-from jaxmodels.quantization.shares import Shares
+from jaxmodels.quantization.shards import Shares
 from tests.common import assert_close, mesh, seeded_llama, token_ids
 from tests.kernels.native_checks import CHECKS
 from tests.marks import slow

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.modeling.registry import registered_classes
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
-from jaxmodels.models.registry import registered_classes
 from jaxmodels.planning import programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::DeprecationWarning")]

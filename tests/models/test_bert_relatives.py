@@ -11,8 +11,8 @@ from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
+from jaxmodels.modeling.registry import model_class
 from jaxmodels.models.mpnet import relative_buckets
-from jaxmodels.models.registry import model_class
 from tests.common import BERT_SIZES, assert_close, edit_json, mesh, token_ids
 from tests.marks import exhaustive, slow, sweep
 from tests.references import randomized, run, with_weights_of

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import jaxmodels as jm
-from jaxmodels.models.registry import registered
+from jaxmodels.modeling.registry import registered
 from jaxmodels.sharding.memory import device_bytes
 from tests.checkpoints.test_folders import trained
 from tests.checkpoints.test_peft import shaken

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import jaxmodels as jm
-from jaxmodels.models.registry import model_class
+from jaxmodels.modeling.registry import model_class
 from tests.common import SIZES, assert_close, byte_tokenizer, edit_json, mesh, token_ids
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run

@@ -23,8 +23,8 @@ from safetensors.torch import load_file
 
 import jaxmodels as jm
 import tests.tutorial  # noqa: F401  # a user's class keeps the same contract
-from jaxmodels.models.registry import registered
-from jaxmodels.models.tasks import SequenceClassification
+from jaxmodels.modeling.registry import registered
+from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, mesh, seeded, token_ids
 from tests.marks import exhaustive

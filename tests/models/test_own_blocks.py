@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.models import probing
-from jaxmodels.models.inputs import Inputs
+from jaxmodels.modeling import probing
+from jaxmodels.modeling.inputs import Inputs
 from tests.common import (
     BERT_SIZES,
     SIZES,

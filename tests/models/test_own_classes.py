@@ -11,7 +11,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxmodels as jm
-from jaxmodels.models import registry
+from jaxmodels.modeling import registry
 from tests.common import BERT_SIZES, SIZES, assert_close, byte_tokenizer, mesh, seeded, token_ids
 from tests.references import build, greedy, randomized, run, tiny, word_tokenizer
 

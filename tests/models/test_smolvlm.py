@@ -17,10 +17,10 @@ from PIL import Image
 
 import jaxmodels as jm
 from jaxmodels.cli import main, runtime
-from jaxmodels.inference.prompts import encode
+from jaxmodels.data.dataset import encode_rows
+from jaxmodels.data.rows import Rows
+from jaxmodels.engine.prompts import encode
 from jaxmodels.sharding.memory import device_bytes
-from jaxmodels.training.data.dataset import encode_rows
-from jaxmodels.training.data.rows import Rows
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
 from tests.marks import exhaustive, slow
 from tests.references import randomized, tiny, with_weights_of

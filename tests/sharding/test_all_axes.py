@@ -13,9 +13,9 @@ import optax
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.models.registry import registered_classes
-from jaxmodels.models.tasks import predicts_next_token
-from jaxmodels.models.vision import VisionLanguageModel
+from jaxmodels.modeling.registry import registered_classes
+from jaxmodels.modeling.tasks import predicts_next_token
+from jaxmodels.modeling.vision import VisionLanguageModel
 from tests.common import assert_close, seeded, token_ids
 from tests.marks import exhaustive
 

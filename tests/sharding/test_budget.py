@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.models.storage import WeightStorage
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.planning import programs
 from tests.common import BERT_SIZES, EVEN, SIZES, mesh, seeded, seeded_llama, token_ids
 from tests.marks import exhaustive, slow, sweep

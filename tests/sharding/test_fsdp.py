@@ -8,7 +8,7 @@ import torch
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.models.base import Model
+from jaxmodels.modeling.base import Model
 from tests.common import assert_close, mesh, token_ids
 from tests.references import build, build_bert, greedy, run, tiny
 

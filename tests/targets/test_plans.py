@@ -1,14 +1,14 @@
-"""Plans against XLA's GPU compiler, on a few layers. tests/benchmarks/plans.py has many more."""
+"""Plans against XLA's GPU compiler, on a few layers. benchmarks/plans.py has many more."""
 
 import json
 
 import pytest
 
 import jaxmodels as jm
+from benchmarks.plans import MODELS, rows
 from jaxmodels.cli import main
 from jaxmodels.planning import compiling, plan
 from jaxmodels.planning.topologies import has_compiler
-from tests.benchmarks.plans import MODELS, rows
 
 pytestmark = pytest.mark.skipif(not has_compiler("h100"), reason="needs the GPU compiler")
 REMATERIALIZED = {"train": "all", "rematerialize": True}

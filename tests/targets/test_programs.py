@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.modeling.registry import registered_classes
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
-from jaxmodels.models.registry import registered_classes
-from jaxmodels.models.storage import WeightStorage
 from jaxmodels.planning import programs
 from jaxmodels.planning.topologies import absent_devices, has_compiler
 

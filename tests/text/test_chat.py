@@ -5,8 +5,8 @@ import re
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.inference.completion import Row
-from jaxmodels.inference.requests import Requests
+from jaxmodels.engine.completion import Row
+from jaxmodels.engine.requests import Requests
 from jaxmodels.text.chat import ChatEncoder
 from jaxmodels.text.conversation import Conversation
 from tests.common import SIZES, byte_tokenizer

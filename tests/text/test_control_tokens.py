@@ -5,8 +5,8 @@ import tokenizers
 import transformers
 
 import jaxmodels as jm
-from jaxmodels.inference.requests import Requests
-from jaxmodels.training.data.causal import CausalExamples
+from jaxmodels.data.causal import CausalExamples
+from jaxmodels.engine.requests import Requests
 from tests.common import SIZES
 from tests.text.templates import (
     FAMILIES,

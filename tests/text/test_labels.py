@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.inference.requests import Requests
-from jaxmodels.training.data.causal import CausalExamples
+from jaxmodels.data.causal import CausalExamples
+from jaxmodels.engine.requests import Requests
 from tests.common import SIZES, SMOL
 from tests.text.templates import (
     FAMILIES,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.inference.completion import Row
-from jaxmodels.inference.requests import Requests
+from jaxmodels.engine.completion import Row
+from jaxmodels.engine.requests import Requests
 from jaxmodels.text.replies import ContentStream
 from tests.common import SIZES
 from tests.text.templates import FAMILIES, TOOLS, assistant, call, tokenizer_for, user

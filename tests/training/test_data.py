@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.training.data.dataset import Dataset, encode_rows
-from jaxmodels.training.data.forms import labels_in
-from jaxmodels.training.data.rows import Rows
+from jaxmodels.data.dataset import Dataset, encode_rows
+from jaxmodels.data.row_formats import labels_in
+from jaxmodels.data.rows import Rows
 from tests.common import SIZES, SMOL, byte_tokenizer
 from tests.references import BERT_SIZES, word_tokenizer, words
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.models.storage import WeightStorage
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.planning import programs
 
 pytestmark = pytest.mark.wheel

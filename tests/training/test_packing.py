@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from jaxmodels.training.data.packing import best_fit_decreasing
+from jaxmodels.data.packing import best_fit_decreasing
 from tests.common import assert_close, mesh
 from tests.references import build
 from tests.training.test_data import BYTES, LLAMA, WORDS, bert, dataset

@@ -11,9 +11,9 @@ import pyarrow.parquet
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.training.data.dataset import encode_rows
-from jaxmodels.training.data.dialects import standardized
-from jaxmodels.training.data.rows import Rows
+from jaxmodels.data.dataset import encode_rows
+from jaxmodels.data.dialects import standardized
+from jaxmodels.data.rows import Rows
 from tests.common import byte_tokenizer
 from tests.training.test_data import BYTES, LLAMA, WORDS, bert, dataset, examples, learned
 

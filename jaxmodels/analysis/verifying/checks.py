@@ -10,11 +10,11 @@ import numpy as np
 from jaxmodels.analysis.analyze import analyze
 from jaxmodels.analysis.verifying.result import Check
 from jaxmodels.display import byte_size
+from jaxmodels.engine.generator import Generator
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.inference.generator import Generator
 from jaxmodels.layers.stack import BlockStack
-from jaxmodels.models.base import Model
-from jaxmodels.models.decoder import CausalLM
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import find_nodes

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxmodels.checkpoints.folder import local_folder
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.models.base import Model
-from jaxmodels.models.registry import architecture
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.registry import architecture
 
 
 def require_torch() -> None:

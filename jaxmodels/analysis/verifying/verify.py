@@ -13,11 +13,11 @@ from jaxmodels.analysis.verifying.routing import Routing
 from jaxmodels.errors import JaxModelsError, is_number, require_int
 from jaxmodels.layers.experts import Experts
 from jaxmodels.lora.adapt import lora_layers
-from jaxmodels.models.base import Model, require_weights
-from jaxmodels.models.checks import check_ids
-from jaxmodels.models.decoder import CausalLM, context_length, require_language_head, without_head
-from jaxmodels.models.summary import mesh_label
-from jaxmodels.models.vision import VisionLanguageModel
+from jaxmodels.modeling.base import Model, require_weights
+from jaxmodels.modeling.checks import check_ids
+from jaxmodels.modeling.decoder import CausalLM, context_length, require_language_head, without_head
+from jaxmodels.modeling.summary import mesh_label
+from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import find_nodes

@@ -15,8 +15,8 @@ from jaxmodels.checkpoints.quantized.method import Kind, Method, StoredModule
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.layers.stack import block_projections
-from jaxmodels.models.base import Model
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.quantize import Schemes
 from jaxmodels.quantization.tensor import QuantizedTensor, can_fuse
 from jaxmodels.sharding.parameters import Role, named_params

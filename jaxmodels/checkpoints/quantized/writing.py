@@ -18,7 +18,7 @@ from jaxmodels.checkpoints.quantized.compressed_tensors import (
     CompressedTensors,
     Jaxmodels,
 )
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.scheme import Scheme
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor, pack
 from jaxmodels.sharding.tensors import Tensor

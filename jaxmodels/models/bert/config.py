@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxmodels.models.encoder_config import EncoderConfig
+from jaxmodels.modeling.encoder_config import EncoderConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 from jaxmodels.layers.dropout import Key
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.models import encoder_heads as heads
-from jaxmodels.models import tasks
+from jaxmodels.modeling import encoder_heads as heads
+from jaxmodels.modeling import tasks
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.bert.model import Bert, BertModel
-from jaxmodels.models.inputs import Inputs
-from jaxmodels.models.outputs import Output
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.parameters import Builder, Role
 
 

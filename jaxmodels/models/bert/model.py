@@ -13,15 +13,15 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.stack import BlockStack
-from jaxmodels.models.base import Preset
+from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.encoder import Encoder
+from jaxmodels.modeling.encoder_config import EncoderConfig
+from jaxmodels.modeling.encoder_heads import first_token, pooler
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.bert.config import BertConfig
 from jaxmodels.models.bert.names import NAMES
-from jaxmodels.models.encoder import Encoder
-from jaxmodels.models.encoder_config import EncoderConfig
-from jaxmodels.models.encoder_heads import first_token, pooler
-from jaxmodels.models.inputs import Inputs
-from jaxmodels.models.outputs import Output
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

@@ -1,6 +1,6 @@
 """BERT's checkpoint names, which its relatives partly share."""
 
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.names import CheckpointNames
 
 ENCODER_RENAMES = {
     r"\blayers\.": "encoder.layer.",

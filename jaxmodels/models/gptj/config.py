@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from jaxmodels.errors import JaxModelsError, is_int, unknown
 from jaxmodels.layers.adapter import AdapterConfig
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.models.config import Config, FrozenJson, Shapes
+from jaxmodels.modeling.config import Config, FrozenJson, Shapes
 from jaxmodels.models.gptj.finetuneanon import as_gptj, check_finetuneanon_config
 from jaxmodels.models.gptj.names import is_neo
 from jaxmodels.models.gptj.tensor_shapes import require_among, stored_adapters, stored_sizes

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, is_int
-from jaxmodels.models.config import Config
+from jaxmodels.modeling.config import Config
 
 _RENAMED = {"num_layers": "num_hidden_layers", "num_heads": "num_attention_heads"}
 _DEFAULTS = {"vocab_size": 50257, "hidden_size": 2048, "num_layers": 24, "num_heads": 16}

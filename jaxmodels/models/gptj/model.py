@@ -12,11 +12,11 @@ from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.models.base import Preset
-from jaxmodels.models.decoder import CausalLM, Decoder
+from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.gptj.names import NAMES
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from jaxmodels.layers.adapter import AdapterConfig
-from jaxmodels.models.names import CheckpointNames
+from jaxmodels.modeling.names import CheckpointNames
 
 _PLAIN = {
     r"^model\.": "transformer.",

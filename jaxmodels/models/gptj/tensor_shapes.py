@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.adapter import AdapterConfig
-from jaxmodels.models.config import Shapes
+from jaxmodels.modeling.config import Shapes
 from jaxmodels.models.gptj.names import wrapped_adapters
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, unknown
-from jaxmodels.models.config import MOST_LAYERS
-from jaxmodels.models.decoder_config import FULL, SLIDING, DecoderConfig
+from jaxmodels.modeling.config import MOST_LAYERS
+from jaxmodels.modeling.decoder_config import FULL, SLIDING, DecoderConfig
 
 # The options that each type has. transformers passes over the others in a config.json.
 _OPTIONS = {

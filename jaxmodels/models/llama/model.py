@@ -10,11 +10,11 @@ from jaxmodels.layers.cache import LayerCache
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
 from jaxmodels.layers.norms import RMSNorm
-from jaxmodels.models.decoder import CausalLM, Decoder
+from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.modeling.registry import register
 from jaxmodels.models.llama.config import LlamaConfig, LlamaLikeConfig
 from jaxmodels.models.llama.presets import PRESETS
-from jaxmodels.models.names import CheckpointNames
-from jaxmodels.models.registry import register
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

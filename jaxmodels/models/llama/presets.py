@@ -1,6 +1,6 @@
 """The sizes of Meta's gated checkpoints, so that `jm.plan` needs no access to them."""
 
-from jaxmodels.models.base import Preset
+from jaxmodels.modeling.base import Preset
 from jaxmodels.models.llama.config import LlamaConfig
 
 

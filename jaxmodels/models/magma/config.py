@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jaxmodels.errors import is_int, is_number
-from jaxmodels.models.base import float_dtype
-from jaxmodels.models.config import DERIVED, MOST_LAYERS
+from jaxmodels.modeling.base import float_dtype
+from jaxmodels.modeling.config import DERIVED, MOST_LAYERS
 from jaxmodels.models.gptj.config import GPTJConfig
 
 

@@ -17,15 +17,15 @@ from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.checkpoints.weights import Weights, read_weights
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import Location, local_file, resolve
-from jaxmodels.models.base import GENERATION_CONFIG
-from jaxmodels.models.config import FrozenJson
+from jaxmodels.modeling.base import GENERATION_CONFIG
+from jaxmodels.modeling.config import FrozenJson
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.gptj.finetuneanon import architecture_problems, refuse_mismatch, size_problems
 from jaxmodels.models.gptj.tensor_shapes import stored_sizes
 from jaxmodels.models.magma import original
 from jaxmodels.models.magma.config import MagmaConfig
 from jaxmodels.models.magma.model import Magma
-from jaxmodels.models.storage import WeightStorage
 from jaxmodels.sharding.axes import Rules, check_rules
 
 ORIGINAL_FILE = "mp_rank_00_model_states.pt"

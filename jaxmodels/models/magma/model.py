@@ -13,13 +13,13 @@ from jaxmodels.layers.dropout import Dropout, Key, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.models.base import Preset, float_dtype
+from jaxmodels.modeling.base import Preset, float_dtype
+from jaxmodels.modeling.registry import register
+from jaxmodels.modeling.vision import Pixels, VisionLanguageModel
 from jaxmodels.models.gptj.model import GPTJForCausalLM
 from jaxmodels.models.magma.config import MagmaConfig
 from jaxmodels.models.magma.names import NAMES
 from jaxmodels.models.magma.resnet import ResNet
-from jaxmodels.models.registry import register
-from jaxmodels.models.vision import Pixels, VisionLanguageModel
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, Role
 

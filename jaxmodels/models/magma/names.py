@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.models.gptj import names as gptj
 from jaxmodels.models.magma.config import MagmaConfig
-from jaxmodels.models.names import CheckpointNames
 
 
 @dataclass(frozen=True, kw_only=True)

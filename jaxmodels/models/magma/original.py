@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.models.config import Shapes
+from jaxmodels.modeling.config import Shapes
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.magma.config import MagmaConfig
 

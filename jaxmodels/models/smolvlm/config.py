@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from jaxmodels.errors import JaxModelsError, is_int, unknown
-from jaxmodels.models.config import Config, fixed
+from jaxmodels.modeling.config import Config, fixed
 from jaxmodels.models.llama.config import LlamaConfig
 
 MODEL_TYPES = ("idefics3", "smolvlm")

@@ -11,12 +11,12 @@ from jaxmodels.images import open_images
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
+from jaxmodels.modeling.registry import register
+from jaxmodels.modeling.vision import ImagesAndText, Pixels, VisionLanguageModel
 from jaxmodels.models.llama import model as llama
-from jaxmodels.models.registry import register
 from jaxmodels.models.smolvlm import processor
 from jaxmodels.models.smolvlm.config import SmolVLMConfig
 from jaxmodels.models.smolvlm.tower import VisionTower
-from jaxmodels.models.vision import ImagesAndText, Pixels, VisionLanguageModel
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, Role
 

@@ -10,8 +10,8 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.stack import BlockStack
+from jaxmodels.modeling.vision import Pixels
 from jaxmodels.models.smolvlm.config import VisionConfig
-from jaxmodels.models.vision import Pixels
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 

@@ -1,0 +1,1 @@
+"""Generation: requests, the scheduler, state memory, the sampler and `jm.Generator`."""

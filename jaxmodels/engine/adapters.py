@@ -1,0 +1,72 @@
+"""The LoRA adapters that an engine offers by name, each with the settings in its own folder."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxmodels.checkpoints.folder import Folder
+from jaxmodels.checkpoints.peft import Adapter
+from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.locations.paths import Location
+from jaxmodels.lora.switching import with_adapters
+from jaxmodels.modeling.base import GENERATION_CONFIG
+from jaxmodels.modeling.decoder import CausalLM
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class OfferedAdapter:
+    """Training may have taught an adapter another end token, or another chat template."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        folder = Folder.find(location, None)
+        self.weights = Adapter.open(folder)
+        self.generation_config: Mapping[str, Any] | None = None
+        if GENERATION_CONFIG in folder.files:
+            self.generation_config = folder.json(GENERATION_CONFIG)
+
+    def tokenizer(self, base: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+        """The one saved with the adapter. Mostly that is a copy of `base`, which then serves."""
+        saved = self._saved_tokenizer
+        if saved is None or _definition(saved) == _definition(base):
+            return base
+        return saved
+
+    @cached_property
+    def _saved_tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return load_tokenizer(self._location) if has_tokenizer(self._location, None) else None
+
+
+def open_adapters(
+    sources: Mapping[str, Location | OfferedAdapter] | None,
+) -> dict[str, OfferedAdapter]:
+    """Those that are open already are kept, so that each folder is read once."""
+    if not isinstance(sources, Mapping | None):
+        raise JaxModelsError('adapters must be a dict like {"my-name": "./my-adapter"}.')
+    return {
+        name: source if isinstance(source, OfferedAdapter) else OfferedAdapter(source)
+        for name, source in (sources or {}).items()
+    }
+
+
+def adapted_model(
+    model: CausalLM, adapters: Mapping[str, OfferedAdapter]
+) -> tuple[CausalLM, np.ndarray]:
+    """`model` with all the adapters side by side, and the table of which ranks each owns."""
+    attached = {name: adapter.weights.attach(model) for name, adapter in adapters.items()}
+    return with_adapters(model, attached)
+
+
+def _definition(tokenizer: "PreTrainedTokenizerBase") -> list[object]:
+    """What decides how a tokenizer writes a chat and reads its reply."""
+    return [
+        tokenizer.chat_template,
+        getattr(tokenizer, "response_template", None),
+        tokenizer.special_tokens_map,
+        tokenizer.get_added_vocab(),
+    ]

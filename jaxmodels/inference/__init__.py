@@ -1,1 +1,0 @@
-"""Sampling and the decode loop."""

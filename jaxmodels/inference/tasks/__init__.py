@@ -1,1 +1,0 @@
-"""What encoders are used for: embedding, filling masks, classifying and answering."""

@@ -1,0 +1,338 @@
+"""The contract of a decoder-only model: embed, run the blocks, and apply a head.
+
+A call, generation, the loss, scoring and plans all compose these same parts. So a family changes
+what it computes by changing a part, and never by overriding the call.
+"""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.layers.cache import Cache, CacheSpec
+from jaxmodels.layers.dropout import Key, with_dropout_key
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.head import Head
+from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
+from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.paged_cache import PagedCache
+from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.stack import BlockStack, cache_specs
+from jaxmodels.modeling.base import C, Model, require_weights
+from jaxmodels.modeling.checks import (
+    check_cache_expiry,
+    check_dropout_key,
+    check_inputs,
+    check_learned_positions,
+    outgrows,
+)
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.mixing import require_cacheable, require_right_results, wrong_rows
+from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.overrides import require_no_override
+from jaxmodels.modeling.probing import findings_of
+from jaxmodels.modeling.tasks import Batch, NextToken, Task
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Builder
+
+
+class Decoder(Model[C]):
+    """Embeddings, causal blocks and a final norm. A family's `declare` sets these attributes.
+
+    Attributes:
+        embed_tokens: A `jm.Embedding`.
+        rotary: The config's, or a tuple of several, or None for no rotary embedding.
+        layers: An `nnx.List` of blocks, each of which maps `(x, context, cache)` to `(x, cache)`.
+            One with a `jm.MixtureOfExperts` returns its router logits too.
+        norm: Applied to the last block's output.
+    """
+
+    embed_tokens: Embedding
+    rotary: Rotary | tuple[Rotary, ...] | None
+    layers: Any
+    norm: Any
+
+    sliding_cache: ClassVar[bool] = False  # the default of `new_cache`
+    input_names: ClassVar[tuple[str, ...]] = ("attention_mask", "position_ids")
+    Classifier: ClassVar[type[Any]]  # with a head for sequences, once the class is registered
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "layers" and not isinstance(self.layers, BlockStack):
+            super().__setattr__(name, BlockStack(self.layers, self.layout))
+
+    def embed_ids(self, ids: Int[Array, "batch seq"]) -> Hidden:
+        """Each token's embedding, which is what `inputs_embeds` stands in for."""
+        return self.embed_tokens(ids)
+
+    def embed_sequence(self, embeds: Hidden, positions: Int[Array, "batch seq"]) -> Hidden:
+        """The first block's input. Override this to add learned positions, or a norm."""
+        return embeds
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
+        cache: Cache | None = None,
+        final_norm: bool = True,
+        output_hidden_states: bool = False,
+        output_router_logits: bool = False,
+        dropout_key: Key = None,
+    ) -> Output:
+        """Compute hidden states.
+
+        Args:
+            input_ids: (batch, seq). Under jit, an id outside the vocabulary gives NaN.
+            attention_mask: (batch, seq) with 0 for padding, covering these tokens only. Or a
+                4-D mask that is added to the scores in place of the causal one:
+                (batch or 1, heads or 1, seq, keys), where keys is seq or the cache's capacity.
+            position_ids: (batch or 1, seq). By default, positions count real tokens. With no
+                mask and no cache, a row is packed: each position of 0 begins a new document,
+                which doesn't see those before it.
+            inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
+            cache: From `new_cache` or an earlier output. Under jit, overfilling it gives NaN.
+            final_norm: Whether `last_hidden_state` goes through the final norm.
+            output_hidden_states: Also return the input of each block, then `last_hidden_state`.
+            output_router_logits: Also return the scores of each layer that has experts.
+            dropout_key: A JAX random key turns dropout on, the same way on every mesh.
+        """
+        require_weights(self)
+        check_dropout_key(dropout_key)
+        if cache is not None and not self._could_have_made(cache):
+            raise JaxModelsError(
+                "cache must come from this model's new_cache, or from a call to it."
+            )
+        inputs = _checked(self, input_ids, attention_mask, position_ids, inputs_embeds, cache)
+        forward = partial(_forward, final_norm=final_norm, keep_states=output_hidden_states)
+        forward = partial(forward, keep_routing=output_router_logits, version=method_version())
+        output, sown = self.layout.run(forward, with_dropout_key(self, dropout_key), inputs)
+        keep_sown(self, sown)
+        return output
+
+    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
+        """An empty cache with room for `capacity` tokens in each of `batch_size` rows.
+
+        With `sliding`, a layer that has a window keeps only that many tokens. Such a cache takes
+        no 4-D mask. The default is the family's.
+        """
+        require_int("batch_size", batch_size, 1)
+        require_int("capacity", capacity, 1)
+        specs = decoder_cache_specs(
+            self, sliding=self.sliding_cache if sliding is None else sliding
+        )
+        return Cache.empty(self.layout, specs, batch_size, capacity, self.dtype)
+
+    def check_batch(self, batch: Batch) -> dict[str, Any]:
+        inputs = _checked(self, batch["input_ids"], *map(batch.get, Decoder.input_names))
+        return {"input_ids": inputs.tokens} | {n: getattr(inputs, n) for n in Decoder.input_names}
+
+    def _check_declared(self) -> None:
+        _require_attributes(self, Decoder, "embed_tokens", "rotary", "layers", "norm")
+
+    def _could_have_made(self, cache: Any) -> bool:
+        if not isinstance(cache, Cache) or cache.layout != self.layout:
+            return False
+        return cache.specs == _cache_specs(self, sliding=cache.narrowest_window is not None)
+
+
+def decoder_cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
+    require_cacheable(findings_of(model, _rotaries(model)))
+    return _cache_specs(model, sliding=sliding)
+
+
+def _cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
+    usual = CacheSpec(model.config.num_key_value_heads, model.config.head_dim)
+    return cache_specs(model.layers, usual, sliding=sliding)
+
+
+def without_head(model: Model) -> Any:
+    return model.model if isinstance(model, CausalLM) else getattr(model, "base_model", model)
+
+
+def context_length(model: Model) -> int:
+    """The most tokens in a row that a model is meant for, with any rotary scaling."""
+    decoder = without_head(model)
+    rotaries = _rotaries(decoder) if isinstance(decoder, Decoder) else ()
+    return max((each.context_length for each in rotaries), default=model.config.max_sequence_length)
+
+
+def stable_length(model: Decoder) -> int:
+    """Up to this length, a token's keys don't depend on how many tokens follow it."""
+    return min((each.stable_length for each in _rotaries(model)), default=context_length(model))
+
+
+def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
+    if (rotary := getattr(model, "rotary", None)) is None:
+        return ()
+    return rotary if isinstance(rotary, tuple) else (rotary,)
+
+
+def _require_attributes(model: Model, base: type, *names: str) -> None:
+    missing = [f"self.{name}" for name in names if not hasattr(model, name)]
+    if missing and type(model).__call__ is base.__call__:
+        raise JaxModelsError(
+            f"{type(model).__name__}.declare must set {' and '.join(missing)}. "
+            f"help(jm.{base.__name__}) says what each is."
+        )
+
+
+def _checked(model: Decoder, *arguments: Any) -> Inputs:
+    inputs = check_inputs(model.config, *arguments)
+    if model.rotary is None:
+        check_learned_positions(inputs, context_length(model))
+    if (limit := _cache_expiry(model, inputs.cache)) is not None:
+        check_cache_expiry(inputs, limit)
+    require_right_results(findings_of(model, _rotaries(model)), model.layout, inputs)
+    return inputs
+
+
+def _cache_expiry(model: Decoder, cache: Cache | None) -> int | None:
+    """The length past which a row's cached keys are stale. An engine renews its pages itself."""
+    return None if cache is None or isinstance(cache, PagedCache) else model.config.cache_expires_at
+
+
+@partial(jax.jit, static_argnames=("final_norm", "keep_states", "keep_routing", "version"))
+def _forward(
+    model: Decoder,
+    inputs: Inputs,
+    *,
+    final_norm: bool,
+    keep_states: bool,
+    keep_routing: bool,
+    version: Hashable,
+) -> tuple[Output, Sown]:
+    trim = partial(model.layout.trim, batch=len(inputs.tokens))
+    is_wrong = wrong_rows(findings_of(model, _rotaries(model)), inputs)
+    cache, inputs = inputs.cache, inputs.padded(model.layout)
+
+    x = model.embed_ids(inputs.tokens) if inputs.tokens.ndim == 2 else inputs.tokens
+    x = model.embed_sequence(x.astype(model.dtype), inputs.positions)
+    context = inputs.causal_context(_rotaries(model))
+    (*states, x), written, routing = model.layers(x, context, cache and cache.layers)
+    if keep_routing and not routing:
+        raise JaxModelsError(f"A {type(model).__name__} has no experts, and so no router logits.")
+    x = trim(model.norm(x) if final_norm else x)
+    if is_wrong is not None:
+        x = jnp.where(is_wrong[:, None, None], jnp.nan, x)
+
+    if cache is not None:
+        lengths = cache.lengths + trim(inputs.token_mask).sum(axis=1, dtype=jnp.int32)
+        lost = lengths > cache.capacity
+        if cache.min_lengths is not None:
+            lost |= cache.lengths < cache.min_lengths
+        if (limit := _cache_expiry(model, cache)) is not None:
+            lost |= outgrows(cache.lengths, lengths, limit)
+        x = jnp.where(lost[:, None, None], jnp.nan, x)
+        cache = cache.replace(layers=written).with_lengths(model.layout.constrain(lengths, "batch"))
+    output = Output(
+        x,
+        hidden_states=(*map(trim, states), x) if keep_states else None,
+        cache=cache,
+        router_logits=tuple(map(trim, routing)) if keep_routing else None,
+    )
+    return output, sown_in(model)
+
+
+class CausalLM(Model[C]):
+    """A decoder with an output head. A family's `declare` sets these attributes.
+
+    To scale or soft-cap the logits, override `head`. Generation, training and scoring refuse a
+    subclass whose own `__call__` computes anything else, since they couldn't follow it.
+
+    Attributes:
+        model: A `jm.Decoder`, made with `self.nested`.
+        lm_head: A `jm.Embedding`, or None to tie the head to the decoder's embedding matrix.
+        lm_head_bias: Optionally, a parameter to add to the logits.
+    """
+
+    model: Decoder
+    lm_head: Embedding | None  # None when tied, so that the matrix is one leaf with one gradient
+
+    task: ClassVar[Task] = NextToken()
+    input_names: ClassVar[tuple[str, ...]] = Decoder.input_names
+    decoder_class: ClassVar[type[Decoder]] = Decoder
+
+    def declare(self, make: Builder) -> None:
+        """By default, a `decoder_class` and a head, which is tied if the config says so."""
+        config = self.config
+        vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
+        self.model = self.nested(self.decoder_class, make, config)
+        self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
+        cache: Cache | None = None,
+        output_hidden_states: bool = False,
+        output_router_logits: bool = False,
+        dropout_key: Key = None,
+    ) -> Output:
+        """Compute float32 logits, and all that the bare model does from the same arguments."""
+        check_dropout_key(dropout_key)
+        # Only if it is asked for, since a decoder with a call of its own may not take it.
+        routing: dict[str, Any] = {"output_router_logits": True} if output_router_logits else {}
+        decoder = with_dropout_key(self.model, dropout_key)
+        output = decoder(
+            input_ids,
+            attention_mask,
+            position_ids,
+            inputs_embeds=inputs_embeds,
+            cache=cache,
+            output_hidden_states=output_hidden_states,
+            **routing,
+        )
+        if decoder is not self.model:
+            keep_sown(self.model, sown_in(decoder))
+        return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))
+
+    @property
+    def head(self) -> Head:
+        """The output head, for `jm.serialized_cross_entropy` or to call on hidden states.
+
+        A subclass may return `super().head.replace(scale=..., softcap=...)`.
+        """
+        table = self.model.embed_tokens if self.lm_head is None else self.lm_head
+        return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
+
+    def _check_declared(self) -> None:
+        name = type(self).__name__
+        if type(self).head is CausalLM.head:
+            _require_attributes(self, CausalLM, "model", "lm_head")
+        if isinstance(getattr(self, "lm_head", None), Linear):
+            raise JaxModelsError(
+                f"{name}'s lm_head must be a jm.Embedding, whose rows are the vocabulary."
+            )
+        if hasattr(self, "embed_ids") or hasattr(self, "embed_sequence"):
+            raise JaxModelsError(
+                f"Move embed_ids and embed_sequence from {name} to its jm.Decoder, which uses them."
+            )
+
+    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
+        """An empty cache, as from `jm.Decoder.new_cache`."""
+        return self.model.new_cache(batch_size, capacity, sliding=sliding)
+
+    def check_batch(self, batch: Batch) -> dict[str, Any]:
+        return Decoder.check_batch(self.model, batch)
+
+
+def require_language_head(model: Model) -> None:
+    if not isinstance(model, CausalLM):
+        raise JaxModelsError(f"A {type(model).__name__} has no language head to predict tokens.")
+    require_no_override(model)
+
+
+@jax.jit
+def _logits(head: Head, x: Hidden) -> jax.Array:
+    return head(x)

@@ -1,0 +1,1 @@
+"""One pass over each text: embedding, classifying, reranking, scoring and answering."""

@@ -1,0 +1,109 @@
+"""`jm.score`: how likely a language model finds a text."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.layers.serialized.loss import serialized_cross_entropy
+from jaxmodels.modeling.decoder import CausalLM, context_length, require_language_head
+from jaxmodels.progress import progress_bar
+from jaxmodels.tasks.batching import Batch, Batcher
+from jaxmodels.tasks.texts import Texts
+from jaxmodels.text.tokenizing import opening_ids, with_opening
+
+_USUAL_WINDOW = 2048  # attention's memory grows with the square of this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """The likelihood of one text, in natural logarithms.
+
+    Attributes:
+        logprob: The sum of `token_logprobs`.
+        perplexity: exp of minus their mean. None if the text has no token to score.
+        token_ids: The tokens that were scored: all but the first, which nothing predicts.
+        token_logprobs: For each of those, given the tokens before it.
+    """
+
+    logprob: float
+    perplexity: float | None
+    token_ids: list[int]
+    token_logprobs: list[float]
+
+
+class _Window(NamedTuple):
+    ids: list[int]
+    new: int  # how many tokens at its end are scored here; the others are only context
+    text: int
+    type_ids: int = 0
+
+
+def score(
+    model: CausalLM,
+    tokenizer: Any,
+    texts: str | Iterable[str],
+    *,
+    max_length: int | None = None,
+    stride: int | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> list[Score]:
+    """The log-probability and perplexity of each text, without holding all of its logits.
+
+    Args:
+        model: A causal language model.
+        tokenizer: From `jm.load_tokenizer`. If it adds a BOS token, that is the first token.
+            An EOS token that it adds isn't scored.
+        texts: One or several, of any length.
+        max_length: Longer texts are read in windows of this many tokens. By default, the model's
+            context or 2048, whichever is less.
+        stride: How far each window moves on. By default, half of `max_length`. Each token is
+            scored once, in the first window that reaches it.
+        batch_size: The most windows to run together. By default, suited to their length.
+        progress: Whether to show a progress bar on standard error.
+    """
+    require_language_head(model)
+    source = Texts(texts, tokenizer, context_length(model), max_length, pairs=False)
+    window = max_length or min(source.max_length, _USUAL_WINDOW)
+    stride = window // 2 if stride is None else stride
+    if not (is_int(stride, 1) and stride < window):
+        raise JaxModelsError(f"stride must be from 1 to {window - 1}, not {stride!r}.")
+    batcher, opening = Batcher(model, window, batch_size), opening_ids(tokenizer)
+    results: list[Score] = []
+    with progress_bar("Scoring", 0, progress, unit=" windows") as bar:
+        for chunk, _ in source.chunks("", progress=False):
+            encodings = source.backend.encode_batch(chunk, add_special_tokens=False)
+            encoded = [with_opening(encoding.ids, opening) for encoding in encodings]
+            windows = [w for i, ids in enumerate(encoded) for w in _windows(ids, i, window, stride)]
+            bar.total = (bar.total or 0) + len(windows)
+            found: list[list[float]] = [[] for _ in chunk]
+            for each, row in zip(windows, batcher.run(_logprobs, windows, bar.update), strict=True):
+                found[each.text] += row[: len(each.ids) - 1][-each.new :].tolist()
+            results += map(_score, encoded, found)
+    return results
+
+
+def _windows(ids: list[int], text: int, length: int, stride: int) -> Iterator[_Window]:
+    start, done = 0, 1
+    while done < len(ids):
+        stop = min(start + length, len(ids))
+        yield _Window(ids[start:stop], stop - done, text)
+        start, done = start + stride, stop
+
+
+@jax.jit
+def _logprobs(model: CausalLM, batch: Batch) -> jax.Array:
+    hidden = model.model(batch.input_ids, batch.attention_mask).last_hidden_state
+    return -serialized_cross_entropy(model.head, hidden, jnp.roll(batch.input_ids, -1, axis=1))
+
+
+def _score(ids: list[int], logprobs: list[float]) -> Score:
+    total = math.fsum(logprobs)
+    perplexity = float(np.exp(-total / len(logprobs))) if logprobs else None
+    return Score(logprob=total, perplexity=perplexity, token_ids=ids[1:], token_logprobs=logprobs)
