@@ -1,13 +1,18 @@
 """The one place that imports matplotlib, which is optional."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxmodels.errors import JaxModelsError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 COLOURS = ("#8dd3c7", "#ffffb3", "#bebada", "#fb8072", "#80b1d3", "#fdb462", "#b3de69", "#fccde5")
 
 
-def new_figure(width: float, height: float) -> tuple[Any, Any]:
+def new_figure(width: float, height: float) -> tuple["Figure", "Axes"]:
+    """A figure of that size in inches, with one set of axes."""
     try:
         import matplotlib.pyplot as plt
     except ImportError:
@@ -18,5 +23,5 @@ def new_figure(width: float, height: float) -> tuple[Any, Any]:
 
 
 def literal(text: str) -> str:
-    """For a label. Between dollar signs, matplotlib would read it as a formula."""
+    """Escape a label. matplotlib would read what is between dollar signs as a formula."""
     return text.replace("$", r"\$")

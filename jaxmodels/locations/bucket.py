@@ -1,16 +1,19 @@
-"""A path in a bucket, and the few requests that we make of one. fsspec sends them."""
+"""A path in a bucket, and the few requests that we make of one. fsspec sends them.
+
+Get a `BucketPath` from `paths.resolve`. A request that fails raises a `BucketError`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import fsspec
 from fsspec.callbacks import Callback
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, JsonObject
 
 # For each scheme that we serve, the extra that installs its client.
 EXTRAS = {"gs": "gcs", "s3": "s3"}
@@ -31,7 +34,7 @@ class FileInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class BucketPath:
-    """Its methods are named as `pathlib`'s are. Each write is whole or absent.
+    """A file or a folder in a bucket, with methods named as in `pathlib`. Writes are atomic.
 
     It is no `os.PathLike`, so code that expects a disk fails, and never makes a folder `gs:`.
     Only fsspec's calls for single files are used, since the others read `[1]` as a pattern.
@@ -83,7 +86,7 @@ class BucketPath:
 
     def files(self, depth: int | None = None) -> dict[str, FileInfo]:
         """The files in this folder, down to `depth` levels, by their paths from it."""
-        entries: list[dict[str, Any]] = []
+        entries: list[JsonObject] = []
         with self._client("listed") as client, suppress(FileNotFoundError):
             entries = client.ls(str(self), detail=True)
         files = {}
@@ -95,8 +98,9 @@ class BucketPath:
                 files[name] = _file_info(entry)
             elif depth != 1:
                 name = name.rstrip("/")
-                inner = (self / name).files(None if depth is None else depth - 1)
-                files |= {f"{name}/{path}": info for path, info in inner.items()}
+                remaining_depth = None if depth is None else depth - 1
+                for path, info in (self / name).files(remaining_depth).items():
+                    files[f"{name}/{path}"] = info
         return files
 
     def read_bytes(self) -> bytes:
@@ -108,7 +112,7 @@ class BucketPath:
             client.pipe_file(str(self), data)
 
     def create(self, data: bytes) -> bool:
-        """Write it unless it exists, and say which. Of several processes, one succeeds."""
+        """Write the file and return True, unless it exists. Of several processes, one succeeds."""
         if self.is_file():  # some imitations of these services ignore the condition below
             return False
         try:
@@ -130,12 +134,12 @@ class BucketPath:
             client.put_file(str(source), str(self))
 
     def copy_from(self, source: "BucketPath") -> None:
-        """Within the service, so nothing is downloaded."""
+        """Copy within the service, so that nothing is downloaded."""
         with self._client("written") as client:
             client.cp_file(str(source), str(self))
 
     def unlink(self) -> None:
-        """It needn't exist."""
+        """Delete the file, if it exists."""
         with self._client("deleted") as client, suppress(FileNotFoundError):
             client.rm_file(str(self))
 
@@ -145,21 +149,26 @@ class BucketPath:
 
     @contextmanager
     def _client(self, action: str) -> Iterator[fsspec.AbstractFileSystem]:
+        """If a request in the block fails, the error says that this path can't be `action`."""
         try:
             # Other processes write there too, so a remembered listing would mislead.
             yield fsspec.filesystem(self.scheme, use_listings_cache=False)
         except Exception as error:  # each client has its own kinds, with no common base
-            reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            if isinstance(error, PermissionError):  # which may say no more than "Forbidden"
-                reason += ". Check your credentials, and their rights in that bucket"
-            if not isinstance(error, FileNotFoundError):
-                raise BucketError(f"{self} can't be {action}: {reason}.") from error
-            reason = "it doesn't exist" if self.key in reason else reason
-            raise MissingFromBucket(f"{self} can't be {action}: {reason}.") from error
+            kind = MissingFromBucket if isinstance(error, FileNotFoundError) else BucketError
+            raise kind(f"{self} can't be {action}: {self._reason_for(error)}.") from error
+
+    def _reason_for(self, error: Exception) -> str:
+        first_line = str(error).strip().partition("\n")[0]
+        reason = first_line.rstrip(".") or type(error).__name__
+        if isinstance(error, PermissionError):  # which may say no more than "Forbidden"
+            return f"{reason}. Check your credentials, and their rights in that bucket"
+        if isinstance(error, FileNotFoundError) and self.key in reason:
+            return "it doesn't exist"
+        return reason
 
 
-def _file_info(entry: dict[str, Any]) -> FileInfo:
-    # S3 has the first and Google the second. Stand-ins for them may have only a time.
+def _file_info(entry: JsonObject) -> FileInfo:
+    # S3 gives an ETag and Google a generation. Imitations of them may give only a time.
     version = entry.get("ETag") or entry.get("generation") or entry.get("created")
     if isinstance(version, datetime):
         version = version.timestamp()

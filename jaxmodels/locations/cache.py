@@ -21,7 +21,7 @@ _SHOWN_FROM_BYTES = 2**24  # smaller files arrive before progress could be read
 
 
 def cached_copy(path: BucketPath, info: FileInfo) -> Path:
-    """Of that version of the file. It raises if that one must be fetched, and is gone."""
+    """The local copy of the version that `info` describes, downloaded first if there is none."""
     root = cache_folder() / "buckets"
     versions = root / _digest(str(path))
     copy = versions / _digest(info.version) / path.name
@@ -32,9 +32,10 @@ def cached_copy(path: BucketPath, info: FileInfo) -> Path:
         with FileLock(versions.with_suffix(".lock")):  # processes on one machine share a download
             if not copy.is_file():
                 shutil.rmtree(versions)  # older versions, and what a killed download left
-                _download(path, info, versions / "partial")
+                partial = versions / "partial"
+                _download(path, info, partial)
                 copy.parent.mkdir()
-                (versions / "partial").replace(copy)
+                partial.replace(copy)
     except OSError as error:
         raise JaxModelsError(
             f"{path} can't be copied to {root}: {error.strerror}. "

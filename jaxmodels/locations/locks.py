@@ -3,6 +3,8 @@
 On most disks, the system sees to that. A bucket has no locks, and nor have some shared disks, so
 there the holder has a lease: a file that it keeps rewriting. Whoever sees that file stay the same
 for long enough takes it over. No two machines' clocks are compared.
+
+`lock_at(path)` gives the right kind. Both have `acquire`, `require_held` and `release`.
 """
 
 import os
@@ -31,7 +33,7 @@ class DiskLock:
         self._lease: Lease | None = None  # where the system has no lock to give
 
     def acquire(self, *, wait: bool) -> bool:
-        """Whether it was had. Without `wait`, it isn't if a living process holds it."""
+        """Returns False if a living process holds the lock, unless `wait` is set."""
         while self._descriptor is None:
             self._make_folder()
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -42,9 +44,7 @@ class DiskLock:
                 return False
             except (OSError, ImportError):
                 os.close(descriptor)
-                self.path.unlink(missing_ok=True)
-                self._lease = Lease(self.path.with_name(f"{self.path.name}-lease"))
-                return self._lease.acquire(wait=wait)
+                return self._acquire_lease_instead(wait)
             if self._is_current(descriptor):
                 self._descriptor = descriptor
             else:  # the last holder deleted the file that we waited on
@@ -64,11 +64,17 @@ class DiskLock:
             os.close(self._descriptor)
             self._descriptor = None
 
+    def _acquire_lease_instead(self, wait: bool) -> bool:
+        self.path.unlink(missing_ok=True)
+        self._lease = Lease(self.path.with_name(f"{self.path.name}-lease"))
+        return self._lease.acquire(wait=wait)
+
     def _make_folder(self) -> None:
         with suppress(FileExistsError):  # if a file is in the way, the next error says so better
             self.path.parent.mkdir(parents=True)
 
     def _is_current(self, descriptor: int) -> bool:
+        """Whether the open file is still the one at the lock's path."""
         try:
             return os.path.samestat(os.fstat(descriptor), self.path.stat())
         except FileNotFoundError:
@@ -85,13 +91,14 @@ class Lease:
         self._renewer: threading.Thread | None = None
 
     def acquire(self, *, wait: bool) -> bool:
-        """Whether it was had. Without `wait`, it isn't if a living process holds it."""
+        """Returns False if a living process holds the lock, unless `wait` is set."""
         while not self._create():
-            first = self._read()
-            latest = self._next_change(first) if first is not None else None
-            if latest is None:  # released
+            before = self._read()
+            after = None if before is None else self._wait_for_change(before)
+            if after is None:  # its holder has released it
                 continue
-            if latest == first and self._take_over():
+            is_holder_dead = after == before
+            if is_holder_dead and self._take_over():
                 break
             if not wait:
                 return False
@@ -101,7 +108,7 @@ class Lease:
 
     def require_held(self) -> None:
         """Call it before each change that the lease protects, since a stalled holder loses it."""
-        if not self._is_ours():
+        if not self._is_held():
             raise JaxModelsError(
                 f"Another process took over {self.path.parent} while this one was out of reach."
             )
@@ -112,38 +119,40 @@ class Lease:
             self._renewer.join()
             self._renewer = None
             with suppress(BucketError, OSError):  # then it runs out instead
-                if self._is_ours():
+                if self._is_held():
                     self.path.unlink()
 
-    def _next_change(self, contents: bytes) -> bytes | None:
+    def _wait_for_change(self, contents: bytes) -> bytes | None:
         """What the file holds next, or `contents` if its holder is dead."""
         with progress_bar("Waiting for another writer", RENEWALS_MISSED, True, " checks") as bar:
             for _ in range(RENEWALS_MISSED):
                 time.sleep(RENEWAL_SECONDS)
-                if (latest := self._read()) != contents:
+                latest = self._read()
+                if latest != contents:
                     return latest
                 bar.update()
         return contents
 
     def _take_over(self) -> bool:
-        """Several may try at once. The last to write has it."""
+        """Several processes may try at once. The last to write gets the lease."""
         self._write(self._token)
         time.sleep(RENEWAL_SECONDS)
-        return self._is_ours()
+        return self._is_held()
 
     def _renew(self) -> None:
         for renewal in count():
             if self._released.wait(RENEWAL_SECONDS):
                 return
             with suppress(BucketError, OSError):  # the next one may get through
-                if not self._is_ours():
+                if not self._is_held():
                     return
                 self._write(b"%s %d" % (self._token, renewal))
 
-    def _is_ours(self) -> bool:
+    def _is_held(self) -> bool:
         return (self._read() or b"").startswith(self._token)
 
     def _create(self) -> bool:
+        """Returns False if the file exists already."""
         if isinstance(self.path, BucketPath):
             return self.path.create(self._token)
         with suppress(FileExistsError), self.path.open("xb") as file:

@@ -19,7 +19,7 @@ Location = str | os.PathLike[str]  # a path, or an address such as "s3://bucket/
 AnyPath = Path | BucketPath
 
 # One slash is enough, since `Path("s3://a")` drops the other. One letter would be a Windows drive.
-_ADDRESS = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):[/\\]+(.*)", re.DOTALL)
+_ADDRESS = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+.-]+):[/\\]+(?P<key>.*)", re.DOTALL)
 
 
 def has_scheme(location: Location) -> bool:
@@ -27,14 +27,18 @@ def has_scheme(location: Location) -> bool:
 
 
 def resolve(location: Location | BucketPath) -> AnyPath:
-    """Refuses a scheme that nothing serves. It makes no request."""
+    """A path on a disk or in a bucket. Any other scheme is refused. This sends no request."""
     if isinstance(location, BucketPath):
         return location
     if not isinstance(location, str | os.PathLike):
         raise JaxModelsError(f"Expected a path, not {location!r:.60}.")
-    if (address := _ADDRESS.fullmatch(os.fspath(location))) is None:
+    address = _ADDRESS.fullmatch(os.fspath(location))
+    if address is None:
         return Path(os.path.expanduser(location))
-    scheme, key = address[1].lower(), address[2]
+    return _bucket_path(address["scheme"].lower(), address["key"])
+
+
+def _bucket_path(scheme: str, key: str) -> BucketPath:
     if scheme not in EXTRAS:
         advice = " Download it first." if scheme in ("http", "https") else ""
         raise JaxModelsError(
@@ -52,13 +56,14 @@ def local_file(location: Location | BucketPath) -> Path:
     path = resolve(location)
     if isinstance(path, Path):
         return path
-    if (info := path.info()) is None:
+    info = path.info()
+    if info is None:
         raise JaxModelsError(f"There is no file {path}.")
     return cached_copy(path, info)
 
 
 def require_writable(folder: AnyPath) -> None:
-    """For use before long work. A folder on a disk may be one that is yet to be made."""
+    """Check, before long work, that files can be put in this folder. It needn't exist yet."""
     if isinstance(folder, BucketPath):
         probe = folder / f".jaxmodels-probe-{uuid4().hex}"
         probe.write_bytes(b"")
@@ -71,14 +76,23 @@ def require_writable(folder: AnyPath) -> None:
         raise JaxModelsError(f"{folder} can't be written to: {nearest} is read-only.")
 
 
+def require_writable_file(file: AnyPath) -> None:
+    """Check, before long work, that `replacing(file)` will succeed."""
+    if isinstance(file, Path) and file.is_dir():
+        raise JaxModelsError(f"{file} can't be written to: it is a folder, not a file.")
+    require_writable(file.parent)
+
+
 @contextmanager
 def replacing(target: AnyPath) -> Iterator[Path]:
     """Yield a local path to write to. If all goes well, that file takes the place of `target`."""
     if isinstance(target, BucketPath):
         with TemporaryDirectory() as scratch:
-            yield Path(scratch, target.name)
-            target.upload(Path(scratch, target.name))
+            partial = Path(scratch, target.name)
+            yield partial
+            target.upload(partial)
         return
+    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{os.getpid()}-{target.name}")
     try:
         yield partial

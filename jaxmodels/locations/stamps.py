@@ -1,4 +1,7 @@
-"""Noticing that a file on a disk was replaced between two reads, as by another process's save."""
+"""Noticing that a file on a disk was replaced between two reads, as by another process's save.
+
+Take `Stamp.of(path)` before the first read, and call `require_unchanged` after the last.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
