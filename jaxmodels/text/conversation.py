@@ -1,4 +1,9 @@
-"""Checking a conversation, and bringing its many spellings to the one that templates read."""
+"""Checking a conversation, and bringing its many spellings to the one that templates read.
+
+`Conversation.parse` takes messages as transformers, the OpenAI API or a data set writes them. In
+the result, every content is a text, every call has its arguments as a dict, and reasoning is
+under all of its names. The functions below take `name`, such as "Message 3", for their errors.
+"""
 
 import base64
 import inspect
@@ -6,18 +11,22 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxmodels.errors import JaxModelsError, decode_json
+from jaxmodels.errors import JaxModelsError, Json, JsonObject, decode_json
 
-Message = dict[str, Any]
+Message = JsonObject
+Tool = JsonObject  # its JSON schema
+ToolCall = JsonObject
+ImageSource = Any  # a path, pixels or a file's bytes. Only `jaxmodels.images` looks inside
 
 ROLES = ("system", "user", "assistant", "tool")
 # Templates and data sets use any of these names for the same thing.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# Unicode reserves this character for a program's own use. In a content, it stands for an image.
+# Unicode reserves this character for a program's internal use. In a content, it marks an image.
 IMAGE = "\ufdd1"
 IMAGE_SOURCES = ("image", "url", "path", "base64")  # the keys under which a part may have one
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _CALL_KEYS = {"name", "arguments", "id", "type", "index"}
+# A template would ignore these keys, though they are meant to change the result. With each fix.
 _REFUSED_KEYS = {
     **dict.fromkeys(_MEDIA_KEYS, "A message holds only text, or parts in its content."),
     **dict.fromkeys(
@@ -34,37 +43,54 @@ class Conversation(NamedTuple):
     """Plain JSON values only, since a template is a program from someone else."""
 
     messages: list[Message]
-    tools: list[dict[str, Any]] | None
-    variables: dict[str, Any]  # transformers' `chat_template_kwargs`
-    images: tuple[Any, ...] = ()  # as they were given. A template sees only where each is
+    tools: list[Tool] | None
+    variables: JsonObject  # transformers' `chat_template_kwargs`
+    images: tuple[ImageSource, ...] = ()  # as they were given. A template sees only their places
 
     @classmethod
     def parse(
-        cls, messages: Any, tools: Any = None, variables: Any = None, *, with_images: bool = False
+        cls,
+        messages: object,
+        tools: object = None,
+        variables: object = None,
+        *,
+        with_images: bool = False,
     ) -> "Conversation":
         """A value of None counts as absent, since tables fill their gaps with it."""
         if not isinstance(messages, list | tuple) or not messages:
             raise JaxModelsError("Expected a list of messages, each with a role and a content.")
-        variables = _parsed("The chat_template_kwargs", variables, dict)
-        images: list[Any] | None = [] if with_images else None
-        conversation = cls(
-            [_message(f"Message {n}", each, images) for n, each in enumerate(messages, 1)],
-            [_tool(each) for each in _parsed("The tools", tools, list)] or None,
-            _present(_plain("The chat_template_kwargs", variables)),
-            tuple(images or ()),
-        )
-        if images and sum(each["content"].count(IMAGE) for each in conversation.messages) > len(
-            images
-        ):
+        given_variables = _as_dict("The chat_template_kwargs", variables)
+        images: list[ImageSource] = []
+        parsed_messages = [
+            _parse_message(f"Message {number}", message, images if with_images else None)
+            for number, message in enumerate(messages, 1)
+        ]
+        parsed_tools = [_parse_tool(tool) for tool in _as_list("The tools", tools)]
+        parsed_variables = _without_none(_as_json("The chat_template_kwargs", given_variables))
+        if images and _count_images(parsed_messages) > len(images):
             raise JaxModelsError("A text has U+FDD1, which isn't a character. Remove it.")
-        return conversation
+        return cls(parsed_messages, parsed_tools or None, parsed_variables, tuple(images))
 
-    def images_before(self, index: int) -> tuple[Any, ...]:
-        """Those in the messages before this one."""
-        return self.images[: sum(each["content"].count(IMAGE) for each in self.messages[:index])]
+    def images_before(self, index: int) -> tuple[ImageSource, ...]:
+        """The images in the messages before the one at `index`."""
+        return self.images[: _count_images(self.messages[:index])]
 
 
-class _Arguments(dict[str, Any]):
+def tool_call(name: object, arguments: object, id: object = None) -> ToolCall:
+    """A call in the form that transformers' templates take."""
+    if not isinstance(name, str) or not name:
+        raise JaxModelsError(f'A tool call needs a "name", not {_quoted(name):.40}.')
+    function = {"name": name, "arguments": _as_dict(f"The arguments of {name}", arguments)}
+    call = {"type": "function", "function": function}
+    return call if id is None else {"id": id, **call}
+
+
+def function_of(tool: Mapping[str, Json]) -> Json:
+    """A tool or a call is written either bare, or inside {"type": "function", "function": ...}."""
+    return tool.get("function") or tool
+
+
+class _Arguments(dict[str, Json]):
     """Most templates take a call's arguments as a dict, but some print them or add them to text."""
 
     def __str__(self) -> str:
@@ -77,82 +103,90 @@ class _Arguments(dict[str, Any]):
         return text + str(self)
 
 
-def tool_call(name: Any, arguments: Any, id: Any = None) -> dict[str, Any]:
-    """A call in the form that transformers' templates take."""
-    if not isinstance(name, str) or not name:
-        raise JaxModelsError(f'A tool call needs a "name", not {_shown(name):.40}.')
-    arguments = _parsed(f"The arguments of {name}", arguments, dict)
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return call if id is None else {"id": id, **call}
+def _count_images(messages: list[Message]) -> int:
+    return sum(message["content"].count(IMAGE) for message in messages)
 
 
-def function_of(tool: Mapping[str, Any]) -> Any:
-    """A tool or a call is written either bare, or inside {"type": "function", "function": ...}."""
-    return tool.get("function") or tool
-
-
-def _message(name: str, given: Any, images: list[Any] | None) -> Message:
-    """Its images are added to `images`. Without that list, they are refused."""
+def _parse_message(name: str, given: object, images: list[ImageSource] | None) -> Message:
+    """The message's images are appended to `images`. Without that list, they are refused."""
     if hasattr(given, "model_dump"):  # as the openai client returns them
         given = given.model_dump()
-    message = _present(given) if isinstance(given, Mapping) else {}
-    if message.keys() == {"role", "content"} and {*map(type, message.values())} == {str}:
+    message = _without_none(given) if isinstance(given, Mapping) else {}
+    if _is_plain(message):
         return message
     for key, advice in _REFUSED_KEYS.items():
         if key in message and message[key] not in ([], ""):
             raise JaxModelsError(f"{name} has {key!r}, which isn't supported. {advice}")
-    content = message.pop("content", None)
-    message = _plain(name, message)
-    calls = _parsed(f"{name}'s tool_calls", message.pop("tool_calls", None), list)
-    reasoning = {_text(name, message.pop(key, "")) for key in REASONING_KEYS} - {""}
-    if not isinstance(message.get("role"), str) or (content is None and not (calls or reasoning)):
-        raise JaxModelsError(f'{name} needs a "role" and a "content": {_shown(given):.200}')
+
+    content = message.pop("content", None)  # first, since its images aren't JSON
+    message = _as_json(name, message)
+    calls = _as_list(f"{name}'s tool_calls", message.pop("tool_calls", None))
+    reasoning = _pop_reasoning(name, message)
+    role = message.get("role")
+    if not isinstance(role, str) or (content is None and not calls and not reasoning):
+        raise JaxModelsError(f'{name} needs a "role" and a "content": {_quoted(given):.200}')
     if message.get("weight", 0) not in (0, 1):
-        raise JaxModelsError(f"{name} has the weight {_shown(message['weight']):.40}. Use 0 or 1.")
-    if len(reasoning) > 1:
-        raise JaxModelsError(f'{name} has two texts as its reasoning. Keep "reasoning_content".')
-    if (calls or reasoning) and message["role"] != "assistant":
+        raise JaxModelsError(f"{name} has the weight {_quoted(message['weight']):.40}. Use 0 or 1.")
+    if (calls or reasoning) and role != "assistant":
         raise JaxModelsError(f'{name} has calls or reasoning, so its role must be "assistant".')
-    if message["role"] == "assistant":
+
+    if role == "assistant":
         images = None  # a model writes only text
-    message["content"] = "" if content is None else _text(name, content, images)
+    message["content"] = "" if content is None else _parse_content(name, content, images)
     if calls:
-        message["tool_calls"] = [_call(name, each) for each in calls]
+        message["tool_calls"] = [_parse_call(name, call) for call in calls]
     if reasoning:
-        message |= dict.fromkeys(REASONING_KEYS, reasoning.pop())
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
     return message
 
 
-def _text(name: str, content: Any, images: list[Any] | None = None) -> str:
+def _is_plain(message: Message) -> bool:
+    """Whether it is only a role and a text, as most are. Such a message needs no more work."""
+    if message.keys() != {"role", "content"}:
+        return False
+    return type(message["role"]) is str and type(message["content"]) is str
+
+
+def _pop_reasoning(name: str, message: Message) -> str:
+    """Remove the reasoning, under whichever keys it is, and return it. It may be empty."""
+    texts = {_parse_content(name, message.pop(key, ""), None) for key in REASONING_KEYS}
+    texts.discard("")
+    if len(texts) > 1:
+        raise JaxModelsError(f'{name} has two texts as its reasoning. Keep "reasoning_content".')
+    return texts.pop() if texts else ""
+
+
+def _parse_content(name: str, content: object, images: list[ImageSource] | None) -> str:
+    """One text, with `IMAGE` in place of each image that is appended to `images`."""
     if isinstance(content, str):
         return str(content)
     if not isinstance(content, list | tuple):
         raise JaxModelsError(
-            f"{name} needs a text as its content, not {_shown(content):.40}. "
+            f"{name} needs a text as its content, not {_quoted(content):.40}. "
             "Write data as JSON text."
         )
     text = ""
     for given in content:
-        part = _present(given) if isinstance(given, Mapping) else {}
+        part = _without_none(given) if isinstance(given, Mapping) else {}
         if part.get("type") == "text" and isinstance(part.get("text"), str) and len(part) == 2:
             text += part["text"]
         elif part.get("type") in ("image", "image_url") and images is not None:
-            images.append(_image(name, part))
+            images.append(_parse_image(name, part))
             text += IMAGE
         else:
-            also = "" if images is None else ' and {"type": "image", "path": "a.jpg"}'
+            image_example = "" if images is None else ' and {"type": "image", "path": "a.jpg"}'
             raise JaxModelsError(
-                f"{name} has the part {_shown(given):.60}. With this model and role, it can "
-                f'hold only parts like {{"type": "text", "text": "Hi"}}{also}.'
+                f"{name} has the part {_quoted(given):.60}. With this model and role, it can "
+                f'hold only parts like {{"type": "text", "text": "Hi"}}{image_example}.'
             )
     return text
 
 
-def _image(name: str, part: dict[str, Any]) -> Any:
+def _parse_image(name: str, part: JsonObject) -> ImageSource:
     """From a part as transformers writes it, or as the OpenAI API does."""
     if part["type"] == "image_url" and "image_url" in part:
         link = part.pop("image_url")
-        part |= _present(link) if isinstance(link, Mapping) else {"url": link}
+        part |= _without_none(link) if isinstance(link, Mapping) else {"url": link}
         if part.get("detail") == "auto":
             del part["detail"]
     keys = sorted(map(str, part.keys() - {"type"}))
@@ -161,8 +195,10 @@ def _image(name: str, part: dict[str, Any]) -> Any:
             f"{name} has an image part with the keys {keys}. "
             f"It needs exactly one of {', '.join(IMAGE_SOURCES)}."
         )
-    source = part[keys[0]]
-    if not isinstance(source, str) or not (keys == ["base64"] or source.startswith("data:")):
+    (key,) = keys
+    source = part[key]
+    is_base64 = isinstance(source, str) and (key == "base64" or source.startswith("data:"))
+    if not is_base64:
         return source
     try:
         return {"bytes": base64.b64decode(source.rpartition(",")[2])}
@@ -170,62 +206,66 @@ def _image(name: str, part: dict[str, Any]) -> Any:
         raise JaxModelsError(f"{name} has an image that isn't valid base64: {error}.") from None
 
 
-def _call(name: str, call: Any) -> dict[str, Any]:
-    function = function_of(call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or _present(function).keys() - _CALL_KEYS:
+def _parse_call(name: str, given: Json) -> ToolCall:
+    function = function_of(given) if isinstance(given, dict) else None
+    if not isinstance(function, dict) or _without_none(function).keys() - _CALL_KEYS:
         raise JaxModelsError(
-            f"{name} has the tool call {_shown(call):.60}, "
+            f"{name} has the tool call {_quoted(given):.60}, "
             'and needs a "name" and "arguments" in each.'
         )
-    call = tool_call(function.get("name"), function.get("arguments"), call.get("id"))
+    call = tool_call(function.get("name"), function.get("arguments"), given.get("id"))
     call["function"]["arguments"] = _Arguments(call["function"]["arguments"])
     return call
 
 
-def _tool(tool: Any) -> dict[str, Any]:
+def _parse_tool(tool: object) -> Tool:
     if inspect.isroutine(tool):
         from transformers.utils import get_json_schema
 
         try:
             return get_json_schema(tool)
-        except Exception as error:  # it has an exception of its own for each lack
+        except Exception as error:  # transformers has a class for each thing that can be missing
             raise JaxModelsError(f"The tool {tool.__name__} can't be described: {error}") from None
     function = function_of(tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise JaxModelsError(
-            f'A tool must be a function, or a JSON schema with a "name", not {_shown(tool):.60}.'
+            f'A tool must be a function, or a JSON schema with a "name", not {_quoted(tool):.60}.'
         )
-    return _plain("A tool", tool)
+    return _as_json("A tool", tool)
 
 
-def _parsed(name: str, value: Any, kind: type) -> Any:
-    """A list or a dict, which tables and the OpenAI API often hold as JSON text."""
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return kind()
+def _as_list(name: str, value: object) -> list[Json]:
+    decoded = _decoded(value, if_absent=[])
+    if not isinstance(decoded, list | tuple):
+        raise JaxModelsError(f"{name} must be a list or its JSON text, not {_quoted(value):.60}.")
+    return list(decoded)
+
+
+def _as_dict(name: str, value: object) -> JsonObject:
+    decoded = _decoded(value, if_absent={})
+    if not isinstance(decoded, Mapping):
+        raise JaxModelsError(
+            f"{name} must be an object or its JSON text, not {_quoted(value):.60}."
+        )
+    return dict(decoded)
+
+
+def _decoded(value: object, if_absent: object) -> object:
+    """Tables and the OpenAI API often hold a list or a dict as JSON text. None if that is bad."""
+    if value is None:
+        return if_absent
+    if not isinstance(value, str):
+        return value
     try:
-        parsed = decode_json(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, Mapping if kind is dict else list | tuple):
-        wanted = "an object" if kind is dict else "a list"
-        raise JaxModelsError(f"{name} must be {wanted} or its JSON text, not {_shown(value):.60}.")
-    return kind(parsed)
+        return decode_json(value) if value.strip() else if_absent
+    except ValueError:
+        return None
 
 
-def _shown(value: Any) -> str:
-    """As JSON, in which HTTP clients and data files write their messages."""
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError):
-        return repr(value)
+def _as_json(name: str, value: object) -> Json:
+    """A deep copy with only JSON's types. Arrays become lists, and other objects texts."""
 
-
-def _present(entries: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in entries.items() if value is not None}
-
-
-def _plain(name: str, value: Any) -> Any:
-    def convert(other: Any) -> Any:
+    def convert(other: object) -> Json:
         if isinstance(other, Mapping):
             return dict(other)
         return other.tolist() if hasattr(other, "tolist") else str(other)
@@ -234,3 +274,15 @@ def _plain(name: str, value: Any) -> Any:
         return json.loads(json.dumps(value, default=convert)) if value else value
     except (TypeError, ValueError, RecursionError) as error:
         raise JaxModelsError(f"{name} must hold only JSON values: {error}") from None
+
+
+def _without_none(entries: Mapping[str, Json]) -> JsonObject:
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def _quoted(value: object) -> str:
+    """For an error. As JSON, in which HTTP clients and data files write their messages."""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)

@@ -5,14 +5,24 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.text.chat import ChatPrompt
-from jaxmodels.text.conversation import Conversation, Message, function_of, tool_call
+from jaxmodels.text.conversation import (
+    Conversation,
+    Message,
+    Tool,
+    ToolCall,
+    function_of,
+    tool_call,
+)
 from jaxmodels.text.special_tokens import SpecialTokens
 from jaxmodels.text.template import ChatTemplate
 from jaxmodels.text.turns import Turn, Turns
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _GAP = re.compile(r"[\s,;]*")
 # Some templates insist on an id of nine characters.
@@ -27,20 +37,27 @@ class CallFormat(NamedTuple):
     separator: str | None = None  # if the name comes first, and only the arguments are JSON
 
 
-def require_readable_calls(tokenizer: Any, conversation: Conversation) -> None:
+def require_readable_calls(
+    tokenizer: "PreTrainedTokenizerBase", conversation: Conversation
+) -> None:
     """Otherwise a reply that calls a tool would come back as one that doesn't."""
     if not conversation.tools or _has_parser(tokenizer):
         return
     if _call_format(tokenizer, conversation) is None:
         raise JaxModelsError(
             "This chat template doesn't write tool calls as JSON, so a reply's calls couldn't be "
-            "read. Leave out the tools, or give the tokenizer a response_template. To read the "
-            "calls yourself, pass the rendered prompt as a text."
+            "read. Leave out the tools. To read the calls yourself, render the chat, and have "
+            "that text completed.",
+            python_advice="Or give the tokenizer a response_template.",
         )
 
 
 def parse_reply(
-    tokenizer: Any, prompt: ChatPrompt, ids: list[int], text: str, cut_off: str = ""
+    tokenizer: "PreTrainedTokenizerBase",
+    prompt: ChatPrompt,
+    ids: list[int],
+    text: str,
+    cut_off: str = "",
 ) -> Message:
     """`ids` are without the token that ended them, and `text` is what the caller sees of them.
 
@@ -49,7 +66,8 @@ def parse_reply(
     start = prompt.continued or {"role": "assistant", "content": ""}
     if prompt.continued is None and text[:1].isspace():
         text = text.removeprefix(_lead(tokenizer, prompt.conversation))
-    plain, tools = start | {"content": start["content"] + text}, prompt.conversation.tools
+    plain = start | {"content": start["content"] + text}
+    tools = prompt.conversation.tools
     has_parser = _has_parser(tokenizer)
     form = _call_format(tokenizer, prompt.conversation) if tools and not has_parser else None
     if form is None and not has_parser:
@@ -58,8 +76,8 @@ def parse_reply(
     raw = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     stopped = _start_of(cut_off, raw, tokenizer)
     if form is None:
-        reply: Any = ids if stopped is None else raw[:stopped]
-        prefix: Any = prompt.ids if stopped is None else tokenizer.decode(prompt.ids)
+        reply = ids if stopped is None else raw[:stopped]
+        prefix = prompt.ids if stopped is None else tokenizer.decode(prompt.ids)
         try:
             parsed = tokenizer.parse_response(reply, prefix=prefix, tools=tools)
             return Conversation.parse([{**start, "content": "", **parsed}]).messages[0]
@@ -77,7 +95,9 @@ def parse_reply(
     return start | {"content": special.sub("", content).strip(), "tool_calls": calls}
 
 
-def example_call(tokenizer: Any, conversation: Conversation) -> list[str] | None:
+def example_call(
+    tokenizer: "PreTrainedTokenizerBase", conversation: Conversation
+) -> list[str] | None:
     """A reply that makes one call, split at its name, its arguments and its id, if it has one.
 
     Those are at the odd places, as "name", "arguments" and "id". None if calls aren't JSON.
@@ -97,8 +117,10 @@ def example_call(tokenizer: Any, conversation: Conversation) -> list[str] | None
 class ContentStream:
     """Passes on as much of a growing reply as is sure to begin the content of its message."""
 
-    def __init__(self, tokenizer: Any, prompt: ChatPrompt) -> None:
-        self._lead, self._text, self._sent = _lead(tokenizer, prompt.conversation), "", ""
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt) -> None:
+        self._lead = _lead(tokenizer, prompt.conversation)
+        self._text = ""
+        self._sent = ""
         has_tools = bool(prompt.conversation.tools)
         self._form = _call_format(tokenizer, prompt.conversation) if has_tools else None
         # A parser may move any of the text to another field.
@@ -118,7 +140,9 @@ class ContentStream:
             return ""
         if self._form is not None:
             content = _before_any_call(content, self._form.opening)
-        piece, self._sent = content[len(self._sent) :], max(content, self._sent, key=len)
+        piece = content[len(self._sent) :]
+        if len(content) >= len(self._sent):
+            self._sent = content
         return piece
 
     def rest(self, message: Message) -> str:
@@ -131,11 +155,11 @@ def overlap(text: str, marker: str) -> int:
     return next((n for n in lengths if text.endswith(marker[:n])), 0)
 
 
-def _has_parser(tokenizer: Any) -> bool:
+def _has_parser(tokenizer: "PreTrainedTokenizerBase") -> bool:
     return getattr(tokenizer, "response_template", None) is not None
 
 
-def _start_of(cut_off: str, raw: str, tokenizer: Any) -> int | None:
+def _start_of(cut_off: str, raw: str, tokenizer: "PreTrainedTokenizerBase") -> int | None:
     """Where the end of a reply starts in `raw`, which has special tokens that `cut_off` lacks."""
     if not cut_off:
         return None
@@ -160,7 +184,9 @@ def _before_any_call(text: str, opening: str) -> str:
     return text[: bare.end(1) if bare else None].rstrip()
 
 
-def _example_turn(tokenizer: Any, conversation: Conversation, **answer: Any) -> Turn | None:
+def _example_turn(
+    tokenizer: "PreTrainedTokenizerBase", conversation: Conversation, **answer: Json
+) -> Turn | None:
     messages = [{"role": "user", "content": "?"}, {"role": "assistant", **answer}]
     render = ChatTemplate(tokenizer).bind(conversation, None)
     with suppress(JaxModelsError):
@@ -168,7 +194,7 @@ def _example_turn(tokenizer: Any, conversation: Conversation, **answer: Any) -> 
     return None
 
 
-def _lead(tokenizer: Any, conversation: Conversation) -> str:
+def _lead(tokenizer: "PreTrainedTokenizerBase", conversation: Conversation) -> str:
     """What the template puts between its prompt and a content: a space, or an empty thought.
 
     The model writes that too, so a message that kept it would have it twice in the next prompt.
@@ -177,7 +203,9 @@ def _lead(tokenizer: Any, conversation: Conversation) -> str:
     return "" if turn is None else turn.reply.removesuffix("." + turn.closing)
 
 
-def _call_format(tokenizer: Any, conversation: Conversation) -> CallFormat | None:
+def _call_format(
+    tokenizer: "PreTrainedTokenizerBase", conversation: Conversation
+) -> CallFormat | None:
     """Have the template write a call, and see what it puts around the JSON."""
     call = tool_call(_EXAMPLE_NAME, _EXAMPLE_ARGUMENTS, _EXAMPLE_ID)
     if (calling := _example_turn(tokenizer, conversation, content="", tool_calls=[call])) is None:
@@ -185,7 +213,7 @@ def _call_format(tokenizer: Any, conversation: Conversation) -> CallFormat | Non
     reply = calling.reply.removeprefix(_lead(tokenizer, conversation)).removesuffix(calling.closing)
     for bracket in re.finditer(r"[\[{]", reply):
         calls, end = _calls_at(reply, bracket.start())
-        if [each["function"] for each in calls] == [call["function"]]:
+        if [parsed["function"] for parsed in calls] == [call["function"]]:
             return CallFormat(reply[: bracket.start()].strip(), reply[end:].strip())
     parts = re.fullmatch(rf"(?s)\s*(\S+?){_EXAMPLE_NAME}(\S+?)(\{{.*\}})(.*)", reply)
     if parts and parts[3] == json.dumps(_EXAMPLE_ARGUMENTS) and _EXAMPLE_ID not in parts[2]:
@@ -193,25 +221,25 @@ def _call_format(tokenizer: Any, conversation: Conversation) -> CallFormat | Non
     return None
 
 
-def _calls_after_openings(text: str, form: CallFormat) -> tuple[str, list[dict[str, Any]]]:
+def _calls_after_openings(text: str, form: CallFormat) -> tuple[str, list[ToolCall]]:
     """A call that isn't well formed stays in the content."""
     done = _after_reasoning(text, form.opening)
     content, calls = text[:done], []
     while (start := text.find(form.opening, done)) >= 0:
         after = start + len(form.opening)
         if form.separator is None:
-            found, end = _calls_at(text, after)
+            new_calls, end = _calls_at(text, after)
         else:
-            found, end = _named_call_at(text, after, form.separator)
-        content += text[done : start if found else end]
-        calls += found
+            new_calls, end = _named_call_at(text, after, form.separator)
+        content += text[done : start if new_calls else end]
+        calls += new_calls
         rest = text[end:].lstrip()
-        is_closed = found and rest.startswith(form.closing)
+        is_closed = new_calls and rest.startswith(form.closing)
         done = len(text) - len(rest) + len(form.closing) if is_closed else end
     return content + text[done:], calls
 
 
-def _bare_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+def _bare_calls(text: str, tools: list[Tool]) -> tuple[str, list[ToolCall]]:
     """With nothing to announce them, calls are the whole answer, and name the given tools."""
     start = _after_reasoning(text, "")
     calls, end = _calls_at(text, start)
@@ -232,17 +260,17 @@ def _after_reasoning(text: str, opening: str) -> int:
     return end + len("</think>")
 
 
-def _calls_at(text: str, start: int) -> tuple[list[dict[str, Any]], int]:
+def _calls_at(text: str, start: int) -> tuple[list[ToolCall], int]:
     """The calls that follow each other from `start` on, and where they end."""
-    calls: list[dict[str, Any]] = []
+    calls: list[ToolCall] = []
     with suppress(ValueError, RecursionError):
         for value, end in _json_values(text, start):
-            calls += [_as_call(each) for each in (value if isinstance(value, list) else [value])]
+            calls += [_as_call(item) for item in (value if isinstance(value, list) else [value])]
             start = end
     return calls, start
 
 
-def _named_call_at(text: str, start: int, separator: str) -> tuple[list[dict[str, Any]], int]:
+def _named_call_at(text: str, start: int, separator: str) -> tuple[list[ToolCall], int]:
     if name := re.compile(rf"\s*([\w.-]+){re.escape(separator)}").match(text, start):
         with suppress(ValueError, RecursionError):
             arguments, end = next(_json_values(text, name.end()))
@@ -250,13 +278,13 @@ def _named_call_at(text: str, start: int, separator: str) -> tuple[list[dict[str
     return [], start
 
 
-def _json_values(text: str, start: int) -> Iterator[tuple[Any, int]]:
+def _json_values(text: str, start: int) -> Iterator[tuple[Json, int]]:
     while gap := _GAP.match(text, start):
         value, start = json.JSONDecoder(strict=False).raw_decode(text, gap.end())
         yield value, start
 
 
-def _as_call(value: Any) -> dict[str, Any]:
+def _as_call(value: Json) -> ToolCall:
     function = function_of(value) if isinstance(value, dict) else None
     if not isinstance(function, dict):
         raise ValueError("not a call")

@@ -9,16 +9,20 @@ import re
 import secrets
 from collections.abc import Collection, Iterable
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
+from jaxmodels.errors import Json
 from jaxmodels.text.conversation import REASONING_KEYS, Conversation, Message
 from jaxmodels.text.tokenizing import plain_backend
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 # Digits survive JSON, escaping and a change of case. Random ones are in nobody's text.
-_PREFIX = f"{secrets.randbits(64):020}"
-_STAND_IN = re.compile(rf"{_PREFIX}(\d{{8}})")
+_STAND_IN_PREFIX = f"{secrets.randbits(64):020}"
+_STAND_IN = re.compile(rf"{_STAND_IN_PREFIX}(\d{{8}})")
 # Tokens such as <think> and </tool_call>, with which a model lays out its own reply.
 _REPLY_MARK = re.compile(r"(?i)[<\[◁].*(think|thought|(tool|function).?call|python_tag).*[>\]▷]")
 # Tokens such as <|user|> and <tool_response>, whether or not this template spells them.
@@ -32,8 +36,10 @@ class SpecialTokens:
     tokens, such as runs of spaces or HTML tags, are vocabulary.
     """
 
-    def __init__(self, tokenizer: Any, backend: Tokenizer | None = None) -> None:
-        """The tokenizer's `plain_backend` takes a while to make, but then is twice as fast."""
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", backend: Tokenizer | None = None
+    ) -> None:
+        """`backend` is the tokenizer's `plain_backend`, which is slow to make but twice as fast."""
         self._tokenizer = tokenizer
         self._backend = None if tokenizer.split_special_tokens else backend
         self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
@@ -42,11 +48,11 @@ class SpecialTokens:
         self.added = _any_of(token for token in self.ids if not token.isspace())
 
     def escape(self, conversation: Conversation) -> Conversation:
-        variables = {
-            # A variable like eos_token stands in for the template's own text.
-            name: value if name.endswith("_token") else self._escaped(value, self._control_ids)
-            for name, value in conversation.variables.items()
-        }
+        """The conversation with a stand-in for each control token that it may not hold."""
+        variables = dict(conversation.variables)
+        for name, value in conversation.variables.items():
+            if not name.endswith("_token"):  # one like eos_token is part of the template
+                variables[name] = self._escaped(value, self._control_ids)
         return conversation._replace(
             messages=[self._escaped_message(message) for message in conversation.messages],
             tools=self._escaped(conversation.tools, self._control_ids),
@@ -54,13 +60,15 @@ class SpecialTokens:
         )
 
     def encode(self, text: str) -> list[int]:
+        """The ids of what a template wrote for an escaped conversation."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return self._encode_in_python(text)
-        if _PREFIX not in text:
+        if _STAND_IN_PREFIX not in text:
             ids = self._encode_plainly(text)
             # A normalizer can make a control token out of other text, such as "<THINK>".
-            written = [self.ids[token] for token in self._control.findall(text)]
-            if [id for id in ids if id in self._control_ids] == written:
+            written = [self.ids[token] for token in self._control_pattern.findall(text)]
+            encoded = [id for id in ids if id in self._control_ids]
+            if encoded == written:
                 return ids
         return self._encode_with_stand_ins(text)
 
@@ -70,28 +78,29 @@ class SpecialTokens:
 
     @cached_property
     def _control_ids(self) -> frozenset[int]:
-        named = getattr(self._tokenizer, "chat_control_tokens", None) or ()
+        listed = getattr(self._tokenizer, "chat_control_tokens", None) or ()
         templates = str(self._tokenizer.chat_template)
 
         def is_control(token: AddedToken) -> bool:
             text = token.content
-            if token.special or text in named:
+            if token.special or text in listed:
                 return True
             if _REPLY_MARK.fullmatch(text) or _CHAT_MARK.fullmatch(text):
                 return True
-            return text.startswith(("<", "[")) and len(text) > 2 and text in templates
+            is_tag = text.startswith(("<", "[")) and len(text) > 2
+            return is_tag and text in templates
 
         return frozenset(
             id for id, token in self._added.items() if token.content.strip() and is_control(token)
         )
 
     @cached_property
-    def _control(self) -> re.Pattern[str]:
+    def _control_pattern(self) -> re.Pattern[str]:
         return _any_of(self._added[id].content for id in self._control_ids)
 
     @cached_property
     def _framing_ids(self) -> frozenset[int]:
-        """Those that no message may hold: the special tokens, other than a reply's own marks."""
+        """The tokens that no message may hold: the special ones, other than a reply's marks."""
         return frozenset(
             id
             for id in self._control_ids
@@ -106,7 +115,7 @@ class SpecialTokens:
                 escaped[key] = self._escaped(message[key], self._framing_ids)
         return escaped
 
-    def _escaped(self, value: Any, ids: Collection[int]) -> Any:
+    def _escaped(self, value: Json, ids: Collection[int]) -> Json:
         """A JSON value, with a stand-in wherever it spells one of these tokens."""
 
         def replace(match: re.Match[str]) -> str:
@@ -114,11 +123,14 @@ class SpecialTokens:
             return _stand_in(id) if id in ids else match[0]
 
         if isinstance(value, dict):
-            items = ((self._escaped(k, ids), self._escaped(v, ids)) for k, v in value.items())
-            return type(value)(items)
+            return type(value)(  # a call's arguments have a dict class that must be kept
+                (self._escaped(key, ids), self._escaped(item, ids)) for key, item in value.items()
+            )
         if isinstance(value, list):
             return [self._escaped(item, ids) for item in value]
-        return self._control.sub(replace, value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self._control_pattern.sub(replace, value)
+        return value
 
     def _unescaped(self, text: str) -> str:
         return _STAND_IN.sub(lambda match: self._added[int(match[1])].content, text)
@@ -131,9 +143,21 @@ class SpecialTokens:
         )
 
     def _encode_with_stand_ins(self, text: str) -> list[int]:
-        """Swap once more: stand-ins for the template's tokens, and the messages' text back."""
-        tokens = tuple((id, self._added[id]) for id in sorted(self._control_ids))
-        copy = _copy_with_stand_ins(self._tokenizer, len(self._added), tokens)
+        """Encode with a copy of the tokenizer that reads only stand-ins as control tokens."""
+        control_tokens = tuple((id, self._added[id]) for id in sorted(self._control_ids))
+        copy = _copy_with_stand_ins(self._tokenizer, len(self._added), control_tokens)
+        ids = []
+        for id in copy.backend.encode(self._swap_stand_ins(text), add_special_tokens=False).ids:
+            if id in self._control_ids and id != self._tokenizer.unk_token_id:
+                # A Unigram model has control tokens among its ordinary pieces too. Spell it out.
+                for letter in self._added[id].content:
+                    ids += [piece.id for piece in copy.backend.model.tokenize(letter)]
+            else:
+                ids.append(copy.control_ids.get(id, id))
+        return ids
+
+    def _swap_stand_ins(self, text: str) -> str:
+        """Put stand-ins for the template's control tokens, and the messages' text back."""
         encoding = self._tokenizer(
             text,
             add_special_tokens=False,
@@ -141,30 +165,25 @@ class SpecialTokens:
             return_offsets_mapping=True,
             verbose=False,
         )
-        pieces, done = [], 0
+        pieces = []
+        position = 0
         for id, (start, end) in zip(encoding.input_ids, encoding.offset_mapping, strict=True):
-            token = self._added[id].content.strip() if id in self._control_ids else None
-            if token and (token_start := text.find(token, start, end)) >= 0:
-                pieces += [self._unescaped(text[done:token_start]), _stand_in(id)]
-                done = token_start + len(token)
-        swapped = "".join(pieces) + self._unescaped(text[done:])
-
-        ids = []
-        for id in copy.backend.encode(swapped, add_special_tokens=False).ids:
-            if id in self._control_ids and id != self._tokenizer.unk_token_id:
-                # A Unigram model has these among its ordinary pieces too.
-                letters = map(copy.backend.model.tokenize, self._added[id].content)
-                ids += [piece.id for letter in letters for piece in letter]
-            else:
-                ids.append(copy.control_ids.get(id, id))
-        return ids
+            if id not in self._control_ids:
+                continue
+            token = self._added[id].content.strip()
+            token_start = text.find(token, start, end)
+            if token_start >= 0:  # or else the normalizer made it out of other text
+                pieces += [self._unescaped(text[position:token_start]), _stand_in(id)]
+                position = token_start + len(token)
+        return "".join(pieces) + self._unescaped(text[position:])
 
     def _encode_in_python(self, text: str) -> list[int]:
         """For a tokenizer without a backend, which encodes each text between added tokens alone."""
-        if _PREFIX not in text:
+        if _STAND_IN_PREFIX not in text:
             return self._encode_plainly(text)
-        ids, pieces = [], _any_of(self.ids).split(text)  # with added tokens at the odd places
+        pieces = _any_of(self.ids).split(text)  # with added tokens at the odd places
         tokens = [None, *(self._added[self.ids[token]] for token in pieces[1::2]), None]
+        ids = []
         for before, between, after in zip(tokens, pieces[::2], tokens[1:], strict=False):
             if before is not None and before.rstrip:
                 between = between.lstrip()
@@ -186,7 +205,9 @@ class _StandInTokenizer(NamedTuple):
 
 @lru_cache(maxsize=4)  # making one stops every thread for a good part of a second
 def _copy_with_stand_ins(
-    tokenizer: Any, added_count: int, control_tokens: tuple[tuple[int, AddedToken], ...]
+    tokenizer: "PreTrainedTokenizerBase",
+    added_count: int,
+    control_tokens: tuple[tuple[int, AddedToken], ...],
 ) -> _StandInTokenizer:
     """`added_count` is only for the cache, since a tokenizer can gain tokens."""
     backend = plain_backend(tokenizer)
@@ -204,9 +225,10 @@ def _renamed(token: AddedToken, content: str) -> AddedToken:
 
 
 def _stand_in(id: int) -> str:
-    return f"{_PREFIX}{id:08}"
+    return f"{_STAND_IN_PREFIX}{id:08}"
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern with one group, so that `split` keeps the tokens. With none, it never matches."""
     longest_first = sorted(tokens, key=lambda token: (-len(token), token))
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -1,35 +1,43 @@
-"""Running a tokenizer's chat template."""
+"""Running a tokenizer's chat template.
+
+`ChatTemplate(tokenizer).bind(conversation, now)` gives a function that renders any messages with
+that conversation's variables. The text is that of `apply_chat_template`, which is slower and
+can't be given a date.
+"""
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxmodels.errors import JaxModelsError, require_utf8
-from jaxmodels.text.conversation import IMAGE, ROLES, Conversation, Message
+from jaxmodels.errors import JaxModelsError, JsonObject, require_utf8
+from jaxmodels.text.conversation import IMAGE, ROLES, Conversation, Message, Tool
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+    from transformers import PreTrainedTokenizerBase
 
 # From messages, tools and whether to add the generation prompt, to text.
-Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
+Render = Callable[[list[Message], list[Tool] | None, bool], str]
 
-_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
+# We set these ourselves, so a conversation's variables can't.
+_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 
 class ChatTemplate:
-    """Gives the text of `apply_chat_template`, which can't be given a date, and is slower."""
-
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not tokenizer.chat_template:
             raise JaxModelsError(
                 "This tokenizer has no chat template. "
                 "Use a chat or instruct model, or pass plain text."
             )
         self._tokenizer = tokenizer
-        self._defaults = {"documents": None, **tokenizer.special_tokens_map}
+        # What the template's variables hold unless a conversation sets them.
+        self.defaults: JsonObject = {"documents": None, **tokenizer.special_tokens_map}
 
     def source(self, conversation: Conversation) -> str:
-        """A tokenizer may have a second template, for conversations with tools."""
+        """The Jinja text. A tokenizer may have a second template, for conversations with tools."""
         try:
             source = self._tokenizer.get_chat_template(None, conversation.tools)
             _compile(source)
@@ -46,63 +54,83 @@ class ChatTemplate:
 
     def bind(self, conversation: Conversation, now: datetime | None) -> Render:
         """A function that renders with this conversation's variables, and on one date."""
-        source = self.source(conversation)
-        template, builtins, known = _compile(source)
-        if unread := sorted(conversation.variables.keys() - known):
-            raise JaxModelsError(
-                f"The chat template has no variable {unread[0]!r}, so it would have no effect. "
-                "Remove it, or use a template that reads it."
-            )
-        variables = builtins | self._defaults | conversation.variables
-        variables["strftime_now"] = (now or datetime.now()).strftime
+        return bind_source(self.source(conversation), self.defaults, conversation, now)
 
-        needs_parts = _needs_parts(source)
 
-        def spelt(message: Message) -> Message:
-            has_images = conversation.images and IMAGE in message["content"]
-            return _in_parts(message) if needs_parts or has_images else message
+def bind_source(
+    source: str, defaults: JsonObject, conversation: Conversation, now: datetime | None
+) -> Render:
+    """`ChatTemplate.bind`, from the template's text and defaults in place of its tokenizer."""
+    compiled = _compile(source)
+    unread = sorted(conversation.variables.keys() - compiled.settable_variables)
+    if unread:
+        raise JaxModelsError(
+            f"The chat template has no variable {unread[0]!r}, so it would have no effect. "
+            "Remove it.",
+            python_advice="Or use a template that reads it.",
+        )
+    variables = compiled.globals | defaults | conversation.variables
+    variables["strftime_now"] = (now or datetime.now()).strftime
+    always_needs_parts = _needs_parts(source)
 
-        def render(messages: list[Message], tools: list | None, generation_prompt: bool) -> str:
-            if needs_parts or conversation.images:
-                messages = list(map(spelt, messages))
-            own = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
-            try:
-                # `render` would gather the globals each time, which is a third of its work.
-                context = template.new_context(variables | own, shared=True)
-                text = "".join(template.root_render_func(context))
-            except Exception as error:  # a template is a program, and can raise anything
-                raise JaxModelsError(f"The chat template refused these messages: {error}") from None
-            require_utf8("The conversation", text)
-            return text
+    def render(messages: list[Message], tools: list[Tool] | None, generation_prompt: bool) -> str:
+        if always_needs_parts:
+            messages = [_in_parts(message) for message in messages]
+        elif conversation.images:
+            messages = [
+                _in_parts(message) if IMAGE in message["content"] else message
+                for message in messages
+            ]
+        inputs = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
+        try:
+            # `Template.render` would gather the globals each time, which is a third of its work.
+            context = compiled.template.new_context(variables | inputs, shared=True)
+            text = "".join(compiled.template.root_render_func(context))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise JaxModelsError(f"The chat template refused these messages: {error}") from None
+        require_utf8("The conversation", text)
+        return text
 
-        return render
+    return render
 
 
 def _in_parts(message: Message) -> Message:
-    pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
-    parts = [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
-    return message | {"content": parts}
+    """The message with its content as a list of texts and images."""
+    parts = []
+    for piece in re.split(f"({IMAGE})", message["content"]):
+        if piece == IMAGE:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 @lru_cache
 def _needs_parts(source: str) -> bool:
     """Some templates that were written for images pass over a content that is a plain text."""
-    template, message = _compile(source)[0], {"role": "user", "content": "a probe"}
+    template = _compile(source).template
+    probe = {"role": "user", "content": "a probe"}
 
-    def shows(message: Message) -> bool:
-        with suppress(Exception):  # it will be reported with the caller's own messages
+    def is_shown(message: Message) -> bool:
+        try:
             return "a probe" in template.render(messages=[message], bos_token="", eos_token="")
-        return False
+        except Exception:  # it will be reported with the caller's messages
+            return False
 
-    return not shows(message) and shows(_in_parts(message))
+    return not is_shown(probe) and is_shown(_in_parts(probe))
+
+
+class _Compiled(NamedTuple):
+    template: "Template"  # in transformers' sandbox
+    globals: dict[str, object]
+    settable_variables: set[str]
 
 
 @lru_cache
-def _compile(source: str) -> tuple[Any, dict[str, Any], set[str]]:
-    """The template in transformers' sandbox, its globals, and the variables a caller may set."""
+def _compile(source: str) -> _Compiled:
     from jinja2.meta import find_undeclared_variables
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     template = _compile_jinja_template(source)
-    read = find_undeclared_variables(template.environment.parse(source))
-    return template, dict(template.globals), read - _OWN_VARIABLES
+    read_variables = find_undeclared_variables(template.environment.parse(source))
+    return _Compiled(template, dict(template.globals), read_variables - _RESERVED_VARIABLES)

@@ -1,16 +1,19 @@
-"""Tokenizing with the engine that is inside a transformers tokenizer."""
+"""Tokenizing plain texts: how a sequence opens, and how one text continues another."""
 
 from collections.abc import Callable
 from itertools import count, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def plain_backend(tokenizer: Any) -> Tokenizer:
-    """A copy of its engine, without the padding and cutting that some tokenizer files switch on."""
+
+def plain_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
+    """A copy of its Rust tokenizer, without the padding and truncation that files can set."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -20,19 +23,21 @@ def plain_backend(tokenizer: Any) -> Tokenizer:
     return backend
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
+def opening_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """The special tokens that the tokenizer puts before a text, such as BOS."""
-    if not (around_nothing := tokenizer.encode("")):
+    added_ids = tokenizer.encode("")
+    if not added_ids:
         return []
-    # From its own vocabulary, since a tokenizer without an unknown token refuses other words.
-    special_ids = {*around_nothing, *tokenizer.all_special_ids}
+    # Encode a word, and see what precedes it. The word comes from the vocabulary, since a
+    # tokenizer without an unknown token refuses other words.
+    special_ids = {*added_ids, *tokenizer.all_special_ids}
     word = tokenizer.decode([next(id for id in count() if id not in special_ids)])
     word_ids = tokenizer.encode(word, add_special_tokens=False) or [tokenizer.eos_token_id]
     return list(takewhile(lambda id: id != word_ids[0], tokenizer.encode(word)))
 
 
 def with_opening(text_ids: list[int], opening: list[int]) -> list[int]:
-    """A text as the start of a sequence. It gets no second opening if it spells its own.
+    """A text as the start of a sequence. It gets no second opening if it spells one itself.
 
     Unlike `tokenizer.encode`, this never closes it with an EOS, after which a model would begin
     another text.
@@ -40,14 +45,20 @@ def with_opening(text_ids: list[int], opening: list[int]) -> list[int]:
     return text_ids if text_ids[: len(opening)] == opening else opening + text_ids
 
 
-def encode_after(encode: Callable[[str], list[int]], before: str, text: str) -> tuple[list, bool]:
-    """The ids of `text` as a model would generate them after `before`, whose own ids are fixed.
+class Continuation(NamedTuple):
+    ids: list[int]
+    joins_cleanly: bool  # False if a token would span the join when both texts are encoded as one
 
-    Also whether the two texts give these same ids when they are tokenized as one. They don't if a
-    token spans the join. `text` isn't then tokenized alone, as that may put a space before it.
+
+def encode_after(encode: Callable[[str], list[int]], before: str, text: str) -> Continuation:
+    """The ids of `text` as a model would generate them after `before`, whose ids are fixed.
+
+    If a token would span the join, `text` is encoded after a neutral prefix instead. Encoding it
+    alone is the last resort, since that may put a space before it.
     """
-    for lead in (before, "\n", "0"):
-        start, ids = encode(lead), encode(lead + text)
-        if ids[: len(start)] == start:
-            return ids[len(start) :], lead is before
-    return encode(text), False
+    for prefix in (before, "\n", "0"):
+        prefix_ids = encode(prefix)
+        ids = encode(prefix + text)
+        if ids[: len(prefix_ids)] == prefix_ids:
+            return Continuation(ids[len(prefix_ids) :], joins_cleanly=prefix == before)
+    return Continuation(encode(text), joins_cleanly=False)

@@ -215,3 +215,23 @@ def test_a_token_that_also_closes_a_thought_does_not_end_the_turn():
     assert encoder.turn_end() == end
     (transcript,) = encoder.transcripts(Conversation.parse([user("Hi"), assistant("Yo")]), [1])
     assert transcript.ids[-1] == end
+
+
+def test_the_end_of_a_turn_is_probed_once_for_a_template_and_its_variables(monkeypatch):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|usual|>", "<|other|>"]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{{ '<|other|>' if other else '<|usual|>' }}"
+        "{% endfor %}"
+    )
+
+    def turn_end(text, **variables):
+        prompt = ChatEncoder(tokenizer).prompt(Conversation.parse([user(text)], None, variables))
+        return tokenizer.convert_ids_to_tokens(prompt.turn_end)
+
+    assert (turn_end("Hi"), turn_end("Hi", other=True)) == ("<|usual|>", "<|other|>")
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxmodels.text.probes.bind_source", None)  # so another probe would fail
+        assert (turn_end("Bye"), turn_end("Bye", other=True)) == ("<|usual|>", "<|other|>")
+    tokenizer.chat_template = tokenizer.chat_template.replace("if other", "if not other")
+    assert turn_end("Hi") == "<|other|>"
