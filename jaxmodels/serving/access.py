@@ -17,12 +17,9 @@ class Access:
     is_local: bool  # whether only this machine reaches the server
 
     def check(self, request: Request) -> None:
-        if self.api_key is not None:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(key.encode("latin-1"), self.api_key.encode())
-            if not (is_right and scheme.lower() == "bearer"):
-                message = "Send this server's API key, as `Authorization: Bearer KEY`."
-                raise ApiError(message, status=401, code="invalid_api_key")
+        if self.api_key is not None and not _bears_key(request, self.api_key):
+            message = "Send this server's API key, as `Authorization: Bearer KEY`."
+            raise ApiError(message, status=401, code="invalid_api_key")
         if "origin" in request.headers and request.method == "POST":
             self._check_web_page(request)
 
@@ -38,6 +35,12 @@ class Access:
             )
 
 
+def _bears_key(request: Request, api_key: str) -> bool:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
+    return is_right and scheme.lower() == "bearer"
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -45,12 +48,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-def cache_salt(request: Request, chosen: str | None) -> bytes:
-    """The same for one client's requests, or for those that have `chosen` the same.
+def cache_salt(request: Request, client_salt: str | None) -> bytes:
+    """Requests share cached prefixes only if this is equal for them.
 
+    It is for one address and API key. A salt that the client sent takes the place of the address.
     A reply says how many of its prompt's tokens were cached. If strangers shared a cache, one
     could read another's prompt from that, by guessing a token at a time.
     """
-    address = request.client.host if request.client and chosen is None else None
-    identity = [request.headers.get("authorization"), address, chosen]
+    address = request.client.host if request.client and client_salt is None else None
+    identity = [request.headers.get("authorization"), address, client_salt]
     return hashlib.sha256(json.dumps(identity).encode()).digest()

@@ -4,37 +4,43 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from jaxmodels.errors import JsonObject
 from jaxmodels.serving.errors import ApiError, server_fault
-from jaxmodels.serving.protocol import LARGEST_BODY
+from jaxmodels.serving.protocol import MAX_BODY_BYTES
 
-_PATIENCE = 30  # seconds. A client that stalls would keep its place, and hold up a shutdown
-Json = dict[str, Any]
+_TIMEOUT_SECONDS = 30  # a client that stalls would keep its place, and hold up a shutdown
 
 
 async def read_body(request: Request) -> bytes:
-    data, stated = bytearray(), int(request.headers.get("content-length", 0))
+    _require_small(int(request.headers.get("content-length", 0)))
+    data = bytearray()
     try:
-        async with asyncio.timeout(_PATIENCE), aclosing(request.stream()) as chunks:
-            while max(stated, len(data)) <= LARGEST_BODY and (chunk := await anext(chunks, b"")):
+        async with asyncio.timeout(_TIMEOUT_SECONDS), aclosing(request.stream()) as chunks:
+            async for chunk in chunks:
                 data += chunk
+                _require_small(len(data))
     except TimeoutError:
-        raise ApiError(f"The body didn't arrive in {_PATIENCE} seconds.", status=408) from None
-    if max(stated, len(data)) > LARGEST_BODY:
-        raise ApiError(f"The body is over the limit of {LARGEST_BODY:,} bytes.", status=413)
+        message = f"The body didn't arrive in {_TIMEOUT_SECONDS} seconds."
+        raise ApiError(message, status=408) from None
     return bytes(data)
+
+
+def _require_small(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.", status=413)
 
 
 @asynccontextmanager
 async def while_connected(receive: Receive) -> AsyncIterator[None]:
     """If the client leaves, cancel the block and raise ClientDisconnect. Read the body first."""
 
+    # A timeout with no deadline does the cancelling: the watcher makes it expire.
     async def expire_on_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -53,7 +59,7 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
         raise
 
 
-def json_response(body: Json, status: int = 200) -> Response:
+def json_response(body: JsonObject, status: int = 200) -> Response:
     """Encoded in pieces, since `json.dumps` would stop every other thread until it was done."""
     headers = {"Retry-After": "1"} if status == 429 else None
     text = "".join(json.JSONEncoder().iterencode(body))
@@ -61,28 +67,32 @@ def json_response(body: Json, status: int = 200) -> Response:
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. However they end, `parts` is closed, which cancels its work."""
+    """Server-sent events, one for each chunk in `first` and then in `rest`.
 
-    def __init__(self, first: list[Json], parts: AsyncGenerator[list[Json]]) -> None:
-        self._parts, headers = parts, {"Cache-Control": "no-cache"}
+    However the stream ends, `rest` is closed, which cancels its work.
+    """
+
+    def __init__(self, first: list[JsonObject], rest: AsyncGenerator[list[JsonObject]]) -> None:
+        self._rest = rest
+        headers = {"Cache-Control": "no-cache"}
         super().__init__(self._events(first), headers=headers, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 await send(message)
 
         with suppress(TimeoutError, ClientDisconnect):
-            async with aclosing(self._parts), while_connected(receive):
+            async with aclosing(self._rest), while_connected(receive):
                 await self.stream_response(send_in_time)
 
-    async def _events(self, first: list[Json]) -> AsyncGenerator[str]:
-        def events(chunks: list[Json]) -> str:
+    async def _events(self, first: list[JsonObject]) -> AsyncGenerator[str]:
+        def events(chunks: list[JsonObject]) -> str:
             return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
 
         try:
             yield events(first)
-            async for chunks in self._parts:
+            async for chunks in self._rest:
                 yield events(chunks)
         except ApiError as error:
             yield events([error.body])

@@ -2,18 +2,21 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.errors import JaxModelsError, JsonObject, require_utf8
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import without_head
-from jaxmodels.serving.encoding import EncoderRoute, Tokenized
+from jaxmodels.serving.encoder_route import EncoderRoute, Tokenized
 from jaxmodels.serving.errors import blaming
 from jaxmodels.serving.intake import require_short
 from jaxmodels.serving.protocol import EmbeddingBody
 from jaxmodels.tasks.embedding import Embedder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Embeddings(EncoderRoute[EmbeddingBody]):
@@ -21,8 +24,9 @@ class Embeddings(EncoderRoute[EmbeddingBody]):
     offer = "Its encoder gives only embeddings, at /v1/embeddings."
     body_class = EmbeddingBody
 
-    def __init__(self, model: Model, tokenizer: Any) -> None:
-        self._embedder = embedder = Embedder(model, tokenizer)
+    def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase") -> None:
+        embedder = Embedder(model, tokenizer)
+        self._embedder = embedder
         super().__init__(without_head(model), embedder.forward, embedder.source.max_length)
 
     def rows(self, body: EmbeddingBody) -> Iterator[Tokenized]:
@@ -31,7 +35,7 @@ class Embeddings(EncoderRoute[EmbeddingBody]):
             with blaming("input"):
                 yield self._tokenized(f"Input {number}", text)
 
-    def reply(self, body: EmbeddingBody, outputs: list[np.ndarray]) -> dict[str, Any]:
+    def reply(self, body: EmbeddingBody, outputs: list[np.ndarray]) -> JsonObject:
         def encoded(vector: np.ndarray) -> list[float] | str:
             if body.encoding_format == "float":
                 return vector.tolist()
@@ -49,4 +53,4 @@ class Embeddings(EncoderRoute[EmbeddingBody]):
         (encoding,) = self._embedder.source.backend.encode_batch([self._embedder.prompted(text)])
         if not text or not encoding.ids:
             raise JaxModelsError(f"{name} is empty.")
-        return self._fitting(name, encoding)
+        return self._within_limit(name, encoding)

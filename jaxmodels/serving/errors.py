@@ -1,31 +1,19 @@
-"""Failures, in the form that OpenAI's clients read, and in words for an HTTP client."""
+"""Failures, in the form that OpenAI's clients read.
+
+Raise an `ApiError` anywhere in a request's handling, and it becomes the response. Wrap calls into
+the library in `blaming(field)`, which turns their refusals into one.
+"""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from jaxmodels.engine.failures import NotFinite
 from jaxmodels.engine.matcher import SchemaError
 from jaxmodels.engine.options import Options, TooLong
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, JsonObject
 
 _log = logging.getLogger(__name__)
-
-# The library's names for what a body calls otherwise, and its advice that only Python can follow.
-_API_WORDS = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "stop_strings": "stop",
-    "json_schema decides": "A schema decides",
-    "the cache's capacity (cache_tokens)": "this server's limit",
-    ", or give the tokenizer a response_template": "",
-    "pass the rendered prompt as a text": "send the rendered prompt to /v1/completions",
-    ", or set tokenizer.chat_template to a template that writes it": "",
-    "Remove it, or use a template that reads it": "Remove it",
-}
-_LIBRARY_WORDS = re.compile("|".join(map(re.escape, _API_WORDS)))
 
 
 class ApiError(Exception):
@@ -36,19 +24,25 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.message = message if param is None else f"{param}: {message}"
-        self.param, self.status, self.code = param, status, code
+        self.param = param
+        self.status = status
+        self.code = code
 
     @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
+    def body(self) -> JsonObject:
+        if self.status >= 500:
+            kind = "server_error"
+        elif self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": fields}
 
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """Report the library's refusals as a fault in this field."""
+    """Report the library's refusals in this block as a fault in that field."""
     try:
         yield
     except JaxModelsError as error:
@@ -56,7 +50,7 @@ def blaming(param: str) -> Iterator[None]:
 
 
 def generation_failure(error: Exception, options: Options) -> ApiError:
-    """For a request that the engine ended with `error`."""
+    """The response to a request that the engine ended with `error`."""
     if isinstance(error, SchemaError):
         return _refusal(error, schema_field(options))
     if isinstance(error, JaxModelsError) and not isinstance(error, NotFinite):
@@ -73,11 +67,10 @@ def server_fault(error: BaseException) -> ApiError:
 
 
 def schema_field(options: Options) -> str:
-    """The one that a request's grammar comes from."""
+    """The field of the body that a request's grammar comes from."""
     return "response_format" if options.tool_choice in ("auto", "none") else "tools"
 
 
 def _refusal(error: JaxModelsError, param: str | None) -> ApiError:
-    message = _LIBRARY_WORDS.sub(lambda word: _API_WORDS[word[0]], str(error))
     code = "context_length_exceeded" if isinstance(error, TooLong) else None
-    return ApiError(message, param, code=code)
+    return ApiError(error.plain_message, param, code=code)

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class GrammarService:
-    """Each copy compiles one grammar, and follows it for all the choices of one request."""
+    """Each child process compiles one grammar, and follows it for all the choices of one request.
+
+    Methods name a vocabulary by its index in `vocabularies`.
+    """
 
     def __init__(self, vocabularies: Sequence[Vocabulary]) -> None:
         self._tries: dict[int, LLTokenizer] = {}
@@ -21,24 +24,25 @@ class GrammarService:
                 self._tries[index] = vocabulary.trie()
             except JaxModelsError as error:
                 self._unreadable[index] = error
-        self._start: LocalMatcher
-        self._choices: dict[int, LocalMatcher] = {}
+        self._start: LocalMatcher  # set by `compile`, and copied for each choice
+        self._matchers: dict[int, LocalMatcher] = {}  # by choice, for those that are unfinished
 
     def token_bytes(self, vocabulary: int) -> list[bytes]:
-        if vocabulary in self._unreadable:
-            raise self._unreadable[vocabulary]
-        trie = self._tries[vocabulary]
+        trie = self._trie(vocabulary)
         return [trie.decode_bytes([id]) for id in range(trie.vocab_size)]
 
     def compile(self, vocabulary: int, grammar: str) -> Position:
-        if vocabulary in self._unreadable:
-            raise self._unreadable[vocabulary]
-        self._start = LocalMatcher(self._tries[vocabulary], grammar)
+        self._start = LocalMatcher(self._trie(vocabulary), grammar)
         return self._start.position
 
     def advance(self, choice: int, token: int) -> Position:
-        matcher = self._choices.pop(choice, None) or self._start.copy()
+        matcher = self._matchers.pop(choice, None) or self._start.copy()
         matcher.advance(token)
         if not matcher.position.is_complete:
-            self._choices[choice] = matcher
+            self._matchers[choice] = matcher
         return matcher.position
+
+    def _trie(self, vocabulary: int) -> "LLTokenizer":
+        if vocabulary in self._unreadable:
+            raise self._unreadable[vocabulary]
+        return self._tries[vocabulary]

@@ -1,29 +1,39 @@
-"""From a request's body to work that the engine can't refuse. This runs beside the engine."""
+"""From a request's body to work that the engine can't refuse.
+
+`Intake.requests` checks the options, renders and tokenizes the prompts, and compiles the grammar.
+All of that runs beside the engine, on the event loop's threads or in a sandbox, so a slow or bad
+request holds up no other.
+"""
 
 import asyncio
 import json
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxmodels.engine.grammar import Constraint, grammar_for, has_grammar, vocabulary_of
 from jaxmodels.engine.options import Options, TooLong
 from jaxmodels.engine.prompts import text_ids
 from jaxmodels.engine.requests import Request, Requests
-from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.errors import JaxModelsError, Json, require_utf8
 from jaxmodels.modeling.vision import chats_with_images
 from jaxmodels.serving.errors import ApiError, blaming, schema_field
 from jaxmodels.serving.grammars import Grammars
+from jaxmodels.serving.logprobs import Spell
 from jaxmodels.serving.messages import checked_messages, picture_parts
 from jaxmodels.serving.pictures import Pictures
-from jaxmodels.serving.protocol import ChatBody, CompletionBody, GenerationBody
+from jaxmodels.serving.protocol import ChatBody, CompletionBody, GenerationBody, ResponseFormat
 from jaxmodels.text.conversation import Message
 
-_CHARACTERS_PER_TOKEN = 32  # far above any real text's. One with more is refused untokenized
-_MOST_STOP_CHARACTERS = 2000  # the engine's thread looks for their beginnings after every token
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MAX_CHARACTERS_PER_TOKEN = 32  # far above any real text's. One with more is refused untokenized
+_MAX_STOP_CHARACTERS = 2000  # the engine's thread looks for their beginnings after every token
+# The fields of a body that are options of the engine as they are.
 _SAME_NAMES = {
     *("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     "prompt_lookup_num_tokens",
@@ -31,8 +41,9 @@ _SAME_NAMES = {
 
 
 def require_short(texts: Collection[str], max_length: int) -> None:
-    """Tokenizing megabytes would take seconds."""
-    if (size := sum(map(len, texts))) > _CHARACTERS_PER_TOKEN * max_length:
+    """Refuse texts that can't fit, without the seconds that tokenizing megabytes would take."""
+    size = sum(map(len, texts))
+    if size > _MAX_CHARACTERS_PER_TOKEN * max_length:
         raise TooLong(f"It has {size:,} characters, and the limit is {max_length:,} tokens.")
 
 
@@ -40,10 +51,11 @@ class Intake:
     """For an engine that runs `batch_size` sequences. It owns the sandboxes, until `close`."""
 
     def __init__(self, requests: Requests, batch_size: int) -> None:
-        self._requests, self.tokenizer_for = requests, requests.tokenizer_for
+        self._requests = requests
         self._vocab_size = requests.model.config.vocab_size
         # Most of the cores, and some of the event loop's threads, are left for the other work.
-        cpu_turns = asyncio.Semaphore(min(max((os.cpu_count() or 1) // 4, 2), 8))
+        cores = os.cpu_count() or 1
+        cpu_turns = asyncio.Semaphore(min(max(cores // 4, 2), 8))
         self._pictures = Pictures(cpu_turns) if chats_with_images(requests.model) else None
         vocabularies = {
             adapter: vocabulary_of(self.tokenizer_for(adapter), self._vocab_size)
@@ -57,19 +69,21 @@ class Intake:
         if self._pictures is not None:
             self._pictures.close()
 
-    def speller(self, adapter: str | None) -> Callable[[int], bytes]:
-        """From a token's id to its bytes."""
+    def tokenizer_for(self, adapter: str | None) -> "PreTrainedTokenizerBase":
+        return self._requests.tokenizer_for(adapter)
+
+    def speller(self, adapter: str | None) -> Spell:
         return self._grammars.token_bytes(adapter).__getitem__
 
     @asynccontextmanager
     async def requests(
         self, body: ChatBody | CompletionBody, adapter: str | None, cache_salt: bytes
     ) -> AsyncIterator[list[Request]]:
-        """One for each choice of the reply, in order. Their grammar lasts as long as the block."""
+        """A request for each choice, in order. Their grammar lasts as long as the block."""
         if isinstance(body, ChatBody):
-            prompts = [await self._chat(body, adapter)]
+            prompts = [await self._chat_request(body, adapter)]
         else:
-            prompts = await asyncio.to_thread(self._completion, body, adapter)
+            prompts = await asyncio.to_thread(self._completion_requests, body, adapter)
         async with AsyncExitStack() as stack:
             constraint = await self._constraint(prompts[0], stack)
             choices = (request for request in prompts for _ in range(body.n))
@@ -79,29 +93,36 @@ class Intake:
             ]
 
     async def _constraint(self, request: Request, stack: AsyncExitStack) -> Constraint | None:
-        options, chat = request.options, request.prompt.chat
+        options = request.options
         if not has_grammar(options):
             return None
         with blaming(schema_field(options)):
             tokenizer = self.tokenizer_for(options.adapter)
-            grammar = await asyncio.to_thread(grammar_for, tokenizer, chat, options)
+            grammar = await asyncio.to_thread(grammar_for, tokenizer, request.prompt.chat, options)
             assert grammar is not None
-            compiling = self._grammars.compiled(grammar, options.adapter)
-            return Constraint(grammar, self._vocab_size, await stack.enter_async_context(compiling))
+            compiled = self._grammars.compiled(grammar, options.adapter)
+            matcher = await stack.enter_async_context(compiled)
+            return Constraint(grammar, self._vocab_size, matcher)
 
-    async def _chat(self, body: ChatBody, adapter: str | None) -> Request:
+    async def _chat_request(self, body: ChatBody, adapter: str | None) -> Request:
         if not self.tokenizer_for(adapter).chat_template:
             raise ApiError("It has no chat template. Send a prompt to /v1/completions.", "model")
         options, messages = await asyncio.to_thread(self._checked_chat, body, adapter)
         with blaming("messages"):
-            if parts := picture_parts(messages):
-                if self._pictures is None:
-                    raise JaxModelsError("This model takes no pictures.")
-                images = await self._pictures.checked([part["image"] for part in parts])
-                for part, image in zip(parts, images, strict=True):
-                    part["image"] = image
+            await self._check_pictures(messages)
             name = "The conversation"
             return await asyncio.to_thread(self._requests.request, name, messages, options)
+
+    async def _check_pictures(self, messages: list[Message]) -> None:
+        """Replace each picture's bytes with a file that is known to decode."""
+        parts = picture_parts(messages)
+        if not parts:
+            return
+        if self._pictures is None:
+            raise JaxModelsError("This model takes no pictures.")
+        images = await self._pictures.checked([part["image"] for part in parts])
+        for part, image in zip(parts, images, strict=True):
+            part["image"] = image
 
     def _checked_chat(self, body: ChatBody, adapter: str | None) -> tuple[Options, list[Message]]:
         if body.top_logprobs and not body.logprobs:
@@ -126,12 +147,12 @@ class Intake:
             options = replace(options, default_new_tokens=self._requests.max_length)
         with blaming("messages"):
             messages = checked_messages(body.messages)
-            rendered = [messages, tools, body.chat_template_kwargs]
-            text = json.dumps(rendered, ensure_ascii=False, default=lambda picture: "")
+            template_inputs = [messages, tools, body.chat_template_kwargs]
+            text = json.dumps(template_inputs, ensure_ascii=False, default=lambda picture: "")
             require_short([text], self._requests.max_length)
         return options, messages
 
-    def _completion(self, body: CompletionBody, adapter: str | None) -> list[Request]:
+    def _completion_requests(self, body: CompletionBody, adapter: str | None) -> list[Request]:
         scores_prompt = body.echo and body.logprobs is not None
         if scores_prompt and body.stream:
             raise ApiError("It can't go with both logprobs and stream.", "echo")
@@ -143,56 +164,50 @@ class Intake:
             top_logprobs=body.logprobs,
             prompt_logprobs=scores_prompt,
         )
-        prompts, requests = body.prompts, []
+        prompts = body.prompts
+        requests = []
         for number, prompt in enumerate(prompts, 1):
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
             with blaming("prompt"):
                 ids = self._prompt_ids(name, prompt, adapter)
-                requests.append(replace(self._requests.request(name, ids, options), continues=True))
+                request = self._requests.request(name, ids, options)
+            requests.append(replace(request, continues=True))
         return requests
 
     def _prompt_ids(self, name: str, prompt: object, adapter: str | None) -> list[int]:
         """A text is tokenized here, since the library would look for a file of that name."""
-        longest = self._requests.max_length
+        max_length = self._requests.max_length
         if isinstance(prompt, str):
-            require_short([prompt], longest)
+            require_short([prompt], max_length)
             return text_ids(name, prompt, self.tokenizer_for(adapter))
-        if isinstance(prompt, list) and len(prompt) > longest:
-            raise TooLong(f"{name} has {len(prompt):,} tokens, and the limit is {longest:,}.")
+        if isinstance(prompt, list) and len(prompt) > max_length:
+            raise TooLong(f"{name} has {len(prompt):,} tokens, and the limit is {max_length:,}.")
         if not isinstance(prompt, list) or any(type(id) is not int for id in prompt):
             raise JaxModelsError(f"{name} must be a string or a list of token ids.")
         if not all(0 <= id < self._vocab_size for id in prompt):
             raise JaxModelsError(f"{name} has an id that isn't from 0 to {self._vocab_size - 1:,}.")
         return prompt
 
-    def _options(self, body: GenerationBody, adapter: str | None, **of_route: Any) -> Options:
+    def _options(self, body: GenerationBody, adapter: str | None, **route_options: Json) -> Options:
         """What the client leaves out stays None, so that the checkpoint's setting holds."""
         if body.stream_options is not None and not body.stream:
             raise ApiError("They need stream to be true.", "stream_options")
-        form = body.response_format
-        if (form.type == "json_schema") != (form.json_schema is not None):
-            raise ApiError('A json_schema goes with the type "json_schema".', "response_format")
-        schemas = {"json_object": {"type": "object"}, "text": None}
-        given = body.model_dump(include=_SAME_NAMES) | of_route
+        given = body.model_dump(include=_SAME_NAMES) | route_options
         given |= {
             "temperature": self._temperature(body, adapter),
-            "top_k": body.top_k and max(body.top_k, 0),
+            "top_k": 0 if body.top_k == -1 else body.top_k,  # either turns it off
             "min_new_tokens": body.min_tokens,
             "eos_token_id": [] if body.ignore_eos else None,
             "stop_strings": body.stop,
             "seed": None if body.seed is None else body.seed % 2**32,
-            "json_schema": form.json_schema.definition if form.json_schema else schemas[form.type],
+            "json_schema": _json_schema(body.response_format),
             "adapter": adapter,
         }
         if given["logprobs"]:
             with blaming("logprobs"):
-                self.speller(adapter)
-        with blaming("stop"):  # the body's own types have settled the others
-            require_utf8("It", stops := "".join(body.stop or ()))
-            if len(stops) > _MOST_STOP_CHARACTERS:
-                raise JaxModelsError(
-                    f"It has {len(stops):,} characters, and the limit is {_MOST_STOP_CHARACTERS:,}."
-                )
+                self.speller(adapter)  # which raises if the reply couldn't spell its tokens
+        with blaming("stop"):  # the body's types have already settled every other option
+            _check_stop_strings(body.stop or [])
             return self._requests.options(given, secrets.randbits(32))
 
     def _temperature(self, body: GenerationBody, adapter: str | None) -> float:
@@ -206,8 +221,26 @@ class Intake:
         return defaults.get("temperature", 1.0)
 
 
+def _json_schema(response_format: ResponseFormat) -> Json:
+    """The schema that the reply must follow, or None for free text."""
+    if (response_format.type == "json_schema") != (response_format.json_schema is not None):
+        raise ApiError('A json_schema goes with the type "json_schema".', "response_format")
+    if response_format.json_schema is not None:
+        return response_format.json_schema.definition
+    return {"type": "object"} if response_format.type == "json_object" else None
+
+
+def _check_stop_strings(stop_strings: list[str]) -> None:
+    joined = "".join(stop_strings)
+    require_utf8("It", joined)
+    if len(joined) > _MAX_STOP_CHARACTERS:
+        raise JaxModelsError(
+            f"It has {len(joined):,} characters, and the limit is {_MAX_STOP_CHARACTERS:,}."
+        )
+
+
 def _tool_choice(body: ChatBody) -> str:
-    """As the library spells it."""
+    """As the engine takes it: "auto", "none", "required", or a tool's name."""
     names = [tool.function.name for tool in body.tools]
     if isinstance(body.tool_choice, str):
         if body.tool_choice == "required" and not names:

@@ -1,28 +1,34 @@
-"""A stranger's messages, made safe for a chat template: no part of one names a file or a URL."""
+"""A client's messages, made safe for a chat template: no part of one names a file or a URL."""
 
 import base64
-from typing import Any
 
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 from jaxmodels.text.conversation import ROLES, Message
 
-Part = dict[str, Any]
+Part = JsonObject  # of a content: a text or a picture
 
 
 def checked_messages(messages: list[Message]) -> list[Message]:
-    """A picture's part then has its file's bytes as its "image"."""
-    return [_message(f"Message {number}", message) for number, message in enumerate(messages, 1)]
+    """In the result, a picture's part holds its file's bytes, under "image"."""
+    return [
+        _checked_message(f"Message {number}", message) for number, message in enumerate(messages, 1)
+    ]
 
 
 def picture_parts(messages: list[Message]) -> list[Part]:
-    """Those of checked messages, in order."""
-    contents = (message["content"] for message in messages if isinstance(message["content"], list))
-    return [part for content in contents for part in content if part["type"] == "image"]
+    """The parts of checked messages that are pictures, in order."""
+    parts = []
+    for message in messages:
+        if isinstance(message["content"], list):
+            parts += [part for part in message["content"] if part["type"] == "image"]
+    return parts
 
 
-def _message(name: str, message: Message) -> Message:
-    role, content = message.get("role"), message.get("content")
-    role = "system" if role == "developer" else role
+def _checked_message(name: str, message: Message) -> Message:
+    role = message.get("role")
+    content = message.get("content")
+    if role == "developer":  # OpenAI's newer name for it
+        role = "system"
     if not isinstance(role, str):
         raise JaxModelsError(f'{name} needs a "role", which is one of {", ".join(ROLES)}.')
     if role not in ROLES:
@@ -31,11 +37,11 @@ def _message(name: str, message: Message) -> Message:
     if not (isinstance(content, str | list) or may_be_empty):
         raise JaxModelsError(f'{name} needs a "content", which is a string or a list of parts.')
     if isinstance(content, list):
-        content = [_part(name, role, part) for part in content]
+        content = [_checked_part(name, role, part) for part in content]
     return message | {"role": role, "content": content}
 
 
-def _part(name: str, role: str, part: object) -> Part:
+def _checked_part(name: str, role: str, part: object) -> Part:
     if not isinstance(part, dict) or part.get("type") not in ("text", "image_url"):
         raise JaxModelsError(f"{name} has a part that is neither text nor an image_url.")
     if part["type"] == "image_url":
@@ -52,7 +58,9 @@ def _part(name: str, role: str, part: object) -> Part:
 
 def _inline_file(name: str, link: object) -> bytes:
     url = link.get("url") if isinstance(link, dict) else link
-    header, _, data = url.partition(",") if isinstance(url, str) else ("", "", "")
+    if not isinstance(url, str):
+        url = ""
+    header, _, data = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise JaxModelsError(
             f"{name} links to a picture, and this server opens no URL or file. "

@@ -1,15 +1,15 @@
 """What the server tells Prometheus."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import time
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from jaxmodels.engine.engine import Engine
 
-_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60)
-_LOAD = {
+_NAMESPACE = "jaxmodels"
+_BUCKET_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60)
+# The fields of `Engine.load`.
+_ENGINE_GAUGES = {
     "running": "Sequences in the batch",
     "waiting": "Sequences that wait for a place or for pages",
     "pages": "Pages in the cache",
@@ -22,18 +22,42 @@ class Metrics:
     def __init__(self, engine: Engine | None) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        own: dict[str, Any] = {"namespace": "jaxmodels", "registry": self.registry}
-        counter: Callable[..., Counter] = partial(Counter, **own)
-        histogram: Callable[..., Histogram] = partial(Histogram, buckets=_SECONDS, **own)
-        self.requests = counter("requests", "Requests, by how they ended", ["route", "status"])
-        self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that were answered")
-        self.cached_tokens = counter("cached_tokens", "Those of them that were in the cache")
-        self.new_tokens = counter("generated_tokens", "Tokens generated")
-        self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival")
-        self.between_tokens = histogram("time_between_tokens_seconds", "Within one choice")
-        for name, meaning in _LOAD.items() if engine else ():
-            Gauge(name, meaning, **own).set_function(partial(_load, engine, name))
+        self.requests = self._counter("requests", "Requests, by how they ended", "route", "status")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens in prompts that were answered")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that were in the cache")
+        self.new_tokens = self._counter("generated_tokens", "Tokens generated")
+        self.first_token = self._histogram("time_to_first_token_seconds", "From a request's start")
+        self.between_tokens = self._histogram("time_between_tokens_seconds", "Within one choice")
+        if engine is not None:
+            for name, meaning in _ENGINE_GAUGES.items():
+                self._watch_engine(engine, name, meaning)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, namespace=_NAMESPACE, registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(
+            name, meaning, namespace=_NAMESPACE, registry=self.registry, buckets=_BUCKET_SECONDS
+        )
+
+    def _watch_engine(self, engine: Engine, name: str, meaning: str) -> None:
+        gauge = Gauge(name, meaning, namespace=_NAMESPACE, registry=self.registry)
+        gauge.set_function(lambda: getattr(engine.load, name))
 
 
-def _load(engine: Any, name: str) -> int:
-    return getattr(engine.load, name)
+class TokenTimer:
+    """Times the tokens of one HTTP request. Make it when the request arrives."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._arrival = time.perf_counter()
+        self._last_update: dict[int, float] = {}  # by the choice's index
+
+    def record(self, choice: int, num_tokens: int) -> None:
+        now = time.perf_counter()
+        if choice in self._last_update:
+            self._metrics.between_tokens.observe(now - self._last_update[choice])
+        else:
+            self._metrics.first_token.observe(now - self._arrival)
+        self._metrics.new_tokens.inc(num_tokens)
+        self._last_update[choice] = now

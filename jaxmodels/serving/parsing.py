@@ -6,13 +6,13 @@ import re
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from jaxmodels.errors import decode_json
+from jaxmodels.errors import Json, JsonObject, decode_json
 from jaxmodels.serving.errors import ApiError
-from jaxmodels.serving.protocol import OFF, WITHOUT_EFFECT, B
+from jaxmodels.serving.protocol import IGNORED_FIELDS, OFF_VALUES, BodyT
 
 # Parsing stops every other thread, and makes a hundred bytes of objects out of two of JSON.
-MOST_VALUES = 2_000_000
-MOST_STRUCTURES = 250_000  # strings, lists and objects
+MAX_VALUES = 2_000_000
+MAX_STRUCTURES = 250_000  # strings, lists and objects
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 # In place of pydantic's messages that speak of Python.
@@ -27,20 +27,20 @@ _REASONS = {
 }
 
 
-def parse_body(cls: type[B], data: bytes) -> B:
+def parse_body(body_class: type[BodyT], data: bytes) -> BodyT:
     """A field that is null counts as absent."""
     given = {
         name: value
         for name, value in _json_object(data).items()
-        if value is not None and name not in WITHOUT_EFFECT and value != OFF.get(name)
+        if value is not None and name not in IGNORED_FIELDS and value != OFF_VALUES.get(name)
     }
     try:
-        return cls.model_validate(given)
+        return body_class.model_validate(given)
     except ValidationError as error:
         raise _first_problem(error, given) from None
 
 
-def _json_object(data: bytes) -> dict[str, object]:
+def _json_object(data: bytes) -> JsonObject:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -58,35 +58,43 @@ def _json_object(data: bytes) -> dict[str, object]:
 
 
 def _require_few_values(text: str) -> None:
-    skeleton, strings = _STRING.subn("", text, count=MOST_STRUCTURES + 1)
-    if strings + skeleton.count("[") + skeleton.count("{") > MOST_STRUCTURES:
-        raise ApiError(f"The body has over {MOST_STRUCTURES:,} strings, lists and objects.")
-    if skeleton.count(",") >= MOST_VALUES:
-        raise ApiError(f"The body has over {MOST_VALUES:,} values.")
+    """Count the values without parsing: remove the strings, and count the punctuation."""
+    skeleton, num_strings = _STRING.subn("", text, count=MAX_STRUCTURES + 1)
+    if num_strings + skeleton.count("[") + skeleton.count("{") > MAX_STRUCTURES:
+        raise ApiError(f"The body has over {MAX_STRUCTURES:,} strings, lists and objects.")
+    if skeleton.count(",") >= MAX_VALUES:
+        raise ApiError(f"The body has over {MAX_VALUES:,} values.")
 
 
-def _first_problem(error: ValidationError, given: dict[str, object]) -> ApiError:
+def _first_problem(error: ValidationError, given: JsonObject) -> ApiError:
+    """The best account of what is wrong with the first bad field."""
     problems = error.errors(include_input=False, include_url=False)
-    field = problems[0]["loc"][:1]
-    # Each member of a union complains. The one that got furthest says the most.
-    problem = max(
-        (problem for problem in problems if problem["loc"][:1] == field),
-        key=lambda problem: (len(_path(problem, given)), not problem["type"].endswith("_type")),
-    )
+    field = problems[0]["loc"][:1]  # empty if the body as a whole is at fault
+
+    def how_informative(problem: ErrorDetails) -> tuple[int, bool]:
+        """Each member of a union complains. The one that got furthest says the most."""
+        is_only_the_wrong_type = problem["type"].endswith("_type")
+        return len(_path(problem, given)), not is_only_the_wrong_type
+
+    in_field = [problem for problem in problems if problem["loc"][:1] == field]
+    problem = max(in_field, key=how_informative)
     reason = problem["msg"]
     if problem["type"] in _REASONS:
         reason = _REASONS[problem["type"]].format(**problem.get("ctx", {}))
-    inner = ".".join(f"{step!s:.100}" for step in _path(problem, given)[1:])
+    path_in_field = ".".join(f"{step!s:.100}" for step in _path(problem, given)[1:])
     param = f"{field[0]!s:.100}" if field else None
-    return ApiError(f"{inner}: {reason}." if inner else f"{reason}.", param)
+    return ApiError(f"{path_in_field}: {reason}." if path_in_field else f"{reason}.", param)
 
 
-def _path(problem: ErrorDetails, given: object) -> list[str | int]:
+def _path(problem: ErrorDetails, value: Json) -> list[str | int]:
     """The keys and indices that lead to it, without pydantic's names for the members of unions."""
     path: list[str | int] = []
     for step in problem["loc"]:
-        is_key = isinstance(given, dict) and step in given
-        if is_key or (isinstance(given, list) and isinstance(step, int)):
-            given = given[step]  # type: ignore[index]
+        is_key = isinstance(value, dict) and step in value
+        is_index = isinstance(value, list) and isinstance(step, int)
+        if is_key or is_index:
+            value = value[step]
             path.append(step)
-    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path
+    if problem["type"] == "missing":
+        path.append(problem["loc"][-1])
+    return path

@@ -1,25 +1,26 @@
 """The bodies of requests. A field that isn't here is refused, since it might change the result."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from jaxmodels.engine.options import MOST_TOP_LOGPROBS
+from jaxmodels.errors import Json, JsonObject
 
-LARGEST_BODY = 16 * 2**20
+MAX_BODY_BYTES = 16 * 2**20
 
-B = TypeVar("B", bound="Body")
+BodyT = TypeVar("BodyT", bound="Body")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
 # These are for OpenAI's own bookkeeping or speed, and don't change a reply.
-WITHOUT_EFFECT = (
+IGNORED_FIELDS = (
     *("user", "metadata", "store", "service_tier", "prediction"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
 )
 # These aren't supported, except with the value that turns them off.
-OFF = {"logit_bias": {}, "best_of": 1, "suffix": "", "modalities": ["text"]}
+OFF_VALUES = {"logit_bias": {}, "best_of": 1, "suffix": "", "modalities": ["text"]}
 
 
 class _Strict(BaseModel):
@@ -48,8 +49,8 @@ class StreamOptions(_Strict):
 class JsonSchema(_Strict):
     name: str = ""
     description: str | None = None
-    strict: bool | None = None  # it always is
-    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None  # replies always follow the schema, so this changes nothing
+    definition: JsonObject = Field(alias="schema")
 
 
 class ResponseFormat(_Strict):
@@ -62,7 +63,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     seed: int | None = None
-    stop: list[Stop] | None = Field(None, max_length=32)
+    stop: list[StopString] | None = Field(None, max_length=32)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
@@ -86,7 +87,7 @@ class GenerationBody(Body):
 class Function(_Strict):
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
 
 
@@ -96,7 +97,7 @@ class Tool(_Strict):
 
 
 class ChatBody(GenerationBody):
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=10_000)
+    messages: list[JsonObject] = Field(min_length=1, max_length=10_000)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
@@ -104,20 +105,21 @@ class ChatBody(GenerationBody):
     tools: list[Tool] = Field([], max_length=128)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: JsonObject = {}
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[Any]  # a text or its ids, or a list of either
+    prompt: str | list[Json]  # a text or its ids, or a list of either
     max_tokens: Count = 16
     echo: bool = False
     logprobs: TopCount | None = None
 
     @property
-    def prompts(self) -> list[Any]:
-        if isinstance(self.prompt, str) or all(type(each) is int for each in self.prompt[:1]):
+    def prompts(self) -> list[Json]:
+        if isinstance(self.prompt, str):
             return [self.prompt]
-        return self.prompt
+        is_token_ids = not self.prompt or type(self.prompt[0]) is int
+        return [self.prompt] if is_token_ids else self.prompt
 
 
 class EmbeddingBody(Body):
@@ -137,4 +139,4 @@ class RerankBody(Body):
 
     @property
     def texts(self) -> list[str]:
-        return [given if isinstance(given, str) else given.text for given in self.documents]
+        return [doc if isinstance(doc, str) else doc.text for doc in self.documents]

@@ -1,177 +1,262 @@
-"""The bodies of replies, whole or as the chunks of a stream."""
+"""The bodies of replies, whole or as the chunks of a stream.
 
+`reply_to` gives the `Reply` for a body. Put each choice in its `completions` as it finishes. Then
+ask for `chunks` after every update of a stream, or for the `whole` at the end.
+"""
+
+import json
 import secrets
 import string
 import time
 from abc import ABC, abstractmethod
-from functools import partial
-from json import dumps
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from jaxmodels.engine.completion import Completion, Update
 from jaxmodels.engine.requests import Request
+from jaxmodels.errors import JsonObject
 from jaxmodels.serving.intake import Intake
-from jaxmodels.serving.logprobs import chat_logprobs, completion_logprobs, scored
+from jaxmodels.serving.logprobs import (
+    ScoredToken,
+    Spell,
+    chat_logprobs,
+    completion_logprobs,
+    scored_tokens,
+)
 from jaxmodels.serving.protocol import ChatBody, CompletionBody
+from jaxmodels.text.conversation import Message
 from jaxmodels.text.replies import ContentStream
 
-Json = dict[str, Any]
+BodyT = TypeVar("BodyT", ChatBody, CompletionBody)
 
 
-class Reply(ABC):
-    """To one HTTP request, which has a choice for each of `requests`."""
+def reply_to(
+    body: ChatBody | CompletionBody, requests: list[Request], model_name: str, intake: Intake
+) -> "ChatReply | CompletionReply":
+    if isinstance(body, ChatBody):
+        return ChatReply(body, requests, model_name, intake)
+    return CompletionReply(body, requests, model_name, intake)
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
 
-    def __init__(self, body: Any, requests: list[Request], model: str, intake: Intake) -> None:
-        self.body, self.requests = body, requests
-        adapter = requests[0].options.adapter
-        self.tokenizer, self._speller = (
-            intake.tokenizer_for(adapter),
-            partial(intake.speller, adapter),
-        )
-        self.completions: dict[int, Completion] = {}  # as they finish
-        self.streams_usage = bool(body.stream_options and body.stream_options.include_usage)
-        id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._header = {"id": id, "created": int(time.time()), "model": model}
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
-    def whole(self) -> Json:
-        choices = [{"index": i} | self._choice(i, c) for i, c in sorted(self.completions.items())]
-        return self._header | {"object": self.whole_object, "choices": choices, "usage": self.usage}
-
-    def chunks(self, index: int, update: Update) -> list[Json]:
-        header = self._header | {"object": self.chunk_object}
-        header |= {"usage": None} if self.streams_usage else {}
-        blank = {"index": index, "logprobs": None, "finish_reason": None}
-        return [header | {"choices": [blank | each]} for each in self._deltas(index, update)]
-
-    def usage_chunk(self) -> Json:
-        return self._header | {"object": self.chunk_object, "choices": [], "usage": self.usage}
-
-    @property
-    def usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        firsts = [each for index, each in self.completions.items() if index % self.body.n == 0]
-        prompt = sum(each.prompt_tokens for each in firsts)
-        new = sum(len(each.token_ids[: self.body.max_tokens]) for each in self.completions.values())
+    def to_json(self) -> JsonObject:
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
 
-    @abstractmethod
-    def _choice(self, index: int, completion: Completion) -> Json: ...
+
+class Reply(ABC, Generic[BodyT]):
+    """The reply to one HTTP request, which has a choice for each of `requests`."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]  # the "object" field of a whole reply
+    chunk_object: ClassVar[str]  # and of a chunk
+
+    def __init__(
+        self, body: BodyT, requests: list[Request], model_name: str, intake: Intake
+    ) -> None:
+        self.body: BodyT = body
+        self.requests = requests
+        self.completions: dict[int, Completion] = {}  # by the choice's index
+        self.streams_usage = body.stream_options is not None and body.stream_options.include_usage
+        self._intake = intake
+        self._adapter = requests[0].options.adapter
+        self._tokenizer = intake.tokenizer_for(self._adapter)
+        self._header = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    def whole(self) -> JsonObject:
+        choices = [
+            {"index": index} | self._choice(index, completion)
+            for index, completion in sorted(self.completions.items())
+        ]
+        usage = self.usage().to_json()
+        return self._header | {"object": self.whole_object, "choices": choices, "usage": usage}
+
+    def chunks(self, index: int, update: Update) -> list[JsonObject]:
+        header: JsonObject = self._header | {"object": self.chunk_object}
+        if self.streams_usage:
+            header["usage"] = None
+        blank = {"index": index, "logprobs": None, "finish_reason": None}
+        return [header | {"choices": [blank | delta]} for delta in self._deltas(index, update)]
+
+    def usage_chunk(self) -> JsonObject:
+        usage = self.usage().to_json()
+        return self._header | {"object": self.chunk_object, "choices": [], "usage": usage}
+
+    def usage(self) -> Usage:
+        prompt_tokens = cached_tokens = completion_tokens = 0
+        for index, completion in self.completions.items():
+            if index % self.body.n == 0:  # a prompt counts once, however many choices it has
+                prompt_tokens += completion.prompt_tokens
+                cached_tokens += completion.cached_tokens
+            # With max_tokens of 0, the engine still makes one token, which the reply drops.
+            completion_tokens += len(completion.token_ids[: self.body.max_tokens])
+        return Usage(prompt_tokens, cached_tokens, completion_tokens)
+
+    def _speller(self) -> Spell:
+        return self._intake.speller(self._adapter)
 
     @abstractmethod
-    def _deltas(self, index: int, update: Update) -> list[Json]: ...
+    def _choice(self, index: int, completion: Completion) -> JsonObject:
+        """An entry of a whole reply's "choices", without its index."""
+
+    @abstractmethod
+    def _deltas(self, index: int, update: Update) -> list[JsonObject]:
+        """The same for a stream: an entry for each chunk that this update makes."""
 
 
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    body: ChatBody
+class ChatReply(Reply[ChatBody]):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Any, requests: list[Request], model: str, intake: Intake) -> None:
-        super().__init__(body, requests, model, intake)
-        self._contents: dict[int, ContentStream] = {}
+    def __init__(
+        self, body: ChatBody, requests: list[Request], model_name: str, intake: Intake
+    ) -> None:
+        super().__init__(body, requests, model_name, intake)
+        self._streams: dict[int, ContentStream] = {}  # by the choice's index
 
-    def _choice(self, index: int, completion: Completion) -> Json:
-        calls, message = self._calls(completion), completion.message or {}
-        reply = {"role": "assistant", "content": message["content"], "refusal": None}
-        if calls:
-            reply |= {"content": message["content"] or None, "tool_calls": calls}
+    def _choice(self, index: int, completion: Completion) -> JsonObject:
+        parsed = _message_of(completion)
+        message = {"role": "assistant", "content": parsed["content"], "refusal": None}
+        if calls := self._tool_calls(completion):
+            message |= {"content": parsed["content"] or None, "tool_calls": calls}
         return {
-            "message": reply | _reasoning(message),
+            "message": message | _reasoning(parsed),
             "logprobs": self._logprobs(index, completion),
             "finish_reason": _finish_reason(completion),
         }
 
-    def _deltas(self, index: int, update: Update) -> list[Json]:
-        deltas: list[Json] = []
-        if index not in self._contents:
-            chat: Any = self.requests[index].prompt.chat
-            self._contents[index] = ContentStream(self.tokenizer, chat)
+    def _deltas(self, index: int, update: Update) -> list[JsonObject]:
+        deltas: list[JsonObject] = []
+        if index not in self._streams:
+            chat = self.requests[index].prompt.chat
+            assert chat is not None
+            self._streams[index] = ContentStream(self._tokenizer, chat)
             deltas.append({"delta": {"role": "assistant", "content": ""}})
-        content, done = self._contents[index], update.completion
-        piece = (
-            content.rest(done.message or {}) if done else content.add(update.token_ids, update.text)
-        )
-        if piece or update.logprobs:
-            deltas.append({"delta": {"content": piece}, "logprobs": self._logprobs(index, update)})
-        if done is None:
-            return deltas
-        if reasoning := _reasoning(done.message or {}):
-            deltas.insert(len(deltas) - bool(piece), {"delta": reasoning})
-        for number, call in enumerate(self._calls(done)):
+        stream = self._streams[index]
+
+        completion = update.completion
+        if completion is None:
+            content = stream.add(update.token_ids, update.text)
+            return deltas + self._content_deltas(index, content, update)
+
+        message = _message_of(completion)
+        if reasoning := _reasoning(message):
+            deltas.append({"delta": reasoning})
+        deltas += self._content_deltas(index, stream.rest(message), update)
+        for number, call in enumerate(self._tool_calls(completion)):
             deltas.append({"delta": {"tool_calls": [{"index": number} | call]}})
-        return [*deltas, {"delta": {}, "finish_reason": _finish_reason(done)}]
+        deltas.append({"delta": {}, "finish_reason": _finish_reason(completion)})
+        return deltas
 
-    def _calls(self, completion: Completion) -> list[Json]:
-        def encoded(function: Json) -> Json:
-            # Some chat templates insist on an id of nine letters and digits when it comes back.
-            id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-            arguments = dumps(function["arguments"], ensure_ascii=False)
-            return {"id": id, "type": "function", "function": function | {"arguments": arguments}}
+    def _content_deltas(self, index: int, content: str, update: Update) -> list[JsonObject]:
+        if not content and not update.logprobs:
+            return []
+        return [{"delta": {"content": content}, "logprobs": self._logprobs(index, update)}]
 
-        calls = completion.tool_calls[: None if self.body.parallel_tool_calls else 1]
-        return [encoded(call["function"]) for call in calls]
+    def _tool_calls(self, completion: Completion) -> list[JsonObject]:
+        calls = completion.tool_calls
+        if not self.body.parallel_tool_calls:
+            calls = calls[:1]
+        return [_encoded_call(call["function"]) for call in calls]
 
-    def _logprobs(self, index: int, result: Completion | Update) -> Json | None:
+    def _logprobs(self, index: int, result: Completion | Update) -> JsonObject | None:
         if not self.body.logprobs:
             return None
-        return chat_logprobs(self._speller(), self.requests[index].options, result)
+        tokens = scored_tokens(result.token_ids, result.logprobs, result.top_logprobs)
+        eos_ids = self.requests[index].options.sampling.eos_token_id
+        return chat_logprobs(self._speller(), tokens, eos_ids)
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body: CompletionBody
+class CompletionReply(Reply[CompletionBody]):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, body: Any, requests: list[Request], model: str, intake: Intake) -> None:
-        super().__init__(body, requests, model, intake)
-        self._sent: dict[int, int] = {}  # characters
+    def __init__(
+        self, body: CompletionBody, requests: list[Request], model_name: str, intake: Intake
+    ) -> None:
+        super().__init__(body, requests, model_name, intake)
+        self._characters_sent: dict[int, int] = {}  # by the choice's index
 
-    def _choice(self, index: int, completion: Completion) -> Json:
-        count, ids = self.body.max_tokens, self.requests[index].prompt.ids
-        text = self._echo(index) + ((completion.text or "") if count else "")
-        tokens = scored(completion.token_ids, completion.logprobs, completion.top_logprobs)[:count]
-        if completion.prompt_logprobs is not None:
-            later = scored(ids[1:], completion.prompt_logprobs, completion.prompt_top_logprobs)
-            tokens = [(ids[0], None, None), *later, *tokens]
-        return {
-            "text": text,
-            "logprobs": self._logprobs(tokens, text, 0),
-            "finish_reason": _finish_reason(completion) if count else "length",
-        }
+    def _choice(self, index: int, completion: Completion) -> JsonObject:
+        text = self._echo(index)
+        tokens = self._scored_prompt(index, completion)
+        finish_reason = "length"
+        if self.body.max_tokens > 0:
+            text += completion.text or ""
+            tokens += scored_tokens(
+                completion.token_ids, completion.logprobs, completion.top_logprobs
+            )
+            finish_reason = _finish_reason(completion)
+        logprobs = self._logprobs(tokens, text, 0)
+        return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _deltas(self, index: int, update: Update) -> list[Json]:
-        if not self.body.max_tokens and update.completion:
-            return [self._choice(index, update.completion)]
-        text = ("" if index in self._sent else self._echo(index)) + update.text
-        start = self._sent.get(index, 0)
-        self._sent[index] = start + len(text)
-        tokens = scored(update.token_ids, update.logprobs, update.top_logprobs)
-        delta = {"text": text, "logprobs": self._logprobs(tokens, text, start)}
-        if update.completion:
-            delta["finish_reason"] = _finish_reason(update.completion)
-        return [delta] if text or tokens or update.completion else []
+    def _deltas(self, index: int, update: Update) -> list[JsonObject]:
+        completion = update.completion
+        if completion is not None and self.body.max_tokens == 0:
+            return [self._choice(index, completion)]
+
+        is_first = index not in self._characters_sent
+        text = self._echo(index) + update.text if is_first else update.text
+        start = self._characters_sent.get(index, 0)
+        self._characters_sent[index] = start + len(text)
+        tokens = scored_tokens(update.token_ids, update.logprobs, update.top_logprobs)
+        if not text and not tokens and completion is None:
+            return []
+        delta: JsonObject = {"text": text, "logprobs": self._logprobs(tokens, text, start)}
+        if completion is not None:
+            delta["finish_reason"] = _finish_reason(completion)
+        return [delta]
 
     def _echo(self, index: int) -> str:
         if not self.body.echo:
             return ""
         prompt = self.body.prompts[index // self.body.n]
-        plain = {"clean_up_tokenization_spaces": False}
-        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, **plain)
+        if isinstance(prompt, str):
+            return prompt
+        return self._tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
 
-    def _logprobs(self, tokens: list[tuple], text: str, start: int) -> Json | None:
-        is_wanted = self.body.logprobs is not None
-        return completion_logprobs(self._speller(), tokens, text, start) if is_wanted else None
+    def _scored_prompt(self, index: int, completion: Completion) -> list[ScoredToken]:
+        if completion.prompt_logprobs is None:
+            return []
+        first, *rest = self.requests[index].prompt.ids
+        scored = scored_tokens(rest, completion.prompt_logprobs, completion.prompt_top_logprobs)
+        return [ScoredToken(first, None, {}), *scored]
+
+    def _logprobs(self, tokens: list[ScoredToken], text: str, start: int) -> JsonObject | None:
+        if self.body.logprobs is None:
+            return None
+        return completion_logprobs(self._speller(), tokens, text, start)
 
 
-def _reasoning(message: Json) -> Json:
-    return {name: message[name] for name in message.keys() & {"reasoning_content"}}
+def _message_of(completion: Completion) -> Message:
+    assert completion.message is not None  # a chat's completion always has one
+    return completion.message
+
+
+def _reasoning(message: Message) -> JsonObject:
+    if "reasoning_content" not in message:
+        return {}
+    return {"reasoning_content": message["reasoning_content"]}
+
+
+def _encoded_call(function: JsonObject) -> JsonObject:
+    # Some chat templates insist on an id of nine letters and digits when it comes back.
+    id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    return {"id": id, "type": "function", "function": function | {"arguments": arguments}}
 
 
 def _finish_reason(completion: Completion) -> str:

@@ -1,8 +1,11 @@
-"""Running native code on a stranger's input, in a process that can fail or be killed alone.
+"""Running native code on a client's input, in a process that can fail or be killed alone.
 
 A `Sandbox` starts one small process, without JAX, which builds a service object and then waits.
-`Sandbox.fork` gives a copy of that process within milliseconds, and `Process.call` runs a method
-of the service there. The kernel holds a copy to its CPU time and memory.
+`Sandbox.fork` gives a child of that process within milliseconds, and `Process.call` runs a method
+of the service there. The kernel holds a child to its CPU time and memory.
+
+Each child has two sockets to the server. Calls and their answers go over its channel. Nothing is
+sent on its lifeline: when the server closes that, or dies, the sandbox kills the child.
 
 This bounds what the work may cost. It doesn't restrict what it may read or write.
 """
@@ -35,19 +38,26 @@ class OverBudget(Exception):
     """The process has ended: it ran out of time, memory or stack, or it was killed."""
 
 
+class _Call(NamedTuple):
+    method: Callable[..., object]
+    arguments: tuple[object, ...]
+    cpu_seconds: float  # that it may take
+
+
 class _Answer(NamedTuple):
     result: object
     refusal: JaxModelsError | None
-    cpu_seconds: float
+    cpu_seconds: float  # that it took
 
 
 class Process(Generic[Service]):
-    """One copy of a sandbox. One thread at a time may `call`, and any may `kill`."""
+    """One child of a sandbox. One thread at a time may `call`, and any may `kill`."""
 
     def __init__(self, channel: Connection, lifeline: socket.socket, cpu_seconds: float) -> None:
-        self._channel, self._lifeline = channel, lifeline
+        self._channel = channel
+        self._lifeline = lifeline
         self._in_call = threading.Lock()
-        self.cpu_seconds = cpu_seconds  # that it has left. Unlike a clock's, load doesn't use them
+        self.cpu_seconds = cpu_seconds  # left. CPU time, so a busy machine doesn't use it up
 
     def call(self, method: Callable[..., Result], *arguments: object) -> Result:
         """`method(service, *arguments)`, which may raise a JaxModelsError."""
@@ -55,7 +65,7 @@ class Process(Generic[Service]):
             raise OverBudget
         with self._in_call:
             try:
-                self._channel.send((method, arguments, self.cpu_seconds))
+                self._channel.send(_Call(method, arguments, self.cpu_seconds))
                 answer = self._channel.recv()
             except (EOFError, OSError):
                 self._channel.close()
@@ -66,7 +76,7 @@ class Process(Generic[Service]):
         return answer.result
 
     def kill(self) -> None:
-        """Even in the middle of a call."""
+        """End the process, even in the middle of a call."""
         self._lifeline.close()
         if self._in_call.acquire(blocking=False):  # otherwise that call closes the channel
             self._channel.close()
@@ -74,10 +84,10 @@ class Process(Generic[Service]):
 
 
 class Sandbox(Generic[Service]):
-    """`build` is pickled, and makes the service. A copy may allocate `memory` more bytes."""
+    """`build` is pickled, and makes the service. A child may allocate `memory_bytes` more."""
 
-    def __init__(self, build: Callable[[], Service], memory: int) -> None:
-        self._setup = pickle.dumps((build, memory))
+    def __init__(self, build: Callable[[], Service], memory_bytes: int) -> None:
+        self._setup = pickle.dumps((build, memory_bytes))
         self._start()
 
     def fork(self, cpu_seconds: float) -> Process[Service]:
@@ -91,7 +101,7 @@ class Sandbox(Generic[Service]):
         return Process(Connection(channel.detach()), lifeline, cpu_seconds)
 
     def close(self) -> None:
-        """End it and all its copies. They also end if this process does, however that happens."""
+        """End it and all its children. They also end if this process does, however that happens."""
         self._control.close()
         self._parent.wait()
 
@@ -117,17 +127,25 @@ class Sandbox(Generic[Service]):
 
 
 def _fork_on_demand(control_descriptor: int) -> None:
-    """The sandbox's own process. It kills a copy when the server closes that copy's lifeline."""
+    """The sandbox's main function. It returns when the server closes the control socket."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all at once
-    build, memory = pickle.load(sys.stdin.buffer)
+    build, memory_bytes = pickle.load(sys.stdin.buffer)
     service = build()
     control = socket.socket(fileno=control_descriptor)
     selector = selectors.PollSelector()
     selector.register(control, selectors.EVENT_READ)
-    copies: dict[int, int] = {}  # process ids, by lifeline
+    children: dict[int, int] = {}  # process ids, by lifeline
 
-    def end(lifeline: int) -> None:
-        process_id = copies.pop(lifeline)
+    def start_child(channel: int, lifeline: int) -> None:
+        process_id = os.fork()
+        if process_id == 0:
+            _answer_calls(service, Connection(channel), memory_bytes)
+        os.close(channel)
+        children[lifeline] = process_id
+        selector.register(lifeline, selectors.EVENT_READ)
+
+    def kill_child(lifeline: int) -> None:
+        process_id = children.pop(lifeline)
         os.kill(process_id, signal.SIGKILL)
         os.waitpid(process_id, 0)
         selector.unregister(lifeline)
@@ -135,38 +153,25 @@ def _fork_on_demand(control_descriptor: int) -> None:
 
     try:
         while True:
-            for key, _ in selector.select():
-                if key.fileobj is not control:
-                    end(key.fd)
+            for ready, _ in selector.select():
+                if ready.fileobj is not control:  # a lifeline, which is ready only once closed
+                    kill_child(ready.fd)
                     continue
                 message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
                 if not message:
                     return
-                channel, lifeline = descriptors
-                if (process_id := os.fork()) == 0:
-                    _answer_calls(service, Connection(channel), memory)
-                os.close(channel)
-                copies[lifeline] = process_id
-                selector.register(lifeline, selectors.EVENT_READ)
+                start_child(*descriptors)
     finally:
-        for lifeline in list(copies):
-            end(lifeline)
+        for lifeline in list(children):
+            kill_child(lifeline)
 
 
-def _answer_calls(service: object, channel: Connection, memory: int) -> NoReturn:
-    """A copy's whole life."""
+def _answer_calls(service: object, channel: Connection, memory_bytes: int) -> NoReturn:
+    """A child's main loop."""
     try:
-        _limit_memory(memory)
+        _limit_memory(memory_bytes)
         while True:
-            method, arguments, cpu_seconds = channel.recv()
-            start = time.process_time()
-            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends a process
-            try:
-                result, refusal = method(service, *arguments), None
-            except JaxModelsError as error:
-                result, refusal = None, error
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            channel.send(_Answer(result, refusal, time.process_time() - start))
+            channel.send(_answer(service, channel.recv()))
     except (EOFError, ConnectionError, MemoryError):
         pass  # the server has let go of it, or reads the silence as OverBudget
     except Exception:
@@ -175,11 +180,25 @@ def _answer_calls(service: object, channel: Connection, memory: int) -> NoReturn
         os._exit(0)
 
 
+def _answer(service: object, call: _Call) -> _Answer:
+    result = None
+    refusal = None
+    start = time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)  # its signal ends the process
+    try:
+        result = call.method(service, *call.arguments)
+    except JaxModelsError as error:
+        refusal = error
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return _Answer(result, refusal, time.process_time() - start)
+
+
 def _limit_memory(extra_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Rust aborts when it runs out
     if not _SIZE_IN_PAGES.exists():
         return
-    limit = int(_SIZE_IN_PAGES.read_text().split()[0]) * resource.getpagesize() + extra_bytes
+    pages_in_use = int(_SIZE_IN_PAGES.read_text().split()[0])
+    limit = pages_in_use * resource.getpagesize() + extra_bytes
     inherited, _ = resource.getrlimit(resource.RLIMIT_AS)
     if inherited == resource.RLIM_INFINITY or limit < inherited:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

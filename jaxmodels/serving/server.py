@@ -1,4 +1,8 @@
-"""Starting the server, and stopping it."""
+"""Starting the server, and stopping it.
+
+Every host makes a `Server`, which compiles. The first then calls `run` with a socket from
+`listen`, and the others call `follow`.
+"""
 
 import asyncio
 import signal
@@ -6,26 +10,29 @@ import socket
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import uvicorn
 
 from jaxmodels.engine.engine import Engine, requests_of
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.modeling.base import Model
 from jaxmodels.serving.access import Access, is_loopback
 from jaxmodels.serving.app import Api
+from jaxmodels.serving.dispatcher import Dispatcher
 from jaxmodels.serving.embeddings import Embeddings
-from jaxmodels.serving.exchange import Exchange
 from jaxmodels.serving.intake import Intake
 from jaxmodels.serving.metrics import Metrics
 from jaxmodels.serving.reranking import Reranking
-from jaxmodels.serving.worker import STOP, Worker
+from jaxmodels.serving.worker import Stop, Worker
 from jaxmodels.tasks.embedding import is_reranker
 from jaxmodels.text.special_tokens import SpecialTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,20 +43,28 @@ def listen(host: str, port: int) -> socket.socket:
         raise JaxModelsError(
             f"Can't listen on {host}, port {port}: {error}. Choose another --host or --port."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or tokens wait for company
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each token at once
     return listener
 
 
 class Server:
-    """It is compiled once it is made. `engine` is None for a model that doesn't generate.
+    """`engine` is None for a model that doesn't generate.
 
     `names` are the model's and then its adapters'.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, engine: Engine | None, names: list[str]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        engine: Engine | None,
+        names: list[str],
+    ) -> None:
         _prepare_for_serving(tokenizer)
+        self._engine = engine
         self._names = names
-        self._encoder = (Reranking if is_reranker(model) else Embeddings)(model, tokenizer)
+        encoder_class = Reranking if is_reranker(model) else Embeddings
+        self._encoder = encoder_class(model, tokenizer)
         if engine is None:
             self._encoder.compile()
         else:
@@ -61,48 +76,64 @@ class Server:
         self._worker = Worker(engine, self._encoder, jax.process_count())
 
     def follow(self) -> None:
-        """On any host but the first, which will say when to stop."""
-        for number in (signal.SIGTERM, signal.SIGINT):
+        """Do the first host's work in step with it, until it says to stop."""
+        for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        self._worker.run(lambda results: None, is_first=False)
+        self._worker.run(lambda results: None, is_first_host=False)
 
     def run(
-        self, listener: socket.socket, api_key: str | None, max_queue: int, ready: Callable
+        self,
+        listener: socket.socket,
+        api_key: str | None,
+        max_queue: int,
+        on_ready: Callable[[], None],
     ) -> None:
-        """Until SIGTERM or Ctrl-C, after which the requests that it has accepted still finish."""
-        engine = self._worker.engine
-        exchange = Exchange(self._worker, max_queue + (engine.batch_size if engine else 1))
-        intake = None if engine is None else Intake(requests_of(engine), engine.batch_size)
+        """Serve until SIGTERM or Ctrl-C, after which the accepted requests still finish."""
+        engine = self._engine
+        if engine is None:
+            intake = None
+            batch_size = 1
+        else:
+            intake = Intake(requests_of(engine), engine.batch_size)
+            batch_size = engine.batch_size
+        dispatcher = Dispatcher(self._worker, capacity=batch_size + max_queue)
         access = Access(api_key, is_local=is_loopback(listener.getsockname()[0]))
-        api = Api(self._names, access, exchange, intake, self._encoder, Metrics(engine))
+        api = Api(self._names, access, dispatcher, intake, self._encoder, Metrics(engine))
         http = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off"))
-        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once it is done
+        for number in _STOP_SIGNALS:  # uvicorn raises the signal again once it is done
             signal.signal(number, http.handle_exit)
 
-        def work(tell: Callable) -> None:
-            try:
-                self._worker.run(partial(tell, exchange.deliver))
-            except Exception as error:
-                http.should_exit = True
-                tell(exchange.fail, error)
-
-        async def serve() -> None:
-            thread = threading.Thread(
-                target=work, args=[asyncio.get_running_loop().call_soon_threadsafe]
-            )
-            thread.start()
-            try:
-                ready()
-                await http.serve([listener])
-            finally:
-                self._worker.send(STOP)
-                await asyncio.to_thread(thread.join)
-
-        asyncio.run(serve())
+        asyncio.run(self._serve(http, listener, dispatcher, on_ready))
         if intake is not None:
             intake.close()
-        if exchange.failure is not None:
-            raise exchange.failure
+        if dispatcher.failure is not None:
+            raise dispatcher.failure
+
+    async def _serve(
+        self,
+        http: uvicorn.Server,
+        listener: socket.socket,
+        dispatcher: Dispatcher,
+        on_ready: Callable[[], None],
+    ) -> None:
+        """Run the HTTP server on this event loop, and the worker on a thread beside it."""
+        loop = asyncio.get_running_loop()
+
+        def work() -> None:
+            try:
+                self._worker.run(partial(loop.call_soon_threadsafe, dispatcher.deliver))
+            except Exception as error:
+                http.should_exit = True
+                loop.call_soon_threadsafe(dispatcher.fail, error)
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        try:
+            on_ready()
+            await http.serve([listener])
+        finally:
+            self._worker.send(Stop())
+            await asyncio.to_thread(thread.join)
 
 
 def _prepare_for_serving(tokenizer: "PreTrainedTokenizerBase") -> None:

@@ -1,111 +1,174 @@
-"""The one thread that uses the devices. Over several hosts, the first tells the others its work."""
+"""The one thread that uses the devices.
+
+`Worker.run` loops: take the commands that have arrived, step the engine, encode one batch, and
+deliver the results. Each piece of work has a ticket, by which its results are routed back. Over
+several hosts, the first broadcasts its commands, so that all of them run the same programs.
+"""
 
 import pickle
 import queue
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from jaxmodels.engine.completion import Update
 from jaxmodels.engine.engine import Engine, submit
 from jaxmodels.engine.failures import on_error
 from jaxmodels.engine.requests import Request
-from jaxmodels.serving.encoding import EncoderRoute
+from jaxmodels.serving.encoder_route import EncoderRoute, Tokenized
 from jaxmodels.sharding.hosts import from_first_host
 
-_HEARTBEAT = 1.0  # seconds. Other hosts wait in a collective, which would time out
-_STEPS_PER_EXCHANGE = 4  # an exchange between hosts waits for the devices, which then fall idle
+_HEARTBEAT_SECONDS = 1.0  # other hosts wait in a collective, which would time out
+_STEPS_PER_BROADCAST = 4  # a broadcast waits for the devices, which then fall idle
 
 
-class Command(NamedTuple):
+@dataclass(frozen=True)
+class Generate:
     ticket: int
-    work: Any  # a `Request`, some rows to encode, or None to cancel
+    request: Request
 
 
-STOP = Command(-1, None)
-Results = list[tuple[int, Any]]  # tickets, each with an `Update`, the rows' outputs, or an error
+@dataclass(frozen=True)
+class Encode:
+    ticket: int
+    rows: list[Tokenized]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+Command = Generate | Encode | Cancel | Stop
+
+
+class Result(NamedTuple):
+    ticket: int
+    value: Update | list[np.ndarray] | Exception  # of `Generate`, of `Encode`, or of either
+
+
+Deliver = Callable[[list[Result]], object]
 
 
 class Worker:
+    """`engine` is None for a model that doesn't generate, which is never sent `Generate`."""
+
     def __init__(self, engine: Engine | None, encoder: EncoderRoute, hosts: int) -> None:
-        self.engine, self._encoder, self._is_alone = engine, encoder, hosts == 1
+        self._is_only_host = hosts == 1
+        self._generation = None if engine is None else _Generation(engine, self._is_only_host)
+        self._encoder = encoder
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._tickets: dict[int, int] = {}  # by the engine's ids
-        self._to_encode: deque[Command] = deque()
+        self._to_encode: deque[Encode] = deque()
 
     def send(self, command: Command) -> None:
-        """From any thread of the first host."""
+        """Any thread of the first host may call this."""
         self._commands.put(command)
 
-    def run(self, deliver: Callable[[Results], Any], *, is_first: bool = True) -> None:
-        """Until STOP is sent."""
+    def run(self, deliver: Deliver, *, is_first_host: bool = True) -> None:
+        """Work until `Stop` is sent."""
+        steps_per_round = 1 if self._is_only_host else _STEPS_PER_BROADCAST
         while True:
-            commands = self._received() if is_first else []
-            if not self._is_alone:
-                sent = from_first_host(pickle.dumps(commands) if commands else b"")
-                commands = commands if is_first or not sent else pickle.loads(sent)
-            for command in commands:
-                if command == STOP:
+            for command in self._next_commands(is_first_host):
+                if isinstance(command, Stop):
                     return
                 self._obey(command, deliver)
-            for _ in range(1 if self._is_alone else _STEPS_PER_EXCHANGE):
-                if results := self._generate() + self._encode():
+            for _ in range(steps_per_round):
+                results = [] if self._generation is None else self._generation.step()
+                results += self._encode_one_batch()
+                if results:
                     deliver(results)
 
-    def _received(self) -> list[Command]:
-        is_idle, commands = not (self._tickets or self._to_encode), []
+    def _next_commands(self, is_first_host: bool) -> list[Command]:
+        if not is_first_host:
+            broadcast = from_first_host(b"")
+            return pickle.loads(broadcast) if broadcast else []
+        commands = self._drain_queue()
+        if not self._is_only_host:
+            from_first_host(pickle.dumps(commands) if commands else b"")
+        return commands
+
+    def _drain_queue(self) -> list[Command]:
+        """With no work in hand, this waits for a command, or until the next heartbeat."""
+        is_generating = self._generation is not None and self._generation.is_busy
+        is_idle = not is_generating and not self._to_encode
+        commands = []
         with suppress(queue.Empty):
-            commands.append(self._commands.get(is_idle, _HEARTBEAT))
+            commands.append(self._commands.get(block=is_idle, timeout=_HEARTBEAT_SECONDS))
             while True:
                 commands.append(self._commands.get_nowait())
         return commands
 
-    def _obey(self, command: Command, deliver: Callable[[Results], Any]) -> None:
-        if isinstance(command.work, Request):
-            assert self.engine is not None
-            with on_error(lambda error: deliver([(command.ticket, error)])):
-                self._tickets[submit(self.engine, command.work)] = command.ticket
-        elif command.work is not None:
-            self._to_encode.append(command)
-        else:
-            self._to_encode = deque(
-                each for each in self._to_encode if each.ticket != command.ticket
-            )
-            for id in [id for id, ticket in self._tickets.items() if ticket == command.ticket]:
-                assert self.engine is not None
-                self.engine.cancel(id)
-                del self._tickets[id]
+    def _obey(self, command: Generate | Encode | Cancel, deliver: Deliver) -> None:
+        match command:
+            case Generate(ticket, request):
+                assert self._generation is not None
+                with on_error(lambda error: deliver([Result(ticket, error)])):
+                    self._generation.add(ticket, request)
+            case Encode():
+                self._to_encode.append(command)
+            case Cancel(ticket):
+                self._to_encode = deque(job for job in self._to_encode if job.ticket != ticket)
+                if self._generation is not None:
+                    self._generation.cancel(ticket)
 
-    def _generate(self) -> Results:
-        if self.engine is None:
+    def _encode_one_batch(self) -> list[Result]:
+        if not self._to_encode:
             return []
-        results: Results = []
+        job = self._to_encode.popleft()
+        results: list[Result] = []
+        with on_error(lambda error: results.append(Result(job.ticket, error))):
+            results.append(Result(job.ticket, self._encoder.compute(job.rows)))
+        return results
+
+
+class _Generation:
+    """The engine, with its requests known by their tickets."""
+
+    def __init__(self, engine: Engine, is_only_host: bool) -> None:
+        self._engine = engine
+        self._is_only_host = is_only_host
+        self._tickets: dict[int, int] = {}  # by the engine's id for the request
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tickets)
+
+    def add(self, ticket: int, request: Request) -> None:
+        self._tickets[submit(self._engine, request)] = ticket
+
+    def cancel(self, ticket: int) -> None:
+        for request_id in [id for id in self._tickets if self._tickets[id] == ticket]:
+            self._engine.cancel(request_id)
+            del self._tickets[request_id]
+
+    def step(self) -> list[Result]:
+        results: list[Result] = []
         with on_error(lambda error: results.extend(self._abandon_all(error))):
-            for update in self.engine.step():
-                results.append((self._tickets[update.id], update.error or update))
+            for update in self._engine.step():
+                results.append(Result(self._tickets[update.id], update.error or update))
                 if update.is_last:
                     del self._tickets[update.id]
         return results
 
-    def _abandon_all(self, error: Exception) -> Results:
+    def _abandon_all(self, error: Exception) -> list[Result]:
         """The engine ends a request that is at fault by itself, so this is the engine's fault."""
-        assert self.engine is not None
-        if not self._is_alone:  # the other hosts may have gone on, and would never be in step again
+        if not self._is_only_host:  # the others may have gone on, and would never be in step again
             raise error
-        tickets, self._tickets = self._tickets, {}
-        for id in tickets:
-            self.engine.cancel(id)
+        abandoned = self._tickets
+        self._tickets = {}
+        for request_id in abandoned:
+            self._engine.cancel(request_id)
         # This runs every program, so it raises, and stops the server, if the devices are lost.
-        self.engine.compile()
+        self._engine.compile()
         failure = RuntimeError("A step of the engine failed.")
         failure.__cause__ = error
-        return [(ticket, failure) for ticket in tickets.values()]
-
-    def _encode(self) -> Results:
-        if not self._to_encode:
-            return []
-        ticket, rows = self._to_encode.popleft()
-        results: Results = []
-        with on_error(lambda error: results.append((ticket, error))):  # such as a lack of memory
-            results.append((ticket, self._encoder.compute(rows)))
-        return results
+        return [Result(ticket, failure) for ticket in abandoned.values()]

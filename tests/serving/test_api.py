@@ -301,7 +301,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field(server):
         assert error["type"] == "invalid_request_error"
     _, error = server.send("/v1/completions", {"prompt": [5] * 700, "max_tokens": 100})
     assert error["code"] == "context_length_exceeded"
-    assert "Lower max_tokens to 68" in error["message"]
+    assert "Ask for at most 68 new tokens" in error["message"]
     assert server.send("/v1/completions", b"{}", **{"Content-Length": str(2**30)})[0] == 413
     assert [server.send(path)[0] for path in ("/v1/nothing", "/v1/completions")] == [404, 405]
 

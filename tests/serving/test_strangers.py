@@ -202,7 +202,7 @@ def test_a_body_of_very_many_fields_is_refused_before_it_is_parsed(server):
         ({"response_format": "json"}, "response_format: It must be an object."),
         ({"tools": [{"type": "function"}]}, "tools: 0.function: It is required."),
         ({"stream_options": {"a": 1, "b": 2}}, "stream_options: a: This server doesn't support"),
-        (following({}, min_tokens=2), "so it can't go with min_tokens"),
+        (following({}, min_tokens=2), "a minimum number of tokens"),
         ({"messages": [{"role": "assistant"}]}, '{"role": "assistant", "content": null}'),
         ({"messages": [{"role": "assistant", "tool_calls": [None]}]}, "the tool call null"),
     ],

@@ -9,7 +9,7 @@ from jaxmodels.engine.engine import requests_of
 from jaxmodels.engine.failures import NotFinite
 from jaxmodels.engine.grammar import Constraint
 from jaxmodels.serving.errors import generation_failure
-from jaxmodels.serving.worker import STOP, Command, Worker
+from jaxmodels.serving.worker import Generate, Stop, Worker
 from tests.common import byte_tokenizer, seeded_llama
 
 pytestmark = pytest.mark.slow
@@ -27,10 +27,12 @@ def plain(engine):
 
 def last_results(engine, *requests):
     """Each request is sent once the one before it is over."""
-    worker, commands, results = Worker(engine, None, hosts=1), enumerate(requests), []
+    worker = Worker(engine, None, hosts=1)
+    commands = (Generate(ticket, request) for ticket, request in enumerate(requests))
+    results = []
 
     def send_next():
-        worker.send(Command(*next(commands, STOP)))
+        worker.send(next(commands, Stop()))
 
     def deliver(delivered):
         results.extend(result for _, result in delivered)

@@ -1,20 +1,26 @@
-"""What embedding and reranking share. Texts are checked beside the engine, and run in its gaps."""
+"""What the routes for embedding and reranking share.
+
+The event loop's threads call `batches` to check and tokenize a body, the worker calls `compute` on
+each batch between two steps of the engine, and `reply` writes the outputs as JSON.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 import jax
 import numpy as np
 from tokenizers import Encoding
 
 from jaxmodels.engine.options import TooLong
+from jaxmodels.errors import JsonObject
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.modeling.base import Model
-from jaxmodels.serving.protocol import B
+from jaxmodels.serving.protocol import BodyT
 from jaxmodels.tasks.batching import Batch, Batcher
 
-_LONGEST_COMPILED = 512  # at the start. Running a batch of a whole long context could take minutes
+# The lengths that are compiled at the start. A batch of a whole long context could take minutes.
+_PRECOMPILED_LENGTHS = (16, 32, 64, 128, 256, 512)
 
 
 class Tokenized(NamedTuple):
@@ -22,40 +28,43 @@ class Tokenized(NamedTuple):
     type_ids: list[int]
 
 
-class EncoderRoute(ABC, Generic[B]):
+class EncoderRoute(ABC, Generic[BodyT]):
     """The route that gives one output for each text of a request. A model has one such route."""
 
     path: ClassVar[str]
     offer: ClassVar[str]  # what to tell a client that asks this model for something else
-    body_class: type[B]
+    body_class: type[BodyT]
 
     def __init__(
         self, model: Model, forward: Callable[[Model, Batch], jax.Array], max_length: int
     ) -> None:
-        self._forward, self.max_length, layout = forward, max_length, model.layout
+        self.max_length = max_length
+        self._forward = forward
         self._batcher = Batcher(model, max_length, None, fewest_shapes=True)
-        self._tokens_at_once = 2 * platform_of(layout).tokens_per_batch * layout.shards("batch")
+        replicas = model.layout.shards("batch")
+        self._tokens_per_turn = 2 * platform_of(model.layout).tokens_per_batch * replicas
 
     @abstractmethod
-    def rows(self, body: B) -> Iterator[Tokenized]: ...
+    def rows(self, body: BodyT) -> Iterator[Tokenized]:
+        """The body's texts, checked and tokenized."""
 
     @abstractmethod
-    def reply(self, body: B, outputs: list[np.ndarray]) -> dict[str, Any]:
-        """All of it but the model's name and the usage."""
+    def reply(self, body: BodyT, outputs: list[np.ndarray]) -> JsonObject:
+        """The reply's JSON, without the model's name and the usage."""
 
     def compile(self) -> None:
-        for power in range(4, _LONGEST_COMPILED.bit_length()):
-            zeros = [0] * min(2**power, self.max_length)
+        for length in _PRECOMPILED_LENGTHS:
+            zeros = [0] * min(length, self.max_length)
             self.compute([Tokenized(zeros, zeros)])
 
-    def batches(self, body: B) -> list[list[Tokenized]]:
-        """Its rows in order, in runs that are short enough for other requests to get a turn."""
+    def batches(self, body: BodyT) -> list[list[Tokenized]]:
+        """The rows in order, in batches small enough for other requests to get a turn between."""
         batches: list[list[Tokenized]] = []
         room = 0
         for row in self.rows(body):
             if len(row.ids) > room:
                 batches.append([])
-                room = self._tokens_at_once
+                room = self._tokens_per_turn
             batches[-1].append(row)
             room -= len(row.ids)
         return batches
@@ -63,7 +72,7 @@ class EncoderRoute(ABC, Generic[B]):
     def compute(self, rows: list[Tokenized]) -> list[np.ndarray]:
         return self._batcher.run(self._forward, rows, lambda count: None)
 
-    def _fitting(self, name: str, encoding: Encoding) -> Tokenized:
+    def _within_limit(self, name: str, encoding: Encoding) -> Tokenized:
         if len(encoding) > self.max_length:
             raise TooLong(f"{name} has {len(encoding)} tokens, and the limit is {self.max_length}.")
         return Tokenized(encoding.ids, encoding.type_ids)
