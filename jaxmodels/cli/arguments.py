@@ -187,7 +187,6 @@ def _add_plan_flags(parser: ArgumentParser) -> None:
 def _add_memory_flags(add: Callable[..., Action]) -> None:
     add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
     add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
-    add("--fully-sharded", action="store_true", help="split weights and state over --dp too")
 
 
 def _add_image_flags(parser: ArgumentParser, *, attach: bool = False) -> None:

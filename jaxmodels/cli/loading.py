@@ -87,9 +87,6 @@ def choose_dtype(args: Namespace, outline: Any) -> str:
 
 def _shared_arguments(args: Namespace, mesh: Mesh) -> dict[str, Any]:
     names = "revision", "quantize", "serialize", "scan_layers"
-    rules = jm.Rules(
-        embed="dp" if getattr(args, "fully_sharded", False) else None,
-        residual="tp" if args.sequence_parallel else None,
-    )
+    rules = jm.Rules(residual="tp" if args.sequence_parallel else None)
     arguments = {"mesh": mesh, "rules": rules, "check_config": not args.no_check_config}
     return arguments | {name: getattr(args, name) for name in names}

@@ -164,11 +164,6 @@ def _check_flags(args: Namespace, kind: str, adapter: Adapter | None) -> None:
         raise JaxModelsError(
             f"{args.model} is a LoRA adapter already, so {flags[0]} can't change it."
         )
-    if args.fully_sharded and args.dp == 1:
-        raise JaxModelsError(
-            "--fully-sharded spreads the weights over --dp, so that must be above 1. "
-            "--fsdp N needs no such flag."
-        )
     if args.quantize and (kind != "lora" or args.merge):
         raise JaxModelsError(
             "A quantized model trains only with --train lora, and without --merge."
