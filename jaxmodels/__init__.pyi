@@ -22,6 +22,7 @@ from .engine.steps import prefill as prefill
 from .errors import JaxModelsError as JaxModelsError
 from .images import load_images as load_images
 from .layers.attention import Attention as Attention
+from .layers.causal_convolution import CausalConvolution as CausalConvolution
 from .layers.dropout import Dropout as Dropout
 from .layers.embedding import Embedding as Embedding
 from .layers.experts import MixtureOfExperts as MixtureOfExperts
@@ -35,6 +36,7 @@ from .layers.serialized.linear import SerializedLinear as SerializedLinear
 from .layers.serialized.loss import serialized_cross_entropy as serialized_cross_entropy
 from .layers.serialized.split import SerializedEmbedding as SerializedEmbedding
 from .layers.serialized.split import SplitProjection as SplitProjection
+from .layers.state.per_sequence import SequenceState as SequenceState
 from .lora.adapt import add_lora as add_lora
 from .lora.adapt import merge_lora as merge_lora
 from .modeling.config import Config as Config

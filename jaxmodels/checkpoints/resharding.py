@@ -8,7 +8,7 @@ import numpy as np
 from jaxmodels.errors import require_int
 from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces, plain_layers, serialized_embeddings
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.lora.adapt import with_lora_like
 from jaxmodels.modeling.base import M, require_weights
 from jaxmodels.modeling.config import Config
@@ -64,7 +64,7 @@ def _rebuilt(
     empty = type(model)(config, rngs=None, mesh=mesh, rules=rules, dtype=model.dtype)
     empty.side_files = model.side_files
     factor = next((table.cut.factor for table in serialized_embeddings(model).values()), None)
-    is_scanned = any(stack.runs for stack in find_nodes(model, BlockStack).values())
+    is_scanned = any(stack.is_scanned for stack in find_nodes(model, BlockStack).values())
     empty = WeightStorage(serialize=factor, scan_layers=is_scanned).of(empty, schemes_in(tensors))
     empty = with_lora_like(model, empty)
     require_runnable_experts(empty)

@@ -11,8 +11,9 @@ from jaxmodels.display import byte_size
 from jaxmodels.engine.kv_memory import window_pages
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.layers.paged_cache import NO_WINDOW, PoolSpec
-from jaxmodels.modeling.decoder import context_length, decoder_cache_specs
+from jaxmodels.layers.state.cache import windows_of
+from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
+from jaxmodels.modeling.decoder import context_length, state_specs
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.memory import device_bytes, free_memory
 
@@ -24,11 +25,11 @@ def pool_specs(models: list[Any], pages: int, sequences: int, *, int8: bool) -> 
     """For `pages` and that many `sequences` on each copy. A draft model shares the page tables."""
     layout = models[0].layout
     platform = platform_of(layout)
-    layers = [decoder_cache_specs(model.model, sliding=True) for model in models]
+    layers = [state_specs(model.model) for model in models]
     chunk, size = max(rows * width for rows, width in platform.prefill_shapes), platform.page_size
     sizes = [(NO_WINDOW, pages)] + [
         (window, min(pages, sequences * (window_pages(window, chunk, size) + 1)))
-        for window in sorted({spec.window for own in layers for spec in own if spec.window})
+        for window in windows_of([spec for own in layers for spec in own])
     ]
     width = min(pages, -(-context_length(models[0]) // size))
 

@@ -25,7 +25,7 @@ from jaxmodels.engine.scheduler import BURST_ROWS, Scheduler, Shape, Step
 from jaxmodels.engine.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.layers.paged_cache import NO_WINDOW
+from jaxmodels.layers.state.paged import NO_WINDOW
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.decoder import CausalLM, require_language_head
@@ -394,12 +394,12 @@ class Engine:
         drafts = [UNKNOWN] * self._draft_count
         if count := job.request.options.prompt_lookup_num_tokens:
             drafts = look_up_drafts(job.row.prompt + job.row.token_ids, count)
-        limit = self.model.config.cache_expires_at
+        limit = self.model.model.cache_expires_at
         return drafts[: limit - job.length] if limit and job.length <= limit else drafts
 
     def _renew_expired_rotations(self) -> None:
         """Compute a cache again once its text is past the model's limit for one."""
-        if (limit := self.model.config.cache_expires_at) is not None:
+        if (limit := self.model.model.cache_expires_at) is not None:
             for job in self._jobs.values():
                 if job.rotary_length <= limit < job.length < job.end:
                     if job.copy is not None:

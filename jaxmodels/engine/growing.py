@@ -5,7 +5,7 @@ from jaxmodels.engine.completion import Update
 from jaxmodels.engine.engine import Engine
 from jaxmodels.engine.options import DEFAULT_NEW_TOKENS
 from jaxmodels.engine.scheduler import Shape
-from jaxmodels.layers.paged_cache import NO_WINDOW, PoolSpec
+from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 
 _FEWEST_TOKENS = 512
 

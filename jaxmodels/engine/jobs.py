@@ -53,7 +53,7 @@ class Job(Sequence):
         """How many tokens the device may choose before the host has to look at them."""
         if self.constraint is not None:
             return 1
-        count, limit = self.end - self.length, self.model.config.cache_expires_at
+        count, limit = self.end - self.length, self.model.model.cache_expires_at
         if self.request.options.stop_strings:  # those after a stop are wasted
             count = min(count, 1 + len(self.row.token_ids) // 8)
         return min(count, limit + 1 - self.length) if limit and self.length <= limit else count

@@ -13,9 +13,9 @@ from jaxmodels.engine.prompts import IMAGE
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.reference import Platform
-from jaxmodels.layers.cache import cache_axes
-from jaxmodels.layers.paged_cache import NO_WINDOW, PagedCache, Pool, PoolSpec
-from jaxmodels.modeling.decoder import decoder_cache_specs
+from jaxmodels.layers.state.paged import NO_WINDOW, PagedCache, Pool, PoolSpec
+from jaxmodels.layers.state.specs import TokenStateSpec
+from jaxmodels.modeling.decoder import state_specs
 from jaxmodels.sharding.hosts import spans_hosts
 
 Leaves = list[jax.Array]  # flattening a model or a pool at each step would take milliseconds
@@ -98,7 +98,7 @@ def _forward(
         lengths=starts,
         min_lengths=None,
         capacity=spec.slots(NO_WINDOW),
-        specs=decoder_cache_specs(model.model, sliding=True),
+        specs=state_specs(model.model),
         layout=layout,
         tables={
             w: PageTable(tables[:, i, None], spec.page_size) for i, w in enumerate(spec.windows)
@@ -166,8 +166,8 @@ def _copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:
     """For each data-parallel copy and each window, copy one page to another."""
     spec = pool.spec
 
-    def copy(window: int, x: jax.Array) -> jax.Array:
-        axis, axes = (1, ("batch",)) if x.ndim == 2 else (x.ndim - 2, cache_axes(x.ndim))
+    def copy(window: int, axes: tuple[str | None, ...], x: jax.Array) -> jax.Array:
+        axis = axes.index(None)  # of the slots
 
         def on_device(x: jax.Array, moves: jax.Array) -> jax.Array:
             # As a gather and a scatter. With slices, XLA's CPU backend copies the whole array.
@@ -178,7 +178,9 @@ def _copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:
         return spec.layout.on_each_device(on_device, [axes, ("batch",)], axes)(x, moves)
 
     layers = tuple(
-        jax.tree.map(partial(copy, each.window or NO_WINDOW), layer)
+        jax.tree.map(partial(copy, each.window or NO_WINDOW, each.axis_names), layer)
+        if isinstance(each, TokenStateSpec)
+        else layer
         for each, layer in zip(spec.layers, pool.layers, strict=True)
     )
-    return pool.holding(layers, copy(NO_WINDOW, pool.ids))
+    return pool.holding(layers, copy(NO_WINDOW, ("batch", None), pool.ids))

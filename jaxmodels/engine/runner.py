@@ -13,7 +13,7 @@ from jaxmodels.engine.jobs import Job
 from jaxmodels.engine.programs import PADDING, PREVIOUS, Leaves, Rows, States, compiled_programs
 from jaxmodels.engine.prompts import IMAGE
 from jaxmodels.engine.scheduler import Step
-from jaxmodels.layers.paged_cache import PoolSpec, new_pool
+from jaxmodels.layers.state.paged import PoolSpec, new_pool
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.hosts import to_host

@@ -9,8 +9,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from jaxmodels.engine.sampling import Sampler, Sampling
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.checks import as_array, check_ids, check_token_ids
 from jaxmodels.modeling.decoder import CausalLM, require_language_head
 

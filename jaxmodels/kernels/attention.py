@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmodels.kernels.dot import precision_for, zeros_after
 from jaxmodels.kernels.loops import Count, Loop, exact_loop
 from jaxmodels.pytrees import tuple_pytree
+
+if TYPE_CHECKING:
+    from jaxmodels.kernels.paged import PageTable
 
 Heads = Float[Array, "batch seq kv_heads heads head_dim"]
 HEAD_AXES = ("batch", None, "kv_heads", "heads")
@@ -90,6 +93,16 @@ class TokenSlots(NamedTuple):
         if self.documents is None or keys.documents is None:
             return mask
         return mask & (self.documents[:, :, None] == keys.documents[:, None])
+
+
+@tuple_pytree()
+class VisibleKeys(NamedTuple):
+    """All that a call's tokens can attend to, as their layer's `TokenState` returns it."""
+
+    new: KeyValues  # of those tokens themselves
+    tokens: TokenSlots  # with a cache, numbered as its slots are
+    cached: KeyValues | StackedLayer | None = None  # it already holds `new`
+    table: "PageTable | None" = None  # if `cached` is a pool of pages
 
 
 def biased_attention(

@@ -4,77 +4,32 @@ Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head. 
 split and padded on their own, and a device always has the KV heads that its queries need.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
 
 from jaxmodels.kernels.attention import (
     KV_AXES,
-    MASKED,
     SPLIT_HEAD_AXES,
     Heads,
     KeyValues,
     Scoring,
-    TokenSlots,
     attention_with_dropout,
     biased_attention,
     unstacked,
 )
 from jaxmodels.kernels.dispatch import causal_attention, paged_attention
-from jaxmodels.kernels.paged import PageTable
-from jaxmodels.layers.cache import LayerCache, cache_axes, write, write_ring
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout, Key, dropout, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
-from jaxmodels.layers.paged_cache import NO_WINDOW, write_pages
 from jaxmodels.layers.partial_sums import PartialSum
-from jaxmodels.layers.rotary import Rotation
-from jaxmodels.pytrees import tuple_pytree
+from jaxmodels.layers.state.base import BlockCache
+from jaxmodels.layers.state.per_token import TokenState
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
-
-
-@tuple_pytree()
-class AttentionContext(NamedTuple):
-    """What the layers of one forward pass share: where each token is, and what it may see."""
-
-    mask: Float[Array, "#batch #all_heads #seq keys"] | None  # without one, attention is causal
-    rotations: tuple[Rotation, ...] = ()  # one for each of the decoder's rotary embeddings
-    tokens: TokenSlots | None = None  # for causal attention and the cache
-    page_tables: dict[int, PageTable] | None = None  # by window, if the cache is paged
-    adapter_ranks: jax.Array | None = None  # as in `PagedCache`
-
-    def padded(self, seq: int, length: int, *, has_cache: bool) -> "AttentionContext":
-        """For rows of `seq` tokens that are filled up to `length` with ones that nothing sees."""
-
-        def longer(x: jax.Array) -> jax.Array:
-            return pad_to(x, [len(x), length])
-
-        tokens = self.tokens
-        if tokens is not None:
-            after = (tokens.slots + tokens.token_mask)[:, -1:]
-            slots = jnp.where(jnp.arange(length) < seq, longer(tokens.slots), after)
-            tokens = jax.tree.map(longer, tokens)._replace(slots=slots)
-        mask = self.mask
-        if mask is not None:
-            mask = padded_mask(mask, seq, length, has_cache=has_cache)
-        return self._replace(
-            mask=mask, rotations=jax.tree.map(longer, self.rotations), tokens=tokens
-        )
-
-
-def padded_mask(mask: jax.Array, seq: int, length: int, *, has_cache: bool = False) -> jax.Array:
-    """The keys that are added count even less than masked ones, which a query may be left with."""
-    mask = mask if mask.shape[2] == 1 else pad_to(mask, [*mask.shape[:2], length])
-    if has_cache:  # its keys are the cache's slots
-        return mask
-    mask = jnp.broadcast_to(mask, (*mask.shape[:3], seq))
-    return jnp.pad(mask, [*[(0, 0)] * 3, (0, length - seq)], constant_values=2 * MASKED)
 
 
 class Attention(nnx.Module):
@@ -139,27 +94,30 @@ class Attention(nnx.Module):
         self.k_norm = nnx.data(
             None if qk_norm_eps is None else RMSNorm(make, channels, qk_norm_eps)
         )
+        self.state = TokenState(
+            make, kv_heads=num_kv_heads, key_dim=head_dim, value_dim=head_dim, window=window
+        )
         self.o_proj = Linear(make, [self.kv_heads, self.heads, channels], [embed], bias=output_bias)
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None, key: Key = None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None = None, key: Key = None
+    ) -> tuple[Hidden, BlockCache | None]:
         own = with_dropout_key(self, key)
         attended, cache = own._attend(x, context, cache)
         return own.o_proj(attended), cache
 
     @jax.named_scope("attention")
     def partial(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None = None
-    ) -> tuple[PartialSum, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None = None
+    ) -> tuple[PartialSum, BlockCache | None]:
         """The result before its all-reduce. Add others to it, and then take its `total()`."""
         attended, cache = self._attend(x, context, cache)
         return self.o_proj.partial(attended), cache
 
     def _attend(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Heads, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Heads, BlockCache | None]:
         q, k, v = self._project(x)
         q = q if self.q_norm is None else self.q_norm(q)
         k = k if self.k_norm is None else self.k_norm(k)
@@ -171,36 +129,23 @@ class Attention(nnx.Module):
 
         new = KeyValues(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
         scoring = Scoring(self.scale, self.softcap, self.window)
-        tokens, visible = context.tokens, None
-        table = context.page_tables and context.page_tables[self.window or NO_WINDOW]
         is_plain = cache is None and context.mask is None and not self.dropout.is_on
         if self.layout.shards("sequence") > 1 and not is_plain:  # else the kernel gathers them
             new = KeyValues(*(self.layout.constrain(each, *KV_AXES) for each in new))
-        if cache is not None and tokens is not None:
-            if table:
-                cache = write_pages(self.layout, cache, new, tokens, table)
-            elif cache.length == self.window and context.mask is None:
-                cache, visible, tokens = write_ring(self.layout, cache, new, tokens)
-            else:
-                cache = visible = write(self.layout, cache, new, tokens)
-            cache, visible = jax.tree.map(
-                lambda x: self.layout.constrain(x, *cache_axes(x.ndim)), (cache, visible)
-            )
+        (new, tokens, visible, table), cache = self.state.update(new, context, cache)
 
-        if table and cache and tokens:
-            attended = paged_attention(self.layout, scoring, q, new, cache, tokens, table)
+        if table and visible:
+            attended = paged_attention(self.layout, scoring, q, new, visible, tokens, table)
         elif context.mask is not None:
             bias, drop = self._grouped(context.mask), self._drop
             attended = biased_attention(scoring, q, unstacked(visible or new), bias, drop)
         elif self.dropout.is_on:
-            assert tokens is not None
             attended = attention_with_dropout(
                 self._drop, scoring, q, new, visible and unstacked(visible), tokens
             )
         else:
-            assert tokens is not None
             attended = causal_attention(self.layout, scoring, q, new, visible, tokens)
-        if tokens is not None and cache is None and context.mask is None:
+        if cache is None and context.mask is None:
             # Forms differ in what padding sees, and on the left it predicts a row's first token.
             attended = jnp.where(tokens.token_mask[:, :, None, None, None], attended, 0)
         # A padded query head still averages real values, which would give o_proj a gradient.

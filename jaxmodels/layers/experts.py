@@ -22,7 +22,7 @@ from jaxmodels.kernels.experts import (
     ragged_experts,
     tiled_experts,
 )
-from jaxmodels.layers.attention import AttentionContext
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout, draws
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden, activate
 from jaxmodels.layers.linear import Linear
@@ -73,14 +73,13 @@ class MixtureOfExperts(nnx.Module):
         self.jitter = Jitter(jitter)
 
     @jax.named_scope("feed_forward")
-    def __call__(self, x: Hidden, context: AttentionContext) -> tuple[Hidden, RouterLogits]:
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, RouterLogits]:
         x = self.jitter(x)
         logits = self.gate(x, jnp.float32)
         gates, chosen = _top_k(jax.nn.softmax(logits), self.top_k)
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
-        if context.tokens is not None:  # padding needs no expert
-            chosen = jnp.where(context.tokens.token_mask[..., None], chosen, -1)
+        chosen = jnp.where(context.tokens.token_mask[..., None], chosen, -1)  # none for padding
         return self.experts(x, gates, chosen), logits
 
 

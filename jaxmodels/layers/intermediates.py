@@ -16,12 +16,25 @@ from jaxmodels.sharding.parameters import find_nodes
 Sown = dict[str, nnx.Variable]  # by dotted path
 
 
+class ForTheStack(nnx.Variable):
+    """A value that a layer leaves in an attribute, for the stack to collect after its block."""
+
+
+class AttentionWeights(ForTheStack):
+    """Of shape (batch, seq, heads, keys), when the context asks for `output_attentions`."""
+
+
+class SharedKeys(ForTheStack):
+    """A dict from a name to the `VisibleKeys` that later blocks may read under that name."""
+
+
 def sown_in(module: nnx.Module) -> Sown:
     """The variables that aren't weights: those of `nnx.capture`, and any that `sow` has added."""
     return {
         path: variable
         for path, variable in find_nodes(module, nnx.Variable).items()
-        if not isinstance(variable, nnx.Param) and not hasattr(variable, "declaration")
+        if not isinstance(variable, nnx.Param | ForTheStack)
+        and not hasattr(variable, "declaration")
     }
 
 

@@ -7,7 +7,7 @@ from jaxmodels.errors import JaxModelsError, is_number, require_int, require_see
 from jaxmodels.layers.dropout import require_rate
 from jaxmodels.layers.experts import NO_DROPOUT_IN_EXPERTS
 from jaxmodels.layers.linear import Linear
-from jaxmodels.layers.stack import block_projections
+from jaxmodels.layers.stack.base import block_projections
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
 from jaxmodels.modeling.base import M, Model, require_model, require_weights
 from jaxmodels.quantization.quantize import require_unquantized

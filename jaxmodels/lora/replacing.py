@@ -6,7 +6,7 @@ from flax import nnx
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.swapping import serialized_embeddings
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.lora.adapt import task_head
 from jaxmodels.modeling.base import M, Model
 from jaxmodels.modeling.config import Config

@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.linear import Switchable
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.lora.adapt import is_lora, lora_modules, require_lora, with_lora
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
 from jaxmodels.modeling.base import M, Model

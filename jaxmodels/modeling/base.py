@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from jaxmodels.display import Displayed, Table
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.layers.pipeline import require_stages
 from jaxmodels.layers.serialized.swapping import plain_layers
-from jaxmodels.layers.stack import BlockStack, pipelined
+from jaxmodels.layers.stack.base import BlockStack
+from jaxmodels.layers.stack.pipeline import pipelined, require_stages
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.config import Config, FrozenJson
 from jaxmodels.modeling.file_layout import file_layout

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.cache import Cache
+from jaxmodels.layers.state.cache import Cache, narrowest_window
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.sharding.hosts import to_host
@@ -169,16 +169,19 @@ def _lengths_after(inputs: Inputs) -> np.ndarray | None:
     )
 
 
-def _check_capacity(cache: Cache, inputs: Inputs) -> None:
-    batch, mask = len(inputs.tokens), inputs.attention_mask
-    if (
-        getattr(mask, "ndim", 2) == 4
-        and (cache.narrowest_window or cache.capacity) < cache.capacity
-    ):
+def check_cache_keeps_all(cache: Cache | None, reason: str) -> None:
+    window = None if cache is None else narrowest_window(cache.specs)
+    if cache is not None and window is not None and window < cache.capacity:
         raise JaxModelsError(
-            "A 4-D attention_mask can show tokens that a sliding cache has dropped. "
+            f"{reason} that a sliding cache has dropped. "
             "Make the cache with new_cache(..., sliding=False)."
         )
+
+
+def _check_capacity(cache: Cache, inputs: Inputs) -> None:
+    batch, mask = len(inputs.tokens), inputs.attention_mask
+    if mask is not None and not inputs.has_padding_mask:
+        check_cache_keeps_all(cache, "A 4-D attention_mask can show tokens")
     if len(cache.lengths) != batch:
         raise JaxModelsError(
             f"The cache has {len(cache.lengths)} row(s) and the input has {batch}. "

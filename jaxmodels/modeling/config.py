@@ -237,11 +237,6 @@ class Config:
         return 0.0
 
     @property
-    def cache_expires_at(self) -> int | None:
-        """If set, a `jm.Generator` computes a row's cache again as the row outgrows this length."""
-        return None
-
-    @property
     def _bad_sizes(self) -> list[str]:
         return [name for name in _SIZES if not is_int(getattr(self, name), 1)]
 

@@ -5,27 +5,36 @@ what it computes by changing a part, and never by overriding the call.
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.layers.cache import Cache, CacheSpec
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
 from jaxmodels.layers.linear import Linear
-from jaxmodels.layers.paged_cache import PagedCache
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.layers.stack import BlockStack, cache_specs
+from jaxmodels.layers.stack.base import BlockStack
+from jaxmodels.layers.stack.block_list import BlockList
+from jaxmodels.layers.state.cache import (
+    Cache,
+    advanced,
+    empty_cache,
+    has_sequence_state,
+)
+from jaxmodels.layers.state.paged import PagedCache
+from jaxmodels.layers.state.specs import StateSpec, TokenStateSpec
 from jaxmodels.modeling.base import C, Model, require_weights
 from jaxmodels.modeling.checks import (
     check_cache_expiry,
+    check_cache_keeps_all,
     check_dropout_key,
     check_inputs,
     check_learned_positions,
@@ -57,14 +66,13 @@ class Decoder(Model[C]):
     layers: Any
     norm: Any
 
-    sliding_cache: ClassVar[bool] = False  # the default of `new_cache`
     input_names: ClassVar[tuple[str, ...]] = ("attention_mask", "position_ids")
     Classifier: ClassVar[type[Any]]  # with a head for sequences, once the class is registered
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "layers" and not isinstance(self.layers, BlockStack):
-            super().__setattr__(name, BlockStack(self.layers, self.layout))
+            super().__setattr__(name, BlockList(self.layers, self.layout))
 
     def embed_ids(self, ids: Int[Array, "batch seq"]) -> Hidden:
         """Each token's embedding, which is what `inputs_embeds` stands in for."""
@@ -73,6 +81,20 @@ class Decoder(Model[C]):
     def embed_sequence(self, embeds: Hidden, positions: Int[Array, "batch seq"]) -> Hidden:
         """The first block's input. Override this to add learned positions, or a norm."""
         return embeds
+
+    def embed_for_layers(
+        self, ids: Int[Array, "batch seq"] | None, embeds: Hidden
+    ) -> Float[Array, "batch seq layers ..."] | None:
+        """Override this to give each block an input of its own, as its `context.layer_input`.
+
+        `ids` is None if the call had `inputs_embeds`.
+        """
+        return None
+
+    @property
+    def cache_expires_at(self) -> int | None:
+        """If set, a `jm.Generator` computes a row's cache again as the row outgrows this length."""
+        return None
 
     def __call__(
         self,
@@ -84,6 +106,7 @@ class Decoder(Model[C]):
         cache: Cache | None = None,
         final_norm: bool = True,
         output_hidden_states: bool = False,
+        output_attentions: bool = False,
         output_router_logits: bool = False,
         dropout_key: Key = None,
     ) -> Output:
@@ -101,6 +124,8 @@ class Decoder(Model[C]):
             cache: From `new_cache` or an earlier output. Under jit, overfilling it gives NaN.
             final_norm: Whether `last_hidden_state` goes through the final norm.
             output_hidden_states: Also return the input of each block, then `last_hidden_state`.
+            output_attentions: Also return the weights of each attention, as (batch, heads, seq,
+                keys), with keys as for a 4-D mask. This rules the fused kernels out.
             output_router_logits: Also return the scores of each layer that has experts.
             dropout_key: A JAX random key turns dropout on, the same way on every mesh.
         """
@@ -111,24 +136,24 @@ class Decoder(Model[C]):
                 "cache must come from this model's new_cache, or from a call to it."
             )
         inputs = _checked(self, input_ids, attention_mask, position_ids, inputs_embeds, cache)
-        forward = partial(_forward, final_norm=final_norm, keep_states=output_hidden_states)
-        forward = partial(forward, keep_routing=output_router_logits, version=method_version())
+        if output_attentions:
+            check_cache_keeps_all(cache, "output_attentions needs a column for tokens")
+        wanted = _Wanted(final_norm, output_hidden_states, output_attentions, output_router_logits)
+        forward = partial(_forward, wanted=wanted, version=method_version())
         output, sown = self.layout.run(forward, with_dropout_key(self, dropout_key), inputs)
         keep_sown(self, sown)
         return output
 
-    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
+    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool = True) -> Cache:
         """An empty cache with room for `capacity` tokens in each of `batch_size` rows.
 
-        With `sliding`, a layer that has a window keeps only that many tokens. Such a cache takes
-        no 4-D mask. The default is the family's.
+        A layer that has a window keeps only that many tokens. With `sliding=False` it keeps them
+        all, as a 4-D mask and `output_attentions` need.
         """
         require_int("batch_size", batch_size, 1)
         require_int("capacity", capacity, 1)
-        specs = decoder_cache_specs(
-            self, sliding=self.sliding_cache if sliding is None else sliding
-        )
-        return Cache.empty(self.layout, specs, batch_size, capacity, self.dtype)
+        specs = state_specs(self) if sliding else _without_windows(state_specs(self))
+        return empty_cache(self.layout, specs, batch_size, capacity, self.dtype)
 
     def check_batch(self, batch: Batch) -> dict[str, Any]:
         inputs = _checked(self, batch["input_ids"], *map(batch.get, Decoder.input_names))
@@ -140,17 +165,20 @@ class Decoder(Model[C]):
     def _could_have_made(self, cache: Any) -> bool:
         if not isinstance(cache, Cache) or cache.layout != self.layout:
             return False
-        return cache.specs == _cache_specs(self, sliding=cache.narrowest_window is not None)
+        specs = self.layers.state_specs()
+        return cache.specs in (specs, _without_windows(specs))
 
 
-def decoder_cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
+def state_specs(model: Decoder) -> tuple[StateSpec, ...]:
+    """What a cache must hold for this model. It raises if a block has undeclared state."""
     require_cacheable(findings_of(model, _rotaries(model)))
-    return _cache_specs(model, sliding=sliding)
+    return model.layers.state_specs()
 
 
-def _cache_specs(model: Decoder, *, sliding: bool) -> tuple[CacheSpec, ...]:
-    usual = CacheSpec(model.config.num_key_value_heads, model.config.head_dim)
-    return cache_specs(model.layers, usual, sliding=sliding)
+def _without_windows(specs: tuple[StateSpec, ...]) -> tuple[StateSpec, ...]:
+    return tuple(
+        replace(spec, window=None) if isinstance(spec, TokenStateSpec) else spec for spec in specs
+    )
 
 
 def without_head(model: Model) -> Any:
@@ -190,55 +218,82 @@ def _checked(model: Decoder, *arguments: Any) -> Inputs:
         check_learned_positions(inputs, context_length(model))
     if (limit := _cache_expiry(model, inputs.cache)) is not None:
         check_cache_expiry(inputs, limit)
+    if inputs.attention_mask is not None and not inputs.has_padding_mask:
+        _require_only_attention(model)
     require_right_results(findings_of(model, _rotaries(model)), model.layout, inputs)
     return inputs
 
 
+def _require_only_attention(model: Decoder) -> None:
+    if has_sequence_state(model.layers.state_specs()):
+        raise JaxModelsError(
+            f"A {type(model).__name__} has recurrent layers, from which a 4-D attention_mask can't "
+            "hide tokens. Pass a padding mask of shape (batch, seq), or position_ids to pack a row."
+        )
+
+
 def _cache_expiry(model: Decoder, cache: Cache | None) -> int | None:
     """The length past which a row's cached keys are stale. An engine renews its pages itself."""
-    return None if cache is None or isinstance(cache, PagedCache) else model.config.cache_expires_at
+    return None if cache is None or isinstance(cache, PagedCache) else model.cache_expires_at
 
 
-@partial(jax.jit, static_argnames=("final_norm", "keep_states", "keep_routing", "version"))
+class _Wanted(NamedTuple):
+    """The options of a call that change its program."""
+
+    final_norm: bool
+    hidden_states: bool
+    attentions: bool
+    router_logits: bool
+
+
+@partial(jax.jit, static_argnames=("wanted", "version"))
 def _forward(
-    model: Decoder,
-    inputs: Inputs,
-    *,
-    final_norm: bool,
-    keep_states: bool,
-    keep_routing: bool,
-    version: Hashable,
+    model: Decoder, inputs: Inputs, *, wanted: _Wanted, version: Hashable
 ) -> tuple[Output, Sown]:
+    padded, cache = inputs.padded(model.layout), inputs.cache
     trim = partial(model.layout.trim, batch=len(inputs.tokens))
-    is_wrong = wrong_rows(findings_of(model, _rotaries(model)), inputs)
-    cache, inputs = inputs.cache, inputs.padded(model.layout)
 
-    x = model.embed_ids(inputs.tokens) if inputs.tokens.ndim == 2 else inputs.tokens
-    x = model.embed_sequence(x.astype(model.dtype), inputs.positions)
-    context = inputs.causal_context(_rotaries(model))
-    (*states, x), written, routing = model.layers(x, context, cache and cache.layers)
-    if keep_routing and not routing:
-        raise JaxModelsError(f"A {type(model).__name__} has no experts, and so no router logits.")
-    x = trim(model.norm(x) if final_norm else x)
+    ids = padded.tokens if padded.tokens.ndim == 2 else None
+    embeds = (padded.tokens if ids is None else model.embed_ids(ids)).astype(model.dtype)
+    context = padded.causal_context(_rotaries(model))._replace(
+        all_layer_inputs=model.embed_for_layers(ids, embeds), output_attentions=wanted.attentions
+    )
+    x = model.embed_sequence(embeds, padded.positions)
+    stack = model.layers(x, context, None if cache is None else cache.layers)
+    *block_inputs, x = stack.hidden_states
+    x = trim(model.norm(x) if wanted.final_norm else x)
+
+    # Traced arguments can't be refused, so a row whose result would be wrong gets NaN.
+    is_wrong = wrong_rows(findings_of(model, _rotaries(model)), inputs)
     if is_wrong is not None:
         x = jnp.where(is_wrong[:, None, None], jnp.nan, x)
-
     if cache is not None:
-        lengths = cache.lengths + trim(inputs.token_mask).sum(axis=1, dtype=jnp.int32)
-        lost = lengths > cache.capacity
-        if cache.min_lengths is not None:
-            lost |= cache.lengths < cache.min_lengths
-        if (limit := _cache_expiry(model, cache)) is not None:
-            lost |= outgrows(cache.lengths, lengths, limit)
-        x = jnp.where(lost[:, None, None], jnp.nan, x)
-        cache = cache.replace(layers=written).with_lengths(model.layout.constrain(lengths, "batch"))
+        lengths = cache.lengths + inputs.token_mask.sum(axis=1, dtype=jnp.int32)
+        x = jnp.where(_has_lost_tokens(model, cache, lengths)[:, None, None], jnp.nan, x)
+        cache = advanced(cache, stack.states, lengths)
+
+    if wanted.router_logits and not stack.router_logits:
+        raise JaxModelsError(f"A {type(model).__name__} has no experts, and so no router logits.")
     output = Output(
         x,
-        hidden_states=(*map(trim, states), x) if keep_states else None,
+        hidden_states=(*map(trim, block_inputs), x) if wanted.hidden_states else None,
+        attentions=tuple(map(trim, stack.attentions)) if wanted.attentions else None,
+        router_logits=tuple(map(trim, stack.router_logits)) if wanted.router_logits else None,
         cache=cache,
-        router_logits=tuple(map(trim, routing)) if keep_routing else None,
     )
     return output, sown_in(model)
+
+
+def _has_lost_tokens(
+    model: Decoder, cache: Cache, lengths: Int[Array, " batch"]
+) -> Bool[Array, " batch"]:
+    """Whether each row, in growing to `lengths`, needed what `cache` doesn't hold."""
+    is_lost = lengths > cache.capacity
+    if cache.min_lengths is not None:
+        is_lost |= cache.lengths < cache.min_lengths
+    if (limit := _cache_expiry(model, cache)) is not None:
+        is_lost |= outgrows(cache.lengths, lengths, limit)
+    return is_lost
 
 
 class CausalLM(Model[C]):
@@ -276,13 +331,12 @@ class CausalLM(Model[C]):
         inputs_embeds: ArrayLike | None = None,
         cache: Cache | None = None,
         output_hidden_states: bool = False,
+        output_attentions: bool = False,
         output_router_logits: bool = False,
         dropout_key: Key = None,
     ) -> Output:
         """Compute float32 logits, and all that the bare model does from the same arguments."""
         check_dropout_key(dropout_key)
-        # Only if it is asked for, since a decoder with a call of its own may not take it.
-        routing: dict[str, Any] = {"output_router_logits": True} if output_router_logits else {}
         decoder = with_dropout_key(self.model, dropout_key)
         output = decoder(
             input_ids,
@@ -291,7 +345,8 @@ class CausalLM(Model[C]):
             inputs_embeds=inputs_embeds,
             cache=cache,
             output_hidden_states=output_hidden_states,
-            **routing,
+            output_attentions=output_attentions,
+            output_router_logits=output_router_logits,
         )
         if decoder is not self.model:
             keep_sown(self.model, sown_in(decoder))
@@ -319,7 +374,7 @@ class CausalLM(Model[C]):
                 f"Move embed_ids and embed_sequence from {name} to its jm.Decoder, which uses them."
             )
 
-    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool | None = None) -> Cache:
+    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool = True) -> Cache:
         """An empty cache, as from `jm.Decoder.new_cache`."""
         return self.model.new_cache(batch_size, capacity, sliding=sliding)
 

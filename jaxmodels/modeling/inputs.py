@@ -1,16 +1,17 @@
-"""A model's arguments, and what attention needs of them."""
+"""A model's checked arguments, and the `Context` that its blocks get from them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 from jaxmodels.kernels.attention import MASKED, TokenSlots
-from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import Cache
-from jaxmodels.layers.paged_cache import PagedCache
+from jaxmodels.layers.context import Context, ScoreBias
 from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.state.cache import Cache
+from jaxmodels.layers.state.paged import PagedCache
 from jaxmodels.pytrees import tuple_pytree
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout, pad_to
@@ -19,7 +20,7 @@ from jaxmodels.sharding.layout import Layout, pad_to
 @tuple_pytree()
 class Inputs(NamedTuple):
     tokens: jax.Array  # ids (batch, seq), or embeddings (batch, seq, embed)
-    attention_mask: jax.Array | None
+    attention_mask: jax.Array | None  # (batch, seq) for padding, or 4-D for the scores
     position_ids: jax.Array | None
     cache: Cache | None
     token_type_ids: jax.Array | None = None
@@ -29,45 +30,48 @@ class Inputs(NamedTuple):
         batch = len(self.tokens)
         rows = layout.padded(Axis("batch", batch))
 
-        def pad(x: Any) -> Any:
-            if x is None or len(x) != batch:  # a single row that is broadcast
-                return x
-            return layout.constrain(pad_to(x, [rows]), "batch")
+        def add_rows(array: jax.Array) -> jax.Array:
+            if len(array) != batch:  # a single row that all share
+                return array
+            return layout.constrain(pad_to(array, [rows]), "batch")
 
-        cache = self.cache
-        if cache is not None:
-            cache = cache.replace(lengths=pad(cache.lengths), min_lengths=pad(cache.min_lengths))
-        tokens, mask, positions = map(pad, (self.tokens, self.attention_mask, self.position_ids))
-        return Inputs(tokens, mask, positions, cache, pad(self.token_type_ids))
+        padded = jax.tree.map(add_rows, self._replace(cache=None))
+        if self.cache is None:
+            return padded
+        # A cache's entries have those rows already.
+        lengths, min_lengths = jax.tree.map(add_rows, (self.cache.lengths, self.cache.min_lengths))
+        return padded._replace(cache=self.cache.replace(lengths=lengths, min_lengths=min_lengths))
 
     @property
-    def token_mask(self) -> jax.Array:
+    def has_padding_mask(self) -> bool:
+        return self.attention_mask is not None and self.attention_mask.ndim == 2
+
+    @property
+    def token_mask(self) -> Bool[Array, "batch seq"]:
         """Which tokens aren't padding."""
-        mask = self.attention_mask
-        return (
-            jnp.ones(self.tokens.shape[:2], bool) if mask is None or mask.ndim == 4 else mask != 0
-        )
+        if self.attention_mask is None or not self.has_padding_mask:
+            return jnp.ones(self.tokens.shape[:2], bool)
+        return self.attention_mask != 0
 
     @property
-    def first(self) -> jax.Array:
+    def first(self) -> Int[Array, " batch"]:
         """The index of each row's first real token."""
         return jnp.argmax(self.token_mask, axis=1)
 
     @property
-    def slots(self) -> jax.Array:
+    def slots(self) -> Int[Array, "batch seq"]:
         """How many real tokens come before each, cached ones included."""
         slots = jnp.cumsum(self.token_mask, axis=1, dtype=jnp.int32) - self.token_mask
         return slots if self.cache is None else slots + self.cache.lengths[:, None]
 
     @property
-    def positions(self) -> jax.Array:
+    def positions(self) -> Int[Array, "batch seq"]:
         """For a decoder's position embeddings. Padding is at position 0."""
-        return jnp.where(
-            self.token_mask, self.slots if self.position_ids is None else self.position_ids, 0
-        )
+        positions = self.slots if self.position_ids is None else self.position_ids
+        return jnp.where(self.token_mask, positions, 0)
 
     @property
-    def documents(self) -> jax.Array | None:
+    def documents(self) -> Int[Array, "batch seq"] | None:
         """Which document of a packed row each token is in: each starts at a position of 0.
 
         As in transformers, a row is taken for packed only if it has no mask and no cache.
@@ -76,22 +80,39 @@ class Inputs(NamedTuple):
             return None
         return jnp.cumsum(self.positions == 0, axis=1, dtype=jnp.int32)
 
-    def causal_context(self, rotaries: Sequence[Rotary]) -> AttentionContext:
-        tokens, cache = TokenSlots(self.token_mask, self.slots, self.documents), self.cache
-        if not isinstance(cache, PagedCache):
-            rotations = tuple(rotary(self.positions, self.documents) for rotary in rotaries)
-            return AttentionContext(self._own_mask(), rotations, tokens)
-        lengths = jnp.maximum(cache.rotary_lengths[:, None], self.positions + 1)
-        rotations = tuple(rotary(self.positions, lengths=lengths) for rotary in rotaries)
-        return AttentionContext(None, rotations, tokens, cache.tables, cache.adapter_ranks)
-
-    def bidirectional_mask(self) -> jax.Array:
-        mask = self._own_mask()
-        return jnp.where(self.token_mask, 0, MASKED)[:, None, None] if mask is None else mask
-
-    def _own_mask(self) -> jax.Array | None:
-        """The caller's 4-D mask, as finite values to add."""
-        if (mask := self.attention_mask) is None or mask.ndim == 2:
+    @property
+    def score_mask(self) -> ScoreBias | None:
+        """The caller's 4-D mask, if there is one, as finite values to add to the scores."""
+        mask = self.attention_mask
+        if mask is None or self.has_padding_mask:
             return None
-        mask = jnp.where(mask, 0, MASKED) if mask.dtype == bool else mask
+        if mask.dtype == bool:
+            mask = jnp.where(mask, 0, MASKED)
         return jnp.maximum(mask.astype(jnp.float32), MASKED)
+
+    def causal_context(self, rotaries: Sequence[Rotary]) -> Context:
+        """For a decoder that has these rotary embeddings."""
+        if isinstance(self.cache, PagedCache):
+            return self._engine_context(rotaries, self.cache)
+        return Context(
+            tokens=TokenSlots(self.token_mask, self.slots, self.documents),
+            rotations=tuple(rotary(self.positions, self.documents) for rotary in rotaries),
+            mask=self.score_mask,
+            padding_is_last=not self.has_padding_mask,
+        )
+
+    def _engine_context(self, rotaries: Sequence[Rotary], cache: PagedCache) -> Context:
+        lengths = jnp.maximum(cache.rotary_lengths[:, None], self.positions + 1)
+        return Context(
+            tokens=TokenSlots(self.token_mask, self.slots),
+            rotations=tuple(rotary(self.positions, lengths=lengths) for rotary in rotaries),
+            page_tables=cache.tables,
+            state_slots=cache.state_slots,
+            adapter_ranks=cache.adapter_ranks,
+            padding_is_last=True,
+        )
+
+    def bidirectional_mask(self) -> ScoreBias:
+        if self.score_mask is not None:
+            return self.score_mask
+        return jnp.where(self.token_mask, 0, MASKED)[:, None, None]

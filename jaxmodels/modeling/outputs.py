@@ -3,8 +3,8 @@
 from flax import struct
 from jaxtyping import Array, Float
 
-from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.state.cache import Cache
 
 
 class Output(struct.PyTreeNode):
@@ -20,3 +20,4 @@ class Output(struct.PyTreeNode):
     start_logits: Float[Array, "batch seq"] | None = None
     end_logits: Float[Array, "batch seq"] | None = None
     router_logits: tuple[Float[Array, "batch seq experts"], ...] | None = None
+    attentions: tuple[Float[Array, "batch heads seq keys"], ...] | None = None

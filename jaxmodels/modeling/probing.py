@@ -22,7 +22,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxmodels.layers.dropout import Keyed
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.base import BlockStack
+from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.modeling.overrides import is_ours
@@ -122,7 +123,7 @@ def _findings(decoder: _Outline, setting: _Setting) -> tuple[Finding, ...]:
 
 def _parts(decoder: Any) -> Iterator[nnx.Module]:
     without_blocks = copied(decoder)
-    without_blocks.layers = BlockStack([], decoder.layout)
+    without_blocks.layers = BlockList([], decoder.layout)
     without_blocks.dtype = np.dtype("float32")
     yield without_blocks
     if isinstance(stack := getattr(decoder, "layers", None), BlockStack):
@@ -233,6 +234,9 @@ def _compiled(
             decoder: Any = module
             return decoder(tokens, mask, positions).last_hidden_state
         context = Inputs(tokens, mask, positions, None).causal_context(setting.rotaries)
+        # With each token a document of its own, a declared recurrence mixes nothing.
+        documents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape[:2])
+        context = context._replace(tokens=context.tokens._replace(documents=documents))
         return module(tokens, context, None)[0]
 
     noise = np.random.default_rng(0).uniform(-1, 1, 1009).astype(np.float32)

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxmodels.layers.pipeline import require_stages, stage_slots
-from jaxmodels.layers.stack import BlockStack, block_types
+from jaxmodels.layers.stack.base import BlockStack, block_types
+from jaxmodels.layers.stack.pipeline import require_stages, stage_slots
 from jaxmodels.modeling.abstract import outline_of
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.config import Config

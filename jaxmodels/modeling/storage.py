@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.serialized.swapping import serialize_embeddings
-from jaxmodels.layers.stack import BlockStack, block_projections, scanned
+from jaxmodels.layers.stack.base import BlockStack, block_projections
+from jaxmodels.layers.stack.scan import scanned
 from jaxmodels.modeling.base import M
 from jaxmodels.quantization.quantize import Schemes, quantized, schemes_for
 from jaxmodels.sharding.parameters import Role, map_nodes, paths_with_role

@@ -13,9 +13,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.images import image_size
-from jaxmodels.layers.cache import Cache
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.checks import as_array, check_dropout_key, check_ids
 from jaxmodels.modeling.decoder import CausalLM

@@ -14,13 +14,14 @@ import jax
 from flax import nnx
 
 from jaxmodels.errors import is_int, is_number
-from jaxmodels.layers.attention import Attention, AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import MOST_LAYERS
 from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.decoder_config import FULL, LAYER_TYPES, SLIDING, DecoderConfig
@@ -192,8 +193,8 @@ class GemmaBlock(nnx.Module):
         self.post_feedforward_layernorm = norm(Axis("embed", width))
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + self.post_attention_layernorm(attended)
         fed = self.mlp(self.pre_feedforward_layernorm(x))
@@ -204,7 +205,6 @@ class Gemma2Model(Decoder[Gemma2Config]):
     """Gemma 2 without a head: from tokens to hidden states."""
 
     config_class = Gemma2Config
-    sliding_cache = True
 
     def declare(self, make: Builder) -> None:
         config = self.config

@@ -7,12 +7,13 @@ from typing import ClassVar
 import jax
 from flax import nnx
 
-from jaxmodels.layers.attention import Attention, AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.names import CheckpointNames
@@ -98,8 +99,8 @@ class GPT2Block(nnx.Module):
         )
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.attn(self.ln_1(x), context, cache)
         x = x + self.attn_dropout(attended)
         return x + self.mlp_dropout(self.mlp(self.ln_2(x))), cache

@@ -11,12 +11,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxmodels.layers.attention import Attention, AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.decoder_config import PARTIAL_FACTOR, RotaryConfig
 from jaxmodels.modeling.names import CheckpointNames
@@ -116,8 +117,8 @@ class GPTNeoXBlock(nnx.Module):
         self.is_parallel = config.use_parallel_residual
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.attention.partial(self.input_layernorm(x), context, cache)
         attended = attended.dropped(self.attention_dropout)
         if not self.is_parallel:

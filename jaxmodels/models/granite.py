@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import jax
 
 from jaxmodels.errors import is_number
-from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
@@ -53,8 +53,8 @@ class GraniteBlock(LlamaBlock):
         self.residual_multiplier = config.residual_multiplier
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + scaled(attended, self.residual_multiplier)
         fed = self.mlp(self.post_attention_layernorm(x))

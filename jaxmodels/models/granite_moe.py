@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.registry import register
 from jaxmodels.models.granite import (
@@ -46,8 +46,8 @@ class GraniteMoeBlock(GraniteBlock):
         return mixture(make, config)
 
     def __call__(  # type: ignore[override]
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None, jax.Array]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None, jax.Array]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + scaled(attended, self.residual_multiplier)
         fed, router_logits = self.mlp(self.post_attention_layernorm(x), context)

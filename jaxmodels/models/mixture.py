@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jaxmodels.errors import is_int, is_number, over_limit
-from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.models.llama.config import LlamaLikeConfig
@@ -107,8 +107,8 @@ class MixtureBlock(LlamaBlock):
         return mixture(make, config)
 
     def __call__(  # type: ignore[override]
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None, jax.Array]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None, jax.Array]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + attended
         fed, router_logits = self.mlp(self.post_attention_layernorm(x), context)

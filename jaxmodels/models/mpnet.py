@@ -3,21 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmodels.errors import is_int
-from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.context import Context
 from jaxmodels.modeling import encoder_heads as heads
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.encoder import Encoder
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.modeling.registry import register
 from jaxmodels.models import roberta
-from jaxmodels.models.bert.model import BertBlock, PostNormEncoder
+from jaxmodels.models.bert.model import PostNormEncoder
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
@@ -87,13 +86,6 @@ class RelativeAttentionBias(nnx.Module):
         return self.layout.constrain(by_offset.T[None, :, key - query + seq - 1], None, "kv_heads")
 
 
-class MPNetBlock(BertBlock):
-    def __call__(self, x: Hidden, mask: Any, cache: None = None) -> tuple[Hidden, None]:
-        """The mask's two terms meet only here, since their sum is as large as the scores."""
-        padding, bias = mask
-        return super().__call__(x, padding + bias, cache)
-
-
 class MPNet(Encoder[Any]):
     config_class = MPNetConfig
     checkpoint_names = NAMES
@@ -104,19 +96,18 @@ class MPNet(Encoder[Any]):
 @register
 class MPNetModel(MPNet, PostNormEncoder):
     embeddings_class = roberta.RobertaEmbeddings
-    block_class = MPNetBlock
 
     def declare(self, make: Builder) -> None:
         super().declare(make)
         self.relative_attention_bias = RelativeAttentionBias(make, self.config)
 
-    def _attention_mask(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    def _context(self, inputs: Inputs) -> Context:
         """Distances are those in the row. As in transformers, `position_ids` don't change them."""
         mask = inputs.bidirectional_mask()
         bias = self.relative_attention_bias(inputs.tokens.shape[1])
         if mask.shape[1] > 1:  # the caller's own, with an entry for each head
             mask = pad_to(mask, [len(mask), bias.shape[1]])
-        return mask, bias
+        return super()._context(inputs)._replace(mask=mask, bias=bias)
 
 
 class MPNetWithHead(MPNet, heads.WithHead):

@@ -8,10 +8,11 @@ from functools import partial
 
 from flax import nnx
 
-from jaxmodels.layers.attention import Attention, AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
@@ -60,8 +61,8 @@ class Olmo2Block(nnx.Module):
         self.post_feedforward_layernorm = norm(embed)
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.self_attn(x, context, cache)
         x = x + self.post_attention_layernorm(attended)
         return x + self.post_feedforward_layernorm(self.mlp(x)), cache

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxmodels.errors import unknown
-from jaxmodels.layers.attention import AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.decoder_config import ORIGINAL_LENGTH, PARTIAL_FACTOR, RotaryConfig
@@ -43,11 +43,6 @@ class Phi3Config(LlamaLikeConfig):
     mlp_bias: bool = fixed(False)
     pad_token_id: int | None = 32000
     eos_token_id: int | tuple[int, ...] | None = 32000
-
-    @property
-    def cache_expires_at(self) -> int | None:
-        """Keys that the short frequencies turned don't suit queries that the long ones turn."""
-        return self.rotary.stable_length if self.rotary.rope_type == "longrope" else None
 
     @staticmethod
     def _complete_rope(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,8 +86,8 @@ class Phi3Block(LlamaBlock):
         self.resid_mlp_dropout = Dropout(config.dropout_rate("resid_pdrop"))
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + self.resid_attn_dropout(attended)
         return x + self.resid_mlp_dropout(self.mlp(self.post_attention_layernorm(x))), cache
@@ -104,6 +99,13 @@ class Phi3Model(LlamaLikeDecoder[Phi3Config]):
     config_class = Phi3Config
     block_class = Phi3Block
     checkpoint_names = NAMES
+
+    @property
+    def cache_expires_at(self) -> int | None:
+        """Keys that the short frequencies turned don't suit queries that the long ones turn."""
+        return (
+            self.config.rotary.stable_length if self.config.rotary.rope_type == "longrope" else None
+        )
 
 
 class Phi3ForCausalLM(CausalLM[Phi3Config]):

@@ -10,7 +10,7 @@ from jaxmodels.engine.budget import pool_specs
 from jaxmodels.engine.programs import Rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.reference import PREFILL_CHUNK
-from jaxmodels.layers.cache import cache_axes
+from jaxmodels.layers.state.cache import abstract_entries
 from jaxmodels.modeling.tasks import SequenceClassification, task_of
 from jaxmodels.planning.resident import abstract_state
 from jaxmodels.sharding.memory import device_bytes
@@ -75,7 +75,7 @@ def prefill_chunk(rows: int, length: int) -> int:
 
 def decode_step(model: Any, rows: int, capacity: int) -> Program:
     first = model, token_ids(model, rows, 1), _cache(model, rows, capacity)
-    state = _placed(model, jax.eval_shape(steps.prefill, *first))
+    state = _placed(model, jax.eval_shape(steps.prefill, *first)).replace(cache=first[2])
     return Program(jax.jit(steps.decode_step, donate_argnums=1), (model, state))
 
 
@@ -112,12 +112,13 @@ def _by_row(model: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
 
 
 def _cache(model: Any, rows: int, capacity: int) -> Any:
-    return _placed(model, jax.eval_shape(lambda: model.new_cache(rows, capacity)))
+    cache = _placed(model, jax.eval_shape(lambda: model.new_cache(rows, capacity)))
+    layers = abstract_entries(model.layout, cache.specs, rows, capacity, model.dtype)
+    return cache.replace(layers=layers)
 
 
 def _placed(model: Any, tree: Any) -> Any:
-    """Abstract arrays, with the shardings that a cache or a decode state has."""
-    axes = {1: ("batch",)} | {n: cache_axes(n) for n in (0, 4, 5, 6)}
+    """Abstract arrays, split by their rows."""
     return jax.tree.map(
-        lambda x: x.update(sharding=model.layout.fitting(x.shape, *axes[x.ndim])), tree
+        lambda x: x.update(sharding=model.layout.fitting(x.shape, *("batch",)[: x.ndim])), tree
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxmodels.kernels.reference import PREFILL_CHUNK
-from jaxmodels.modeling.decoder import CausalLM, decoder_cache_specs
+from jaxmodels.modeling.decoder import CausalLM, state_specs
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
 from jaxmodels.sharding.axes import Axis
@@ -29,15 +29,15 @@ def resident_bytes(model: Any, layers: LayerSample, work: Workload) -> dict[str,
         whole = abstract_state(model, work.train, work.optimizer)
         model, trainable, state = whole.model, whole.trainable, whole.opt_state
     elif isinstance(model, CausalLM):
-        specs = decoder_cache_specs(model.model, sliding=True)  # as a Generator's cache is
-        for spec, count in zip(specs, layers.counts, strict=True):
+        for spec in state_specs(model.model):
+            count = layers.counts[spec.block]
             axes = Axis("batch", work.batch_size), Axis("kv_heads", spec.kv_heads)
             values = (
                 math.prod(map(layout.share, axes))
                 * spec.slots(work.sequence_length, spare=PREFILL_CHUNK)
-                * spec.head_dim
+                * (spec.key_dim + spec.value_dim)
             )
-            size = 2 * count * values * model.dtype.itemsize
+            size = count * values * model.dtype.itemsize
             cache, cache_padding = cache + size, cache_padding + size * _padding(layout, axes)
     padding = {
         path: device_bytes(param) * _padding(layout, param.declaration.axes)

@@ -10,7 +10,7 @@ from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.layers.feed_forward import FeedForward, GatedFeedForward
 from jaxmodels.layers.norms import LayerNorm, RMSNorm
-from jaxmodels.layers.pipeline import chunk_count, microbatch_count
+from jaxmodels.layers.stack.microbatches import chunk_count, microbatch_count
 from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.programs import prefill_chunk

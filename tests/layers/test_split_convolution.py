@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.context import Context
+from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.tokens import constrain_stream
 from tests.common import assert_close
@@ -25,12 +26,12 @@ class Convolving(nnx.Module):
 
 
 def loss(stack):
-    return jnp.sin(stack(X, None).states[-1]).sum()
+    return jnp.sin(stack(X, Context.unpadded(2, 16, is_causal=True)).hidden_states[-1]).sum()
 
 
 def stack_on(**sizes):
     layout = Layout.resolve(jm.make_mesh(**sizes) if sizes else None, jm.Rules(), 2, 1)
-    return BlockStack([Convolving(layout)], layout)
+    return BlockList([Convolving(layout)], layout)
 
 
 @pytest.mark.parametrize("sizes", [{"cp": 2, "dp": 2}, {"cp": 2, "tp": 2}], ids=str)

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.analysis.sharding_picture import shares
-from jaxmodels.layers.pipeline import stage_slots
+from jaxmodels.layers.stack.pipeline import stage_slots
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import SIZES, assert_close, edit_json, mesh, token_ids
 from tests.marks import exhaustive

@@ -12,7 +12,7 @@ from jaxmodels.analysis.verifying.result import Check
 from jaxmodels.display import byte_size
 from jaxmodels.engine.generator import Generator
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
@@ -41,7 +41,9 @@ def check_collectives(model: Any, batch: np.ndarray) -> Check:
     report = analyze(lambda model, ids: model(ids).last_hidden_state, model, batch)
     layout, blocks = model.layout, config.num_hidden_layers
     if (stages := layout.shards("stage")) > 1:  # its one microbatch has a tick for each stage
-        blocks = stages * max(stack.slots for stack in find_nodes(model, BlockStack).values())
+        blocks = stages * max(
+            stack.blocks_per_device for stack in find_nodes(model, BlockStack).values()
+        )
     is_split = model.mesh is not None and model.mesh.size > len(batch) * stages * layout.shards(
         "sequence"
     )

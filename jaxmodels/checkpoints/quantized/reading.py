@@ -14,7 +14,7 @@ from jaxmodels.checkpoints.quantized.gptq import Awq, Gptq
 from jaxmodels.checkpoints.quantized.method import Kind, Method, StoredModule
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.layers.stack import block_projections
+from jaxmodels.layers.stack.base import block_projections
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.quantize import Schemes

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmodels.kernels.attention import MASKED
-from jaxmodels.layers.attention import Attention, AttentionContext
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout, Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.encoder import Encoder
 from jaxmodels.modeling.encoder_config import EncoderConfig
@@ -78,7 +79,9 @@ class BertSelfAttention(nnx.Module):
     def __call__(self, x: Hidden, mask: jax.Array, key: Key = None) -> Hidden:
         """`mask` is added to the scores: (batch or 1, heads or 1, seq or 1, seq)."""
         own = with_dropout_key(self, key)
-        attended, _ = own.attn(x, AttentionContext(mask))
+        attended, _ = own.attn(
+            x, Context.unpadded(*x.shape[:2], is_causal=False)._replace(mask=mask)
+        )
         return own.norm(x + own.dropout(attended))
 
 
@@ -92,8 +95,9 @@ class BertBlock(nnx.Module):
         self.norm = LayerNorm(make, Axis("embed", width), config.layer_norm_eps)
         self.dropout = Dropout(config.hidden_dropout_prob)
 
-    def __call__(self, x: Hidden, mask: Any, cache: None = None) -> tuple[Hidden, None]:
-        x = self.attention(x, mask)
+    def __call__(self, x: Hidden, context: Context, cache: None = None) -> tuple[Hidden, None]:
+        assert context.mask is not None
+        x = self.attention(x, context.mask if context.bias is None else context.mask + context.bias)
         return self.norm(x + self.dropout(self.mlp(x))), cache
 
 
@@ -107,16 +111,20 @@ class PostNormEncoder(Encoder[EncoderConfig]):
         config = self.config
         self.embeddings = self.embeddings_class(make, config)
         blocks = (self.block_class(make, config) for _ in range(config.num_hidden_layers))
-        self.layers = BlockStack(blocks, make.layout)
+        self.layers = BlockList(blocks, make.layout)
         self.pooler = pooler(make, config) if config.add_pooling_layer else None
 
     def forward(self, inputs: Inputs, key: Key) -> Output:
-        states = self.layers(self.embeddings(inputs), self._attention_mask(inputs)).states
+        states = self.layers(self.embeddings(inputs), self._context(inputs)).hidden_states
         output = Output(states[-1], hidden_states=tuple(states))
         if self.pooler is None:
             return output
         pooled = jnp.tanh(self.pooler(first_token(states[-1], inputs)))
         return output.replace(pooler_output=pooled[:, 0])
+
+    def _context(self, inputs: Inputs) -> Context:
+        context = Context.unpadded(*inputs.tokens.shape[:2], is_causal=False)
+        return context._replace(mask=self._attention_mask(inputs))
 
     def _attention_mask(self, inputs: Inputs) -> Any:
         """As in transformers, positions without a mask pack a row: each jump starts a text."""

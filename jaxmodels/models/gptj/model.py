@@ -6,12 +6,13 @@ import jax
 from flax import nnx
 
 from jaxmodels.layers.adapter import Adapter
-from jaxmodels.layers.attention import Attention, AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.registry import register
@@ -46,8 +47,8 @@ class GPTJBlock(nnx.Module):
         self.mlp_adapter = adapters.get("mlp")
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         normed = self.ln_1(x)
         attended, cache = self.attn.partial(normed, context, cache)
         attended, fed = (

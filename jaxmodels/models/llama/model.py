@@ -5,11 +5,12 @@ from typing import Any, ClassVar, TypeVar
 
 from flax import nnx
 
-from jaxmodels.layers.attention import Attention, AttentionContext
-from jaxmodels.layers.cache import LayerCache
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
@@ -62,8 +63,8 @@ class LlamaBlock(nnx.Module):
         return feed_forward(make, config)
 
     def __call__(
-        self, x: Hidden, context: AttentionContext, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
+        self, x: Hidden, context: Context, cache: BlockCache | None
+    ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + attended
         return x + self.mlp(self.post_attention_layernorm(x)), cache

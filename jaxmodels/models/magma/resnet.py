@@ -12,7 +12,7 @@ from jax.nn import relu
 
 from jaxmodels.layers.convolution import Convolution, FeatureMap, average_pool
 from jaxmodels.layers.norms import BatchNorm
-from jaxmodels.layers.stack import run_block
+from jaxmodels.layers.stack.call import run_module
 from jaxmodels.sharding.parameters import Builder
 
 
@@ -66,5 +66,7 @@ class ResNet(nnx.Module):
         x = relu(self.bn2(self.conv2(x)))
         x = average_pool(relu(self.bn3(self.conv3(x))), 2)
         for index, block in enumerate([*self.layer1, *self.layer2, *self.layer3, *self.layer4]):
-            x = run_block(f"blocks.{index}", block, x, (), self.layout, self.rematerialize)
+            x = run_module(
+                f"blocks.{index}", block, x, layout=self.layout, rematerialize=self.rematerialize
+            )
         return x

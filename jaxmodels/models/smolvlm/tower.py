@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmodels.layers.attention import Attention, AttentionContext
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.convolution import Convolution
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
-from jaxmodels.layers.stack import BlockStack
+from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.modeling.vision import Pixels
 from jaxmodels.models.smolvlm.config import VisionConfig
 from jaxmodels.sharding.axes import Axis
@@ -50,9 +51,7 @@ class VisionBlock(nnx.Module):
         self.layer_norm2 = LayerNorm(make, Axis("embed", width), config.layer_norm_eps)
         self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
 
-    def __call__(
-        self, x: jax.Array, context: AttentionContext, cache: None = None
-    ) -> tuple[Hidden, None]:
+    def __call__(self, x: jax.Array, context: Context, cache: None = None) -> tuple[Hidden, None]:
         x = x + self.self_attn(self.layer_norm1(x), context)[0]
         return x + self.mlp(self.layer_norm2(x)), cache
 
@@ -63,11 +62,12 @@ class VisionTower(nnx.Module):
     def __init__(self, make: Builder, config: VisionConfig) -> None:
         self.embeddings = PatchEmbeddings(make, config)
         blocks = (VisionBlock(make, config) for _ in range(config.num_hidden_layers))
-        self.layers = BlockStack(blocks, make.layout)
+        self.layers = BlockList(blocks, make.layout)
         embed = Axis("embed", config.hidden_size)
         self.post_layernorm = LayerNorm(make, embed, config.layer_norm_eps)
 
     def __call__(self, pixels: Pixels) -> Hidden:
-        every_patch_sees_all = AttentionContext(mask=jnp.zeros((1, 1, 1, 1)))
-        states = self.layers(self.embeddings(pixels), every_patch_sees_all).states
+        x = self.embeddings(pixels)
+        context = Context.unpadded(*x.shape[:2], is_causal=False)
+        states = self.layers(x, context._replace(mask=jnp.zeros((1, 1, 1, 1)))).hidden_states
         return self.post_layernorm(states[-1])

@@ -18,13 +18,12 @@ T = TypeVar("T")
 
 
 def guard_gradient(
-    layout: Layout, call: Callable[..., object], block: object, x: jax.Array, args: tuple, result: T
+    layout: Layout, result: T, call: Callable[..., object], block: object, *inputs: object
 ) -> T:
-    """`result`, which came from `call(block, x, args)`. A wrong gradient of it raises."""
-    takes_tokens = bool(args)  # an image encoder's blocks take no context, and are kept whole
-    if jax.__version_info__ >= (0, 12) or not takes_tokens or not _has_copies_of_spans(layout):
+    """`result`, which came from `call(block, *inputs)`. A wrong gradient of it raises."""
+    if jax.__version_info__ >= (0, 12) or not _has_copies_of_spans(layout):
         return result
-    if not _convolves(jax.make_jaxpr(call)(block, x, args).jaxpr):
+    if not _convolves(jax.make_jaxpr(call)(block, *inputs).jaxpr):
         return result
     return _without_gradient(type(block).__name__, result)
 
@@ -47,9 +46,9 @@ def _without_gradient(block_name: str, result: T) -> T:
 
 
 @_without_gradient.defjvp
-def _refuse(block_name: str, primals: tuple, tangents: tuple) -> NoReturn:
+def _refuse(block_name: str, primals: object, tangents: object) -> NoReturn:
     raise JaxModelsError(
         f"A {block_name} has a convolution, whose gradient JAX {jax.__version__} gets wrong on a "
-        "mesh that splits the tokens and also has tp or pp. Train it without cp and sequence "
-        "parallelism, or with JAX 0.12 or later."
+        "mesh that splits the tokens and also has tp or pp. Use jm.CausalConvolution, train "
+        "it without cp and sequence parallelism, or use JAX 0.12 or later."
     )

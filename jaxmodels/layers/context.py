@@ -1,0 +1,115 @@
+"""What all the blocks of one forward pass are told about its tokens.
+
+A model builds one `Context` from its arguments. Each block gets it, and passes it on to those of
+its layers that mix tokens.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmodels.kernels.attention import MASKED, TokenSlots, VisibleKeys
+from jaxmodels.kernels.paged import PageTable
+from jaxmodels.layers.rotary import Rotation
+from jaxmodels.pytrees import tuple_pytree
+from jaxmodels.sharding.layout import pad_to
+
+ScoreBias = Float[Array, "#batch #all_heads #seq keys"]  # to add to attention's scores
+
+
+@tuple_pytree(static=1)
+class StateSlots(NamedTuple):
+    """Where in an engine's pool each row of a step keeps its per-sequence state.
+
+    A row starts from the state in its source slot, or from zeros at the start of its text. It
+    leaves its last token's state in its target slot. A row of padding writes nothing.
+    """
+
+    sources: Int[Array, "batch 1"]
+    targets: Int[Array, "batch 1"]
+    starts: Int[Array, "batch 1"]  # how many tokens the state in the source slot has seen
+    # Whether a row may start from an earlier row's target, so that the rows must run in order.
+    in_order: bool
+
+
+@tuple_pytree(static=3)
+class Context(NamedTuple):
+    """What the blocks of one forward pass share. A block passes it to its layers.
+
+    Attributes:
+        layer_input: This block's own input, if the decoder has `embed_for_layers`.
+    """
+
+    tokens: TokenSlots  # which are padding, and where each stands in its text
+    rotations: tuple[Rotation, ...] = ()  # one for each of the model's rotary embeddings
+    mask: ScoreBias | None = None  # a caller's, which alone then says what each token sees
+    bias: ScoreBias | None = None  # a model's, such as for relative positions, beside any mask
+
+    all_layer_inputs: Float[Array, "batch seq layers ..."] | None = None
+    layer_input: Float[Array, "batch seq ..."] | None = None
+    shared_keys: dict[str, VisibleKeys] | None = None  # that earlier blocks have shared, by name
+
+    # Only in an engine's step.
+    page_tables: dict[int, PageTable] | None = None  # by window
+    state_slots: StateSlots | None = None
+    adapter_ranks: Bool[Array, "batch 1 rank"] | None = None  # those of a LoRA that each row uses
+
+    is_causal: bool = True
+    padding_is_last: bool = False  # whether it is certain that no real token follows padding
+    output_attentions: bool = False
+
+    @classmethod
+    def unpadded(cls, batch: int, seq: int, *, is_causal: bool) -> "Context":
+        """For rows that each hold one whole text, with no padding."""
+        slots = jnp.broadcast_to(jnp.arange(seq), (batch, seq))
+        tokens = TokenSlots(jnp.ones((batch, seq), bool), slots)
+        return cls(tokens, is_causal=is_causal, padding_is_last=True)
+
+    def padded_to(self, length: int, *, has_cache: bool) -> "Context":
+        """For rows that are filled up to `length` with tokens that nothing sees."""
+        seq = self.tokens.slots.shape[1]
+
+        def lengthen(array: jax.Array) -> jax.Array:
+            return pad_to(array, [len(array), length])
+
+        tokens = jax.tree.map(lengthen, self.tokens)
+        next_slot = (self.tokens.slots + self.tokens.token_mask)[:, -1:]
+        slots = jnp.where(jnp.arange(length) < seq, tokens.slots, next_slot)
+
+        def lengthen_bias(bias: ScoreBias) -> ScoreBias:
+            if bias.shape[2] > 1:
+                bias = pad_to(bias, [*bias.shape[:2], length])
+            if has_cache:  # the keys are then the cache's slots, whose number doesn't change
+                return bias
+            # The new keys count even less than masked ones, which may be all that a query has.
+            bias = jnp.broadcast_to(bias, (*bias.shape[:3], seq))
+            margins = [(0, 0), (0, 0), (0, 0), (0, length - seq)]
+            return jnp.pad(bias, margins, constant_values=2 * MASKED)
+
+        return self._replace(
+            tokens=tokens._replace(slots=slots),
+            rotations=jax.tree.map(lengthen, self.rotations),
+            mask=jax.tree.map(lengthen_bias, self.mask),
+            bias=jax.tree.map(lengthen_bias, self.bias),
+            all_layer_inputs=jax.tree.map(lengthen, self.all_layer_inputs),
+        )
+
+    def only_where(self, is_real: Bool[Array, "..."]) -> "Context":
+        """With every token made padding, except where `is_real`, which broadcasts to them."""
+        token_mask = self.tokens.token_mask & is_real
+        return self._replace(tokens=self.tokens._replace(token_mask=token_mask))
+
+    def for_layer(self, layer: Int[Array, ""]) -> "Context":
+        """As the block with this number sees it."""
+        if self.all_layer_inputs is None:
+            return self
+        layer_input = jnp.take(self.all_layer_inputs, layer, axis=2, mode="clip")
+        return self._replace(all_layer_inputs=None, layer_input=layer_input)
+
+    def with_shared_keys(self, shared_keys: dict[str, VisibleKeys]) -> "Context":
+        """For the blocks after one that has shared these."""
+        if not shared_keys:
+            return self
+        return self._replace(shared_keys=(self.shared_keys or {}) | shared_keys)

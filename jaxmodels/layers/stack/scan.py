@@ -1,0 +1,155 @@
+"""`scan_layers`: a loop for each repeating pattern of blocks, so that depth compiles once."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmodels.kernels.attention import VisibleKeys
+from jaxmodels.layers.context import Context
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.intermediates import Sown, keep_sown, sown_in
+from jaxmodels.layers.stack.base import BlockStack, RunResult, StoredBlock, block_types
+from jaxmodels.layers.stack.call import (
+    BlockInputs,
+    BlockResult,
+    BlockStates,
+    Record,
+    RunBlock,
+    run_block,
+)
+from jaxmodels.layers.stack.stacked import Group, StackedBlocks
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.parameters import Stack
+from jaxmodels.sharding.stacking import abstract_one_of, one_of, stacked
+
+Pattern = list[range]  # for each of its places, the blocks that stand there as it repeats
+
+
+class ScannedBlocks(StackedBlocks):
+    """Blocks whose parameters have a leading axis of layers, for `jax.lax.scan`."""
+
+    def _run(self, x: Hidden, context: Context, states: list[BlockStates]) -> RunResult:
+        blocks = self.stored_blocks()
+        result = run_scanned(self._run_layer, blocks, self.loop_sizes, x, context, states)
+        records = self._records_by_layer(result.records, lambda place, array: array[place])
+        return result._replace(records=records)
+
+    def _run_layer(self, name: str, sliced: nnx.Module, inputs: BlockInputs) -> BlockResult:
+        block = one_of(sliced)
+        result = run_block(
+            name, block, inputs, layout=self.layout, key=self.key, rematerialize=self.rematerialize
+        )
+        keep_sown(sliced, sown_in(block))
+        return result
+
+
+def scanned(stack: BlockStack) -> BlockStack:
+    """The abstract `stack`, with each repeating pattern of its blocks stored for one loop."""
+    stored = stack.stored_blocks()
+    if isinstance(stack, StackedBlocks):  # a pipeline, which stays one, with loops in its stages
+        cls, modules = type(stack), [abstract_one_of(block.module) for block in stored]
+    else:
+        cls, modules = ScannedBlocks, [block.module for block in stored]
+
+    patterns = list(_repeating_patterns(block_types(modules)))
+    groups: list[Group] = []
+    for pattern in patterns:
+        for indices in pattern:
+            axes = Axis("layer", len(indices)), *stored[0].layers.axes
+            numbers = tuple(number for index in indices for number in stored[index].layers.numbers)
+            layers = Stack(axes, numbers)
+            groups.append((layers, stacked(modules[indices[0]], layers, stack.layout)))
+    return cls(stack.layout, groups, loop_sizes=tuple(map(len, patterns)))
+
+
+def run_scanned(
+    run: RunBlock,
+    blocks: Sequence[StoredBlock],
+    loop_sizes: Sequence[int],
+    x: Hidden,
+    context: Context,
+    states: Sequence[BlockStates],
+) -> RunResult:
+    """Run each loop in turn. The result has a record for each stored block, of all its layers."""
+    new_states: list[BlockStates] = []
+    records: list[Record] = []
+    for start, stop in pairwise(accumulate(loop_sizes, initial=0)):
+        result, shared_keys = _run_loop(run, blocks[start:stop], x, context, states[start:stop])
+        new_states += result.states
+        records += result.records
+        x = result.x
+        context = context.with_shared_keys(shared_keys)
+    return RunResult(x, new_states, records)
+
+
+class _Turn(NamedTuple):
+    """What differs between the turns of a loop, with an item for each block of its pattern."""
+
+    index: jax.Array
+    layers: list[jax.Array]
+    modules: list[nnx.Module]
+
+
+class _TurnResult(NamedTuple):
+    records: list[Record]
+    sown: list[Sown]
+    shared_keys: dict[str, VisibleKeys]
+
+
+def _run_loop(
+    run: RunBlock,
+    blocks: Sequence[StoredBlock],
+    x: Hidden,
+    context: Context,
+    states: Sequence[BlockStates],
+) -> tuple[RunResult, dict[str, VisibleKeys]]:
+    Carry = tuple[Hidden, list[BlockStates]]  # as a loop's output, the states would be copied
+
+    def run_pattern(carry: Carry, turn: _Turn) -> tuple[Carry, _TurnResult]:
+        x, states = carry
+        new_states, records, shared_keys = [], [], {}
+        for module, layer, block_states in zip(turn.modules, turn.layers, states, strict=True):
+            inputs = BlockInputs(x, context, block_states, layer, turn.index)
+            result = run("layers.each", module, inputs)
+            new_states.append(result.states)
+            records.append(result.record(x))
+            shared_keys |= result.shared_keys
+            x = result.x.astype(x.dtype)  # a loop's carry keeps its dtype
+        sown = [sown_in(module) for module in turn.modules]
+        return (x, new_states), _TurnResult(records, sown, shared_keys)
+
+    layers = [jnp.asarray(block.layer_numbers) for block in blocks]
+    turns = _Turn(jnp.arange(len(layers[0])), layers, [block.module for block in blocks])
+    (x, new_states), results = jax.lax.scan(run_pattern, (x, list(states)), turns)
+    for block, sown in zip(blocks, results.sown, strict=True):
+        keep_sown(block.module, sown)
+    # Only one block shares keys under a name. So it is like no other, and has a loop to itself.
+    shared_keys = jax.tree.map(lambda array: array[0], results.shared_keys)
+    return RunResult(x, new_states, results.records), shared_keys
+
+
+def _repeating_patterns(types: Sequence[int]) -> Iterator[Pattern]:
+    """Cover the blocks in order, each time with the pattern whose repeats reach farthest."""
+    start = 0
+    while start < len(types):
+        rest = types[start:]
+        best_period, best_repeats = 1, 1
+        for period in range(1, len(rest) // 2 + 1):
+            repeats = _count_repeats(rest, period)
+            if repeats > 1 and repeats * period > best_repeats * best_period:
+                best_period, best_repeats = period, repeats
+        stop = start + best_period * best_repeats
+        yield [range(start + place, stop, best_period) for place in range(best_period)]
+        start = stop
+
+
+def _count_repeats(types: Sequence[int], period: int) -> int:
+    """How many times in a row `types` begins with its first `period` items."""
+    repeats = 1
+    while types[repeats * period : (repeats + 1) * period] == types[:period]:
+        repeats += 1
+    return repeats

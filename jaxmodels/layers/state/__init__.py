@@ -1,0 +1,11 @@
+"""What layers remember of earlier tokens, and the caches that hold it.
+
+A layer declares its state as it declares a parameter, by named axes and a lifetime:
+
+- `TokenState` keeps something for each token, as attention keeps keys and values.
+- `SequenceState` keeps one array for the whole sequence, as a recurrence or a convolution does.
+- `SharedTokenState` keeps nothing, and reads an earlier layer's `TokenState`.
+
+Each that keeps anything gives a `StateSpec`. Caches, the engine's pool, their shardings and plans
+are all derived from those specs, and know nothing else about a model's layers.
+"""

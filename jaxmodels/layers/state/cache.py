@@ -1,0 +1,124 @@
+"""The plain cache: a value that goes into a model, and comes back with the new tokens in it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int
+
+from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.layers.state.specs import (
+    Entry,
+    SequenceStateSpec,
+    StateSpec,
+    TokenStateSpec,
+    constrain_like,
+)
+from jaxmodels.sharding.layout import Layout, pad_to
+
+
+class Cache(struct.PyTreeNode):
+    """What a model's layers remember of the tokens that it has seen.
+
+    Padding is never stored, so rows advance independently.
+
+    Attributes:
+        layers: An entry for each layer that has state: keys and values, or a recurrent state.
+        lengths: How many tokens each row has seen. Lower it to forget a row's last tokens.
+        min_lengths: How far `lengths` may be lowered, or None for all the way. A sliding layer has
+            overwritten its oldest tokens, and a recurrent state can't go back at all.
+        capacity: The most tokens that a row can have.
+    """
+
+    layers: tuple[Entry, ...]
+    lengths: Int[Array, " batch"]
+    min_lengths: Int[Array, " batch"] | None
+    capacity: int = struct.field(pytree_node=False)
+    specs: tuple[StateSpec, ...] = struct.field(pytree_node=False)
+    layout: Layout = struct.field(pytree_node=False)
+
+    def grown(self, capacity: int) -> "Cache":
+        """The same contents with room for `capacity` tokens in each row."""
+        if capacity <= self.capacity:
+            return self
+        return self.layout.run(partial(_grown, capacity=capacity), self)
+
+
+def empty_cache(
+    layout: Layout, specs: Sequence[StateSpec], batch: int, capacity: int, dtype: np.dtype
+) -> Cache:
+    """For a model that computes in `dtype`."""
+    abstract = abstract_entries(layout, specs, batch, capacity, dtype)
+    leaves, structure = jax.tree.flatten(abstract)
+    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    zeros = jax.jit(_zeros, static_argnums=0, out_shardings=[leaf.sharding for leaf in leaves])
+
+    def zero_lengths() -> jax.Array:
+        return jax.device_put(np.zeros(batch, np.int32), layout.fitting((batch,), "batch"))
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # no ambient mesh
+        layers = jax.tree.unflatten(structure, zeros(shapes))
+        can_always_go_back = narrowest_window(specs) is None and not has_sequence_state(specs)
+        min_lengths = None if can_always_go_back else zero_lengths()
+        return Cache(layers, zero_lengths(), min_lengths, capacity, tuple(specs), layout)
+
+
+def abstract_entries(
+    layout: Layout, specs: Sequence[StateSpec], batch: int, capacity: int, dtype: np.dtype
+) -> tuple[Entry, ...]:
+    """The shapes and shardings of `Cache.layers`."""
+    dtype = platform_of(layout).cache_dtype(dtype)
+    return tuple(_abstract_entry(layout, spec, batch, capacity, dtype) for spec in specs)
+
+
+def advanced(cache: Cache, layers: tuple[Entry, ...], lengths: Int[Array, " batch"]) -> Cache:
+    """`cache` after a pass that has written `layers`, and brought its rows to `lengths`."""
+    lengths = cache.layout.constrain(lengths, "batch")
+    cache = cache.replace(layers=layers, lengths=lengths)
+    if cache.min_lengths is None:
+        return cache
+    if has_sequence_state(cache.specs):
+        return cache.replace(min_lengths=lengths)
+    # A full ring has one token more than the next query needs.
+    is_full = lengths > narrowest_window(cache.specs)
+    min_lengths = jnp.maximum(cache.min_lengths, jnp.where(is_full, lengths - 1, 0))
+    return cache.replace(min_lengths=cache.layout.constrain(min_lengths, "batch"))
+
+
+def windows_of(specs: Sequence[StateSpec]) -> list[int]:
+    """The different windows of the layers that keep only a window, from the narrowest."""
+    per_token = (spec for spec in specs if isinstance(spec, TokenStateSpec))
+    return sorted({spec.window for spec in per_token if spec.window is not None})
+
+
+def narrowest_window(specs: Sequence[StateSpec]) -> int | None:
+    return min(windows_of(specs), default=None)
+
+
+def has_sequence_state(specs: Sequence[StateSpec]) -> bool:
+    return any(isinstance(spec, SequenceStateSpec) for spec in specs)
+
+
+def _abstract_entry(
+    layout: Layout, spec: StateSpec, batch: int, capacity: int, token_dtype: np.dtype
+) -> Entry:
+    if isinstance(spec, TokenStateSpec):
+        return spec.abstract(layout, batch, spec.slots(capacity), token_dtype)
+    assert isinstance(spec, SequenceStateSpec)
+    return spec.abstract(layout, batch)  # type: ignore[return-value]
+
+
+def _zeros(shapes: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> list[jax.Array]:
+    return [jnp.zeros(shape, dtype) for shape, dtype in shapes]
+
+
+@partial(jax.jit, static_argnames="capacity")
+def _grown(cache: Cache, capacity: int) -> Cache:
+    # Only the shapes and shardings matter here, and not the dtype.
+    batch, dtype = len(cache.lengths), np.dtype("float32")
+    larger = abstract_entries(cache.layout, cache.specs, batch, capacity, dtype)
+    layers = jax.tree.map(lambda array, wanted: pad_to(array, wanted.shape), cache.layers, larger)
+    return cache.replace(layers=constrain_like(layers, larger), capacity=capacity)

@@ -1,0 +1,206 @@
+"""State that grows with the text: keys and values for each token.
+
+A layer hands its `TokenState` the new tokens' keys and values, and gets back all that those tokens
+may attend to. It needn't know which kind of cache is in use:
+
+- A plain cache keeps the token with `n` before it in slot `n`.
+- A ring has only a window of slots, and keeps that token in slot `n % window`.
+- An engine's pool keeps it where the row's page table says.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.attention import (
+    KV_AXES,
+    STACKED_KV_AXES,
+    KeyValues,
+    StackedLayer,
+    TokenSlots,
+    VisibleKeys,
+    unstacked,
+)
+from jaxmodels.kernels.paged import BFLOAT16_BITS, Int8Heads, PageTable
+from jaxmodels.layers.context import Context
+from jaxmodels.layers.intermediates import SharedKeys
+from jaxmodels.layers.state.base import BlockCache, State
+from jaxmodels.layers.state.paged import NO_WINDOW
+from jaxmodels.layers.state.specs import TokenStateSpec
+from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.parameters import Builder
+
+Stored = KeyValues | StackedLayer  # one layer's keys and values, where a cache has them
+
+
+class TokenState(State):
+    """Keys and values for each token, or with a `window` for at least that many of the last.
+
+    With a `shared_as` name, the `SharedTokenState` of that name in any later block reads them too.
+    """
+
+    def __init__(
+        self,
+        make: Builder,
+        *,
+        kv_heads: int,
+        key_dim: int,
+        value_dim: int,
+        window: int | None = None,
+        shared_as: str | None = None,
+    ) -> None:
+        self.layout = make.layout
+        self.kv_heads = kv_heads
+        self.key_dim = key_dim
+        self.value_dim = value_dim
+        self.window = window
+        self.shared_as = shared_as
+
+    def spec(self) -> TokenStateSpec:
+        return TokenStateSpec(
+            kv_heads=self.kv_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            window=self.window,
+        )
+
+    def update(
+        self, new: KeyValues, context: Context, cache: BlockCache | None
+    ) -> tuple[VisibleKeys, BlockCache | None]:
+        """Store the `new` tokens. Returns what they can attend to, and the updated cache."""
+        if cache is None:
+            visible = VisibleKeys(new, context.tokens)
+        else:
+            visible, cache = self._store(new, context, cache)
+        if self.shared_as is not None:
+            self.shared = SharedKeys({self.shared_as: visible})
+        return visible, cache
+
+    def _store(
+        self, new: KeyValues, context: Context, cache: BlockCache
+    ) -> tuple[VisibleKeys, BlockCache]:
+        layout, tokens = self.layout, context.tokens
+        if layout.shards("sequence") > 1:  # a cache is whole on every device of `cp`
+            new = _constrained(layout, new)
+        entry = cache.entries[self.path]
+        assert isinstance(entry, KeyValues)
+        stored = entry if cache.scan_index is None else StackedLayer(entry, cache.scan_index)
+
+        if context.page_tables is not None:
+            table = context.page_tables[self.window or NO_WINDOW]
+            stored = _write_pages(layout, stored, new, tokens, table)
+            visible = VisibleKeys(new, tokens, stored, table)
+        elif stored.length == self.window and context.mask is None:
+            stored, visible = _write_ring(layout, stored, new, tokens)
+        else:
+            stored = _write(layout, stored, new, tokens)
+            visible = VisibleKeys(new, tokens, stored)
+        return visible, cache.with_entry(self.path, _all_layers(stored))
+
+
+class SharedTokenState(nnx.Module):
+    """The keys and values that an earlier block's `TokenState` has shared under this `name`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def read(self, context: Context) -> VisibleKeys:
+        """What this pass's tokens can attend to."""
+        if context.shared_keys is None or self.name not in context.shared_keys:
+            raise JaxModelsError(
+                f"A layer reads the keys that are shared as {self.name!r}, but no earlier block "
+                "shares any under that name."
+            )
+        return context.shared_keys[self.name]
+
+
+def _write(layout: Layout, stored: Stored, new: KeyValues, tokens: TokenSlots) -> Stored:
+    """Put each new token in its slot. Padding, and any whose slot is past the end, are dropped."""
+    slots = jnp.where(tokens.token_mask, tokens.slots, stored.length)
+    if isinstance(stored, StackedLayer):
+        return _write_in_stack(layout, stored, new, slots)
+
+    def write_head(head: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
+        return head.at[slots].set(rows.astype(head.dtype), mode="drop")
+
+    write_batch = jax.vmap(jax.vmap(write_head, in_axes=(0, 0, None)))
+    written = jax.tree.map(lambda old, rows: write_batch(old, rows, slots), stored, new)
+    return _constrained(layout, written)
+
+
+def _write_in_stack(
+    layout: Layout, stored: StackedLayer, new: KeyValues, slots: jax.Array
+) -> StackedLayer:
+    def write_row(
+        stack: jax.Array, rows: jax.Array, slots: jax.Array, layer: jax.Array
+    ) -> jax.Array:
+        # Mapped over heads, which come after the layers, the CPU backend would transpose the stack.
+        heads = jnp.arange(len(rows))[:, None]
+        return stack.at[layer[0], heads, slots].set(rows.astype(stack.dtype), mode="drop")
+
+    write_batch = layout.on_each_device(
+        jax.vmap(write_row, in_axes=(0, 0, 0, None)),
+        [STACKED_KV_AXES, KV_AXES, ("batch",), (None,)],
+        STACKED_KV_AXES,
+    )
+
+    def write_array(stack: jax.Array, rows: jax.Array) -> jax.Array:
+        written = write_batch(stack, rows, slots, stored.layer[None])
+        return layout.constrain(written, *STACKED_KV_AXES)
+
+    return StackedLayer(jax.tree.map(write_array, stored.stack, new), stored.layer)
+
+
+def _write_ring(
+    layout: Layout, ring: Stored, new: KeyValues, tokens: TokenSlots
+) -> tuple[Stored, VisibleKeys]:
+    """The updated ring, and what to attend to as if it were a plain cache."""
+    window, seq = ring.length, new.length
+    end = (tokens.slots + tokens.token_mask)[:, -1:]
+    is_kept = tokens.token_mask & (tokens.slots >= end - window)
+    ring_slots = TokenSlots(is_kept, tokens.slots % window)
+    if seq == 1:  # it sees all that the ring holds, and the order of keys makes no difference
+        ring = _write(layout, ring, new, ring_slots)
+        as_last = tokens._replace(slots=jnp.minimum(tokens.slots, window - 1))
+        return ring, VisibleKeys(new, as_last, ring)
+
+    # The first of several tokens needs keys that the last overwrites, so unroll the old ring.
+    oldest = jnp.maximum(tokens.slots[:, :1] - window, 0)
+    order = ((oldest + jnp.arange(window + seq)) % window)[:, None, :, None]
+    # Without the barriers, a GPU's compiler unrolls or copies every layer's ring at the start.
+    order, new = jax.lax.optimization_barrier((order, new))
+    unrolled = jax.tree.map(lambda x: jnp.take_along_axis(x, order, axis=2), unstacked(ring))
+    ring, unrolled = jax.lax.optimization_barrier((ring, unrolled))
+    shifted = tokens._replace(slots=tokens.slots - oldest)
+    visible = VisibleKeys(new, shifted, _write(layout, unrolled, new, shifted))
+    return _write(layout, ring, new, ring_slots), visible
+
+
+def _write_pages(
+    layout: Layout, stored: Stored, new: KeyValues, tokens: TokenSlots, table: PageTable
+) -> Stored:
+    """A pool is a plain cache with one long row for each replica, so join each replica's rows."""
+    replicas = layout.shards("batch")
+    pool_keys = _all_layers(stored).keys
+
+    def as_in_pool(heads: jax.Array) -> jax.Array | Int8Heads:
+        _, kv_heads, _, channels = heads.shape
+        joined = heads.swapaxes(1, 2).reshape(replicas, -1, kv_heads, channels).swapaxes(1, 2)
+        if isinstance(pool_keys, Int8Heads):
+            return Int8Heads.of(joined)
+        if pool_keys.dtype == BFLOAT16_BITS:
+            return joined.astype(jnp.bfloat16).view(BFLOAT16_BITS)
+        return joined
+
+    token_mask = tokens.token_mask.reshape(replicas, -1)
+    pool_slots = table.locate(tokens.slots).reshape(replicas, -1)
+    return _write(layout, stored, jax.tree.map(as_in_pool, new), TokenSlots(token_mask, pool_slots))
+
+
+def _all_layers(stored: Stored) -> KeyValues:
+    return stored.stack if isinstance(stored, StackedLayer) else stored
+
+
+def _constrained(layout: Layout, key_values: KeyValues) -> KeyValues:
+    return jax.tree.map(lambda array: layout.constrain(array, *KV_AXES), key_values)
