@@ -56,6 +56,8 @@ def share_compiled_code(config):
     folder = tempfile.mkdtemp(prefix="jaxmodels-compiled-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    # JAX's default. With it stated, a command that a test runs leaves the cache's settings alone.
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "1"
     jax.config.update("jax_compilation_cache_dir", folder)
 
 
