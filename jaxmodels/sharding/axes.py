@@ -94,7 +94,7 @@ _IMPLIED = {
 STANDARD_AXES = tuple(field.name for field in fields(Rules) if field.name != "custom")
 REPLICATED_AXES = (
     *("head_dim", "fused", "position", "token_type", "label"),
-    *("channel", "kernel", "rank", "layer", "router"),
+    *("channel", "kernel", "rank", "layer", "router", "slot"),
 )
 _CUSTOM_AXES: dict[str, str | None] = {}  # each with the standard axis that it is split like
 
