@@ -25,6 +25,7 @@ STACKED_KV_AXES = ("batch", "layer", *KV_AXES[1:])
 # Finite, so that a query with nothing to look at gives an average and not NaN.
 MASKED = -1e30
 QUERY_CHUNK = 512  # queries that attend at once, where their scores are written out
+MASK_CHUNK = 2048  # queries whose mask is written out at once, for a fused kernel
 FEW_QUERIES = 31  # in each row. With no more, as in a decode step, reading the cache takes the time
 
 
@@ -95,7 +96,7 @@ class TokenSlots(NamedTuple):
         return mask & (self.documents[:, :, None] == keys.documents[:, None])
 
 
-@tuple_pytree()
+@tuple_pytree(static=1)
 class VisibleKeys(NamedTuple):
     """All that a call's tokens can attend to, as their layer's `TokenState` returns it."""
 
@@ -103,6 +104,32 @@ class VisibleKeys(NamedTuple):
     tokens: TokenSlots  # with a cache, numbered as its slots are
     cached: KeyValues | StackedLayer | None = None  # it already holds `new`
     table: "PageTable | None" = None  # if `cached` is a pool of pages
+    window: int | None = None  # of the layer that stored them
+
+
+@tuple_pytree()
+class Attended(NamedTuple):
+    """What attention gives each query. The last two are None unless they were asked for."""
+
+    values: Heads
+    log_sum_exp: Float[Array, "batch seq kv_heads heads"] | None = None
+    weights: Float[Array, "batch seq kv_heads heads keys"] | None = None
+
+    def scaled(self, factor: Float[Array, "batch seq kv_heads heads"]) -> "Attended":
+        """As if each of a query's weights had been multiplied by its `factor`."""
+        values = (self.values * factor[..., None]).astype(self.values.dtype)
+        weights = None if self.weights is None else self.weights * factor[..., None]
+        return self._replace(values=values, weights=weights)
+
+
+def explicit_attention(
+    scoring: Scoring, q: Heads, kv: KeyValues, bias: jax.Array, dropout: Callable
+) -> Attended:
+    scores = _scores(scoring, q, kv.keys) + bias
+    weights = dropout(softmax(scores))
+    values = _product(weights.astype(q.dtype), kv.values, 2).astype(q.dtype)
+    results = values, jax.nn.logsumexp(scores, axis=-1), weights
+    return Attended(*(jnp.moveaxis(x, 3, 1) for x in results))
 
 
 def biased_attention(

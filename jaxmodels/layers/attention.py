@@ -10,18 +10,23 @@ from flax import nnx
 
 from jaxmodels.kernels.attention import (
     KV_AXES,
+    MASKED,
     SPLIT_HEAD_AXES,
+    Attended,
     Heads,
     KeyValues,
     Scoring,
+    VisibleKeys,
     attention_with_dropout,
     biased_attention,
+    explicit_attention,
     unstacked,
 )
 from jaxmodels.kernels.dispatch import causal_attention, paged_attention
 from jaxmodels.layers.context import Context
-from jaxmodels.layers.dropout import Dropout, Key, dropout, with_dropout_key
+from jaxmodels.layers.dropout import Dropout, dropout
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.intermediates import AttentionWeights
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.partial_sums import PartialSum
@@ -101,11 +106,10 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Hidden, context: Context, cache: BlockCache | None = None, key: Key = None
+        self, x: Hidden, context: Context, cache: BlockCache | None = None
     ) -> tuple[Hidden, BlockCache | None]:
-        own = with_dropout_key(self, key)
-        attended, cache = own._attend(x, context, cache)
-        return own.o_proj(attended), cache
+        attended, cache = self._attend(x, context, cache)
+        return self.o_proj(attended), cache
 
     @jax.named_scope("attention")
     def partial(
@@ -128,29 +132,61 @@ class Attention(nnx.Module):
             q, k = rotate.of_queries(q), rotate(k)
 
         new = KeyValues(*(heads.squeeze(3).swapaxes(1, 2) for heads in (k, v)))
-        scoring = Scoring(self.scale, self.softcap, self.window)
         is_plain = cache is None and context.mask is None and not self.dropout.is_on
         if self.layout.shards("sequence") > 1 and not is_plain:  # else the kernel gathers them
             new = KeyValues(*(self.layout.constrain(each, *KV_AXES) for each in new))
-        (new, tokens, visible, table), cache = self.state.update(new, context, cache)
-
-        if table and visible:
-            attended = paged_attention(self.layout, scoring, q, new, visible, tokens, table)
-        elif context.mask is not None:
-            bias, drop = self._grouped(context.mask), self._drop
-            attended = biased_attention(scoring, q, unstacked(visible or new), bias, drop)
-        elif self.dropout.is_on:
-            attended = attention_with_dropout(
-                self._drop, scoring, q, new, visible and unstacked(visible), tokens
-            )
-        else:
-            attended = causal_attention(self.layout, scoring, q, new, visible, tokens)
-        if cache is None and context.mask is None:
+        visible, cache = self.state.update(new, context, cache)
+        attended, _, weights = self.attend(q, visible, context)
+        if weights is not None and context.output_attentions:
+            weights = weights[:, :, : self.kv_heads.size, : self.heads.size]
+            self.weights = AttentionWeights(jax.lax.collapse(weights, 2, 4).astype(q.dtype))
+        if cache is None and context.mask is None and context.is_causal:
             # Forms differ in what padding sees, and on the left it predicts a row's first token.
-            attended = jnp.where(tokens.token_mask[:, :, None, None, None], attended, 0)
+            attended = jnp.where(visible.tokens.token_mask[:, :, None, None, None], attended, 0)
         # A padded query head still averages real values, which would give o_proj a gradient.
         attended = self.layout.mask_padding(attended, self.heads, 3)
         return self.layout.constrain(attended, *SPLIT_HEAD_AXES), cache
+
+    def attend(
+        self, queries: Heads, visible: VisibleKeys, context: Context, *, log_sum_exp: bool = False
+    ) -> Attended:
+        """Each query's weighted sum of the values that it sees."""
+        q, new, tokens, cached, table = queries, *visible[:4]
+        scoring = Scoring(self.scale, self.softcap, self.window)
+        is_described = context.is_causal or context.mask is not None
+        if log_sum_exp or context.output_attentions or context.bias is not None or not is_described:
+            return self._attend_explicitly(scoring, q, visible, context)
+        if table and cached:
+            return Attended(paged_attention(self.layout, scoring, q, new, cached, tokens, table))
+        if context.mask is not None:
+            bias, drop = self._grouped(context.mask), self._drop
+            return Attended(biased_attention(scoring, q, unstacked(cached or new), bias, drop))
+        if self.dropout.is_on:
+            cached = cached and unstacked(cached)
+            return Attended(attention_with_dropout(self._drop, scoring, q, new, cached, tokens))
+        return Attended(causal_attention(self.layout, scoring, q, new, cached, tokens))
+
+    def _attend_explicitly(
+        self, scoring: Scoring, q: Heads, visible: VisibleKeys, context: Context
+    ) -> Attended:
+        if visible.table is not None:
+            raise NotImplementedError("A paged cache gives no log-sum-exp or weights.")
+        kv, tokens = unstacked(visible.cached or visible.new), visible.tokens
+        if visible.cached is not None:
+            sees = tokens.causal_mask(jnp.arange(kv.length), self.window)
+        elif context.is_causal:
+            sees = tokens.sees(tokens, self.window)
+        else:
+            distance = abs(tokens.slots[:, :, None] - tokens.slots[:, None])
+            sees = tokens.token_mask[:, None] & (distance < (self.window or kv.length + 1))
+            if tokens.documents is not None:
+                sees &= tokens.documents[:, :, None] == tokens.documents[:, None]
+        bias = jnp.where(sees, 0, MASKED)[:, None, None]
+        if context.mask is not None:
+            bias = self._grouped(context.mask)
+        if context.bias is not None:
+            bias = bias + self._grouped(context.bias)
+        return explicit_attention(scoring, q, kv, bias, self._drop)
 
     def _project(self, x: Hidden) -> list[Heads]:
         if self.layout.shards("heads") == 1:
