@@ -1,7 +1,9 @@
-"""The `jaxmodels` command: thin commands over the Python API.
+"""The `jaxmodels` command: flags in, one call of the Python API, and its result out.
 
-Results go to standard output and everything else to standard error. JAX is imported only once
-the arguments have been parsed, so that `--help` is quick.
+`arguments` declares the commands. Each is a function of the parsed flags, in the module that its
+declaration names, and gets its model from `loading.ModelLoader`. Results go to standard output
+and everything else to standard error. JAX is imported only once the flags have been parsed, so
+that `--help` is quick.
 """
 
 import gc
@@ -9,12 +11,19 @@ import io
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
 from jaxmodels.cli.arguments import parse
+from jaxmodels.cli.user_code import import_user_module
 from jaxmodels.errors import JaxModelsError
+
+# Exit statuses. The last two are a shell's for SIGINT and SIGPIPE.
+_MISTAKE = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -23,26 +32,35 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for consoles that aren't UTF-8
     try:
-        module = _imported(f"jaxmodels.cli.{args.module}")
-        progress = import_module("jaxmodels.progress")
-        # A Generator shows it by itself, since it knows when a line of its text is half printed.
-        with progress.showing_compilation(args.module != "generation"):
-            getattr(module, args.command.replace("-", "_"))(args)
+        _run(args)
     except JaxModelsError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(_MISTAKE)
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing it fails again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing the output fails again at exit
         if isinstance(error, BrokenPipeError):  # as under `| head`
-            sys.exit(141)
+            sys.exit(_PIPE_CLOSED)
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(_MISTAKE)
 
 
-def _imported(name: str) -> ModuleType:
+def _run(args: Namespace) -> None:
+    module = _import_without_collecting(f"jaxmodels.cli.{args.module}")
+    command = getattr(module, args.command.replace("-", "_"))
+    for name in args.imports:
+        import_user_module(name)
+
+    from jaxmodels.progress import showing_compilation  # which imports JAX
+
+    # A Generator shows it by itself, since it knows when a line of its text is half printed.
+    with showing_compilation(args.module != "generation"):
+        command(args)
+
+
+def _import_without_collecting(name: str) -> ModuleType:
     """What JAX's import makes lasts for good, so the garbage collector need never walk it."""
     if "jax" in sys.modules:  # we are in another program, whose garbage must stay collectable
         return import_module(name)

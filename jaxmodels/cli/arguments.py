@@ -1,31 +1,41 @@
-"""The commands and their flags."""
+"""The commands and their flags. This imports nothing heavy, so that `--help` is quick.
+
+`_parser` lists the commands. For each, it names the module that runs it, and a function below
+that adds its flags. Flags that several commands share follow those functions.
+"""
 
 import re
 from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
+AddFlags = Callable[[ArgumentParser], None]
+AddArgument = Callable[..., Action]  # of a parser, or of one of its groups
+
 _DTYPES = ("float32", "bfloat16", "float16")
 _QUANTIZED = ("int8", "int4", "w4a16")
 _FORMATS = ("lines", "jsonl", "csv", "parquet")
 
 
-class Default(str):
-    """The value of a flag that wasn't given, where a command has a better one for some models."""
-
-
 def parse(argv: Sequence[str] | None) -> Namespace:
+    """argparse takes a list of arguments at one place only, but users put flags among them.
+
+    So what it leaves over is added to the command's list here.
+    """
     parser = _parser()
-    args, left = parser.parse_known_args(argv)
-    # argparse takes a list of arguments at one place only, and users put flags among them.
-    texts = getattr(args, "texts", getattr(args, "more_data", None))
-    left, literal = (
-        (left[: left.index("--")], left[left.index("--") + 1 :]) if "--" in left else (left, [])
-    )
-    if (left and texts is None) or any(re.fullmatch(r"-\S+", each) for each in left):
-        parser.error(f"unrecognized arguments: {' '.join(left)}")
-    if texts is not None:
-        texts += left + literal
+    args, leftovers = parser.parse_known_args(argv)
+    literals = []  # after --, even what looks like a flag is a text
+    if "--" in leftovers:
+        separator = leftovers.index("--")
+        literals = leftovers[separator + 1 :]
+        leftovers = leftovers[:separator]
+
+    positional_list = getattr(args, "texts", getattr(args, "more_data", None))
+    has_unknown_flag = any(re.fullmatch(r"-\S+", word) for word in leftovers)
+    if has_unknown_flag or (positional_list is None and (leftovers or literals)):
+        parser.error(f"unrecognized arguments: {' '.join(leftovers or literals)}")
+    if positional_list is not None:
+        positional_list += leftovers + literals
     return args
 
 
@@ -34,118 +44,72 @@ def _parser() -> ArgumentParser:
         prog="jaxmodels", description="Run Hugging Face checkpoints on any JAX mesh."
     )
     parser.add_argument("--version", action="version", version=version("jaxmodels"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
-        name: str, module: str, summary: str, *, mesh: bool = True, runs: bool = True
-    ) -> ArgumentParser:
+    def command(name: str, module: str, add_flags: AddFlags, summary: str) -> None:
         # No abbreviations: a flag added later would make somebody's script ambiguous.
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(module=module)
         _add_model_flags(sub)
-        if mesh:
-            _add_mesh_flags(sub)
-        if mesh and runs:
-            _add_running_flags(sub)
-        return sub
+        add_flags(sub)
 
-    generate = command("generate", "generation", "Answer a prompt, or continue it.")
-    generate.add_argument(
+    command("generate", "generation", _generate, "Answer a prompt, or continue it.")
+    command("chat", "generation", _chat, "Talk to a model. /reset starts over; /quit leaves.")
+    command("caption", "generation", _caption, "Describe images.")
+    command("serve", "serving", _serve, "Offer a model over HTTP, with OpenAI's API.")
+    command("score", "tasks", _score, "Give texts' log-probability and perplexity.")
+    command("embed", "tasks", _embed, "Turn texts into vectors.")
+    command("fill-mask", "tasks", _fill_mask, "Guess the token at each [MASK].")
+    command("classify", "tasks", _classify, "Label texts or pairs, or find entities.")
+    command("answer", "tasks", _answer, "Find the answer to questions in a context.")
+    command("finetune", "training", _finetune, "Train a model on a file of examples.")
+    command("evaluate", "evaluation", _evaluate, "Give a model's loss on a file of examples.")
+    command("inspect", "inspection", _inspect, "Show what the compiler builds, without weights.")
+    command("plan", "planning", _plan, "Show what each device will hold.")
+    command("export", "exporting", _export, "Write a model anew: merged, cast or quantized.")
+    command("verify", "verification", _verify, "Compare a model on its mesh with transformers.")
+    return parser
+
+
+def _generate(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    add = parser.add_argument
+    add(
         "texts",
         nargs="*",
         metavar="PROMPT",
         help="one is streamed and several run as a batch; - reads standard input",
     )
-    _add_file_flags(generate)
-    generate.add_argument("--batch-size", type=int, metavar="N", help="prompts that run at once")
-    generate.add_argument("--raw", action="store_true", help="don't apply the chat template")
-    _add_image_flags(generate, attach=True)
-    _add_generation_flags(generate)
+    _add_file_flags(parser)
+    add("--batch-size", type=int, metavar="N", help="prompts that run at once")
+    add("--raw", action="store_true", help="don't apply the chat template")
+    _add_image_flags(parser, attach=True)
+    _add_generation_flags(parser, system=True)
 
-    chat = command(
-        "chat", "generation", "Talk to a model, a line at a time. /reset starts over; /quit leaves."
-    )
-    _add_image_flags(chat, attach=True)
-    _add_generation_flags(chat)
 
-    caption = command("caption", "generation", "Describe images.")
-    add = caption.add_argument
+def _chat(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    parser.set_defaults(batch_size=None)
+    _add_image_flags(parser, attach=True)
+    _add_generation_flags(parser, system=True)
+
+
+def _caption(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    parser.set_defaults(batch_size=None)
+    add = parser.add_argument
     add("texts", nargs="+", metavar="IMAGE", help="one is streamed and several run as a batch")
     add(
         "--prompt",
-        default=Default("A picture of"),
-        help='follows each image (default: "%(default)s", or in a chat "Describe this image.")',
+        help='follows each image (default: "A picture of", or in a chat "Describe this image.")',
     )
-    _add_image_flags(caption)
-    _add_magma_flags(caption)
-    _add_generation_flags(caption, chat=False)
-
-    _add_serving_flags(command("serve", "serving", "Offer a model over HTTP, with OpenAI's API."))
-
-    add = _add_text_flags(command("score", "tasks", "Give texts' log-probability and perplexity."))
-    add("--whole", action="store_true", help="score all of --file as one text")
-    add("--stride", type=int, metavar="N", help="tokens between windows (default: half of one)")
-
-    embed = command("embed", "tasks", "Turn texts into vectors.")
-    add = _add_text_flags(embed)
-    add("-o", "--output", metavar="FILE.npy", help="where to write them; or use --json")
-    add("--prompt-name", metavar="NAME", help="one of the checkpoint's prompts, such as query")
-    add("--pooling", help="mean, cls, max and more (default: the checkpoint's)")
-    add("--normalize", action=BooleanOptionalAction, help="scale them to length one")
-
-    add = _add_text_flags(command("fill-mask", "tasks", "Guess the token at each [MASK]."))
-    add("--top-k", type=int, default=5, metavar="K", help="candidates for each mask (default: 5)")
-
-    add = _add_text_flags(command("classify", "tasks", "Label texts or pairs, or find entities."))
-    add("--pairs", action="store_true", help="take texts two at a time, or lines split by a tab")
-
-    add = _add_text_flags(command("answer", "tasks", "Find the answer to questions in a context."))
-    add("--context", metavar="TEXT", help="for all the questions")
-    add("--context-file", metavar="FILE", help="the same, from a file")
-    add("--max-answer-length", type=int, default=30, metavar="N", help="in tokens (default: 30)")
-    add("--overlap", type=int, metavar="N", help="tokens that neighbouring windows share")
-    add("--allow-no-answer", action="store_true", help="for models trained on SQuAD 2")
-
-    _add_training_flags(command("finetune", "training", "Train a model on a file of examples."))
-
-    evaluate = command("evaluate", "evaluation", "Give a model's loss on a file of examples.")
-    _add_data_flags(evaluate)
-    evaluate.add_argument("--batch-size", type=int, default=8, metavar="N", help="default: 8")
-    _add_image_flags(evaluate)
-    _add_magma_flags(evaluate)
-
-    add = command(
-        "inspect", "inspection", "Show what the compiler builds, without the weights."
-    ).add_argument
-    add(
-        "--work",
-        choices=["forward", "gradient", "decode"],
-        default="forward",
-        help="a forward pass (the default), it with its backward pass, or one greedy decode step",
-    )
-    add("--batch-size", type=int, metavar="N", help="default: a row for each of --dp, --fsdp, --ep")
-    add("--sequence-length", type=int, metavar="N", help="for decode, the cache's (default: 128)")
-    add("--experts", metavar="TEXT", help="load the weights, and show which experts TEXT uses")
-
-    _add_plan_flags(command("plan", "planning", "Show what each device will hold.", runs=False))
-
-    summary = "Write a model anew: with its adapter merged, in another dtype, or quantized."
-    export = command("export", "exporting", summary, mesh=False)
-    export.set_defaults(dtype="auto")
-    add = export.add_argument
-    add("-o", "--output", metavar="FOLDER", required=True, help="where to write it")
-    add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file (default: 5GB)")
-
-    verify = command("verify", "verification", "Compare a model on its mesh with transformers.")
-    verify.set_defaults(dtype="float32")
-    add = verify.add_argument
-    add("--prompt", metavar="TEXT", help="to run through both")
-    add("--max-new-tokens", type=int, default=16, metavar="N", help="to compare (default: 16)")
-    add("--tolerance", type=float, metavar="E", help="for relative errors (default: by the dtype)")
-    return parser
+    _add_image_flags(parser)
+    _add_magma_flags(parser)
+    _add_generation_flags(parser, system=False)
 
 
-def _add_serving_flags(parser: ArgumentParser) -> None:
+def _serve(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine reaches")
     add("--port", type=int, default=8000, help="default: %(default)s; 0 takes any free one")
@@ -161,61 +125,46 @@ def _add_serving_flags(parser: ArgumentParser) -> None:
     _add_image_flags(parser)
 
 
-def _add_decoding_flags(add: Callable[..., Action]) -> None:
-    add("--generation-config", metavar="JSON", help="entries to change in generation_config.json")
-    add("--assistant-model", metavar="MODEL", help="speculative decoding: a small one that drafts")
-    add("--num-assistant-tokens", type=int, metavar="N", help="in each of its drafts (default: 3)")
-
-
-def _add_plan_flags(parser: ArgumentParser) -> None:
-    parser.set_defaults(tp=None, dp=None, fsdp=None, ep=None, cp=None, pp=None)
-    parser.epilog = "MODEL may also be a config.json, or a built-in name such as llama-3-70b."
+def _score(parser: ArgumentParser) -> None:
+    _add_task_flags(parser)
     add = parser.add_argument
-    add("--hardware", metavar="NAME", help="rank its meshes: v5e-8, v5p-128, h100x8 and the like")
-    add("--compile", action="store_true", help="also ask that hardware's compiler")
-    add("--devices", type=int, metavar="N", help="without --hardware, rank every mesh of N")
-    add("--memory", metavar="SIZE", help="of each device, such as 16GiB")
-    add("--batch-size", type=int, metavar="N", help="rows in all (default: 1; in training, 8)")
-    add("--sequence-length", type=int, metavar="N", help="tokens in each (default: up to 2048)")
-
-    add = parser.add_argument_group("training").add_argument
-    add("--train", choices=["all", "lora", "adapters"], help="default: plan for inference")
-    add("--lora-rank", type=int, metavar="R", help="default: 8")
-    _add_memory_flags(add)
+    add("--whole", action="store_true", help="score all of --file as one text")
+    add("--stride", type=int, metavar="N", help="tokens between windows (default: half of one)")
 
 
-def _add_memory_flags(add: Callable[..., Action]) -> None:
-    add("--accumulate", type=int, metavar="N", help="take each batch in N parts, to save memory")
-    add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
-
-
-def _add_image_flags(parser: ArgumentParser, *, attach: bool = False) -> None:
-    add = parser.add_argument_group("images").add_argument
-    if attach:
-        add("--image", action="append", default=[], metavar="FILE", help="shown before the text")
-    add("--preprocessor", metavar="JSON", help="entries to change in preprocessor_config.json")
-
-
-def _add_magma_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("MAGMA").add_argument
-    add("--config", metavar="YAML", help="needed when MODEL is the original checkpoint")
-    add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
-    add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
-    add("--tokenizer", metavar="NAME", help="default: the model's own, or else the original's")
-
-
-def _add_data_flags(parser: ArgumentParser) -> None:
+def _embed(parser: ArgumentParser) -> None:
+    _add_task_flags(parser)
     add = parser.add_argument
-    add("data", metavar="DATA", help="a JSON, CSV, Parquet or text file; - is standard input")
-    add("more_data", nargs="*", default=[], metavar="MORE", help="more such files, read in order")
-    add("--format", choices=_FORMATS, help="default: by the file's extension")
-    add("--column", action="append", default=[], metavar="KEY=NAME", help="as in text=review")
-    add("--drop-column", action="append", default=[], metavar="NAME", help="read as if without it")
-    add("--max-length", type=int, metavar="N", help="cut rows to N tokens (default: none is cut)")
-    add("--packing", action="store_true", help="fill rows of --max-length with whole examples")
+    add("-o", "--output", metavar="FILE.npy", help="where to write them; or use --json")
+    add("--prompt-name", metavar="NAME", help="one of the checkpoint's prompts, such as query")
+    add("--pooling", help="mean, cls, max and more (default: the checkpoint's)")
+    add("--normalize", action=BooleanOptionalAction, help="scale them to length one")
 
 
-def _add_training_flags(parser: ArgumentParser) -> None:
+def _fill_mask(parser: ArgumentParser) -> None:
+    _add_task_flags(parser)
+    add = parser.add_argument
+    add("--top-k", type=int, default=5, metavar="K", help="candidates for each mask (default: 5)")
+
+
+def _classify(parser: ArgumentParser) -> None:
+    _add_task_flags(parser)
+    add = parser.add_argument
+    add("--pairs", action="store_true", help="take texts two at a time, or lines split by a tab")
+
+
+def _answer(parser: ArgumentParser) -> None:
+    _add_task_flags(parser)
+    add = parser.add_argument
+    add("--context", metavar="TEXT", help="for all the questions")
+    add("--context-file", metavar="FILE", help="the same, from a file")
+    add("--max-answer-length", type=int, default=30, metavar="N", help="in tokens (default: 30)")
+    add("--overlap", type=int, metavar="N", help="tokens that neighbouring windows share")
+    add("--allow-no-answer", action="store_true", help="for models trained on SQuAD 2")
+
+
+def _finetune(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
     _add_data_flags(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="DIR", help="for the result; an unfinished run there is resumed")
@@ -251,20 +200,61 @@ def _add_training_flags(parser: ArgumentParser) -> None:
     _add_magma_flags(parser)
 
 
-def _add_file_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--file", metavar="FILE", help="read texts from a file; - is standard input")
-    add("--format", choices=_FORMATS, help="default: by the file's extension")
-    add("--column", action="append", metavar="NAME", help="the column or key; twice for pairs")
+def _evaluate(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    _add_data_flags(parser)
+    parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="default: 8")
+    _add_image_flags(parser)
+    _add_magma_flags(parser)
 
 
-def _add_text_flags(parser: ArgumentParser) -> Callable[..., Action]:
+def _inspect(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
     add = parser.add_argument
-    add("texts", nargs="*", metavar="TEXT")
-    _add_file_flags(parser)
-    add("--max-length", type=int, metavar="N", help="in tokens (default: the model's)")
-    add("--batch-size", type=int, metavar="N", help="default: suited to the texts' length")
-    return add
+    add(
+        "--work",
+        choices=["forward", "gradient", "decode"],
+        default="forward",
+        help="a forward pass (the default), it with its backward pass, or one greedy decode step",
+    )
+    add("--batch-size", type=int, metavar="N", help="default: a row for each of --dp, --fsdp, --ep")
+    add("--sequence-length", type=int, metavar="N", help="for decode, the cache's (default: 128)")
+    add("--experts", metavar="TEXT", help="load the weights, and show which experts TEXT uses")
+
+
+def _plan(parser: ArgumentParser) -> None:
+    _add_mesh_flags(parser)
+    # Unless the user gives a size, the plan ranks the meshes.
+    parser.set_defaults(tp=None, dp=None, fsdp=None, ep=None, cp=None, pp=None)
+    parser.epilog = "MODEL may also be a config.json, or a built-in name such as llama-3-70b."
+    add = parser.add_argument
+    add("--hardware", metavar="NAME", help="rank its meshes: v5e-8, v5p-128, h100x8 and the like")
+    add("--compile", action="store_true", help="also ask that hardware's compiler")
+    add("--devices", type=int, metavar="N", help="without --hardware, rank every mesh of N")
+    add("--memory", metavar="SIZE", help="of each device, such as 16GiB")
+    add("--batch-size", type=int, metavar="N", help="rows in all (default: 1; in training, 8)")
+    add("--sequence-length", type=int, metavar="N", help="tokens in each (default: up to 2048)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--train", choices=["all", "lora", "adapters"], help="default: plan for inference")
+    add("--lora-rank", type=int, metavar="R", help="default: 8")
+    _add_memory_flags(add)
+
+
+def _export(parser: ArgumentParser) -> None:
+    parser.set_defaults(dtype="auto")
+    add = parser.add_argument
+    add("-o", "--output", metavar="FOLDER", required=True, help="where to write it")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file (default: 5GB)")
+
+
+def _verify(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    parser.set_defaults(dtype="float32")
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", help="to run through both")
+    add("--max-new-tokens", type=int, default=16, metavar="N", help="to compare (default: 16)")
+    add("--tolerance", type=float, metavar="E", help="for relative errors (default: by the dtype)")
 
 
 def _add_model_flags(parser: ArgumentParser) -> None:
@@ -273,21 +263,34 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit on the hub")
     add("--dtype", choices=[*_DTYPES, "auto"], help="to compute in; auto is the checkpoint's own")
     add("--quantize", choices=_QUANTIZED, help="store the large weights in fewer bits")
+    add(
+        "--import",
+        action="append",
+        default=[],
+        dest="imports",
+        metavar="MODULE",
+        help="a module or a .py file that registers your model classes",
+    )
 
 
 def _add_mesh_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--tp", type=int, default=1, metavar="N", help="devices to split the model over")
-    add("--dp", type=int, default=1, metavar="N", help="copies to split a batch over")
+    add("--dp", type=int, default=1, metavar="N", help="replicas to split a batch over")
     add("--fsdp", type=int, default=1, metavar="N", help="devices to split a batch and the weights")
     add("--ep", type=int, default=1, metavar="N", help="devices to split a batch and the experts")
     add("--cp", type=int, default=1, metavar="N", help="devices to split each row's tokens over")
-    add("--pp", type=int, default=1, metavar="N", help="stages to share the blocks out among")
+    add("--pp", type=int, default=1, metavar="N", help="pipeline stages to split the blocks over")
     add("--sequence-parallel", action="store_true", help="split norms and residuals over --tp too")
     add("--json", action="store_true", help="print each result as a line of JSON")
 
 
 def _add_running_flags(parser: ArgumentParser) -> None:
+    """For a command that runs a model, which it gets from a `ModelLoader`."""
+    _add_mesh_flags(parser)
+    # The loader reads these too, though only some commands have flags for them.
+    parser.set_defaults(preprocessor=None, generation_config=None, takes_magma_flags=False)
+    parser.set_defaults(config=None, lm_config=None, vision_dtype=None, tokenizer=None)
     add = parser.add_argument
     add("--serialize", type=int, metavar="N", help="keep the embedding and head in N pieces")
     add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
@@ -300,9 +303,41 @@ def _add_running_flags(parser: ArgumentParser) -> None:
     add("--host-index", type=int, metavar="I", help="which one this is, from 0")
 
 
-def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
+def _add_file_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--file", metavar="FILE", help="read texts from a file; - is standard input")
+    add("--format", choices=_FORMATS, help="default: by the file's extension")
+    add("--column", action="append", metavar="NAME", help="the column or key; twice for pairs")
+
+
+def _add_task_flags(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    add = parser.add_argument
+    add("texts", nargs="*", metavar="TEXT")
+    _add_file_flags(parser)
+    add("--max-length", type=int, metavar="N", help="in tokens (default: the model's)")
+    add("--batch-size", type=int, metavar="N", help="default: suited to the texts' length")
+
+
+def _add_data_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a JSON, CSV, Parquet or text file; - is standard input")
+    add("more_data", nargs="*", default=[], metavar="MORE", help="more such files, read in order")
+    add("--format", choices=_FORMATS, help="default: by the file's extension")
+    add("--column", action="append", default=[], metavar="KEY=NAME", help="as in text=review")
+    add("--drop-column", action="append", default=[], metavar="NAME", help="read as if without it")
+    add("--max-length", type=int, metavar="N", help="cut rows to N tokens (default: none is cut)")
+    add("--packing", action="store_true", help="fill rows of --max-length with whole examples")
+
+
+def _add_memory_flags(add: AddArgument) -> None:
+    add("--accumulate", type=int, metavar="N", help="take each batch in N microbatches")
+    add("--rematerialize", action="store_true", help="compute blocks twice, to save memory")
+
+
+def _add_generation_flags(parser: ArgumentParser, *, system: bool) -> None:
     add = parser.add_argument_group("generation (defaults come from the checkpoint)").add_argument
-    if chat:
+    if system:
         add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--max-new-tokens", type=int, metavar="N", help="stop after this many tokens")
     add("--min-new-tokens", type=int, metavar="N", help="don't stop before this many")
@@ -326,3 +361,25 @@ def _add_generation_flags(parser: ArgumentParser, *, chat: bool = True) -> None:
     )
     _add_decoding_flags(add)
     add("--logprobs", action="store_true", help="with --json, add each token's log-probability")
+
+
+def _add_decoding_flags(add: AddArgument) -> None:
+    add("--generation-config", metavar="JSON", help="entries to change in generation_config.json")
+    add("--assistant-model", metavar="MODEL", help="speculative decoding: a small one that drafts")
+    add("--num-assistant-tokens", type=int, metavar="N", help="in each of its drafts (default: 3)")
+
+
+def _add_image_flags(parser: ArgumentParser, *, attach: bool = False) -> None:
+    add = parser.add_argument_group("images").add_argument
+    if attach:
+        add("--image", action="append", default=[], metavar="FILE", help="shown before the text")
+    add("--preprocessor", metavar="JSON", help="entries to change in preprocessor_config.json")
+
+
+def _add_magma_flags(parser: ArgumentParser) -> None:
+    parser.set_defaults(takes_magma_flags=True)
+    add = parser.add_argument_group("MAGMA").add_argument
+    add("--config", metavar="YAML", help="needed when MODEL is the original checkpoint")
+    add("--lm-config", metavar="JSON", help="the language model's config (default: GPT-J 6B's)")
+    add("--vision-dtype", choices=_DTYPES, help="of the image prefix (default: the same)")
+    add("--tokenizer", metavar="NAME", help="default: the model's own, or else the original's")

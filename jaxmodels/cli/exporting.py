@@ -1,12 +1,18 @@
-"""`jaxmodels export`."""
+"""The command `export`."""
 
 from argparse import Namespace
 
 import jaxmodels as jm
-from jaxmodels.cli.runtime import say
+from jaxmodels.cli.output import say
 
 
 def export(args: Namespace) -> None:
-    names = "dtype", "quantize", "revision", "max_shard_size"
-    jm.export(args.model, args.output, **{name: getattr(args, name) for name in names})
+    jm.export(
+        args.model,
+        args.output,
+        dtype=args.dtype,
+        quantize=args.quantize,
+        revision=args.revision,
+        max_shard_size=args.max_shard_size,
+    )
     say(f"Wrote {args.output}.")

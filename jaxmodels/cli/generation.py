@@ -1,153 +1,192 @@
-"""The commands `generate`, `chat` and `caption`."""
+"""The commands `generate`, `caption` and `chat`."""
 
-import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import jaxmodels as jm
-from jaxmodels.cli.arguments import Default
-from jaxmodels.cli.files import read_text
-from jaxmodels.cli.generation_config import generating_loader
-from jaxmodels.cli.images import json_object, tokenizer_for
-from jaxmodels.cli.loading import assistant_loader, choose_dtype
-from jaxmodels.cli.runtime import for_terminal, say, start_devices
-from jaxmodels.cli.texts import given_texts
+from jaxmodels.cli.loading import ModelLoader, json_flag
+from jaxmodels.cli.output import for_terminal, print_result, say
+from jaxmodels.cli.texts import given_texts, read_text
 from jaxmodels.engine.options import OPTIONS, Options
 from jaxmodels.engine.prompts import Prompt
 from jaxmodels.engine.requests import Requests
-from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.errors import JaxModelsError, JsonObject, require_int
 from jaxmodels.images import open_image
 from jaxmodels.modeling.vision import CAPTION_REQUEST, chats_with_images, image_message
+from jaxmodels.text.conversation import Message
 
-_SHOWN = ("text", "token_ids", "finish_reason", "logprobs", "prompt_tokens", "cached_tokens")
-
-
-class _Command:
-    """Everything but the weights, so that mistakes show before those are downloaded."""
-
-    def __init__(self, args: Namespace) -> None:
-        if args.logprobs and not args.json:
-            raise JaxModelsError("--logprobs is shown only with --json.")
-        self.args, self.batch_size = args, getattr(args, "batch_size", None)
-        if self.batch_size is not None:
-            require_int("--batch-size", self.batch_size, 1)
-        self.options = {name: value for name, value in vars(args).items() if name in OPTIONS}
-        if args.json_schema is not None:
-            example = '{"type": "object"}'
-            self.options["json_schema"] = json_object("--json-schema", args.json_schema, example)
-        Options.resolve(self.options, {})
-        self.images = [_image_file(file) for file in getattr(args, "image", ())]
-        self.loader = generating_loader(args, mesh := start_devices(args))
-        self.outline = self.loader(abstract=True)
-        self.tokenizer = tokenizer_for(args, self.outline)
-        self.load_assistant = assistant_loader(args, mesh, self.tokenizer)
-        system = getattr(args, "system", None)
-        self.opening = [] if system is None else [_message("system", system)]
-
-    def question(self, images: list[Path], text: str) -> dict[str, Any]:
-        if images and not chats_with_images(self.outline):
-            raise JaxModelsError(f"{self.args.model} takes no images in a chat.")
-        return image_message(images, text) if images else _message("user", text)
-
-    def load(self, prompts: list[Any]) -> jm.Generator:
-        Requests(self.outline, self.tokenizer).prepare(prompts, self.options)
-        dtype = choose_dtype(self.args, self.outline)
-        model = self.loader(dtype=dtype)
-        assistant = self.load_assistant(dtype)
-        return jm.Generator(model, self.tokenizer, batch_size=self.batch_size, **assistant)
-
-    def answer_all(self, prompts: list[Any], titles: Iterable[Any]) -> None:
-        generator = self.load(prompts)
-        if len(prompts) == 1:
-            self.answer(generator, prompts[0])
-            return
-        for title, done in zip(titles, generator.generate(prompts, **self.options), strict=True):
-            self.finish(done, f"--- {title} ---\n{done.text}")
-
-    def answer(self, generator: jm.Generator, prompt: Prompt) -> jm.Completion:
-        stream = generator.stream(prompt, **self.options)
-        if not self.args.json:
-            for piece in stream:
-                print(for_terminal(piece, sys.stdout), end="", flush=True)
-        self.finish(stream.completion, "")
-        return stream.completion
-
-    def finish(self, completion: jm.Completion, unprinted: str) -> None:
-        fields = {name: value for name, value in asdict(completion).items() if name in _SHOWN}
-        print(
-            json.dumps(fields) if self.args.json else for_terminal(unprinted, sys.stdout),
-            flush=True,
-        )
-        if completion.finish_reason == "length" and self.args.max_new_tokens is None:
-            say(f"Cut off after {len(completion.token_ids)} tokens. See --max-new-tokens.")
+_CAPTION_OPENING = "A picture of"  # for a model that continues a text, and doesn't chat
+_JSON_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "prompt_tokens", "cached_tokens")
 
 
 def generate(args: Namespace) -> None:
     if args.texts.count("-") > 1:
         raise JaxModelsError("Standard input holds one prompt, so pass - only once.")
     args.texts = [read_text("-").removesuffix("\n") if text == "-" else text for text in args.texts]
-    with given_texts(args, ["prompt"]) as texts:
-        prompts: list[Any] = list(texts)
-    command = _Command(args)
-    if command.tokenizer.chat_template and not args.raw:
-        if not all(text.strip() for text in prompts):
+    texts = [str(text) for text in given_texts(args, ["prompt"])]
+    images = [_image_file(name) for name in args.image]
+    session = _Session(args)
+
+    prompts: Sequence[Prompt] = texts
+    if session.has_chat_template and not args.raw:
+        if not all(text.strip() for text in texts):
             raise JaxModelsError("A prompt is empty.")
-        prompts = [[*command.opening, command.question(command.images, text)] for text in prompts]
-    elif command.opening:
+        prompts = [[*_opening_messages(args), session.user_message(images, text)] for text in texts]
+    elif args.system is not None:
         reason = "--raw leaves it out" if args.raw else f"{args.model} has none"
         raise JaxModelsError(f"--system needs a chat template, and {reason}.")
-    elif command.images:
-        prompts = [[*command.images, text] for text in prompts]
-    command.answer_all(prompts, range(1, len(prompts) + 1))
+    elif images:
+        prompts = [[*images, text] for text in texts]
+    session.answer_all(prompts, titles=[str(number + 1) for number in range(len(prompts))])
 
 
 def caption(args: Namespace) -> None:
-    images, command = list(map(_image_file, args.texts)), _Command(args)
-    prompts: list[Any] = [[image, args.prompt] for image in images]
-    if chats_with_images(command.outline) and command.tokenizer.chat_template:
-        request = CAPTION_REQUEST if isinstance(args.prompt, Default) else args.prompt
+    images = [_image_file(name) for name in args.texts]
+    session = _Session(args)
+    prompts: Sequence[Prompt]
+    if session.chats_with_images and session.has_chat_template:
+        request = CAPTION_REQUEST if args.prompt is None else args.prompt
         prompts = [[image_message([image], request)] for image in images]
-    command.answer_all(prompts, args.texts)
+    else:
+        opening = _CAPTION_OPENING if args.prompt is None else args.prompt
+        prompts = [[image, opening] for image in images]
+    session.answer_all(prompts, titles=args.texts)
 
 
 def chat(args: Namespace) -> None:
-    command = _Command(args)
-    if not command.tokenizer.chat_template:
+    first_images = [_image_file(name) for name in args.image]
+    session = _Session(args)
+    if not session.has_chat_template:
         raise JaxModelsError(f"{args.model} has no chat template. Use `jaxmodels generate`.")
-    generator = command.load([[*command.opening, command.question(command.images, "Hello")]])
-    interactive = sys.stdin.isatty()
-    if interactive:
+    conversation = _Chat(session, _opening_messages(args), first_images)
+
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  # importing it gives input() editing and history
         say("/reset starts over, /quit or Ctrl-D leaves, and Ctrl-C drops the turn in progress.")
-        if chats_with_images(command.outline):
+        if session.chats_with_images:
             say("/image FILE shows an image with your next message.")
-    messages, images = command.opening, command.images
-    while (line := _read_line(interactive)) not in ("/quit", "/exit"):
-        word, _, file = line.partition(" ")
+    while (line := _read_line(is_interactive)) not in ("/quit", "/exit"):
         try:
-            if line == "/reset":
-                messages, images = command.opening, command.images
-            elif word == "/image" and chats_with_images(command.outline):
-                images = [*images, _image_file(_unquoted(file.strip()))]
-            elif line:
-                asked, images = [*messages, command.question(images, line)], []
-                reply: Any = command.answer(generator, asked).message
-                messages = [*asked, reply]
+            conversation.take(line)
         except (KeyboardInterrupt, JaxModelsError) as error:
-            if not interactive:
+            if not is_interactive:
                 raise
             say(f"{error}\nThat turn was dropped. /reset starts over.")
 
 
+class _Session:
+    """What the three commands share. Making one checks the flags, and fetches no weights."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self._options = _generation_options(args)
+        self._loader = ModelLoader(args)
+        self.chats_with_images = chats_with_images(self._loader.abstract_model)
+        self.has_chat_template = bool(self._loader.tokenizer.chat_template)
+        self._loader.check_assistant()
+
+    def user_message(self, images: list[Path], text: str) -> Message:
+        if not images:
+            return {"role": "user", "content": text}
+        if not self.chats_with_images:
+            raise JaxModelsError(f"{self._args.model} takes no images in a chat.")
+        return image_message(images, text)
+
+    def load_generator(self, prompts: Sequence[Prompt]) -> jm.Generator:
+        """Check that these prompts can be answered, and then fetch the weights."""
+        loader = self._loader
+        Requests(loader.abstract_model, loader.tokenizer).prepare(list(prompts), self._options)
+        return jm.Generator(
+            loader.load(),
+            loader.tokenizer,
+            batch_size=self._args.batch_size,
+            assistant_model=loader.load_assistant(),
+            num_assistant_tokens=self._args.num_assistant_tokens,
+        )
+
+    def answer_all(self, prompts: Sequence[Prompt], titles: list[str]) -> None:
+        """One prompt is streamed. Several run as a batch, and each answer gets its title."""
+        generator = self.load_generator(prompts)
+        if len(prompts) == 1:
+            self.stream_answer(generator, prompts[0])
+            return
+        completions = generator.generate(prompts, **self._options)
+        for title, completion in zip(titles, completions, strict=True):
+            self._print_completion(completion, f"--- {title} ---\n{completion.text}")
+
+    def stream_answer(self, generator: jm.Generator, prompt: Prompt) -> jm.Completion:
+        stream = generator.stream(prompt, **self._options)
+        if not self._args.json:
+            for piece in stream:
+                print(for_terminal(piece, sys.stdout), end="", flush=True)
+        self._print_completion(stream.completion, text="")  # which only ends the line
+        return stream.completion
+
+    def _print_completion(self, completion: jm.Completion, text: str) -> None:
+        print_result(self._args, {name: getattr(completion, name) for name in _JSON_FIELDS}, text)
+        sys.stdout.flush()
+        if completion.finish_reason == "length" and self._args.max_new_tokens is None:
+            say(f"Cut off after {len(completion.token_ids)} tokens. See --max-new-tokens.")
+
+
+class _Chat:
+    """A conversation that grows by a line of the user's at a time. Making one loads the model."""
+
+    def __init__(self, session: _Session, opening: list[Message], first_images: list[Path]) -> None:
+        self._session = session
+        self._opening = opening
+        self._first_images = first_images
+        example = [*opening, session.user_message(first_images, "Hello")]
+        self._generator = session.load_generator([example])
+        self._reset()
+
+    def take(self, line: str) -> None:
+        command, _, argument = line.partition(" ")
+        if line == "/reset":
+            self._reset()
+        elif command == "/image" and self._session.chats_with_images:
+            self._next_images.append(_image_file(_unquoted(argument.strip())))
+        elif line:
+            self._answer(line)
+
+    def _reset(self) -> None:
+        self._messages = list(self._opening)
+        self._next_images = list(self._first_images)
+
+    def _answer(self, text: str) -> None:
+        """If this fails or is interrupted, the messages stay as they were."""
+        question = self._session.user_message(self._next_images, text)
+        self._next_images = []
+        completion = self._session.stream_answer(self._generator, [*self._messages, question])
+        assert completion.message is not None
+        self._messages += [question, completion.message]
+
+
+def _generation_options(args: Namespace) -> JsonObject:
+    """The flags that are a request's options, checked as far as they can be without a model."""
+    if args.logprobs and not args.json:
+        raise JaxModelsError("--logprobs is shown only with --json.")
+    if args.batch_size is not None:
+        require_int("--batch-size", args.batch_size, 1)
+    options = {name: value for name, value in vars(args).items() if name in OPTIONS}
+    schema = json_flag("--json-schema", args.json_schema, example='{"type": "object"}')
+    options["json_schema"] = schema
+    Options.resolve(options, {})
+    return options
+
+
+def _opening_messages(args: Namespace) -> list[Message]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]
+
+
 def _image_file(name: str) -> Path:
-    """Opened now, which is before a checkpoint is downloaded."""
+    """The file is opened now, so that a bad one shows before a checkpoint is downloaded."""
     if not name:
         raise JaxModelsError("An image needs the name of its file.")
     open_image(name, name)
@@ -162,22 +201,22 @@ def _unquoted(name: str) -> str:
     return name[1:-1] if is_quoted else name.replace("\\ ", " ")
 
 
-def _message(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}
-
-
-def _read_line(interactive: bool) -> str:
+def _read_line(is_interactive: bool) -> str:
+    """The end of the input reads as /quit, and Ctrl-C at a terminal as an empty line."""
     try:
-        if interactive and sys.stdout.isatty():
+        if is_interactive and sys.stdout.isatty():
             return input("> ").strip()
-        if interactive:
+        if is_interactive:
             print("> ", end="", file=sys.stderr, flush=True)
         return input().removeprefix("\ufeff").strip()
-    except (EOFError, KeyboardInterrupt) as error:
-        if interactive:
+    except EOFError:
+        if is_interactive:
             say("")
-        elif isinstance(error, KeyboardInterrupt):
+        return "/quit"
+    except KeyboardInterrupt:
+        if not is_interactive:
             raise
-        return "/quit" if isinstance(error, EOFError) else ""
+        say("")
+        return ""
     except UnicodeDecodeError:
         raise JaxModelsError("Standard input holds bytes that aren't text. Use UTF-8.") from None

@@ -1,80 +1,90 @@
-"""The command `inspect`."""
+"""The command `inspect`: `jm.analyze` of a model's usual programs, or its `jm.expert_load`."""
 
-import json
 from argparse import Namespace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jaxmodels as jm
 from jaxmodels.analysis.experts import require_experts
-from jaxmodels.analysis.report import Report
 from jaxmodels.checkpoints.source import open_checkpoint
-from jaxmodels.cli.loading import Loader, choose_dtype, model_loader, model_tokenizer
-from jaxmodels.cli.runtime import say, start_devices
+from jaxmodels.cli.loading import ModelLoader
+from jaxmodels.cli.output import Report, print_report, say
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
+from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import context_length
+
+_DEFAULT_LENGTH = 128
 
 
 def inspect(args: Namespace) -> None:
-    load = model_loader(args, start_devices(args))
-    outline = load(abstract=True)
-    report = (_analysis if args.experts is None else _expert_load)(args, load, outline)
-    print(json.dumps(report.to_dict()) if args.json else report)
+    loader = ModelLoader(args)
+    report = _analysis(args, loader) if args.experts is None else _expert_load(args, loader)
+    print_report(args, report)
 
 
-def _analysis(args: Namespace, load: Loader, outline: Any) -> Report:
-    batch = outline.layout.shards("batch") if args.batch_size is None else args.batch_size
-    usual = min(128, context_length(outline))
-    length = usual if args.sequence_length is None else args.sequence_length
-    require_int("--batch-size", batch, 1)
-    require_int("--sequence-length", length, 1)
-    dtype = choose_dtype(args, outline)
-    if dtype == "auto" and open_checkpoint(args.model, args.revision).dtype is None:
+def _analysis(args: Namespace, loader: ModelLoader) -> Report:
+    input_ids = _abstract_input(args, loader.abstract_model)
+    if loader.dtype == "auto" and open_checkpoint(args.model, args.revision).dtype is None:
         raise JaxModelsError("This config states no dtype, and no weights are read. Pass --dtype.")
-    model = load(dtype=dtype, abstract=True)
+    model = loader.load_with(args.model, dtype=loader.dtype, abstract=True)
     if getattr(model.config, "adapter_config", {}) is None:
         say("The config names no adapters. Any that the weights hold are left out.")
-    ids = jax.ShapeDtypeStruct((batch, length), jnp.int32)
-    return {"forward": _forward, "gradient": _gradient, "decode": _decode}[args.work](model, ids)
+    if args.work == "gradient":
+        return _analyze_gradient(model, input_ids)
+    if args.work == "decode":
+        return _analyze_decode_step(model, input_ids)
+    return jm.analyze(model, input_ids, wrt=0)
 
 
-def _expert_load(args: Namespace, load: Loader, outline: Any) -> Any:
-    require_experts(outline)
-    if args.work != "forward" or (args.batch_size, args.sequence_length) != (None, None):
-        raise JaxModelsError(
-            "--experts runs its text once. Leave out --work, --batch-size and --sequence-length."
-        )
-    require_utf8("--experts", args.experts)
-    if not 0 < len(ids := model_tokenizer(args).encode(args.experts)) <= context_length(outline):
-        raise JaxModelsError(
-            f"--experts needs a text of 1 to {context_length(outline)} tokens, not {len(ids)}."
-        )
-    return jm.expert_load(load(dtype=choose_dtype(args, outline)), jnp.array([ids]))
+def _abstract_input(args: Namespace, model: Model) -> jax.ShapeDtypeStruct:
+    batch_size = args.batch_size
+    if batch_size is None:
+        batch_size = model.layout.shards("batch")
+    length = args.sequence_length
+    if length is None:
+        length = min(_DEFAULT_LENGTH, context_length(model))
+    require_int("--batch-size", batch_size, 1)
+    require_int("--sequence-length", length, 1)
+    return jax.ShapeDtypeStruct((batch_size, length), jnp.int32)
 
 
-def _forward(model: Any, ids: jax.ShapeDtypeStruct) -> Report:
-    return jm.analyze(model, ids, wrt=0)
-
-
-def _gradient(model: Any, ids: jax.ShapeDtypeStruct) -> Report:
-    def loss(self: Any, input_ids: jax.Array) -> Any:
+def _analyze_gradient(model: Model, input_ids: jax.ShapeDtypeStruct) -> Report:
+    # The report names weights after this argument, and `self` matches a forward pass's names.
+    def loss(self: Model, input_ids: jax.Array) -> jax.Array:
         """A stand-in that every output feeds."""
-        return sum(jnp.square(x).mean(dtype=jnp.float32) for x in jax.tree.leaves(self(input_ids)))
+        assert callable(self)
+        outputs = jax.tree.leaves(self(input_ids))
+        return sum(jnp.square(output).mean(dtype=jnp.float32) for output in outputs)
 
-    return jm.analyze(jax.grad(loss), model, ids)
+    return jm.analyze(jax.grad(loss), model, input_ids)
 
 
-def _decode(model: Any, ids: jax.ShapeDtypeStruct) -> Report:
+def _analyze_decode_step(model: Model, input_ids: jax.ShapeDtypeStruct) -> Report:
     if not isinstance(model, jm.CausalLM):
         raise JaxModelsError(
             f"A {type(model).__name__} doesn't generate, so it has no decode step."
         )
-    batch, capacity = ids.shape
+    batch_size, capacity = input_ids.shape
 
-    def start(model: jm.CausalLM) -> Any:
-        return jm.prefill(model, jnp.zeros((batch, 1), jnp.int32), model.new_cache(batch, capacity))
+    def prefill(model: jm.CausalLM) -> object:
+        first_tokens = jnp.zeros((batch_size, 1), jnp.int32)
+        return jm.prefill(model, first_tokens, model.new_cache(batch_size, capacity))
 
-    state = jax.jit(start).lower(model).compile().out_info  # with the shardings that it would have
+    # Compiling gives the state's shapes with the shardings that it would have.
+    state = jax.jit(prefill).lower(model).compile().out_info
     return jm.analyze(jax.jit(jm.decode_step, donate_argnums=1), model, state)
+
+
+def _expert_load(args: Namespace, loader: ModelLoader) -> Report:
+    require_experts(loader.abstract_model)
+    if args.work != "forward" or args.batch_size is not None or args.sequence_length is not None:
+        raise JaxModelsError(
+            "--experts runs its text once. Leave out --work, --batch-size and --sequence-length."
+        )
+    require_utf8("--experts", args.experts)
+    ids = loader.tokenizer.encode(args.experts)
+    limit = context_length(loader.abstract_model)
+    if not 0 < len(ids) <= limit:
+        raise JaxModelsError(f"--experts needs a text of 1 to {limit} tokens, not {len(ids)}.")
+    return jm.expert_load(loader.load(), jnp.array([ids]))

@@ -1,13 +1,18 @@
 """The command `plan`. It starts no devices."""
 
-import json
 from argparse import Namespace
 
 import jaxmodels as jm
+from jaxmodels.cli.output import print_report
+
+# Every other flag is the option of `jm.plan` with the same name.
+_NOT_OPTIONS = ("command", "module", "imports", "model", "json")
 
 
 def plan(args: Namespace) -> None:
-    apart = ("command", "module", "model", "json")
-    options = {n: value for n, value in vars(args).items() if n not in apart and value is not None}
-    result = jm.plan(args.model, **options)
-    print(json.dumps(result.to_dict()) if args.json else result)
+    options = {
+        name: value
+        for name, value in vars(args).items()
+        if name not in _NOT_OPTIONS and value is not None
+    }
+    print_report(args, jm.plan(args.model, **options))

@@ -1,83 +1,27 @@
-"""What a command settles for its user: the devices and the compilation cache."""
+"""Settings for the whole process, which a command may change and a library may not."""
 
 import logging
-import math
 import os
 import re
 import sys
 import warnings
 import zlib
-from argparse import Namespace
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import jax
 
-from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.cli.output import for_terminal, say  # noqa: F401  # TEMPORARY
 from jaxmodels.locations.home import cache_folder
-from jaxmodels.sharding.axes import MESH_AXES
-from jaxmodels.sharding.mesh import emulate_devices, make_mesh
+
+_keep_compilations = None  # TEMPORARY
+_UNREADABLE_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(.+?)'")
 
 
-def say(message: str) -> None:
-    print(for_terminal(message, sys.stderr), file=sys.stderr, flush=True)
-
-
-def for_terminal(text: str, stream: TextIO) -> str:
-    """A terminal would obey the control characters in a model or a file. A pipe gets them all."""
-    if not stream.isatty():
-        return text
-    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda char: f"\\x{ord(char[0]):02x}", text)
-
-
-def start_devices(args: Namespace) -> jax.sharding.Mesh:
-    """Start JAX with enough devices for --tp and the other axes."""
-    sizes = {name: getattr(args, name) for name in reversed(MESH_AXES)}
-    for name, size in sizes.items():
-        require_int(f"--{name}", size, 1)
-    if args.sequence_parallel and args.tp == 1:
-        raise JaxModelsError(
-            "--sequence-parallel splits tokens over --tp, so that must be above 1."
-        )
-    needed, product = math.prod(sizes.values()), "The product of --tp, --dp and the other axes"
-    _keep_compilations()
-    hosts = _join_other_hosts(args)
-    if needed % hosts:
-        raise JaxModelsError(f"{product} must cover the devices of all {hosts} hosts.")
-    count = needed // hosts
-    if jax.config.jax_num_cpu_devices < count:  # type: ignore[attr-defined]
-        emulate_devices(count)
-    mesh = make_mesh(**sizes)
-    if jax.process_count() > 1 and mesh.size < jax.device_count():
-        raise JaxModelsError(f"{product} must be {jax.device_count()}, to use every host.")
-    if jax.process_index() > 0:  # all have the same results
-        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
-    if jax.default_backend() == "cpu" and count > 1:
-        say(f"No accelerator found, so the CPU is emulating {count} devices.")
-    return mesh
-
-
-def _join_other_hosts(args: Namespace) -> int:
-    """The number of processes. It can't be asked of JAX, which would start with one CPU device."""
-    named = (args.coordinator, args.hosts, args.host_index)
-    if named == (None, None, None) and not args.distributed:
-        return 1
-    if named != (None, None, None) and (None in named or not 0 <= args.host_index < args.hosts):
-        raise JaxModelsError("Pass --coordinator, --hosts and a --host-index below that together.")
-    try:
-        jax.distributed.initialize(*named)
-    except (ValueError, RuntimeError) as error:
-        raise JaxModelsError(
-            f"Joining the other hosts failed: {error}\n"
-            "Outside Slurm and TPU slices, pass --coordinator, --hosts and --host-index."
-        ) from None
-    return args.hosts or int(os.environ.get("SLURM_NTASKS", 1))
-
-
-def _keep_compilations() -> None:
-    """Let the next run start from this one's compiled code. JAX's own variables take priority."""
+def use_compilation_cache() -> None:
+    """Let the next run start from this one's compiled code. JAX's variables take priority."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = cache_folder()
         with suppress(OSError):  # a read-only home only costs time
@@ -85,32 +29,40 @@ def _keep_compilations() -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    _replace_damaged_compilations()
+    _remove_damaged_entries_on_warning()
 
 
-def _replace_damaged_compilations() -> None:
+def _remove_damaged_entries_on_warning() -> None:
     """JAX warns of an entry that a kill cut short, and compiles, but never writes over it."""
-    show = warnings.showwarning
+    show_warning = warnings.showwarning
 
-    def remove_or_show(message: Any, *details: Any, **more: Any) -> None:
-        found = re.match(
-            r"Error reading persistent compilation cache entry for '(.+?)'", str(message)
-        )
-        folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-        entries = Path(folder).glob(f"{found[1]}-*-cache") if found and folder else ()
-        if not sum(map(_remove_if_damaged, entries)):
-            show(message, *details, **more)
+    def remove_or_show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        unreadable = _UNREADABLE_ENTRY.match(str(message))
+        if unreadable is None or not _remove_damaged_entries(program=unreadable[1]):
+            show_warning(message, *args, **kwargs)
 
     warnings.showwarning = remove_or_show
 
 
-def _remove_if_damaged(entry: Path) -> bool:
-    with suppress(OSError):
-        try:
-            zlib.decompress(entry.read_bytes())
-        except zlib.error:
-            entry.unlink()
-            return True
+def _remove_damaged_entries(program: str) -> bool:
+    """Returns whether there were any."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if not folder:
+        return False
+    has_removed = False
+    for entry in Path(folder).glob(f"{program}-*-cache"):
+        with suppress(OSError):
+            if _is_damaged(entry):
+                entry.unlink()
+                has_removed = True
+    return has_removed
+
+
+def _is_damaged(entry: Path) -> bool:
+    try:
+        zlib.decompress(entry.read_bytes())
+    except zlib.error:
+        return True
     return False
 
 
@@ -121,7 +73,7 @@ def hide_noise_of_failed_saves() -> None:
     warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
     report = sys.unraisablehook
 
-    def report_others(unraisable: Any) -> None:
+    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
         is_abandoned = isinstance(unraisable.object, Coroutine)
         if not is_abandoned and str(unraisable.exc_value) != "Event loop is closed":
             report(unraisable)

@@ -1,25 +1,30 @@
 """The command `serve`."""
 
-import json
 import os
+import socket
+import sys
 from argparse import Namespace
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 
 import jaxmodels as jm
-from jaxmodels.cli.generation_config import generating_loader
-from jaxmodels.cli.images import tokenizer_for
-from jaxmodels.cli.loading import assistant_loader, choose_dtype
-from jaxmodels.cli.runtime import say, start_devices
-from jaxmodels.engine.adapters import adapted_model, open_adapters
+from jaxmodels.cli.loading import ModelLoader
+from jaxmodels.cli.output import print_result, say
+from jaxmodels.engine.adapters import OfferedAdapter, adapted_model, open_adapters
 from jaxmodels.engine.engine import LARGEST_BATCH
 from jaxmodels.engine.requests import Requests
 from jaxmodels.errors import JaxModelsError, require_int
 
+# A model that doesn't generate would ignore these.
 _ENGINE_FLAGS = (
-    *("adapter", "batch_size", "cache_tokens", "cache_dtype", "no_prefix_cache"),
-    *("assistant_model", "generation_config"),
+    "adapter",
+    "batch_size",
+    "cache_tokens",
+    "cache_dtype",
+    "no_prefix_cache",
+    "assistant_model",
+    "generation_config",
 )
 
 
@@ -31,47 +36,66 @@ def serve(args: Namespace) -> None:
         from jaxmodels.serving.server import Server, listen
     except ModuleNotFoundError as error:
         raise JaxModelsError(f"serve needs {error.name}. Install jaxmodels' serve extra.") from None
-    api_key, name = _api_key(args), args.model if args.name is None else args.name
-    _check_numbers(args)
-    adapters = open_adapters(_adapter_folders(args.adapter, name))
-    loader = generating_loader(args, mesh := start_devices(args))
-    if is_first := jax.process_index() == 0:
-        listen(args.host, args.port).close()  # so that one in use shows before the long work
-    tokenizer = tokenizer_for(args, outline := loader(abstract=True))
-    load_assistant = assistant_loader(args, mesh, tokenizer)
-    _check_model(args, outline, tokenizer, adapters)
 
-    dtype = choose_dtype(args, outline)
-    model, engine = loader(dtype=dtype), None
+    # Everything that can be checked without the weights.
+    api_key = _api_key(args)
+    name = args.model if args.name is None else args.name
+    _check_numbers(args)
+    adapter_folders = _adapter_folders(args.adapter, name)
+    adapters = open_adapters(adapter_folders)
+    loader = ModelLoader(args)
+    is_first_host = jax.process_index() == 0
+    if is_first_host:
+        listen(args.host, args.port).close()  # which fails if the port is in use
+    _check_model(args, loader, adapters)
+
+    model = loader.load()
+    engine = None
     if isinstance(model, jm.CausalLM):
-        engine = jm.Engine(
-            model,
-            tokenizer,
-            batch_size=args.batch_size,
-            cache_tokens=args.cache_tokens,
-            cache_dtype=args.cache_dtype,
-            prefix_cache=not args.no_prefix_cache,
-            adapters=adapters,  # type: ignore[arg-type]  # already opened
-            **load_assistant(dtype),
-        )
-        say(f"A prompt and its answer can have {engine.max_length:,} tokens together.")
+        engine = _start_engine(args, loader, model, adapter_folders)
     say("Compiling. The next start reuses the result.")
-    server = Server(model, tokenizer, engine, [name, *adapters])
-    if not is_first:
+    server = Server(model, loader.tokenizer, engine, [name, *adapters])
+    if not is_first_host:
         server.follow()
         return
     listener = listen(args.host, args.port)
-    host, port = listener.getsockname()[:2]
-    if api_key is None and not is_loopback(host):
+    if api_key is None and not is_loopback(listener.getsockname()[0]):
         say("Other machines can reach this server, and it has no --api-key.")
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    line = json.dumps({"url": url, "model": name}) if args.json else f"Ready at {url}"
-    server.run(listener, api_key, args.max_queue, lambda: print(line, flush=True))
+    server.run(listener, api_key, args.max_queue, lambda: _print_ready(args, listener, name))
+
+
+def _start_engine(
+    args: Namespace, loader: ModelLoader, model: jm.CausalLM, adapter_folders: dict[str, str]
+) -> jm.Engine:
+    engine = jm.Engine(
+        model,
+        loader.tokenizer,
+        batch_size=args.batch_size,
+        cache_tokens=args.cache_tokens,
+        cache_dtype=args.cache_dtype,
+        prefix_cache=not args.no_prefix_cache,
+        adapters=adapter_folders,
+        assistant_model=loader.load_assistant(),
+        num_assistant_tokens=args.num_assistant_tokens,
+    )
+    say(f"A prompt and its answer can have {engine.max_length:,} tokens together.")
+    return engine
+
+
+def _print_ready(args: Namespace, listener: socket.socket, name: str) -> None:
+    host, port = listener.getsockname()[:2]
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    url = f"http://{host}:{port}/v1"
+    print_result(args, {"url": url, "model": name}, f"Ready at {url}")
+    sys.stdout.flush()
 
 
 def _api_key(args: Namespace) -> str | None:
     key = os.environ.get("JAXMODELS_API_KEY") if args.api_key is None else args.api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+    if key is None:
+        return None
+    if not (key and key.isascii() and key.isprintable() and key == key.strip()):
         raise JaxModelsError("The API key must be ASCII and not empty, with no spaces around it.")
     return key
 
@@ -87,21 +111,30 @@ def _check_numbers(args: Namespace) -> None:
 
 def _adapter_folders(flags: list[str], model_name: str) -> dict[str, str]:
     folders: dict[str, str] = {}
-    for name, _, folder in (flag.partition("=") for flag in flags):
+    for flag in flags:
+        name, _, folder = flag.partition("=")
         if not (name and folder):
             raise JaxModelsError("--adapter takes NAME=FOLDER, as in --adapter sql=./my-adapter.")
-        if name in (model_name, *folders):
+        if name == model_name or name in folders:
             raise JaxModelsError(f"The name {name!r} is used twice. Give each adapter its own.")
         folders[name] = folder
     return folders
 
 
-def _check_model(args: Namespace, outline: Any, tokenizer: Any, adapters: dict) -> None:
-    """Before its weights are fetched."""
-    if isinstance(outline, jm.CausalLM):
-        Requests(outline, tokenizer, adapters).check_defaults()
+def _check_model(
+    args: Namespace, loader: ModelLoader, adapters: Mapping[str, OfferedAdapter]
+) -> None:
+    model = loader.abstract_model
+    tokenizer = loader.tokenizer
+    loader.check_assistant()
+    if isinstance(model, jm.CausalLM):
+        Requests(model, tokenizer, adapters).check_defaults()
         if adapters:
-            adapted_model(outline, adapters)
-    elif given := [name for name in _ENGINE_FLAGS if getattr(args, name)]:
-        flag = "--" + given[0].replace("_", "-")
-        raise JaxModelsError(f"{flag} is for generation, and {args.model} has no language head.")
+            adapted_model(model, adapters)  # which fails if they don't fit the model
+        return
+    for name in _ENGINE_FLAGS:
+        if getattr(args, name):
+            flag = "--" + name.replace("_", "-")
+            raise JaxModelsError(
+                f"{flag} is for generation, and {args.model} has no language head."
+            )

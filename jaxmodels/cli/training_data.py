@@ -2,12 +2,11 @@
 
 from argparse import Namespace
 from collections import Counter
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from jaxmodels.cli.images import has_magma_flags, loader_for, tokenizer_for
-from jaxmodels.cli.loading import Loader
-from jaxmodels.cli.runtime import start_devices
+from jaxmodels.cli.loading import Loader, ModelLoader, has_magma_flags
 from jaxmodels.data.row_formats import KEYS, form_of
 from jaxmodels.data.rows import Rows
 from jaxmodels.errors import JaxModelsError, unknown
@@ -31,5 +30,5 @@ def usual_form(rows: Rows) -> str | None:
 def loader_and_tokenizer(args: Namespace, form: str | None) -> tuple[Loader, Any]:
     if form != "caption" and has_magma_flags(args):
         raise JaxModelsError("MAGMA's flags need data with an image and a caption in each row.")
-    load = loader_for(args, start_devices(args))
-    return load, tokenizer_for(args, load(abstract=True))
+    loader = ModelLoader(args)
+    return partial(loader.load_with, args.model), loader.tokenizer

@@ -22,7 +22,7 @@ from PIL import Image
 
 import jaxmodels as jm
 from jaxmodels.analysis.verifying.reference import open_reference
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from jaxmodels.data.rows import Rows
 from jaxmodels.images import open_image
 from jaxmodels.locations import locks
@@ -68,7 +68,6 @@ def unbroken(model):
 
 @pytest.fixture(autouse=True)
 def _nothing_lands_in_the_working_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
     yield

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from jaxmodels.kernels import cpu
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.sharding.layout import DeviceType
@@ -27,7 +27,6 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def command(model, capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
 
     def run(name, *args, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))

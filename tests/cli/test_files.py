@@ -3,8 +3,8 @@ import io
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.cli.files import Records
-from jaxmodels.cli.runtime import for_terminal
+from jaxmodels.cli.output import for_terminal
+from jaxmodels.cli.texts import TextsInFile
 from jaxmodels.data.files.data_file import DataFile
 
 TEXTS = ["Café, au lait", 'She said "no"; twice']
@@ -12,7 +12,7 @@ TEXTS = ["Café, au lait", 'She said "no"; twice']
 
 def read(tmp_path, name, text, columns=("text",), encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return list(Records(DataFile(tmp_path / name), columns, named=False))
+    return list(TextsInFile(DataFile(tmp_path / name), columns))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

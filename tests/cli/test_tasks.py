@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from tests.common import assert_close
 from tests.references import build_bert, run_on_text, tiny, word_tokenizer
 
@@ -12,7 +12,6 @@ TOKENIZER = word_tokenizer()
 
 @pytest.fixture
 def command(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     monkeypatch.chdir(tmp_path)
 
     def run(name, reference, *args):
@@ -29,10 +28,10 @@ def command(tmp_path, capsys, monkeypatch):
 def test_embed_writes_a_row_for_each_text_of_a_file(command, tmp_path):
     reference = build_bert()
     (tmp_path / "in.csv").write_text("id;body\n1;ab c\n2;d\n")
-    command("embed", reference, "--file=in.csv", "--column=body", "--pooling=cls", "-o", "out.npy")
+    command("embed", reference, "--file=in.csv", "--column=body", "--pooling=cls", "-o", "a/b.npy")
     states = [run_on_text(reference, TOKENIZER, text)[0][0, 0] for text in ("ab c", "d")]
-    assert_close(np.load("out.npy"), np.stack(states))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "model", "out.npy"]
+    assert_close(np.load("a/b.npy"), np.stack(states))
+    assert [path.name for path in (tmp_path / "a").iterdir()] == ["b.npy"]
 
 
 def test_fill_mask_prints_the_likeliest_token(command):
@@ -76,7 +75,8 @@ def test_inspect_reports_on_a_model_without_reading_its_weights(command, monkeyp
     ("args", "message"),
     [
         (["embed", "a"], "--output vectors.npy or --json"),
-        (["embed", "a", "-o", "nowhere/out.npy"], "writable folder"),
+        (["embed", "a", "-o", "model/config.json/out.npy"], "is a file, not a folder"),
+        (["embed", "a", "-o", "out.txt"], "must be a .npy file"),
         (["embed", "--json"], "either as arguments or with --file"),
         (["embed", "--json", "--file=none.txt"], "no file none.txt"),
         (["embed", "--json", "a", "--column=x"], "describe a --file"),

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from tests import smolvlm_reference as smolvlm
 from tests.common import assert_close, byte_tokenizer
 from tests.references import build_bert, greedy, run, tiny, word_tokenizer, words
@@ -127,7 +127,6 @@ def test_the_first_of_two_hosts_takes_requests_and_both_step(talker):
     ],
 )
 def test_a_mistake_stops_it_before_the_weights_are_read(talker, flag, message, capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     (talker / "model.safetensors").unlink()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flag = flag.format(taken=taken.getsockname()[1], model=talker)
