@@ -1,68 +1,31 @@
-"""What every model's config has in common."""
+"""`jm.Config`: a model's config.json as frozen, checked data.
+
+Every config is checked in the same three steps, as it is made, and one error lists all that is
+wrong with it:
+
+1. Each value against its field's type. field_types.py has those types.
+2. `derived_values` fills in the fields that follow from others.
+3. `problems` finds values that are sound alone but don't go together.
+"""
 
 import inspect
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from jaxmodels.errors import JaxModelsError, is_int, is_number, over_limit, require_int, unknown
-from jaxmodels.layers.feed_forward import ACTIVATIONS
+from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int
+from jaxmodels.modeling.field_types import Activation, Count, NonNegative, Size, field_rules
+from jaxmodels.modeling.frozen_json import FrozenJson, frozen
+from jaxmodels.modeling.labels import label_entries, label_problems, read_labels
 
 Shapes = Mapping[str, tuple[int, ...]]  # by a checkpoint's own tensor names
 
+DERIVED: Json = None  # the default of a field that `derived_values` fills in
+MOST_LAYERS = 4096  # OLD FORM
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not hasattr(value, "tolist"):  # as NumPy's numbers and arrays have
-        raise JaxModelsError(f"A config holds only what JSON can, not a {type(value).__name__}.")
-    return value.tolist()
-
-
-class FrozenJson(Mapping[str, Any]):
-    """A JSON object that can't change and can be hashed, as static fields must be."""
-
-    def __init__(self, entries: Mapping[str, Any] | None = None) -> None:
-        self._text = json.dumps(dict(entries or {}), sort_keys=True, default=_plain)
-
-    def __getitem__(self, key: str) -> Any:
-        return json.loads(self._text)[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(json.loads(self._text))
-
-    def __len__(self) -> int:
-        return len(json.loads(self._text))
-
-    def __hash__(self) -> int:
-        return hash(tuple(self))  # the keys alone, since 1 and 1.0 are equal but spelt differently
-
-    def __repr__(self) -> str:
-        return self._text
-
-
-DERIVED: Any = None  # the default of a size that follows from the others
-
-
-def fixed(value: Any = DERIVED) -> Any:
-    """A field that this family's config.json can't set, since transformers passes over its key."""
-    return field(default=value, init=False, repr=False)
-
-
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-)
-# Where a family has its own key for one of these, transformers also reads it under our name, which
-# then wins. Under our name, any other renamed field is a stray key.
+# transformers reads these under our name even where a family has another key, and ours then wins.
+# Under our name, any other renamed field is a stray key.
 _READ_UNDER_BOTH_NAMES = {
     "hidden_size",
     "num_hidden_layers",
@@ -70,12 +33,11 @@ _READ_UNDER_BOTH_NAMES = {
     "max_position_embeddings",
     "num_experts",
 }
-MOST_LAYERS = 4096
-PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
-# Far above real use. Past them, indices overflow or building a model would seem to hang.
-_LIMITS = dict.fromkeys([*_SIZES[:-1], "sliding_window"], 2**31 - 1) | {
-    "num_hidden_layers": MOST_LAYERS
-}
+
+
+def fixed(value: Json = DERIVED) -> Json:
+    """A field that this family's config.json can't set, since transformers passes over its key."""
+    return field(default=value, init=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,72 +51,99 @@ class Config:
 
     is_causal: ClassVar[bool] = True
     json_names: ClassVar[Mapping[str, str]] = {}
-    # Whether attention and feed-forward run side by side, and so share one all-reduce.
-    parallel_sublayers: ClassVar[bool] = False
     tokenizer_class: ClassVar[str | None] = None  # in transformers, for folders that name none
+    parallel_sublayers: ClassVar[bool] = False  # OLD FORM
 
     model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int = DERIVED  # 4 * hidden_size, unless the family has a default
-    num_hidden_layers: int
-    num_attention_heads: int
-    # One KV head for each query head, of hidden_size // num_attention_heads channels.
-    num_key_value_heads: int = fixed()
-    head_dim: int = fixed()
-    hidden_act: str
-    max_position_embeddings: int
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size = DERIVED  # 4 * hidden_size, unless the family has a default
+    num_hidden_layers: Count
+    num_attention_heads: Size
+    num_key_value_heads: Size = fixed()  # one for each query head
+    head_dim: Size = fixed()  # hidden_size // num_attention_heads
+    hidden_act: Activation
+    max_position_embeddings: Size
     pad_token_id: int | None = None
-    initializer_range: float = 0.02
+    initializer_range: NonNegative = 0.02
     tie_word_embeddings: bool = False
     # Entries of config.json that have no field, kept so that saving doesn't lose them.
-    extra: Mapping[str, Any] = field(default_factory=FrozenJson, repr=False)
+    extra: Mapping[str, Json] = field(default_factory=FrozenJson, repr=False)
 
     def __post_init__(self) -> None:
-        values = vars(self)  # the way to set the fields of a frozen instance
-        values.update({name: frozen(v) for name, v in values.items()}, extra=FrozenJson(self.extra))
-        if large := [
-            over_limit(name, values[name], limit)
-            for name, limit in _LIMITS.items()
-            if isinstance(values.get(name), int) and values[name] > limit
-        ]:
-            raise JaxModelsError(" ".join(large))
-        heads = self.num_attention_heads if is_int(self.num_attention_heads, 1) else 1
-        if self.intermediate_size is None and type(self).intermediate_size is None:
-            values["intermediate_size"] = 4 * self.hidden_size if is_int(self.hidden_size, 1) else 1
-        if self.num_key_value_heads is None:
-            values["num_key_value_heads"] = heads
-        if self.head_dim is None:
-            values["head_dim"] = self.hidden_size // heads if is_int(self.hidden_size, 1) else 2
-        if problems := self._problems():
+        _assign(self, vars(self) | {"extra": dict(self.extra or {})})
+        problems = _complete_and_check(self)
+        if problems:
             raise JaxModelsError(f"This {type(self).__name__} isn't valid:", problems)
 
+    def derived_values(self) -> JsonObject:
+        """Values for the fields that follow from others. A subclass adds to `super()`'s.
+
+        Each given value has passed its type's check. No derived one is set until this returns.
+        """
+        values = {}
+        if self.intermediate_size is None and type(self).intermediate_size is DERIVED:
+            values["intermediate_size"] = 4 * self.hidden_size
+        if self.num_key_value_heads is None:
+            values["num_key_value_heads"] = self.num_attention_heads
+        if self.head_dim is None:
+            values["head_dim"] = self.hidden_size // self.num_attention_heads
+        return values
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong between the fields. A subclass yields from `super()`, and then its own.
+
+        Each value has passed its type's check, and the derived ones are set.
+        """
+        width, heads = self.hidden_size, self.num_attention_heads
+        if heads % self.num_key_value_heads:
+            yield (
+                f"num_attention_heads ({heads}) must be a multiple of "
+                f"num_key_value_heads ({self.num_key_value_heads})"
+            )
+        elif width % heads and "head_dim" not in _settable_names(type(self)):
+            yield f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads})"
+
+        pad, vocab = self.pad_token_id, self.vocab_size
+        if pad is not None and not (is_int(pad, -vocab) and pad < vocab):
+            yield f"pad_token_id must be below vocab_size ({vocab}), not {pad!r}"
+        if self.extra.get("is_causal", self.is_causal) != self.is_causal:
+            yield f"is_causal={self.extra['is_causal']} isn't supported for this family"
+        for name, items in _per_layer_values(self).items():
+            if len(items) != self.num_hidden_layers:
+                yield (
+                    f"{name} must have an item for every layer: "
+                    f"{self.num_hidden_layers} of them, not {len(items)}"
+                )
+
     @classmethod
-    def from_dict(cls, entries: Mapping[str, Any]) -> Self:
+    def from_dict(cls, entries: Mapping[str, Json]) -> Self:
         """Read the contents of a config.json. Keys that no field takes are kept in `extra`."""
-        rest = dict(entries)
-        renamed = cls.json_names.keys() - _READ_UNDER_BOTH_NAMES - {*cls.json_names.values()}
-        strays = {name: rest.pop(name) for name in renamed if name in rest}
-        rest = {ours: rest.pop(key) for ours, key in cls.json_names.items() if key in rest} | rest
-        names = {each.name for each in fields(cls) if each.init} - {"extra"}
-        problems = [
-            f"{each.name} is missing"
-            for each in fields(cls)
-            if each.default is each.default_factory is MISSING and each.name not in rest
-        ]
-        if "__dataclass_fields__" not in vars(cls) and rest.keys() & inspect.get_annotations(cls):
+        extra = dict(entries)
+        values = {}
+        for name in _settable_names(cls):
+            key = cls.json_names.get(name, name)
+            if key in extra:
+                values[name] = extra.pop(key)
+            if name in _READ_UNDER_BOTH_NAMES and name in extra:
+                values[name] = extra.pop(name)
+
+        problems = [f"{name} is missing" for name in _required_names(cls) if name not in values]
+        is_dataclass = "__dataclass_fields__" in vars(cls)
+        if not is_dataclass and entries.keys() & inspect.get_annotations(cls):
             problems.append(
                 f"{cls.__name__} needs @dataclass(frozen=True, kw_only=True) to read it"
             )
         if problems:
             raise JaxModelsError(f"This isn't the config of a {cls.__name__}:", problems)
-        return cls(**{name: rest.pop(name) for name in names if name in rest}, extra=rest | strays)
+        return cls(**values, extra=extra)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """The contents of a config.json that transformers reads as this config."""
-        names = {each.name for each in fields(self) if each.init} - {"extra"} | {"model_type"}
-        own = {self.json_names.get(name, name): getattr(self, name) for name in names}
-        return dict(FrozenJson({**self.extra, **own}))
+        entries = dict(self.extra)
+        for name in ("model_type", *_settable_names(type(self))):
+            entries[self.json_names.get(name, name)] = getattr(self, name)
+        return dict(FrozenJson(entries))  # with lists for tuples, and no NumPy numbers
 
     def dropout_rate(self, name: str, default: float = 0.0) -> float:
         """A rate from config.json that has no field, since only training uses it."""
@@ -170,146 +159,133 @@ class Config:
         """Which loss a sequence classifier has. By default, it follows from the labels."""
         return self.extra.get("problem_type")
 
-    def with_labels(self, labels: Sequence[str], problem_type: str | None) -> Self:
-        """The config of this model with a classifier for these classes."""
-        if problems := _label_problems(frozen(labels), problem_type):
-            raise JaxModelsError("These labels aren't valid:", problems)
-        if "labels" in (each.name for each in fields(self)):
-            return replace(self, labels=labels, problem_type=problem_type)  # type: ignore[call-arg]
-        extra = {key: value for key, value in self.extra.items() if key != "num_labels"}
-        return replace(self, extra=extra | label_entries(labels) | {"problem_type": problem_type})
-
-    def label_problems(self) -> list[str]:
-        """What is wrong with `labels` and `problem_type`, which only a classifier needs."""
-        return _label_problems(self.labels, self.problem_type)
-
-    def with_vocab_size(self, size: int) -> Self:
-        """The config of this model with another number of tokens."""
-        return replace(self, vocab_size=size)
-
-    def for_tensors(self, shapes: Shapes) -> Self:
-        """This config, with whatever only a checkpoint's tensors can tell."""
-        return self
-
-    def with_layers(self, count: int) -> Self:
-        """The config of this model's first `count` layers."""
-        return replace(self, num_hidden_layers=count)
-
-    def with_one_layer(self) -> Self:
-        """The same as `with_layers(1)`."""
-        return self.with_layers(1)
-
-    def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:
-        """This config with bottleneck adapters, for a family that has them."""
-        raise JaxModelsError(f"A {self.model_type} model takes no adapters. Train it with LoRA.")
-
-    def check_against(self, entries: Mapping[str, Any]) -> None:
-        """Refuse a config.json of another model type, unless it describes this model."""
-
     @property
     def max_sequence_length(self) -> int:
         """How many tokens its positions can number, before any rotary scaling."""
         return self.max_position_embeddings
 
     @property
-    def is_portable(self) -> bool:
-        """Whether transformers computes the same from a folder with this config."""
-        return True
-
-    @property
-    def saving_caveat(self) -> str | None:
-        """A warning, if transformers would open a saved folder but compute something else."""
-        return None
-
-    @property
-    def sums_in_a_block(self) -> int:
-        """How many all-reduces a tensor-parallel block needs."""
-        return 1 if self.parallel_sublayers else 2
-
-    @property
-    def scalar_sums_in_a_block(self) -> int:
-        """How many more it needs of one number for each token, for norms across split axes."""
-        return 0
-
-    @property
     def load_balancing_weight(self) -> float:
         """For a mixture of experts, how much of its load-balancing loss training adds."""
         return 0.0
 
+    def with_labels(self, labels: Sequence[str], problem_type: str | None) -> Self:
+        """The config of this model with a classifier for these classes."""
+        problems = label_problems(frozen(labels), problem_type)
+        if problems:
+            raise JaxModelsError("These labels aren't valid:", problems)
+        if "labels" in _settable_names(type(self)):
+            values: JsonObject = {"labels": labels, "problem_type": problem_type}
+            return replace(self, **values)
+        extra = {key: value for key, value in self.extra.items() if key != "num_labels"}
+        return replace(self, extra=extra | label_entries(labels) | {"problem_type": problem_type})
+
+    def with_vocab_size(self, size: int) -> Self:
+        """The config of this model with another number of tokens."""
+        return replace(self, vocab_size=size)
+
+    def with_layers(self, count: int) -> Self:
+        """The config of this model's first `count` layers."""
+        shortened = {name: items[:count] for name, items in _per_layer_values(self).items()}
+        return replace(self, num_hidden_layers=count, **shortened)
+
+    # OLD FORM, from here to the end of the class.
+
+    def label_problems(self) -> list[str]:
+        return label_problems(self.labels, self.problem_type)
+
+    def for_tensors(self, shapes: Shapes) -> Self:
+        return self
+
+    def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:
+        raise JaxModelsError(f"A {self.model_type} model takes no adapters. Train it with LoRA.")
+
+    def check_against(self, entries: Mapping[str, Any]) -> None:
+        pass
+
     @property
-    def _bad_sizes(self) -> list[str]:
-        return [name for name in _SIZES if not is_int(getattr(self, name), 1)]
+    def is_portable(self) -> bool:
+        return True
+
+    @property
+    def saving_caveat(self) -> str | None:
+        return None
+
+    @property
+    def sums_in_a_block(self) -> int:
+        return 1 if self.parallel_sublayers else 2
+
+    @property
+    def scalar_sums_in_a_block(self) -> int:
+        return 0
+
+    _bad_sizes: ClassVar[tuple[str, ...]] = ()
 
     def _problems(self) -> list[str]:
-        found = [
-            f"{name} must be a positive whole number, not {getattr(self, name)!r}"
-            for name in self._bad_sizes
-        ]
-        for name in (
-            n for n in vars(self) if n.endswith(("_eps", "_epsilon", "initializer_range"))
-        ):
-            if not is_number(value := getattr(self, name), 0):
-                found.append(f"{name} must be at least 0, not {value!r}")
-        for name in (each.name for each in fields(self) if each.type is bool):
-            if not isinstance(value := getattr(self, name), bool):
-                found.append(f"{name} must be true or false, not {value!r}")
-        if not isinstance(self.hidden_act, str) or self.hidden_act not in ACTIVATIONS:
-            found.append(unknown("hidden_act", self.hidden_act, ACTIVATIONS))
-        if self.extra.get("is_causal", self.is_causal) != self.is_causal:
-            found.append(f"is_causal={self.extra['is_causal']} isn't supported for this family")
-        if not self._bad_sizes:
-            found += self._problems_between_sizes()
-        pad, vocab = self.pad_token_id, self.vocab_size
-        if pad is not None and is_int(vocab) and not (is_int(pad, -vocab) and pad < vocab):
-            found.append(f"pad_token_id must be below vocab_size ({vocab}), not {pad!r}")
-        return found
+        return self._problems_between_sizes()
 
     def _problems_between_sizes(self) -> list[str]:
-        """Those that can be looked for only once every size is a number."""
-        width, heads, kv_heads = (
-            self.hidden_size,
-            self.num_attention_heads,
-            self.num_key_value_heads,
-        )
-        if heads % kv_heads:
-            return [
-                f"num_attention_heads ({heads}) must be a multiple of "
-                f"num_key_value_heads ({kv_heads})"
-            ]
-        if width % heads and "head_dim" not in (each.name for each in fields(self) if each.init):
-            return [f"hidden_size ({width}) must be a multiple of num_attention_heads ({heads})"]
         return []
 
 
-def read_labels(id2label: Any, count: Any) -> tuple[str, ...]:
-    if not id2label and is_int(count, 1):
-        require_int("num_labels", count, 1, limit=2**22)
-        return tuple(f"LABEL_{index}" for index in range(count))
-    try:
-        names = {int(index): str(name) for index, name in id2label.items()}
-        return tuple(names[index] for index in range(len(names)))
-    except (AttributeError, KeyError, ValueError):
-        raise JaxModelsError("id2label must give a name to each id from 0 up") from None
+def _complete_and_check(config: Config) -> list[str]:
+    """Run the three steps that this module's docstring lists, and return every problem."""
+    cls = type(config)
+    awaited = [name for name in _derivable_names(cls) if getattr(config, name) is None]
+    given = [name for name in _settable_names(cls) if name not in awaited]
+    invalid = _type_problems(config, given)
+    if any(field_rules(cls)[name].limit is not None for name in invalid):
+        return list(invalid.values())  # all else is reckoned from the sizes
+
+    # Defaults stand in for any other invalid values, so that the remaining checks can run.
+    _assign(config, {name: getattr(cls, name, {}) for name in invalid})
+    _assign(config, config.derived_values())
+    unfilled = _type_problems(config, awaited)
+    if unfilled:
+        return [*invalid.values(), *unfilled.values()]
+    return [*invalid.values(), *config.problems(), *config._problems()]
 
 
-def label_entries(labels: Sequence[str]) -> dict[str, Any]:
+def _type_problems(config: Config, names: Sequence[str]) -> dict[str, str]:
+    """By the field's name, what is wrong with each value that its type doesn't allow."""
+    rules = field_rules(type(config))
+    problems = {}
+    for name in names:
+        problem = rules[name].problem(name, getattr(config, name)) if name in rules else None
+        if problem is None:
+            continue
+        key = config.json_names.get(name, name)
+        problems[name] = problem if key == name else f"{problem} ({key} in config.json)"
+    return problems
+
+
+def _assign(config: Config, values: Mapping[str, Json]) -> None:
+    """Set fields of a frozen config while it is being made."""
+    vars(config).update({name: frozen(value) for name, value in values.items()})
+
+
+def _settable_names(cls: type[Config]) -> list[str]:
+    """The fields that the constructor and config.json can set."""
+    return [spec.name for spec in fields(cls) if spec.init and spec.name != "extra"]
+
+
+def _required_names(cls: type[Config]) -> list[str]:
+    return [spec.name for spec in fields(cls) if spec.default is spec.default_factory is MISSING]
+
+
+def _derivable_names(cls: type[Config]) -> list[str]:
+    """The fields that may be null, to be derived, though a subclass has a default for them."""
+    return [
+        name
+        for name in _settable_names(cls)
+        if any(vars(base).get(name, MISSING) is DERIVED for base in cls.__mro__)
+    ]
+
+
+def _per_layer_values(config: Config) -> dict[str, Json]:
+    rules = field_rules(type(config))
     return {
-        "id2label": {str(index): label for index, label in enumerate(labels)},
-        "label2id": {label: index for index, label in enumerate(labels)},
+        name: getattr(config, name)
+        for name in _settable_names(type(config))
+        if name in rules and rules[name].is_per_layer and getattr(config, name) is not None
     }
-
-
-def _label_problems(labels: Any, problem_type: Any) -> list[str]:
-    found = []
-    if not (isinstance(labels, tuple) and labels and all(isinstance(n, str) for n in labels)):
-        found.append(f"labels must be a list of names, not {labels!r}")
-    if problem_type not in (None, *PROBLEM_TYPES):
-        found.append(unknown("problem_type", problem_type, PROBLEM_TYPES))
-    return found
-
-
-def frozen(value: Any) -> Any:
-    """`value` in a form that can be hashed."""
-    if isinstance(value, list):
-        return tuple(map(frozen, value))
-    return FrozenJson(value) if isinstance(value, dict) else value

@@ -1,110 +1,97 @@
-"""The configs of decoders with rotary embeddings, and perhaps grouped heads and sliding windows."""
+"""The configs of models with rotary embeddings, and perhaps grouped heads and sliding windows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import ClassVar, Literal, Self
 
-from jaxmodels.errors import is_int, is_number
+from jaxmodels.errors import Json, JsonObject, is_number
 from jaxmodels.layers.rotary import Rotary
-from jaxmodels.modeling.config import DERIVED, Config, FrozenJson, frozen
+from jaxmodels.modeling.config import DERIVED, Config
+from jaxmodels.modeling.field_types import NonNegative, PerLayer, Settings, Size
+from jaxmodels.modeling.frozen_json import FrozenJson, frozen
+from jaxmodels.modeling.rope_formats import PARTIAL_FACTOR, RopeByLayerType, RopeFormat
 
-FULL, SLIDING = LAYER_TYPES = ("full_attention", "sliding_attention")
-ORIGINAL_LENGTH, PARTIAL_FACTOR = "original_max_position_embeddings", "partial_rotary_factor"
-_WITH_ORIGINAL_LENGTH = ("llama3", "yarn", "longrope")
+AttentionType = Literal["full_attention", "sliding_attention"]
+FULL: AttentionType = "full_attention"
+SLIDING: AttentionType = "sliding_attention"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RotaryConfig(Config):
     """A config with rotary settings, in all the forms that files have them in."""
 
+    rope_format: ClassVar[RopeFormat | RopeByLayerType] = RopeFormat()
     # Whether the family can turn only the first `partial_rotary_factor` of a head's channels.
     partial_rotary: ClassVar[bool] = False
 
-    rope_parameters: Mapping[str, Any] = field(default_factory=FrozenJson)
-
-    def __post_init__(self) -> None:
-        if isinstance(self.rope_parameters, Mapping):
-            vars(self)["rope_parameters"] = FrozenJson(self._complete_rope(self.rope_parameters))
-        super().__post_init__()
+    rope_parameters: Settings = field(default_factory=FrozenJson)
 
     @property
-    def rotary(self) -> Any:
-        """The position embedding, for a `jm.Decoder`."""
-        return self._rotary(self.rope_parameters)
+    def rotary(self) -> Rotary | tuple[Rotary, ...]:
+        """The position embedding, for a `jm.Decoder`. Some families have one for each layer type."""
+        rotaries = self._rotaries()
+        return rotaries[0] if len(rotaries) == 1 else rotaries
+
+    def derived_values(self) -> JsonObject:
+        rope = self.rope_format.complete(self._complete_rope(self.rope_parameters))
+        return super().derived_values() | {"rope_parameters": rope}
+
+    @staticmethod
+    def _complete_rope(given: Mapping[str, Json]) -> JsonObject:  # OLD FORM
+        return dict(given)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        problem = self.rope_format.structure_problem(self.rope_parameters)
+        if problem is None and self.partial_rotary:
+            problem = self._partial_factor_problem()
+        if problem is not None:
+            yield problem
+            return
+        problems = [problem for rotary in self._rotaries() for problem in rotary.problems()]
+        yield from dict.fromkeys(problems)  # layer types may have the same ones
 
     @classmethod
-    def from_dict(cls, entries: Mapping[str, Any]) -> Self:
+    def from_dict(cls, entries: Mapping[str, Json]) -> Self:
         """Read the contents of a config.json, as transformers 4 or 5 wrote it."""
-        rest = dict(entries)
-        rest["rope_parameters"] = cls._pop_rope(rest)
-        return super().from_dict(rest)
+        entries = dict(entries)
+        entries["rope_parameters"] = cls.rope_format.pop(entries)
+        return super().from_dict(entries)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """The contents of a config.json that both transformers 4 and 5 read as this config."""
         entries = super().to_dict()
-        rope = self._rope_entries(entries.pop("rope_parameters"))
-        return entries | rope
+        rope = entries.pop("rope_parameters")
+        return entries | self.rope_format.entries(rope)
 
-    @staticmethod
-    def _complete_rope(given: Mapping[str, Any]) -> dict[str, Any]:
-        rope = {"rope_theta": 10_000.0, **given}
-        rope.setdefault("rope_type", rope.pop("type", "default"))
-        return rope
+    def _rotaries(self) -> tuple[Rotary, ...]:
+        return tuple(self._rotary(rope) for rope in self.rope_format.split(self.rope_parameters))
 
-    @staticmethod
-    def _pop_rope(entries: dict[str, Any]) -> Any:
-        """Join the rotary keys of transformers 4 and 5, with transformers' priorities."""
-        scaling, parameters = (
-            entries.pop("rope_scaling", None),
-            entries.pop("rope_parameters", None),
+    def _rotary(self, rope: Mapping[str, Json]) -> Rotary:
+        names = [spec.name for spec in fields(Rotary)]
+        settings = {name: frozen(rope[name]) for name in names if rope.get(name) is not None}
+        channels = self.head_dim
+        if self.partial_rotary and settings.get("rope_type") != "proportional":
+            channels = int(channels * settings.pop(PARTIAL_FACTOR, 1))
+        # These aren't among transformers' settings, so no file may set them.
+        settings.update(
+            head_dim=channels,
+            max_position_embeddings=self.max_position_embeddings,
+            interleaved=False,
+            clockwise=False,
+            query_growth=0.0,
         )
-        fallbacks = {name: entries.pop(name, None) for name in ("rope_theta", PARTIAL_FACTOR)}
-        rope = scaling or parameters or {}
-        if not isinstance(rope, Mapping):
-            return rope
-        rope = {name: value for name, value in fallbacks.items() if value is not None} | dict(rope)
-        kind = rope.get("rope_type", rope.get("type"))
-        if ORIGINAL_LENGTH in entries and kind in _WITH_ORIGINAL_LENGTH:
-            rope[ORIGINAL_LENGTH] = entries.pop(ORIGINAL_LENGTH)
-        return rope
+        return Rotary(**settings)
 
-    @staticmethod
-    def _rope_entries(rope: dict[str, Any]) -> dict[str, Any]:
-        """Under the keys of transformers 4, which version 5 reads too."""
-        theta = rope.pop("rope_theta")
-        return {
-            "rope_theta": theta,
-            "rope_scaling": None if rope == {"rope_type": "default"} else rope,
-        }
-
-    def _rotary(self, parameters: Mapping[str, Any]) -> Rotary:
-        stated = {
-            f.name: frozen(v) for f in fields(Rotary) if (v := parameters.get(f.name)) is not None
-        }
-        ours: dict[str, Any] = {"interleaved": False, "clockwise": False, "query_growth": 0.0}
-        ours |= {"head_dim": self.head_dim, "max_position_embeddings": self.max_position_embeddings}
-        if self.partial_rotary and stated.get("rope_type") != "proportional":
-            ours["head_dim"] = int(self.head_dim * stated.pop(PARTIAL_FACTOR, 1))
-        return Rotary(**stated | ours)
-
-    def _problems_between_sizes(self) -> list[str]:
-        found = super()._problems_between_sizes()
-        if not isinstance(self.rope_parameters, Mapping):
-            return [*found, f"the rotary settings must be a dict, not {self.rope_parameters!r}"]
-        return found + self._rope_problems()
-
-    def _rope_problems(self) -> list[str]:
-        if any(isinstance(value, dict) for value in self.rope_parameters.values()):
-            return ["rotary settings that differ between layers aren't supported"]
-        if self.partial_rotary:
-            share = self.rope_parameters.get(PARTIAL_FACTOR, 1)
-            turning = int(self.head_dim * share) if is_number(share, 0) and share <= 1 else 0
-            if not turning or turning % 2:
-                return [
-                    f"{PARTIAL_FACTOR} (or rotary_pct) must pick an even number of a head's "
-                    f"{self.head_dim} channels, and {share!r} doesn't"
-                ]
-        return self.rotary.problems()
+    def _partial_factor_problem(self) -> str | None:
+        factor = self.rope_parameters.get(PARTIAL_FACTOR, 1)
+        channels = int(self.head_dim * factor) if is_number(factor, 0, 1) else 0
+        if channels > 0 and channels % 2 == 0:
+            return None
+        return (
+            f"{PARTIAL_FACTOR} (or rotary_pct) must pick an even number of a head's "
+            f"{self.head_dim} channels, and {factor!r} doesn't"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,41 +115,26 @@ class DecoderConfig(RotaryConfig):
     head_dim: int = DERIVED
     hidden_act: str = "silu"
     max_position_embeddings: int = 2048
-    rms_norm_eps: float = 1e-6
-    sliding_window: int | None = None
-    layer_types: tuple[str, ...] | None = None
+    rms_norm_eps: NonNegative = 1e-6
+    sliding_window: Size | None = None
+    layer_types: PerLayer[AttentionType] | None = None
     bos_token_id: int | None = 1
     eos_token_id: int | tuple[int, ...] | None = 2
 
     def window(self, layer: int) -> int | None:
         """The sliding window of this layer, if it has one."""
-        slides = self.layer_types is None or self.layer_types[layer] == SLIDING
-        return self.sliding_window if slides else None
+        if self.layer_types is None or self.layer_types[layer] == SLIDING:
+            return self.sliding_window
+        return None
 
-    def with_layers(self, count: int) -> Self:
-        if self.layer_types is None:
-            return super().with_layers(count)
-        return replace(self, num_hidden_layers=count, layer_types=self.layer_types[:count])
-
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """The contents of a config.json that both transformers 4 and 5 read as this config."""
         entries = super().to_dict()
-        if entries.get("layer_types") is None:  # even that can make transformers pick another model
+        if entries.get("layer_types") is None:  # even null can make transformers pick another model
             entries.pop("layer_types", None)
         return entries
 
-    def _problems(self) -> list[str]:
-        found = super()._problems()
-        if not (self.sliding_window is None or is_int(self.sliding_window, 1)):
-            found.append(f"sliding_window must be positive or null, not {self.sliding_window!r}")
-        return found
 
-    def _problems_between_sizes(self) -> list[str]:
-        found, types = super()._problems_between_sizes(), self.layer_types
-        if types is not None and not (
-            isinstance(types, tuple)
-            and len(types) == self.num_hidden_layers
-            and all(each in LAYER_TYPES for each in types)
-        ):
-            found.append(f"layer_types must name {' or '.join(LAYER_TYPES)} for every layer")
-        return found
+def global_every(period: int, num_layers: int) -> list[AttentionType]:
+    """The `layer_types` in which the last layer of each `period` is global, and the rest slide."""
+    return [SLIDING if (layer + 1) % period else FULL for layer in range(num_layers)]

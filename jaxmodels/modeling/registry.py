@@ -14,7 +14,7 @@ from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.classifier import DecoderClassifier, classifier_class, classifier_name
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.decoder import Decoder
+from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.overrides import is_ours, overrides_its_call
 from jaxmodels.modeling.tasks import Task
 
@@ -85,7 +85,10 @@ def model_class(entries: Mapping[str, Any]) -> type[Model]:
         raise JaxModelsError(f"{known}, or add your own with jm.register")
     classes = registered()[kind]
     if not names:
-        return next(iter(classes.values()))
+        return next(
+            (cls for cls in classes.values() if issubclass(cls, CausalLM)),
+            next(iter(classes.values())),
+        )
     name = str(names[0] if isinstance(names, list) else names)
     if name in classes:
         return classes[name]

@@ -1,6 +1,6 @@
 """GPT-2 (Radford et al., 2019): pre-norm blocks, learned positions, and a tied head."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,6 +16,7 @@ from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.field_types import NonNegative
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
 from jaxmodels.sharding.axes import Axis
@@ -43,18 +44,17 @@ class GPT2Config(Config):
     num_attention_heads: int = 12
     hidden_act: str = "gelu_new"
     max_position_embeddings: int = 1024
-    layer_norm_epsilon: float = 1e-5
+    layer_norm_epsilon: NonNegative = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
     bos_token_id: int | None = 50256
     eos_token_id: int | tuple[int, ...] | None = 50256
 
-    def _problems(self) -> list[str]:
-        found = super()._problems()
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
         if self.extra.get("add_cross_attention"):
-            found.append("add_cross_attention is set, but GPT-2 runs only as a decoder by itself")
-        return found
+            yield "add_cross_attention is set, but GPT-2 runs only as a decoder by itself"
 
 
 NAMES = CheckpointNames(
@@ -75,11 +75,13 @@ NAMES = CheckpointNames(
 
 
 class GPT2Block(nnx.Module):
-    """Attention and then feed-forward, each added to the stream from its normalized copy."""
+    """Attention and then feed-forward. Each reads the normalized stream, and is added to it."""
 
-    def __init__(self, make: Builder, config: GPT2Config, index: int) -> None:
+    def __init__(self, make: Builder, config: GPT2Config, layer: int) -> None:
         width, heads = config.hidden_size, config.num_attention_heads
         scale = config.head_dim**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            scale /= layer + 1
         self.ln_1 = LayerNorm(make, Axis("embed", width), config.layer_norm_epsilon)
         self.attn = Attention(
             make,
@@ -89,14 +91,13 @@ class GPT2Block(nnx.Module):
             head_dim=config.head_dim,
             qkv_bias=True,
             output_bias=True,
-            scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+            scale=scale,
             dropout=config.dropout_rate("attn_pdrop", 0.1),
         )
         self.ln_2 = LayerNorm(make, Axis("embed", width), config.layer_norm_epsilon)
         self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
-        self.attn_dropout, self.mlp_dropout = (
-            Dropout(config.dropout_rate("resid_pdrop", 0.1)) for _ in range(2)
-        )
+        self.attn_dropout = Dropout(config.dropout_rate("resid_pdrop", 0.1))
+        self.mlp_dropout = Dropout(config.dropout_rate("resid_pdrop", 0.1))
 
     def __call__(
         self, x: Hidden, context: Context, cache: BlockCache | None
@@ -106,6 +107,7 @@ class GPT2Block(nnx.Module):
         return x + self.mlp_dropout(self.mlp(self.ln_2(x))), cache
 
 
+@register
 class GPT2Model(Decoder[GPT2Config]):
     """GPT-2 without a head: from tokens to hidden states."""
 
@@ -113,7 +115,8 @@ class GPT2Model(Decoder[GPT2Config]):
     checkpoint_names = NAMES
 
     def declare(self, make: Builder) -> None:
-        config, embed = self.config, Axis("embed", self.config.hidden_size)
+        config = self.config
+        embed = Axis("embed", config.hidden_size)
         self.embed_tokens = Embedding(make, Axis("vocab", config.vocab_size), embed)
         self.wpe = Embedding(make, Axis("position", config.max_position_embeddings), embed)
         self.dropout = Dropout(config.dropout_rate("embd_pdrop", 0.1))
@@ -125,13 +128,10 @@ class GPT2Model(Decoder[GPT2Config]):
         return self.dropout(embeds + self.wpe(positions))
 
 
+@register
 class GPT2LMHeadModel(CausalLM[GPT2Config]):
     """GPT-2 as a language model. `model` is the bare `GPT2Model`."""
 
     config_class = GPT2Config
     decoder_class = GPT2Model
     checkpoint_names = NAMES
-
-
-for cls in (GPT2LMHeadModel, GPT2Model):
-    register(cls)

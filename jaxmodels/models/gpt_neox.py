@@ -4,28 +4,46 @@ Attention and feed-forward usually run side by side, each behind a LayerNorm of 
 first channels of each head turn with the position.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxmodels.errors import Json, JsonObject
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.decoder import CausalLM, Decoder
-from jaxmodels.modeling.decoder_config import PARTIAL_FACTOR, RotaryConfig
+from jaxmodels.modeling.decoder_config import RotaryConfig
+from jaxmodels.modeling.field_types import NonNegative
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
+from jaxmodels.modeling.rope_formats import PARTIAL_FACTOR, RopeFormat
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
-_ROPE_KEYS = {"rope_theta": "rotary_emb_base", PARTIAL_FACTOR: "rotary_pct"}
+
+class GPTNeoXRopeFormat(RopeFormat):
+    """Files call the base `rotary_emb_base`, and the part of a head that turns `rotary_pct`."""
+
+    def pop(self, entries: JsonObject) -> Json:
+        # Files may repeat those two under the usual names, which transformers passes over.
+        entries.pop("rope_theta", None)
+        entries[PARTIAL_FACTOR] = entries.pop("rotary_pct", None)
+        return super().pop(entries)
+
+    def complete(self, given: Mapping[str, Json]) -> JsonObject:
+        return super().complete({PARTIAL_FACTOR: 0.25, **given})
+
+    def entries(self, rope: Mapping[str, Json]) -> JsonObject:
+        others = {name: value for name, value in rope.items() if name != PARTIAL_FACTOR}
+        return {"rotary_pct": rope[PARTIAL_FACTOR]} | super().entries(others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +51,7 @@ class GPTNeoXConfig(RotaryConfig):
     """The architecture, under transformers' names. The defaults are transformers' too."""
 
     tokenizer_class = "GPTNeoXTokenizer"
+    rope_format = GPTNeoXRopeFormat(theta_key="rotary_emb_base")
     partial_rotary = True
 
     model_type: str = "gpt_neox"
@@ -43,36 +62,20 @@ class GPTNeoXConfig(RotaryConfig):
     num_attention_heads: int = 64
     hidden_act: str = "gelu"
     max_position_embeddings: int = 2048
-    layer_norm_eps: float = 1e-5
+    layer_norm_eps: NonNegative = 1e-5
     use_parallel_residual: bool = True
     attention_bias: bool = True
     bos_token_id: int | None = 0
     eos_token_id: int | tuple[int, ...] | None = 2
 
     @property
-    def parallel_sublayers(self) -> bool:  # type: ignore[override]
+    def parallel_sublayers(self) -> bool:  # OLD FORM
         return self.use_parallel_residual
 
-    @staticmethod
-    def _complete_rope(given: Mapping[str, Any]) -> dict[str, Any]:
-        return RotaryConfig._complete_rope({PARTIAL_FACTOR: 0.25, **given})
-
-    @staticmethod
-    def _pop_rope(entries: dict[str, Any]) -> Any:
-        """Files may repeat its own two keys under the usual names, which transformers ignores."""
-        entries |= {usual: entries.pop(own, None) for usual, own in _ROPE_KEYS.items()}
-        return RotaryConfig._pop_rope(entries)
-
-    @staticmethod
-    def _rope_entries(rope: dict[str, Any]) -> dict[str, Any]:
-        entries = {PARTIAL_FACTOR: rope.pop(PARTIAL_FACTOR)} | RotaryConfig._rope_entries(rope)
-        return {_ROPE_KEYS.get(key, key): value for key, value in entries.items()}
-
-    def _problems_between_sizes(self) -> list[str]:
-        found = super()._problems_between_sizes()
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
         if self.extra.get("head_dim") not in (None, self.head_dim):
-            found.append(f"head_dim must be hidden_size / num_attention_heads ({self.head_dim})")
-        return found
+            yield f"head_dim must be hidden_size / num_attention_heads ({self.head_dim})"
 
 
 NAMES = CheckpointNames(
@@ -121,12 +124,16 @@ class GPTNeoXBlock(nnx.Module):
     ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.attention.partial(self.input_layernorm(x), context, cache)
         attended = attended.dropped(self.attention_dropout)
-        if not self.is_parallel:
-            x = x + attended.total()
-        fed = self.mlp.partial(self.post_attention_layernorm(x)).dropped(self.mlp_dropout)
-        return x + (attended + fed if self.is_parallel else fed).total(), cache
+        if self.is_parallel:
+            return x + (attended + self._feed_forward(x)).total(), cache
+        x = x + attended.total()
+        return x + self._feed_forward(x).total(), cache
+
+    def _feed_forward(self, x: Hidden) -> PartialSum:
+        return self.mlp.partial(self.post_attention_layernorm(x)).dropped(self.mlp_dropout)
 
 
+@register
 class GPTNeoXModel(Decoder[GPTNeoXConfig]):
     """GPT-NeoX without a head: from tokens to hidden states."""
 
@@ -134,7 +141,8 @@ class GPTNeoXModel(Decoder[GPTNeoXConfig]):
     checkpoint_names = NAMES
 
     def declare(self, make: Builder) -> None:
-        config, embed = self.config, Axis("embed", self.config.hidden_size)
+        config = self.config
+        embed = Axis("embed", config.hidden_size)
         self.embed_tokens = Embedding(make, Axis("vocab", config.vocab_size), embed)
         self.dropout = Dropout(config.dropout_rate("hidden_dropout"))
         self.rotary = config.rotary
@@ -145,13 +153,10 @@ class GPTNeoXModel(Decoder[GPTNeoXConfig]):
         return self.dropout(embeds)
 
 
+@register
 class GPTNeoXForCausalLM(CausalLM[GPTNeoXConfig]):
     """GPT-NeoX as a language model. `model` is the bare `GPTNeoXModel`."""
 
     config_class = GPTNeoXConfig
     decoder_class = GPTNeoXModel
     checkpoint_names = NAMES
-
-
-for cls in (GPTNeoXForCausalLM, GPTNeoXModel):
-    register(cls)

@@ -6,22 +6,28 @@ They scale the embeddings, the attention scores, each sublayer's output and the 
 from dataclasses import dataclass
 
 import jax
+from flax import nnx
 
-from jaxmodels.errors import is_number
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.field_types import Positive
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.llama.config import LlamaLikeConfig
-from jaxmodels.models.llama.model import LlamaBlock, LlamaLikeDecoder
+from jaxmodels.modeling.standard_decoder import (
+    StandardConfig,
+    StandardDecoder,
+    attention,
+    feed_forward,
+    rms_norm,
+)
 from jaxmodels.sharding.parameters import Builder
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraniteConfig(LlamaLikeConfig):
+class GraniteConfig(StandardConfig):
     """The architecture, under transformers' names. The defaults are transformers' too.
 
     Attributes:
@@ -30,26 +36,28 @@ class GraniteConfig(LlamaLikeConfig):
     """
 
     model_type: str = "granite"
-    embedding_multiplier: float = 1.0
-    attention_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
-    sliding_window: int | None = fixed(None)
-    layer_types: tuple[str, ...] | None = fixed(None)
-
-    def _problems(self) -> list[str]:
-        return super()._problems() + [
-            f"{name} must be a positive number, not {value!r}"
-            for name, value in vars(self).items()
-            if name.endswith(("_multiplier", "_scaling")) and not is_number(value, 1e-30)
-        ]
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+    sliding_window: None = fixed(None)
+    layer_types: None = fixed(None)
 
 
-class GraniteBlock(LlamaBlock):
-    """Llama's block, whose sublayers are scaled before they are added to the stream."""
+def scaled(x: Hidden, multiplier: float) -> Hidden:
+    """In float32, since rounding the multiplier to 16 bits would err the same way in each layer."""
+    return (x.astype("float32") * multiplier).astype(x.dtype)
 
-    def __init__(self, make: Builder, config: GraniteConfig, index: int) -> None:
-        super().__init__(make, config, index, scale=config.attention_multiplier)
+
+class GraniteBlock(nnx.Module):
+    """A pre-norm block whose sublayers are scaled before they are added to the stream."""
+
+    def __init__(self, make: Builder, config: GraniteConfig, layer: int) -> None:
+        self.input_layernorm = rms_norm(make, config)
+        self.self_attn = attention(make, config, layer, scale=config.attention_multiplier)
+        self.post_attention_layernorm = rms_norm(make, config)
+        make_mlp = getattr(self, "feed_forward", lambda m, c, _: feed_forward(m, c))  # OLD FORM
+        self.mlp = make_mlp(make, config, layer)
         self.residual_multiplier = config.residual_multiplier
 
     def __call__(
@@ -57,21 +65,27 @@ class GraniteBlock(LlamaBlock):
     ) -> tuple[Hidden, BlockCache | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = x + scaled(attended, self.residual_multiplier)
-        fed = self.mlp(self.post_attention_layernorm(x))
-        return x + scaled(fed, self.residual_multiplier), cache
+        transformed = self.mlp(self.post_attention_layernorm(x))
+        return x + scaled(transformed, self.residual_multiplier), cache
 
 
-class GraniteModel(LlamaLikeDecoder[GraniteConfig]):
+@register
+class GraniteModel(StandardDecoder[GraniteConfig]):
     """Granite without a head: from tokens to hidden states."""
 
     config_class = GraniteConfig
-    block_class = GraniteBlock
+
+    def block(self, make: Builder, layer: int) -> nnx.Module:
+        return getattr(type(self), "block_class", GraniteBlock)(
+            make, self.config, layer
+        )  # OLD FORM
 
     def embed_sequence(self, embeds: Hidden, positions: jax.Array) -> Hidden:
         """Not in `embed_ids`, since transformers also scales `inputs_embeds`."""
         return scaled(embeds, self.config.embedding_multiplier)
 
 
+@register
 class GraniteForCausalLM(CausalLM[GraniteConfig]):
     """Granite as a language model. `model` is the bare `GraniteModel`."""
 
@@ -82,12 +96,3 @@ class GraniteForCausalLM(CausalLM[GraniteConfig]):
     def head(self) -> Head:
         """The output head, with its scale."""
         return super().head.replace(scale=1 / self.config.logits_scaling)
-
-
-def scaled(x: Hidden, multiplier: float) -> Hidden:
-    """In float32, since rounding the multiplier to 16 bits would err the same way in each layer."""
-    return (x.astype("float32") * multiplier).astype(x.dtype)
-
-
-for cls in (GraniteForCausalLM, GraniteModel):
-    register(cls)

@@ -1,37 +1,38 @@
 """The text model of Ministral 3 (Mistral AI, 2025).
 
 It is Mistral with YaRN, and with queries that lengthen in steps past the trained length, which
-keeps attention sharp over many keys. The first Ministral is a `model_type` of Llama's.
+keeps attention sharp over many keys. The first Ministral is in mistral.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxmodels.errors import is_number
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
-from jaxmodels.modeling.decoder_config import ORIGINAL_LENGTH, RotaryConfig
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.llama.config import LlamaLikeConfig
-from jaxmodels.models.llama.model import LlamaLikeDecoder
+from jaxmodels.modeling.rope_formats import ORIGINAL_LENGTH, RopeFormat
+from jaxmodels.modeling.standard_decoder import StandardConfig, StandardDecoder
 
-_GROWTH = "llama_4_scaling_beta"
-_USUAL_ROPE = {
-    "rope_type": "yarn",
-    "rope_theta": 1e6,
-    "factor": 16.0,
-    ORIGINAL_LENGTH: 16384,
-    "mscale": 1.0,
-    "mscale_all_dim": 1.0,
-    _GROWTH: 0.1,
-}
+QUERY_GROWTH = "llama_4_scaling_beta"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ministral3Config(LlamaLikeConfig):
+class Ministral3Config(StandardConfig):
     """The architecture, under transformers' names. The defaults are Ministral 3 8B's."""
+
+    rope_format = RopeFormat(
+        default_scaling={
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 16.0,
+            ORIGINAL_LENGTH: 16384,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            QUERY_GROWTH: 0.1,
+        }
+    )
 
     model_type: str = "ministral3"
     vocab_size: int = 131072
@@ -41,7 +42,7 @@ class Ministral3Config(LlamaLikeConfig):
     head_dim: int = 128
     max_position_embeddings: int = 262144
     rms_norm_eps: float = 1e-5
-    layer_types: tuple[str, ...] | None = fixed(None)
+    layer_types: None = fixed(None)
     attention_bias: bool = fixed(False)
     mlp_bias: bool = fixed(False)
     pad_token_id: int | None = 11
@@ -49,35 +50,26 @@ class Ministral3Config(LlamaLikeConfig):
     @property
     def rotary(self) -> Rotary:
         """The position embedding, which also scales the queries."""
-        return replace(super().rotary, query_growth=self.rope_parameters[_GROWTH])
+        (rotary,) = self._rotaries()
+        return replace(rotary, query_growth=self.rope_parameters[QUERY_GROWTH])
 
-    @staticmethod
-    def _complete_rope(given: Mapping[str, Any]) -> dict[str, Any]:
-        return RotaryConfig._complete_rope(given or _USUAL_ROPE)
-
-    @staticmethod
-    def _pop_rope(entries: dict[str, Any]) -> Any:
-        entries["rope_parameters"] = entries.get("rope_parameters") or _USUAL_ROPE
-        return RotaryConfig._pop_rope(entries)
-
-    def _rope_problems(self) -> list[str]:
-        if not is_number(growth := self.rope_parameters.get(_GROWTH), 0):
-            return [f"the rotary settings need a {_GROWTH} of at least 0, not {growth!r}"]
-        return super()._rope_problems()
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        growth = self.rope_parameters.get(QUERY_GROWTH)
+        if not is_number(growth, 0):
+            yield f"the rotary settings need a {QUERY_GROWTH} of at least 0, not {growth!r}"
 
 
-class Ministral3Model(LlamaLikeDecoder[Ministral3Config]):
+@register
+class Ministral3Model(StandardDecoder[Ministral3Config]):
     """Ministral 3 without a head: from tokens to hidden states."""
 
     config_class = Ministral3Config
 
 
+@register
 class Ministral3ForCausalLM(CausalLM[Ministral3Config]):
     """Ministral 3 as a language model. `model` is the bare `Ministral3Model`."""
 
     config_class = Ministral3Config
     decoder_class = Ministral3Model
-
-
-for cls in (Ministral3ForCausalLM, Ministral3Model):
-    register(cls)

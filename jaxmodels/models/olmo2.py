@@ -4,7 +4,6 @@ Queries and keys are normalized too, each over all of its heads together.
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 from flax import nnx
 
@@ -16,34 +15,40 @@ from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.llama.config import LlamaLikeConfig
-from jaxmodels.models.llama.model import LlamaLikeDecoder, attention, feed_forward
+from jaxmodels.modeling.standard_decoder import (
+    StandardConfig,
+    StandardDecoder,
+    attention,
+    feed_forward,
+    rms_norm,
+)
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Olmo2Config(LlamaLikeConfig):
+class Olmo2Config(StandardConfig):
     """The architecture, under transformers' names. The defaults are transformers' too."""
 
     model_type: str = "olmo2"
     vocab_size: int = 50304
     rms_norm_eps: float = 1e-5
-    sliding_window: int | None = fixed(None)
-    layer_types: tuple[str, ...] | None = fixed(None)
+    sliding_window: None = fixed(None)
+    layer_types: None = fixed(None)
     mlp_bias: bool = fixed(False)
     pad_token_id: int | None = 1
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = 50279
 
     @property
-    def scalar_sums_in_a_block(self) -> int:
-        """One for the keys' norm, and one for each of the two axes of the queries' heads."""
+    def scalar_sums_in_a_block(self) -> int:  # OLD FORM
         return 3
 
 
 def normalize_across_heads(make: Builder, attn: Attention, eps: float) -> None:
-    channels, one_key = Axis("head_dim", attn.head_dim), Axis("fused", 1)  # in each group
+    """Give `attn` one norm over all its query heads, and one over all its key heads."""
+    channels = Axis("head_dim", attn.head_dim)
+    one_key = Axis("fused", 1)  # where queries have the heads of a group
     attn.q_norm = RMSNorm(make, [attn.kv_heads, attn.heads, channels], eps)
     attn.k_norm = RMSNorm(make, [attn.kv_heads, one_key, channels], eps)
 
@@ -51,14 +56,12 @@ def normalize_across_heads(make: Builder, attn: Attention, eps: float) -> None:
 class Olmo2Block(nnx.Module):
     """Attention and then feed-forward, each normalized and then added to the stream."""
 
-    def __init__(self, make: Builder, config: Olmo2Config, index: int) -> None:
-        norm = partial(RMSNorm, make, eps=config.rms_norm_eps)
-        embed = Axis("embed", config.hidden_size)
-        self.self_attn = attention(make, config, index)
+    def __init__(self, make: Builder, config: Olmo2Config, layer: int) -> None:
+        self.self_attn = attention(make, config, layer)
         normalize_across_heads(make, self.self_attn, config.rms_norm_eps)
-        self.post_attention_layernorm = norm(embed)
+        self.post_attention_layernorm = rms_norm(make, config)
         self.mlp = feed_forward(make, config)
-        self.post_feedforward_layernorm = norm(embed)
+        self.post_feedforward_layernorm = rms_norm(make, config)
 
     def __call__(
         self, x: Hidden, context: Context, cache: BlockCache | None
@@ -68,19 +71,19 @@ class Olmo2Block(nnx.Module):
         return x + self.post_feedforward_layernorm(self.mlp(x)), cache
 
 
-class Olmo2Model(LlamaLikeDecoder[Olmo2Config]):
+@register
+class Olmo2Model(StandardDecoder[Olmo2Config]):
     """OLMo 2 without a head: from tokens to hidden states."""
 
     config_class = Olmo2Config
-    block_class = Olmo2Block
+
+    def block(self, make: Builder, layer: int) -> Olmo2Block:
+        return Olmo2Block(make, self.config, layer)
 
 
+@register
 class Olmo2ForCausalLM(CausalLM[Olmo2Config]):
     """OLMo 2 as a language model. `model` is the bare `Olmo2Model`."""
 
     config_class = Olmo2Config
     decoder_class = Olmo2Model
-
-
-for cls in (Olmo2ForCausalLM, Olmo2Model):
-    register(cls)
