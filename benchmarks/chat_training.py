@@ -50,13 +50,15 @@ def chats(count):
 
 def ours(rows, options, report):
     import jaxmodels as jm
-    from jaxmodels.data.dataset import Dataset, encode_rows
+    from jaxmodels.data.causal import CausalExamples
+    from jaxmodels.data.dataset import Batching, Dataset
     from jaxmodels.data.rows import Rows
+    from jaxmodels.data.token_file import encode_rows
 
     model = jm.add_lora(jm.load(SMOL, dtype="float32", progress=False))
     tokenizer = jm.load_tokenizer(SMOL)
-    tokens = encode_rows(model, tokenizer, Rows(rows), LENGTH)
-    steps = Dataset(tokens, model, tokenizer, **options).steps_per_epoch
+    tokens = encode_rows(CausalExamples(model, tokenizer, LENGTH), Rows(rows))
+    steps = Dataset(tokens, model, tokenizer, Batching(**options)).steps_per_epoch
     options |= {"max_length": LENGTH, "epochs": EPOCHS, "eval_fraction": 0, "progress": False}
     jm.finetune(model, tokenizer, rows, callback=lambda r: report(r["step"] / steps), **options)
 

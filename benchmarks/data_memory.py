@@ -38,16 +38,17 @@ def peak_mib():
 
 def measure(path):
     import jaxmodels as jm
-    from jaxmodels.data.dataset import Dataset, encode_rows
+    from jaxmodels.data.causal import CausalExamples
+    from jaxmodels.data.dataset import Batching, Dataset
     from jaxmodels.data.rows import Rows
+    from jaxmodels.data.token_file import encode_rows
 
     model, tokenizer = jm.load(MODEL, abstract=True), jm.load_tokenizer(MODEL)
-    encode_rows(
-        model, tokenizer, Rows([{"text": "The tokenizer's own memory doesn't count"}]), None
-    )
+    maker = CausalExamples(model, tokenizer, max_length=None)
+    encode_rows(maker, Rows([{"text": "The tokenizer's own memory doesn't count"}]))
     before, began = peak_mib(), time.perf_counter()
-    tokens = encode_rows(model, tokenizer, Rows(path), None)
-    data = Dataset(tokens, model, tokenizer, 8, packing=True)
+    tokens = encode_rows(maker, Rows(path))
+    data = Dataset(tokens, model, tokenizer, Batching(8, packing=True))
     data.checksum()
     seconds = time.perf_counter() - began
     for step in range(data.steps_per_epoch):

@@ -1,18 +1,22 @@
-"""Examples for language models: which of a row's tokens are learned."""
+"""Examples for language models: a row's tokens, with labels on those that are learned."""
 
 from bisect import bisect_right
-from collections.abc import Container, Iterator, Sequence
-from datetime import datetime
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 
-from jaxmodels.data.examples import Example, ExampleMaker, Row, text_of
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.data.dialects import standardized
+from jaxmodels.data.examples import Example, ExampleMaker, RowMethod, text_of
+from jaxmodels.data.image_columns import with_images_in_messages
+from jaxmodels.data.row_formats import Row
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.modeling.checks import check_token_ids
+from jaxmodels.modeling.tasks import task_of
 from jaxmodels.modeling.vision import (
     CAPTION_REQUEST,
     chats_with_images,
@@ -21,7 +25,7 @@ from jaxmodels.modeling.vision import (
     text_start,
 )
 from jaxmodels.text.chat import ChatEncoder, Transcript
-from jaxmodels.text.conversation import Conversation
+from jaxmodels.text.conversation import Conversation, Message
 from jaxmodels.text.tokenizing import encode_after, opening_ids, with_opening
 
 
@@ -30,224 +34,235 @@ class _NothingToLearnError(JaxModelsError):
 
 
 class CausalExamples(ExampleMaker):
-    def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
-        super().__init__(model, tokenizer, max_length)
-        self.model, self._opening = model, opening_ids(tokenizer)
-        self.now: datetime | None = None  # the date that a chat template writes; by default today
-        self.turn_ends: set[int] = set()  # the tokens that have ended an assistant's turn
+    """Makes `input_ids`, and `labels` that line up with them, as in transformers."""
 
-    @cached_property
-    def chats(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer, self.backend)
+    def encode(self, row: Json) -> list[Example]:
+        examples = super().encode(row)
+        # A row of ids doesn't say where its turns end, so look for the tokens that might end one.
+        for end in self._possible_ends - self.turn_ends:
+            if any(end in example["labels"][1:] for example in examples):
+                self.turn_ends.add(end)
+        return examples
+
+    def _row_methods(self) -> Mapping[str, RowMethod]:
+        return {
+            "text": self._text,
+            "label": self._label,
+            "completion": self._completion,
+            "chat": self._chat,
+            "tokenized": self._tokenized,
+            "caption": self._caption,
+        }
+
+    def _standardized(self, row: Row) -> Row:
+        if self._model_takes_chats:
+            row = standardized(row, has_template=bool(self.tokenizer.chat_template))
+        if self._image_placeholder is not None:
+            row = with_images_in_messages(row, self._image_placeholder)
+        return row
+
+    def _refuse_format(self, row: Row, row_format: str | None) -> NoReturn:
+        is_mixed = row_format is not None and "preference" in (row_format, *self.formats)
+        if is_mixed and self._model_takes_chats:
+            raise JaxModelsError(
+                "is of another kind than the first rows. Rows with chosen and rejected "
+                "can't be mixed with others"
+            )
+        super()._refuse_format(row, row_format)
+
+    # The row formats.
 
     def _text(self, row: Row) -> Iterator[Example]:
         """A long text becomes several examples, which overlap by the token that isn't predicted."""
-        ids = self._ended(self._encode(text_of(row, "text")))
+        ids = self._with_eos(self._encode(text_of(row, "text")))
         for start in range(0, len(ids) - 1, self.window - 1):
             yield self._example(ids[start : start + self.window], learned=range(self.window))
 
-    def _label(self, row: Row) -> Iterator[Example]:
+    def _label(self, row: Row) -> NoReturn:
         raise JaxModelsError(
             "has a label, which a language model can't learn. Train a sequence classifier, or to "
             "learn the texts alone, leave it out (--drop-column label)"
         )
 
-    def _completion(self, row: Row) -> Iterator[Example]:
+    def _completion(self, row: Row) -> list[Example]:
         prompt, completion = row["prompt"], row["completion"]
         if isinstance(prompt, list) and isinstance(completion, list):
-            yield from self._chat({**row, "messages": prompt + completion}, len(prompt))
-        else:
-            yield self._continuation(text_of(row, "prompt"), text_of(row, "completion"))
+            return self._chat({**row, "messages": prompt + completion}, first_learned=len(prompt))
+        return [self._continuation(text_of(row, "prompt"), text_of(row, "completion"))]
 
-    def _chat(self, row: Row, first: int = 0) -> Iterator[Example]:
-        """A transcript whose turns all start past the end is left out, unless each is like that."""
-        examples, refusals = [], []
-        for ids, turns, images in self._transcripts(row, row["messages"], first):
+    def _chat(self, row: Row, first_learned: int = 0) -> list[Example]:
+        """A transcript whose turns all start past `length` is left out, unless all are so."""
+        examples = []
+        refusals = []
+        for transcript in self._transcripts(row, row["messages"], first_learned):
+            learned = set(chain(*transcript.turns))
             try:
-                examples.append(self._example(ids, {*chain(*turns)}, images))
+                examples.append(self._example(transcript.ids, learned, transcript.images))
             except _NothingToLearnError as error:
                 refusals.append(error)
         if not examples:
             raise refusals[0]
-        return iter(examples)
+        return examples
 
-    def _tokenized(self, row: Row) -> Iterator[Example]:
-        """Labels line up with the ids, as in transformers. Padding is taken off."""
+    def _tokenized(self, row: Row) -> list[Example]:
+        """Any padding is taken off."""
         ids = _integers(row, "input_ids")
-        labels, mask = (
-            default if row.get(key) is None else _integers(row, key)
-            for key, default in [("labels", ids), ("attention_mask", np.ones_like(ids))]
-        )
+        labels = _integers(row, "labels") if "labels" in row else ids
+        mask = _integers(row, "attention_mask") if "attention_mask" in row else np.ones_like(ids)
         if not len(ids) == len(labels) == len(mask):
             raise JaxModelsError("needs input_ids, labels and attention_mask of one length")
         if not np.isin(mask, (0, 1)).all():
             raise JaxModelsError("needs only 0 and 1 in its attention_mask")
-        ids, labels = ids[mask == 1], labels[mask == 1]
+        ids = ids[mask == 1]
+        labels = labels[mask == 1]
         check_token_ids("It", ids, self.config.vocab_size)
         check_token_ids("Its labels", labels[labels != IGNORED], self.config.vocab_size)
         self._refuse_image_token(ids)
-        yield self._cut(ids.tolist(), labels.tolist())
+        return [self._cut(ids.tolist(), labels.tolist())]
 
-    def _preference(self, row: Row) -> Iterator[Example]:
-        """Without a prompt, what `chosen` and `rejected` both start with is the prompt."""
-        sides = row["chosen"], row["rejected"]
-        if all(isinstance(side, list) for side in sides):
-            chosen, rejected = self._preferred_chats(row)
-        elif not all(isinstance(side, str) for side in sides):
-            raise JaxModelsError("needs two texts, or two lists of messages, to choose between")
-        else:
-            chosen, rejected = self._preferred_texts(row)
-        if chosen == rejected:
-            raise JaxModelsError(
-                f"has the same chosen and rejected in its first {self.length} tokens, "
-                "so there is nothing to prefer"
-            )
-        yield chosen | {f"rejected_{name}": value for name, value in rejected.items()}
-
-    def _preferred_texts(self, row: Row) -> list[Example]:
-        texts = [text_of(row, key) for key in ("chosen", "rejected")]
-        if row.get("prompt"):
-            return [self._continuation(text_of(row, "prompt"), text) for text in texts]
-        sides = [self._ended(self._encode(text)) for text in texts]
-        prompt_ids = self._encode(texts[0][: _shared_length(texts)].removesuffix(" "))
-        start = min(_shared_length([prompt_ids, *sides]), *(len(ids) - 1 for ids in sides))
-        return [self._example(ids, range(start, len(ids))) for ids in sides]
-
-    def _preferred_chats(self, row: Row) -> list[Example]:
-        def text_only(key: str) -> list[Any]:
-            conversation = Conversation.parse(row[key], with_images=chats_with_images(self.model))
-            if conversation.images:
-                raise JaxModelsError("has an image, and preferences can hold only text")
-            self.chats.require_known_roles(conversation)
-            return conversation.messages
-
-        sides = [text_only("chosen"), text_only("rejected")]
-        prompt = text_only("prompt") if row.get("prompt") else []
-        if _shared_length([prompt, *sides]) < len(prompt):  # some data sets repeat it in both
-            sides = [prompt + side for side in sides]
-        first = len(prompt) or min(_shared_length(sides), *(len(side) - 1 for side in sides))
-        examples = []
-        for messages in sides:
-            roles = [message["role"] for message in messages[first:]]
-            if roles[:1] + roles[-1:] != ["assistant", "assistant"]:
-                raise JaxModelsError(
-                    "needs a chosen and a rejected that share their prompt, and then start and "
-                    'end with the role "assistant"'
-                )
-            (ids, turns, _), *more = self._transcripts(row, messages, first)
-            if more:
-                raise JaxModelsError(
-                    "compares several turns that don't fit in one sequence, since the chat "
-                    "template rewrites earlier ones. Compare one turn in each row"
-                )
-            # As in trl, what the template writes after the last turn's end counts too.
-            examples.append(self._example(ids, {*chain(*turns), *range(turns[-1].stop, len(ids))}))
-        return examples
-
-    def _caption(self, row: Row) -> Iterator[Example]:
-        """After the prompt that the command `caption` gives."""
+    def _caption(self, row: Row) -> list[Example]:
+        """The caption follows the same prompt that the command `caption` gives."""
         prompt = text_of(row, "prompt") if row.get("prompt") else ""
         caption = text_of(row, "caption")
         if chats_with_images(self.model) and self.tokenizer.chat_template:
             question = image_message([row["image"]], prompt or CAPTION_REQUEST)
             answer = {"role": "assistant", "content": caption.strip()}
-            yield from self._chat({"messages": [question, answer]})
-            return
-        start = [*text_start(self.model, self.tokenizer), self.config.image_token_id]
-        start += self._encode_part(prompt)
-        ids = self._ended(start + self._encode_part(caption))
-        yield self._example(ids, range(len(start), len(ids)), [row["image"]])
+            return self._chat({"messages": [question, answer]})
+        prompt_ids = [
+            *text_start(self.model, self.tokenizer),
+            self.config.image_token_id,
+            *self._encode_without_opening(prompt),
+        ]
+        ids = self._with_eos(prompt_ids + self._encode_without_opening(caption))
+        return [self._example(ids, range(len(prompt_ids), len(ids)), [row["image"]])]
 
-    def _transcripts(self, row: Row, messages: Any, first: int) -> list[Transcript]:
-        """In which the answers from message `first` on are learned."""
+    # From texts and messages to ids.
+
+    def _transcripts(self, row: Row, messages: Json, first_learned: int) -> list[Transcript]:
+        """The chat as ids, in which the answers from message `first_learned` on are learned."""
         conversation = Conversation.parse(
             messages,
             row.get("tools"),
             row.get("chat_template_kwargs"),
             with_images=chats_with_images(self.model),
         )
-        self.chats.require_known_roles(conversation)
-        answers = []
-        for index, message in enumerate(conversation.messages):
-            # Nothing prompts a first message, so a greeting there is only context.
-            is_answer = message["role"] == "assistant" and index >= max(first, 1)
-            if message.get("weight") and not is_answer:
-                raise JaxModelsError(
-                    f"gives a weight to message {index + 1}, but only the assistant's answers "
-                    "are learned. Remove that weight"
-                )
-            if is_answer and message.get("weight", 1):
-                answers.append(index)
-        if not answers:
-            raise JaxModelsError(
-                'has no answer to learn: no message after the prompt has the role "assistant" '
-                "and a weight other than 0"
-            )
-        transcripts = self.chats.transcripts(conversation, answers, self.now)
-        self.turn_ends.update(ids[turn[-1]] for ids, turns, _ in transcripts for turn in turns)
+        self._chats.require_known_roles(conversation)
+        answers = _learned_answers(conversation.messages, first_learned)
+        transcripts = self._chats.transcripts(conversation, answers, self.now)
+        for transcript in transcripts:
+            self.turn_ends.update(transcript.ids[turn[-1]] for turn in transcript.turns)
         return transcripts
 
     def _continuation(self, prompt: str, completion: str) -> Example:
-        start = self._encode(prompt)
-        rest, _ = encode_after(self._encode_part, prompt, completion)
-        return self._example(ids := self._ended(start + rest), range(len(start), len(ids)))
+        prompt_ids = self._encode(prompt)
+        completion_ids, _ = encode_after(self._encode_without_opening, prompt, completion)
+        ids = self._with_eos(prompt_ids + completion_ids)
+        return self._example(ids, learned=range(len(prompt_ids), len(ids)))
 
     def _encode(self, text: str) -> list[int]:
-        return with_opening(self._encode_part(text), self._opening)
+        return with_opening(self._encode_without_opening(text), self._opening_ids)
 
-    def _encode_part(self, text: str) -> list[int]:
+    def _encode_without_opening(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        if (eos := self.tokenizer.eos_token_id) is None:
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        eos = self.tokenizer.eos_token_id
+        if eos is None:
             raise JaxModelsError("can't be ended, since the tokenizer has no EOS token")
         return ids if ids[-1:] == [eos] else [*ids, eos]
 
+    # From ids to an example.
+
     def _example(
-        self, ids: list[int], learned: Container[int], images: Sequence[Any] = ()
+        self, ids: list[int], learned: Container[int], images: Sequence[object] = ()
     ) -> Example:
-        """`ids` have one placeholder for each of `images`."""
-        labels = [id if i in learned else IGNORED for i, id in enumerate(ids)]
+        """`learned` holds positions in `ids`, which have one placeholder for each of `images`."""
+        labels = [token if index in learned else IGNORED for index, token in enumerate(ids)]
         if images:
             return self._with_images(ids, labels, images)
         self._refuse_image_token(ids)
         return self._cut(ids, labels)
 
-    def _with_images(self, ids: list[int], labels: list[int], images: Sequence[Any]) -> Example:
-        """A row is never cut within an image, but before it."""
-        pieces = expand_images(self.model, self.tokenizer, ids, images)
-        fitting = bisect_right([*accumulate(map(len, pieces))], self.length)
-        self.was_cut |= fitting < len(pieces)
-        kept = zip(pieces[:fitting], labels, strict=False)
-        example = self._cut([*chain(*pieces[:fitting])], [n for piece, n in kept for _ in piece])
-        shown = tuple(images[: ids[:fitting].count(self.config.image_token_id)])
-        return example | {"images": shown} if shown else example
+    def _with_images(self, ids: list[int], labels: list[int], images: Sequence[object]) -> Example:
+        """Expand each placeholder to its image's tokens. A row is never cut within an image."""
+        expansions = expand_images(self.model, self.tokenizer, ids, images)  # one for each id
+        kept = bisect_right(list(accumulate(map(len, expansions))), self.length)
+        self.was_cut |= kept < len(expansions)
 
-    def _refuse_image_token(self, ids: Any) -> None:
-        """In a batch with images, it would be taken for one."""
-        if self.image_placeholder is not None and self.config.image_token_id in ids:
-            raise JaxModelsError(f"has the token {self.image_placeholder}, but no image for it")
+        expanded_ids: list[int] = []
+        expanded_labels: list[int] = []
+        for expansion, label in zip(expansions[:kept], labels, strict=False):
+            expanded_ids += expansion
+            expanded_labels += [label] * len(expansion)
+        example = self._cut(expanded_ids, expanded_labels)
+        if kept_images := ids[:kept].count(self.config.image_token_id):
+            example["images"] = tuple(images[:kept_images])
+        return example
+
+    def _refuse_image_token(self, ids: Container[int]) -> None:
+        """In a batch with images, such a token would be taken for one."""
+        if self._image_placeholder is not None and self.config.image_token_id in ids:
+            raise JaxModelsError(f"has the token {self._image_placeholder}, but no image for it")
 
     def _cut(self, ids: list[int], labels: list[int]) -> Example:
         self.was_cut |= len(ids) > self.length
-        if {*labels[1 : self.length]} <= {IGNORED}:
+        if set(labels[1 : self.length]) <= {IGNORED}:  # nothing predicts the first token
             raise _NothingToLearnError(
                 f"has nothing to learn in its first {self.length} tokens: raise max_length"
             )
         return {"input_ids": ids[: self.length], "labels": labels[: self.length]}
 
+    # What is known of the model and the tokenizer.
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.backend)
+
+    @cached_property
+    def _opening_ids(self) -> list[int]:
+        return opening_ids(self.tokenizer)
+
+    @cached_property
+    def _possible_ends(self) -> set[int]:
+        ends = [self.tokenizer.eos_token_id]
+        with suppress(JaxModelsError):  # there may be no chat template
+            ends.append(self._chats.turn_end())
+        return {end for end in ends if end is not None}
+
+    @property
+    def _model_takes_chats(self) -> bool:
+        return "chat" in task_of(self.model).row_forms
+
+    @property
+    def _image_placeholder(self) -> str | None:
+        return getattr(self.model, "image_placeholder", None)
+
+
+def _learned_answers(messages: Sequence[Message], first_learned: int) -> list[int]:
+    """The indices of the assistant's messages from `first_learned` on, but those of weight 0."""
+    # Nothing prompts a first message, so a greeting there is only context.
+    first_learned = max(first_learned, 1)
+    answers = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant" and index >= first_learned:
+            if message.get("weight", 1):
+                answers.append(index)
+        elif message.get("weight"):
+            raise JaxModelsError(
+                f"gives a weight to message {index + 1}, but only the assistant's answers "
+                "are learned. Remove that weight"
+            )
+    if not answers:
+        raise JaxModelsError(
+            'has no answer to learn: no message after the prompt has the role "assistant" '
+            "and a weight other than 0"
+        )
+    return answers
+
 
 def _integers(row: Row, key: str) -> np.ndarray:
-    try:
+    with suppress(ValueError):  # as for lists of uneven length
         values = np.asarray(row[key])
-    except ValueError:  # lists of uneven length
-        values = np.zeros(())
-    if values.ndim != 1 or values.dtype.kind not in "iub":
-        raise JaxModelsError(f"needs a list of whole numbers for {key!r}, not {row[key]!r:.40}")
-    return values.astype(np.int64)
-
-
-def _shared_length(sequences: Sequence[Sequence[Any]]) -> int:
-    columns = enumerate(zip(*sequences, strict=False))
-    differing = (i for i, column in columns if column.count(column[0]) < len(column))
-    return next(differing, min(map(len, sequences)))
+        if values.ndim == 1 and values.dtype.kind in "iub":
+            return values.astype(np.int64)
+    raise JaxModelsError(f"needs a list of whole numbers for {key!r}, not {row[key]!r:.40}")

@@ -1,125 +1,175 @@
-"""Examples for an encoder's heads."""
+"""Examples for the heads that don't generate: masked tokens, classes, tags and answer spans."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from datetime import datetime
+from typing import TYPE_CHECKING
 
 import numpy as np
+from tokenizers import Encoding
 
-from jaxmodels.data.examples import Example, ExampleMaker, Row, text_of
-from jaxmodels.data.row_formats import (
-    IGNORED_LABEL,
-    as_number,
-    label_name,
-    refuse_ambiguous_number,
-)
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.data.examples import Example, ExampleMaker, RowMethod, text_of
+from jaxmodels.data.labels import IGNORED_LABEL, as_number, label_name, refuse_ambiguous_number
+from jaxmodels.data.row_formats import Row
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.layers.serialized.loss import IGNORED
+from jaxmodels.modeling.base import Model
 from jaxmodels.text.windows import question_windows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_NO_ANSWER = (-1, -1)
 
 
 class EncoderExamples(ExampleMaker):
-    def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
-        super().__init__(model, tokenizer, max_length)
-        self.takes_types = "token_type_ids" in model.input_names
-        if not self.forms:
+    """Makes the inputs and labels that transformers' class for the same head takes."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_length: int | None,
+        now: datetime | None = None,
+    ) -> None:
+        super().__init__(model, tokenizer, max_length, now)
+        if not self.formats:
             raise JaxModelsError(
                 f"A {type(model).__name__} trains only in your own loop, with jm.train_step. "
                 'For masked tokens alone, load it with architecture="ForMaskedLM".'
             )
-        if "text" in self.forms and tokenizer.mask_token_id is None:
+        if "text" in self.formats and tokenizer.mask_token_id is None:
             raise JaxModelsError("The tokenizer has no mask token to hide words with.")
 
+    def _row_methods(self) -> Mapping[str, RowMethod]:
+        return {
+            "text": self._text,
+            "label": self._label,
+            "tags": self._tags,
+            "answer": self._answer,
+            "squad": self._squad,
+        }
+
     def _text(self, row: Row) -> Iterator[Example]:
-        """Which tokens are masked is drawn anew for each batch."""
-        encoding = self._fitted(text_of(row, "text"))
+        """Which of the `maskable` tokens are masked is drawn anew for each batch."""
+        encoding = self._encode(text_of(row, "text"))
         if all(encoding.special_tokens_mask):
             raise JaxModelsError("has a text with no tokens in it")
-        maskable = [1 - each for each in encoding.special_tokens_mask]
-        yield self._inputs(encoding) | {"maskable": maskable}
+        maskable = [1 - is_special for is_special in encoding.special_tokens_mask]
+        yield self._inputs(encoding.ids, encoding.type_ids) | {"maskable": maskable}
 
     def _label(self, row: Row) -> Iterator[Example]:
-        pair = text_of(row, "text_pair") if row.get("text_pair") is not None else None
-        encoding = self._fitted(text_of(row, "text"), pair)
+        pair = text_of(row, "text_pair") if "text_pair" in row else None
+        encoding = self._encode(text_of(row, "text"), pair)
+        inputs = self._inputs(encoding.ids, encoding.type_ids)
         if len(self.config.labels) > 1:
-            yield self._inputs(encoding) | {"labels": np.int32(self._class(row["label"]))}
-        elif (number := as_number(row["label"])) is not None:
-            refuse_ambiguous_number(row["label"])
-            yield self._inputs(encoding) | {"labels": np.float32(number)}
+            yield inputs | {"labels": np.int32(self._class_index(row["label"]))}
         else:
-            raise JaxModelsError(f"needs a number as its label, not {row['label']!r:.40}")
+            yield inputs | {"labels": np.float32(_score(row["label"]))}
 
     def _tags(self, row: Row) -> Iterator[Example]:
         """A word's tag goes on its first token."""
-        words, tags = (v.split() if isinstance(v, str) else v for v in (row["tokens"], row["tags"]))
-        if not (isinstance(words, list) and isinstance(tags, list) and 0 < len(words) == len(tags)):
+        words = _as_list(row["tokens"])
+        tags = _as_list(row["tags"])
+        if not words or len(words) != len(tags):
             raise JaxModelsError("needs a list of tokens, and a tag for each")
-        first, *rest = (text_of({"token": word}, "token") for word in words)
+        words = [text_of({"token": word}, "token") for word in words]
         # With the spaces that they have in a text, since byte-level BPE makes those part of a word.
-        words = [first, *(f" {word}" for word in rest)]
-        encoding, classes = self._fitted(words, is_pretokenized=True), list(map(self._class, tags))
-        pairs = zip(encoding.word_ids, [None, *encoding.word_ids], strict=False)
-        labels = [IGNORED if word in (None, last) else classes[word] for word, last in pairs]
-        yield self._inputs(encoding) | {"labels": labels}
+        encoding = self._encode([words[0], *(f" {word}" for word in words[1:])])
+        classes = [self._class_index(tag) for tag in tags]
+
+        labels = []
+        previous_word = None
+        for word in encoding.word_ids:
+            labels.append(IGNORED if word is None or word == previous_word else classes[word])
+            previous_word = word
+        yield self._inputs(encoding.ids, encoding.type_ids) | {"labels": labels}
 
     def _answer(self, row: Row) -> Iterator[Example]:
-        """In a window without the whole answer, both ends are the first token."""
-        context, start = text_of(row, "context"), row.get("answer_start")
-        encoding, span = self.backend.encode(text_of(row, "question"), context), (-1, -1)
-        if row["answer"] != "":
-            answer = label_name(row["answer"])
-            start = context.find(answer) if start in (None, "") else as_number(start)
-            if start is None or start < 0 or not context.startswith(answer, int(start)):
-                raise JaxModelsError(
-                    f"has an answer, {answer!r:.40}, that isn't at its place in the context"
-                )
-            inside = zip(encoding.offsets, encoding.sequence_ids, strict=True)
-            held = [
-                i
-                for i, ((a, b), side) in enumerate(inside)
-                if side == 1 and b > start and a < start + len(answer)
-            ]
-            span = (min(held, default=-1), max(held, default=-1))
+        """An example for each window. In one without the whole answer, both ends are token 0."""
+        context = text_of(row, "context")
+        encoding = self.backend.encode(text_of(row, "question"), context)
+        first_token, last_token = _answer_tokens(row, context, encoding)
         for window in question_windows("It", encoding, self.window, None):
-            first, last = (index - window.skipped for index in span)
-            is_held = window.context.start <= first and last < window.context.stop
-            ends = {
-                "start_positions": np.int32(first * is_held),
-                "end_positions": np.int32(last * is_held),
-            }
-            yield self._inputs(window) | ends
+            first = first_token - window.skipped
+            last = last_token - window.skipped
+            if first < window.context.start or last >= window.context.stop:
+                first = last = 0
+            span = {"start_positions": np.int32(first), "end_positions": np.int32(last)}
+            yield self._inputs(window.ids, window.type_ids) | span
 
     def _squad(self, row: Row) -> Iterator[Example]:
+        """The first of the row's answers is learned."""
         answers = row["answers"]
         if not isinstance(answers, Mapping) or not isinstance(answers.get("text"), list):
             raise JaxModelsError('needs answers like {"text": [...], "answer_start": [...]}')
+        answer = answers["text"][0] if answers["text"] else ""
         starts = answers.get("answer_start")
         start = starts[0] if isinstance(starts, list) and starts else None
-        return self._answer({**row, "answer": [*answers["text"], ""][0], "answer_start": start})
+        return self._answer({**row, "answer": answer, "answer_start": start})
 
-    def _inputs(self, encoding: Any) -> Example:
-        if not self.takes_types:
-            return {"input_ids": encoding.ids}
+    def _inputs(self, ids: list[int], type_ids: list[int]) -> Example:
+        if "token_type_ids" not in self.model.input_names:
+            return {"input_ids": ids}
         # A tokenizer may number a pair's texts even though its model has one type, or none.
-        types = encoding.type_ids if self.config.type_vocab_size > 1 else [0] * len(encoding.ids)
-        return {"input_ids": encoding.ids, "token_type_ids": types}
+        if self.config.type_vocab_size <= 1:
+            type_ids = [0] * len(ids)
+        return {"input_ids": ids, "token_type_ids": type_ids}
 
-    def _fitted(self, *texts: Any, **options: Any) -> Any:
-        encoding = self.backend.encode(*texts, **options)
+    def _encode(self, text: str | list[str], pair: str | None = None) -> Encoding:
+        """A text, a pair or a list of words, cut to `length` by the tokenizer if it must be."""
+        is_pretokenized = isinstance(text, list)
+        encoding = self.backend.encode(text, pair, is_pretokenized)
         if len(encoding) > self.length:
             self.was_cut = True
             self.backend.enable_truncation(self.length)
-            encoding = self.backend.encode(*texts, **options)
+            encoding = self.backend.encode(text, pair, is_pretokenized)
             self.backend.no_truncation()
         return encoding
 
-    def _class(self, value: Any) -> int:
-        name, labels = label_name(value), self.config.labels
+    def _class_index(self, label: Json) -> int:
+        name = label_name(label)
+        names = self.config.labels
         if name == IGNORED_LABEL:
             return IGNORED
-        if name in labels:
-            return labels.index(name)
-        if name.isdecimal() and int(name) < len(labels) and as_number(labels[0]) is None:
+        if name in names:
+            return names.index(name)
+        are_named_by_numbers = as_number(names[0]) is not None
+        if name.isdecimal() and int(name) < len(names) and not are_named_by_numbers:
             return int(name)
+        raise JaxModelsError(f"has the label {name!r}, but the model's are {', '.join(names):.200}")
+
+
+def _score(label: Json) -> float:
+    number = as_number(label)
+    if number is None:
+        raise JaxModelsError(f"needs a number as its label, not {label!r:.40}")
+    refuse_ambiguous_number(label)
+    return number
+
+
+def _as_list(value: Json) -> list[Json]:
+    if isinstance(value, str):
+        return value.split()
+    return value if isinstance(value, list) else []
+
+
+def _answer_tokens(row: Row, context: str, encoding: Encoding) -> tuple[int, int]:
+    """The indices of the answer's first and last token, in the encoding of question and context."""
+    if row["answer"] == "":
+        return _NO_ANSWER
+    answer = label_name(row["answer"])
+    stated_start = row.get("answer_start")
+    start = context.find(answer) if stated_start in (None, "") else as_number(stated_start)
+    if start is None or start < 0 or not context.startswith(answer, int(start)):
         raise JaxModelsError(
-            f"has the label {name!r}, but the model's are {', '.join(labels):.200}"
+            f"has an answer, {answer!r:.40}, that isn't at its place in the context"
         )
+    end = start + len(answer)
+
+    tokens = enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True))
+    overlapping = [
+        index
+        for index, (sequence, (token_start, token_end)) in tokens
+        if sequence == 1 and token_start < end and token_end > start
+    ]
+    return (overlapping[0], overlapping[-1]) if overlapping else _NO_ANSWER

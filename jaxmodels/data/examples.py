@@ -1,69 +1,114 @@
-"""What turning a row into examples involves for every model."""
+"""Turning a row into examples: what that involves for every model.
 
-from collections.abc import Mapping
-from typing import Any
+An `ExampleMaker` has one method for each row format that it takes. A method that finds a fault
+raises a `JaxModelsError` such as "has no answer", before which `encode_rows` puts the row's name.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from jaxmodels.data.dialects import standardized
-from jaxmodels.data.image_columns import with_images_in_place
-from jaxmodels.data.row_formats import Row, describe, form_of, refuse_unused_keys
-from jaxmodels.errors import JaxModelsError, require_utf8
+from jaxmodels.data.row_formats import Row, describe, format_of, refuse_unused_keys
+from jaxmodels.errors import JaxModelsError, Json, require_utf8
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.checks import check_token_ids
 from jaxmodels.modeling.decoder import context_length
 from jaxmodels.modeling.tasks import task_of
 from jaxmodels.text.tokenizing import plain_backend
 
-Example = dict[str, Any]  # one row of a batch, unpadded, with any `images` for `pixel_values`
-_USUAL_LENGTH = 1024
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# One row of a batch, unpadded: arrays by the batch's names, and perhaps a tuple of `images`.
+Example = dict[str, Any]
+RowMethod = Callable[[Row], Iterable[Example]]
+
+_DEFAULT_WINDOW = 1024
 
 
 class ExampleMaker:
-    """A subclass has a method for each form of row that its models' tasks learn from."""
+    """Tokenizes rows for one model, which may be abstract.
 
-    def __init__(self, model: Any, tokenizer: Any, max_length: int | None) -> None:
-        self.forms, limit = task_of(model).row_forms, context_length(model)
+    Attributes:
+        formats: The row formats that it takes.
+        max_length: To cut examples to, if the user asked for that.
+        length: The most tokens that an example may have.
+        window: The length of a packed row, and of the pieces into which a long text is divided.
+        now: The date that a chat template writes. By default, today.
+        was_cut: Whether the last row was too long.
+        turn_ends: The tokens that have ended a text or an assistant's turn in the rows so far.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_length: int | None,
+        now: datetime | None = None,
+    ) -> None:
+        row_formats = task_of(model).row_forms
+        limit = context_length(model)
         if max_length is not None and max_length > limit:
             raise JaxModelsError(f"max_length is {max_length}, but the model takes {limit}.")
-        self.config, self.tokenizer, self.backend = (
-            model.config,
-            tokenizer,
-            plain_backend(tokenizer),
-        )
-        self.length = max_length or limit  # the most tokens that an example may have
-        self.window = max_length or usual_length(model)  # for a text that becomes several examples
-        self.image_placeholder = getattr(model, "image_placeholder", None)
-        self.was_cut = False  # whether the last row was too long
-
-    def encode(self, row: Any) -> list[Example]:
-        given = row.items() if isinstance(row, Mapping) else ()
-        row = {key: value for key, value in given if value is not None}
-        if "chat" in self.forms:
-            row = standardized(row, has_template=bool(self.tokenizer.chat_template))
-        if self.image_placeholder is not None:
-            row = with_images_in_place(row, self.image_placeholder)
-        form = form_of(row, tokenized="tokenized" in self.forms)
-        if form is None or form not in self.forms:
-            raise JaxModelsError(
-                f"has {[*row]!r:.200}, but this model learns from {describe(self.forms)}"
-            )
-        refuse_unused_keys(form, row)
+        self.model = model
+        self.config = model.config
+        self.tokenizer = tokenizer
+        self.backend = plain_backend(tokenizer)
+        self.formats = [name for name in row_formats if name in self._row_methods()]
+        self.max_length = max_length
+        self.length = max_length or limit
+        self.window = max_length or default_window(model)
+        self.now = now
         self.was_cut = False
-        examples = list(getattr(self, f"_{form}")(row))
+        self.turn_ends: set[int] = set()
+
+    def encode(self, row: Json) -> list[Example]:
+        """The examples in one row, or an error that says what is wrong with it."""
+        entries = row.items() if isinstance(row, Mapping) else ()
+        row = self._standardized({key: value for key, value in entries if value is not None})
+        row_format = format_of(row, tokenized="tokenized" in self.formats)
+        if row_format is None or row_format not in self.formats:
+            self._refuse_format(row, row_format)
+        refuse_unused_keys(row_format, row)
+
+        self.was_cut = False
+        examples = [_with_arrays(example) for example in self._row_methods()[row_format](row)]
         for example in examples:
-            example |= {k: np.array(v, np.int32) for k, v in example.items() if isinstance(v, list)}
             check_token_ids("It", example["input_ids"], self.config.vocab_size)
         return examples
 
+    def _row_methods(self) -> Mapping[str, RowMethod]:
+        """The method for each row format. An example that one yields may hold lists of ints."""
+        raise NotImplementedError
 
-def usual_length(model: Model) -> int:
-    """Of a packed row, and of the pieces into which a long text is divided."""
-    return min(context_length(model), int(model.training_defaults.get("max_length", _USUAL_LENGTH)))
+    def _standardized(self, row: Row) -> Row:
+        """The row in one of our formats, if it is in a dialect that this maker understands."""
+        return row
+
+    def _refuse_format(self, row: Row, row_format: str | None) -> NoReturn:
+        raise JaxModelsError(
+            f"has {list(row)!r:.200}, but this model learns from {describe(self.formats)}"
+        )
+
+
+def default_window(model: Model) -> int:
+    """`ExampleMaker.window`, where there is no `max_length`."""
+    window = int(model.training_defaults.get("max_length", _DEFAULT_WINDOW))
+    return min(window, context_length(model))
 
 
 def text_of(row: Row, key: str) -> str:
-    if not isinstance(text := row[key], str) or not text.strip():
+    text = row[key]
+    if not isinstance(text, str) or not text.strip():
         raise JaxModelsError(f"needs a text for {key!r}, not {text!r:.40}")
     require_utf8("It", text)
     return text
+
+
+def _with_arrays(example: Example) -> Example:
+    return {
+        name: np.array(value, np.int32) if isinstance(value, list) else value
+        for name, value in example.items()
+    }

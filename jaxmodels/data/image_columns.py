@@ -1,111 +1,126 @@
-"""The images of a row, which data sets keep in its messages or in a column beside them."""
+"""The images of a row, which data sets keep in its messages or in a column beside them.
+
+A message's content is a list of *parts*, such as {"type": "image", "path": ...}. An image part that
+has no source is a *slot*, which an image from the column fills.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from jaxmodels.data.row_formats import Row, form_of, is_empty
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.data.row_formats import Row, format_of, is_empty
+from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.locations.paths import AnyPath, has_scheme
 from jaxmodels.text.conversation import IMAGE_SOURCES
 
-_BARE = {"type": "image"}
+_SLOT = {"type": "image"}
 _NOT_RELATIVE = ("~", "/", "data:")
-_WITH_PATHS = {"image", "url", "path", "image_url"}
+_KEYS_WITH_PATHS = {"image", "url", "path", "image_url"}
+_KEY_OF_MESSAGES = {"chat": "messages", "completion": "prompt"}
 
 
-def with_paths_from(folder: AnyPath, row: dict[str, Any]) -> dict[str, Any]:
-    """A path in a data file starts from that file's folder."""
+def with_paths_from(folder: AnyPath, row: JsonObject) -> JsonObject:
+    """A row of a data file, whose relative paths to images now start from that file's `folder`."""
 
-    def located(image: Any) -> Any:
-        if isinstance(image, list):
-            return list(map(located, image))
-        if isinstance(image, dict):  # as Parquet holds an image, or the OpenAI API a link
-            return image | {key: located(image[key]) for key in image.keys() & {"path", "url"}}
-        if not isinstance(image, str) or not image or image.startswith(_NOT_RELATIVE):
-            return image
-        if has_scheme(image):
-            return image
-        return str(folder / image.replace("\\", "/"))
-
-    def relocate(part: Any) -> Any:
+    def locate_part(part: Json) -> Json:
         if not isinstance(part, dict) or part.get("type") not in ("image", "image_url"):
             return part
-        return part | {key: located(part[key]) for key in part.keys() & _WITH_PATHS}
+        return part | {key: _located(folder, part[key]) for key in part.keys() & _KEYS_WITH_PATHS}
 
-    columns = {key: located(row[key]) for key in row.keys() & {"image", "images"}}
-    chats = {key: _map_parts(relocate, row[key]) for key in row.keys() & {"messages", "prompt"}}
+    columns = {key: _located(folder, row[key]) for key in row.keys() & {"image", "images"}}
+    chats = {key: _map_parts(locate_part, row[key]) for key in row.keys() & {"messages", "prompt"}}
     return row | columns | chats
 
 
-def with_images_in_place(given: Row, placeholder: str) -> Row:
+def with_images_in_messages(row: Row, placeholder: str) -> Row:
     """A chat whose column `image` or `images` has been worked into its messages.
 
-    They go to the image parts that have no source, or else to where a text spells `placeholder`,
-    or else to the start of the user's first message.
+    They go to the slots, or else to where a text spells `placeholder`, or else to the start of the
+    user's first message.
     """
-    form = form_of(given)
-    key = {"chat": "messages", "completion": "prompt"}.get(form or "")
-    columns = [name for name in ("images", "image") if not is_empty(given.get(name))]
-    if form in ("text", "label") and columns:
+    row_format = format_of(row)
+    column = next((name for name in ("images", "image") if not is_empty(row.get(name))), None)
+    if column is None:
+        return row
+    if row_format in ("text", "label"):
         raise JaxModelsError(
-            f"has the key {columns[0]!r}, which a plain text can't show. Name that text "
-            f"'caption', beside one 'image', or leave the key out (--drop-column {columns[0]})"
+            f"has the key {column!r}, which a plain text can't show. Name that text "
+            f"'caption', beside one 'image', or leave the key out (--drop-column {column})"
         )
-    if key is None or not isinstance(given[key], list) or not columns:
-        return given
-    row = dict(given)
-    images = row.pop(columns[0])
-    images = list(images) if isinstance(images, list | tuple) else [images]
+    key = _KEY_OF_MESSAGES.get(row_format or "")
+    if key is None or not isinstance(row[key], list):
+        return row
+
+    images = list(row[column]) if isinstance(row[column], list | tuple) else [row[column]]
     messages = row[key]
-    if not _count_bare(messages):
-        messages = [_split_at(placeholder, message) for message in messages]
-    if not _count_bare(messages):
-        messages = _before_the_first_question(messages, len(images))
-    if (places := _count_bare(messages)) != len(images):
-        raise JaxModelsError(f"has {len(images)} image(s), and its messages have {places} place(s)")
-    left = dict(enumerate(images))
-
-    def fill(part: Any) -> Any:
-        if not _is_bare(part):
-            return part
-        index = min(left) if part.get("index") is None else part["index"]
-        if not isinstance(index, int) or index not in left:
-            raise JaxModelsError(f"must show each image once, but a part has the index {index!r}")
-        return {**part, "index": None, "image": left.pop(index)}
-
-    return row | {key: _map_parts(fill, messages)}
+    if not _count_slots(messages):
+        messages = [_with_slots_at(placeholder, message) for message in messages]
+    if not _count_slots(messages):
+        messages = _with_slots_before_first_question(messages, len(images))
+    other_columns = {name: value for name, value in row.items() if name != column}
+    return other_columns | {key: _with_slots_filled(messages, images)}
 
 
-def _is_bare(part: Any) -> bool:
+def _located(folder: AnyPath, image: Json) -> Json:
+    if isinstance(image, list):
+        return [_located(folder, item) for item in image]
+    if isinstance(image, dict):  # as Parquet holds an image, or the OpenAI API a link
+        return image | {key: _located(folder, image[key]) for key in image.keys() & {"path", "url"}}
+    is_path = isinstance(image, str) and image != ""
+    if not is_path or image.startswith(_NOT_RELATIVE) or has_scheme(image):
+        return image
+    return str(folder / image.replace("\\", "/"))
+
+
+def _is_slot(part: Json) -> bool:
     is_image = isinstance(part, Mapping) and part.get("type") == "image"
     return is_image and all(part.get(key) is None for key in IMAGE_SOURCES)
 
 
-def _count_bare(messages: list[Any]) -> int:
-    return sum(_is_bare(part) for message in messages for part in _parts(message))
+def _count_slots(messages: list[Json]) -> int:
+    return sum(_is_slot(part) for message in messages for part in _parts_of(message))
 
 
-def _split_at(placeholder: str, message: Any) -> Any:
-    parts: list[Any] = []
-    for part in _parts(message):
+def _with_slots_at(placeholder: str, message: Json) -> Json:
+    parts = []
+    for part in _parts_of(message):
         text = part.get("text") if isinstance(part, Mapping) else None
         if not isinstance(text, str) or placeholder not in text:
             parts.append(part)
             continue
-        first, *rest = ({**part, "text": piece} for piece in text.split(placeholder))
-        parts += [first, *(each for piece in rest for each in (_BARE, piece))]
+        for index, piece in enumerate(text.split(placeholder)):
+            if index > 0:
+                parts.append(_SLOT)
+            parts.append({**part, "text": piece})
     return {**message, "content": parts} if parts else message
 
 
-def _before_the_first_question(messages: list[Any], count: int) -> list[Any]:
+def _with_slots_before_first_question(messages: list[Json], count: int) -> list[Json]:
     for index, message in enumerate(messages):
-        if (parts := _parts(message)) and message.get("role") == "user":
-            shown = {**message, "content": [*[_BARE] * count, *parts]}
-            return [*messages[:index], shown, *messages[index + 1 :]]
+        parts = _parts_of(message)
+        if parts and message.get("role") == "user":
+            question = {**message, "content": [_SLOT] * count + parts}
+            return [*messages[:index], question, *messages[index + 1 :]]
     return messages
 
 
-def _parts(message: Any) -> list[Any]:
+def _with_slots_filled(messages: list[Json], images: list[object]) -> list[Json]:
+    """A slot takes the image that its `index` names, or else the first one that is left."""
+    slots = _count_slots(messages)
+    if slots != len(images):
+        raise JaxModelsError(f"has {len(images)} image(s), and its messages have {slots} place(s)")
+    unused = dict(enumerate(images))
+
+    def fill(part: Json) -> Json:
+        if not _is_slot(part):
+            return part
+        index = min(unused) if part.get("index") is None else part["index"]
+        if not isinstance(index, int) or index not in unused:
+            raise JaxModelsError(f"must show each image once, but a part has the index {index!r}")
+        return {**part, "index": None, "image": unused.pop(index)}
+
+    return _map_parts(fill, messages)
+
+
+def _parts_of(message: Json) -> list[Json]:
     """Nothing is refused here: whatever isn't a message is named when the chat is parsed."""
     content = message.get("content") if isinstance(message, Mapping) else None
     if isinstance(content, str):
@@ -113,10 +128,10 @@ def _parts(message: Any) -> list[Any]:
     return list(content) if isinstance(content, list | tuple) else []
 
 
-def _map_parts(function: Callable[[Any], Any], messages: Any) -> Any:
-    def change(message: Any) -> Any:
+def _map_parts(function: Callable[[Json], Json], messages: Json) -> Json:
+    def change(message: Json) -> Json:
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
-            return {**message, "content": list(map(function, message["content"]))}
+            return {**message, "content": [function(part) for part in message["content"]]}
         return message
 
-    return list(map(change, messages)) if isinstance(messages, list) else messages
+    return [change(message) for message in messages] if isinstance(messages, list) else messages

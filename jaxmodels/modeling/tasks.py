@@ -1,180 +1,254 @@
 """What a model's head predicts: its labels and its loss, as in transformers.
 
-A model's `task` is how training, inference and adapters learn what it can do.
+A model class names its `task`. That is how training, inference and adapters learn what it can do,
+without knowing its family. A family with a head of its own subclasses one of these.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.experts import load_balancing_loss
+from jaxmodels.layers.head import Head
 from jaxmodels.layers.serialized.loss import IGNORED, next_token_losses, serialized_cross_entropy
 from jaxmodels.modeling.checks import as_array
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.outputs import Output
 
+if TYPE_CHECKING:
+    from jaxmodels.modeling.base import Model
+    from jaxmodels.modeling.decoder import CausalLM
+
+# Arrays by transformers' names. Until a batch has been checked, they may be lists.
 Batch = Mapping[str, Any]
+Labels = jax.Array | np.ndarray
+ModelT = TypeVar("ModelT")
+
+
+class CallableModel(Protocol):
+    """A model whose call takes `input_ids`, its `input_names` and a `dropout_key`."""
+
+    input_names: ClassVar[tuple[str, ...]]
+
+    @property
+    def config(self) -> Config: ...
+
+    def __call__(self, *args: Any, **inputs: Any) -> Output: ...
+
+
+class MaskedTokenModel(CallableModel, Protocol):
+    """Its logits are `head(transform(base_model(...).last_hidden_state))`."""
+
+    @property
+    def base_model(self) -> CallableModel: ...
+
+    @property
+    def head(self) -> Head: ...
+
+    def transform(self, x: jax.Array) -> jax.Array: ...
 
 
 class Term(NamedTuple):
-    """Sums, so that a mean over all the labels of a batch doesn't depend on how it is cut up."""
+    """The loss for one kind of label, summed, so that a mean doesn't depend on how a batch is cut.
+
+    Attributes:
+        loss: The sum over the labels that are given.
+        correct: How many of them were predicted, where that has a meaning.
+    """
 
     loss: jax.Array
     correct: jax.Array | None = None
 
 
-class Task:
-    head_name: ClassVar[str]  # for messages
-    peft_type: ClassVar[str | None] = None
-    row_forms: ClassVar[tuple[str, ...]] = ()  # that `jm.finetune` can train it on
-    labels: ClassVar[tuple[str, ...]] = ("labels",)  # their keys in a batch
+class Task(Generic[ModelT]):
+    """A kind of head. A batch's loss is the sum of its `terms`, each divided by its count.
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
-        """One of `labels` as an array, for a batch of that many rows and tokens."""
+    Attributes:
+        head_name: For messages.
+        peft_type: PEFT's `task_type` for it.
+        row_forms: The formats of rows that `jm.finetune` can teach it from.
+        labels: The keys of its labels in a batch.
+    """
+
+    head_name: ClassVar[str]
+    peft_type: ClassVar[str | None] = None
+    row_forms: ClassVar[tuple[str, ...]] = ()
+    labels: ClassVar[tuple[str, ...]] = ("labels",)
+
+    def check_labels(
+        self, model: ModelT, name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> Labels:
+        """The labels under `name` as an array, for a batch of that many rows and tokens."""
         raise NotImplementedError
 
-    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
-        """The loss for each of `labels`."""
+    def terms(self, model: ModelT, batch: Batch, key: Key) -> list[Term]:
+        """One for each of `labels`. `key` is for dropout, and None in evaluation."""
         raise NotImplementedError
 
     def counts(self, batch: Batch) -> jax.Array:
-        """What each term is divided by."""
+        """What each term is divided by: the number of its labels that aren't ignored."""
         return jnp.stack([_is_given(batch[name]).sum() for name in self.labels])
 
 
-class NextToken(Task):
+class NextToken(Task["CausalLM"]):
+    """Labels line up with the ids, and each is predicted from the position before it."""
+
     head_name = "language head"
     peft_type = "CAUSAL_LM"
-    row_forms: ClassVar[tuple[str, ...]] = (
-        "text",
-        "completion",
-        "chat",
-        "label",
-        "tokenized",
-        "preference",
-    )
+    row_forms: ClassVar[tuple[str, ...]] = ("text", "completion", "chat", "label", "tokenized")
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+    def check_labels(
+        self, model: "CausalLM", name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> Labels:
         return class_labels(name, labels, [rows, seq], model.config.vocab_size)
 
-    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
-        given = {name: batch.get(name) for name in ("attention_mask", "position_ids")}
-        decoder = with_dropout_key(model.model, key)
+    def terms(self, model: "CausalLM", batch: Batch, key: Key) -> list[Term]:
         # As in transformers, but only in training, so that a perplexity stays one.
-        balancing = 0 if key is None else model.config.load_balancing_weight
-        given |= {"output_router_logits": True} if balancing else {}
-        output = decoder(**self.tokens(model, batch, key), **given)
+        balancing_weight = 0 if key is None else model.config.load_balancing_weight
+        inputs: dict[str, Any] = {
+            **self.tokens(model, batch, key),
+            "attention_mask": batch.get("attention_mask"),
+            "position_ids": batch.get("position_ids"),
+        }
+        if balancing_weight:
+            inputs["output_router_logits"] = True
+        output = with_dropout_key(model.model, key)(**inputs)
+
         loss = next_token_losses(model.head, output.last_hidden_state, batch["labels"]).sum()
-        if balancing:
+        if balancing_weight:
             top_k = model.config.num_experts_per_tok
             imbalance = load_balancing_loss(output.router_logits, top_k, _token_mask(batch))
-            loss += balancing * imbalance * self.counts(batch)[0]
+            loss += balancing_weight * imbalance * self.counts(batch)[0]
         return [Term(loss)]
 
-    def tokens(self, model: Any, batch: Batch, key: Key) -> dict[str, jax.Array]:
+    def tokens(self, model: "CausalLM", batch: Batch, key: Key) -> dict[str, jax.Array]:
+        """The decoder's input: `input_ids`, or for a model that takes images, `inputs_embeds`."""
         return {"input_ids": batch["input_ids"]}
 
     def counts(self, batch: Batch) -> jax.Array:
         return super().counts({"labels": batch["labels"][:, 1:]})
 
 
-class MaskedToken(Task):
-    """The model has a `head`, and a method `transform` that prepares hidden states for it."""
+class MaskedToken(Task[MaskedTokenModel]):
+    """The loss applies the model's `head` itself, so that the logits are never all in memory."""
 
     head_name = "masked-token head"
     row_forms: ClassVar[tuple[str, ...]] = ("text",)
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+    def check_labels(
+        self, model: MaskedTokenModel, name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> Labels:
         return class_labels(name, labels, [rows, seq], model.config.vocab_size)
 
-    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
-        return self.terms_from(model, _encode(model.base_model, batch, key), batch)
+    def terms(self, model: MaskedTokenModel, batch: Batch, key: Key) -> list[Term]:
+        model = with_dropout_key(model, key)  # all of it, since `transform` may have dropout too
+        return self.terms_from(model, _call(model.base_model, batch, key=None), batch)
 
-    def terms_from(self, model: Any, output: Any, batch: Batch) -> list[Term]:
+    def terms_from(self, model: MaskedTokenModel, output: Output, batch: Batch) -> list[Term]:
+        """The terms, given the output of the model without its head."""
         hidden = model.transform(output.last_hidden_state)
         return [Term(serialized_cross_entropy(model.head, hidden, batch["labels"]).sum())]
 
 
-class SequenceClassification(Task):
+class SequenceClassification(Task[CallableModel]):
+    """The labels' dtype and shape select the loss, since one batch's values can't tell.
+
+    - A class index for each row: cross-entropy.
+    - For one output, the integers 0 and 1: binary cross-entropy, as for a reranker.
+    - Floats: the config's `problem_type`. Without one, squared error for one output, and binary
+      cross-entropy for several.
+    """
+
     head_name = "sequence classifier"
     peft_type = "SEQ_CLS"
     row_forms = ("label",)
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
-        classes = len(model.config.labels)
-        if classes > 1 and np.ndim(labels) != 2:
-            return class_labels(name, labels, [rows], classes)
-        labels = as_array(name, labels, *([rows] if np.ndim(labels) == 1 else [rows, classes]))
-        if not may_be_binary(model) or jnp.issubdtype(labels.dtype, jnp.floating):
-            return labels.astype(np.float32)  # regression, or several labels for each row
-        # By the dtype, since the values of one batch can't tell ratings from verdicts.
-        if isinstance(labels, np.ndarray) and not np.isin(labels, (0, 1, IGNORED)).all():
+    def check_labels(
+        self, model: CallableModel, name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> Labels:
+        outputs = len(model.config.labels)
+        if outputs > 1 and np.ndim(labels) != 2:
+            return class_labels(name, labels, [rows], outputs)
+
+        shape = [rows] if np.ndim(labels) == 1 else [rows, outputs]
+        array = as_array(name, labels, *shape)
+        if _are_floats(array) or not _leaves_loss_open(model.config):
+            return array.astype(np.float32)
+        if isinstance(array, np.ndarray) and not np.isin(array, (0, 1, IGNORED)).all():
             raise JaxModelsError(
                 f"For one output, whole-number {name} must be 0 or 1, and train by binary "
                 "cross-entropy. For a regression, pass them as floats."
             )
-        return labels.astype(np.int32)
+        return array.astype(np.int32)
 
-    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
-        logits, labels = _encode(model, batch, key).logits, batch["labels"]
-        are_floats, has_one_output = (
-            jnp.issubdtype(labels.dtype, jnp.floating),
-            logits.shape[-1] == 1,
-        )
-        if not (are_floats or has_one_output):
+    def terms(self, model: CallableModel, batch: Batch, key: Key) -> list[Term]:
+        logits = _required(_call(model, batch, key).logits)
+        labels = batch["labels"]
+        has_one_output = logits.shape[-1] == 1
+        if not _are_floats(labels) and not has_one_output:
             return [cross_entropy_term(logits, labels)]
-        given = _is_given(labels).reshape(logits.shape)
-        labels = jnp.nan_to_num(labels.astype(jnp.float32)).reshape(logits.shape)
-        if not are_floats:  # a reranker's 0 and 1, as sentence-transformers trains on them
-            labels = jnp.where(given & (labels != 0) & (labels != 1), jnp.nan, labels)
-        kind = model.config.problem_type
-        if are_floats and (kind == "regression" or (kind is None and has_one_output)):
-            return [Term(jnp.square(logits - labels).sum(where=given))]
-        losses = optax.sigmoid_binary_cross_entropy(logits, labels)
-        return [Term(losses.sum(where=given), ((logits > 0) == (labels > 0.5)).sum(where=given))]
+
+        is_given = _is_given(labels).reshape(logits.shape)
+        targets = jnp.nan_to_num(labels.astype(jnp.float32)).reshape(logits.shape)
+        if not _are_floats(labels):
+            # Nothing can be raised under jit, so any label but 0 and 1 makes the loss NaN.
+            targets = jnp.where(is_given & (targets != 0) & (targets != 1), jnp.nan, targets)
+        elif model.config.problem_type == "regression" or _leaves_loss_open(model.config):
+            return [Term(jnp.square(logits - targets).sum(where=is_given))]
+        losses = optax.sigmoid_binary_cross_entropy(logits, targets)
+        is_correct = (logits > 0) == (targets > 0.5)
+        return [Term(losses.sum(where=is_given), is_correct.sum(where=is_given))]
 
 
-class TokenClassification(Task):
+class TokenClassification(Task[CallableModel]):
     head_name = "token classifier"
     peft_type = "TOKEN_CLS"
     row_forms = ("tags",)
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+    def check_labels(
+        self, model: CallableModel, name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> Labels:
         return class_labels(name, labels, [rows, seq], len(model.config.labels))
 
-    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
-        return [cross_entropy_term(_encode(model, batch, key).logits, batch["labels"])]
+    def terms(self, model: CallableModel, batch: Batch, key: Key) -> list[Term]:
+        logits = _required(_call(model, batch, key).logits)
+        return [cross_entropy_term(logits, batch["labels"])]
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(Task[CallableModel]):
+    """The loss is the mean of those for the answer's first token and for its last."""
+
     head_name = "question-answering head"
     peft_type = "QUESTION_ANS"
     row_forms = ("answer", "squad")
     labels = ("start_positions", "end_positions")
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+    def check_labels(
+        self, model: CallableModel, name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> Labels:
         return class_labels(name, labels, [rows], seq)
 
-    def terms(self, model: Any, batch: Batch, key: Key) -> list[Term]:
-        output = _encode(model, batch, key)
-        ends = zip((output.start_logits, output.end_logits), self.labels, strict=True)
-        terms = [cross_entropy_term(logits, batch[name]) for logits, name in ends]
-        return [Term(term.loss / 2, term.correct) for term in terms]
+    def terms(self, model: CallableModel, batch: Batch, key: Key) -> list[Term]:
+        output = _call(model, batch, key)
+        start = cross_entropy_term(_required(output.start_logits), batch["start_positions"])
+        end = cross_entropy_term(_required(output.end_logits), batch["end_positions"])
+        return [Term(start.loss / 2, start.correct), Term(end.loss / 2, end.correct)]
 
 
-def may_be_binary(model: Any) -> bool:
-    """Whether it classifies with one output, and leaves it to the labels to say what that means."""
-    if not isinstance(type(model).task, SequenceClassification):
-        return False
-    return len(model.config.labels) == 1 and model.config.problem_type is None
+# Asking what a model can do. A task is read from the class, since a user's model may have an
+# attribute of that name.
 
 
-def task_of(model: Any) -> Task:
-    if (task := type(model).task) is None:
+def task_of(model: "Model") -> Task:
+    task = type(model).task
+    if task is None:
         raise JaxModelsError(
             f"A {type(model).__name__} has no head to train. "
             'Load it with one, as in jm.load(..., architecture="ForMaskedLM", fresh="head").'
@@ -182,11 +256,7 @@ def task_of(model: Any) -> Task:
     return task
 
 
-def predicts_next_token(model: Any) -> bool:
-    return isinstance(type(model).task, NextToken)
-
-
-def require_task(model: Any, job: str, *tasks: type[Task]) -> None:
+def require_task(model: object, job: str, *tasks: type[Task]) -> None:
     if not isinstance(getattr(type(model), "task", None), tasks):
         wanted = " or a ".join(task.head_name for task in tasks)
         raise JaxModelsError(
@@ -195,39 +265,72 @@ def require_task(model: Any, job: str, *tasks: type[Task]) -> None:
         )
 
 
-def class_labels(name: str, labels: Any, shape: list[int], classes: int) -> Any:
-    labels = as_array(name, labels, *shape, whole=True)
-    if (
-        isinstance(labels, np.ndarray)
-        and ((labels >= classes) | (labels < 0) & (labels != IGNORED)).any()
-    ):
-        raise JaxModelsError(f"{name} must be from 0 to {classes - 1}, or {IGNORED} to be ignored.")
-    return labels
+def predicts_next_token(model: "Model") -> bool:
+    return isinstance(type(model).task, NextToken)
+
+
+def may_be_binary(model: "Model") -> bool:
+    """Whether it classifies with one output, and leaves it to the labels to say what that means."""
+    return isinstance(type(model).task, SequenceClassification) and _leaves_loss_open(model.config)
+
+
+# What the tasks are made of.
+
+
+def class_labels(name: str, labels: ArrayLike, shape: list[int], classes: int) -> Labels:
+    """Indices of classes, as an array of this shape. Values are checked if they are on the host."""
+    array = as_array(name, labels, *shape, whole=True)
+    if isinstance(array, np.ndarray):
+        is_valid = ((array >= 0) & (array < classes)) | (array == IGNORED)
+        if not is_valid.all():
+            raise JaxModelsError(
+                f"{name} must be from 0 to {classes - 1}, or {IGNORED} to be ignored."
+            )
+    return array
 
 
 def cross_entropy_term(logits: jax.Array, labels: jax.Array) -> Term:
-    given, known = labels != IGNORED, (labels >= 0) & (labels < logits.shape[-1])
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(known, labels, 0))
-    losses = jnp.where(known, losses, jnp.nan)
-    return Term(losses.sum(where=given), (logits.argmax(axis=-1) == labels).sum())
+    """A label that is neither a class nor ignored gives NaN, since jit can raise nothing."""
+    is_class = (labels >= 0) & (labels < logits.shape[-1])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(is_class, labels, 0))
+    losses = jnp.where(is_class, losses, jnp.nan)
+    return Term(losses.sum(where=labels != IGNORED), (logits.argmax(axis=-1) == labels).sum())
 
 
-def _encode(model: Any, batch: Batch, key: Key) -> Any:
+def _call(model: CallableModel, batch: Batch, key: Key) -> Output:
     inputs = {name: batch.get(name) for name in ("input_ids", *model.input_names)}
     return model(**inputs, dropout_key=key)
 
 
-def _token_mask(batch: Batch) -> jax.Array | None:
-    """A packed row is filled up with documents of one token. With a 4-D mask, labels must tell."""
-    mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+def _required(logits: jax.Array | None) -> jax.Array:
+    if logits is None:
+        raise JaxModelsError("This model's call doesn't return the logits that its task needs.")
+    return logits
+
+
+def _leaves_loss_open(config: Config) -> bool:
+    return len(config.labels) == 1 and config.problem_type is None
+
+
+def _token_mask(batch: Batch) -> jax.Array:
+    """Which positions hold a real token, and so count in the experts' load."""
+    mask = batch.get("attention_mask")
+    positions = batch.get("position_ids")
+    shape = batch["labels"].shape
     if mask is not None and mask.ndim == 2:
         return mask
     if mask is None and positions is not None:
-        is_inside = jnp.broadcast_to(positions != 0, batch["labels"].shape)
-        return is_inside | jnp.pad(is_inside[:, 1:], [(0, 0), (0, 1)])
-    has_labels = _is_given(batch["labels"]).any(axis=1, keepdims=True)
-    return jnp.broadcast_to(has_labels, batch["labels"].shape)
+        # A packed row is filled up with documents of one token, so those don't count.
+        continues_document = jnp.broadcast_to(positions != 0, shape)
+        starts_longer_document = jnp.pad(continues_document[:, 1:], [(0, 0), (0, 1)])
+        return continues_document | starts_longer_document
+    # A 4-D mask doesn't say, so only rows without any label are left out.
+    return jnp.broadcast_to(_is_given(batch["labels"]).any(axis=1, keepdims=True), shape)
+
+
+def _are_floats(labels: Labels) -> bool:
+    return jnp.issubdtype(labels.dtype, jnp.floating)
 
 
 def _is_given(labels: jax.Array) -> jax.Array:
-    return ~jnp.isnan(labels) if jnp.issubdtype(labels.dtype, jnp.floating) else labels != IGNORED
+    return ~jnp.isnan(labels) if _are_floats(labels) else labels != IGNORED

@@ -1,1 +1,9 @@
-"""Objectives, the training step, data, and runs that can be resumed."""
+"""Training: objectives, the compiled step, and runs that can be resumed.
+
+From the outside in:
+
+- `finetune` is the public call. It makes a `run.Run`, which is the training loop.
+- `step.train_step` is one update of a `state.TrainState`.
+- `objectives` say what is minimized, and on which rows.
+- `output` is a run's folder, and `identity` tells whether the run that is saved there is this one.
+"""

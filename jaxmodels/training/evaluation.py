@@ -1,39 +1,49 @@
 """`jm.evaluate`: a model's loss on rows, with its perplexity or its head's accuracy."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.data.dataset import Dataset, encode_rows, has_binary_labels
+from jaxmodels.checkpoints import loading
+from jaxmodels.checkpoints.migrations import RunRules
+from jaxmodels.data.dataset import Batching, Dataset
 from jaxmodels.data.rows import Rows, Source
+from jaxmodels.data.token_file import encode_rows
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.lora.adapt import lora_layers
-from jaxmodels.modeling.base import Model, require_model, require_weights
-from jaxmodels.modeling.tasks import predicts_next_token
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.tasks import Batch
 from jaxmodels.progress import progress_bar
-from jaxmodels.training.losses import dpo_loss
-from jaxmodels.training.objective import may_compare_rows, mean_metrics
+from jaxmodels.training.datasets import select_objective
+from jaxmodels.training.microbatches import Microbatches
+from jaxmodels.training.model_source import ModelOrName, is_name, source_of
+from jaxmodels.training.objectives.base import LossSums, Objective
+from jaxmodels.training.objectives.custom import LossFunction
+from jaxmodels.training.reporting import explaining_memory
 from jaxmodels.training.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def evaluate(
-    model: Any,
-    tokenizer: Any,
+    model: ModelOrName,
+    tokenizer: "PreTrainedTokenizerBase",
     rows: Source | Rows,
     *,
     batch_size: int = 8,
     max_length: int | None = None,
     packing: bool = False,
-    loss: Callable | None = None,
+    loss: LossFunction | None = None,
     progress: bool = True,
 ) -> dict[str, float]:
     """Measure `model` on the labels that `jm.finetune` would train it on, without dropout.
 
     Args:
-        model: With the head that the rows need, or a function that loads one, as in `jm.finetune`.
+        model: With the head that the rows need. Or its name, or a function that loads it.
         tokenizer: From `jm.load_tokenizer`.
         rows: Dicts or paths, as in `jm.finetune`.
         batch_size: How many rows run at once.
@@ -48,59 +58,50 @@ def evaluate(
         The `loss`, a mean over all labels. With it come a language model's `perplexity`, a head's
         `accuracy`, or the metrics of your `loss`.
     """
-    options = {"batch_size": batch_size, "max_length": max_length, "packing": packing, "loss": loss}
-    settings, (outline, load) = Settings.of(options, "all"), outline_and_loader(model)
-    tokens = encode_rows(outline, tokenizer, Rows.of(rows), settings.max_length)
+    settings = Settings.of(
+        {"batch_size": batch_size, "max_length": max_length, "packing": packing, "loss": loss}
+    )
+    rows = Rows.of(rows)
+    if is_name(model):
+        model = partial(loading.load, model, progress=progress)
+    abstract, load = source_of(model)
+
+    objective = select_objective(abstract, rows, settings, RunRules())
+    objective.require_measurable(abstract)
+    maker = objective.example_maker(abstract)(abstract, tokenizer, settings.max_length)
+    tokens = encode_rows(maker, rows)
     if not len(tokens):
         raise JaxModelsError("There are no rows to evaluate on.")
-    if tokens.has_preferences and loss is None:
-        if not lora_layers(outline):
-            raise JaxModelsError(
-                "Preferences are measured against the model before training. Evaluate a LoRA "
-                "adapter, or pass loss=functools.partial(jm.dpo_loss, reference=that_model)."
-            )
-        loss = dpo_loss
+    requested = Batching(settings.batch_size, packing=settings.packing)
+    data = Dataset(tokens, abstract, tokenizer, objective.batching(abstract, tokens, requested))
+
     with jax.set_mesh(None), explaining_memory("Lower the batch size or the maximum length"):
-        data = Dataset(
-            tokens,
-            outline,
-            tokenizer,
-            settings.batch_size,
-            packing=settings.packing,
-            filler=not may_compare_rows(loss),
-            binary_labels=loss is None and has_binary_labels(outline, tokens),
-        )
-        found = mean_metrics(load(), _batches(data, progress), 1, loss)
-    if loss is None and predicts_next_token(outline):
-        with np.errstate(over="ignore"):
-            found["perplexity"] = float(np.exp(found["loss"]))
-    return found
+        means = mean_metrics(objective, load(), _one_epoch(data, progress))
+    return means | objective.derived_metrics(abstract, means)
 
 
-def outline_and_loader(model: Any) -> tuple[Any, Callable[[], Any]]:
-    """A model that rows can be checked against, and a function for the one with weights."""
-    if callable(model) and not isinstance(model, Model):
-        require_model(outline := model(abstract=True))
-        return outline, lambda: model(abstract=False)
-    require_weights(model)
-    return model, lambda: model
+def mean_metrics(
+    objective: Objective, model: Model, batches: Iterable[Batch], accumulate: int = 1
+) -> dict[str, float]:
+    """The objective's loss and metrics over all the batches, without dropout."""
+    sums = [jax.device_get(_batch_sums(objective, model, batch, accumulate)) for batch in batches]
+    total: LossSums = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=float), *sums)
+    return {name: float(mean) for name, mean in total.means().items()}
 
 
-@contextmanager
-def explaining_memory(advice: str) -> Iterator[None]:
-    """Turn running out of memory, on the host or on a device, into advice."""
-    try:
-        yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        text = str(error).lower()
-        if isinstance(error, MemoryError) or "resource_exhausted" in text or "of memory" in text:
-            raise JaxModelsError(
-                f"Out of memory. {advice}. `jaxmodels plan` shows what fits."
-            ) from error
-        raise
+@partial(jax.jit, static_argnums=3)
+def _batch_sums(objective: Objective, model: Model, batch: Batch, accumulate: int) -> LossSums:
+    def sums_of(microbatch: Microbatches) -> LossSums:
+        return objective.sums(model, microbatch.batch, microbatch.row_mask, key=None)
+
+    def total(*stacked: jax.Array) -> jax.Array:
+        return model.layout.constrain(jnp.concatenate(stacked).sum(axis=0))
+
+    groups = objective.microbatches(model, batch, accumulate)
+    return jax.tree.map(total, *(jax.lax.map(sums_of, group) for group in groups))
 
 
-def _batches(data: Dataset, progress: bool) -> Iterator[dict[str, np.ndarray]]:
+def _one_epoch(data: Dataset, progress: bool) -> Iterator[Batch]:
     with progress_bar("Evaluating", data.steps_per_epoch, progress, " batches") as bar:
         for step in range(data.steps_per_epoch):
             yield data.batch(step)

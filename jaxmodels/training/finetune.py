@@ -1,26 +1,47 @@
-"""`jm.finetune`: from a model and rows of data to a trained model."""
+"""`jm.finetune`: from a model and rows of data to a trained model. `Run` has the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
 from jaxmodels.checkpoints.saving import require_savable
 from jaxmodels.data.rows import Rows, Source
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.locations.paths import Location, resolve
+from jaxmodels.modeling.base import Model
 from jaxmodels.quantization.quantize import require_unquantized
-from jaxmodels.training.evaluation import explaining_memory, outline_and_loader
-from jaxmodels.training.output import Output
-from jaxmodels.training.run import Finetuned, Record, Run
-from jaxmodels.training.settings import Settings
-from jaxmodels.training.trainable import usual_kind
+from jaxmodels.training.model_source import (
+    BaseName,
+    Loader,
+    ModelOrName,
+    NamedModel,
+    is_name,
+    refuse_options_for_names,
+    source_of,
+)
+from jaxmodels.training.output import OutputFolder
+from jaxmodels.training.reporting import Record, Reporter, explaining_memory
+from jaxmodels.training.run import Run
+from jaxmodels.training.settings import OptionValue, Settings
+from jaxmodels.training.trainable import default_kind
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Finetuned(NamedTuple):
+    """The trained model, and a record for each step and each evaluation."""
+
+    model: Model
+    metrics: list[Record]
 
 
 def finetune(
-    model: Any,
-    tokenizer: Any,
+    model: ModelOrName,
+    tokenizer: "PreTrainedTokenizerBase",
     rows: Source | Rows,
     *,
     eval_rows: Source | Rows | None = None,
@@ -28,15 +49,19 @@ def finetune(
     base_model: Location | None = None,
     revision: str | None = None,
     merge: bool = False,
+    load: Loader | None = None,
+    lora: Mapping[str, Json] | None = None,
+    adapters: Mapping[str, Json] | None = None,
     callback: Callable[[Record], object] | None = None,
     progress: bool = True,
-    **options: Any,
+    **options: OptionValue,
 ) -> Finetuned:
     """Train a copy of `model`, and return it with the metrics of each step and evaluation.
 
     Args:
-        model: With the head that the data needs, and with LoRA or adapters if those are to train.
-            Or a function that loads one, such as `functools.partial(jm.load, name)`. It is called
+        model: A hub name or a folder, which is loaded with the head that the rows need, and with
+            new LoRA weights for `train="lora"`. Or a model that has its head, and its LoRA or
+            adapters if those are to train. Or a function that loads such a model, which is called
             with `abstract=True` first, so that bad rows are refused before weights are fetched.
         tokenizer: From `jm.load_tokenizer`.
         rows: Dicts such as {"text": ...}, {"prompt": ..., "completion": ...}, {"messages": ...},
@@ -45,9 +70,13 @@ def finetune(
         eval_rows: To evaluate on. By default, `eval_fraction` of `rows` is held out: 5%, up to 500.
         output: A folder for the metrics, the training state and the result. If it holds an
             unfinished run, that is resumed.
-        base_model: For LoRA, the name that the saved adapter gives for its base.
-        revision: Of `base_model` on the hub, if it isn't the newest.
+        base_model: For LoRA, the name that the saved adapter gives for its base. If `model` is a
+            name, that is the default.
+        revision: Of the name in `model` or `base_model`, if it isn't the newest on the hub.
         merge: Save LoRA merged into a whole model, and not as an adapter.
+        load: If `model` is a name, what loads it, such as `functools.partial(jm.load, mesh=mesh)`.
+        lora: If `model` is a name, options for `jm.add_lora`, such as `{"rank": 16}`.
+        adapters: If `model` is a name, new adapters to train, as `jm.load` takes them.
         callback: Called with each new record of metrics, as `wandb.log` can be. On several hosts,
             only the first calls it.
         progress: Whether to show progress on standard error.
@@ -65,25 +94,57 @@ def finetune(
         JaxModelsError: Before training, naming bad rows. Or when the loss stops being finite.
         KeyboardInterrupt: After Ctrl-C, SIGTERM or SIGHUP, once the state has been saved.
     """
-    if callback is not None and not callable(callback):
-        raise JaxModelsError(f"callback must be a function of one record, not {callback!r:.60}.")
+    reporter = Reporter(progress, callback)
+    settings = Settings.of(options)
+    train = options.get("train")  # whose default depends on the model
+    rows = Rows.of(rows)
+    if eval_rows is not None:
+        eval_rows = Rows.of(eval_rows, "Evaluation row")
     if base_model is not None:
         resolve(base_model)  # so that a scheme which nothing serves is refused now
-    outline, load = outline_and_loader(model)
-    settings = Settings.of(options, usual_kind(outline))
-    if merge and (output is None or settings.train != "lora"):
-        raise JaxModelsError("merge is about how LoRA is saved, so it needs LoRA and an output.")
-    if merge:
-        require_unquantized(outline, "merged", "Leave out merge, or quantize.")
-    if output is not None and (merge or settings.train != "lora"):
-        require_savable(outline)
-    rows, held = Rows.of(rows), None if eval_rows is None else Rows.of(eval_rows, "Evaluation row")
+
+    base_name = BaseName(base_model, revision)
+    if is_name(model):
+        named = NamedModel.open(model, revision, load, reporter)
+        if adapters:
+            named = named.with_new_adapters(adapters, train)
+        else:
+            named = named.with_head_for(rows, eval_rows, train)
+        source, settings = named.for_training(settings, train, lora or {}, merge=merge)
+        if base_model is None:
+            base_name = named.base_name
+    else:
+        refuse_options_for_names(load=load, lora=lora, adapters=adapters)
+        source = source_of(model)
+        settings = replace(settings, train=train or default_kind(source.abstract))
+    _check_saving(source.abstract, settings.train, output, merge=merge)
+
+    folder = None if output is None else OutputFolder(output, source.abstract.mesh)
     with (
+        nullcontext() if folder is None else closing(folder),
         jax.set_mesh(None),
-        nullcontext() if output is None else closing(Output(output, outline.mesh)) as folder,
         explaining_memory("Take each batch in parts with --accumulate, or lower --batch-size"),
     ):
-        run = Run(outline, tokenizer, rows, held, settings, folder, callback, progress)
+        run = Run(source.abstract, tokenizer, rows, eval_rows, settings, folder, reporter)
         # In one expression, so that weights loaded here are freed once the state has its copy.
-        state = run.start(load())
-        return run.finish(state, {"base_model": base_model, "revision": revision}, merge=merge)
+        state = run.initial_state(source.load())
+        trained = run.trained_model(run.train(state))
+        if folder is not None:
+            if settings.train == "lora" and not merge:
+                folder.save_adapter(trained, tokenizer, base_name)
+            else:
+                folder.save_whole_model(trained, tokenizer)
+    return Finetuned(trained, run.records)
+
+
+def _check_saving(model: Model, train: str, output: Location | None, *, merge: bool) -> None:
+    """Refuse now a result that couldn't be saved."""
+    if merge:
+        if output is None or train != "lora":
+            raise JaxModelsError(
+                'merge is about how LoRA is saved, so it needs an output, and train="lora" '
+                "(--merge needs --train lora)."
+            )
+        require_unquantized(model, "merged", "Leave out merge, or quantize.")
+    if output is not None and (merge or train != "lora"):
+        require_savable(model)

@@ -1,145 +1,163 @@
-"""What a resumed run must share with the saved one. Its mesh, rate and length may change."""
+"""A run's identity: what a resumed run must share with the saved one.
+
+It is JSON, and is saved with each state, so its names and values are a stored format. The mesh,
+the learning rate and the number of steps aren't part of it, and may change.
+"""
 
 import json
 import sys
 import zlib
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
 
 import optax
 
+from jaxmodels.checkpoints.migrations import first_block_tensors
 from jaxmodels.data.dataset import Dataset
-from jaxmodels.data.rows import Rows
+from jaxmodels.errors import Json, JsonObject
 from jaxmodels.layers.serialized.swapping import serialized_embeddings
-from jaxmodels.lora.adapt import is_lora, lora_layers, lora_modules
+from jaxmodels.lora.adapt import lora_layers, lora_modules
 from jaxmodels.lora.layer import DoraLinear
 from jaxmodels.modeling.base import Model
 from jaxmodels.sharding.tensors import to_tensors
-from jaxmodels.text.special_tokens import SpecialTokens
-from jaxmodels.text.tokenizing import opening_ids
 from jaxmodels.training.fingerprints import (
     loss_fingerprint,
     optimizer_fingerprint,
     tensors_checksum,
     weights_checksum,
 )
-from jaxmodels.training.objective import may_compare_rows
+from jaxmodels.training.objectives.base import Objective
+from jaxmodels.training.objectives.selection import OBJECTIVE_OF_OPTION
 from jaxmodels.training.settings import Settings
 
-Identity = dict[str, Any]  # as JSON, in each saved state
+Identity = JsonObject
 
-# Runs of version 1, which release 0.1 began, go on by its rules: see `Run`.
-RUN_VERSION = 2
-# The earliest runs lack these since they had neither. What else a release left out isn't compared.
-_ALWAYS_RECORDED = ("dpo_beta", "packing")
 _FINGERPRINTS = ("loss", "optimizer")
+_CHECKSUMS = {"data": "data", "weights": "weights", "all_weights": "weights"}  # and of what
 # What a config.json says that has no bearing on training.
-_INCIDENTAL = (
+_INCIDENTAL_CONFIG = (
     *("_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version"),
     *("use_cache", "quantization_config", "adapter_config"),
 )
 
 
-def run_version(saved: Mapping[str, Any]) -> int:
-    """Of the saved run, or of a new one if none is saved."""
-    return saved.get("version", 1) if saved else RUN_VERSION
-
-
-def run_identity(
-    model: Model, settings: Settings, data: Dataset, dpo_beta: float | None
+def setup_identity(
+    model: Model, settings: Settings, objective: Objective, data: Dataset
 ) -> Identity:
     """All but the weights, so an abstract model is enough."""
-    identity = {name: getattr(settings, name) for name in ("train", "batch_size", "seed")}
-    identity |= {
-        "data": data.checksum(),
-        "packing": data.longest if settings.packing else None,
-        "dpo_beta": dpo_beta,
+    python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+    return {
         "release": version("jaxmodels"),
-        "loss": "the usual" if settings.loss is None else loss_fingerprint(settings.loss),
-        "fingerprinted_with": "Python {}.{}, optax {}".format(
-            *sys.version_info[:2], optax.__version__
-        ),
+        "fingerprinted_with": f"{python}, optax {optax.__version__}",
+        "train": settings.train,
+        "batch_size": settings.batch_size,
+        "seed": settings.seed,
+        "data": data.checksum(),
+        "packing": data.max_row_length if settings.packing else None,
+        **_objective_entries(settings, objective),
+        **_optimizer_entries(settings),
+        **_lora_entries(model),
+        **_layer_entries(model, settings),
+        **_config_entries(model.config.to_dict()),
     }
-    if may_compare_rows(settings.loss):
-        identity["accumulate"] = settings.accumulate
-    return identity | _of_the_optimizer(settings) | _of_the_model(model, settings)
 
 
-def weights_identity(model: Model, saved: Mapping[str, Any]) -> Identity:
+def weights_identity(model: Model, saved: Identity | None) -> Identity:
     identity = {"all_weights": weights_checksum(model)}
-    if "weights" in saved:  # the earliest runs recorded only their first block
-        tensors = to_tensors(model).items()
-        first_block = {name: t for name, t in tensors if "layers.0." in name and not is_lora(name)}
-        identity["weights"] = tensors_checksum(first_block)
+    if saved is not None and "weights" in saved:
+        identity["weights"] = tensors_checksum(first_block_tensors(to_tensors(model)))
     return identity
 
 
-def comparable(identity: Identity, saved: Mapping[str, Any]) -> Identity:
-    """The entries that the `saved` run recorded in the same way."""
+def differences(identity: Identity, saved: Identity) -> list[str]:
+    """A line for each way in which the `saved` run is another than this one."""
+    lines = []
+    for name, value in comparable(identity, saved).items():
+        if saved.get(name) == value:
+            continue
+        if name in _CHECKSUMS:
+            lines.append(f"the {_CHECKSUMS[name]} differ")
+        else:
+            lines.append(f"{name} was {saved.get(name)}, and is now {value}")
+    return lines
+
+
+def comparable(identity: Identity, saved: Identity) -> Identity:
+    """The entries of `identity` that the `saved` run recorded in the same way."""
     if saved.get("release") == identity["release"]:
+        # With None for what only the saved config has, so that a removed entry shows.
         entries = {name: None for name in saved if name.startswith("config.")} | identity
     else:
-        recorded = {*saved, *_ALWAYS_RECORDED}
-        entries = {name: value for name, value in identity.items() if name in recorded}
+        entries = {name: value for name, value in identity.items() if name in saved}
     entries.pop("release", None)
     if entries.pop("fingerprinted_with", None) != saved.get("fingerprinted_with"):
         # Bytecode and optax's closures differ between versions, which leaves only the names.
         for name in entries.keys() & _FINGERPRINTS:
-            if identity[name].partition("#")[0] == saved[name].partition("#")[0]:
+            if _without_digest(identity[name]) == _without_digest(saved[name]):
                 del entries[name]
     return entries
 
 
-def is_tokenized_anew(
-    saved: Mapping[str, Any], identity: Identity, tokenizer: Any, rows: Rows
-) -> bool:
-    """Whether the data of a run that release 0.1 saved may differ only by our corrections.
-
-    That release let a tokenizer close a prompt with EOS, and a message spell a control token.
-    Such a run's checksum can't be reproduced, and must not keep it from resuming.
-    """
-    if not saved or "release" in saved or saved["data"] == identity["data"]:
-        return False
-    if tokenizer.encode("") != opening_ids(tokenizer):
-        return True
-    added = SpecialTokens(tokenizer).added
-    return any(added.search(str(row)) for _, row in rows)
+def _without_digest(fingerprint: str) -> str:
+    return fingerprint.partition("#")[0]
 
 
-def _of_the_optimizer(settings: Settings) -> Identity:
+def _objective_entries(settings: Settings, objective: Objective) -> Identity:
+    entries: Identity = dict.fromkeys(OBJECTIVE_OF_OPTION)
+    if settings.loss is None:
+        entries |= {"loss": "the usual", **objective.options}
+    else:
+        entries["loss"] = loss_fingerprint(settings.loss)
+    if objective.compares_rows:  # so it matters which rows share a microbatch
+        entries["accumulate"] = settings.accumulate
+    return entries
+
+
+def _optimizer_entries(settings: Settings) -> Identity:
     if settings.optimizer is not None:
         return {"optimizer": optimizer_fingerprint(settings.optimizer)}
-    numbers = {name: float(getattr(settings, name)) for name in ("warmup", "weight_decay", "clip")}
-    return {"optimizer": "the usual AdamW", "schedule": settings.schedule} | numbers
+    return {
+        "optimizer": "the usual AdamW",
+        "schedule": settings.schedule,
+        "warmup": float(settings.warmup),
+        "weight_decay": float(settings.weight_decay),
+        "clip": float(settings.clip),
+    }
 
 
-def _of_the_model(model: Model, settings: Settings) -> Identity:
-    identity: Identity = {"lora": None, "serialize": None}
-    identity["adapters"] = dict(getattr(model.config, "adapter_config", None) or {})
-    if layers := lora_layers(model):
-        layer, modules = layers[0], sorted(lora_modules(model))
-        identity |= {
-            "lora": {"rank": layer.rank, "alpha": layer.alpha, "count": len(modules)},
-            "lora_dropout": float(layer.dropout.rate),
-            "lora_targets": f"#{zlib.crc32(' '.join(modules).encode()):08x}",
-            "dora": isinstance(layer, DoraLinear),
-            "modules_to_save": sorted(model.modules_to_save),
-        }
+def _lora_entries(model: Model) -> Identity:
+    layers = lora_layers(model)
+    if not layers:
+        return {"lora": None}
+    layer = layers[0]
+    modules = sorted(lora_modules(model))
+    return {
+        "lora": {"rank": layer.rank, "alpha": layer.alpha, "count": len(modules)},
+        "lora_dropout": float(layer.dropout.rate),
+        "lora_targets": f"#{zlib.crc32(' '.join(modules).encode()):08x}",
+        "dora": isinstance(layer, DoraLinear),
+        "modules_to_save": sorted(model.modules_to_save),
+    }
+
+
+def _layer_entries(model: Model, settings: Settings) -> Identity:
+    """Adapters, and how serialized embedding matrices are cut if they train."""
+    adapters = dict(getattr(model.config, "adapter_config", None) or {})
+    serialize = None
     if settings.train == "all":
         for table in serialized_embeddings(model).values():
-            identity["serialize"] = {"factor": table.cut.factor, "tp": table.cut.shards}
-    return identity | _of_the_config(model.config.to_dict())
+            serialize = {"factor": table.cut.factor, "tp": table.cut.shards}
+    return {"adapters": adapters, "serialize": serialize}
 
 
-def _of_the_config(entries: Mapping[str, Any], prefix: str = "config") -> Identity:
+def _config_entries(config: Mapping[str, Json], prefix: str = "config") -> Identity:
     """Flat, so that an entry which only one release writes is passed over like any other."""
-    identity: Identity = {}
-    for name, value in entries.items():
-        if name in _INCIDENTAL:
+    entries: Identity = {}
+    for name, value in config.items():
+        if name in _INCIDENTAL_CONFIG:
             continue
         if isinstance(value, Mapping):
-            identity |= _of_the_config(value, f"{prefix}.{name}")
+            entries |= _config_entries(value, f"{prefix}.{name}")
         else:
-            identity[f"{prefix}.{name}"] = json.loads(json.dumps(value, default=str))
-    return identity
+            entries[f"{prefix}.{name}"] = json.loads(json.dumps(value, default=str))
+    return entries

@@ -3,12 +3,11 @@
 import json
 import time
 from contextlib import suppress
-from typing import Any
 
 from jaxmodels.locations.bucket import BucketError, BucketPath
 from jaxmodels.locations.paths import AnyPath, replacing
+from jaxmodels.training.reporting import Record
 
-Record = dict[str, Any]
 _SECONDS_BETWEEN_UPLOADS = 30.0
 
 
@@ -22,16 +21,20 @@ class MetricsFile:
         self._next_upload_at = 0.0
 
     def records_until(self, step: int) -> list[Record]:
+        """What the file has up to and including this step."""
+        if not self.path.is_file():
+            return []
         records = []
-        for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
-            # A kill may have cut a line off.
-            with suppress(ValueError, TypeError, KeyError):
-                if (record := json.loads(line))["step"] <= step:
+        for line in self.path.read_bytes().splitlines():
+            with suppress(ValueError, TypeError, KeyError):  # a kill may have cut a line off
+                record = json.loads(line)
+                if record["step"] <= step:
                     records.append(record)
         return records
 
     def start_with(self, records: list[Record]) -> None:
-        self._lines = list(map(_line, records))
+        """Replace whatever the file has."""
+        self._lines = [_line(record) for record in records]
         self._write_all()
 
     def append(self, record: Record) -> None:
@@ -46,6 +49,7 @@ class MetricsFile:
                 self.flush()
 
     def flush(self) -> None:
+        """Upload the records that a bucket still lacks."""
         if self._is_behind:
             self._write_all()
 

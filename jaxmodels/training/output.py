@@ -1,16 +1,16 @@
 """A run's output folder: its states, its metrics and, in the end, its model."""
 
 import os
-import re
-from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from jaxmodels.checkpoints.bucket_staging import COMMIT
+from jaxmodels.checkpoints.migrations import RunRules
 from jaxmodels.checkpoints.peft import save_lora
 from jaxmodels.checkpoints.saving import MODEL_FILES, save
 from jaxmodels.checkpoints.staging import MARKERS
@@ -18,127 +18,146 @@ from jaxmodels.checkpoints.writing import remove_model
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.bucket import BucketError
 from jaxmodels.locations.locks import lock_at
-from jaxmodels.locations.paths import Location, local_file, resolve
+from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.lora.adapt import lora_layers, merge_lora
+from jaxmodels.modeling.base import Model
+from jaxmodels.sharding.axes import AnyMesh
 from jaxmodels.sharding.hosts import on_first_host
-from jaxmodels.training.metrics_file import MetricsFile, Record
+from jaxmodels.training.identity import Identity, differences
+from jaxmodels.training.metrics_file import MetricsFile
+from jaxmodels.training.model_source import BaseName
+from jaxmodels.training.reporting import Record
 from jaxmodels.training.state import TrainState
-from jaxmodels.training.state_folders import ABOUT_FILE, saved_steps
-from jaxmodels.training.storage import Storage
+from jaxmodels.training.state_folders import saved_steps
+from jaxmodels.training.storage import StateStorage
 
-STATES, METRICS = "training-state", "metrics.jsonl"
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_STATES = "training-state"
+_METRICS = "metrics.jsonl"
 _LOCK = ".jaxmodels-training"
-_WHOLE_MODEL = ("config.json", *MODEL_FILES)
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_WHOLE_MODEL_FILES = ("config.json", *MODEL_FILES)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
-class Output:
-    """Closing it lets another run use the folder."""
+class OutputFolder:
+    """Making one locks the folder, and closing it lets another run use it.
 
-    def __init__(self, folder: Location, mesh: Any) -> None:
-        self.folder, self.mesh = resolve(folder), mesh
-        self._metrics = MetricsFile(self.folder / METRICS)
-        self._lock, self._is_claimed = lock_at(self.folder / _LOCK), False
-        self._is_new = isinstance(self.folder, Path) and not os.path.lexists(self.folder)
-        has_model = any((self.folder / name).is_file() for name in (*MARKERS, COMMIT))
-        if has_model and not saved_steps(self.folder / STATES):
+    On several hosts, every host makes every call, and the first one writes what isn't sharded.
+    """
+
+    def __init__(self, location: Location, mesh: AnyMesh | None) -> None:
+        self.path = resolve(location)
+        self._mesh = mesh
+        self._metrics = MetricsFile(self.path / _METRICS)
+        self._identity: Identity = {}
+        self._lock = lock_at(self.path / _LOCK)
+        self._is_locked = False
+        self._is_new = isinstance(self.path, Path) and not os.path.lexists(self.path)
+
+        has_model = any((self.path / name).is_file() for name in (*MARKERS, COMMIT))
+        if has_model and not saved_steps(self.path / _STATES):
             raise JaxModelsError(
-                f"{folder} holds a model that training would replace, and no run to resume. "
+                f"{location} holds a model that training would replace, and no run to resume. "
                 "Choose another output folder."
             )
         try:
-            on_first_host(mesh, self._claim)
-            self.storage = Storage(self.folder / STATES, mesh)
+            on_first_host(mesh, self._acquire_lock)
+            self._storage = StateStorage(self.path / _STATES, mesh)
         except (OSError, BucketError) as error:
             self.close()
             reason = f"{error.strerror}." if isinstance(error, OSError) else error
-            raise JaxModelsError(f"{folder} can't be the output folder: {reason}") from None
-
-    def _claim(self) -> None:
-        self._is_claimed = self._lock.acquire(wait=False)
-        if not self._is_claimed:
-            raise JaxModelsError(f"Another run is writing to {self.folder}.")
-
-    def _require_claim(self) -> None:
-        on_first_host(self.mesh, self._lock.require_held)
+            raise JaxModelsError(f"{location} can't be the output folder: {reason}") from None
 
     def close(self) -> None:
-        if not self._is_claimed:
+        if not self._is_locked:
             return
-        self._is_claimed = False
+        self._is_locked = False
         with suppress(JaxModelsError):  # or it would hide the error that ended the run
             self._lock.require_held()
             self._metrics.flush()
         self._lock.release()
-        if isinstance(self.folder, Path):
+        if isinstance(self.path, Path):
             with suppress(OSError):  # only empty folders go, as when the data was refused
-                (self.folder / STATES).rmdir()
+                (self.path / _STATES).rmdir()
                 if self._is_new:
-                    self.folder.rmdir()
+                    self.path.rmdir()
+
+    # Resuming.
 
     @property
-    def saved_run(self) -> dict[str, Any]:
-        """What the newest state says about its run, if there is one."""
-        return {} if self.storage.step is None else self.storage.about()["run"]
+    def saved_step(self) -> int | None:
+        """That of the newest state, if there is one."""
+        return self._storage.step
 
-    @property
-    def began(self) -> datetime | None:
-        if self.storage.step is None:
-            return None
-        if began := self.saved_run.get("began"):
-            return datetime.fromisoformat(began)
-        # Release 0.1 kept no date, and this is the nearest to it.
-        about = self.folder / STATES / str(self.storage.step) / ABOUT_FILE
-        return datetime.fromtimestamp(local_file(about).stat().st_mtime)
+    @cached_property
+    def saved_run(self) -> Identity | None:
+        """The identity, `version` and date `began` of the run that was found here, if any."""
+        return None if self.saved_step is None else self._storage.read_run()
 
-    def check(self, run: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
-        """Refuse to resume the `stored` run if it was another in anything that `run` lists."""
-        if problems := [
-            f"the {name.removeprefix('all_')} differ"
-            if name in ("data", "weights", "all_weights")
-            else f"{name} was {stored.get(name)}, and is now {value}"
-            for name, value in run.items()
-            if stored.get(name) != value
-        ]:
+    def identify(self, identity: Identity) -> None:
+        """Add to what is known of the present run, and refuse to resume any other."""
+        self._identity |= identity
+        if self.saved_run is None:
+            return
+        if problems := differences(self._identity, self.saved_run):
             raise JaxModelsError(
-                f"{self.folder} holds a different run:",
+                f"{self.path} holds a different run:",
                 problems,
                 "Repeat that run's command to resume it, or choose another output folder.",
             )
 
     def resume(self, state: TrainState) -> tuple[TrainState, list[Record]]:
-        """The newest state, and the metrics up to it. Later ones are about to be measured again."""
-        step = self.storage.step
+        """The newest state, or else `state`, and the metrics up to it. Later ones are dropped."""
+        step = self.saved_step
         records = self._metrics.records_until(step) if step else []
-        on_first_host(self.mesh, lambda: self._metrics.start_with(records))
-        return state if step is None else self.storage.restore(state), records
+        on_first_host(self._mesh, lambda: self._metrics.start_with(records))
+        if step is not None:
+            state = self._storage.restore(state)
+        return state, records
+
+    # During training.
 
     def log(self, record: Record) -> None:
         if jax.process_index() == 0:
             self._metrics.append(record)
 
-    def save_state(self, state: TrainState, run: dict[str, Any]) -> None:
-        self._require_claim()
-        on_first_host(self.mesh, self._metrics.flush)  # first, so that no state is ahead of them
-        try:
-            self.storage.save(state, run)
-        except JaxModelsError as error:
-            # The system's reason is lost among a thousand characters of tensorstore's details.
-            if code := re.search(r"os_error_code='(\d+)'", str(error)):
-                raise JaxModelsError(
-                    f"Saving to {self.folder} failed: {os.strerror(int(code[1]))}. "
-                    "The earlier states are as they were."
-                ) from error
-            raise
+    def save_state(self, state: TrainState, rules: RunRules, began: datetime) -> None:
+        self._require_lock()
+        on_first_host(self._mesh, self._metrics.flush)  # first, so that no state is ahead of them
+        run = self._identity | {"began": began.isoformat(), "version": rules.version}
+        self._storage.save(state, run)
 
-    def save_model(self, model: Any, tokenizer: Any, base: Mapping[str, Any] | None) -> None:
-        """With `base`, the arguments that name it for `save_lora`, only LoRA is saved."""
-        self._require_claim()
-        # This run's own earlier result, if it was of the other kind or a killed save set it aside.
-        other_kind = _ADAPTER if base is None else _WHOLE_MODEL
-        on_first_host(self.mesh, lambda: remove_model(self.folder, other_kind))
-        if base is not None:
-            save_lora(model, str(self.folder), tokenizer=tokenizer, **base)
-        else:
-            whole = merge_lora(model) if lora_layers(model) else model
-            save(whole, str(self.folder), tokenizer=tokenizer, progress=False)
+    def discard_state(self, step: int) -> None:
+        self._storage.discard(step)
+
+    # The result.
+
+    def save_adapter(
+        self, model: Model, tokenizer: "PreTrainedTokenizerBase", base_name: BaseName
+    ) -> None:
+        self._remove_earlier_result(_WHOLE_MODEL_FILES)
+        base_model, revision = base_name
+        save_lora(
+            model, str(self.path), tokenizer=tokenizer, base_model=base_model, revision=revision
+        )
+
+    def save_whole_model(self, model: Model, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._remove_earlier_result(_ADAPTER_FILES)
+        if lora_layers(model):
+            model = merge_lora(model)
+        save(model, str(self.path), tokenizer=tokenizer, progress=False)
+
+    def _remove_earlier_result(self, files: tuple[str, ...]) -> None:
+        """This run's own, if it was of the other kind, or if a killed save set it aside."""
+        self._require_lock()
+        on_first_host(self._mesh, lambda: remove_model(self.path, files))
+
+    def _acquire_lock(self) -> None:
+        self._is_locked = self._lock.acquire(wait=False)
+        if not self._is_locked:
+            raise JaxModelsError(f"Another run is writing to {self.path}.")
+
+    def _require_lock(self) -> None:
+        on_first_host(self._mesh, self._lock.require_held)

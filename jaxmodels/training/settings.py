@@ -1,20 +1,25 @@
-"""The options of a fine-tuning run, and the optimizer that they describe."""
+"""The options of a fine-tuning run, checked, and the optimizer that they describe."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import optax
+from jax.typing import DTypeLike
 
-from jaxmodels.errors import JaxModelsError, is_int, is_number, is_seed, unknown
+from jaxmodels.errors import JaxModelsError, Json, is_int, is_number, is_seed, unknown
 from jaxmodels.modeling.base import Model, float_dtype
 from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
+from jaxmodels.training.objectives.custom import LossFunction
+from jaxmodels.training.objectives.selection import OBJECTIVE_OF_OPTION
 from jaxmodels.training.optimizer import OnStoredArrays
-from jaxmodels.training.trainable import KINDS
+from jaxmodels.training.trainable import KINDS, Weights
+
+OptionValue = Any  # whatever a caller passed, until it has been checked
 
 SCHEDULES = ("cosine", "linear", "constant")
-_USUAL_RATES = {"all": 2e-5, "lora": 2e-4, "adapters": 8e-4}
-_OF_THE_OPTIMIZER = (
+_DEFAULT_LEARNING_RATES = {"all": 2e-5, "lora": 2e-4, "adapters": 8e-4}
+_ADAMW_OPTIONS = (
     "learning_rate",
     "encoder_learning_rate",
     "warmup",
@@ -26,114 +31,158 @@ _OF_THE_OPTIMIZER = (
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`jm.finetune` says what each means."""
+    """`jm.finetune` says what each means. `Settings.of` checks them."""
 
-    train: str
+    # What is minimized, over which weights.
+    train: str = "all"
+    loss: LossFunction | None = None
+    objective_options: Mapping[str, Json] = field(default_factory=dict)
+    # Batches.
     epochs: float | None = None
     steps: int | None = None
     batch_size: int = 8
-    accumulate: int = 1
     max_length: int | None = None
     packing: bool = False
-    loss: Callable | None = None
-    dpo_beta: float | None = None
-    optimizer: Any = None
+    seed: int = 0
+    # The optimizer: the user's own, or AdamW.
+    optimizer: optax.GradientTransformation | None = None
     learning_rate: float | None = None
     encoder_learning_rate: float | None = None
     warmup: float = 0.05
     schedule: str = "cosine"
     weight_decay: float = 0.0
     clip: float = 1.0
-    dtype: Any = None
+    # Memory.
+    accumulate: int = 1
+    dtype: DTypeLike | None = None
     rematerialize: bool = False
+    # Evaluating and saving.
     eval_fraction: float | None = None
     eval_every: int | None = None
     save_every: int = 100
-    seed: int = 0
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], usual_kind: str) -> "Settings":
-        """An option that is None counts as not given."""
+    def of(cls, options: Mapping[str, OptionValue]) -> "Settings":
+        """One error names every problem. An option that is None counts as not given."""
         problems = [unknown("the option", name, OPTIONS) for name in options if name not in OPTIONS]
-        given = {name: v for name, v in options.items() if v is not None and name in OPTIONS}
-        problems += [
-            f"{name} must be {demand}, not {given[name]!r}"
-            for names, demand, holds in _DEMANDS
-            for name in names.split()
-            if name in given and not holds(given[name])
-        ]
-        if "epochs" in given and "steps" in given:
-            problems.append("give epochs or steps, not both")
-        if "loss" in given and "dpo_beta" in given:
-            problems.append("your loss would ignore dpo_beta")
-        if "optimizer" in given:
-            problems += [
-                f"your optimizer would ignore {n}" for n in _OF_THE_OPTIMIZER if n in given
-            ]
+        given = {name: value for name, value in options.items() if value is not None}
+        problems += _bad_values(given)
+        problems += _conflicts(given)
         if not problems and given.get("accumulate", 1) > given.get("batch_size", cls.batch_size):
             problems.append("accumulate cuts a batch into parts, so it can't exceed batch_size")
         if problems:
             raise JaxModelsError("These training options aren't valid:", problems)
-        given.setdefault("train", usual_kind)
-        return cls(**given)
+        objective_options = {name: given.pop(name) for name in OBJECTIVE_OF_OPTION if name in given}
+        return cls(**given, objective_options=objective_options)
 
-    def rate_at(self, steps: int, peak: float | None = None) -> optax.Schedule:
+    def learning_rate_schedule(self, steps: int, peak: float | None = None) -> optax.Schedule:
         """Up in a line and then down, and never zero at a step that is taken."""
-        peak = peak or self.learning_rate or _USUAL_RATES[self.train]
-        rising = min(round(self.warmup * steps) if self.warmup < 1 else int(self.warmup), steps - 1)
-        falling = {
-            "cosine": optax.cosine_decay_schedule(peak, steps - rising),
-            "linear": optax.linear_schedule(peak, 0, steps - rising),
-            "constant": optax.constant_schedule(peak),
+        rate = peak or self.learning_rate or _DEFAULT_LEARNING_RATES[self.train]
+        warmup_steps = round(self.warmup * steps) if self.warmup < 1 else int(self.warmup)
+        warmup_steps = min(warmup_steps, steps - 1)
+        decay = {
+            "cosine": optax.cosine_decay_schedule(rate, steps - warmup_steps),
+            "linear": optax.linear_schedule(rate, 0, steps - warmup_steps),
+            "constant": optax.constant_schedule(rate),
         }[self.schedule]
-        return optax.join_schedules([lambda n: peak * (n + 1) / (rising + 1), falling], [rising])
+        return optax.join_schedules(
+            [lambda step: rate * (step + 1) / (warmup_steps + 1), decay], [warmup_steps]
+        )
 
     def make_optimizer(self, steps: int, model: Model) -> optax.GradientTransformation:
+        """The user's own, or AdamW with clipping, and with a second rate for an image encoder."""
         if self.optimizer is not None:
             return self.optimizer
-        usual = model.training_defaults
-        declarations = {path: param.declaration for path, param in named_params(model).items()}
-        encoder = set(paths_with_role(model, Role.IMAGE_ENCODER))
-
-        def decays(params: Mapping[str, Any]) -> dict[str, bool]:
-            """What a checkpoint has as a matrix does, however many axes it is stored with."""
-            return {path: len(declarations[path].groups) > 1 for path in params}
-
-        def adamw(peak: float | None) -> optax.GradientTransformation:
-            rate, b2 = self.rate_at(steps, peak), usual.get("b2", 0.999)
-            return optax.adamw(rate, b2=b2, weight_decay=self.weight_decay, mask=decays)
-
-        update = adamw(None)
-        if encoder:
-            slower = usual.get("encoder_rate_with_adapters") if self.train == "adapters" else None
-            update = optax.partition(
-                {False: update, True: adamw(self.encoder_learning_rate or slower)},
-                lambda params: {name: name in encoder for name in params},
+        adamw = self._adamw(steps, model)
+        if encoder_paths := set(paths_with_role(model, Role.IMAGE_ENCODER)):
+            adamw = optax.partition(
+                {False: adamw, True: self._adamw(steps, model, self._encoder_rate(model))},
+                lambda weights: {path: path in encoder_paths for path in weights},
             )
         clip = optax.clip_by_global_norm(self.clip or float("inf"))
-        return OnStoredArrays.of(optax.chain(clip, update))
+        return OnStoredArrays.of(optax.chain(clip, adamw))
+
+    def _adamw(
+        self, steps: int, model: Model, peak: float | None = None
+    ) -> optax.GradientTransformation:
+        # What a checkpoint has as a matrix decays, however many axes it is stored with.
+        params = named_params(model)
+        matrices = {path for path, param in params.items() if len(param.declaration.groups) > 1}
+
+        def decays(weights: Weights) -> dict[str, bool]:
+            return {path: path in matrices for path in weights}
+
+        return optax.adamw(
+            self.learning_rate_schedule(steps, peak),
+            b2=model.training_defaults.get("b2", 0.999),
+            weight_decay=self.weight_decay,
+            mask=decays,
+        )
+
+    def _encoder_rate(self, model: Model) -> float | None:
+        if self.encoder_learning_rate is None and self.train == "adapters":
+            return model.training_defaults.get("encoder_rate_with_adapters")
+        return self.encoder_learning_rate
 
 
-OPTIONS = tuple(field.name for field in fields(Settings))
-_DEMANDS: list[tuple[str, str, Any]] = [
-    ("train", " or ".join(KINDS), lambda v: v in KINDS),
-    ("schedule", " or ".join(SCHEDULES), lambda v: v in SCHEDULES),
-    (
-        "steps batch_size accumulate eval_every save_every",
-        "a whole number above 0",
-        lambda v: is_int(v, 1),
+OPTIONS = (
+    *(setting.name for setting in fields(Settings) if setting.name != "objective_options"),
+    *OBJECTIVE_OF_OPTION,
+)
+
+
+class _Requirement(NamedTuple):
+    description: str
+    is_met_by: Callable[[OptionValue], bool]
+
+
+_COUNT = _Requirement("a whole number above 0", lambda value: is_int(value, 1))
+_POSITIVE = _Requirement("above 0", lambda value: is_number(value) and value > 0)
+_NOT_NEGATIVE = _Requirement("a number of at least 0", lambda value: is_number(value, 0))
+_SWITCH = _Requirement("True or False", lambda value: isinstance(value, bool))
+_REQUIREMENTS = {
+    "train": _Requirement(" or ".join(KINDS), lambda value: value in KINDS),
+    "loss": _Requirement("a function of (model, batch, key)", callable),
+    "epochs": _POSITIVE,
+    "steps": _COUNT,
+    "batch_size": _COUNT,
+    "max_length": _Requirement("a whole number of at least 8", lambda value: is_int(value, 8)),
+    "packing": _SWITCH,
+    "seed": _Requirement("a whole number from 0 and below 2**32", is_seed),
+    "optimizer": _Requirement(
+        "one of optax's", lambda value: isinstance(value, optax.GradientTransformation)
     ),
-    ("max_length", "a whole number of at least 8", lambda v: is_int(v, 8)),
-    (
-        "epochs learning_rate encoder_learning_rate dpo_beta",
-        "above 0",
-        lambda v: is_number(v, 1e-30),
+    "learning_rate": _POSITIVE,
+    "encoder_learning_rate": _POSITIVE,
+    "warmup": _NOT_NEGATIVE,
+    "schedule": _Requirement(" or ".join(SCHEDULES), lambda value: value in SCHEDULES),
+    "weight_decay": _NOT_NEGATIVE,
+    "clip": _NOT_NEGATIVE,
+    "accumulate": _COUNT,
+    "dtype": _Requirement("float32 or bfloat16", lambda value: float_dtype(value) != "float16"),
+    "rematerialize": _SWITCH,
+    "eval_fraction": _Requirement(
+        "from 0 to below 1", lambda value: is_number(value, 0) and value < 1
     ),
-    ("warmup weight_decay clip", "a number of at least 0", lambda v: is_number(v, 0)),
-    ("eval_fraction", "from 0 to below 1", lambda v: is_number(v, 0) and v < 1),
-    ("seed", "a whole number from 0 and below 2**32", is_seed),
-    ("dtype", "float32 or bfloat16", lambda v: float_dtype(v).name != "float16"),
-    ("rematerialize packing", "True or False", lambda v: isinstance(v, bool)),
-    ("loss", "a function of (model, batch, key)", callable),
-    ("optimizer", "one of optax's", lambda v: isinstance(v, optax.GradientTransformation)),
-]
+    "eval_every": _COUNT,
+    "save_every": _COUNT,
+}
+
+
+def _bad_values(given: Mapping[str, OptionValue]) -> list[str]:
+    return [
+        f"{name} must be {requirement.description}, not {given[name]!r}"
+        for name, requirement in _REQUIREMENTS.items()
+        if name in given and not requirement.is_met_by(given[name])
+    ]
+
+
+def _conflicts(given: Mapping[str, OptionValue]) -> list[str]:
+    problems = []
+    if "epochs" in given and "steps" in given:
+        problems.append("give epochs or steps, not both")
+    if "loss" in given:
+        problems += [f"your loss would ignore {n}" for n in OBJECTIVE_OF_OPTION if n in given]
+    if "optimizer" in given:
+        problems += [f"your optimizer would ignore {n}" for n in _ADAMW_OPTIONS if n in given]
+    return problems

@@ -1,24 +1,32 @@
-"""`jm.TrainState`: all that a training step reads and writes."""
+"""`jm.TrainState`: all that a training step reads and writes, and how that is sharded."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx, struct
+from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from jaxmodels.errors import JaxModelsError, require_seed
-from jaxmodels.modeling.base import Model, require_weights
-from jaxmodels.modeling.overrides import require_no_override
-from jaxmodels.modeling.tasks import task_of
+from jaxmodels.modeling.base import Model, float_dtype, require_weights
+from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import named_params
-from jaxmodels.training.losses import require_fixed_reference, start_to_keep
-from jaxmodels.training.objective import HEAD_LOSS, objective
-from jaxmodels.training.optimizer import on_stored_arrays
-from jaxmodels.training.precision import configured
-from jaxmodels.training.trainable import Choice, join_trainable, split_trainable
+from jaxmodels.training.objectives.base import Objective
+from jaxmodels.training.objectives.custom import LossFunction
+from jaxmodels.training.objectives.selection import objective_for_loss
+from jaxmodels.training.objectives.supervised import Supervised
+from jaxmodels.training.optimizer import OnStoredArrays, on_stored_arrays
+from jaxmodels.training.trainable import (
+    Selection,
+    Weights,
+    for_training,
+    join_trainable,
+    split_trainable,
+)
 
 T = TypeVar("T")
 
@@ -33,13 +41,13 @@ class TrainState(struct.PyTreeNode):
         frozen: The rest of the model.
     """
 
-    trainable: dict[str, jax.Array]
-    opt_state: Any
+    trainable: Weights
+    opt_state: optax.OptState
     step: jax.Array
     seed: jax.Array
-    frozen: Any
-    optimizer: Any = struct.field(pytree_node=False)
-    loss: Any = HEAD_LOSS
+    frozen: Model
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+    objective: Objective = struct.field(default_factory=Supervised)
 
     @classmethod
     def create(
@@ -47,11 +55,11 @@ class TrainState(struct.PyTreeNode):
         model: Model,
         optimizer: optax.GradientTransformation,
         *,
-        train: Choice = None,
+        train: Selection = None,
         dtype: DTypeLike | None = None,
         rematerialize: bool = False,
         seed: int = 0,
-        loss: Callable | None = None,
+        loss: LossFunction | Objective | None = None,
     ) -> "TrainState":
         """Start training `model`, on its mesh. The model itself is left as it is.
 
@@ -70,61 +78,115 @@ class TrainState(struct.PyTreeNode):
                 with `functools.partial`.
         """
         require_weights(model)
-        if loss is None:
-            require_trainable(model)
-        goal = objective(loss)
+        objective = objective_for_loss(loss)
         require_seed(seed)
         if not isinstance(optimizer, optax.GradientTransformation):
             raise JaxModelsError(
                 f"optimizer must be optax's, like optax.adamw(1e-4), not {optimizer!r}."
             )
-        trainable, frozen = split_trainable(configured(model, dtype, rematerialize), train)
-        require_fixed_reference(loss, trainable)
+        view = for_training(model, _compute_dtype(model, dtype), rematerialize=rematerialize)
+        trainable, frozen = split_trainable(view, train)
 
         @jax.jit
-        def start(trainable: dict[str, jax.Array]) -> tuple:
-            # Copies, since a step consumes them.
-            wide = {name: jnp.array(x, jnp.float32, copy=True) for name, x in trainable.items()}
-            opt_state = on_stored_arrays(optimizer, wide, frozen).init(wide)
-            return pin_shardings(frozen, (wide, opt_state, jnp.int32(0), jnp.uint32(seed)))
+        def initialize(trainable: Weights) -> _Arrays:
+            return pin_shardings(frozen, _initial_arrays(trainable, frozen, optimizer, seed))
 
         with jax.set_mesh(None):
-            if loss is not None:
-                goal = goal.replace(start=start_to_keep(loss, trainable, frozen))
-            return cls(*start(trainable), frozen, optimizer, goal)  # type: ignore[call-arg]
+            objective = objective.start(model, trainable, frozen)
+            return cls(*initialize(trainable), frozen, optimizer, objective)
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Model:
         """The model so far. It shares arrays with this state, which the next step consumes."""
         return join_trainable(self.trainable, self.frozen)
 
 
-def changing(state: TrainState) -> TrainState:
+def abstract_state(
+    model: Model,
+    optimizer: optax.GradientTransformation | None = None,
+    *,
+    train: Selection,
+    rematerialize: bool = False,
+) -> TrainState:
+    """The shapes and shardings that `TrainState.create` would give. By default, for AdamW."""
+    if optimizer is None:
+        optimizer = OnStoredArrays.of(optax.adamw(1e-4))
+    view = for_training(model, model.dtype, rematerialize=rematerialize)
+    trainable, frozen = split_trainable(view, train)
+    params = named_params(frozen)
+
+    def with_sharding(path: KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        param = mirrored_param(params, path, leaf, frozen.layout)
+        sharding = None if param is None else frozen.layout.storage(param.declaration.axes)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    unsharded = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in trainable.items()}
+    shapes = jax.eval_shape(lambda x: _initial_arrays(x, frozen, optimizer, seed=0), unsharded)
+    arrays: _Arrays = jax.tree.map_with_path(with_sharding, shapes)
+    return TrainState(*arrays, frozen, optimizer)
+
+
+def changing_part(state: TrainState) -> TrainState:
     """Only what a step changes, which is also all that is saved."""
-    return state.replace(frozen=None, loss=None)
+    return state.replace(frozen=None, objective=None)
 
 
-def mirrored_param(params: dict[str, nnx.Param], path: tuple, leaf: Any, layout: Any) -> Any:
-    """The parameter of which `leaf` is the value, the gradient or a moment. None if it isn't."""
+def mirrored_param(
+    params: Mapping[str, nnx.Param],
+    path: KeyPath,
+    leaf: jax.Array | jax.ShapeDtypeStruct,
+    layout: Layout,
+) -> nnx.Param | None:
+    """The parameter whose value, gradient or moment is the leaf at `path` of a state, if any."""
     param = params.get(getattr(path[-1], "key", "")) if path else None
-    same_shape = param is not None and leaf.shape == tuple(
-        map(layout.padded, param.declaration.axes)
-    )
-    return param if same_shape else None
+    if param is None or leaf.shape != tuple(map(layout.padded, param.declaration.axes)):
+        return None
+    return param
 
 
 def pin_shardings(frozen: Model, tree: T) -> T:
-    """Pin the shardings of `tree`. Left alone, jit puts fresh optimizer state on one device."""
-    params, layout = named_params(frozen), frozen.layout
+    """Shard whatever mirrors a parameter like it, and replicate the rest.
 
-    def pin(path: tuple, leaf: jax.Array) -> jax.Array:
-        param = mirrored_param(params, path, leaf := jnp.asarray(leaf), layout)
-        return layout.store(leaf, () if param is None else param.declaration.axes)
+    Left alone, jit puts fresh optimizer state on one device.
+    """
+    params = named_params(frozen)
+
+    def pin(path: KeyPath, leaf: jax.Array) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        param = mirrored_param(params, path, leaf, frozen.layout)
+        return frozen.layout.store(leaf, () if param is None else param.declaration.axes)
 
     return jax.tree.map_with_path(pin, tree)
 
 
-def require_trainable(model: Model) -> None:
-    task_of(model)
-    if hasattr(model, "head"):  # the loss then applies that itself, a piece at a time
-        require_no_override(model)
+def refuse_float16(*dtype_names: str | None) -> None:
+    if "float16" in dtype_names:
+        raise JaxModelsError("In float16, small gradients vanish. Train in bfloat16 or float32.")
+
+
+class _Arrays(NamedTuple):
+    """The first fields of a `TrainState`."""
+
+    trainable: Weights
+    opt_state: optax.OptState
+    step: jax.Array
+    seed: jax.Array
+
+
+def _initial_arrays(
+    trainable: Weights, frozen: Model, optimizer: optax.GradientTransformation, seed: int
+) -> _Arrays:
+    # Copies, since a step consumes them.
+    weights = {path: jnp.array(x, jnp.float32, copy=True) for path, x in trainable.items()}
+    opt_state = on_stored_arrays(optimizer, weights, frozen).init(weights)
+    return _Arrays(weights, opt_state, jnp.int32(0), jnp.uint32(seed))
+
+
+def _compute_dtype(model: Model, dtype: DTypeLike | None) -> np.dtype:
+    compute_dtype = model.dtype if dtype is None else float_dtype(dtype)
+    refuse_float16(compute_dtype.name, getattr(model.config, "vision_dtype", None))
+    return compute_dtype
+
+
+changing = changing_part  # TEMPORARY
+TrainState.loss = property(lambda self: self.objective)  # TEMPORARY

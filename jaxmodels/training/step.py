@@ -1,8 +1,13 @@
-"""`jm.train_step`: the one update, for every model."""
+"""`jm.train_step`: the one update, for every model and every objective.
 
+`train_step` checks its arguments on the host. `compiled_step` is the program: it sums the gradients
+of the microbatches, and applies the optimizer if all is finite.
+"""
+
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +20,14 @@ from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.tasks import Batch
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import named_params, with_zero_padding
-from jaxmodels.training.objective import HEAD_LOSS, HeadLoss, OwnLoss, Sums, nonzero
+from jaxmodels.training.microbatches import Microbatches
+from jaxmodels.training.objectives.base import LossSums, Objective, as_divisor
 from jaxmodels.training.optimizer import on_stored_arrays
-from jaxmodels.training.state import TrainState, changing, pin_shardings
-from jaxmodels.training.trainable import join_trainable
+from jaxmodels.training.state import TrainState, changing_part, pin_shardings
+from jaxmodels.training.trainable import Weights, join_trainable
+
+T = TypeVar("T")
+Metrics = dict[str, jax.Array]
 
 
 def train_step(
@@ -46,75 +55,118 @@ def train_step(
     if not is_traced and state.step.is_deleted():
         raise JaxModelsError("A step has consumed this state. Go on with the one that it returned.")
     require_not_donated("The frozen weights", jax.tree.leaves(state.frozen))
-    require_not_donated("The weights that the loss uses", jax.tree.leaves(state.loss))
-    batch = state.loss.check(state.frozen, batch)
-    with nullcontext() if is_traced else jax.set_mesh(None):  # it might clash with the model's
+    require_not_donated("The weights that the loss uses", jax.tree.leaves(state.objective))
+    batch = state.objective.check_batch(state.frozen, batch)
+
+    # The caller's ambient mesh might clash with the model's.
+    with nullcontext() if is_traced else jax.set_mesh(None):
         batch = {name: _off_explicit_axes(x, state.frozen.layout) for name, x in batch.items()}
-        # What doesn't change goes in apart, since it is shared with the caller's models.
-        next_state, metrics = _step(changing(state), state.frozen, batch, accumulate, state.loss)
-    return next_state.replace(frozen=state.frozen, loss=state.loss), metrics
+        next_state, metrics = compiled_step(*step_arguments(state, batch, accumulate))
+    return next_state.replace(frozen=state.frozen, objective=state.objective), metrics
 
 
-def _off_explicit_axes(x: Any, layout: Layout) -> Any:
-    explicit = isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes
-    return jax.device_put(x, layout.fitting(x.shape, "batch")) if explicit else x
+class StepArguments(NamedTuple):
+    """Only `state` is donated. What doesn't change is shared with the caller's models."""
+
+    state: TrainState
+    frozen: Model
+    batch: Batch
+    accumulate: int
+    objective: Objective
 
 
-def _zero_padding(frozen: Model, arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """No file has the padding, so it mustn't learn, nor count in a norm."""
-    params = named_params(frozen)
-    return {
-        path: with_zero_padding(array, params[path].declaration, frozen.layout)
-        for path, array in arrays.items()
-    }
+def step_arguments(state: TrainState, batch: Batch, accumulate: int) -> StepArguments:
+    return StepArguments(changing_part(state), state.frozen, batch, accumulate, state.objective)
 
 
 @partial(jax.jit, donate_argnums=0, static_argnums=3)
-def _step(
-    state: TrainState, frozen: Any, batch: Batch, accumulate: int, goal: HeadLoss = HEAD_LOSS
-) -> tuple[TrainState, dict]:
-    keys = jax.random.split(jax.random.fold_in(jax.random.key(state.seed), state.step), accumulate)
-    groups, known = goal.parts(frozen, batch, accumulate), goal.known_weights(frozen, batch)
-
-    def part_of_loss(trainable: dict, part: Batch, key: jax.Array) -> tuple[jax.Array, Sums]:
-        sums = goal.sums(join_trainable(trainable, frozen), part, key)
-        return (sums.terms if known is None else sums.terms / nonzero(known)).sum(), sums
-
-    def total(function: Any, trainable: dict) -> Any:
-        first = {name: x[0] for name, x in groups[0].items()}
-        if accumulate == 1:
-            return function(trainable, first, keys[0])
-
-        def add(sums: Any, part_and_key: tuple[Batch, jax.Array]) -> tuple[Any, None]:
-            more = function(trainable, *part_and_key)
-            return pin_shardings(frozen, optax.tree.add(sums, more)), None
-
-        sums, done = optax.tree.zeros_like(jax.eval_shape(function, trainable, first, keys[0])), 0
-        for group in groups:
-            count = len(group["input_ids"])
-            sums, _ = jax.lax.scan(add, sums, (group, keys[done : done + count]))
-            done += count
-        return sums
-
-    def loss_at(trainable: dict) -> jax.Array:
-        return total(part_of_loss, trainable)[1].means()["loss"]
-
-    grads, sums = total(jax.grad(part_of_loss, has_aux=True), state.trainable)
-    if known is None:
-        grads = optax.tree.scale(1 / nonzero(sums.weights.sum()), grads)
-    grads, metrics = pin_shardings(frozen, _zero_padding(frozen, grads)), sums.means()
-    loss = metrics["loss"]
-    for_line_searches = {"value": loss, "grad": grads, "value_fn": loss_at}
+def compiled_step(
+    state: TrainState, frozen: Model, batch: Batch, accumulate: int, objective: Objective
+) -> tuple[TrainState, Metrics]:
+    step_key = jax.random.fold_in(jax.random.key(state.seed), state.step)
+    batch_loss = _BatchLoss(objective, frozen, batch, jax.random.split(step_key, accumulate))
+    grads, sums = batch_loss.gradients(state.trainable)
+    grads = pin_shardings(frozen, _with_zero_padding(frozen, grads))
+    metrics = sums.means()
 
     def update(state: TrainState) -> TrainState:
-        updates, opt_state = on_stored_arrays(state.optimizer, state.trainable, frozen).update(
+        optimizer = on_stored_arrays(state.optimizer, state.trainable, frozen)
+        for_line_searches = {"value": metrics["loss"], "grad": grads, "value_fn": batch_loss.value}
+        updates, opt_state = optimizer.update(
             grads, state.opt_state, state.trainable, **for_line_searches
         )
-        trainable = _zero_padding(frozen, optax.apply_updates(state.trainable, updates))
+        trainable = _with_zero_padding(frozen, optax.apply_updates(state.trainable, updates))
         return state.replace(trainable=trainable, opt_state=opt_state, step=state.step + 1)
 
-    norm = optax.tree.norm(grads)
-    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    kept = platform_of(frozen.layout).update_if(finite, update, state)
-    own = metrics if isinstance(goal, OwnLoss) else {"loss": loss}
-    return pin_shardings(frozen, (kept, own | {"grad_norm": norm, "finite": finite}))
+    grad_norm = optax.tree.norm(grads)
+    finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(grad_norm)
+    state = platform_of(frozen.layout).update_if(finite, update, state)
+    return pin_shardings(frozen, (state, metrics | {"grad_norm": grad_norm, "finite": finite}))
+
+
+class _BatchLoss:
+    """The mean loss of one batch, as a function of the trainable weights."""
+
+    def __init__(self, objective: Objective, frozen: Model, batch: Batch, keys: jax.Array) -> None:
+        """The batch is split into one microbatch for each of `keys`."""
+        self.objective = objective
+        self.frozen = frozen
+        self.keys = keys
+        self.groups = objective.microbatches(frozen, batch, len(keys))
+        self.known_weights = objective.known_weights(frozen, batch)
+
+    def value(self, trainable: Weights) -> jax.Array:
+        _, sums = self._sum_over_microbatches(partial(self._of_microbatch, trainable))
+        return sums.means()["loss"]
+
+    def gradients(self, trainable: Weights) -> tuple[Weights, LossSums]:
+        gradients_of = jax.grad(self._of_microbatch, has_aux=True)
+        grads, sums = self._sum_over_microbatches(partial(gradients_of, trainable))
+        if self.known_weights is None:  # so these are the gradients of a sum, and not yet a mean
+            grads = optax.tree.scale(1 / as_divisor(sums.weights.sum()), grads)
+        return grads, sums
+
+    def _of_microbatch(
+        self, trainable: Weights, microbatch: Microbatches, key: jax.Array
+    ) -> tuple[jax.Array, LossSums]:
+        model = join_trainable(trainable, self.frozen)
+        sums = self.objective.sums(model, microbatch.batch, microbatch.row_mask, key)
+        if self.known_weights is None:
+            return sums.losses.sum(), sums
+        return (sums.losses / as_divisor(self.known_weights)).sum(), sums
+
+    def _sum_over_microbatches(self, function: Callable[[Microbatches, jax.Array], T]) -> T:
+        first_microbatch = jax.tree.map(lambda stacked: stacked[0], self.groups[0])
+        if len(self.keys) == 1:
+            return function(first_microbatch, self.keys[0])
+
+        def add(total: T, microbatch_and_key: tuple[Microbatches, jax.Array]) -> tuple[T, None]:
+            total = optax.tree.add(total, function(*microbatch_and_key))
+            return pin_shardings(self.frozen, total), None
+
+        total = optax.tree.zeros_like(jax.eval_shape(function, first_microbatch, self.keys[0]))
+        start = 0
+        for group in self.groups:
+            end = start + len(group.row_mask)
+            total, _ = jax.lax.scan(add, total, (group, self.keys[start:end]))
+            start = end
+        return total
+
+
+def _with_zero_padding(frozen: Model, weights: Weights) -> Weights:
+    """No file has a weight's padding, so that mustn't learn, nor count in a norm."""
+    params = named_params(frozen)
+    return {
+        path: with_zero_padding(array, params[path].declaration, frozen.layout)
+        for path, array in weights.items()
+    }
+
+
+def _off_explicit_axes(array: T, layout: Layout) -> T:
+    """The step works with Auto axes, so an array that is sharded over Explicit ones is moved."""
+    if isinstance(array, jax.Array) and jax.typeof(array).sharding.mesh.explicit_axes:
+        return jax.device_put(array, layout.fitting(array.shape, "batch"))
+    return array
+
+
+_step = compiled_step  # TEMPORARY

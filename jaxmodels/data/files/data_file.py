@@ -5,18 +5,20 @@ import os
 import shutil
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
+
+import webencodings
 
 from jaxmodels.data.files.arrow import parquet_rows
-from jaxmodels.data.files.delimited import csv_rows
-from jaxmodels.data.files.json_rows import json_rows
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.data.files.delimited import HeaderCheck, csv_rows
+from jaxmodels.data.files.json_rows import BYTE_ORDER_MARK, json_rows
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.locations.paths import Location, local_file, resolve
 
-_FORMATS = {
+_FORMAT_OF_EXTENSION = {
     ".txt": "lines",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -28,28 +30,33 @@ _FORMATS = {
 
 
 class DataFile:
-    """The path - is standard input. `format` is None if neither it nor the extension is known."""
+    """A file on a disk or in a bucket, a pipe, or standard input, whose path is "-".
+
+    Attributes:
+        name: For messages.
+        format: "lines", "jsonl", "csv" or "parquet". None if the extension doesn't tell.
+    """
 
     def __init__(self, path: Location, format: str | None = None) -> None:
-        self.path, is_stdin = resolve(path), path == "-"
-        self._local = local_file(self.path)
-        self.name = "standard input" if is_stdin else os.fspath(path)
-        self.format = format or _FORMATS.get(self.path.suffix.lower())
-        self._copy: IO[bytes] | None = None
-        if is_stdin and sys.stdin is None:
-            raise JaxModelsError("Standard input is closed.")
-        if is_stdin:
+        self.path = resolve(path)
+        self.name = "standard input" if path == "-" else os.fspath(path)
+        self.format = format or _FORMAT_OF_EXTENSION.get(self.path.suffix.lower())
+        self._local_path = local_file(self.path)
+        self._copy_of_pipe: IO[bytes] | None = None
+
+        if path == "-":
+            if sys.stdin is None:
+                raise JaxModelsError("Standard input is closed.")
             self._copy_pipe(sys.stdin.buffer)
-        elif not os.path.exists(self._local) or self._local.is_dir():  # noqa: PTH110 (long names)
+        # Path.exists raises for a name that is too long.
+        elif not os.path.exists(self._local_path) or self._local_path.is_dir():  # noqa: PTH110
             raise JaxModelsError(f"There is no file {self.name:.200}.")
-        elif not self._local.is_file():
-            with self._local.open("rb") as pipe:
+        elif not self._local_path.is_file():
+            with self._local_path.open("rb") as pipe:
                 self._copy_pipe(pipe)
 
-    def rows(
-        self, check_header: Callable[[list[str]], object], *, pairs: bool = False
-    ) -> Iterator[tuple[str, Any]]:
-        """Each row with a name like "Line 3 of a.csv". A blank one is None, and a plain line a str.
+    def rows(self, check_header: HeaderCheck, *, pairs: bool = False) -> Iterator[tuple[str, Json]]:
+        """Each row with its place, like "Line 3 of a.csv". A blank is None, and a plain line a str.
 
         Args:
             check_header: Raises for a line of a CSV that doesn't name the columns that are needed.
@@ -63,42 +70,45 @@ class DataFile:
             if self.format == "csv":
                 yield from csv_rows(file, self.name, check_header)
             elif self.format == "jsonl":
-                yield from json_rows(file, self.name, pairs)
+                yield from json_rows(file, self.name, pairs=pairs)
             else:
                 for number, line in enumerate(file, 1):
                     yield f"Line {number} of {self.name}", line.strip() or None
 
     @contextmanager
     def open_text(self) -> Iterator[IO[str]]:
-        """In UTF-8 or UTF-16, and with any line ends."""
+        """In UTF-8, or in the encoding that a byte order mark names, and with any line ends."""
         with self._open() as binary:
-            start = binary.read(512)
-            binary.seek(0)
-            is_utf16 = start.startswith((b"\xff\xfe", b"\xfe\xff"))
-            if b"\0" in start and not is_utf16:
+            start, encoding = webencodings.decode(binary.read(512), "utf-8")
+            if "\0" in start:
                 raise JaxModelsError(
                     f"{self.name} isn't a text file. Save it as UTF-8 text or CSV, or as .parquet."
                 )
-            encoding = "utf-16" if is_utf16 else "utf-8-sig"
+            binary.seek(0)
             try:
-                with io.TextIOWrapper(binary, encoding, "surrogateescape") as text:
+                # Bad bytes are let through, so that the error can name the row that holds them.
+                with io.TextIOWrapper(binary, encoding.name, "surrogateescape") as text:
+                    if text.read(1) != BYTE_ORDER_MARK:
+                        text.seek(0)
                     yield text
             except UnicodeError:
-                raise JaxModelsError(f"{self.name} isn't valid UTF-16. Save it as UTF-8.") from None
+                raise JaxModelsError(
+                    f"{self.name} isn't valid {encoding.name.upper()}. Save it as UTF-8."
+                ) from None
 
     def _open(self) -> IO[bytes]:
-        if self._copy is not None:
-            file = os.fdopen(os.dup(self._copy.fileno()), "rb")
+        if self._copy_of_pipe is not None:
+            file = os.fdopen(os.dup(self._copy_of_pipe.fileno()), "rb")
             file.seek(0)
             return file
         try:
-            return self._local.open("rb")
+            return self._local_path.open("rb")
         except OSError as error:
             raise JaxModelsError(f"{self.name} can't be read: {error.strerror}.") from None
 
     def _copy_pipe(self, pipe: IO[bytes]) -> None:
-        """A pipe can be read only once."""
-        self._copy = TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._copy.close)
-        shutil.copyfileobj(pipe, self._copy)
-        self._copy.flush()
+        """Into a temporary file, since a pipe can be read only once."""
+        self._copy_of_pipe = TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._copy_of_pipe.close)
+        shutil.copyfileobj(pipe, self._copy_of_pipe)
+        self._copy_of_pipe.flush()

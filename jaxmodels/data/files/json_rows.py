@@ -3,93 +3,107 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
-from typing import IO, Any
+from typing import IO
 
-from jaxmodels.errors import JaxModelsError
+import ijson
 
-_SPACE = re.compile(r"\s*")
+from jaxmodels.errors import JaxModelsError, Json
+
+BYTE_ORDER_MARK = "\ufeff"
+
+_CHUNK_SIZE = 2**16
+# The first half of a surrogate pair without its second. An escaped backslash is matched too, so
+# that the text after it isn't taken for an escape.
+_BACKSLASH_OR_HALF_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
+# What ijson's error says, and what we say then.
+_EXPLANATIONS = {
+    "premature EOF": "ends too soon. Is the file cut off?",
+    "trailing garbage": "goes on after its JSON array. Use one array, or an object on each line.",
+    "integer overflow": "has a number over 64 bits. Quote it, or put an object on each line.",
+    "UTF8": "holds bytes that aren't text. Convert it to UTF-8.",
+    "utf-8": "holds half of a surrogate pair, which isn't text. Delete that escape.",
+}
 
 
-def json_rows(file: IO[str], name: str, pairs: bool) -> Iterator[tuple[str, Any]]:
+def json_rows(file: IO[str], name: str, *, pairs: bool) -> Iterator[tuple[str, Json]]:
+    """Each row with its place, like "Line 3 of a.jsonl". A blank line is None.
+
+    With `pairs`, a list of texts is one row, and not an array of rows.
+    """
+    beginning = file.tell()
     start = file.read(4096).lstrip()
-    file.seek(0)
-    is_array = start.startswith("[") and not (pairs and re.match(r'\[ *"', start))
-    if is_array or re.match(r"\{ *\n", start):
-        return _items(_Stream(file), name, is_array)
-    return _lines(file, name)
+    file.seek(beginning)
+
+    is_pair = pairs and re.match(r'\[ *"', start)
+    if start.startswith("[") and not is_pair:
+        return _streamed_rows(file, name, in_array=True)
+    if re.match(r"\{ *\n", start):
+        return _streamed_rows(file, name, in_array=False)
+    return _row_on_each_line(file, name)
 
 
-def _lines(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+def _row_on_each_line(file: IO[str], name: str) -> Iterator[tuple[str, Json]]:
     for number, line in enumerate(file, 1):
-        place, line = f"Line {number} of {name}", line.lstrip("\ufeff")  # joined files have marks
+        place = f"Line {number} of {name}"
+        line = line.lstrip(BYTE_ORDER_MARK)  # files that were joined have one at each join
+        if not line.strip():
+            yield place, None
+            continue
         try:
-            row = json.loads(line) if line.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise _broken(place, error) from None
-        yield place, _not_null(place, row) if line.strip() else None
-
-
-def _items(stream: "_Stream", name: str, is_array: bool) -> Iterator[tuple[str, Any]]:
-    stream.take("[")
-    for number in count(1):
-        if stream.take("]") if is_array else not stream.peek():
-            break
-        place = f"Item {number} of {name}"
-        try:
-            row = stream.value()
-        except (ValueError, RecursionError) as error:
-            raise _broken(place, error) from None
-        if not stream.take(",") and is_array and stream.peek() != "]":
-            raise JaxModelsError(f"{place} needs a comma or a ] after it. Is the file cut off?")
+            row = json.loads(line)
+        except RecursionError:
+            raise JaxModelsError(
+                f"{place} is nested hundreds of levels deep, which no row is."
+            ) from None
+        except ValueError as error:
+            reason = getattr(error, "msg", error)
+            raise JaxModelsError(f"{place} isn't one whole JSON value ({reason}).") from None
         yield place, _not_null(place, row)
-    if stream.peek():
-        raise JaxModelsError(
-            f"{name} goes on after its JSON array. Use one array, or an object on each line."
-        )
 
 
-class _Stream:
-    """JSON text that is decoded a value at a time, since `json.load` would hold all the rows."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self.file, self.text, self.at = file, "", 0
-        self.decoder = json.JSONDecoder()
-
-    def peek(self) -> str:
-        """The next character that isn't a space, or nothing at the end."""
-        while True:
-            self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.at += found
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, self.at = self.decoder.raw_decode(self.text, self.at)
-                return value
-            except json.JSONDecodeError:  # perhaps only because the rest hasn't been read
-                if not self._read_more():
-                    raise
-
-    def _read_more(self) -> bool:
-        rest = self.text[self.at :]
-        self.text, self.at = rest + self.file.read(max(len(rest), 2**16)), 0
-        return len(self.text) > len(rest)
+def _streamed_rows(file: IO[str], name: str, *, in_array: bool) -> Iterator[tuple[str, Json]]:
+    """One at a time, since `json.load` would hold all the rows."""
+    rows = ijson.items(
+        ijson.from_iter(_utf8_chunks(file)),
+        "item" if in_array else "",
+        multiple_values=not in_array,
+        use_float=True,
+    )
+    count = 0
+    try:
+        for count, row in enumerate(rows, 1):
+            place = f"Item {count} of {name}"
+            yield place, _not_null(place, row)
+    except (ijson.JSONError, UnicodeDecodeError) as error:
+        raise JaxModelsError(_explained(error, name, count)) from None
 
 
-def _not_null(place: str, row: Any) -> Any:
+def _utf8_chunks(file: IO[str]) -> Iterator[bytes]:
+    """ijson would read half of a surrogate pair as another character, so make it refuse that."""
+
+    def refusable(escape: re.Match[str]) -> str:
+        return escape[0] if escape[0] == "\\\\" else r"\udc00"
+
+    while chunk := file.read(_CHUNK_SIZE):
+        while "\\" in chunk[-_LONGEST_ESCAPE:] and (more := file.read(64)):
+            chunk += more  # so that no escape spans two chunks
+        yield _BACKSLASH_OR_HALF_PAIR.sub(refusable, chunk).encode(errors="surrogateescape")
+
+
+def _explained(error: Exception, name: str, rows_read: int) -> str:
+    place = f"after item {rows_read}" if rows_read else "in item 1"
+    reason = str(error).splitlines()[0]
+    for words, explanation in _EXPLANATIONS.items():
+        if words in reason:
+            return f"{name}, {place}, {explanation}"
+    return (
+        f"{name}, {place}, isn't valid JSON ({reason:.100}). "
+        "JSON has no NaN, no single quotes, and no comma before a closing bracket."
+    )
+
+
+def _not_null(place: str, row: Json) -> Json:
     if row is None:
         raise JaxModelsError(f"{place} is null, and not a row. Delete it.")
     return row
-
-
-def _broken(place: str, error: Exception) -> JaxModelsError:
-    if isinstance(error, RecursionError):
-        return JaxModelsError(f"{place} is nested hundreds of levels deep, which no row is.")
-    return JaxModelsError(f"{place} isn't one whole JSON value ({getattr(error, 'msg', error)}).")

@@ -1,0 +1,76 @@
+"""Padding: a batch with one example in each row, and BERT's masking of its tokens."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxmodels.data.examples import Example
+from jaxmodels.layers.serialized.loss import IGNORED
+
+HostBatch = dict[str, np.ndarray]
+
+
+def padding_value(name: str, dtype: DTypeLike) -> float:
+    """What pads this entry of a batch: for labels, the value that a loss ignores."""
+    if "label" in name or name.endswith("_positions"):
+        return np.nan if jnp.issubdtype(dtype, jnp.floating) else IGNORED
+    return 0
+
+
+def padded_batch(examples: Sequence[Example], rows: int, length: int) -> HostBatch:
+    """The examples' arrays, padded on the right, with an attention mask for each sequence."""
+    examples = [_with_attention_masks(example) for example in examples]
+    batch = {}
+    for name, first in examples[0].items():
+        shape = (rows, length) if first.ndim else (rows,)
+        batch[name] = np.full(shape, padding_value(name, first.dtype), first.dtype)
+        for row, example in enumerate(examples):
+            if first.ndim:
+                batch[name][row, : len(example[name])] = example[name]
+            else:
+                batch[name][row] = example[name]
+    return batch
+
+
+def padded_tiles(tiles_of_each_row: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    """`pixel_values`: each row's tiles and then zeros. If no row has several, that axis goes."""
+    most_tiles = max(map(len, tiles_of_each_row))
+    tile_shape = tiles_of_each_row[0].shape[1:]
+    pixels = np.zeros((rows, most_tiles, *tile_shape), np.float32)
+    for row, tiles in enumerate(tiles_of_each_row):
+        pixels[row, : len(tiles)] = tiles
+    return pixels[:, 0] if most_tiles == 1 else pixels
+
+
+def with_masked_tokens(
+    batch: HostBatch, mask_token_id: int, vocab_size: int, rng: np.random.RandomState
+) -> HostBatch:
+    """Turn a batch's `maskable` into `labels`, as in Devlin et al. (2018).
+
+    15% of the tokens are predicted, and at least one in each row. Of those, 80% are hidden, 10% are
+    swapped for a random token, and 10% are left.
+    """
+    batch = dict(batch)
+    ids = batch["input_ids"]
+    is_maskable = batch.pop("maskable") == 1
+    draws = np.where(is_maskable, rng.random_sample(ids.shape), 1)
+    is_lowest_draw = draws == draws.min(axis=1, keepdims=True)
+    is_predicted = is_maskable & ((draws < 0.15) | is_lowest_draw)
+
+    fate = rng.random_sample(ids.shape)
+    replacements = np.where(fate < 0.8, mask_token_id, rng.randint(vocab_size, size=ids.shape))
+    batch["input_ids"] = np.where(is_predicted & (fate < 0.9), replacements, ids).astype(np.int32)
+    batch["labels"] = np.where(is_predicted, ids, IGNORED)
+    return batch
+
+
+def _with_attention_masks(example: Example) -> Example:
+    arrays = {name: value for name, value in example.items() if name != "images"}
+    masks = {
+        name.replace("input_ids", "attention_mask"): np.ones_like(ids)
+        for name, ids in arrays.items()
+        if name.endswith("input_ids")
+    }
+    return arrays | masks

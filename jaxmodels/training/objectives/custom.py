@@ -1,0 +1,105 @@
+"""A user's own loss: a function of `(model, batch, key)`, given as `loss=`."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.tree_util import PyTreeDef
+
+from jaxmodels.checkpoints.migrations import RunRules
+from jaxmodels.data.examples import ExampleMaker
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.dropout import Key
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.tasks import Batch
+from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
+from jaxmodels.training.objectives.reference import Reference, using_default_reference
+from jaxmodels.training.trainable import Weights
+
+# It returns (losses, weights) or (losses, weights, metrics), which is checked when it is traced.
+LossFunction = Callable[..., object]
+
+_RESERVED_METRICS = ("loss", "grad_norm", "finite", "step")
+
+
+class BoundFunction(struct.PyTreeNode):
+    """A `functools.partial` as a pytree, so that a model or array bound to it isn't compiled in.
+
+    The leaves of the bound arguments are in `arrays` or in `constants`, with None in the other.
+    """
+
+    arrays: tuple[jax.Array | np.ndarray | None, ...]
+    constants: tuple[Hashable, ...] = struct.field(pytree_node=False)
+    structure: PyTreeDef = struct.field(pytree_node=False)
+    function: LossFunction = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, bound: partial[object]) -> Self:
+        leaves, structure = jax.tree.flatten((bound.args, bound.keywords))
+        arrays = tuple(leaf if _is_array(leaf) else None for leaf in leaves)
+        constants = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
+        return cls(arrays, constants, structure, bound.func)
+
+    def __call__(self, *more_args: object) -> object:
+        pairs = zip(self.arrays, self.constants, strict=True)
+        leaves = [constant if array is None else array for array, constant in pairs]
+        args, keywords = self.structure.unflatten(leaves)
+        return self.function(*args, *more_args, **keywords)
+
+
+class CustomLoss(Objective):
+    """The function is given no row mask, so it must never see filler: it may compare its rows."""
+
+    compares_rows: ClassVar[bool] = True
+
+    function: BoundFunction
+    reference: Reference  # for any of our losses that the function calls
+    # Whose rows it trains on. In a user's own loop there are only batches.
+    replaced: Objective | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def of(cls, loss: LossFunction, rules: RunRules, replaced: Objective | None = None) -> Self:
+        bound = loss if isinstance(loss, partial) else partial(loss)
+        has_reference = bound.keywords.get("reference") is not None
+        keeps_lora = not (has_reference or rules.reference_has_no_lora)
+        return cls(BoundFunction.of(bound), Reference(keeps_lora=keeps_lora), replaced)
+
+    def example_maker(self, model: Model) -> type[ExampleMaker]:
+        assert self.replaced is not None
+        return self.replaced.example_maker(model)
+
+    def start(self, model: Model, trainable: Weights, frozen: Model) -> Self:
+        return self.replace(reference=self.reference.remembering_lora(trainable, frozen))
+
+    def sums(self, model: Model, batch: Batch, row_mask: RowMask, key: Key) -> LossSums:
+        with using_default_reference(self.reference.of(model)):
+            result = self.function(model, dict(batch), key)
+        losses, weights, metrics = _checked_result(result, rows=len(row_mask))
+        return LossSums.weighted(losses, weights, metrics, row_mask)
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _checked_result(result: object, rows: int) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
+    malformed = JaxModelsError(
+        "A loss must return (losses, weights), or those and a dict of metrics: arrays of one "
+        "shape, with a value for each row or each token. Leave the mean to the step, which takes "
+        "it over all devices and microbatches."
+    )
+    if not isinstance(result, tuple) or len(result) not in (2, 3):
+        raise malformed
+    losses, weights = result[:2]
+    metrics = result[2] if len(result) == 3 else {}
+    shapes = {jnp.shape(array) for array in jax.tree.leaves(result)}
+    if not isinstance(metrics, dict) or len(shapes) != 1 or shapes.pop()[:1] != (rows,):
+        raise malformed
+    for name in metrics:
+        if name in _RESERVED_METRICS:
+            raise JaxModelsError(f"A loss's metric can't be called {name!r}.")
+    return losses, jnp.asarray(weights), metrics
