@@ -1,115 +1,155 @@
 """Sending each token through its experts, on one device, and adding up what they return.
 
-No token is dropped (Gale et al., 2022). The fast forms sort the tokens by expert and multiply them
+Every `*_experts` function here computes the same thing, and `dense_experts` is the reference. No
+token is dropped (Gale et al., 2022). The fast kernels sort the tokens by expert and multiply them
 in groups, so their work follows the experts that were chosen and not those that exist.
+
+A kernel doesn't know what an expert computes. It is given a function for that, of one of two
+kinds: `OneExpert` is called in a loop, and `AllExperts` once for all the rows.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.kernels.derivatives import with_own_gradient
 from jaxmodels.kernels.dot import Rows, dot, precision_for, zeros_after
 from jaxmodels.kernels.loops import Count, Loop, exact_loop
 from jaxmodels.quantization.format import Quantized
 
-Expert = Callable[[Any, Rows], Rows]  # of one expert's weights. All experts' have a leading axis
+T = TypeVar("T")
+Weights: TypeAlias = Any  # a pytree whose arrays have a leading axis of experts
 Matrices = Float[Array, "experts out in"]
-# All experts at once, given a `product(rows, matrices)` that takes each row's own matrix.
-Experts = Callable[[Callable, Any, Rows], Rows]
 Gates = Float[Array, "rows top_k"]  # what each chosen expert's result is multiplied by
 Choices = Int[Array, "rows top_k"]  # a number that isn't one of this device's experts adds nothing
+RowExperts = Int[Array, " rows"]  # the number of each row's expert
+# Multiplies each row by the matrix of its expert, in float32.
+GatheredMatmul = Callable[[Rows, Weights, RowExperts], jax.Array]
 
 
-def dense_experts(expert: Expert, weights: Any, rows: Rows, gates: Gates, chosen: Choices) -> Rows:
-    """Every expert on every row. This is the reference form."""
+class Grouping(NamedTuple):
+    """How a kernel has arranged rows that belong to different experts."""
 
-    def add(total: jax.Array, each: tuple) -> tuple[jax.Array, None]:
-        number, own = each
+    matmul: Callable[[Rows, Weights], Rows]  # each row times its expert's entry of the matrices
+    experts: RowExperts  # out of range for a row whose result is discarded
+
+
+OneExpert = Callable[[Weights, Rows], Rows]  # takes one expert's weights, without the leading axis
+AllExperts = Callable[[Grouping, Weights, Rows], Rows]
+
+
+def dense_experts(
+    expert: OneExpert, weights: Weights, rows: Rows, gates: Gates, chosen: Choices
+) -> Rows:
+    """Every expert on every row."""
+
+    def add_expert(total: jax.Array, entry: tuple[jax.Array, Weights]) -> tuple[jax.Array, None]:
+        number, expert_weights = entry
         gate = jnp.where(chosen == number, gates, 0).sum(axis=1, keepdims=True)
-        return total + gate * expert(own, rows), None
+        return total + gate * expert(expert_weights, rows), None
 
-    numbered = jnp.arange(_count(weights)), weights
-    return jax.lax.scan(add, jnp.zeros(rows.shape, jnp.float32), numbered)[0].astype(rows.dtype)
+    numbers = jnp.arange(_num_experts(weights))
+    total, _ = jax.lax.scan(add_expert, jnp.zeros(rows.shape, jnp.float32), (numbers, weights))
+    return total.astype(rows.dtype)
 
 
 def ragged_experts(
-    experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+    experts: AllExperts, weights: Weights, rows: Rows, gates: Gates, chosen: Choices
 ) -> Rows:
     """For a compiler with a grouped matmul."""
-    order, sizes = _sorted(chosen, _count(weights))
+    order, loads = _sort_by_expert(chosen, _num_experts(weights))
 
-    def product(x: Rows, matrices: Matrices) -> Rows:
-        by_input = matrices.astype(x.dtype).swapaxes(1, 2)
-        return jax.lax.ragged_dot(x, by_input, sizes, precision_for(x.dtype), x.dtype)
+    def matmul(x: Rows, matrices: Matrices) -> Rows:
+        inputs_first = matrices.astype(x.dtype).swapaxes(1, 2)
+        return jax.lax.ragged_dot(x, inputs_first, loads, precision_for(x.dtype), x.dtype)
 
-    is_used = (jnp.arange(len(order)) < sizes.sum())[:, None]  # the kernel leaves the rest unset
-    results = experts(product, weights, jnp.where(is_used, rows[order // chosen.shape[1]], 0))
-    return _combined(jnp.where(is_used, results, 0)[jnp.argsort(order)], gates)
+    is_used = (jnp.arange(len(order)) < loads.sum())[:, None]  # ragged_dot leaves the rest unset
+    sorted_rows = jnp.where(is_used, rows[order // chosen.shape[1]], 0)
+    grouping = Grouping(matmul, jnp.ravel(chosen)[order])
+    results = jnp.where(is_used, experts(grouping, weights, sorted_rows), 0)
+    return _weighted_sum(results[jnp.argsort(order)], gates)
 
 
 def gathered_experts(
-    form: Callable, experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+    kernel: GatheredMatmul,
+    experts: AllExperts,
+    weights: Weights,
+    rows: Rows,
+    gates: Gates,
+    chosen: Choices,
 ) -> Rows:
-    """For a decode step, with no loop. `form` takes the arguments of `gathered_dot`."""
-    is_here = (chosen >= 0) & (chosen < _count(weights))
+    """For a decode step, with no loop. `kernel` is `gathered_dot` or a faster equal of it."""
+    is_here = _is_here(chosen, _num_experts(weights))
     # XLA can't fuse a sort, and so won't work the numbers out again for every weight that it reads.
     numbers, gates = jax.lax.sort_key_val(
         jnp.where(is_here, chosen, 0), jnp.where(is_here, gates, 0)
     )
 
-    def product(x: Rows, matrices: Matrices) -> Rows:
-        return _in_form(form, x, matrices, numbers.ravel()).astype(x.dtype)
+    def matmul(x: Rows, matrices: Matrices) -> Rows:
+        return _as_gathered_dot(kernel, x, matrices, numbers.ravel()).astype(x.dtype)
 
-    results = experts(product, weights, rows.repeat(chosen.shape[1], axis=0))
-    return _combined(results, gates)
+    repeated_rows = rows.repeat(chosen.shape[1], axis=0)
+    return _weighted_sum(experts(Grouping(matmul, numbers.ravel()), weights, repeated_rows), gates)
 
 
 def batched_experts(
-    experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+    experts: AllExperts, weights: Weights, rows: Rows, gates: Gates, chosen: Choices
 ) -> Rows:
     """All experts on all rows at once, for so few rows that reading the weights takes the time."""
-    count = _count(weights)
-    is_chosen = chosen == jnp.arange(count)[:, None, None]  # (experts, rows, top_k)
+    num_experts = _num_experts(weights)
+    is_chosen = chosen == jnp.arange(num_experts)[:, None, None]  # (experts, rows, top_k)
 
-    def product(x: Rows, matrices: Matrices) -> Rows:
-        by_expert = x.reshape(count, len(rows), -1), matrices.astype(x.dtype)
-        return jax.lax.collapse(jax.vmap(partial(dot, dtype=x.dtype))(*by_expert), 0, 2)
+    def matmul(x: Rows, matrices: Matrices) -> Rows:
+        by_expert = x.reshape(num_experts, len(rows), -1)
+        products = jax.vmap(partial(dot, dtype=x.dtype))(by_expert, matrices.astype(x.dtype))
+        return jax.lax.collapse(products, 0, 2)
 
     # An expert gets zeros in place of the rows that didn't choose it, on which it might overflow.
     inputs = jnp.where(is_chosen.any(axis=2, keepdims=True), rows, 0)
-    results = experts(product, weights, jax.lax.collapse(inputs, 0, 2)).reshape(inputs.shape)
-    shares = jnp.where(is_chosen, gates, 0).sum(axis=2, keepdims=True)
-    return (shares * results).sum(axis=0).astype(rows.dtype)
+    grouping = Grouping(matmul, jnp.arange(num_experts).repeat(len(rows)))
+    results = experts(grouping, weights, jax.lax.collapse(inputs, 0, 2)).reshape(inputs.shape)
+    expert_gates = jnp.where(is_chosen, gates, 0).sum(axis=2, keepdims=True)
+    return (expert_gates * results).sum(axis=0).astype(rows.dtype)
 
 
 def grouped_experts(
-    kernel: Callable, experts: Experts, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+    kernel: GatheredMatmul,
+    experts: AllExperts,
+    weights: Weights,
+    rows: Rows,
+    gates: Gates,
+    chosen: Choices,
 ) -> Rows:
     """For a `kernel` that sorts the rows by expert itself, and skips those that have none here."""
+    numbers = chosen.ravel().astype(jnp.int32)
 
-    def product(x: Rows, matrices: Matrices | Quantized) -> Rows:
-        return kernel(x, matrices, chosen.ravel().astype(jnp.int32)).astype(x.dtype)
+    def matmul(x: Rows, matrices: Matrices | Quantized) -> Rows:
+        return kernel(x, matrices, numbers).astype(x.dtype)
 
-    return _combined(experts(product, weights, rows.repeat(chosen.shape[1], axis=0)), gates)
+    results = experts(Grouping(matmul, numbers), weights, rows.repeat(chosen.shape[1], axis=0))
+    # A skipped row's products are zero, but its biases needn't be.
+    return _weighted_sum(results, jnp.where(_is_here(chosen, _num_experts(weights)), gates, 0))
 
 
-def gathered_dot(rows: Rows, matrices: Matrices, numbers: Int[Array, " rows"]) -> jax.Array:
+def gathered_dot(rows: Rows, matrices: Matrices, numbers: RowExperts) -> jax.Array:
     """Each row times the matrix of its number, in float32. A GPU fuses this into one pass."""
-    own = matrices.at[numbers].get(mode="promise_in_bounds").astype(rows.dtype)
-    return (own.astype(jnp.float32) * rows[:, None]).sum(axis=2)
+    row_matrices = matrices.at[numbers].get(mode="promise_in_bounds").astype(rows.dtype)
+    return (row_matrices.astype(jnp.float32) * rows[:, None]).sum(axis=2)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _in_form(form: Callable, rows: Rows, matrices: Matrices, numbers: jax.Array) -> jax.Array:
-    return form(rows, matrices, numbers)
+def _as_gathered_dot(
+    kernel: GatheredMatmul, rows: Rows, matrices: Matrices, numbers: RowExperts
+) -> jax.Array:
+    """`kernel`, with the derivatives of `gathered_dot`."""
+    return kernel(rows, matrices, numbers)
 
 
-_in_form.defjvp(lambda form, primals, tangents: jax.jvp(gathered_dot, primals, tangents))
+_as_gathered_dot.defjvp(lambda kernel, primals, tangents: jax.jvp(gathered_dot, primals, tangents))
 
 
 class Tiling(NamedTuple):
@@ -120,39 +160,62 @@ class Tiling(NamedTuple):
     devices: int = 1  # that the experts are spread over, of which this is one
 
 
+class _SplitWeights(NamedTuple):
+    """The leaves of the weights, by whether they have a gradient."""
+
+    plain: tuple[jax.Array, ...]
+    quantized: tuple[Quantized, ...] | None  # None in a gradient
+
+
+class _Gradients(NamedTuple):
+    """Of the inputs of `_tiled` that have one."""
+
+    weights: tuple[jax.Array, ...]
+    rows: Rows
+    gates: Gates
+
+
 def tiled_experts(
-    tiling: Tiling, expert: Expert, weights: Any, rows: Rows, gates: Gates, chosen: Choices
+    tiling: Tiling, expert: OneExpert, weights: Weights, rows: Rows, gates: Gates, chosen: Choices
 ) -> Rows:
     """A loop over tiles of rows that share an expert.
 
     The backward pass computes each tile again, so nothing is kept but the rows themselves.
     """
     leaves, structure = jax.tree.flatten(weights, is_leaf=lambda x: isinstance(x, Quantized))
-    is_coded = [isinstance(leaf, Quantized) for leaf in leaves]
+    is_quantized = [isinstance(leaf, Quantized) for leaf in leaves]
+    plain = tuple(leaf for leaf in leaves if not isinstance(leaf, Quantized))
+    quantized = tuple(leaf for leaf in leaves if isinstance(leaf, Quantized))
 
-    def apply(own: tuple[tuple, tuple], rows: Rows) -> Rows:
-        plain, coded = map(iter, own)
-        in_order = [next(coded if each else plain) for each in is_coded]
+    def expert_from_split(split: _SplitWeights, rows: Rows) -> Rows:
+        remaining = {False: iter(split.plain), True: iter(split.quantized or ())}
+        in_order = [next(remaining[kind]) for kind in is_quantized]
         return expert(jax.tree.unflatten(structure, in_order), rows)
 
-    def called(form: Callable, inputs: tuple, others: tuple) -> Rows:
-        (rows, gates, *plain), (chosen, coded) = inputs, others
-        return form(apply, (tuple(plain), coded), rows, gates, chosen)
+    def call(
+        kernel: Callable[..., Rows],
+        differentiable: tuple[jax.Array, ...],
+        constant: tuple[Choices, tuple[Quantized, ...]],
+    ) -> Rows:
+        rows, gates, *plain = differentiable
+        chosen, quantized = constant
+        split = _SplitWeights(tuple(plain), quantized)
+        return kernel(expert_from_split, split, rows, gates, chosen)
 
-    plain = (leaf for leaf in leaves if not isinstance(leaf, Quantized))
     return with_own_gradient(
-        partial(called, partial(_tiled, tiling)),
-        partial(called, dense_experts),
+        partial(call, partial(_tiled, tiling)),
+        partial(call, dense_experts),
         (rows, gates, *plain),
-        (chosen, tuple(leaf for leaf in leaves if isinstance(leaf, Quantized))),
+        (chosen, quantized),
     )
 
 
 class _Tile(NamedTuple):
+    """Some rows that go through one expert."""
+
     expert: Int[Array, ""]
-    # Each row's token, and which of the token's choices it is. Spare rows have no valid token.
-    tokens: Int[Array, " size"]
-    ranks: Int[Array, " size"]
+    tokens: Int[Array, " size"]  # out of range in the spare rows of an expert's last tile
+    ranks: Int[Array, " size"]  # which of its token's choices each row is
 
     def rows_of(self, x: jax.Array) -> jax.Array:
         return x.at[self.tokens].get(mode="fill", fill_value=0)
@@ -160,89 +223,116 @@ class _Tile(NamedTuple):
     def gates_of(self, gates: Gates) -> Float[Array, "size 1"]:
         return gates.at[self.tokens, self.ranks].get(mode="fill", fill_value=0)[:, None]
 
-    def weights_of(self, weights: Any) -> Any:
+    def weights_of(self, weights: _SplitWeights) -> _SplitWeights:
         return jax.tree.map(partial(_entry, self.expert), weights)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _tiled(
-    tiling: Tiling, expert: Expert, weights: tuple, rows: Rows, gates: Gates, chosen: Choices
+    tiling: Tiling,
+    expert: OneExpert,
+    weights: _SplitWeights,
+    rows: Rows,
+    gates: Gates,
+    chosen: Choices,
 ) -> Rows:
-    """`weights` are a pair: the plain ones, and the quantized ones, which have no gradient."""
-
-    def add(total: jax.Array, tile: _Tile) -> jax.Array:
+    def add_tile(total: jax.Array, tile: _Tile) -> jax.Array:
         results = tile.gates_of(gates) * expert(tile.weights_of(weights), tile.rows_of(rows))
         return total.at[tile.tokens].add(results, mode="drop")
 
     zeros = partial(zeros_after, rows, rows.shape, jnp.float32)
-    return _over_tiles(tiling, chosen, _count(weights), add, zeros).astype(rows.dtype)
+    return _fold_tiles(tiling, chosen, _num_experts(weights), add_tile, zeros).astype(rows.dtype)
 
 
-def _tiled_backward(tiling: Tiling, expert: Expert, saved: tuple, gradient: Rows) -> tuple:
+def _tiled_backward(
+    tiling: Tiling,
+    expert: OneExpert,
+    saved: tuple[_SplitWeights, Rows, Gates, Choices],
+    gradient: Rows,
+) -> tuple[_SplitWeights, Rows, Gates, None]:
     weights, rows, gates, chosen = saved
 
-    def add(totals: tuple, tile: _Tile) -> tuple:
-        plain, coded = tile.weights_of(weights)
-        own = plain, tile.rows_of(rows), tile.gates_of(gates)
-        pull_back = jax.vjp(lambda plain, x, gate: gate * expert((plain, coded), x), *own)[1]
+    def add_tile(totals: _Gradients, tile: _Tile) -> _Gradients:
+        plain, quantized = tile.weights_of(weights)
+
+        def forward(plain: tuple[jax.Array, ...], x: Rows, gate: jax.Array) -> Rows:
+            return gate * expert(_SplitWeights(plain, quantized), x)
+
+        _, pull_back = jax.vjp(forward, plain, tile.rows_of(rows), tile.gates_of(gates))
         of_weights, of_rows, of_gates = pull_back(tile.rows_of(gradient).astype(gates.dtype))
-        return (
-            jax.tree.map(partial(_add_at, tile.expert), totals[0], of_weights),
-            totals[1].at[tile.tokens].add(of_rows, mode="drop"),
-            totals[2].at[tile.tokens, tile.ranks].add(of_gates[:, 0], mode="drop"),
+        return _Gradients(
+            weights=jax.tree.map(partial(_add_at, tile.expert), totals.weights, of_weights),
+            rows=totals.rows.at[tile.tokens].add(of_rows, mode="drop"),
+            gates=totals.gates.at[tile.tokens, tile.ranks].add(of_gates[:, 0], mode="drop"),
         )
 
-    inputs = weights[0], rows, gates
-    zeros = partial(jax.tree.map, lambda x: zeros_after(gradient, x.shape, jnp.float32), inputs)
-    totals = _over_tiles(tiling, chosen, _count(weights), add, zeros)
-    of_weights, of_rows, of_gates = jax.tree.map(lambda g, x: g.astype(x.dtype), totals, inputs)
-    return (of_weights, None), of_rows, of_gates, None
+    inputs = _Gradients(weights.plain, rows, gates)
+
+    def zeros() -> _Gradients:
+        return jax.tree.map(lambda x: zeros_after(gradient, x.shape, jnp.float32), inputs)
+
+    totals = _fold_tiles(tiling, chosen, _num_experts(weights), add_tile, zeros)
+    totals = jax.tree.map(lambda total, x: total.astype(x.dtype), totals, inputs)
+    return _SplitWeights(totals.weights, None), totals.rows, totals.gates, None
 
 
 _tiled.defvjp(lambda tiling, expert, *args: (_tiled(tiling, expert, *args), args), _tiled_backward)
 
 
-def _over_tiles(
-    tiling: Tiling, chosen: Choices, experts: int, add: Callable, start: Callable
-) -> Any:
+def _fold_tiles(
+    tiling: Tiling,
+    chosen: Choices,
+    num_experts: int,
+    add_tile: Callable[[T, _Tile], T],
+    start: Callable[[], T],
+) -> T:
+    """Sort the choices by expert, cut each expert's into tiles, and pass each to `add_tile`."""
     size = tiling.size
-    order, sizes = _sorted(chosen, experts)
-    tiles = -(-sizes // size)
-    last_rows, last_tiles = jnp.cumsum(sizes), jnp.cumsum(tiles)
+    num_rows, top_k = chosen.shape
+    order, loads = _sort_by_expert(chosen, num_experts)
+    tile_counts = -(-loads // size)
+    row_ends = jnp.cumsum(loads)
+    tile_ends = jnp.cumsum(tile_counts)
 
-    def step(index: jax.Array, total: Any) -> Any:
-        expert = (last_tiles[:-1] <= index).sum()  # a spare tile is the last expert's, and is empty
-        earlier_tiles = index - (last_tiles - tiles)[expert]
-        places = (last_rows - sizes)[expert] + earlier_tiles * size + jnp.arange(size)
-        tokens, ranks = jnp.divmod(order.take(places, mode="clip"), chosen.shape[1])
-        return add(
-            total, _Tile(expert, jnp.where(places < last_rows[expert], tokens, len(chosen)), ranks)
-        )
+    def step(index: jax.Array, total: T) -> T:
+        expert = (tile_ends[:-1] <= index).sum()  # a spare tile is the last expert's, and is empty
+        earlier_tiles = index - (tile_ends - tile_counts)[expert]
+        places = (row_ends - loads)[expert] + earlier_tiles * size + jnp.arange(size)
+        tokens, ranks = jnp.divmod(order.take(places, mode="clip"), top_k)
+        tokens = jnp.where(places < row_ends[expert], tokens, num_rows)
+        return add_tile(total, _Tile(expert, tokens, ranks))
 
     def most_tiles(choices: int) -> int:
         """Each expert's last tile may have a single row, and no row chooses an expert twice."""
-        return min((choices + experts * (size - 1)) // size, experts * -(-len(chosen) // size))
+        if_last_tiles_are_emptiest = (choices + num_experts * (size - 1)) // size
+        return min(if_last_tiles_are_emptiest, num_experts * -(-num_rows // size))
 
-    even_share = -(-chosen.size // tiling.devices)
-    count = Count(last_tiles[-1], most_tiles(even_share), most_tiles(chosen.size))
+    even_load = -(-chosen.size // tiling.devices)
+    count = Count(tile_ends[-1], usual=most_tiles(even_load), most=most_tiles(chosen.size))
     return tiling.loop(count, step, start)
 
 
-def _sorted(chosen: Choices, experts: int) -> tuple[jax.Array, Int[Array, " experts"]]:
-    """The flattened choices in order of their experts, and how many each expert has."""
-    flat = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
-    return jnp.argsort(flat), jnp.bincount(flat, length=experts + 1)[:-1]
+def _sort_by_expert(chosen: Choices, num_experts: int) -> tuple[jax.Array, Int[Array, " experts"]]:
+    """The order that sorts the flattened choices, and each expert's load. Others' come last."""
+    flat = jnp.where(_is_here(chosen, num_experts), chosen, num_experts).ravel()
+    return jnp.argsort(flat), jnp.bincount(flat, length=num_experts + 1)[:-1]
 
 
-def _combined(results: Float[Array, "rows*top_k width"], gates: Gates) -> Rows:
+def _is_here(chosen: Choices, num_experts: int) -> Bool[Array, "rows top_k"]:
+    return (chosen >= 0) & (chosen < num_experts)
+
+
+def _weighted_sum(results: Float[Array, "rows*top_k width"], gates: Gates) -> Rows:
     return (gates[..., None] * results.reshape(*gates.shape, -1)).sum(axis=1).astype(results.dtype)
 
 
 def _entry(index: jax.Array, x: jax.Array) -> jax.Array:
+    """`x[index]`."""
     if x.dtype != jnp.bfloat16:
         return jax.lax.dynamic_index_in_dim(x, index, 0, keepdims=False)
-    # As bits, or XLA's CPU backend widens the whole array to take a slice of it.
-    return _entry(index, jax.lax.optimization_barrier((index, x))[1].view(jnp.uint16)).view(x.dtype)
+    # Slice it as bits, or XLA's CPU backend widens the whole array first.
+    _, x = jax.lax.optimization_barrier((index, x))
+    return _entry(index, x.view(jnp.uint16)).view(x.dtype)
 
 
 def _add_at(index: jax.Array, total: jax.Array, x: jax.Array) -> jax.Array:
@@ -250,5 +340,5 @@ def _add_at(index: jax.Array, total: jax.Array, x: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(total, old + x, index, 0)
 
 
-def _count(weights: Any) -> int:
+def _num_experts(weights: Weights) -> int:
     return len(jax.tree.leaves(weights)[0])

@@ -1,47 +1,144 @@
-"""A mixture of experts (Shazeer et al., 2017): each token takes a few of many feed-forwards."""
+"""A mixture of experts (Shazeer et al., 2017): each token takes a few of many feed-forwards.
 
-from collections.abc import Callable, Iterator, Sequence
+A family writes its router and its expert, and `Experts` does the rest:
+
+    logits = self.router(x, jnp.float32)
+    top_logits, chosen = top_experts(logits, self.experts.top_k)
+    return self.experts(x, jax.nn.softmax(top_logits), chosen, context), logits
+
+`MixtureOfExperts` is the commonest such layer, ready made.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.kernels.derivatives import only_when_evaluated
-from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.experts import (
-    Tiling,
-    batched_experts,
-    gathered_experts,
-    grouped_experts,
-    ragged_experts,
-    tiled_experts,
-)
+from jaxmodels.kernels.matmul import PartialSums
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout, draws
-from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden, activate
+from jaxmodels.layers.expert_dispatch import RoutedTokens, dispatch
+from jaxmodels.layers.feed_forward import AnyFeedForward, FeedForward, GatedFeedForward, Hidden
 from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.fsdp import Shards, gathering_again
-from jaxmodels.sharding.layout import Layout
-from jaxmodels.sharding.parameters import Builder, Stack, copied, find_nodes, map_nodes, with_value
-from jaxmodels.sharding.stacking import one_of
-from jaxmodels.sharding.tokens import sequence_name, sum_into_stream
+from jaxmodels.sharding.parameters import Builder, Stack, find_nodes
+from jaxmodels.sharding.tokens import sum_into_stream
 
 RouterLogits = Float[Array, "batch seq experts"]
-NO_DROPOUT_IN_EXPERTS = "LoRA on experts can't train with dropout, here as in peft. Set it to 0."
+TokenGates = Float[Array, "batch seq top_k"]
+TokenChoices = Int[Array, "batch seq top_k"]
+NO_DROPOUT_IN_EXPERTS = "Experts can't train with dropout, nor can their LoRA in peft. Set it to 0."
+
+
+class Experts(nnx.Module):
+    """Many feed-forwards, of which each token goes through those that your router chose.
+
+    `each` holds them all, along a leading axis that `ep` splits. In files they are numbered.
+
+    Args:
+        make: The builder that `declare` was given.
+        expert: Makes one expert from a builder: a `jm.FeedForward`, a `jm.GatedFeedForward`, or a
+            subclass of either that overrides `inner`.
+        num_experts: How many there are.
+        top_k: How many each token goes through.
+        gate_inputs: Whether a gate multiplies its expert's input, and not its result.
+    """
+
+    def __init__(
+        self,
+        make: Builder,
+        expert: Callable[[Builder], AnyFeedForward],
+        *,
+        num_experts: int,
+        top_k: int,
+        gate_inputs: bool = False,
+    ) -> None:
+        require_int("top_k", top_k, 1, limit=num_experts)
+        self.each = expert(replace(make, stacks=(Stack.along("expert", range(num_experts)),)))
+        self.count = num_experts
+        self.top_k = top_k
+        self.gate_inputs = gate_inputs
+        self.layout = make.layout
+        if type(self.each).__call__ not in (FeedForward.__call__, GatedFeedForward.__call__):
+            raise JaxModelsError(
+                f"A {type(self.each).__name__} can't be an expert: the devices of tp add up their "
+                "results, so it must end in down_proj. Subclass jm.FeedForward or "
+                "jm.GatedFeedForward, and override inner in place of __call__."
+            )
+
+    @property
+    def inner_axis(self) -> Axis:
+        """The inner channels of one expert."""
+        return self.each.down_proj.weight.declaration.axes[-1]
+
+    @jax.named_scope("experts")
+    def __call__(
+        self, x: Hidden, gates: TokenGates, chosen: TokenChoices, context: Context
+    ) -> Hidden:
+        """For each token, the sum of its chosen experts' results times their gates.
+
+        Args:
+            x: The experts' input.
+            gates: (batch, seq, top_k), with a factor for each choice.
+            chosen: (batch, seq, top_k), with the numbers of each token's experts, all different.
+            context: The block's. Padding goes through no expert.
+        """
+        sums = self._partial_sums(x, gates, chosen, context)
+        return sum_into_stream(self.layout, sums, self.layout.mesh_axes("mlp"))
+
+    @jax.named_scope("experts")
+    def partial(
+        self, x: Hidden, gates: TokenGates, chosen: TokenChoices, context: Context
+    ) -> PartialSum:
+        """The result before its all-reduce. Add a shared expert's, and then take `total()`."""
+        sums = self._partial_sums(x, gates, chosen, context)
+        return PartialSum({self.layout.mesh_axes("mlp"): sums}, 0, self.layout, x.dtype)
+
+    def _partial_sums(
+        self, x: Hidden, gates: TokenGates, chosen: TokenChoices, context: Context
+    ) -> PartialSums:
+        shape = (*x.shape[:2], self.top_k)
+        if gates.shape != shape or chosen.shape != shape:
+            raise JaxModelsError(
+                f"gates and chosen must have the shape {shape}, which is (batch, seq, top_k), not "
+                f"{gates.shape} and {chosen.shape}. jm.top_experts gives both."
+            )
+        if any(dropout.is_on for dropout in find_nodes(self.each, Dropout).values()):
+            raise JaxModelsError(NO_DROPOUT_IN_EXPERTS)
+        _require_whole_groups(self)
+        chosen = jnp.where(context.tokens.token_mask[..., None], chosen, -1)
+        tokens = RoutedTokens(x, gates.astype(jnp.float32), chosen)
+        return dispatch(self.layout, self.each, self.count, tokens, gate_inputs=self.gate_inputs)
+
+
+def top_experts(scores: Float[Array, "*tokens experts"], k: int) -> tuple[jax.Array, jax.Array]:
+    """The `k` highest scores of each token, from the highest down, and their experts' numbers.
+
+    Use it in place of `jax.lax.top_k`, for which XLA would gather the tokens of every device.
+    """
+    values = []
+    numbers = []
+    for _ in range(k):
+        best = scores.argmax(axis=-1)
+        is_best = best[..., None] == jnp.arange(scores.shape[-1])
+        values.append(scores.sum(axis=-1, where=is_best))
+        numbers.append(best)
+        scores = jnp.where(is_best, -jnp.inf, scores)
+    return jnp.stack(values, axis=-1), jnp.stack(numbers, axis=-1)
 
 
 class MixtureOfExperts(nnx.Module):
-    """Called with `x` and a block's `context`, it returns the result and the router's logits.
+    """A softmax router and gated experts. It returns the result and the router's logits.
 
-    A block hands those logits on as a third value, after its cache.
+    It is called with `x` and a block's `context`. The block hands the logits on as a third value,
+    after its cache. For another router or expert, use `jm.Experts`.
 
     Args:
         make: The builder that `declare` was given.
@@ -66,78 +163,39 @@ class MixtureOfExperts(nnx.Module):
         activation: str,
         jitter: float = 0.0,
     ) -> None:
-        embed, scores = Axis("embed", width), Axis("router", num_experts)
-        self.gate = Linear(make.auxiliary(), [embed], [scores], bias=False)
-        self.experts = Experts(make, width, inner_width, num_experts, activation)
-        self.top_k, self.normalize = top_k, normalize
+        def expert(make: Builder) -> GatedFeedForward:
+            return GatedFeedForward(make, width, inner_width, activation=activation, bias=False)
+
+        self.gate = router_layer(make, width, num_experts, bias=False)
+        self.experts = Experts(make, expert, num_experts=num_experts, top_k=top_k)
+        self.top_k = top_k
+        self.normalize = normalize
         self.jitter = Jitter(jitter)
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, RouterLogits]:
         x = self.jitter(x)
         logits = self.gate(x, jnp.float32)
-        gates, chosen = _top_k(jax.nn.softmax(logits), self.top_k)
+        gates, chosen = top_experts(jax.nn.softmax(logits), self.top_k)
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
-        chosen = jnp.where(context.tokens.token_mask[..., None], chosen, -1)  # none for padding
-        return self.experts(x, gates, chosen), logits
+        return self.experts(x, gates, chosen, context), logits
+
+
+def router_layer(make: Builder, width: int, num_experts: int, *, bias: bool) -> Linear:
+    """A score for each expert. No mesh pads it, and quantizing and LoRA's defaults pass over it."""
+    embed = Axis("embed", width)
+    return Linear(make.auxiliary(), [embed], [Axis("router", num_experts)], bias=bias)
 
 
 class Jitter(Dropout):
+    """In training, multiplies each input by a random factor within `rate` of one."""
+
     def __call__(self, x: jax.Array) -> jax.Array:
         if not self.is_on:
             return x
         noise = partial(jax.random.uniform, minval=1 - self.rate, maxval=1 + self.rate)
         return x * draws(noise, self.key, x.shape, self.rows).astype(x.dtype)
-
-
-class Experts(nnx.Module):
-    """`each` holds them all, along a leading axis that `ep` splits.
-
-    The devices of `ep` have different rows. They gather one another's, each applies its own
-    experts, and a reduce-scatter returns the sums.
-    """
-
-    def __init__(self, make: Builder, width: int, inner: int, count: int, activation: str) -> None:
-        stacked = replace(make, stacks=(Stack.along("expert", range(count)),))
-        self.each = GatedFeedForward(stacked, width, inner, activation=activation, bias=False)
-        self.count, self.layout = count, make.layout
-
-    @jax.named_scope("experts")
-    def __call__(self, x: Hidden, gates: jax.Array, chosen: jax.Array) -> Hidden:
-        layout, ep = self.layout, self.layout.mesh_axes("expert")
-        _require_divisible_work(self.each, layout)
-        params = find_nodes(self.each, nnx.Param)
-        stored = {path: _Stored(param, layout) for path, param in params.items()}
-        without_keys = map_nodes(lambda _, each: type(each)(each.rate), self.each, Dropout)
-
-        def on_device(routed: tuple, *arrays: jax.Array) -> jax.Array:
-            rest = iter(arrays)
-            own = {path: each.gather(rest, x.dtype) for path, each in stored.items()}
-            weights = map_nodes(lambda path, p: with_value(p, own[path]), without_keys, nnx.Param)
-            rows, gates, chosen = routed
-            if ep:  # the choices travel with their gates, as floats
-                choices = jnp.stack([gates, chosen.astype(gates.dtype)], axis=-1)
-                rows, choices = jax.lax.all_gather((rows, choices), ep, tiled=True)
-                first = jax.lax.axis_index(ep) * layout.share(Axis("expert", self.count))
-                gates, chosen = choices[..., 0], choices[..., 1].astype(chosen.dtype) - first
-            flat = (jax.lax.collapse(each, 0, 2) for each in (rows, gates, chosen))
-            y = _through_experts(layout, self.count, weights, *flat).reshape(rows.shape)
-            return (jax.lax.psum_scatter(y, ep, tiled=True) if ep else y)[None]
-
-        tokens = "batch", sequence_name(layout, x.shape[1])
-        given = [tokens, *(names for each in stored.values() for names in each.names)]
-        apply = layout.on_each_device(on_device, given, ("mlp", *tokens))
-        if ep or layout.fsdp_axes or layout.shards("residual") > layout.shards("sequence"):
-            apply = gathering_again(apply)
-        sums = apply((x, gates, chosen), *(a for each in stored.values() for a in each.arrays))
-        return sum_into_stream(layout, sums, layout.mesh_axes("mlp"))
-
-
-def require_runnable_experts(model: nnx.Module) -> None:
-    """Refuse now, for an abstract model too, a mesh that its first call would refuse."""
-    for experts in find_nodes(model, Experts).values():
-        _require_whole_groups(experts.each, experts.layout)
 
 
 def load_balancing_loss(
@@ -153,115 +211,49 @@ def load_balancing_loss(
         attention_mask: (batch, seq) with 0 for padding, which doesn't count.
     """
     is_list = isinstance(router_logits, tuple | list) and len(router_logits) > 0
-    if not (is_list and all(getattr(each, "ndim", 0) == 3 for each in router_logits)):
+    if not (is_list and all(getattr(logits, "ndim", 0) == 3 for logits in router_logits)):
         raise JaxModelsError(
             "Pass the router_logits of a call with output_router_logits=True: an array of "
             "(batch, seq, experts) for each layer."
         )
     probabilities = jax.nn.softmax(jnp.stack(router_logits))
-    experts, shape = probabilities.shape[-1], probabilities.shape[1:3]
-    require_int("top_k", top_k, 1, limit=experts)
-    is_token = jnp.ones(shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
+    num_layers, batch, seq, num_experts = probabilities.shape
+    require_int("top_k", top_k, 1, limit=num_experts)
+    is_token = _token_mask(attention_mask, (batch, seq))
+
+    def mean_over_tokens(x: Float[Array, "layers batch seq experts"]) -> jax.Array:
+        total = x.sum(axis=(0, 1, 2), where=is_token[..., None])
+        return total / (num_layers * jnp.maximum(is_token.sum(), 1))
+
+    _, chosen = top_experts(probabilities, top_k)
+    is_chosen = (chosen[..., None] == jnp.arange(num_experts)).any(axis=-2)
+    return num_experts * (mean_over_tokens(is_chosen) * mean_over_tokens(probabilities)).sum()
+
+
+def _token_mask(mask: ArrayLike | None, shape: tuple[int, int]) -> Bool[Array, "batch seq"]:
+    if mask is None:
+        return jnp.ones(shape, bool)
+    is_token = jnp.asarray(mask) != 0
     if is_token.shape != shape:
         raise JaxModelsError(f"attention_mask must have the shape {shape}, not {is_token.shape}.")
-    is_chosen = (_top_k(probabilities, top_k)[1][..., None] == jnp.arange(experts)).any(axis=-2)
-    share, preference = (
-        x.sum(axis=(0, 1, 2), where=is_token[..., None]) / (len(x) * jnp.maximum(is_token.sum(), 1))
-        for x in (is_chosen, probabilities)
-    )
-    return experts * (share * preference).sum()
+    return is_token
 
 
-def _top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """By `k` passes. For `lax.top_k`, XLA's partitioner would gather every device's rows."""
-    values, indices = [], []
-    for _ in range(k):
-        indices.append(x.argmax(axis=-1))
-        is_best = indices[-1][..., None] == jnp.arange(x.shape[-1])
-        values.append(x.sum(axis=-1, where=is_best))
-        x = jnp.where(is_best, -1, x)
-    return jnp.stack(values, axis=-1), jnp.stack(indices, axis=-1)
+def require_runnable_experts(model: nnx.Module) -> None:
+    """Refuse now, for an abstract model too, a mesh that its first call would refuse."""
+    for experts in find_nodes(model, Experts).values():
+        _require_whole_groups(experts)
 
 
-class _Stored:
-    """A parameter of the experts as it goes into `on_each_device`, and its value there."""
-
-    def __init__(self, param: nnx.Param, layout: Layout) -> None:
-        self.value = param.get_value()
-        if isinstance(self.value, Quantized):
-            self.arrays = self.value.arrays
-            self.names = [("expert", *names) for names in self.value.array_axes]
-            self.outputs = tuple(map(layout.share, param.declaration.groups[0]))
-        else:
-            self.shards = Shards.of(param, layout)
-            self.arrays, self.names = [self.shards.array], [self.shards.names]
-
-    def gather(self, arrays: Iterator[jax.Array], dtype: Any) -> Any:
-        """From the next of `arrays`, before the loop over tiles, whose length differs by device."""
-        if isinstance(self.value, Quantized):
-            whole = self.value.holding(islice(arrays, len(self.arrays))).gathered()
-            return whole.replace(fsdp_axes=(), outputs=self.outputs)
-        shard = next(arrays)
-        return self.shards.gather(shard.astype(dtype) if self.shards.is_split else shard)
-
-
-def _through_experts(
-    layout: Layout, count: int, weights: Any, rows: jax.Array, gates: jax.Array, chosen: jax.Array
-) -> jax.Array:
-    platform = platform_of(layout)
-    layers = find_nodes(weights, Linear).values()
-    values = [each.weight.get_value() for each in layers]
-    schemes = [value.scheme for value in values if isinstance(value, Quantized)]
-    is_bare = all(type(each) is Linear for each in layers)
-    is_plain = is_bare and not schemes
-    size = platform.expert_tile(len(rows), chosen.size / count)
-    tiling = Tiling(size, platform.loop, layout.shards("expert"))
-    tiled = partial(tiled_experts, tiling, partial(_one_expert, layout.local))
-    kernel = platform.experts_kernel(len(rows), values)
-    if kernel and is_bare and not any(scheme.activations for scheme in schemes):
-        grouped = partial(grouped_experts, kernel, _all_experts)
-        return only_when_evaluated(grouped, tiled, weights, rows, gates, chosen)
-    if platform.has_grouped_matmul and is_plain:
-        # Or the backward pass would keep `top_k` copies of every row, in each layer.
-        return jax.checkpoint(partial(ragged_experts, _all_experts))(weights, rows, gates, chosen)
-    if is_plain and chosen.size <= layout.share(Axis("expert", count)):
-        form = platform.gathered_matmul
-        return gathered_experts(form, _all_experts, weights, rows, gates, chosen)
-    if is_plain and platform.batches_experts and len(rows) <= platform.smallest_expert_tile:
-        return batched_experts(_all_experts, weights, rows, gates, chosen)
-    return tiled(weights, rows, gates, chosen)
-
-
-def _one_expert(local: Layout, weights: GatedFeedForward, rows: jax.Array) -> jax.Array:
-    def on_this_device(_: str, layer: Linear) -> Linear:
-        layer = copied(layer)
-        layer.layout = local
-        return layer
-
-    return map_nodes(on_this_device, one_of(weights), Linear)(rows[None])[0]
-
-
-def _all_experts(product: Callable, weights: GatedFeedForward, rows: jax.Array) -> jax.Array:
-    first, second = (each.weight.get_value() for each in (weights.gate_up_proj, weights.down_proj))
-    gate_up = product(
-        rows, first if isinstance(first, Quantized) else jax.lax.collapse(first, 1, 3)
-    )
-    gate, up = jnp.unstack(gate_up.reshape(len(rows), -1, 2), axis=2)
-    return product(activate(weights.activation, gate) * up, second)
-
-
-def _require_divisible_work(each: GatedFeedForward, layout: Layout) -> None:
-    """An expert runs on one device's share alone, so it can't do what needs the other shares."""
-    if any(dropout.is_on for dropout in find_nodes(each, Dropout).values()):
-        raise JaxModelsError(NO_DROPOUT_IN_EXPERTS)
-    _require_whole_groups(each, layout)
-
-
-def _require_whole_groups(each: GatedFeedForward, layout: Layout) -> None:
-    down = each.down_proj.weight.get_value()
-    rule = down.scheme.activations if isinstance(down, Quantized) else None
-    is_cut = rule and not rule.static and layout.shards("mlp") > 1
-    if rule and is_cut and (not rule.group_size or down.shares.size % rule.group_size):
+def _require_whole_groups(experts: Experts) -> None:
+    """A device sees only its own inner channels, so it can't find the scale of a wider group."""
+    down = experts.each.down_proj.weight.get_value()
+    if not isinstance(down, Quantized) or experts.layout.shards("mlp") == 1:
+        return
+    rounding = down.scheme.activations
+    if rounding is None or rounding.static:
+        return
+    if not rounding.group_size or down.shares.size % rounding.group_size:
         raise JaxModelsError(
             "These experts round their inputs in groups that tp would cut. Spread them with ep in "
             "place of tp."

@@ -1,4 +1,7 @@
-"""The feed-forward sublayer."""
+"""The feed-forward sublayers: widen, apply an activation, and project back down.
+
+A variant subclasses one of them and overrides `inner`. Any of them can also be an expert.
+"""
 
 from collections.abc import Callable
 
@@ -7,12 +10,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.layers.dropout import Dropout, dropout
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
 Hidden = Float[Array, "batch seq embed"]
+Inner = Float[Array, "batch seq mlp"]
 
 # By transformers' names. Each maps zero to zero, which is what keeps padding harmless.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -28,44 +33,85 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def activate(name: str, x: jax.Array) -> jax.Array:
-    """In float32, since GELU takes the difference of nearly equal numbers."""
+    """Apply an activation in float32, since GELU takes the difference of nearly equal numbers."""
     return ACTIVATIONS[name](x.astype("float32")).astype(x.dtype)
 
 
 class FeedForward(nnx.Module):
     """down(activation(up(x)))."""
 
-    def __init__(self, make: Builder, width: int, inner_width: int, *, activation: str) -> None:
-        embed, mlp = Axis("embed", width), Axis("mlp", inner_width)
-        self.up_proj = Linear(make, [embed], [mlp], bias=True)
-        self.down_proj = Linear(make, [mlp], [embed], bias=True)
+    def __init__(
+        self, make: Builder, width: int, inner_width: int, *, activation: str, bias: bool = True
+    ) -> None:
+        embed = Axis("embed", width)
+        mlp = Axis("mlp", inner_width)
+        self.up_proj = Linear(make, [embed], [mlp], bias=bias)
+        self.down_proj = Linear(make, [mlp], [embed], bias=bias)
         self.activation = activation
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(activate(self.activation, self.up_proj(x)))
+        return self.down_proj(self.inner(x))
 
     @jax.named_scope("feed_forward")
     def partial(self, x: Hidden) -> PartialSum:
         """The result before its all-reduce, as in `Attention.partial`."""
-        return self.down_proj.partial(activate(self.activation, self.up_proj(x)))
+        return self.down_proj.partial(self.inner(x))
+
+    def inner(self, x: Hidden) -> Inner:
+        """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
+        return activate(self.activation, self.up_proj(x))
 
 
 class GatedFeedForward(nnx.Module):
-    """down(activation(gate(x)) * up(x)), with gate and up in one matmul."""
+    """down(activation(gate(x)) * up(x)), with gate and up in one matmul.
+
+    In training, `dropout` applies to the input of `down_proj`.
+    """
 
     def __init__(
-        self, make: Builder, width: int, inner_width: int, *, activation: str, bias: bool
+        self,
+        make: Builder,
+        width: int,
+        inner_width: int,
+        *,
+        activation: str,
+        bias: bool,
+        dropout: float = 0.0,
     ) -> None:
-        embed, mlp = Axis("embed", width), Axis("mlp", inner_width)
+        embed = Axis("embed", width)
+        mlp = Axis("mlp", inner_width)
         gate_up = Axis.fused(gate_proj=1, up_proj=1)
         self.gate_up_proj = Linear(make, [embed], [mlp, gate_up], bias=bias)
         self.down_proj = Linear(make, [mlp], [embed], bias=bias)
-        self.activation, self.layout = activation, make.layout
+        self.dropout = Dropout(dropout) if dropout else None
+        self.activation = activation
+        self.layout = make.layout
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden) -> Hidden:
-        def gated(gate_up: jax.Array) -> jax.Array:
+        return self.down_proj(self._drop(self.inner(x)))
+
+    @jax.named_scope("feed_forward")
+    def partial(self, x: Hidden) -> PartialSum:
+        """The result before its all-reduce, as in `Attention.partial`."""
+        return self.down_proj.partial(self._drop(self.inner(x)))
+
+    def inner(self, x: Hidden) -> Inner:
+        """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
+
+        def gated(gate_up: Float[Array, "batch seq mlp 2"]) -> Inner:
             return activate(self.activation, gate_up[..., 0]) * gate_up[..., 1]
 
-        return self.down_proj(platform_of(self.layout).elementwise(gated, self.gate_up_proj(x)))
+        return platform_of(self.layout).elementwise(gated, self.gate_up_proj(x))
+
+    def _drop(self, inner: Inner) -> Inner:
+        if self.dropout is None or not self.dropout.is_on:
+            return inner
+        # Drawn at the true width, so that the mesh's padding doesn't change the draws.
+        width = self.down_proj.weight.declaration.axes[-1].size
+        shape = (*inner.shape[:2], width)
+        return dropout(inner, self.dropout.rate, self.dropout.key, shape, self.dropout.rows)
+
+
+AnyFeedForward = FeedForward | GatedFeedForward

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from jaxmodels.layers.dropout import with_dropout_key
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import with_value
@@ -184,8 +184,7 @@ def test_verify_refuses_a_reference_with_more_routers():
 
 
 @pytest.mark.slow
-def test_inspect_shows_how_a_text_loads_the_experts(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
+def test_inspect_shows_how_a_text_loads_the_experts(tmp_path, capsys):
     (reference := mixture(vocab_size=259)).save_pretrained(tmp_path)
     (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
     arguments = ["inspect", str(tmp_path), "--experts=A dozen bytes", "--ep=2", "--dtype=float32"]

@@ -1,4 +1,4 @@
-"""Each form of the experts' product on the CPU, against a loop over tokens in torch."""
+"""Each kernel for the experts' product on the CPU, against a loop over tokens in torch."""
 
 from functools import partial
 
@@ -18,21 +18,30 @@ from tests.common import assert_close
 
 ROWS, WIDTH, INNER, COUNT = 11, 16, 6, 4
 RNG = np.random.default_rng(0)
-WEIGHTS = tuple(RNG.normal(0, 0.4, (COUNT, *s)) for s in [(INNER, WIDTH), (WIDTH, INNER)])
+SHAPES = [(INNER, WIDTH), (WIDTH, INNER), (WIDTH,)]  # of up, down and down's bias
+WEIGHTS = tuple(RNG.normal(0, 0.4, (COUNT, *shape)) for shape in SHAPES)
 INPUTS = jax.tree.map(np.float32, (WEIGHTS, RNG.normal(size=(ROWS, WIDTH)), RNG.random((ROWS, 2))))
 # Expert 0 has most of the rows and expert 2 has none. -1 and 5 are other devices'.
 CHOSEN = np.int32([[0, [1, 3, -1, 5][row % 4]] for row in range(ROWS - 1)] + [[-1, 4]])
 
 
 def one(weights, rows):
-    return jnp.tanh(rows @ weights[0].T) @ weights[1].T
+    return jnp.tanh(rows @ weights[0].T) @ weights[1].T + weights[2]
 
 
-def together(product, weights, rows):
-    return product(jnp.tanh(product(rows, weights[0])), weights[1])
+def together(grouping, weights, rows):
+    up, down, bias = weights
+    biases = jnp.take(bias, grouping.experts, axis=0, mode="clip")
+    return grouping.matmul(jnp.tanh(grouping.matmul(rows, up)), down) + biases
 
 
-FORMS = {
+def skipping_matmul(rows, matrices, numbers):
+    """As the native kernel does, it gives zeros for a row whose expert isn't here."""
+    is_here = (numbers >= 0) & (numbers < COUNT)
+    return is_here[:, None] * experts.gathered_dot(rows, matrices, numbers.clip(0, COUNT - 1))
+
+
+KERNELS = {
     "dense": partial(experts.dense_experts, one),
     "tiles of 1": partial(experts.tiled_experts, Tiling(1), one),
     "tiles of 4": partial(experts.tiled_experts, Tiling(4), one),
@@ -40,6 +49,7 @@ FORMS = {
     "more tiles than usual": partial(experts.tiled_experts, Tiling(2, padded_loop, 8), one),
     "batched": partial(experts.batched_experts, together),
     "ragged": partial(experts.ragged_experts, together),
+    "grouped": partial(experts.grouped_experts, skipping_matmul, together),
     "gathered": partial(experts.gathered_experts, experts.gathered_dot, together),
     "gathered on a CPU": partial(
         experts.gathered_experts, Cpu(DeviceType("cpu")).gathered_matmul, together
@@ -47,32 +57,44 @@ FORMS = {
 }
 
 
-def in_torch(up, down, rows, gates):
+def in_torch(up, down, bias, rows, gates):
     def row(x, gates, chosen):
         own = [(gate, n) for gate, n in zip(gates, chosen, strict=True) if 0 <= n < COUNT]
-        return sum((gate * down[n] @ torch.tanh(up[n] @ x) for gate, n in own), 0 * x)
+        return sum((gate * (down[n] @ torch.tanh(up[n] @ x) + bias[n]) for gate, n in own), 0 * x)
 
     return torch.stack([row(*each) for each in zip(rows, gates, CHOSEN, strict=True)])
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_values_and_derivatives_are_torchs(form):
+COTANGENT = INPUTS[1][::-1].copy()
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """The value, the gradients, and the change along the inputs themselves."""
+    inputs = tuple(map(torch.tensor, jax.tree.leaves(INPUTS)))
+    value, gradients = torch.autograd.functional.vjp(in_torch, inputs, torch.tensor(COTANGENT))
+    return value, *gradients, torch.autograd.functional.jvp(in_torch, inputs, inputs)[1]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_values_and_derivatives_are_torchs(kernel, expected):
     def ours(*inputs):
-        return FORMS[form](*inputs, CHOSEN)
+        return KERNELS[kernel](*inputs, CHOSEN)
 
-    theirs, weights = tuple(map(torch.tensor, jax.tree.leaves(INPUTS))), INPUTS[1][::-1].copy()
-    value, gradients = torch.autograd.functional.vjp(in_torch, theirs, torch.tensor(weights))
-    change = torch.autograd.functional.jvp(in_torch, theirs, theirs)[1]
-    found = jax.jit(lambda *x: (ours(*x), jax.vjp(ours, *x)[1](weights), jax.jvp(ours, x, x)[1]))
-    for each in zip(jax.tree.leaves(found(*INPUTS)), (value, *gradients, change), strict=True):
-        assert_close(*each)
+    @jax.jit
+    def with_derivatives(*inputs):
+        _, pull_back = jax.vjp(ours, *inputs)
+        return ours(*inputs), pull_back(COTANGENT), jax.jvp(ours, inputs, inputs)[1]
+
+    for actual, wanted in zip(jax.tree.leaves(with_derivatives(*INPUTS)), expected, strict=True):
+        assert_close(actual, wanted)
 
 
-@pytest.mark.parametrize("form", ["tiles of 4", "gathered on a CPU"])
-def test_sixteen_bit_weights_are_read_as_what_they_are(form):
+@pytest.mark.parametrize("kernel", ["tiles of 4", "gathered on a CPU"])
+def test_sixteen_bit_weights_are_read_as_what_they_are(kernel):
     weights, rows = jax.tree.map(jnp.bfloat16, INPUTS[:2])
     exact = (torch.tensor(np.float32(x)) for x in (*weights, rows, INPUTS[2]))
-    assert_close(FORMS[form](weights, rows, INPUTS[2], CHOSEN), in_torch(*exact), atol=0.03)
+    assert_close(KERNELS[kernel](weights, rows, INPUTS[2], CHOSEN), in_torch(*exact), atol=0.03)
 
 
 def test_the_work_follows_the_choices_and_not_the_number_of_experts():
