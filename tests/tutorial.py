@@ -1,8 +1,8 @@
-"""The user's own class from the docs. Importing this registers it."""
+"""The user's own classes from the docs. Importing this registers them."""
 
 import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "own-model.md"
-SOURCE = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
-exec(compile(SOURCE, str(PAGE), "exec"))
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+exec(compile("\n".join(block for block in BLOCKS if "@jm.register" in block), str(PAGE), "exec"))

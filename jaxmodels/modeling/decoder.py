@@ -41,11 +41,15 @@ from jaxmodels.modeling.checks import (
     outgrows,
 )
 from jaxmodels.modeling.inputs import Inputs
-from jaxmodels.modeling.mixing import require_cacheable, require_right_results, wrong_rows
 from jaxmodels.modeling.outputs import Output
-from jaxmodels.modeling.overrides import require_no_override
-from jaxmodels.modeling.probing import findings_of
 from jaxmodels.modeling.tasks import Batch, NextToken, Task
+from jaxmodels.modeling.user_code.probe import findings_of
+from jaxmodels.modeling.user_code.refusals import (
+    require_cacheable,
+    require_no_override,
+    require_right_results,
+    wrong_rows,
+)
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -205,7 +209,7 @@ def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
 
 def _require_attributes(model: Model, base: type, *names: str) -> None:
     missing = [f"self.{name}" for name in names if not hasattr(model, name)]
-    if missing and type(model).__call__ is base.__call__:
+    if missing:
         raise JaxModelsError(
             f"{type(model).__name__}.declare must set {' and '.join(missing)}. "
             f"help(jm.{base.__name__}) says what each is."

@@ -5,12 +5,13 @@ where attention keeps keys and values for each token.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxmodels.errors import Json
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.causal_convolution import CausalConvolution
 from jaxmodels.layers.context import Context
@@ -22,12 +23,12 @@ from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import DERIVED, fixed
 from jaxmodels.modeling.decoder import CausalLM, Decoder
 from jaxmodels.modeling.decoder_config import FULL, RotaryConfig
+from jaxmodels.modeling.field_types import Index, NonNegative, PerLayer, Positive, Size
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
+from jaxmodels.modeling.rope_formats import RopeFormat
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
-
-CONVOLUTION = "conv"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Lfm2Config(RotaryConfig):
             times `block_ffn_dim_multiplier`, rounded up to a `block_multiple_of`.
     """
 
+    rope_format = RopeFormat(theta=1e6)
+
     model_type: str = "lfm2"
     vocab_size: int = 65536
     hidden_size: int = 2560
@@ -52,14 +55,14 @@ class Lfm2Config(RotaryConfig):
     head_dim: int = DERIVED
     hidden_act: str = fixed("silu")
     max_position_embeddings: int = 128_000
-    norm_eps: float = 1e-5
-    layer_types: tuple[str, ...] | None = None
-    full_attn_idxs: tuple[int, ...] | None = None
-    conv_L_cache: int = 3
+    norm_eps: NonNegative = 1e-5
+    layer_types: PerLayer[Literal["conv", "full_attention"]] | None = None
+    full_attn_idxs: tuple[Index, ...] | None = None
+    conv_L_cache: Size = 3
     conv_bias: bool = False
     block_auto_adjust_ff_dim: bool = True
-    block_ffn_dim_multiplier: float | None = 1.0
-    block_multiple_of: int = 256
+    block_ffn_dim_multiplier: Positive | None = 1.0
+    block_multiple_of: Size = 256
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 0
     bos_token_id: int | None = 1
@@ -80,30 +83,13 @@ class Lfm2Config(RotaryConfig):
         width = int(self.block_ffn_dim_multiplier * width)
         return width + -width % self.block_multiple_of
 
-    def with_layers(self, count: int) -> Self:
-        layer_types = None if self.layer_types is None else self.layer_types[:count]
-        return replace(self, num_hidden_layers=count, layer_types=layer_types)
-
     @classmethod
-    def from_dict(cls, entries: Mapping[str, Any]) -> Self:
+    def from_dict(cls, entries: Mapping[str, Json]) -> Self:
         """The published files have two keys of their own, which win over transformers' usual."""
         aliases = {"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"}
         usual = {key: value for key, value in entries.items() if key not in aliases}
         renamed = {aliases[key]: value for key, value in entries.items() if key in aliases}
         return super().from_dict(usual | renamed)
-
-    @staticmethod
-    def _complete_rope(given: Mapping[str, Any]) -> dict[str, Any]:
-        return RotaryConfig._complete_rope({"rope_theta": 1e6, **given})
-
-    def _problems_between_sizes(self) -> list[str]:
-        problems = super()._problems_between_sizes()
-        if self.layer_types is not None and not (
-            len(self.layer_types) == self.num_hidden_layers
-            and set(self.layer_types) <= {CONVOLUTION, FULL}
-        ):
-            problems.append(f"layer_types must name {CONVOLUTION} or {FULL} for every layer")
-        return problems
 
 
 NAMES = CheckpointNames(

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.modeling import probing
 from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.user_code import probe
 from tests.common import (
     BERT_SIZES,
     SIZES,
@@ -172,7 +172,7 @@ def test_a_block_that_sorts_its_tokens_and_puts_them_back_is_accepted():
 
 
 def test_a_built_in_decoder_is_not_probed(monkeypatch):
-    monkeypatch.setattr(probing, "_findings", lambda *_: pytest.fail("it was probed"))
+    monkeypatch.setattr(probe, "_findings", lambda *_: pytest.fail("it was probed"))
     assert jm.add_lora(seeded_llama()).new_cache(1, 8).capacity == 8
 
 
@@ -259,19 +259,6 @@ def test_the_outputs_of_a_built_in_blocks_methods_are_captured(family):
 def test_sowing_in_a_pipeline_is_refused():
     with pytest.raises(jm.JaxModelsError, match="Block sows values, and under pp"):
         nnx.capture(seeded(Sowing, CONFIG, mesh(pp=2)), nnx.Intermediate)(IDS)
-
-
-def test_a_decoder_that_runs_its_own_list_of_blocks_loads(tmp_path):
-    class Looping(jm.Decoder):
-        def declare(self, make):
-            self.embed_tokens = jm.Embedding(make, jm.Axis("vocab", 259), EMBED)
-            self.blocks = nnx.List(jm.RMSNorm(make, EMBED, 1e-6) for _ in range(2))
-
-        def __call__(self, ids):
-            return self.blocks[1](self.blocks[0](self.embed_tokens(ids)))
-
-    expected = seeded(Looping, CONFIG).state_dict()
-    np.testing.assert_equal(loaded(Looping, tmp_path).state_dict(), expected)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])

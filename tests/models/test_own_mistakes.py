@@ -50,6 +50,15 @@ def attend(self, x, context, cache):
     return self.attn(x, context, cache)
 
 
+def attend_twice(self, x, context, cache):
+    x, cache = self.attn(x, context, cache)
+    return self.attn(x, context, cache)
+
+
+def small_attention(make):
+    return jm.Attention(make, 72, num_heads=1, num_kv_heads=1, head_dim=8)
+
+
 def test_a_subclass_with_another_decoder_never_opens_as_its_parent(tmp_path):
     class Scaled(jm.LlamaModel):
         def embed_ids(self, ids):
@@ -229,14 +238,8 @@ def setting(path, build):
         ),
         (with_blocks(lambda *args: attend(*args)[0]), generate, r"as \(x, cache\)"),
         (with_blocks(lambda *args: (attend(*args)[0], args[3])), generate, "return the new cache"),
-        (
-            with_blocks(
-                attend,
-                second=lambda make: jm.Attention(make, 72, num_heads=1, num_kv_heads=1, head_dim=8),
-            ),
-            generate,
-            "has 2 attentions",
-        ),
+        (with_blocks(attend, second=small_attention), generate, "lacks second.state"),
+        (with_blocks(attend_twice), generate, "uses its attn.state twice"),
         (
             with_blocks(attend, gain=lambda make: jnp.ones(1)),
             load(scan_layers=True),

@@ -74,7 +74,7 @@ class TokenState(State):
         else:
             visible, cache = self._store(new, context, cache)
         if self.shared_as is not None:
-            self.shared = SharedKeys({self.shared_as: visible})
+            self.shared = SharedKeys({self.shared_as: visible._replace(window=self.window)})
         return visible, cache
 
     def _store(
@@ -87,11 +87,13 @@ class TokenState(State):
         assert isinstance(entry, KeyValues)
         stored = entry if cache.scan_index is None else StackedLayer(entry, cache.scan_index)
 
+        # A caller who has a column for each slot needs them in order. It can't have filled a ring.
+        needs_order = context.mask is not None or context.output_attentions
         if context.page_tables is not None:
             table = context.page_tables[self.window or NO_WINDOW]
             stored = _write_pages(layout, stored, new, tokens, table)
             visible = VisibleKeys(new, tokens, stored, table)
-        elif stored.length == self.window and context.mask is None:
+        elif stored.length == self.window and not needs_order:
             stored, visible = _write_ring(layout, stored, new, tokens)
         else:
             stored = _write(layout, stored, new, tokens)

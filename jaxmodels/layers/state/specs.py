@@ -55,7 +55,7 @@ class TokenStateSpec(StateSpec):
 
         def array(channels: int) -> jax.ShapeDtypeStruct:
             kv_heads = Axis("kv_heads", self.kv_heads)
-            axes = kv_heads, Axis("position", slots), Axis("head_dim", channels)
+            axes = kv_heads, Axis("slot", slots), Axis("head_dim", channels)
             return self._array(layout, batch, axes, dtype)
 
         return jax.tree.map(array, KeyValues(self.key_dim, self.value_dim))  # type: ignore[arg-type]
@@ -78,7 +78,7 @@ class SequenceStateSpec(StateSpec):
 
     def abstract_pool(self, layout: Layout, slots: int) -> jax.ShapeDtypeStruct:
         """The same in an engine's pool, with `slots` states on each data-parallel replica."""
-        axes = Axis("position", slots), *self.axes
+        axes = Axis("slot", slots), *self.axes
         return self._array(layout, layout.shards("batch"), axes, self.dtype)
 
 

@@ -1,0 +1,209 @@
+"""Running one part of a model on made-up weights and tokens, to see what its result depends on."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.tree_util import PyTreeDef
+
+from jaxmodels.layers.context import Context
+from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.stack.block_list import BlockList
+from jaxmodels.layers.state.cache import Cache, abstract_entries
+from jaxmodels.layers.state.per_sequence import SequenceState
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.sharding.axes import Axis
+from jaxmodels.sharding.hosts import to_host
+from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.parameters import Declaration, find_nodes, map_nodes, with_zero_padding
+from jaxmodels.sharding.tokens import sequence_multiple
+
+_LENGTH = 64  # tokens in a row
+_SAME = 1e-5  # the relative difference between two runs of the same arithmetic
+_CLOSE = 1e-2  # and between two that add up in another order, perhaps in 16 bits
+_PADDED_BY_US = ("vocab", "expert")  # axes that only our own layers see
+_NOISE = np.random.default_rng(0).uniform(-1, 1, 1009).astype(np.float32)
+
+
+class AbstractModule(NamedTuple):
+    """A module without its arrays, in a form that can be a cache's key."""
+
+    structure: PyTreeDef
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, module: nnx.Module) -> "AbstractModule":
+        leaves, structure = jax.tree.flatten(module)
+        shapes = (jax.ShapeDtypeStruct(np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+        return cls(structure, tuple(shapes))
+
+    def module(self) -> nnx.Module:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+class Setting(NamedTuple):
+    """What a part needs from its model in order to run."""
+
+    layout: Layout
+    rotaries: tuple[Rotary, ...]
+    width: int
+    vocab_size: int
+    max_length: int
+    is_causal: bool
+
+
+class Trial:
+    """A part's result on rows of two texts that are shuffled together, and a mask keeps apart.
+
+    The part is a block, which takes hidden states, or a model with no blocks, which takes ids.
+    """
+
+    def __init__(self, part: AbstractModule, setting: Setting) -> None:
+        self.part = part
+        self.setting = setting
+        rng = np.random.default_rng(0)
+        rows = setting.layout.padded(Axis("batch", 2))
+        length = _LENGTH + -_LENGTH % sequence_multiple(setting.layout)
+        samples: np.ndarray
+        if isinstance(part.module(), Model):
+            samples = rng.integers(setting.vocab_size, size=(2, rows, length), dtype=np.int32)
+        else:
+            samples = rng.standard_normal((2, rows, length, setting.width), np.float32)
+        self.tokens, self.other_tokens = samples
+        self.is_first_text = rng.random(length) < 0.5
+        in_one_text = self.is_first_text[:, None] == self.is_first_text
+        self.mask = (np.tri(length, dtype=bool) & in_one_text)[None, None]
+        self.positions = np.arange(length, dtype=np.int32)[None] % setting.max_length
+        self.run = self._compiled(self._masked_call)
+        self.result = self.run(self.tokens, self.mask, self.positions)
+
+    def looks_ahead(self) -> bool:
+        is_early = np.arange(len(self.is_first_text)) < _LENGTH // 2 - 1
+        return self._depends_on_more_than(is_early)
+
+    def mixes_tokens(self) -> bool:
+        if self._depends_on_more_than(self.is_first_text):
+            return True
+        # Nor may a token's index in the array count: with a cache, each new token is the first.
+        shift = partial(np.roll, shift=3, axis=1)
+        moved = self.run(shift(self.tokens), np.roll(self.mask, 3, (2, 3)), shift(self.positions))
+        return _differ(shift(self.result), moved, _CLOSE)
+
+    def reads_padding(self) -> bool:
+        variables = find_nodes(self.part.module(), nnx.Variable).values()
+        weights = (variable for variable in variables if hasattr(variable, "declaration"))
+        axes = (axis for weight in weights for axis in weight.declaration.axes)
+        if not any(_is_padded(axis, self.setting.layout) for axis in axes):
+            return False
+        run_wider = self._compiled(self._masked_call, extra_padding=True)
+        return _differ(self.result, run_wider(self.tokens, self.mask, self.positions), _CLOSE)
+
+    def loses_state(self) -> bool:
+        """Whether a text goes on wrongly from the state that a padded call has left in a cache."""
+        if not find_nodes(self.part.module(), SequenceState):
+            return False
+        whole, resumed = self._compiled(self._whole_and_resumed)(self.tokens)
+        return _differ(whole, resumed, _CLOSE)
+
+    def _depends_on_more_than(self, places: np.ndarray) -> bool:
+        """Whether the result at these places of the first row changes with any other token."""
+        tokens = self.other_tokens.copy()
+        tokens[0, places] = self.tokens[0, places]
+        changed = self.run(tokens, self.mask, self.positions)
+        return _differ(self.result[0, places], changed[0, places], _SAME)
+
+    def _masked_call(
+        self, part: nnx.Module, tokens: jax.Array, mask: jax.Array, positions: jax.Array
+    ) -> jax.Array:
+        if isinstance(part, Model):
+            return part(tokens, mask, position_ids=positions).last_hidden_state  # type: ignore[operator]
+        context = self._context(Inputs(tokens, mask, positions, cache=None))
+        # With each token a document of its own, declared state has nothing to carry.
+        documents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape[:2])
+        context = context._replace(tokens=context.tokens._replace(documents=documents))
+        return part(tokens, context, None)[0]  # type: ignore[operator]
+
+    def _whole_and_resumed(self, block: nnx.Module, x: jax.Array) -> jax.Array:
+        """A block's output for the token after a row's first half: in one call, and in two."""
+        layout, (rows, length) = self.setting.layout, x.shape[:2]
+        stack, half = BlockList([block], layout), length // 2
+        specs = stack.state_specs()
+        abstract = abstract_entries(layout, specs, rows, length, x.dtype)
+        empty = jax.tree.map(lambda entry: jnp.zeros(entry.shape, entry.dtype), abstract)
+        cache = Cache(empty, jnp.zeros(rows, jnp.int32), None, length, specs, layout)
+
+        whole = stack(x, self._context(Inputs(x, None, None, None)))
+        is_real = jnp.broadcast_to(jnp.arange(length) < half, (rows, length))
+        first = stack(x, self._context(Inputs(x, is_real, None, cache)), empty)
+        token, cache = x[:, half, None], cache.replace(lengths=cache.lengths + half)
+        second = stack(token, self._context(Inputs(token, None, None, cache)), first.states)
+        outputs = jnp.stack([whole.hidden_states[-1][:, half], second.hidden_states[-1][:, 0]])
+        return outputs - x[:, half]  # what the block adds, which the residual would hide
+
+    def _context(self, inputs: Inputs) -> Context:
+        context = inputs.causal_context(self.setting.rotaries)
+        return context._replace(is_causal=self.setting.is_causal)
+
+    def _compiled(
+        self, function: Callable[..., jax.Array], *, extra_padding: bool = False
+    ) -> Callable[..., np.ndarray]:
+        """`function`, with the part as its first argument.
+
+        The weights are made within the program, so they take memory only while it runs.
+        """
+
+        @jax.jit
+        def run(noise: jax.Array, *inputs: jax.Array) -> jax.Array:
+            def with_weights(_: str, variable: nnx.Variable) -> nnx.Variable:
+                if not hasattr(variable, "declaration"):
+                    return variable
+                weights = _weights(noise, variable.declaration, self.setting.layout, extra_padding)
+                return variable.declaration.holding(type(variable), weights)
+
+            part = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), self.part.module())
+            part = map_nodes(with_weights, part, nnx.Variable)
+            if extra_padding:
+                part = map_nodes(lambda _, state: _with_wider_axes(state), part, SequenceState)
+            return function(part, *inputs)
+
+        return lambda *inputs: np.asarray(to_host(run(_NOISE, *inputs)), np.float32)
+
+
+def _weights(
+    noise: jax.Array, declaration: Declaration, layout: Layout, extra_padding: bool
+) -> jax.Array:
+    """Each depends on its indices alone, and so is the same under any padding."""
+    axes = declaration.axes
+    shape = [_wider(axis, layout) if extra_padding else layout.padded(axis) for axis in axes]
+    indices = jnp.indices(shape, sparse=True)
+    values = noise[sum(index * (37 * dim + 11) for dim, index in enumerate(indices)) % len(noise)]
+    if len(declaration.groups) > 1:
+        values *= 2 / math.sqrt(math.prod(axis.size for axis in declaration.groups[-1]))
+    else:  # a scale, a bias or a variance
+        values = 0.5 + values / 4
+    return layout.store(with_zero_padding(values, declaration, layout), axes)
+
+
+def _with_wider_axes(state: SequenceState) -> SequenceState:
+    wider = state.at(state.path)
+    wider.axes = tuple(Axis(axis.name, _wider(axis, state.layout)) for axis in state.axes)
+    return wider
+
+
+def _wider(axis: Axis, layout: Layout) -> int:
+    """Its size with more padding than the mesh needs, if that needs any."""
+    return layout.padded(axis) * (2 if _is_padded(axis, layout) else 1)
+
+
+def _is_padded(axis: Axis, layout: Layout) -> bool:
+    return axis.name not in _PADDED_BY_US and axis.size % layout.shards(axis.name) != 0
+
+
+def _differ(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+    return bool(np.linalg.norm(first - second) > tolerance * np.linalg.norm(first))
