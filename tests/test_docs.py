@@ -61,9 +61,7 @@ def without_trailing_spaces(text):
 @pytest.mark.parametrize("page", [with_marks(p) for p in PAGES if blocks(p, "python", "console")])
 def test_the_examples_on_a_page_print_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # A command would otherwise change these for the rest of the process.
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # A command would otherwise change this for the rest of the process.
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     for line, run, shown in examples(page):
         with redirect_stdout(io.StringIO()) as output:

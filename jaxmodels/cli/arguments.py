@@ -63,7 +63,7 @@ def _parser() -> ArgumentParser:
     command("classify", "tasks", _classify, "Label texts or pairs, or find entities.")
     command("answer", "tasks", _answer, "Find the answer to questions in a context.")
     command("finetune", "training", _finetune, "Train a model on a file of examples.")
-    command("evaluate", "evaluation", _evaluate, "Give a model's loss on a file of examples.")
+    command("evaluate", "training", _evaluate, "Give a model's loss on a file of examples.")
     command("inspect", "inspection", _inspect, "Show what the compiler builds, without weights.")
     command("plan", "planning", _plan, "Show what each device will hold.")
     command("export", "exporting", _export, "Write a model anew: merged, cast or quantized.")
@@ -252,7 +252,11 @@ def _verify(parser: ArgumentParser) -> None:
     _add_running_flags(parser)
     parser.set_defaults(dtype="float32")
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", help="to run through both")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        help="to run through both (default: random tokens, more than any window or chunk)",
+    )
     add("--max-new-tokens", type=int, default=16, metavar="N", help="to compare (default: 16)")
     add("--tolerance", type=float, metavar="E", help="for relative errors (default: by the dtype)")
 

@@ -151,11 +151,3 @@ def json_flag(flag: str, text: str | None, *, example: str) -> JsonObject | None
     if not isinstance(entries, dict):
         raise JaxModelsError(f"{flag} takes JSON like '{example}', not {text!r:.60}.")
     return entries
-
-
-# TEMPORARY, for cli/training*.py and evaluation.py
-Loader = Any
-
-
-def has_magma_flags(args: Namespace) -> bool:
-    return bool(args.config or args.lm_config or args.vision_dtype)

@@ -24,7 +24,7 @@ def finetune(args: Namespace) -> None:
         return
 
     options = {name: value for name, value in vars(args).items() if name in OPTIONS}
-    if args.dtype == "auto":
+    if args.dtype == "auto":  # which is the loaded model's, as when the option is left out
         del options["dtype"]
     hide_noise_of_failed_saves()
     _, metrics = jm.finetune(

@@ -28,7 +28,7 @@ from jaxmodels.images import open_image
 from jaxmodels.locations import locks
 from jaxmodels.locations.bucket import BucketPath
 from jaxmodels.locations.paths import resolve
-from jaxmodels.training.output import Output
+from jaxmodels.training.output import OutputFolder
 from tests.buckets import (  # noqa: F401
     _bucket_settings,
     _s3_server,
@@ -221,9 +221,9 @@ def test_saves_to_one_folder_take_turns(s3, model):
 
 
 def test_a_living_run_keeps_its_folder_and_one_that_lost_it_writes_no_more(gs, model):
-    with closing(Output(gs, None)) as first:
+    with closing(OutputFolder(gs, None)) as first:
         with pytest.raises(jm.JaxModelsError, match="Another run is writing to gs://bucket"):
-            Output(gs, None)
+            OutputFolder(gs, None)
         while first._lock._renewer.is_alive():
             write(f"{gs}/.jaxmodels-training", b"another's token")
             first._lock._renewer.join(0.2)
@@ -415,7 +415,7 @@ def test_a_forbidden_request_points_to_the_credentials(gs, monkeypatch):
 
     monkeypatch.setattr(_registry["gs"], "info", forbid)
     with pytest.raises(jm.JaxModelsError, match=r"read: Forbidden\. Check your credentials"):
-        Output(f"{gs}/run", None)
+        OutputFolder(f"{gs}/run", None)
 
 
 def test_a_local_name_with_a_colon_is_no_address():

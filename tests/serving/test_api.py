@@ -67,12 +67,6 @@ def server(files):
 
 
 @pytest.fixture
-def cramped(files):
-    with serving(*files, "--batch-size=8", "--max-queue=8", "--cache-tokens=160") as running:
-        yield running
-
-
-@pytest.fixture
 def chat(server):
     return server.client.chat.completions
 
@@ -362,11 +356,12 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_pages(server, s
     assert server.client.completions.create(prompt="a", **GREEDY).choices
 
 
-def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(cramped):
-    server, draw = cramped, random.Random(0)
+@pytest.mark.parametrize("requests", [400, pytest.param(2000, marks=pytest.mark.exhaustive)])
+def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(server, requests):
+    draw = random.Random(0)
     models = {"tiny": None, "tuned": adapted().base_model.model}
     starts = [draw.choices(range(5, 300), k=size) for size in (1, 6, 21, 55)]
-    prompts = [start + draw.choices(range(5, 300), k=9) for start in starts for _ in range(3)]
+    prompts = [start + draw.choices(range(5, 300), k=9) for start in starts for _ in range(2)]
     known = {
         (name, tuple(prompt)): greedy(reference or tiny(**CONFIG), prompt, 24)
         for name, reference in models.items()
@@ -398,12 +393,19 @@ def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(cramped):
             case "bad":
                 assert server.send(*draw.choice(BAD)[:2])[0] == 400
 
-    sizes = []
-    with ThreadPoolExecutor(10) as clients:
-        for seeds in np.arange(2000).reshape(4, -1).tolist():
+    def crowd_the_cache():
+        """Two choices that outgrow it together, so that other requests lose their pages."""
+        body = {"prompt": [7] * 8, "max_tokens": CACHE // 2 + 32, "n": 2, "ignore_eos": True}
+        assert server.send("/v1/completions", body)[0] == 200
+
+    preemptions, sizes = server.wait_until_idle()["preemptions"], []
+    with ThreadPoolExecutor(8) as clients:
+        for seeds in np.arange(requests).reshape(4, -1).tolist():
+            crowding = clients.submit(crowd_the_cache)
             list(clients.map(one, seeds))
+            crowding.result()
             sizes.append(server.wait_until_idle().get("process_resident_memory_bytes", 0))
-    assert server.metrics()["preemptions"] > 0
+    assert server.metrics()["preemptions"] > preemptions
     assert sizes[-1] - sizes[1] < 16 * 2**20, sizes
 
 

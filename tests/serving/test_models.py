@@ -1,7 +1,5 @@
 """Servers for other kinds of model, on two hosts, and those that refuse to start."""
 
-import base64
-import io
 import json
 import signal
 import socket
@@ -11,7 +9,6 @@ import pytest
 import torch
 
 from jaxmodels.cli import main
-from tests import smolvlm_reference as smolvlm
 from tests.common import assert_close, byte_tokenizer
 from tests.references import build_bert, greedy, run, tiny, word_tokenizer, words
 from tests.serving.servers import OLD_ROUTE, Server, serving, started
@@ -25,22 +22,6 @@ def talker(tmp_path):
     tiny(vocab_size=259).save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
     return tmp_path
-
-
-@pytest.mark.slow
-def test_a_picture_comes_inline(tmp_path):
-    processor, message = smolvlm.processor(), smolvlm.user(smolvlm.WIDE, "What?")
-    smolvlm.reference().save_pretrained(tmp_path)
-    processor.save_pretrained(tmp_path)
-    ids = smolvlm.continuation(smolvlm.reference(), smolvlm.inputs_of(processor, [message]), 5)
-    smolvlm.WIDE.save(file := io.BytesIO(), "PNG")
-    link = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
-    parts = [{"type": "image_url", "image_url": link}, {"type": "text", "text": "What?"}]
-    with serving(tmp_path, "--cache-tokens=512") as server:
-        reply = server.client.chat.completions.create(
-            model="tiny", messages=[{"role": "user", "content": parts}], max_tokens=5, temperature=0
-        )
-    assert reply.choices[0].message.content == processor.decode(ids, skip_special_tokens=True)
 
 
 @pytest.mark.slow

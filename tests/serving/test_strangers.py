@@ -148,6 +148,15 @@ def test_a_picture_beyond_the_limits_gets_a_400(server, files, reason):
     assert reason in error["message"]
 
 
+def test_a_picture_comes_inline_beside_a_text(server):
+    processor, message = smolvlm.processor(), smolvlm.user(smolvlm.WIDE, "What?")
+    ids = smolvlm.continuation(smolvlm.reference(), smolvlm.inputs_of(processor, [message]), 5)
+    body = showing(file_of(smolvlm.WIDE), max_tokens=5, temperature=0)
+    body["messages"][0]["content"].append({"type": "text", "text": "What?"})
+    reply = server.client.chat.completions.create(model="tiny", **body)
+    assert reply.choices[0].message.content == processor.decode(ids, skip_special_tokens=True)
+
+
 def test_a_picture_is_turned_upright_and_the_longest_strip_is_answered(server):
     def reply(file):
         status, text = server.send(CHAT, showing(file, max_tokens=5, temperature=0))
@@ -300,7 +309,7 @@ def random_body(draw):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(240), pytest.param(range(240, 2000), marks=pytest.mark.exhaustive)],
+    [range(100), pytest.param(range(100, 2000), marks=pytest.mark.exhaustive)],
     ids=["some", "many"],
 )
 def test_whatever_others_send_a_plain_request_gets_its_answer(server, seeds):

@@ -10,6 +10,7 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.data.causal import CausalExamples
+from jaxmodels.data.preferences import PreferenceExamples
 from jaxmodels.engine.requests import Requests
 from tests.common import SIZES, SMOL
 from tests.text.templates import (
@@ -39,7 +40,8 @@ HI = [user("Hi"), assistant("Yes")]
 
 
 def encode(tokenizer, row, max_length=None):
-    return CausalExamples(MODEL, tokenizer, max_length).encode(row)
+    examples = PreferenceExamples if "chosen" in row else CausalExamples
+    return examples(MODEL, tokenizer, max_length).encode(row)
 
 
 def turns_in(examples, prefix=""):
