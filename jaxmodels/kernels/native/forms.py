@@ -44,10 +44,10 @@ def matmul(
 
 
 def _quantized_matmul(instruction_set: str, rows: Rows, weight: Quantized, numbers: Any) -> Any:
-    x = pad_to(rows.astype(jnp.float32), [len(rows), weight.shares.slots])
+    x = pad_to(rows.astype(jnp.float32), [len(rows), weight.shards.slots])
     if (gains := weight.by_input.get("gains")) is not None:
         x *= gains.take(numbers, axis=0, mode="clip") if len(numbers) else gains
-    if _stay_narrow(instruction_set, rows) and weight.shares.slots % 2 == 0:  # they go in pairs
+    if _stay_narrow(instruction_set, rows) and weight.shards.slots % 2 == 0:  # they go in pairs
         x = x.astype(rows.dtype)
     arrays = (weight.by_output.get(name, _ABSENT) for name in ("codes", "scales", "zeros"))
     codebook = weight.scheme.codebook if weight.scheme.bits == 4 else np.zeros(0, np.float32)

@@ -117,6 +117,7 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, 
     int matrices = numbers.element_count() ? size(codes, 3) : 1;
     ScaleType type = scales.element_type() == DataType::F32   ? ScaleType::FLOAT32
                      : scales.element_type() == DataType::F16 ? ScaleType::FLOAT16
+                     : scales.element_type() == DataType::U8  ? ScaleType::EXPONENT
                                                               : ScaleType::BFLOAT16;
     bool is_linear = codebook.size() ? codebook[1] == 1 : std::is_same_v<Code, int8_t>;
     auto matrix = [&](int64_t number) {

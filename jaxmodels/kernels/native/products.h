@@ -63,7 +63,7 @@ void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int b
 struct Nibbles {
   int8_t bits;
 };  // two inputs' codes, the first in the low half
-enum class ScaleType { FLOAT32, BFLOAT16, FLOAT16 };
+enum class ScaleType { FLOAT32, BFLOAT16, FLOAT16, EXPONENT };
 
 // weight[i, o] = (level(codes[i, o]) - zeros[i / group, o]) * scales[i / group, o]
 template <typename Code>
@@ -88,7 +88,9 @@ struct Quantized {
     return part;
   }
 
-  INLINE int scale_bytes() const { return scale_type == ScaleType::FLOAT32 ? 4 : 2; }
+  INLINE int scale_bytes() const {
+    return scale_type == ScaleType::FLOAT32 ? 4 : scale_type == ScaleType::EXPONENT ? 1 : 2;
+  }
 
   // The levels of the inputs that share a byte, for `count` outputs.
   INLINE void levels(int input, int output, int count, Floats (&found)[PER_BYTE]) const {
@@ -110,6 +112,8 @@ struct Quantized {
     if (scale_type == ScaleType::FLOAT32) return widen((const float*)scales + at, outputs - output);
     if (scale_type == ScaleType::FLOAT16)
       return widen((const Float16*)scales + at, outputs - output);
+    if (scale_type == ScaleType::EXPONENT)
+      return widen((const Exponent*)scales + at, outputs - output);
     return widen((const Bfloat16*)scales + at, outputs - output);
   }
 

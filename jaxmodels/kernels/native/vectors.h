@@ -37,6 +37,9 @@ struct Float16 {
 struct Float8 {
   uint8_t bits;
 };  // E4M3
+struct Exponent {
+  uint8_t bits;
+};  // E8M0: a power of two, with the bias that float32 has
 
 template <typename V>
 INLINE V load(const void* from) {
@@ -92,6 +95,7 @@ INLINE Floats widen(const float* from) { return load<Floats>(from); }
 INLINE Floats widen(const int8_t* from) { return to_floats(extend<int8_t>(from)); }
 INLINE Floats widen(const Float8* from) { return small_float<8, 3>(extend<int8_t>(from)); }
 INLINE Floats widen(const Bfloat16* from) { return (Floats)(extend<int16_t>(from) << 16); }
+INLINE Floats widen(const Exponent* from) { return (Floats)((extend<int8_t>(from) & 255) << 23); }
 
 INLINE Floats widen(const Float16* from) {
 #if defined(__AVX512F__)
