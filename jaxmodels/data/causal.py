@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from jaxmodels.modeling.checks import check_token_ids
 from jaxmodels.modeling.tasks import task_of
 from jaxmodels.modeling.vision import (
     CAPTION_REQUEST,
+    VisionLanguageModel,
     chats_with_images,
     expand_images,
     image_message,
@@ -129,7 +130,7 @@ class CausalExamples(ExampleMaker):
             answer = {"role": "assistant", "content": caption.strip()}
             return self._chat({"messages": [question, answer]})
         prompt_ids = [
-            *text_start(self.model, self.tokenizer),
+            *text_start(self._vision_model, self.tokenizer),
             self.config.image_token_id,
             *self._encode_without_opening(prompt),
         ]
@@ -185,7 +186,8 @@ class CausalExamples(ExampleMaker):
 
     def _with_images(self, ids: list[int], labels: list[int], images: Sequence[object]) -> Example:
         """Expand each placeholder to its image's tokens. A row is never cut within an image."""
-        expansions = expand_images(self.model, self.tokenizer, ids, images)  # one for each id
+        # For each id, the ids that it becomes.
+        expansions = expand_images(self._vision_model, self.tokenizer, ids, images)
         kept = bisect_right(list(accumulate(map(len, expansions))), self.length)
         self.was_cut |= kept < len(expansions)
 
@@ -232,6 +234,11 @@ class CausalExamples(ExampleMaker):
     @property
     def _model_takes_chats(self) -> bool:
         return "chat" in task_of(self.model).row_forms
+
+    @property
+    def _vision_model(self) -> VisionLanguageModel:
+        """Rows with images have been refused for any other model."""
+        return cast(VisionLanguageModel, self.model)
 
     @property
     def _image_placeholder(self) -> str | None:

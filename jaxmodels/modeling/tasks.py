@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 Batch = Mapping[str, Any]
 Labels = jax.Array | np.ndarray
 ModelT = TypeVar("ModelT")
+CausalLMT = TypeVar("CausalLMT", bound="CausalLM")
+MaskedTokenModelT = TypeVar("MaskedTokenModelT", bound="MaskedTokenModel")
 
 
 class CallableModel(Protocol):
@@ -97,7 +99,7 @@ class Task(Generic[ModelT]):
         return jnp.stack([_is_given(batch[name]).sum() for name in self.labels])
 
 
-class NextToken(Task["CausalLM"]):
+class NextToken(Task[CausalLMT]):
     """Labels line up with the ids, and each is predicted from the position before it."""
 
     head_name = "language head"
@@ -105,11 +107,11 @@ class NextToken(Task["CausalLM"]):
     row_forms: ClassVar[tuple[str, ...]] = ("text", "completion", "chat", "label", "tokenized")
 
     def check_labels(
-        self, model: "CausalLM", name: str, labels: ArrayLike, rows: int, seq: int
+        self, model: CausalLMT, name: str, labels: ArrayLike, rows: int, seq: int
     ) -> Labels:
         return class_labels(name, labels, [rows, seq], model.config.vocab_size)
 
-    def terms(self, model: "CausalLM", batch: Batch, key: Key) -> list[Term]:
+    def terms(self, model: CausalLMT, batch: Batch, key: Key) -> list[Term]:
         # As in transformers, but only in training, so that a perplexity stays one.
         balancing_weight = 0 if key is None else model.config.load_balancing_weight
         inputs: dict[str, Any] = {
@@ -123,12 +125,13 @@ class NextToken(Task["CausalLM"]):
 
         loss = next_token_losses(model.head, output.last_hidden_state, batch["labels"]).sum()
         if balancing_weight:
+            assert output.router_logits is not None
             top_k = model.config.num_experts_per_tok
             imbalance = load_balancing_loss(output.router_logits, top_k, _token_mask(batch))
             loss += balancing_weight * imbalance * self.counts(batch)[0]
         return [Term(loss)]
 
-    def tokens(self, model: "CausalLM", batch: Batch, key: Key) -> dict[str, jax.Array]:
+    def tokens(self, model: CausalLMT, batch: Batch, key: Key) -> dict[str, jax.Array]:
         """The decoder's input: `input_ids`, or for a model that takes images, `inputs_embeds`."""
         return {"input_ids": batch["input_ids"]}
 
@@ -136,22 +139,22 @@ class NextToken(Task["CausalLM"]):
         return super().counts({"labels": batch["labels"][:, 1:]})
 
 
-class MaskedToken(Task[MaskedTokenModel]):
+class MaskedToken(Task[MaskedTokenModelT]):
     """The loss applies the model's `head` itself, so that the logits are never all in memory."""
 
     head_name = "masked-token head"
     row_forms: ClassVar[tuple[str, ...]] = ("text",)
 
     def check_labels(
-        self, model: MaskedTokenModel, name: str, labels: ArrayLike, rows: int, seq: int
+        self, model: MaskedTokenModelT, name: str, labels: ArrayLike, rows: int, seq: int
     ) -> Labels:
         return class_labels(name, labels, [rows, seq], model.config.vocab_size)
 
-    def terms(self, model: MaskedTokenModel, batch: Batch, key: Key) -> list[Term]:
+    def terms(self, model: MaskedTokenModelT, batch: Batch, key: Key) -> list[Term]:
         model = with_dropout_key(model, key)  # all of it, since `transform` may have dropout too
         return self.terms_from(model, _call(model.base_model, batch, key=None), batch)
 
-    def terms_from(self, model: MaskedTokenModel, output: Output, batch: Batch) -> list[Term]:
+    def terms_from(self, model: MaskedTokenModelT, output: Output, batch: Batch) -> list[Term]:
         """The terms, given the output of the model without its head."""
         hidden = model.transform(output.last_hidden_state)
         return [Term(serialized_cross_entropy(model.head, hidden, batch["labels"]).sum())]

@@ -2,11 +2,16 @@
 
 On the devices a weight is padded, fused with others and stacked, in a way that the mesh decides.
 An optimizer that goes by shapes, norms or names must see none of that.
+
+The conversion goes through *parts*. A part is one projection of one layer or expert, under our name
+for it. A stored array holds one or more parts, and so does a checkpoint's tensor:
+
+    stored arrays  <->  parts  <->  tensors
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Set
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,15 +36,18 @@ class _Pieces(NamedTuple):
 
     paths: list[str]
     cut: Chunking
-    dim: int
+    dim: int  # along which it is cut
+
+    def join(self, stored: Mapping[str, jax.Array]) -> jax.Array:
+        return self.cut.join([stored[path] for path in self.paths], self.dim)
+
+    def split(self, whole: jax.Array) -> Arrays:
+        spans = zip(self.paths, self.cut.spans, strict=True)
+        return {path: self.cut.take(whole, self.dim, *span) for path, span in spans}
 
 
 class CheckpointView:
-    """Converts dicts that are shaped like `trainable`, such as gradients or moments.
-
-    A *part* is a projection of one layer or expert, under our name for it. A stored array holds
-    one or more parts, and so does a checkpoint's tensor.
-    """
+    """Converts dicts that are shaped like `trainable`, such as gradients or moments."""
 
     def __init__(self, trainable: Mapping[str, jax.Array], frozen: Model) -> None:
         self._layout = frozen.layout
@@ -53,18 +61,7 @@ class CheckpointView:
         self._param_of_part = {
             name: path for path, param in self._params.items() for name in named_parts(path, param)
         }
-        self._tensors: dict[str, FileTensor] = {}
-        names = model.checkpoint_names.to_write(model.config)
-        for name, tensor in file_layout(model, names).items():
-            if tensor.members.keys() <= self._param_of_part.keys():
-                self._tensors[name] = tensor
-                continue
-            # Where some of a file's tensor is frozen, each part that trains stands alone.
-            for part_name, (part, _) in tensor.members.items():
-                if part_name in self._param_of_part:
-                    self._tensors[part_name] = FileTensor(
-                        part.file_shape, {part_name: (part, lambda array: array)}
-                    )
+        self._tensors = _tensors_that_train(model, self._param_of_part.keys())
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -91,7 +88,7 @@ class CheckpointView:
         stored = dict(stored)
         for path, pieces in self._pieces.items():
             if pieces.paths[0] in stored:
-                stored[path] = pieces.cut.join([stored[p] for p in pieces.paths], pieces.dim)
+                stored[path] = pieces.join(stored)
         parts = {}
         for path, param in self._params.items():
             if path in stored:
@@ -110,14 +107,13 @@ class CheckpointView:
         for name, array in tensors.items():
             for part_name, part in _split_tensor(self._tensors[name], array).items():
                 parts_by_path[self._param_of_part[part_name]][part_name] = part
-        stored = {}
+        stored: Arrays = {}
         for path, parts in parts_by_path.items():
             array = _join_param(path, self._params[path], parts, self._layout)
-            if (pieces := self._pieces.get(path)) is None:
+            if path in self._pieces:
+                stored |= self._pieces[path].split(array)
+            else:
                 stored[path] = array
-                continue
-            for piece_path, span in zip(pieces.paths, pieces.cut.spans, strict=True):
-                stored[piece_path] = pieces.cut.take(array, pieces.dim, *span)
         return stored
 
 
@@ -125,7 +121,8 @@ def _join_serialized_layers(
     model: Model, trainable: Mapping[str, jax.Array]
 ) -> tuple[dict[str, _Pieces], Model]:
     """The pieces of each serialized weight that trains, and a model that declares it whole."""
-    pieces, joined_layers = {}, set()
+    pieces = {}
+    joined_layers = set()
     for path, layer in find_nodes(model, Split).items():
         if not all(f"{path}.{name}" in trainable for name in named_params(layer)):
             continue
@@ -140,9 +137,24 @@ def _join_serialized_layers(
     return pieces, map_nodes(join, model, Split)
 
 
+def _tensors_that_train(model: Model, trained_parts: Set[str]) -> dict[str, FileTensor]:
+    """Where some of a checkpoint's tensor is frozen, each part that trains stands alone."""
+    tensors = {}
+    for name, tensor in file_layout(model, model.checkpoint_names.to_write(model.config)).items():
+        if tensor.members.keys() <= trained_parts:
+            tensors[name] = tensor
+            continue
+        for part_name, (part, _) in tensor.members.items():
+            if part_name in trained_parts:
+                alone = {part_name: (part, lambda array: array)}
+                tensors[part_name] = FileTensor(part.file_shape, alone)
+    return tensors
+
+
 def _split_tensor(tensor: FileTensor, array: jax.Array) -> Arrays:
+    """A view only slices, reshapes and transposes, so it takes JAX's arrays as it does NumPy's."""
     return {
-        name: view(array).reshape(part.file_shape)  # type: ignore[arg-type,misc]
+        name: jnp.reshape(view(cast(np.ndarray, array)), part.file_shape)
         for name, (part, view) in tensor.members.items()
     }
 
@@ -159,7 +171,8 @@ def _join_tensor(tensor: FileTensor, parts: Arrays) -> jax.Array:
 
 def _join_param(path: str, param: nnx.Param, parts: Arrays, layout: Layout) -> jax.Array:
     """A parameter's stored array. Padding, and any part that isn't given, is zero."""
-    declaration, dtype = param.declaration, jnp.result_type(*parts.values())
+    declaration = param.declaration
+    dtype = jnp.result_type(*parts.values())
     stack_shape = [axis.size for stack in declaration.stacks for axis in stack.axes]
     module_axes = declaration.axes[len(stack_shape) :]
     fused_dim = next((dim for dim, axis in enumerate(module_axes) if axis.parts), 0)
@@ -171,7 +184,8 @@ def _join_param(path: str, param: nnx.Param, parts: Arrays, layout: Layout) -> j
         by_module[part.index].append(array)
 
     def module(index: tuple[int, ...]) -> jax.Array:
-        if not (arrays := by_module.get(index)):  # an empty slot of a pipeline's stage
+        arrays = by_module.get(index)
+        if not arrays:  # an empty slot of a pipeline's stage
             return jnp.zeros([axis.size for axis in module_axes], dtype)
         return jnp.concatenate(arrays, fused_dim) if len(arrays) > 1 else arrays[0]
 
@@ -182,7 +196,7 @@ def _join_param(path: str, param: nnx.Param, parts: Arrays, layout: Layout) -> j
 
 
 def _split_within_modules(array: jax.Array, param: nnx.Param, layout: Layout) -> jax.Array:
-    """Move the mesh axes that share out stages or experts onto each module's width.
+    """Move the mesh axes that split stages or experts onto each module's width.
 
     One layer's matrix can't stay on its own stage, and would otherwise be copied to all of them.
     """

@@ -2,6 +2,9 @@
 
 A function is its code and the values that it is bound to. Where it was defined doesn't count, nor
 do its comments, nor the mesh and dtype of a model that it holds.
+
+The digests are saved with each training state. So any change to what is described here, or to its
+order, keeps the runs that users have saved from resuming.
 """
 
 import dataclasses
@@ -31,7 +34,7 @@ _LIBRARIES = ("jaxmodels", "jax", "flax", "optax", "numpy")
 _LEARNING_RATES = ("learning_rate", "step_size", "step_size_fn")  # as optax's closures call them
 
 
-def loss_fingerprint(loss: Callable) -> str:
+def loss_fingerprint(loss: Callable[..., object]) -> str:
     function = loss.func if isinstance(loss, partial) else loss
     name = getattr(function, "__name__", type(function).__name__)
     return f"{name} #{_digest(_Describer().describe(loss))}"
@@ -44,20 +47,22 @@ def optimizer_fingerprint(optimizer: optax.GradientTransformation) -> str:
 
 def weights_checksum(model: Model) -> int:
     """Of every weight under its name in files, so that neither the mesh nor the layout counts."""
-    tensors, ours = file_tensors(without_lora(model)), to_tensors(model)
+    tensors = file_tensors(without_lora(model))
+    by_path = to_tensors(model)
     for module in lora_modules(model):
         # A new adapter adds nothing yet, and its random half may round otherwise on other devices.
-        if ours[f"{module}.lora_B"].read().any():
-            tensors |= {name: t for name, t in ours.items() if name.startswith(f"{module}.lora_")}
+        if by_path[f"{module}.lora_B"].read().any():
+            prefix = f"{module}.lora_"
+            tensors |= {path: tensor for path, tensor in by_path.items() if path.startswith(prefix)}
     return tensors_checksum(tensors)
 
 
 def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
     """As bfloat16, so that the dtype that they were loaded in doesn't count."""
-    total = 0
+    checksum = 0
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].read().astype(jnp.bfloat16).tobytes(), total)
-    return total
+        checksum = zlib.crc32(tensors[name].read().astype(jnp.bfloat16).tobytes(), checksum)
+    return checksum
 
 
 def _digest(description: object) -> str:
@@ -108,59 +113,80 @@ class _Describer:
                 return self._code(value)
             case type() | ModuleType():
                 return value.__name__
+            case _:
+                return self._instance(value)
+
+    def _instance(self, value: object) -> object:
+        """An object of any other class. If nothing is known of that, only its name counts."""
         if wrapped := getattr(value, "__wrapped__", None):  # as by jax.jit
             return self.describe(wrapped)
         if isinstance(value, nnx.Variable):
             return self.describe(value.get_value())
-        if callable(value) and inspect.isfunction(call := type(value).__call__):
-            return self._method(call, value)
+        if callable(value) and inspect.isfunction(type(value).__call__):
+            return self._method(type(value).__call__, value)
         if dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)
             return self._by_name({field.name: getattr(value, field.name) for field in fields})
         return type(value).__name__
 
-    def _by_name(self, values: Mapping) -> list[tuple[str, object]]:
+    def _by_name(self, values: Mapping[str, object]) -> list[tuple[str, object]]:
         names = sorted((name for name in values if name not in self.ignored_names), key=str)
         return [(str(name), self.describe(values[name])) for name in names]
 
-    def _partial(self, bound: partial) -> object:
+    def _partial(self, bound: partial[object]) -> object:
         if not (bound.args or bound.keywords):
             return self.describe(bound.func)
-        callers = _with_helpers(bound.func)
-        args = [_read_by(callers, value) for value in bound.args]
-        keywords = {name: _read_by(callers, value) for name, value in bound.keywords.items()}
+        readers = _reachable_functions(bound.func)
+        args = [_relevant_part(readers, value) for value in bound.args]
+        keywords = {name: _relevant_part(readers, value) for name, value in bound.keywords.items()}
         return self.describe([bound.func, args, keywords])
 
-    def _method(self, function: Callable, instance: object) -> object:
-        callers = _with_helpers(function, type(instance))
-        return self.describe([function, callers[1:], _read_by(callers, instance)])
+    def _method(self, function: Callable[..., object], instance: object) -> object:
+        readers = _reachable_functions(function, type(instance))
+        return self.describe([function, readers[1:], _relevant_part(readers, instance)])
 
     def _function(self, function: FunctionType) -> object:
-        code, outer = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                outer[name] = cell.cell_contents
-        if (package := str(function.__module__).partition(".")[0]) in _LIBRARIES:
-            # optax keeps an optimizer's settings in closures.
-            is_closure = package == "optax" or "__wrapped__" in vars(function)
-            return [function.__qualname__, self._by_name(outer if is_closure else {})]
+        closure = _closure_of(function)
+        package = str(function.__module__).partition(".")[0]
+        if package in _LIBRARIES:
+            # optax keeps an optimizer's settings in closures, as a decorator does what it wraps.
+            has_settings = package == "optax" or "__wrapped__" in vars(function)
+            return [function.__qualname__, self._by_name(closure if has_settings else {})]
 
-        for name in function.__globals__.keys() & set(_globals_in(code)):
-            value = function.__globals__[name]
-            is_imported = inspect.isfunction(value) and value.__module__ != function.__module__
-            outer.setdefault(name, value.__qualname__ if is_imported else value)
-        callers = _with_helpers(function)
-        used = {name: _read_by(callers, value) for name, value in outer.items()}
-        return self.describe([code, used, function.__defaults__, function.__kwdefaults__])
+        readers = _reachable_functions(function)
+        outer_values = _globals_of(function) | closure
+        used = {name: _relevant_part(readers, value) for name, value in outer_values.items()}
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return self.describe([function.__code__, used, *defaults])
 
     def _code(self, code: CodeType) -> object:
         return self.describe([code.co_code, code.co_names, code.co_consts])
 
 
-def _with_helpers(function: Callable, owner: type | None = None) -> list[FunctionType]:
-    """It, and the functions of its module and the methods of `owner` that it leads to."""
+def _closure_of(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable hasn't been assigned yet
+            values[name] = cell.cell_contents
+    return values
+
+
+def _globals_of(function: FunctionType) -> dict[str, object]:
+    """The values of the globals that it reads. A function from another module goes by its name."""
+    values = {}
+    for name in function.__globals__.keys() & set(_globals_in(function.__code__)):
+        value = function.__globals__[name]
+        is_imported = inspect.isfunction(value) and value.__module__ != function.__module__
+        values[name] = value.__qualname__ if is_imported else value
+    return values
+
+
+def _reachable_functions(
+    function: Callable[..., object], owner: type | None = None
+) -> list[FunctionType]:
+    """`function`, and the functions of its module and methods of `owner` that it leads to."""
     functions = [function] if isinstance(function, FunctionType) else []
-    for caller in functions:
+    for caller in functions:  # which grows meanwhile
         helpers = [caller.__globals__.get(name) for name in _globals_in(caller.__code__)]
         helpers += [getattr(owner, name, None) for name in _names_in(caller.__code__)]
         for helper in helpers:
@@ -171,10 +197,11 @@ def _with_helpers(function: Callable, owner: type | None = None) -> list[Functio
     return functions
 
 
-def _read_by(functions: list[FunctionType], value: object) -> object:
-    """Of a script's dict or namespace of options, only those that `functions` name.
+def _relevant_part(functions: list[FunctionType], value: object) -> object:
+    """What counts of `value`, which `functions` can read.
 
-    The others may be ones that a resumed run can change. A list that they append to is a log.
+    Of a script's dict or namespace of options, only the entries that they name count, since the
+    others may be ones that a resumed run can change. A list that they append to is only a log.
     """
     names = {name for function in functions for name in _names_in(function.__code__)}
     if isinstance(value, list) and "append" in names:
@@ -188,7 +215,7 @@ def _read_by(functions: list[FunctionType], value: object) -> object:
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:
-    """Not its attributes and keys, whose names a script may have for anything else."""
+    """The globals that it reads. Not attributes and keys, whose names a script may reuse."""
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_GLOBAL":
             yield instruction.argval

@@ -1,13 +1,17 @@
 """Running an optax optimizer as if on a checkpoint's tensors, so that no mesh changes its result.
 
-Its state is kept like the weights all the same: whatever mirrors a tensor lies fused, stacked and
-sharded as that tensor does. An elementwise optimizer can't tell the two forms apart, and is run on
-the stored arrays directly.
+The *stored arrays* are the weights as the devices hold them: padded, fused and stacked, and named
+by their paths. The *tensors* are the same weights as `model.state_dict()` has them.
+
+`on_stored_arrays` wraps an optimizer so that it takes the first and sees the second. Its state is
+stored like the weights all the same: whatever mirrors a tensor lies fused, stacked and sharded as
+that tensor does. An elementwise optimizer can't tell the two apart, and needs no wrapping.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +28,10 @@ class OnStoredArrays(optax.GradientTransformationExtraArgs):
 
     @classmethod
     def of(cls, optimizer: optax.GradientTransformation) -> "OnStoredArrays":
+        """Mark `optimizer` as one that needs no conversion."""
         init, update = optax.with_extra_args_support(optimizer)
-        return cls(init, partial(update))  # or as a tuple, it would equal `optimizer` to jit
+        # An optimizer is a tuple, so without a new function, jit's cache would mistake the two.
+        return cls(init, partial(update))
 
 
 def on_stored_arrays(
@@ -37,19 +43,21 @@ def on_stored_arrays(
     view = CheckpointView(trainable, frozen)
     if _gives_the_same_on_stored_arrays(optimizer, trainable, view):
         return OnStoredArrays.of(optimizer)
-    converting = _Converting(optax.with_extra_args_support(optimizer), view)
+    converting = _ConvertingOptimizer(optax.with_extra_args_support(optimizer), view)
     return OnStoredArrays(converting.init, converting.update)
 
 
 def _gives_the_same_on_stored_arrays(
     optimizer: optax.GradientTransformation, trainable: Arrays, view: CheckpointView
 ) -> bool:
+    """Whether it is elementwise, and treats each tensor as it does the array that holds it."""
+
     def rules(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Rule] | None:
         return elementwise_rules(optimizer, tuple(sorted(shapes.items())))
 
     try:
         by_path = rules({path: array.shape for path, array in trainable.items()})
-    except Exception:  # it is written for the checkpoint's names or shapes, as it may be
+    except Exception:  # it may rely on the checkpoint's names or shapes, in any way
         return False
     try:
         by_name = rules(view.shapes)
@@ -73,9 +81,11 @@ def _require_checkpoint_names(
 ) -> None:
     """Refuse a mask that picks by a word such as `qkv_proj`, which only our paths have.
 
-    It shows in that a tensor is treated as its path would be without such words, and not with them.
+    Such a mask would silently pick nothing. To notice one, blank out the words of a path that its
+    tensors' names lack. The optimizer then treats the path otherwise, and just like those names.
     """
-    shapes, names_by_path = view.shapes, defaultdict(list)
+    shapes = view.shapes
+    names_by_path = defaultdict(list)
     for name in shapes:
         for path in view.params_of(name):
             names_by_path[path].append(name)
@@ -85,8 +95,10 @@ def _require_checkpoint_names(
         if blanked == path:
             continue
         update_of = partial(_traced_update, optimizer, shapes[names[0]])
-        unpicked = update_of(blanked)
-        if update_of(path) != unpicked and all(update_of(name) == unpicked for name in names):
+        blanked_update = update_of(blanked)
+        if update_of(path) == blanked_update:
+            continue
+        if all(update_of(name) == blanked_update for name in names):
             raise JaxModelsError(
                 f"The optimizer's mask or labels go by a part of {path} that it will never see. "
                 f"It is given each weight under its name in model.state_dict(), here {names[0]}. "
@@ -97,7 +109,7 @@ def _require_checkpoint_names(
 def _traced_update(
     optimizer: optax.GradientTransformationExtraArgs, shape: tuple[int, ...], name: str
 ) -> str | None:
-    """What it does to a lone weight of this name, or None if it can't take one."""
+    """The jaxpr of its update for a lone weight of this name, or None if it can't take one."""
 
     def update(weights: Arrays) -> optax.Updates:
         return optimizer.update(weights, optimizer.init(weights), weights, value=1.0)[0]
@@ -108,17 +120,19 @@ def _traced_update(
         return None
 
 
-class _Converting:
+class _ConvertingOptimizer:
     """Converts the weights, the gradients and the state around each call of an optimizer."""
 
     def __init__(
         self, optimizer: optax.GradientTransformationExtraArgs, view: CheckpointView
     ) -> None:
-        self.optimizer, self.view, self.shapes = optimizer, view, view.shapes
+        self.optimizer = optimizer
+        self.view = view
+        self.shapes = view.shapes
 
     def init(self, params: Arrays) -> optax.OptState:
         _require_checkpoint_names(self.optimizer, self.view)
-        return self._packed(self.optimizer.init(self.view.to_tensors(params)))
+        return self._state_to_stored(self.optimizer.init(self.view.to_tensors(params)))
 
     def update(
         self,
@@ -130,48 +144,56 @@ class _Converting:
         grad: Arrays,
         value_fn: Callable[[Arrays], jax.Array],
     ) -> tuple[Arrays, optax.OptState]:
-        view, tensors = self.view, self.view.to_tensors(params)
+        view = self.view
+        tensors = view.to_tensors(params)
         updates, state = self.optimizer.update(
             view.to_tensors(grads),
-            self._unpacked(state, like=jax.eval_shape(self.optimizer.init, tensors)),
+            self._state_to_tensors(state, like=jax.eval_shape(self.optimizer.init, tensors)),
             tensors,
             value=value,
             grad=view.to_tensors(grad),
             value_fn=lambda tensors: value_fn(view.to_stored(tensors)),
         )
-        return view.to_stored(updates), self._packed(state)
+        return view.to_stored(updates), self._state_to_stored(state)
 
-    def _packed(self, state: optax.OptState) -> optax.OptState:
+    def _state_to_stored(self, state: optax.OptState) -> optax.OptState:
         """What doesn't mirror its tensor, such as Adafactor's row sums, keeps its shape."""
 
-        def pack(node: object) -> object:
-            if not (isinstance(node, dict) and self._is_by_tensor(node)):
+        def convert(node: object) -> object:
+            if not self._is_keyed_by_tensor(node):
                 return node
-            mirrors = {name: x for name, x in node.items() if self._mirrors(name, x)}
-            others = {
-                self.view.first_part(name): x for name, x in node.items() if name not in mirrors
-            }
+            mirrors = {}
+            others = {}
+            for name, value in node.items():
+                if self._mirrors(name, value):
+                    mirrors[name] = value
+                else:
+                    others[self.view.first_part(name)] = value
             return others | self.view.to_stored(mirrors)
 
-        return jax.tree.map(pack, state, is_leaf=self._is_by_tensor)
+        return jax.tree.map(convert, state, is_leaf=self._is_keyed_by_tensor)
 
-    def _unpacked(self, state: optax.OptState, like: optax.OptState) -> optax.OptState:
-        def unpack(wanted: object, node: dict) -> object:
-            if not (isinstance(wanted, dict) and self._is_by_tensor(wanted)):
-                return node
-            mirrors = {name for name, x in wanted.items() if self._mirrors(name, x)}
+    def _state_to_tensors(self, state: optax.OptState, like: optax.OptState) -> optax.OptState:
+        """`like` has the shapes of the state that the optimizer makes for the tensors."""
+
+        def convert(wanted: object, stored: Arrays) -> object:
+            if not self._is_keyed_by_tensor(wanted):
+                return stored
+            mirrors = {name for name, value in wanted.items() if self._mirrors(name, value)}
             paths = {path for name in mirrors for path in self.view.paths_of(name)}
-            tensors = self.view.to_tensors({path: node[path] for path in paths})
-            return {
-                name: tensors[name].astype(x.dtype)
-                if name in mirrors
-                else node[self.view.first_part(name)]
-                for name, x in wanted.items()
-            }
+            tensors = self.view.to_tensors({path: stored[path] for path in paths})
+            converted = {}
+            for name, value in wanted.items():
+                if name in mirrors:
+                    converted[name] = tensors[name].astype(value.dtype)
+                else:
+                    converted[name] = stored[self.view.first_part(name)]
+            return converted
 
-        return jax.tree.map(unpack, like, state, is_leaf=self._is_by_tensor)
+        return jax.tree.map(convert, like, state, is_leaf=self._is_keyed_by_tensor)
 
-    def _is_by_tensor(self, node: object) -> bool:
+    def _is_keyed_by_tensor(self, node: object) -> TypeGuard[Arrays]:
+        """Whether this part of an optimizer's state has an entry for each tensor, as moments do."""
         return isinstance(node, dict) and node.keys() == self.shapes.keys()
 
     def _mirrors(self, name: str, value: object) -> bool:

@@ -93,7 +93,8 @@ class TrainState(struct.PyTreeNode):
 
         with jax.set_mesh(None):
             objective = objective.start(model, trainable, frozen)
-            return cls(*initialize(trainable), frozen, optimizer, objective)
+            arrays = initialize(trainable)
+        return cls(**arrays._asdict(), frozen=frozen, optimizer=optimizer, objective=objective)
 
     @property
     def model(self) -> Model:
@@ -123,7 +124,7 @@ def abstract_state(
     unsharded = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in trainable.items()}
     shapes = jax.eval_shape(lambda x: _initial_arrays(x, frozen, optimizer, seed=0), unsharded)
     arrays: _Arrays = jax.tree.map_with_path(with_sharding, shapes)
-    return TrainState(*arrays, frozen, optimizer)
+    return TrainState(**arrays._asdict(), frozen=frozen, optimizer=optimizer)
 
 
 def changing_part(state: TrainState) -> TrainState:
@@ -186,7 +187,3 @@ def _compute_dtype(model: Model, dtype: DTypeLike | None) -> np.dtype:
     compute_dtype = model.dtype if dtype is None else float_dtype(dtype)
     refuse_float16(compute_dtype.name, getattr(model.config, "vision_dtype", None))
     return compute_dtype
-
-
-changing = changing_part  # TEMPORARY
-TrainState.loss = property(lambda self: self.objective)  # TEMPORARY

@@ -167,6 +167,3 @@ def _off_explicit_axes(array: T, layout: Layout) -> T:
     if isinstance(array, jax.Array) and jax.typeof(array).sharding.mesh.explicit_axes:
         return jax.device_put(array, layout.fitting(array.shape, "batch"))
     return array
-
-
-_step = compiled_step  # TEMPORARY

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.data.dataset import Dataset, encode_rows
-from jaxmodels.data.row_formats import labels_in
+from jaxmodels.data.labels import labels_for_head
 from jaxmodels.data.rows import Rows
 from tests.common import SIZES, SMOL, byte_tokenizer
+from tests.examples import dataset, tokenized
 from tests.references import BERT_SIZES, word_tokenizer, words
 
 BYTES, WORDS = byte_tokenizer(), word_tokenizer()
@@ -28,12 +28,7 @@ def bert(head, **options):
 
 
 def examples(model, tokenizer, row, max_length=None):
-    return encode_rows(model, tokenizer, [("Row 1", row)], max_length)[0]
-
-
-def dataset(model, tokenizer, rows, batch_size, max_length=None, **options):
-    tokens = encode_rows(model, tokenizer, Rows(rows), max_length)
-    return Dataset(tokens, model, tokenizer, batch_size, **options)
+    return tokenized(model, tokenizer, [row], max_length)[0]
 
 
 def learned(row, tokenizer=BYTES, **options):
@@ -69,7 +64,7 @@ def test_rows_of_ids_show_which_ends_are_learned():
     tokenizer.chat_template = tokenizer.chat_template.replace("</s>", "<pad>")  # whose id is 0
     for labels, ends in [([5, 0, 2], {0, 2}), ([5, 0, -100], {0}), ([5, -100, -100], set())]:
         row = {"input_ids": [1, 5, 0, 2], "labels": [-100, *labels]}
-        assert encode_rows(LLAMA, tokenizer, [("Row 1", row)], None).turn_ends == ends
+        assert tokenized(LLAMA, tokenizer, [row]).turn_ends == ends
 
 
 @pytest.mark.slow
@@ -136,7 +131,7 @@ def test_masking_follows_berts_recipe_and_each_epoch_has_every_row_once():
     ],
 )
 def test_labels_come_from_the_data_unless_the_models_serve(values, known, expected):
-    assert labels_in([("Row", {"text": "a", "label": v}) for v in values], known) == expected
+    assert labels_for_head([("Row", {"text": "a", "label": v}) for v in values], known) == expected
 
 
 @pytest.mark.parametrize("slip", ["Café", "café.", "cafe\u0301"])
@@ -145,7 +140,7 @@ def test_a_label_in_two_spellings_is_named(slip):
         (f"Line {n}", {"text": "a", "label": v}) for n, v in enumerate(["café", "tea", slip], 1)
     ]
     with pytest.raises(jm.JaxModelsError, match=r"Line 3 has the label .* and others 'café'"):
-        labels_in(rows, ())
+        labels_for_head(rows, ())
 
 
 ROWS = [{"text": "one, two", "label": "é"}, {"text": "three", "label": "b"}]
@@ -176,14 +171,56 @@ def test_columns_can_be_renamed_and_cells_hold_lists_and_paths(tmp_path):
         "completion": " So.",
     }
     assert read('tokens,tags\na b,"[""O"", ""X""]"') == {"tokens": "a b", "tags": ["O", "X"]}
-    assert read("tokens,tags\n['a'],['O']") == {"tokens": ["a"], "tags": ["O"]}
-    assert read("prompt,completion\n[{'role':1}],[1]") == {
+    assert read("tokens,tags\n[CLS] a [SEP],O X O")["tokens"] == "[CLS] a [SEP]"
+    assert read('prompt,completion\n"[{""role"":1}]",[1]') == {
         "prompt": [{"role": 1}],
         "completion": "[1]",
     }
     assert read("image,caption\nx\\a.png,Hi")["image"] == str(tmp_path / "x" / "a.png")
     with pytest.raises(jm.JaxModelsError, match=r"Line 1 .* training needs.*--column text=review"):
         read("review,stars\nGood,5")
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "tokens,tags\n\"['a', 'b']\",O X",
+        "tokens,tags\n['a' 'b'],O X",
+        "tokens,tags\na b,[0 1]",
+        "prompt,completion\n[{'role':1}],a",
+        "messages\n[{'role':1}]",
+    ],
+)
+def test_a_list_in_pythons_or_numpys_syntax_is_refused_and_never_split_at_spaces(
+    tmp_path, contents
+):
+    (tmp_path / "a.csv").write_text(contents)
+    with pytest.raises(jm.JaxModelsError, match=r"Line 2 of .* isn't JSON.*json\.dumps"):
+        list(Rows(tmp_path / "a.csv"))
+
+
+def test_a_json_array_is_read_as_json_loads_reads_it_wherever_a_chunk_ends(tmp_path):
+    for shift in range(14):
+        texts = ["x" * (2**16 - 24 + shift) + "😀\\ud83d é", "😀" * 9000]
+        rows = [{"text": text, "score": 0.5} for text in texts]
+        (tmp_path / "a.json").write_text(json.dumps(rows))
+        assert [row for _, row in Rows(tmp_path / "a.json")] == rows
+
+
+@pytest.mark.parametrize(
+    ("second_row", "message"),
+    [
+        (rb'{"text": "half \ud83d an emoji"}', "half of a surrogate pair"),
+        (rb'{"text": "\ud83d\u0041"}', "half of a surrogate pair"),
+        (b'{"text": "caf\xe9"}', "bytes that aren't text"),
+        (b'{"text": "a", "score": NaN}', "JSON has no NaN"),
+        (b'{"text": "a", "id": 18446744073709551616}', "over 64 bits"),
+    ],
+)
+def test_what_a_json_array_cannot_hold_is_named(tmp_path, second_row, message):
+    (tmp_path / "a.json").write_bytes(b'[{"text": "fine"}, ' + second_row + b"]")
+    with pytest.raises(jm.JaxModelsError, match=f"after item 1, .*{message}"):
+        list(Rows(tmp_path / "a.json"))
 
 
 def test_bad_rows_are_named_together():
@@ -197,13 +234,13 @@ def test_bad_rows_are_named_together():
         "text",
     ]
     with pytest.raises(jm.JaxModelsError) as caught:
-        encode_rows(LLAMA, BYTES, [(f"Line {n}", row) for n, row in enumerate(rows, 1)], None)
+        tokenized(LLAMA, BYTES, rows)
     starts = [
-        "Line 2 needs a text",
-        "Line 3 has ['image', 'caption'], but this model learns from",
-        "Line 4 has no answer",
-        'Line 5: Message 1 needs a "role"',
-        "Line 6 has nothing to learn in its first 512 tokens",
-        "Line 7 has []",
+        "Row 2 needs a text",
+        "Row 3 has ['image', 'caption'], but this model learns from",
+        "Row 4 has no answer",
+        'Row 5: Message 1 needs a "role"',
+        "Row 6 has nothing to learn in its first 512 tokens",
+        "Row 7 has []",
     ]
     assert [p[: len(s)] for p, s in zip(caught.value.problems, starts, strict=True)] == starts

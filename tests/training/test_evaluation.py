@@ -6,19 +6,17 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from tests.common import byte_tokenizer
+from tests.marks import exhaustive
 from tests.references import build_bert, tiny, word_tokenizer
 
 TOKENIZER, SMALL = byte_tokenizer(), {"vocab_size": 259, "num_hidden_layers": 1}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--packing", "--tp=2"]])
-def test_the_loss_is_a_mean_over_the_learned_tokens_of_all_rows(
-    tmp_path, capsys, monkeypatch, flags
-):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
+@pytest.mark.parametrize("flags", [exhaustive([]), ["--packing", "--tp=2"]])
+def test_the_loss_is_a_mean_over_the_learned_tokens_of_all_rows(tmp_path, capsys, flags):
     reference, answers = tiny(**SMALL), ["a", "longer one", "last"]
     reference.save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)

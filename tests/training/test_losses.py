@@ -12,13 +12,18 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from jaxmodels.training.objective import mean_metrics
+from jaxmodels.training import evaluation
+from jaxmodels.training.objectives.selection import objective_for_loss
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.marks import exhaustive, slow
 from tests.references import build, randomized, tiny
 
 IDS = token_ids(5, 8)
 MASK = np.arange(8) < np.array([[8], [3], [0], [6], [8]])  # with a row of nothing
+
+
+def mean_metrics(model, batches, accumulate, loss):
+    return evaluation.mean_metrics(objective_for_loss(loss), model, batches, accumulate)
 
 
 def assert_steps_down_the_gradient(model, reference, batch, loss, expected, **options):
@@ -145,7 +150,7 @@ def test_a_bound_model_is_an_argument_and_not_a_constant():
     model = jm.load(tiny())
     loss = partial(jm.dpo_loss, reference=model, beta=0.2)
     state = jm.TrainState.create(jm.add_lora(model), optax.sgd(1.0), loss=loss)
-    assert list(map(id, jax.tree.leaves(state.loss))) == list(map(id, jax.tree.leaves(model)))
+    assert list(map(id, jax.tree.leaves(state.objective))) == list(map(id, jax.tree.leaves(model)))
 
 
 @pytest.mark.parametrize("kind", [slow("all"), slow("lora"), exhaustive("mixture")])
@@ -202,6 +207,25 @@ def test_dpo_has_trls_loss_and_gradients(kind, tmp_path):
     assert_steps_down_the_gradient(model, policy, batch, loss, expected)
 
 
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_when_all_weights_train_dpos_reference_is_the_starting_model_itself(has_lora):
+    model = jm.load(tiny(num_hidden_layers=1))
+    model = jm.add_lora(model) if has_lora else model
+    state = jm.TrainState.create(model, optax.sgd(1.0), train="all", loss=jm.dpo_loss)
+    assert list(map(id, jax.tree.leaves(state.objective))) == list(map(id, jax.tree.leaves(model)))
+
+
+def test_a_model_without_a_head_trains_with_a_loss_of_ones_own():
+    def squared_state(model, batch, key):
+        hidden = model(batch["input_ids"], dropout_key=key).last_hidden_state[:, -1]
+        return jnp.square(hidden).mean(axis=-1), jnp.ones(len(hidden))
+
+    reference = build(head=False, num_hidden_layers=1)
+    expected = reference(torch.tensor(IDS)).last_hidden_state[:, -1].square().mean()
+    model = jm.load(reference)
+    assert_steps_down_the_gradient(model, reference, {"input_ids": IDS}, squared_state, expected)
+
+
 def test_mistakes_are_named():
     model, batch = jm.load(tiny(num_hidden_layers=1)), {"input_ids": IDS}
     dpo = partial(jm.dpo_loss, reference=model)
@@ -216,13 +240,7 @@ def test_mistakes_are_named():
         (lambda: step(lambda *_: (IDS, IDS, {"loss": IDS})), "can't be called 'loss'"),
         (lambda: step(dpo, batch | {"extra": [1, 2]}), "first axis of 5 rows"),
         (lambda: step(dpo, batch | {"position_ids": IDS}), "would ignore the batch's position_ids"),
-        (
-            lambda: jm.TrainState.create(
-                jm.add_lora(model), optax.sgd(1.0), train="all", loss=jm.dpo_loss
-            ),
-            "Unless only LoRA trains",
-        ),
-        (lambda: step(jm.dpo_loss), "needs the model before training"),
+        (lambda: step(lambda *args: jm.dpo_loss(*args)), "needs the model before training"),
         (lambda: step(dpo), "needs rejected_input_ids"),
         (lambda: step(partial(dpo, beta=0)), "beta must be above 0"),
     ]:

@@ -9,8 +9,10 @@ import torch
 import jaxmodels as jm
 from jaxmodels.data.packing import best_fit_decreasing
 from tests.common import assert_close, mesh
+from tests.examples import dataset
+from tests.marks import exhaustive
 from tests.references import build
-from tests.training.test_data import BYTES, LLAMA, WORDS, bert, dataset
+from tests.training.test_data import BYTES, LLAMA, WORDS, bert
 
 
 def test_each_example_goes_to_the_fullest_row_that_has_room():
@@ -31,26 +33,30 @@ def test_an_epoch_has_every_example_once_and_whole_in_rows_that_are_nearly_full(
     assert sorted(each for each in found if any(each)) == [row["input_ids"] for row in rows]
     tokens = sum(len(row["input_ids"]) for row in rows)
     assert (
-        sum(map(data.count_tokens, range(data.steps_per_epoch))) == tokens > 0.97 * 64 * data.rows
+        sum(map(data.count_tokens, range(data.steps_per_epoch)))
+        == tokens
+        > 0.97 * 64 * data.row_count
     )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("repeats", "sizes", "rematerialize"),  # a CPU has its own attention from 128 tokens
+    ("family", "repeats", "sizes", "rematerialize"),  # a CPU has its own attention from 128 tokens
     [
-        (1, {}, False),
-        (5, {"tp": 3, "dp": 2}, False),
-        (5, {"pp": 2, "fsdp": 2}, True),
-        (10, {"cp": 2}, False),
+        ("lfm2", 1, {}, False),  # whose convolutions must start anew with each example
+        ("llama", 10, {"cp": 2}, False),
+        ("llama", 5, {"pp": 2, "fsdp": 2}, True),
+        exhaustive("llama", 1, {}, False),
+        exhaustive("llama", 5, {"tp": 3, "dp": 2}, False),
     ],
     ids=str,
 )
 def test_the_loss_and_gradients_are_those_of_transformers_on_each_example_alone(
-    repeats, sizes, rematerialize
+    family, repeats, sizes, rematerialize
 ):
     texts = [text * repeats for text in ["a", "Hello", "A longer text than that", "Four"]]
-    reference = build(vocab_size=259, max_position_embeddings=512)
+    layers = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+    reference = build(family, vocab_size=259, **layers)
     model = jm.load(reference, mesh=mesh(**sizes) if sizes else None)
     options = {"steps": 1, "optimizer": optax.sgd(1.0), "batch_size": 2, "max_length": 32 * repeats}
     options |= {"rematerialize": rematerialize}

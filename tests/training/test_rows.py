@@ -11,11 +11,11 @@ import pyarrow.parquet
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.data.dataset import encode_rows
 from jaxmodels.data.dialects import standardized
 from jaxmodels.data.rows import Rows
 from tests.common import byte_tokenizer
-from tests.training.test_data import BYTES, LLAMA, WORDS, bert, dataset, examples, learned
+from tests.examples import dataset, tokenized
+from tests.training.test_data import BYTES, LLAMA, WORDS, bert, examples, learned
 
 
 def turns(*texts):
@@ -37,7 +37,8 @@ def write(path, rows):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     elif path.suffix == ".csv":
         with path.open("w", newline="") as file:
-            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+            cells = [[v if isinstance(v, str) else json.dumps(v) for v in r.values()] for r in rows]
+            csv.writer(file).writerows([rows[0], *cells])
     elif path.suffix == ".json":
         path.write_text(json.dumps(rows, indent=2))
     else:
@@ -58,7 +59,7 @@ def write(path, rows):
     ],
 )
 def test_a_chat_is_the_same_in_every_dialect_and_format(tmp_path, row, suffix):
-    ((example,),) = encode_rows(LLAMA, BYTES, Rows(write(tmp_path / f"a{suffix}", [row])), None)
+    ((example,),) = tokenized(LLAMA, BYTES, write(tmp_path / f"a{suffix}", [row]))
     assert BYTES.decode(example["input_ids"]) == TEXT
     assert BYTES.decode(example["labels"][example["labels"] != -100]) == "Hello</s>3</s>"
 
@@ -104,7 +105,7 @@ def test_a_preference_keeps_its_prompt_in_every_dialect(row):
 def test_a_tokenized_row_keeps_its_own_labels():
     def labels(**row):
         rows = Rows([{"input_ids": np.array([5, 6, 7, 8]), "text": "Not this"} | row])
-        return encode_rows(LLAMA, BYTES, rows, None)[0][0]["labels"].tolist()
+        return tokenized(LLAMA, BYTES, rows)[0][0]["labels"].tolist()
 
     assert labels() == [5, 6, 7, 8]
     assert labels(labels=[-100, -100, 7, -100]) == [-100, -100, 7, -100]
@@ -140,8 +141,10 @@ def test_a_key_that_cannot_be_honoured_is_refused(row, message):
 def test_a_column_can_be_dropped_and_preferences_are_not_mixed_with_texts(tmp_path):
     path = write(tmp_path / "a.csv", [{"text": "a", "Weight": 70}])
     assert [row for _, row in Rows(path, dropped=["weight"])] == [{"text": "a"}]
-    with pytest.raises(jm.JaxModelsError, match="Row 2 is of another kind"):
-        dataset(LLAMA, BYTES, [{"text": "a"}, {"prompt": "a", "chosen": "b", "rejected": "c"}], 1)
+    rows = [{"text": "a"}, {"prompt": "a", "chosen": "b", "rejected": "c"}]
+    for mixed in (rows, rows[::-1]):
+        with pytest.raises(jm.JaxModelsError, match="Row 2 is of another kind"):
+            dataset(LLAMA, BYTES, mixed, 1)
 
 
 def test_a_number_with_a_comma_is_read_or_refused():
@@ -168,6 +171,17 @@ def test_several_files_and_any_sequence_are_read_in_order(tmp_path):
         f"Item 4 of {paths[0]}",
         f"Row 1 of {paths[1]}",
     ]
+
+
+def test_looking_at_the_first_rows_loses_none_of_a_source_that_is_read_once():
+    class Stream:
+        remaining = iter([{"input_ids": [n, n]} for n in range(250)])
+
+        def __iter__(self):
+            yield from self.remaining
+
+    tokens = tokenized(LLAMA, BYTES, Stream())
+    assert [example["input_ids"][0] for (example,) in tokens] == list(range(250))
 
 
 def test_arrow_adds_no_null_arguments_to_a_call(tmp_path):

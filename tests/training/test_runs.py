@@ -22,7 +22,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from jaxmodels.training import run as run_module
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
 from tests.magma_reference import photo
@@ -58,9 +58,7 @@ def unbroken(files):
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
-
+def command(capsys):
     def run(*args):
         main(["finetune", "--dtype=float32", "--json", *map(str, args)])
         return json.loads(capsys.readouterr().out)
@@ -180,7 +178,7 @@ def test_ctrl_c_saves_and_the_run_resumes_on_other_meshes(
     for step, flags in [
         (1, ["--tp=8"]),
         (2, ["--fsdp=5"]),
-        (3, ["--tp=2", "--dp=2", "--fully-sharded", "--accumulate=2"]),
+        (3, ["--tp=2", "--fsdp=2", "--accumulate=2"]),
     ]:
         interrupt_at(monkeypatch, step)
         with pytest.raises(SystemExit, match="130"):
@@ -327,7 +325,7 @@ def test_a_failed_save_is_one_line_and_a_cut_compilation_is_replaced(files, tmp_
         )
 
     def size_of_the_step():
-        return max(path.stat().st_size for path in tmp_path.glob("cache/jit__step-*"))
+        return max(path.stat().st_size for path in tmp_path.glob("cache/jit_compiled_step-*"))
 
     failed = run(20)
     assert "Traceback" not in failed.stderr
@@ -476,7 +474,6 @@ def test_magma_trains_its_adapters_and_prefix_on_captions(command, files, tmp_pa
         (["--lora-rank=4"], "--lora-rank needs --train lora"),
         (["--train=lora", "--lora-target=query"], "LoRA target 'query'"),
         (["--train=adapters"], "has no adapters"),
-        (["--fully-sharded"], "must be above 1"),
         (["--steps=2", "--epochs=1"], "epochs or steps"),
         (["--accumulate=9"], "can't exceed batch_size"),
         (
@@ -507,7 +504,6 @@ def test_a_mistake_exits_2_before_any_weight_is_loaded(
 
 
 def test_a_preview_marks_what_is_learned_and_loads_no_weights(files, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     monkeypatch.setattr("jaxmodels.checkpoints.source.folder_weights", None)
     row = {"instruction": "Hi\x1b[2J\n⟦", "output": "Oui é\\n"}
     (path := tmp_path / "a.json").write_text(json.dumps([row] * 9))
@@ -589,7 +585,7 @@ def test_two_processes_share_out_stages_and_experts(files, mixture, flags, tmp_p
 @pytest.mark.slow
 def test_two_processes_load_generate_train_and_save_as_one_does(files, unbroken, tmp_path):
     arguments = ["finetune", *files, f"--output={tmp_path / 'out'}", *FLAGS, "--dtype=float32"]
-    arguments += ["--tp=2", "--dp=2", "--fully-sharded"]
+    arguments += ["--tp=2", "--fsdp=2"]
     outputs = in_two_processes(["-c", TWO_HOSTS], arguments, tmp_path)
     (first, ours), (second, theirs) = (json.loads(out.splitlines()[-1]) for out, _ in outputs)
     assert first + second == pytest.approx(1, abs=0.01)  # only the norms are read twice

@@ -135,6 +135,7 @@ def dpo_loss(
     margin = rewards[0::2] - rewards[1::2]
     losses = -jax.nn.log_sigmoid(margin)
     if balancing_weight:
+        assert output.router_logits is not None
         top_k = model.config.num_experts_per_tok
         losses += balancing_weight * load_balancing_loss(output.router_logits, top_k, mask)
     has_answer = (batch["labels"] != IGNORED).any(axis=1)
