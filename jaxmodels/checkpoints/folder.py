@@ -120,6 +120,11 @@ class Folder:
         return JaxModelsError(f"the cache has only a part of it. {self.hub_failure}")
 
     @property
+    def is_on_disk(self) -> bool:
+        """Whether all its files are at hand, so that reading them downloads nothing."""
+        return self.root is not None and not self.is_on_hub
+
+    @property
     def is_adapter(self) -> bool:
         return "adapter_config.json" in self.files
 

@@ -120,7 +120,7 @@ def load_checkpoint(
     require_seed(seed)
     # All that can fail without the weights comes before their download.
     stated = checkpoint.dtype or "float32"
-    outline = checkpoint.outline(
+    outline = checkpoint.abstract_model(
         storage, mesh=mesh, rules=rules, dtype=stated if chosen is None else chosen
     )
     names = outline.checkpoint_names
@@ -141,7 +141,7 @@ def load_checkpoint(
     checkpoint, tensors, new_paths = read_checkpoint(checkpoint, chosen, fresh, supplied)
     placement: dict[str, Any] = {"mesh": mesh, "rules": rules, "dtype": checkpoint.dtype}
     require_memory(checkpoint, storage, **placement)
-    model = checkpoint.outline(storage, **placement)
+    model = checkpoint.abstract_model(storage, **placement)
     tensors = in_pieces(model, tensors) | initial_tensors(model, new_paths, seed)
     if storage.quantize:
         alone = checkpoint.plain_outline(dtype=checkpoint.dtype)
@@ -209,7 +209,7 @@ def _matched(
     weights = weights.unwrapped(names.to_read(weights.shapes))
     names = names.to_read(weights.shapes)
     try:
-        config = checkpoint.config.for_tensors(weights.shapes)
+        config = names.config_for(checkpoint.config.for_tensors(weights.shapes), weights.shapes)
     except JaxModelsError as error:
         raise checkpoint.refusal(weights.problems + error.problems) from None
     if config.tie_word_embeddings and head_differs_from_embedding(names, weights):

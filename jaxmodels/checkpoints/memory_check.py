@@ -45,7 +45,7 @@ def require_memory(
         stages = math.prod(shape.pop(name, 1) for name in table["stage"])
         shape |= dict.fromkeys(table["stage"], 1)
         placement = {"mesh": AbstractMesh(tuple(shape.values()), tuple(shape)), "rules": rules}
-        model = shallow.outline(
+        model = shallow.abstract_model(
             WeightStorage(options["quantize"], storage.serialize),
             dtype=options["dtype"],
             **placement,
@@ -67,7 +67,7 @@ def require_memory(
     wider = [tp for tp in range(sizes[axis] + 1, available + 1) if available % tp == 0]
     meshes = [{"tp": tp} | dict.fromkeys(others, 1) for tp in wider]
     remark = "`jaxmodels plan` also counts the cache, the activations and what training needs."
-    types = sorted({scheme.type for scheme in schemes_of(shallow.outline()).values()})
+    types = sorted({scheme.type for scheme in schemes_of(shallow.abstract_model()).values()})
     form = storage.quantize or " and ".join(types) or dtype
     raise JaxModelsError(
         f"{checkpoint.name} doesn't fit: in {form} its weights need "

@@ -126,8 +126,10 @@ def write_model(
     if coded:
         tensors, config["quantization_config"] = quantized_files(tensors, names)
     shards = _shards(tensors, shard_size)
-    if caveat := model.config.saving_caveat:
-        warnings.warn(caveat, stacklevel=3)
+    if reason := names.why_not_portable(model.config):
+        warnings.warn(
+            f"{reason}, so it refuses this folder, which only jm.load opens.", stacklevel=3
+        )
     files, side_shards = split_side_files(model.side_files)
     files["config.json"] = config
     # We stop at the tokenizer's EOS. transformers does only if a config names it.

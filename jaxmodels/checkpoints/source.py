@@ -1,12 +1,17 @@
-"""Opening a checkpoint: its configs now, its weights when they are wanted."""
+"""Opening a checkpoint: its configs now, and its weights when they are wanted.
+
+`open_checkpoint` turns whatever `jm.load` was given into a `Checkpoint`. A reader of another file
+format builds a `Checkpoint` itself, and passes that to `jm.load`.
+"""
 
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
+
+from jax.typing import DTypeLike
 
 from jaxmodels.checkpoints.embedding_files import MODULES
 from jaxmodels.checkpoints.folder import Folder, collecting, refusal
@@ -19,15 +24,20 @@ from jaxmodels.checkpoints.quantized.reading import (
     stated_schemes,
 )
 from jaxmodels.checkpoints.side_files import content, read_side_files
-from jaxmodels.checkpoints.weights import Weights, folder_weights, live_weights
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.checkpoints.weights import TransformersModel, Weights, folder_weights, live_weights
+from jaxmodels.errors import JaxModelsError, Json, JsonObject
+from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.abstract import outline_of
 from jaxmodels.modeling.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.registry import file_hint, is_built_in, model_class, registered
+from jaxmodels.modeling.registry import file_hint, is_users_class, model_class, registered
+from jaxmodels.modeling.side_files import SideFile
 from jaxmodels.modeling.storage import PLAIN, WeightStorage
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.quantization.quantize import Schemes
+from jaxmodels.sharding.axes import AnyMesh, Rules
+
+Architecture = str | type[Model]  # a class, or its name in a config's `architectures`
 
 
 @dataclass(frozen=True)
@@ -35,21 +45,29 @@ class Checkpoint:
     name: str
     model_class: type[Model]
     config: Config
-    side_files: Mapping[str, Any]
+    side_files: Mapping[str, SideFile]
     dtype: str | None  # as the config states it
     weights: Callable[[], Weights]  # downloads them, if need be
     # Which unused tensors are an error. "inner" is all but those of heads that the model lacks.
     refuses_unused: Literal["all", "inner", "none"] = "inner"
     lora: Adapter | None = None  # to be added once the weights are loaded
-    has_another_classifier: bool = False  # whether its own is for another task than our class's
+    has_another_classifier: bool = False  # one for another task than `model_class`'s
     # sentence-transformers saves the bare model, under a config that may still name a head.
     bare_class: type[Model] | None = None
     schemes: Callable[[Model], Schemes] = no_schemes  # of the weights that it stores quantized
 
-    def with_adapters(self, adapters: Mapping[str, Any]) -> "Checkpoint":
-        return replace(self, config=self.config.with_adapters(adapters))
+    def with_adapters(self, adapters: Mapping[str, Json]) -> "Checkpoint":
+        """With bottleneck adapters, for a family whose config has an `adapter_config`."""
+        if not hasattr(self.config, "adapter_config"):
+            raise JaxModelsError(
+                f"A {self.config.model_type} model takes no adapters. Train it with LoRA."
+            )
+        changes: JsonObject = {"adapter_config": adapters}
+        config = replace(self.config, **changes)
+        self.model_class.checkpoint_names.check_config(config, self.config.to_dict())
+        return replace(self, config=config)
 
-    def with_labels(self, labels: Any, *, new_head: bool) -> "Checkpoint":
+    def with_labels(self, labels: Sequence[str], *, new_head: bool) -> "Checkpoint":
         """With `new_head`, a stored classifier is left out."""
         if self.config.is_causal and not isinstance(self.model_class.task, SequenceClassification):
             raise JaxModelsError(
@@ -60,35 +78,42 @@ class Checkpoint:
         if not new_head:
             return replace(self, config=config)
         config = config.with_labels(labels, "regression" if len(labels) == 1 else None)
-        return replace(self, config=config)._without(classifier_tensors(self.model_class, config))
+        stored_head = classifier_tensors(self.model_class, config)
+        return replace(self, config=config)._without_tensors(stored_head)
 
     def with_lora(self, adapter: Adapter) -> "Checkpoint":
         """An adapter's classifier stands in for the base's, which may be for other labels."""
-        opened, head = (
-            replace(self, lora=adapter),
-            classifier_tensors(self.model_class, self.config),
-        )
-        if (labels := adapter.labels(head)) is None:
-            return opened
-        opened = replace(opened, config=self.config.with_labels(*labels))
-        return opened._without(head.keys() & adapter.tensors)
+        head = classifier_tensors(self.model_class, self.config)
+        labels = adapter.labels(head)
+        if labels is None:
+            return replace(self, lora=adapter)
+        relabelled = replace(self, lora=adapter, config=self.config.with_labels(*labels))
+        return relabelled._without_tensors(head.keys() & adapter.tensors)
 
-    def _without(self, names: Collection[str]) -> "Checkpoint":
-        def weights() -> Weights:
-            found = self.weights().unwrapped(self.model_class.checkpoint_names)
-            kept = {n: t for n, t in found.tensors.items() if n not in names}
-            return replace(found, tensors=kept)
+    def _without_tensors(self, names: Collection[str]) -> "Checkpoint":
+        def remaining_weights() -> Weights:
+            weights = self.weights().unwrapped(self.model_class.checkpoint_names)
+            kept = {name: tensor for name, tensor in weights.tensors.items() if name not in names}
+            return replace(weights, tensors=kept)
 
-        return replace(self, weights=weights)
+        return replace(self, weights=remaining_weights)
 
-    def outline(self, storage: WeightStorage = PLAIN, **placement: Any) -> Any:
-        """The model without its weights."""
-        model = self.plain_outline(**placement)
+    def abstract_model(
+        self,
+        storage: WeightStorage = PLAIN,
+        mesh: AnyMesh | None = None,
+        rules: Rules | None = None,
+        dtype: DTypeLike = "float32",
+    ) -> Model:
+        """The model without its weights, which are quantized if the files or `storage` say so."""
+        model = self.plain_outline(mesh, rules, dtype)
         return storage.of(model, self.schemes(model))
 
-    def plain_outline(self, **placement: Any) -> Any:
-        """The same, as if none were quantized."""
-        model = outline_of(self.model_class, self.config, **placement)
+    def plain_outline(
+        self, mesh: AnyMesh | None = None, rules: Rules | None = None, dtype: DTypeLike = "float32"
+    ) -> Model:
+        """The model without its weights, as if none were quantized."""
+        model = outline_of(self.model_class, self.config, mesh, rules, dtype)
         model.side_files = self.side_files
         return model
 
@@ -96,143 +121,238 @@ class Checkpoint:
         return refusal(self.name, problems, advice)
 
 
+Source = Location | TransformersModel | Checkpoint
+
+
+@dataclass(frozen=True)
+class _Overrides:
+    """The arguments of `jm.load` that change how a config.json is read."""
+
+    architecture: Architecture | None
+    config: Config | None
+    check_config: bool
+    peft_type: str | None = None
+
+    def read(self, entries: JsonObject) -> tuple[type[Model], Config]:
+        return read_config(
+            entries, self.architecture, self.config, self.check_config, self.peft_type
+        )
+
+
 def open_checkpoint(
-    source: Any,
+    source: Source,
     revision: str | None = None,
-    architecture: str | type | None = None,
+    architecture: Architecture | None = None,
     config: Config | None = None,
     check_config: bool = True,
 ) -> Checkpoint:
-    read = partial(read_config, architecture=architecture, given=config, check=check_config)
-    opened = _open(source, revision, architecture, read)
-    return opened if check_config else replace(opened, refuses_unused="none")
+    overrides = _Overrides(architecture, config, check_config)
+    if isinstance(source, Checkpoint):
+        checkpoint = source
+    elif isinstance(source, str | os.PathLike):
+        checkpoint = _open_location(source, revision, overrides)
+    else:
+        checkpoint = _open_in_memory(source, revision, overrides)
+    return checkpoint if check_config else replace(checkpoint, refuses_unused="none")
 
 
-def _open(
-    source: Any, revision: str | None, architecture: str | type | None, read: Callable[..., Any]
+def _open_location(location: Location, revision: str | None, overrides: _Overrides) -> Checkpoint:
+    folder = Folder.find(location, revision)
+    if folder.is_adapter:
+        checkpoint = _open_adapter(folder, overrides)
+    else:
+        checkpoint = _open_folder(folder, overrides)
+
+    has_head = checkpoint.model_class.task is not None
+    if has_head and MODULES in checkpoint.side_files and not overrides.architecture:
+        family = registered().get(checkpoint.config.model_type, {}).values()
+        bare_class = next((cls for cls in family if cls.task is None), None)
+        return replace(checkpoint, bare_class=bare_class)
+    return checkpoint
+
+
+def _open_in_memory(
+    model: TransformersModel, revision: str | None, overrides: _Overrides
 ) -> Checkpoint:
-    if isinstance(source, str | os.PathLike):
-        folder = Folder.find(source, revision)
-        opened = _open_adapter(folder, read) if folder.is_adapter else _open_folder(folder, read)
-        if architecture or MODULES not in opened.side_files or opened.model_class.task is None:
-            return opened
-        classes = registered().get(opened.config.model_type, {}).values()
-        return replace(opened, bare_class=next((cls for cls in classes if cls.task is None), None))
-    if isinstance(source, Model) or not all(hasattr(source, a) for a in ("config", "state_dict")):
+    if isinstance(model, Model) or not (hasattr(model, "config") and hasattr(model, "state_dict")):
         raise JaxModelsError(
-            f"Expected a hub name, a folder or a transformers model, not a {type(source).__name__}."
-            + (" To move a loaded model, use jm.reshard." if isinstance(source, Model) else "")
+            f"Expected a hub name, a folder or a transformers model, not a {type(model).__name__}."
+            + (" To move a loaded model, use jm.reshard." if isinstance(model, Model) else "")
         )
     if revision is not None:
         raise JaxModelsError("Only hub models have a revision, and this one is already in memory.")
-    own = (c for c in type(source).__mro__ if c.__module__.startswith("transformers.models."))
-    name = next(own, type(source)).__name__  # of a user's subclass, only the weights are read
-    entries = json.loads(source.config.to_json_string()) | {"architectures": [name]}
+    name = _transformers_class(type(model)).__name__
+    entries = json.loads(model.config.to_json_string()) | {"architectures": [name]}
     if entries.get("quantization_config"):
         raise refusal(name, ["it is quantized in memory: pass its folder or hub name instead"])
-    generation = getattr(source, "generation_config", None)
-    files = generation and {GENERATION_CONFIG: content(json.loads(generation.to_json_string()))}
     try:
-        cls, config = read(entries)
+        cls, config = overrides.read(entries)
     except JaxModelsError as error:
         raise refusal(name, error.problems) from None
-    return Checkpoint(name, cls, config, files or {}, None, lambda: live_weights(source))
+
+    side_files = {}
+    generation_config = getattr(model, "generation_config", None)
+    if generation_config is not None:
+        side_files[GENERATION_CONFIG] = content(json.loads(generation_config.to_json_string()))
+    return Checkpoint(name, cls, config, side_files, None, lambda: live_weights(model))
 
 
-def _open_adapter(folder: Folder, read: Callable[..., Any]) -> Checkpoint:
-    base, adapter = folder.base(), Adapter.open(folder)
-    if base.is_adapter and not Adapter.open(base).tensors.keys() <= adapter.tensors.keys():
-        problem = f"its base, {base.name}, holds another adapter, of which it replaces only a part"
+def _transformers_class(cls: type) -> type:
+    """Of a user's subclass, only the weights are read, so it counts as its base class."""
+    for base in cls.__mro__:
+        if base.__module__.startswith("transformers.models."):
+            return base
+    return cls
+
+
+def _open_adapter(folder: Folder, overrides: _Overrides) -> Checkpoint:
+    base_folder = folder.base()
+    adapter = Adapter.open(folder)
+    if base_folder.is_adapter and Adapter.open(base_folder).tensors.keys() - adapter.tensors.keys():
+        problem = (
+            f"its base, {base_folder.name}, holds another adapter, of which it replaces only a part"
+        )
         raise refusal(folder.name, [problem], "Merge that one first, with `jaxmodels export`.")
-    opened = _open_folder(base, partial(read, peft_type=adapter.task_type))
-    side_files = adapter.side_files_over(opened.side_files, opened.model_class)
-    return replace(opened, side_files=side_files).with_lora(adapter)
+    base = _open_folder(base_folder, replace(overrides, peft_type=adapter.task_type))
+    side_files = adapter.side_files_over(base.side_files, base.model_class)
+    return replace(base, side_files=side_files).with_lora(adapter)
 
 
-def _open_folder(folder: Folder, read: Callable[[Any], Any]) -> Checkpoint:
+def _open_folder(folder: Folder, overrides: _Overrides) -> Checkpoint:
+    """One error lists all that is wrong with the folder.
+
+    On a disk that includes the weights, so problems with side files wait until those are read.
+    Elsewhere, reading them is a long download, and the error comes first.
+    """
+    try:
+        entries = _config_entries(folder)
+        cls, config = overrides.read(entries)
+    except JaxModelsError as error:
+        raise _refusal_without_config(folder, error.problems) from None
+    except OSError as error:
+        raise _refusal_without_config(folder, [str(error)]) from None
+
     problems: list[str] = []
-    config = None
-    with collecting(problems):
-        if "config.json" not in folder.files:
-            hints = {hint for name in folder.files if (hint := file_hint(name))}
-            raise JaxModelsError(". ".join(["config.json is missing", *sorted(hints)]))
-        entries = folder.json("config.json")
-        refuse_modelopt(folder, entries)
-        cls, config = read(entries)
-    files = read_side_files(folder, None if config is None else cls, problems)
+    side_files = read_side_files(folder, cls, problems)
+    if problems and not folder.is_on_disk:
+        raise refusal(folder.name, problems)
 
-    def weights() -> Weights:
+    def read_weights() -> Weights:
         with collecting(problems):
-            found = folder_weights(folder)
-            if config is not None and (method := quantization_method(entries)):
-                found = quantized_weights(method, found, cls.checkpoint_names)
-            return Weights(found.tensors, problems + found.problems, found.lost)
+            weights = folder_weights(folder)
+            method = quantization_method(entries)
+            if method is not None:
+                weights = quantized_weights(method, weights, cls.checkpoint_names)
+            return replace(weights, problems=problems + weights.problems)
         raise refusal(folder.name, problems)
 
-    # On a disk the weights are checked too, for one full list. Elsewhere that is a long download.
-    on_disk = folder.root is not None and not folder.is_on_hub
-    if config is None and on_disk:
-        raise refusal(folder.name, weights().problems)
-    if config is None or (problems and not on_disk):
-        raise refusal(folder.name, problems)
-    checkpoint = Checkpoint(folder.name, cls, config, files, stated_dtype(entries), weights)
-    own = [
-        c
-        for n, c in registered().get(config.model_type, {}).items()
-        if [n] == entries.get("architectures")
-    ]
-    return replace(
-        checkpoint,
+    return Checkpoint(
+        folder.name,
+        cls,
+        config,
+        side_files,
+        stated_dtype(entries),
+        read_weights,
+        has_another_classifier=_has_another_classifier(entries, config.model_type, cls),
         schemes=stated_schemes(entries),
-        has_another_classifier=any(c.task and type(c.task) is not type(cls.task) for c in own),
     )
 
 
-def stated_dtype(entries: Mapping[str, Any]) -> str | None:
+def _config_entries(folder: Folder) -> JsonObject:
+    if "config.json" not in folder.files:
+        hints = {hint for hint in map(file_hint, folder.files) if hint is not None}
+        raise JaxModelsError(". ".join(["config.json is missing", *sorted(hints)]))
+    entries = folder.json("config.json")
+    refuse_modelopt(folder, entries)
+    return entries
+
+
+def _refusal_without_config(folder: Folder, config_problems: list[str]) -> JaxModelsError:
+    """It adds what can be found wrong with the other files, though the model is unknown."""
+    problems = list(config_problems)
+    read_side_files(folder, None, problems)
+    if folder.is_on_disk:
+        with collecting(problems):
+            problems += folder_weights(folder).problems
+    return refusal(folder.name, problems)
+
+
+def _has_another_classifier(entries: JsonObject, model_type: str, cls: type[Model]) -> bool:
+    """Whether the files hold a head for another task than that of `cls`."""
+    for name, stored_class in registered().get(model_type, {}).items():
+        if entries.get("architectures") == [name] and stored_class.task is not None:
+            return type(stored_class.task) is not type(cls.task)
+    return False
+
+
+def stated_dtype(entries: Mapping[str, Json]) -> str | None:
     stated = entries.get("dtype") or entries.get("torch_dtype")
     return stated if stated in DTYPES else None
 
 
 def read_config(
-    entries: dict[str, Any],
-    architecture: Any = None,
+    entries: JsonObject,
+    architecture: Architecture | None = None,
     given: Config | None = None,
     check: bool = True,
-    peft_type: Any = None,
+    peft_type: str | None = None,
 ) -> tuple[type[Model], Config]:
-    """Without an `architecture`, the class is the one that an adapter's `peft_type` needs."""
+    """The class and the config for the contents of a config.json.
+
+    Args:
+        entries: Those contents.
+        architecture: In place of the class that they name.
+        given: In place of the config that they state.
+        check: Whether to hold the config against them.
+        peft_type: An adapter's task. Without an `architecture`, the class is one that suits it.
+    """
     problems: list[str] = []
-    if architecture:
-        entries = entries | {"architectures": [getattr(architecture, "__name__", architecture)]}
     with collecting(problems):
         quantization_method(entries)
     with collecting(problems):
-        if not is_built_in(architecture):
-            cls = architecture
-        elif peft_type and not architecture:
-            cls = _class_for_adapter(entries, peft_type)
-        else:
-            cls = model_class(entries)
-        if given is None and cls.config_class is Config:
-            raise JaxModelsError(f"{cls.__name__} has no config_class to read it, so pass config=")
-        config = cls.config_class.from_dict(content(entries)) if given is None else given
-        if not isinstance(config, Config) or cls.config_class not in (type(config), Config):
-            raise JaxModelsError(f"config must be a {cls.config_class.__name__} for this model")
+        cls = _class_for(entries, architecture, peft_type)
+        config = _config_for(cls, entries, given)
         if check:
-            config.check_against(entries)
+            cls.checkpoint_names.check_config(config, entries)
     if problems:
         raise JaxModelsError("The config isn't usable:", problems)
     return cls, config
 
 
-def _class_for_adapter(entries: Mapping[str, Any], peft_type: Any) -> type[Model]:
-    """The base's own class, unless the adapter was trained with another of its family's heads."""
+def _class_for(
+    entries: JsonObject, architecture: Architecture | None, peft_type: str | None
+) -> type[Model]:
+    if isinstance(architecture, type) and is_users_class(architecture):
+        return architecture
+    if architecture:
+        name = getattr(architecture, "__name__", architecture)
+        return model_class(entries | {"architectures": [name]})
+    if peft_type:
+        return _class_for_adapter(entries, peft_type)
+    return model_class(entries)
+
+
+def _class_for_adapter(entries: JsonObject, peft_type: str) -> type[Model]:
+    """The base's class, unless the adapter was trained with another of its family's heads."""
     try:
-        own = model_class(entries)
+        base_class = model_class(entries)
     except JaxModelsError:
         # One of transformers' heads that we lack is about to be replaced. A user's class isn't.
-        own = model_class({**entries, "architectures": None})
+        base_class = model_class(entries | {"architectures": None})
         if not re.search(rf"'{entries['model_type']}For", str(entries["architectures"]), re.I):
             raise
-    able = (own, *registered()[entries["model_type"]].values())
-    return next((cls for cls in able if cls.task and cls.task.peft_type == peft_type), own)
+    for cls in (base_class, *registered()[entries["model_type"]].values()):
+        if cls.task is not None and cls.task.peft_type == peft_type:
+            return cls
+    return base_class
+
+
+def _config_for(cls: type[Model], entries: JsonObject, given: Config | None) -> Config:
+    takes_any_config = cls.config_class is Config
+    if given is None and takes_any_config:
+        raise JaxModelsError(f"{cls.__name__} has no config_class to read it, so pass config=")
+    if given is None:
+        return cls.config_class.from_dict(content(entries))
+    if type(given) is cls.config_class or (takes_any_config and isinstance(given, Config)):
+        return given
+    raise JaxModelsError(f"config must be a {cls.config_class.__name__} for this model")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,12 @@ from jaxmodels.checkpoints.torch_file import read_torch
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.sharding.tensors import Tensor
+
+
+class TransformersModel(Protocol):
+    config: Any
+
+    def state_dict(self) -> Any: ...
 
 
 @dataclass

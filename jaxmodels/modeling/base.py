@@ -1,4 +1,7 @@
-"""What every model has: a config, a place on a mesh, and weights that can move to another."""
+"""`Model`, the base of every model: a config, a place on a mesh, and weights.
+
+A family's class sets the class attributes, and creates its modules in `declare`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -10,15 +13,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmodels.display import Displayed, Table
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.pipeline import pipelined, require_stages
 from jaxmodels.modeling.checks import require_not_donated
-from jaxmodels.modeling.config import Config, FrozenJson
+from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.file_layout import file_layout
+from jaxmodels.modeling.frozen_json import FrozenJson
 from jaxmodels.modeling.names import CheckpointNames
-from jaxmodels.modeling.side_files import FrozenFiles, SideFiles
+from jaxmodels.modeling.side_files import SideFile, SideFiles
 from jaxmodels.modeling.summary import summary
 from jaxmodels.modeling.tasks import Batch, Task
 from jaxmodels.sharding.axes import AnyMesh, Rules
@@ -91,18 +95,21 @@ class Model(Displayed, nnx.Module, Generic[C]):
         self.mesh = mesh
         self.rules = Rules() if rules is None else rules
         self.dtype = float_dtype(dtype)
-        group = config.num_attention_heads // config.num_key_value_heads
-        self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, group)
-        self._side_files = nnx.data(SideFiles())
+        heads_in_a_group = config.num_attention_heads // config.num_key_value_heads
+        self.layout = Layout.resolve(mesh, self.rules, config.num_key_value_heads, heads_in_a_group)
+        self._side_files = SideFiles()
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
         self._check_declared()
         _require_use_for_the_mesh(self)
         if self.layout.shards("stage") > 1:
-            for name, value in list(vars(self).items()):
-                if find_nodes(value, BlockStack):
-                    setattr(self, name, map_nodes(lambda _, s: pipelined(s), value, BlockStack))
+            self._pipeline_the_blocks()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _pipeline_the_blocks(self) -> None:
+        for name, value in list(vars(self).items()):
+            if find_nodes(value, BlockStack):
+                setattr(self, name, map_nodes(lambda _, stack: pipelined(stack), value, BlockStack))
+
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(getattr(type(self), name, None), property):
             object.__setattr__(self, name, value)  # or Flax adds the name to the structure
         else:
@@ -124,21 +131,21 @@ class Model(Displayed, nnx.Module, Generic[C]):
         raise NotImplementedError
 
     @property
-    def side_files(self) -> Mapping[str, Any]:
+    def side_files(self) -> Mapping[str, SideFile]:
         """The checkpoint's other files, by name. They are saved with it."""
-        return self._side_files.read()
+        return self._side_files
 
     @side_files.setter
-    def side_files(self, files: Mapping[str, Any]) -> None:
-        self._side_files = nnx.data(SideFiles(FrozenFiles(files)))
+    def side_files(self, files: Mapping[str, SideFile]) -> None:
+        self._side_files = SideFiles(files)
 
     @property
-    def generation_config(self) -> Mapping[str, Any]:
+    def generation_config(self) -> Mapping[str, Json]:
         """The checkpoint's generation_config.json. Assign a new dict to change it."""
         return FrozenJson(self.side_files.get(GENERATION_CONFIG))
 
     @generation_config.setter
-    def generation_config(self, entries: Mapping[str, Any]) -> None:
+    def generation_config(self, entries: Mapping[str, Json]) -> None:
         if not isinstance(entries, Mapping):
             raise JaxModelsError("generation_config takes a dict, such as config.to_diff_dict().")
         self.side_files = {**self.side_files, GENERATION_CONFIG: dict(entries)}
@@ -150,8 +157,8 @@ class Model(Displayed, nnx.Module, Generic[C]):
 
     def num_parameters(self) -> int:
         """The number of weights, without padding or stored statistics."""
-        params = (p for p in named_params(self).values() if isinstance(p, nnx.Param))
-        return sum(param.declaration.size for param in params)
+        variables = named_params(self).values()
+        return sum(param.declaration.size for param in variables if isinstance(param, nnx.Param))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Host copies of the weights, with transformers' names and shapes.
@@ -178,19 +185,18 @@ def _require_use_for_the_mesh(model: Model) -> None:
 def file_tensors(model: Model) -> dict[str, Tensor]:
     """The model's tensors under the names that a checkpoint gives them."""
     model = plain_layers(model)
-    layout, ours = (
-        file_layout(model, model.checkpoint_names.to_write(model.config)),
-        to_tensors(model),
-    )
-    return {name: tensor.join(ours) for name, tensor in layout.items()}
+    layout = file_layout(model, model.checkpoint_names.to_write(model.config))
+    tensors = to_tensors(model)
+    return {name: file_tensor.join(tensors) for name, file_tensor in layout.items()}
 
 
 def main_dtype(names: CheckpointNames, tensors: Mapping[str, Tensor]) -> np.dtype:
     """The dtype of the model that has these tensors."""
-    return commonest_dtype({n: t for n, t in tensors.items() if not names.has_own_dtype(n)})
+    in_models_dtype = {name: tensors[name] for name in tensors if not names.has_own_dtype(name)}
+    return commonest_dtype(in_models_dtype)
 
 
-def require_model(model: Any) -> None:
+def require_model(model: object) -> None:
     if not isinstance(model, Model):
         raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
 

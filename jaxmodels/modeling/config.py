@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int
 from jaxmodels.modeling.field_types import Activation, Count, NonNegative, Size, field_rules
@@ -197,19 +197,9 @@ class Config:
     def for_tensors(self, shapes: Shapes) -> Self:
         return self
 
-    def with_adapters(self, adapter_config: Mapping[str, Any]) -> Self:
-        raise JaxModelsError(f"A {self.model_type} model takes no adapters. Train it with LoRA.")
-
-    def check_against(self, entries: Mapping[str, Any]) -> None:
-        pass
-
     @property
     def is_portable(self) -> bool:
         return True
-
-    @property
-    def saving_caveat(self) -> str | None:
-        return None
 
     @property
     def sums_in_a_block(self) -> int:

@@ -28,7 +28,7 @@ class RotaryConfig(Config):
 
     @property
     def rotary(self) -> Rotary | tuple[Rotary, ...]:
-        """The position embedding, for a `jm.Decoder`. Some families have one for each layer type."""
+        """The position embedding, for a `jm.Decoder`. It may be one for each layer type."""
         rotaries = self._rotaries()
         return rotaries[0] if len(rotaries) == 1 else rotaries
 

@@ -21,6 +21,11 @@ class FrozenJson(Mapping[str, Json]):
     def __len__(self) -> int:
         return len(json.loads(self._text))
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, FrozenJson) and self._text == other._text:
+            return True  # without decoding either, since jit compares static data at each call
+        return super().__eq__(other)
+
     def __hash__(self) -> int:
         return hash(tuple(self))  # the keys alone, since 1 and 1.0 are equal but spelt differently
 

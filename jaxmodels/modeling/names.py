@@ -1,9 +1,11 @@
-"""How a family's checkpoints name their tensors."""
+"""`jm.CheckpointNames`: how a family's files differ from its modules."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from jaxmodels.errors import Json
+from jaxmodels.modeling.config import Config, Shapes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class CheckpointNames:
             attention, and one row at a time for a feed-forward.
         transposed: Modules whose weight is stored as (inputs, outputs).
         stacked: Lists of modules that files hold as one, with a leading axis in place of a number.
+        final_renames: Patterns in the names that result from all of the above, and what files have
+            in their place. For a tensor that isn't a module's weight or bias there.
         old_spellings: Patterns in old files, and what new ones have in their place.
         twins: Tensors with a second name, which wins when both are there and which files of an
             untied model need.
@@ -42,6 +46,7 @@ class CheckpointNames:
     interleaved: Mapping[str, Sequence[str]] = field(default_factory=dict)
     transposed: Sequence[str] = ()
     stacked: Sequence[str] = ()
+    final_renames: Mapping[str, str] = field(default_factory=dict)
     old_spellings: Mapping[str, str] = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)
     fresh: Mapping[str, str] = field(default_factory=dict)
@@ -51,9 +56,20 @@ class CheckpointNames:
         """For a family with several layouts, the one that a file with these `names` has."""
         return self
 
-    def to_write(self, config: Any) -> "CheckpointNames":
+    def to_write(self, config: Config) -> "CheckpointNames":
         """For a family with several layouts, the one that a model with this config is saved in."""
         return self
+
+    def check_config(self, config: Config, stored: Mapping[str, Json]) -> None:
+        """Raise if `config` can't describe the checkpoint whose config.json holds `stored`."""
+
+    def config_for(self, config: Config, shapes: Shapes) -> Config:
+        """`config`, with whatever only a checkpoint's tensors can tell."""
+        return config
+
+    def why_not_portable(self, config: Config) -> str | None:
+        """The reason, if transformers has this family but can't run a model with this config."""
+        return None
 
     def in_file(self, path: str) -> str:
         """The tensor that holds our `path`, perhaps among others."""
@@ -61,11 +77,18 @@ class CheckpointNames:
 
     def place(self, path: str) -> tuple[str, int]:
         """The same, and how many of those others come before it."""
-        *parents, module, leaf = ["", *_substitute(self.renames, path).split(".")]
-        for whole, members in {**self.fused, **self.interleaved}.items():
+        name = _substitute(self.renames, path)
+        module_path, _, leaf = name.rpartition(".")
+        module = module_path.rpartition(".")[2]
+        for fused_module, members in {**self.fused, **self.interleaved}.items():
             if module in members:
-                return ".".join([*parents, whole, leaf])[1:], members.index(module)
-        return ".".join([*parents, module, leaf])[1:], 0
+                parents = module_path.removesuffix(module)
+                return f"{parents}{fused_module}.{leaf}", members.index(module)
+        return name, 0
+
+    def final_name(self, name: str) -> str:
+        """What files call a tensor, once it has been fused and stacked."""
+        return _substitute(self.final_renames, name)
 
     def plain(self, name: str) -> str:
         """One spelling for all that a file might call a tensor."""

@@ -1,27 +1,36 @@
-"""`jm.register`, and which class serves each name in a config.json."""
+"""`jm.register`, and which class serves each name in a config.json.
+
+Classes come from three places. Each module in `jaxmodels.models` registers its own. A program
+registers its classes as it defines them. And an installed package names a module that does so in
+the entry-point group "jaxmodels.families", which is imported once a config asks for a class that
+isn't known otherwise.
+"""
 
 import pkgutil
 import re
 from collections.abc import Mapping
 from functools import cache
-from importlib import import_module
-from typing import Any, TypeVar
+from importlib import import_module, metadata
+from typing import TypeVar
 
 import jax
 from flax import nnx
 
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.classifier import DecoderClassifier, classifier_class, classifier_name
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.decoder import CausalLM, Decoder
-from jaxmodels.modeling.overrides import is_ours, overrides_its_call
 from jaxmodels.modeling.tasks import Task
+from jaxmodels.modeling.user_code.call import overrides_its_call
+from jaxmodels.modeling.user_code.detection import is_ours
+
+ENTRY_POINT_GROUP = "jaxmodels.families"
 
 T = TypeVar("T", bound=type[Model])
+Family = dict[str, type[Model]]  # the classes of one model_type, by their names in `architectures`
 
-# For each model_type, its classes by their names in `architectures`. The first is the default.
-_CLASSES: dict[str, dict[str, type[Model]]] = {}
+_FAMILIES: dict[str, Family] = {}  # by model_type
 
 
 def register(cls: T, *, model_type: str | None = None, architecture: str | None = None) -> T:
@@ -35,6 +44,30 @@ def register(cls: T, *, model_type: str | None = None, architecture: str | None 
         model_type: In config.json. By default, that of its `config_class`.
         architecture: In config.json's `architectures`. By default, the name of the class.
     """
+    _require_registrable(cls)
+    model_type = model_type or getattr(cls.config_class, "model_type", None)
+    if not isinstance(model_type, str):
+        raise JaxModelsError(
+            f"Give {cls.config_class.__name__} a default model_type, as its config.json states it."
+        )
+    if not is_ours(cls):
+        _import_built_in_families()  # so that their names are taken first
+    family = _FAMILIES.setdefault(model_type, {})
+    name = architecture or cls.__name__
+
+    # A user's class may be replaced, since notebooks run a cell more than once.
+    previous = family.get(name)
+    if previous is not None and previous is not cls and is_ours(previous):
+        raise JaxModelsError(
+            f"{name} is built in for model_type {model_type!r}. Give your class another name."
+        )
+    family[name] = cls
+    if issubclass(cls, Decoder):
+        _add_classifier(family, classifier_name(name), cls)
+    return cls
+
+
+def _require_registrable(cls: object) -> None:
     if not (isinstance(cls, type) and issubclass(cls, Model)):
         raise JaxModelsError(f"Expected a model class, such as a jm.CausalLM's, not {cls!r:.60}.")
     if cls.config_class is Config:
@@ -42,60 +75,91 @@ def register(cls: T, *, model_type: str | None = None, architecture: str | None 
             f"{cls.__name__} needs a config_class to read its config.json, such as a subclass of "
             "jm.DecoderConfig."
         )
-    model_type = model_type or getattr(cls.config_class, "model_type", None)
-    if not isinstance(model_type, str):
-        raise JaxModelsError(
-            f"Give {cls.config_class.__name__} a default model_type, as its config.json states it."
-        )
-    name = architecture or cls.__name__
-    classes = (_CLASSES if is_ours(cls) else registered()).setdefault(model_type, {})
-    # A user's own may be replaced, since notebooks run a cell more than once.
-    if is_ours(classes.get(name, object)) and classes[name] is not cls:
-        raise JaxModelsError(
-            f"{name} is built in for model_type {model_type!r}. Give your class another name."
-        )
-    classes[name] = cls
-    if issubclass(cls, Decoder):
-        known = classes.get(head := classifier_name(name))
-        if known is None or (issubclass(known, DecoderClassifier) and not is_ours(known)):
-            classes[head] = classifier_class(cls)
-    return cls
 
 
-@cache
-def registered() -> dict[str, dict[str, type[Model]]]:
-    """Each built-in family registers itself when its module is imported."""
-    models = import_module("jaxmodels.models")
-    for module in pkgutil.walk_packages(models.__path__, f"{models.__name__}."):
-        import_module(module.name)
-    return _CLASSES
+def _add_classifier(family: Family, name: str, decoder: type[Decoder]) -> None:
+    """It replaces only one that was derived in this way from a user's earlier decoder."""
+    previous = family.get(name)
+    if previous is None or (issubclass(previous, DecoderClassifier) and not is_ours(previous)):
+        family[name] = classifier_class(decoder)
+
+
+def registered() -> dict[str, Family]:
+    """The classes that are known so far, by model_type."""
+    _import_built_in_families()
+    return _FAMILIES
 
 
 def registered_classes() -> list[type[Model]]:
-    by_type = (classes.values() for _, classes in sorted(registered().items()))
-    return list(dict.fromkeys(cls for classes in by_type for cls in classes))
+    families = [family for _, family in sorted(registered().items())]
+    return list(dict.fromkeys(cls for family in families for cls in family.values()))
 
 
-def model_class(entries: Mapping[str, Any]) -> type[Model]:
+@cache
+def _import_built_in_families() -> None:
+    models = import_module("jaxmodels.models")
+    for module in pkgutil.walk_packages(models.__path__, f"{models.__name__}."):
+        import_module(module.name)
+
+
+def _import_installed_families() -> list[str]:
+    """Returns a problem for each that fails. One broken package doesn't keep the others out."""
+    problems = []
+    for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry_point.load()
+        except Exception as error:  # another package's code can raise anything
+            problems.append(
+                f"the entry point {entry_point.name} = {entry_point.value!r} of "
+                f"{ENTRY_POINT_GROUP} failed to load: {type(error).__name__}: {error}"
+            )
+    return problems
+
+
+def model_class(entries: Mapping[str, Json]) -> type[Model]:
     """The class that the contents of a config.json ask for."""
-    kind, names = entries.get("model_type"), entries.get("architectures")
-    if not isinstance(kind, str) or kind not in registered():
+    try:
+        return _known_class(entries)
+    except JaxModelsError:
+        import_problems = _import_installed_families()
+    try:
+        return _known_class(entries)
+    except JaxModelsError as error:
+        if not import_problems:
+            raise
+        problems = error.problems + import_problems
+        raise JaxModelsError("There is no class for this config:", problems) from None
+
+
+def _known_class(entries: Mapping[str, Json]) -> type[Model]:
+    model_type, architectures = entries.get("model_type"), entries.get("architectures")
+    if not isinstance(model_type, str) or model_type not in registered():
         # No guess at a typo: the names of quite different families are often a letter apart.
-        known = unknown("model_type", kind, sorted(registered()), guess=False)
-        raise JaxModelsError(f"{known}, or add your own with jm.register")
-    classes = registered()[kind]
-    if not names:
-        return next(
-            (cls for cls in classes.values() if issubclass(cls, CausalLM)),
-            next(iter(classes.values())),
-        )
-    name = str(names[0] if isinstance(names, list) else names)
-    if name in classes:
-        return classes[name]
-    for cls in classes.values():
+        problem = unknown("model_type", model_type, sorted(registered()), guess=False)
+        raise JaxModelsError(f"{problem}, or add your own with jm.register")
+    family = registered()[model_type]
+    if not architectures:
+        return _default_class(family)
+    name = str(architectures[0] if isinstance(architectures, list) else architectures)
+    if name in family:
+        return family[name]
+    for cls in family.values():
         if name.lower() in _spellings(cls):
             return cls
-    raise JaxModelsError(unknown("the architecture", name, classes))
+    raise JaxModelsError(unknown("the architecture", name, family))
+
+
+def _default_class(family: Family) -> type[Model]:
+    """The family's language model if it has one, and otherwise the class registered first."""
+    language_models = [cls for cls in family.values() if issubclass(cls, CausalLM)]
+    return language_models[0] if language_models else next(iter(family.values()))
+
+
+def _spellings(cls: type[Model]) -> set[str]:
+    """Its names for any model type, since related ones borrow them, and their bare endings."""
+    names = [name for family in registered().values() for name in family if family[name] is cls]
+    endings = [re.sub(r"^.*?(?=For[A-Z]|Model$)", "", name) for name in names]
+    return {name.lower() for name in names + endings}
 
 
 def class_for_task(model_type: str, task: type[Task]) -> type[Model] | None:
@@ -103,10 +167,11 @@ def class_for_task(model_type: str, task: type[Task]) -> type[Model] | None:
     return next((cls for cls in classes if type(cls.task) is task), None)
 
 
-def is_built_in(architecture: Any) -> bool:
-    """Whether it is anything but a user's own model class."""
-    is_model = isinstance(architecture, type) and issubclass(architecture, Model)
-    return not is_model or (is_ours(architecture) and architecture in registered_classes())
+def is_users_class(value: object) -> bool:
+    """Whether it is a model class, but none that a built-in family has registered."""
+    if not (isinstance(value, type) and issubclass(value, Model)):
+        return False
+    return not (is_ours(value) and value in registered_classes())
 
 
 def architecture(model: Model) -> str:
@@ -114,33 +179,32 @@ def architecture(model: Model) -> str:
 
     A subclass that isn't registered takes its parent's, unless it computes something else.
     """
-    own = type(model)
-    names = {cls: name for name, cls in registered().get(model.config.model_type, {}).items()}
-    parent = next((cls for cls in own.__mro__ if cls in names), None)
-    if parent is own or (parent and _computes_as(parent, model)):
+    cls = type(model)
+    family = registered().get(model.config.model_type, {})
+    names = {member: name for name, member in family.items()}
+    if cls in names:
+        return names[cls]
+    parent = next((base for base in cls.__mro__ if base in names), None)
+    if parent is not None and _computes_as(parent, model):
         return names[parent]
-    return own.__name__
+    return cls.__name__
 
 
-def _computes_as(parent: type[Model], model: Model) -> bool:
+def _computes_as(parent_class: type[Model], model: Model) -> bool:
     """Whether it has the parent's modules and head. It may have more, such as a value head."""
-    ours, theirs = (cls(model.config, rngs=None) for cls in (type(model), parent))
-    parts = [name for name, part in vars(theirs).items() if isinstance(part, nnx.Module)]
+    child = type(model)(model.config, rngs=None)
+    parent = parent_class(model.config, rngs=None)
+    names = [name for name, value in vars(parent).items() if isinstance(value, nnx.Module)]
+    child_modules = [getattr(child, name, None) for name in (*names, "head")]
+    parent_modules = [getattr(parent, name, None) for name in (*names, "head")]
+    is_same = jax.tree.structure(child_modules) == jax.tree.structure(parent_modules)
+    return is_same and not overrides_its_call(model)
 
-    def structure(model: Model) -> Any:
-        return jax.tree.structure([getattr(model, name, None) for name in (*parts, "head")])
 
-    return structure(ours) == structure(theirs) and not overrides_its_call(model)
-
-
-def file_hint(name: str) -> str | None:
+def file_hint(file_name: str) -> str | None:
     """How to open a file that isn't a Hugging Face checkpoint, if some family knows."""
-    hints = (each for cls in registered_classes() for each in cls.file_hints.items())
-    return next((hint for ending, hint in hints if name.endswith(ending)), None)
-
-
-def _spellings(cls: type[Model]) -> set[str]:
-    """Its names for any model type, since related ones borrow them, and their bare endings."""
-    names = [n for classes in registered().values() for n, each in classes.items() if each is cls]
-    endings = [re.sub(r"^.*?(?=For[A-Z]|Model$)", "", name) for name in names]
-    return {name.lower() for name in names + endings}
+    for cls in registered_classes():
+        for ending, hint in cls.file_hints.items():
+            if file_name.endswith(ending):
+                return hint
+    return None

@@ -1,15 +1,16 @@
-"""A checkpoint's other files, which travel with a model but don't make it recompile."""
+"""A checkpoint's other files, such as its generation config, which travel with the model.
+
+They are static data of the model's pytree, as its config is. So they follow it through `jit`,
+`jax.tree.map` and training, to be saved with it, and models whose files are equal share code.
+"""
 
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
 
-import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
-from jaxmodels.modeling.config import FrozenJson
+from jaxmodels.errors import Json
+from jaxmodels.modeling.frozen_json import FrozenJson
 
 
 class SideWeights:
@@ -17,24 +18,31 @@ class SideWeights:
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.arrays = {name: np.array(array) for name, array in arrays.items()}
-        self._checksums = {n: (x.shape, zlib.crc32(x.tobytes())) for n, x in self.arrays.items()}
+        self._checksums = frozenset(
+            (name, array.shape, zlib.crc32(array.tobytes())) for name, array in self.arrays.items()
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SideWeights) and self._checksums == other._checksums
 
     def __hash__(self) -> int:
-        return hash(tuple(sorted(self._checksums.items())))
+        return hash(self._checksums)
 
 
-class FrozenFiles(Mapping[str, Any]):
-    """By each file's name, a copy of its JSON, its `SideWeights`, or its bytes if it isn't read."""
+SideFile = Json | SideWeights | bytes  # bytes, for a file that is only kept to be saved again
 
-    def __init__(self, files: Mapping[str, Any] | None = None) -> None:
+
+class SideFiles(Mapping[str, SideFile]):
+    """Files by name, frozen and hashable. Each lookup of a JSON file returns a new copy."""
+
+    def __init__(self, files: Mapping[str, SideFile] | None = None) -> None:
         files = dict(files or {})
-        self._binary = {n: f for n, f in files.items() if isinstance(f, SideWeights | bytes)}
-        self._json = FrozenJson({n: f for n, f in files.items() if n not in self._binary})
+        self._binary = {
+            name: file for name, file in files.items() if isinstance(file, SideWeights | bytes)
+        }
+        self._json = FrozenJson({name: files[name] for name in files if name not in self._binary})
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> SideFile:
         return self._binary[name] if name in self._binary else self._json[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -43,56 +51,13 @@ class FrozenFiles(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._json) + len(self._binary)
 
-
-@jax.tree_util.register_pytree_node_class
-@dataclass(frozen=True, eq=False)
-class SideFiles:
-    """A pytree without leaves, whose contents are left out when structures are compared.
-
-    That is sound only while compiled code doesn't depend on them. So they are compared after all
-    once a traced function has read them, or has returned a model: JAX rebuilds that from the
-    structure that it traced, and would hand these files to any other model that reused the code.
-    """
-
-    files: Mapping[str, Any] = field(default_factory=FrozenFiles)
-    compared: list[bool] = field(default_factory=list)  # shared by every copy, and set once
-    callers: tuple[Any, ...] = ()  # the traces that this copy has been passed in from
-
-    def read(self) -> Mapping[str, Any]:
-        if self.callers:
-            self.compared[:] = [True]
-        return self.files
-
-    def __reduce__(self) -> tuple:
-        return SideFiles, (self.files,)  # a trace can't be pickled
-
-    def tree_flatten(self) -> tuple[tuple, "_Flattened"]:
-        return (), _Flattened(self, get_opaque_trace_state())
-
-    @classmethod
-    def tree_unflatten(cls, flattened: "_Flattened", _: Any) -> "SideFiles":
-        side, trace = flattened.side, get_opaque_trace_state()
-        if trace == flattened.trace:
-            return side
-        if trace not in side.callers:
-            return replace(side, callers=(*side.callers, flattened.trace))
-        side.compared[:] = [True]
-        return replace(side, callers=side.callers[: side.callers.index(trace)])
-
-
-@dataclass(frozen=True, eq=False)
-class _Flattened:
-    side: SideFiles
-    trace: Any = field(repr=False)
-
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Flattened):
-            return False
-        matters = self.side.compared or other.side.compared
-        return not matters or self.side.files == other.side.files
-
-    def __reduce__(self) -> tuple:
-        return _Flattened, (self.side, None)
+        if isinstance(other, SideFiles):  # as jit asks at each call, so nothing is decoded
+            return self._json == other._json and self._binary == other._binary
+        return super().__eq__(other)
 
     def __hash__(self) -> int:
-        return 0
+        return hash(self._json)
+
+    def __repr__(self) -> str:
+        return f"SideFiles({self._json}, and {list(self._binary)})"

@@ -1,13 +1,12 @@
 """The options for how a model keeps its weights: quantized, serialized or stacked for a scan."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.serialized.swapping import serialize_embeddings
 from jaxmodels.layers.stack.base import BlockStack, block_projections
 from jaxmodels.layers.stack.scan import scanned
-from jaxmodels.modeling.base import M
+from jaxmodels.modeling.base import M, Model
 from jaxmodels.quantization.quantize import Schemes, quantized, schemes_for
 from jaxmodels.sharding.parameters import Role, map_nodes, paths_with_role
 from jaxmodels.sharding.tensors import to_tensors
@@ -31,14 +30,15 @@ class WeightStorage:
         if not isinstance(self.scan_layers, bool):
             raise JaxModelsError(f"scan_layers must be True or False, not {self.scan_layers!r}.")
 
-    def schemes(self, model: Any, stored: Schemes) -> Schemes:
-        """Those of the abstract `model`'s tensors, when its checkpoint has `stored` ones."""
+    def schemes(self, model: Model, stored: Schemes) -> Schemes:
+        """How each tensor of the abstract `model` is quantized. Its files have `stored` schemes."""
         if self.quantize is None:
             return stored
         head = model.head.table.weight if hasattr(model, "head") else None
         wanted = schemes_for(model, self.quantize, block_projections(model), head)
-        own = to_tensors(model).keys() & stored  # it may be just the first layers, for sizing
-        if types := {stored[name].type for name in own if stored[name] != wanted.get(name)}:
+        paths = to_tensors(model).keys() & stored  # it may be just the first layers, for sizing
+        types = {stored[path].type for path in paths if stored[path] != wanted.get(path)}
+        if types:
             raise JaxModelsError(
                 f"These weights are already quantized, to {' and '.join(sorted(types))}, and "
                 "rounding them again would add to the error. Leave out quantize."

@@ -37,11 +37,10 @@ class GPTJBlock(nnx.Module):
             dropout=config.dropout_rate("attn_pdrop"),
         )
         self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
-        self.attn_dropout, self.mlp_dropout = (
-            Dropout(config.dropout_rate("resid_pdrop")) for _ in range(2)
-        )
+        self.attn_dropout = Dropout(config.dropout_rate("resid_pdrop"))
+        self.mlp_dropout = Dropout(config.dropout_rate("resid_pdrop"))
         adapters = {
-            site: Adapter(make, width, each) for site, each in config.adapter_options.items()
+            site: Adapter(make, width, options) for site, options in config.adapter_options.items()
         }
         self.attention_adapter = adapters.get("attention")
         self.mlp_adapter = adapters.get("mlp")
@@ -51,17 +50,16 @@ class GPTJBlock(nnx.Module):
     ) -> tuple[Hidden, BlockCache | None]:
         normed = self.ln_1(x)
         attended, cache = self.attn.partial(normed, context, cache)
-        attended, fed = (
-            attended.dropped(self.attn_dropout),
-            self.mlp.partial(normed).dropped(self.mlp_dropout),
-        )
+        attended = attended.dropped(self.attn_dropout)
+        transformed = self.mlp.partial(normed).dropped(self.mlp_dropout)
         if self.attention_adapter is not None:
             attended = self.attention_adapter(normed, attended)
         if self.mlp_adapter is not None:
-            fed = self.mlp_adapter(normed, fed)
-        return x + (attended + fed).total(), cache
+            transformed = self.mlp_adapter(normed, transformed)
+        return x + (attended + transformed).total(), cache
 
 
+@register
 class GPTJModel(Decoder[GPTJConfig]):
     """GPT-J without a head: from tokens to hidden states."""
 
@@ -69,7 +67,8 @@ class GPTJModel(Decoder[GPTJConfig]):
     checkpoint_names = NAMES
 
     def declare(self, make: Builder) -> None:
-        config, embed = self.config, Axis("embed", self.config.hidden_size)
+        config = self.config
+        embed = Axis("embed", config.hidden_size)
         self.embed_tokens = Embedding(make, Axis("vocab", config.vocab_size), embed)
         self.dropout = Dropout(config.dropout_rate("embd_pdrop"))
         self.rotary = config.rotary
@@ -80,6 +79,7 @@ class GPTJModel(Decoder[GPTJConfig]):
         return self.dropout(embeds)
 
 
+@register
 class GPTJForCausalLM(CausalLM[GPTJConfig]):
     """GPT-J as a language model. `model` is the bare `GPTJModel`."""
 
@@ -97,7 +97,6 @@ class GPTJForCausalLM(CausalLM[GPTJConfig]):
         self.lm_head_bias = make.constant(0, [rows])
 
 
-# A GPT-Neo loads only if it is finetuneanon's GPT-J, which `GPTJConfig.check_against` sees to.
-for model_type, stem in [("gptj", "GPTJ"), ("gpt_neo", "GPTNeo")]:
-    register(GPTJForCausalLM, model_type=model_type, architecture=f"{stem}ForCausalLM")
-    register(GPTJModel, model_type=model_type, architecture=f"{stem}Model")
+# A GPT-Neo loads only if it is finetuneanon's GPT-J, which `GPTJNames.check_config` sees to.
+register(GPTJModel, model_type="gpt_neo", architecture="GPTNeoModel")
+register(GPTJForCausalLM, model_type="gpt_neo", architecture="GPTNeoForCausalLM")

@@ -1,17 +1,28 @@
-"""GPT-J's checkpoint names, in three layouts.
+"""GPT-J's checkpoints, in three layouts.
 
 transformers' is the plain one. finetuneanon's fork stores GPT-J as GPT-Neo. MAGMA takes that
 model and wraps sublayers in adapters, so that a sublayer's names depend on its adapter's type.
 """
 
-import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
-from jaxmodels.layers.adapter import AdapterConfig
+from jaxmodels.errors import Json
+from jaxmodels.modeling.config import Config, Shapes
 from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.models.gptj.config import GPTJConfig
+from jaxmodels.models.gptj.finetuneanon import check_finetuneanon_config
+from jaxmodels.models.gptj.tensor_shapes import (
+    Adapters,
+    is_neo,
+    require_among,
+    stored_adapters,
+    stored_sizes,
+    wrapped_adapters,
+    wrapping,
+)
 
-_PLAIN = {
+_IN_ALL_LAYOUTS = {
     r"^model\.": "transformer.",
     r"\bembed_tokens\.": "wte.",
     r"\blayers\.": "h.",
@@ -22,37 +33,60 @@ _PLAIN = {
 _BUFFERS = r"\.(attn|attention)\.(bias|masked_bias|scale_attn|sin|cos|embed_positions)$"
 _ALIASES = r"^(word_embedding\.weight$|transformer\.\d)"  # MAGMA's, for what it holds under `lm`
 
-# Where MAGMA keeps a sublayer and its adapter, if that is `normal` and if it is parallel.
-_WRAPPED = {
-    "mlp": [("mlp.0", "mlp.1"), ("mlp.module", "mlp")],
-    "attention": [("attn.attn_block", "attn"), ("attn.module", "attn")],
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class GPTJNames(CheckpointNames):
     def to_read(self, names: Collection[str]) -> CheckpointNames:
         if not is_neo(names):
             return self
-        return self.neo(wrapped_adapters(names), any(name.startswith("lm.") for name in names))
+        under_lm = any(name.startswith("lm.") for name in names)
+        return self.neo(wrapped_adapters(names), under_lm)
 
-    def neo(self, adapters: Mapping[str, AdapterConfig], under_lm: bool) -> CheckpointNames:
+    def neo(self, adapters: Adapters, under_lm: bool) -> CheckpointNames:
         """finetuneanon's layout, with MAGMA's wrapping for `adapters`."""
-        homes, renames = {"mlp": "mlp", "attention": "attn"}, {}
+        renames = dict(_IN_ALL_LAYOUTS)
+        sublayers = {"mlp": "mlp", "attention": "attn"}
         for site, adapter in adapters.items():
-            homes[site], wrapper = _WRAPPED[site][adapter.adapter_type != "normal"]
-            first = int(adapter.add_layernorm)
-            for part, place in {"norm": 0, "down": first, "up": first + 2}.items():
-                renames[rf"{site}_adapter\.{part}"] = f"{wrapper}.adapter.{place}"
+            sublayers[site], wrapper = wrapping(site, adapter.adapter_type)
+            # An adapter is a Sequential of an optional norm, down, ReLU and up.
+            down = int(adapter.add_layernorm)
+            for module, index in {"norm": 0, "down": down, "up": down + 2}.items():
+                renames[rf"{site}_adapter\.{module}"] = f"{wrapper}.adapter.{index}"
             renames[rf"{site}_adapter\.scale"] = f"{wrapper}.adapter_scale"
-        renames[r"mlp\.up_proj"] = f"{homes['mlp']}.c_fc"
-        renames[r"mlp\.down_proj"] = f"{homes['mlp']}.c_proj"
-        renames[r"attn\.(\w+_proj)"] = rf"{homes['attention']}.attention.\1"
+        renames[r"mlp\.up_proj"] = f"{sublayers['mlp']}.c_fc"
+        renames[r"mlp\.down_proj"] = f"{sublayers['mlp']}.c_proj"
+        renames[r"attn\.(\w+_proj)"] = rf"{sublayers['attention']}.attention.\1"
         lm = "lm." if under_lm else ""
         renames[r"^(transformer\.|lm_head\.)"] = rf"{lm}\1"
+        return replace(self, prefix=lm + self.prefix, head=lm + self.head, renames=renames)
+
+    def check_config(self, config: Config, stored: Mapping[str, Json]) -> None:
+        assert isinstance(config, GPTJConfig)
+        if stored.get("model_type") == "gpt_neo":
+            check_finetuneanon_config(config, stored)
+        elif stored.get("adapter_config"):
+            require_among(type(config).from_dict(stored).adapter_options, config.adapter_options)
+
+    def config_for(self, config: Config, shapes: Shapes) -> Config:
+        """A GPT-Neo config tells neither of MAGMA's adapters nor of its longer head."""
+        assert isinstance(config, GPTJConfig)
+        if not is_neo(shapes):
+            return config
+        head_rows = max(config.vocab_size, stored_sizes(shapes).get("lm_head_size", 0))
+        wanted = None if config.adapter_config is None else config.adapter_options
+        adapters = stored_adapters(shapes, wanted)
         return replace(
-            self, prefix=lm + self.prefix, head=lm + self.head, renames={**_PLAIN, **renames}
+            config,
+            lm_head_size=config.lm_head_size or head_rows,
+            tie_word_embeddings=False,
+            adapter_config={site: asdict(adapter) for site, adapter in adapters.items()} or None,
         )
+
+    def why_not_portable(self, config: Config) -> str | None:
+        assert isinstance(config, GPTJConfig)
+        if config.model_type == "gptj" and (config.adapter_config or config.lm_head_size):
+            return "transformers' GPT-J has no adapters and no lm_head_size"
+        return None
 
 
 NAMES = GPTJNames(
@@ -60,25 +94,6 @@ NAMES = GPTJNames(
     embedding="wte.weight",
     head="lm_head.weight",
     leftovers=f"{_BUFFERS}|{_ALIASES}",
-    renames=_PLAIN | {r"\.up_proj\.": ".fc_in.", r"\.down_proj\.": ".fc_out."},
+    renames=_IN_ALL_LAYOUTS | {r"\.up_proj\.": ".fc_in.", r"\.down_proj\.": ".fc_out."},
     fresh={"adapters": r"\w+_adapter"},
 )
-
-
-def is_neo(names: Collection[str]) -> bool:
-    return any(".c_fc." in name or ".attention.q_proj." in name for name in names)
-
-
-def wrapped_adapters(names: Collection[str]) -> dict[str, AdapterConfig]:
-    """The adapters that MAGMA's names show. Names don't show the `downsample_factor`."""
-    within_blocks = {re.sub(r"^.*\bh\.\d+\.", "", name) for name in names}
-    found = {}
-    for site, places in _WRAPPED.items():
-        for kind, (home, wrapper) in zip(("normal", "parallel"), places, strict=True):
-            if any(name.startswith(f"{home}.") for name in within_blocks):
-                scaled = kind == "parallel" and f"{wrapper}.adapter_scale" in within_blocks
-                found[site] = AdapterConfig(
-                    adapter_type="scaled_parallel" if scaled else kind,
-                    add_layernorm=f"{wrapper}.adapter.3.weight" in within_blocks,
-                )
-    return found
