@@ -6,6 +6,7 @@ raises a `JaxModelsError` such as "has no answer", before which `encode_rows` pu
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -32,7 +33,6 @@ class ExampleMaker:
     """Tokenizes rows for one model, which may be abstract.
 
     Attributes:
-        formats: The row formats that it takes.
         max_length: To cut examples to, if the user asked for that.
         length: The most tokens that an example may have.
         window: The length of a packed row, and of the pieces into which a long text is divided.
@@ -48,7 +48,6 @@ class ExampleMaker:
         max_length: int | None,
         now: datetime | None = None,
     ) -> None:
-        row_formats = task_of(model).row_forms
         limit = context_length(model)
         if max_length is not None and max_length > limit:
             raise JaxModelsError(f"max_length is {max_length}, but the model takes {limit}.")
@@ -56,13 +55,17 @@ class ExampleMaker:
         self.config = model.config
         self.tokenizer = tokenizer
         self.backend = plain_backend(tokenizer)
-        self.formats = [name for name in row_formats if name in self._row_methods()]
         self.max_length = max_length
         self.length = max_length or limit
         self.window = max_length or default_window(model)
         self.now = now
         self.was_cut = False
         self.turn_ends: set[int] = set()
+
+    @cached_property
+    def formats(self) -> list[str]:
+        """The row formats that it takes. By default, those that the model's head learns from."""
+        return list(task_of(self.model).row_forms)
 
     def encode(self, row: Json) -> list[Example]:
         """The examples in one row, or an error that says what is wrong with it."""

@@ -108,6 +108,12 @@ def _refuse_two_spellings(first_rows: Mapping[str, str]) -> None:
         normalized = unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
         earlier = spellings.setdefault(normalized, label)
         if earlier != label:
+            looks_alike = _composed(label) == _composed(earlier)
+            shown = ascii(label) if looks_alike else repr(label)
             raise JaxModelsError(
-                f"{row_name} has the label {label!r}, and others {earlier!r}. Use one."
+                f"{row_name} has the label {shown}, and others {earlier!r}. Use one."
             )
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

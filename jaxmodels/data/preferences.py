@@ -1,20 +1,15 @@
 """Examples from rows that prefer one answer, `chosen`, to another, `rejected`."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from jaxmodels.data.causal import CausalExamples
 from jaxmodels.data.examples import Example, RowMethod, text_of
 from jaxmodels.data.row_formats import Row
 from jaxmodels.errors import JaxModelsError, Json
-from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.vision import chats_with_images
 from jaxmodels.text.conversation import Conversation, Message
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class PreferenceExamples(CausalExamples):
@@ -23,15 +18,9 @@ class PreferenceExamples(CausalExamples):
     Without a `prompt`, what the two answers both start with is the prompt.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: "PreTrainedTokenizerBase",
-        max_length: int | None,
-        now: datetime | None = None,
-    ) -> None:
-        super().__init__(model, tokenizer, max_length, now)
-        self.formats = ["preference"]
+    @cached_property
+    def formats(self) -> list[str]:
+        return ["preference"]
 
     def _row_methods(self) -> Mapping[str, RowMethod]:
         return {"preference": self._preference}

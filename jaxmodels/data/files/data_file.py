@@ -82,7 +82,8 @@ class DataFile:
             start, encoding = webencodings.decode(binary.read(512), "utf-8")
             if "\0" in start:
                 raise JaxModelsError(
-                    f"{self.name} isn't a text file. Save it as UTF-8 text or CSV, or as .parquet."
+                    f"{self.name} isn't a text file, since it has NUL bytes. "
+                    "Save it as UTF-8 text or CSV, or as .parquet."
                 )
             binary.seek(0)
             try:
