@@ -15,7 +15,7 @@ FeatureMap = Float[Array, "batch height width channels"]
 
 
 class Convolution(nnx.Module):
-    """Square. It pads each side by `margin`, by default half its size.
+    """A convolution with a square kernel. It pads each side by `margin`, by default half its size.
 
     "SAME" would pad the two sides differently at a stride of 2.
     """
@@ -37,13 +37,14 @@ class Convolution(nnx.Module):
             [Axis("channel", outputs)], [Axis("channel", inputs)], kernel, kernel
         )
         self.bias = make.constant(0, [Axis("channel", outputs)]) if bias else None
-        self.stride, self.margin = stride, size // 2 if margin is None else margin
+        self.stride = stride
+        self.margin = size // 2 if margin is None else margin
         self.layout = make.layout
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
         dtype = platform_of(self.layout).convolution_dtype(x.dtype)
         # An image stays whole. If a split of its tokens reached back to its height or width, XLA's
-        # partitioner would count the kernel's gradient once for each device that has a copy.
+        # partitioner would count the kernel's gradient once for each device that has a replica.
         y = jax.lax.conv_general_dilated(
             self.layout.constrain(x, "batch").astype(dtype),
             self.weight[...].astype(x.dtype).astype(dtype),

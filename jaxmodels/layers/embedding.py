@@ -31,13 +31,14 @@ class Embedding(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
-        found = look_up(self.weight, ids, self.layout, self.dtype)
-        found = constrain_stream(self.layout, found)
+        vectors = look_up(self.weight, ids, self.layout, self.dtype)
+        vectors = constrain_stream(self.layout, vectors)
         ids = ids[..., None]
         if self.padding_idx is not None:
-            found = jnp.where(ids == self.padding_idx, jax.lax.stop_gradient(found), found)
+            vectors = jnp.where(ids == self.padding_idx, jax.lax.stop_gradient(vectors), vectors)
         # Nothing can be raised under jit, and a clamped id would pass for a real one.
-        return found + jnp.where((ids >= 0) & (ids < self.rows.size), 0, jnp.nan).astype(self.dtype)
+        is_known = (ids >= 0) & (ids < self.rows.size)
+        return vectors + jnp.where(is_known, 0, jnp.nan).astype(self.dtype)
 
     def lookup_or_cast(self, tokens: jax.Array) -> Float[Array, "batch seq embed"]:
         """Embeddings, from either ids or embeddings."""

@@ -25,7 +25,7 @@ class RMSNorm(nnx.Module):
     ) -> None:
         axes = [axis] if isinstance(axis, Axis) else axis
         self.weight = make.constant(0 if zero_centered else 1, axes)
-        self.sizes = tuple(each.size for each in axes)  # without padding
+        self.sizes = tuple(axis.size for axis in axes)  # without padding
         self.eps = eps
         self.zero_centered = zero_centered
 
@@ -34,21 +34,26 @@ class RMSNorm(nnx.Module):
         squares = jnp.sum(wide * wide, axis=range(-len(self.sizes), 0), keepdims=True)
         scale = jax.lax.rsqrt(squares / math.prod(self.sizes) + self.eps)
         weight = self.weight[...].astype(jnp.float32)
-        return (wide * scale * (1 + weight if self.zero_centered else weight)).astype(x.dtype)
+        if self.zero_centered:
+            weight = 1 + weight
+        return (wide * scale * weight).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):
-    """Gives the last axis a mean of zero and a variance of one, then a learned scale and shift."""
+    """Gives the last axis a mean of zero and a variance of one, then a learned scale and `bias`."""
 
-    def __init__(self, make: Builder, axis: Axis, eps: float) -> None:
+    def __init__(self, make: Builder, axis: Axis, eps: float, *, bias: bool = True) -> None:
         self.weight = make.constant(1, [axis])
-        self.bias = make.constant(0, [axis])
+        self.bias = make.constant(0, [axis]) if bias else None
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         size = self.weight.declaration.axes[-1].size  # the statistics leave padding out
         normal = pad_to(normalize(x[..., :size].astype(jnp.float32), self.eps), x.shape)
-        return (normal * self.weight[...] + self.bias[...]).astype(x.dtype)
+        y = normal * self.weight[...]
+        if self.bias is not None:
+            y += self.bias[...]
+        return y.astype(x.dtype)
 
 
 class BatchNorm(nnx.Module):
@@ -80,9 +85,12 @@ def normalize(x: jax.Array, eps: float) -> jax.Array:
 
 
 @normalize.defjvp
-def _normalize_jvp(eps: float, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _normalize_jvp(
+    eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """In terms of the result, which the scale's gradient needs anyway, so nothing else is saved."""
-    (normal, scale), (dx,) = _standardize(primals[0], eps), tangents
+    (x,), (dx,) = primals, tangents
+    normal, scale = _standardize(x, eps)
     return normal, scale * (dx - _mean(dx) - normal * _mean(normal * dx))
 
 
