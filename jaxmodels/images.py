@@ -13,10 +13,15 @@ from PIL import ExifTags, Image, ImageOps
 
 from jaxmodels.errors import JaxModelsError, require_int
 
+# Whatever a user gave as an image: a path, a Pillow image, an array of any library, an `ImageFile`,
+# or a dict with a file's `bytes` or `path`. `open_image` sorts them out, and refuses the rest.
+ImageSource = Any
+
 # What an `ImageFile` may be. For some other formats, Pillow runs a program.
 FILE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 _DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class ImageFile:
     size: tuple[int, int]  # width and height, once it is upright
 
 
-def load_images(images: Any, size: int) -> np.ndarray:
+def load_images(images: ImageSource | Iterable[ImageSource], size: int) -> np.ndarray:
     """Scale each image's short side to `size`, crop its centre, and normalize it as CLIP does.
 
     Args:
@@ -40,31 +45,32 @@ def load_images(images: Any, size: int) -> np.ndarray:
         Float32 `pixel_values` of shape (images, 3, size, size).
     """
     require_int("size", size, 1)
-    squares = np.array([_centre(image, size) for image in open_images(images)], np.float32)
-    return np.moveaxis((squares.reshape(-1, size, size, 3) / 255 - _MEAN) / _DEVIATION, -1, 1)
+    squares = [_centre_square(image, size) for image in open_images(images)]
+    pixels = np.array(squares, np.float32).reshape(-1, size, size, 3) / 255
+    return np.moveaxis((pixels - _MEAN) / _DEVIATION, -1, 1)
 
 
-def open_images(images: Any) -> Iterator[Image.Image]:
+def open_images(images: ImageSource | Iterable[ImageSource]) -> Iterator[Image.Image]:
     """One image or several, each opened as it is reached."""
-    single = isinstance(images, str | bytes | IOBase | Mapping) or not isinstance(images, Iterable)
-    images = [images] if single or getattr(images, "ndim", 4) < 4 else list(images)
-    for number, image in enumerate(images, 1):
-        yield open_image(f"Image {number}" if len(images) > 1 else "The image", image)
+    sources = [images] if _is_single(images) else list(images)
+    for number, source in enumerate(sources, 1):
+        yield open_image(f"Image {number}" if len(sources) > 1 else "The image", source)
 
 
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> bool:
     """Whether a prompt holds `value` as an image. Tokenizers give 2-D arrays too, of wide ints."""
-    if getattr(value, "ndim", 0) == 2:
-        return not str(value.dtype).endswith(("int32", "int64"))
-    return isinstance(value, os.PathLike | Image.Image) or getattr(value, "ndim", 0) > 2
+    ndim = getattr(value, "ndim", 0)
+    if ndim == 2:
+        return not str(getattr(value, "dtype", "")).endswith(("int32", "int64"))
+    return ndim > 2 or isinstance(value, os.PathLike | Image.Image)
 
 
-def image_size(name: str, source: Any) -> tuple[int, int]:
+def image_size(name: str, source: ImageSource) -> tuple[int, int]:
     """The width and height of `open_image`'s result."""
     return source.size if isinstance(source, ImageFile) else open_image(name, source).size
 
 
-def image_digest(name: str, source: Any) -> bytes:
+def image_digest(name: str, source: ImageSource) -> bytes:
     """A hash that images with different pixels never share."""
     if isinstance(source, ImageFile):
         return hashlib.sha256(b"file" + source.data).digest()
@@ -72,37 +78,51 @@ def image_digest(name: str, source: Any) -> bytes:
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
 
-def open_image(name: str, source: Any) -> Image.Image:
-    """`source` upright and in RGB, as a viewer would show it.
-
-    It may also be a file's `bytes` or its `path` in a dict, which is how Parquet holds an image.
-    """
-    formats = None
+def open_image(name: str, source: ImageSource) -> Image.Image:
+    """`source` upright and in RGB, as a viewer would show it. `name` is for errors."""
     if isinstance(source, ImageFile):  # bytes can be valid in two formats at once
-        source, formats = BytesIO(source.data), FILE_FORMATS
-    if isinstance(source, Mapping):
-        data = source.get("bytes")
-        source = BytesIO(data) if isinstance(data, bytes) else source.get("path") or source
-    if not isinstance(source, str | os.PathLike | Image.Image | BytesIO) and not hasattr(
-        source, "ndim"
-    ):
+        return _decode(name, BytesIO(source.data), FILE_FORMATS)
+    if isinstance(source, Mapping):  # as Parquet holds an image
+        if isinstance(source.get("bytes"), bytes):
+            return _decode(name, BytesIO(source["bytes"]))
+        source = source.get("path") or source
+
+    if isinstance(source, str | os.PathLike):
+        return _open_path(source)
+    if hasattr(source, "ndim"):
+        array = source.detach() if hasattr(source, "detach") else source  # torch's may need that
+        return _decode(name, _from_array(name, np.asarray(array)))
+    if not isinstance(source, Image.Image | BytesIO):
         raise JaxModelsError(
             f"{name} must be a path, a Pillow image or an array of pixels, not {source!r:.60}."
         )
-    if hasattr(source, "ndim"):
-        source = _from_array(
-            name, np.asarray(source.detach() if hasattr(source, "detach") else source)
-        )
     if isinstance(source, Image.Image) and not all(source.size):
         raise JaxModelsError(f"{name} has no pixels.")
-    if isinstance(source, str | os.PathLike):
-        # This brings in JAX, which the server's sandbox for pictures must do without.
-        from jaxmodels.locations.paths import has_scheme, local_file
+    return _decode(name, source)
 
-        name = os.fspath(source) if has_scheme(source) else os.path.expanduser(source)
-        if name.startswith(("http:", "https:")):
-            raise JaxModelsError(f"There is no file {name}. Download the image first.")
-        source = local_file(source)
+
+def _is_single(images: object) -> bool:
+    if hasattr(images, "ndim"):
+        return images.ndim < 4
+    return isinstance(images, str | bytes | IOBase | Mapping) or not isinstance(images, Iterable)
+
+
+def _open_path(path: str | os.PathLike[str]) -> Image.Image:
+    # This brings in JAX, which the server's sandbox for pictures must do without.
+    from jaxmodels.locations.paths import has_scheme, local_file
+
+    name = os.fspath(path) if has_scheme(path) else os.path.expanduser(path)
+    if name.startswith(("http:", "https:")):
+        raise JaxModelsError(f"There is no file {name}. Download the image first.")
+    return _decode(name, local_file(path))
+
+
+def _decode(
+    name: str,
+    source: Image.Image | BytesIO | os.PathLike[str],
+    formats: tuple[str, ...] | None = None,
+) -> Image.Image:
+    """Pillow reads lazily, so even an image that is already open can fail here."""
     try:
         if isinstance(source, Image.Image):
             return _as_rgb(source)
@@ -129,29 +149,42 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    is_scaled = image.format == "PPM"  # to 16 bits, whatever the file's own range is
+    is_16_bit = image.format == "PPM"  # Pillow scales those up, whatever the file's own range is
     image = _upright(image)
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
-        levels = np.nan_to_num(np.asarray(image, np.float32))
-        # These two modes state no range, so take the least that holds them.
-        narrow = image.mode in ("I", "F") and not is_scaled
-        white = next((n for n in (1, 255) if narrow and levels.max() <= n), 65535)
-        levels = np.where(levels == image.info.get("transparency"), white, levels)
-        image = Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _as_8_bit_grey(image, is_16_bit=is_16_bit or image.mode.startswith("I;16"))
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
     return image.convert("RGB")
 
 
+def _as_8_bit_grey(image: Image.Image, *, is_16_bit: bool) -> Image.Image:
+    """For wide integers and floats, which Pillow's own conversion would clip and not scale."""
+    levels = np.nan_to_num(np.asarray(image, np.float32))
+    # Where the image states no range, take the least of the usual ones that holds its values.
+    if is_16_bit or levels.max() > 255:
+        white = 65535
+    elif levels.max() > 1:
+        white = 255
+    else:
+        white = 1
+    levels = np.where(levels == image.info.get("transparency"), white, levels)
+    return Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype(np.uint8))
+
+
 def _from_array(name: str, pixels: np.ndarray) -> Image.Image:
-    shape, channels = pixels.shape, (1, 3, 4)
-    if pixels.ndim == 3 and shape[0] in channels and shape[2] not in channels:
-        pixels = np.moveaxis(pixels, 0, -1)
-    if pixels.ndim < 2 or pixels.shape[2:] not in [(), (1,), (3,), (4,)] or not pixels.size:
+    shape = pixels.shape
+    if pixels.ndim == 3 and shape[0] in _CHANNEL_COUNTS and shape[2] not in _CHANNEL_COUNTS:
+        pixels = np.moveaxis(pixels, 0, -1)  # the channels came first, as in torch
+    is_grey = pixels.ndim == 2
+    has_channels = pixels.ndim == 3 and pixels.shape[2] in _CHANNEL_COUNTS
+    if not (is_grey or has_channels) or not pixels.size:
         raise JaxModelsError(f"{name} has the shape {shape}, not (height, width, 1, 3 or 4).")
-    white = 65535 if pixels.dtype.name == "uint16" else 255 if pixels.dtype.kind in "iu" else 1
-    if pixels.dtype.kind in "OSUc" or not 0 <= pixels.min() <= pixels.max() <= white:
+
+    white = _white_level(pixels.dtype)
+    is_real_number = pixels.dtype.kind not in "OSUc"
+    if not (is_real_number and 0 <= pixels.min() <= pixels.max() <= white):
         raise JaxModelsError(
             f"{name} is {pixels.dtype}, so its values must be from 0 to {white}. "
             "Pass pixels that haven't been normalized."
@@ -160,14 +193,27 @@ def _from_array(name: str, pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(levels[..., 0] if levels.shape[2:] == (1,) else levels)
 
 
-def _centre(image: Image.Image, size: int) -> np.ndarray:
+def _white_level(dtype: np.dtype) -> int:
+    if dtype.name == "uint16":
+        return 65535
+    return 255 if dtype.kind in "iu" else 1
+
+
+def _centre_square(image: Image.Image, size: int) -> np.ndarray:
     short = min(image.size)
     if max(image.size) > 16 * short:
-        # Scaling all of a thin strip could take gigabytes. This keeps what the filter reaches.
-        width, height = (min(side, 6 * short + side % 2) for side in image.size)
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        image = image.crop((left, top, left + width, top + height))
+        image = _middle_of_strip(image)
     width, height = (size * side // short for side in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
     scaled = image.resize((width, height), Image.Resampling.BICUBIC)
+    left = round((width - size) / 2)
+    top = round((height - size) / 2)
     return np.asarray(scaled.crop((left, top, left + size, top + size)))
+
+
+def _middle_of_strip(image: Image.Image) -> Image.Image:
+    """All that the filter reaches from the centre. Scaling a whole strip could take gigabytes."""
+    short = min(image.size)
+    width, height = (min(side, 6 * short + side % 2) for side in image.size)
+    left = (image.width - width) // 2
+    top = (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))

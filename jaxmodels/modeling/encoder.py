@@ -1,25 +1,62 @@
-"""The contract of an encoder, with or without a head."""
+"""The contract of an encoder: embed, run blocks that see both ways, and normalize.
+
+A family subclasses `Encoder`, declares its modules, and overrides the parts in which it differs.
+The heads in `encoder_heads.py`, the losses and the tasks all reach those parts through its call.
+"""
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax
-from jaxtyping import ArrayLike
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.context import Context, ScoreBias
 from jaxmodels.layers.dropout import Key, with_dropout_key
+from jaxmodels.layers.embedding import Embedding
+from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
-from jaxmodels.modeling.base import C, Model, require_weights
-from jaxmodels.modeling.checks import check_encoder_inputs
+from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.stack.base import BlockStack
+from jaxmodels.layers.stack.block_list import BlockList
+from jaxmodels.modeling.base import Model, require_weights
+from jaxmodels.modeling.checks import check_dropout_key
+from jaxmodels.modeling.encoder_config import EncoderConfig
+from jaxmodels.modeling.encoder_inputs import check_encoder_inputs, require_known_positions
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch
+from jaxmodels.modeling.user_code.probe import findings_of
+from jaxmodels.modeling.user_code.refusals import nan_for_wrong_rows, require_right_results
+
+E = TypeVar("E", bound=EncoderConfig)
+
+TokenMask = Bool[Array, "batch seq"]  # false for padding
+PerToken = Int[Array, "#batch seq"]  # a number for each token, perhaps the same in every row
 
 
-class Encoder(Model[C]):
-    """A family implements `forward`, and each of its heads states a `task`."""
+class Wanted(NamedTuple):
+    """The options of a call that change its program."""
 
-    input_names = ("attention_mask", "position_ids", "token_type_ids")
+    hidden_states: bool
+    attentions: bool
+
+
+class EncoderModel(Model[E]):
+    """The call that an encoder has, with a head or without one."""
+
+    input_names: ClassVar[tuple[str, ...]] = ("attention_mask", "position_ids", "token_type_ids")
+
+    def __init_subclass__(cls, **options: bool) -> None:
+        super().__init_subclass__(**options)
+        if "forward" in vars(cls):
+            raise JaxModelsError(
+                f"Nothing would call {cls.__name__}.forward. Override a part instead: "
+                "`embed_sequence` or a block of the jm.Encoder, or a head's `transform`."
+            )
 
     def __call__(
         self,
@@ -31,53 +68,204 @@ class Encoder(Model[C]):
         inputs_embeds: ArrayLike | None = None,
         dropout_key: Key = None,
         output_hidden_states: bool = False,
+        output_attentions: bool = False,
     ) -> Output:
-        """Encode a batch.
+        """Encode a batch, and apply the model's head if it has one.
 
         Args:
             input_ids: (batch, seq). Under jit, an id outside the vocabulary gives NaN.
-            attention_mask: (batch, seq) with 0 for padding, or a 4-D mask to add to the scores.
+            attention_mask: (batch, seq) with 0 for padding. Or a 4-D mask that is added to the
+                scores, and then alone says what each token sees.
             token_type_ids: (batch or 1, seq). By default, zeros.
             position_ids: (batch or 1, seq). By default, counted from the first real token. In
                 families whose positions start after the padding id, these must start there too.
+                Without a mask they may pack a row, as `jm.Encoder.documents` describes.
             inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
             dropout_key: A JAX random key turns dropout on, the same way on every mesh.
             output_hidden_states: Also return the input of each block, then `last_hidden_state`.
+            output_attentions: Also return the weights of each attention, as (batch, heads, seq,
+                seq). This rules the fused kernels out.
         """
         require_weights(self)
-        given = (input_ids, attention_mask, position_ids, inputs_embeds, token_type_ids)
-        inputs = check_encoder_inputs(self.config, *given, dropout_key)
-        forward = partial(_forward, keep_states=output_hidden_states, version=method_version())
+        check_dropout_key(dropout_key)
+        inputs = _checked(
+            self.base_model, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        )
+        wanted = Wanted(output_hidden_states, output_attentions)
+        forward = partial(_forward, wanted=wanted, version=method_version())
         output, sown = self.layout.run(forward, self, inputs, dropout_key)
         keep_sown(self, sown)
         return output
 
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        """The computation itself, on checked inputs whose batch divides over the mesh.
-
-        Each `jm.Dropout` already has its own key. `key` is for any other draws.
-        """
-        raise NotImplementedError
-
     @property
     def base_model(self) -> "Encoder":
         """This model without its head."""
+        raise NotImplementedError
+
+    def check_batch(self, batch: Batch) -> dict[str, jax.Array | None]:
+        arguments = {name: batch.get(name) for name in self.input_names}
+        inputs = _checked(self.base_model, batch["input_ids"], **arguments)
+        return {"input_ids": inputs.tokens} | {name: getattr(inputs, name) for name in arguments}
+
+    def _compute(self, inputs: Inputs, wanted: Wanted) -> Output:
+        """The output for checked inputs, whose batch divides over the mesh."""
+        raise NotImplementedError
+
+
+class Encoder(EncoderModel[E]):
+    """Embeddings and blocks that see both ways. A family's `declare` sets these attributes.
+
+    Attributes:
+        embed_tokens: A `jm.Embedding`.
+        layers: An `nnx.List` of blocks, each of which maps `(x, context, cache)` to `(x, cache)`.
+        rotary: Optionally the config's, or a tuple of several.
+        norm: Optionally, applied to the last block's output.
+    """
+
+    embed_tokens: Embedding
+    layers: BlockStack
+    rotary: Rotary | tuple[Rotary, ...] | None = None
+    norm: nnx.Module | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "layers" and not isinstance(self.layers, BlockStack):
+            super().__setattr__(name, BlockList(self.layers, self.layout))
+
+    def embed_ids(self, ids: Int[Array, "batch seq"]) -> Hidden:
+        """Each token's embedding, which is what `inputs_embeds` stands in for."""
+        return self.embed_tokens(ids)
+
+    def embed_sequence(self, embeds: Hidden, positions: PerToken, token_types: PerToken) -> Hidden:
+        """The first block's input. Override this to add learned positions, types or a norm."""
+        return embeds
+
+    def default_positions(self, ids: PerToken | None, token_mask: TokenMask) -> PerToken:
+        """Counted from the first real token, so that left padding changes nothing.
+
+        `ids` is None if the call had `inputs_embeds`.
+        """
+        first = jnp.argmax(token_mask, axis=1, keepdims=True)
+        return jnp.maximum(jnp.arange(token_mask.shape[1]) - first, 0)
+
+    def documents(self, position_ids: PerToken) -> PerToken | None:
+        """Which text each token belongs to, in a call that has `position_ids` and no mask.
+
+        The texts of a row don't see each other. By default, each position of 0 begins one. With
+        None, a row is always one text.
+        """
+        return jnp.cumsum(position_ids == 0, axis=1)
+
+    def attention_bias(self, seq: int) -> ScoreBias | None:
+        """Override this to add a bias of shape (1, heads, seq, seq) to every layer's scores."""
+        return None
+
+    def pool(self, first_token: Hidden) -> Float[Array, "batch 1 embed"] | None:
+        """Override this to give a `pooler_output`, from each row's first real token."""
+        return None
+
+    @property
+    def base_model(self) -> "Encoder":
+        """This model without its head, which is itself."""
         return self
 
-    def check_batch(self, batch: Batch) -> dict[str, Any]:
-        mask, positions, types = map(batch.get, self.input_names)
-        inputs = check_encoder_inputs(
-            self.config, batch["input_ids"], mask, positions, None, types, None
+    def _check_declared(self) -> None:
+        missing = [f"self.{name}" for name in ("embed_tokens", "layers") if not hasattr(self, name)]
+        if missing:
+            raise JaxModelsError(
+                f"{type(self).__name__}.declare must set {' and '.join(missing)}. "
+                "help(jm.Encoder) says what each is."
+            )
+
+    def _compute(self, inputs: Inputs, wanted: Wanted) -> Output:
+        ids = inputs.tokens if inputs.tokens.ndim == 2 else None
+        positions = inputs.position_ids
+        if positions is None:
+            positions = self.default_positions(ids, inputs.token_mask)
+
+        embeds = inputs.tokens if ids is None else self.embed_ids(ids)
+        x = _first_block_input(self, embeds.astype(self.dtype), positions, inputs.token_type_ids)
+        context = _context(self, inputs, positions)._replace(output_attentions=wanted.attentions)
+        stack = self.layers(x, context)
+        *block_inputs, x = stack.hidden_states
+        if self.norm is not None:
+            x = self.norm(x)
+        x = nan_for_wrong_rows(x, findings_of(self, rotaries_of(self)), inputs)
+
+        pooled = self.pool(first_token(x, inputs.token_mask))
+        return Output(
+            x,
+            hidden_states=(*block_inputs, x) if wanted.hidden_states else None,
+            attentions=stack.attentions if wanted.attentions else None,
+            pooler_output=None if pooled is None else pooled[:, 0],
         )
-        return {"input_ids": inputs.tokens} | {n: getattr(inputs, n) for n in self.input_names}
 
 
-@partial(jax.jit, static_argnames=("keep_states", "version"))
+def first_token(x: Hidden, token_mask: TokenMask) -> Float[Array, "batch 1 embed"]:
+    """Each row's first real token, which stands for the row, as a sequence of one."""
+    first = jnp.argmax(token_mask, axis=1)
+    return jnp.take_along_axis(x, first[:, None, None], axis=1)
+
+
+def rotaries_of(encoder: Encoder) -> tuple[Rotary, ...]:
+    if encoder.rotary is None:
+        return ()
+    return encoder.rotary if isinstance(encoder.rotary, tuple) else (encoder.rotary,)
+
+
+def _checked(
+    encoder: Encoder,
+    input_ids: ArrayLike | None,
+    attention_mask: ArrayLike | None,
+    token_type_ids: ArrayLike | None,
+    position_ids: ArrayLike | None,
+    inputs_embeds: ArrayLike | None = None,
+) -> Inputs:
+    inputs = check_encoder_inputs(
+        encoder.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+    )
+    if encoder.rotary is None:
+        require_known_positions(encoder.config, inputs)
+    require_right_results(findings_of(encoder, rotaries_of(encoder)), encoder.layout, inputs)
+    return inputs
+
+
+@partial(jax.jit, static_argnames=("wanted", "version"))
 def _forward(
-    model: Encoder, inputs: Inputs, key: Key, *, keep_states: bool, version: Hashable
+    model: EncoderModel, inputs: Inputs, key: Key, *, wanted: Wanted, version: Hashable
 ) -> tuple[Output, Sown]:
     model = with_dropout_key(model, key)
-    output = model.forward(inputs.padded(model.layout), key)
-    output = output if keep_states else output.replace(hidden_states=None)
+    output = model._compute(inputs.padded(model.layout), wanted)
     trim = partial(model.layout.trim, batch=len(inputs.tokens))
     return jax.tree.map(trim, output), sown_in(model)
+
+
+def _first_block_input(
+    encoder: Encoder, embeds: Hidden, positions: PerToken, token_types: PerToken | None
+) -> Hidden:
+    if token_types is None:
+        token_types = jnp.zeros((1, embeds.shape[1]), jnp.int32)
+    elif encoder.config.type_vocab_size == 0:
+        # Traced token types can't be refused, so those that the model would ignore give NaN.
+        embeds = jnp.where(token_types[..., None] == 0, embeds, jnp.nan)
+    return encoder.embed_sequence(embeds, positions, token_types)
+
+
+def _context(encoder: Encoder, inputs: Inputs, positions: PerToken) -> Context:
+    """What each token sees: all of its own text, within any window of the layer."""
+    shape = inputs.token_mask.shape
+    documents = None
+    if inputs.position_ids is not None and inputs.attention_mask is None:
+        documents = encoder.documents(inputs.position_ids)
+    if documents is not None:
+        documents = jnp.broadcast_to(documents, shape).astype(jnp.int32)
+    positions = jnp.broadcast_to(positions, shape)
+
+    context = Context.unpadded(*shape, is_causal=False)
+    return context._replace(
+        tokens=context.tokens._replace(token_mask=inputs.token_mask, documents=documents),
+        rotations=tuple(rotary(positions, documents) for rotary in rotaries_of(encoder)),
+        mask=inputs.score_mask,
+        bias=encoder.attention_bias(shape[1]),
+        padding_is_last=not inputs.has_padding_mask,
+    )

@@ -1,144 +1,172 @@
-"""The task heads that encoders share. Each gives float32 logits."""
+"""An encoder with a head: for masked tokens, for classes of rows or of tokens, or for answers.
 
+A family subclasses each head that it has, and names its `encoder_class`. Every head is the same
+three steps: call the encoder, `transform` its hidden states, and project them to float32 logits.
+"""
+
+import re
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
-from flax import nnx
+from jaxtyping import Array, Float
 
-from jaxmodels.layers.dropout import Dropout, Key
 from jaxmodels.layers.embedding import Embedding
-from jaxmodels.layers.feed_forward import Hidden, activate
+from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.linear import Linear
-from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.modeling import tasks
-from jaxmodels.modeling.encoder import Encoder
-from jaxmodels.modeling.encoder_config import EncoderConfig
+from jaxmodels.modeling.encoder import E, Encoder, EncoderModel, TokenMask, Wanted, first_token
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, Role
 
 
-def first_token(x: Hidden, inputs: Inputs) -> Hidden:
-    """Each row's first real token, which stands for the row, as a sequence of one."""
-    return jnp.take_along_axis(x, inputs.first[:, None, None], axis=1)
+class EncoderWithHead(EncoderModel[E]):
+    """An encoder and a head. For more layers, override `declare_transform` and `transform`.
 
+    Attributes:
+        encoder_class: The `jm.Encoder`. Its `config_class` and `checkpoint_names` are the defaults.
+        base_model_prefix: The attribute that holds the encoder, as checkpoints name it.
+    """
 
-def pooler(make: Builder, config: EncoderConfig) -> Linear:
-    """The dense layer between the first token and a classifier. New labels keep it."""
-    embed = Axis("embed", config.hidden_size)
-    return Linear(make.with_role(Role.POOLER), [embed], [embed], bias=True)
+    encoder_class: ClassVar[type[Encoder]]
+    base_model_prefix: ClassVar[str] = "model"
 
+    def __init_subclass__(cls, **options: bool) -> None:
+        super().__init_subclass__(**options)
+        if "encoder_class" in vars(cls):
+            _take_defaults_from_encoder(cls)
 
-def scorer(make: Builder, config: EncoderConfig, count: int, role: Role = Role.TASK_HEAD) -> Linear:
-    embed = Axis("embed", config.hidden_size)
-    return Linear(make.with_role(role), [embed], [Axis("label", count)], bias=True)
+    def declare(self, make: Builder) -> None:
+        encoder = self.nested(self.encoder_class, make, self._encoder_config)
+        setattr(self, self.base_model_prefix, encoder)
+        self.declare_transform(make.with_role(Role.POOLER))
 
+    def declare_transform(self, make: Builder) -> None:
+        """Create the modules that `transform` uses. Beside LoRA, they train with a classifier."""
 
-def classifier_dropout(config: EncoderConfig) -> Dropout:
-    rate = config.classifier_dropout
-    return Dropout(config.hidden_dropout_prob if rate is None else rate)
+    def transform(self, x: Hidden) -> Hidden:
+        """Override this for what comes between the encoder and the head's last layer.
 
-
-class WithHead(Encoder[EncoderConfig]):
-    """A family names its bare model's class, and the attribute that holds it in checkpoints."""
-
-    base_model_class: ClassVar[type[Encoder]]
-    base_model_prefix: ClassVar[str]
+        It must treat each token by itself, since a task may give it only some of them.
+        """
+        return x
 
     @property
-    def base_model(self) -> Any:
+    def base_model(self) -> Encoder:
         """This model without its head."""
         return getattr(self, self.base_model_prefix)
 
-    def _declare_base_model(self, make: Builder, *, pooled: bool = False) -> None:
-        config = replace(self.config, add_pooling_layer=pooled)
-        setattr(self, self.base_model_prefix, self.nested(self.base_model_class, make, config))
+    @property
+    def _encoder_config(self) -> E:
+        return self.config
+
+    def _compute(self, inputs: Inputs, wanted: Wanted) -> Output:
+        tokens = "input_ids" if inputs.tokens.ndim == 2 else "inputs_embeds"
+        # Through the encoder's own call, as the losses and tasks go, in case that is overridden.
+        output = self.base_model(
+            **{tokens: inputs.tokens},
+            attention_mask=inputs.attention_mask,
+            token_type_ids=inputs.token_type_ids,
+            position_ids=inputs.position_ids,
+            output_hidden_states=wanted.hidden_states,
+            output_attentions=wanted.attentions,
+        )
+        return self._with_logits(output, inputs.token_mask)
+
+    def _with_logits(self, output: Output, token_mask: TokenMask) -> Output:
+        raise NotImplementedError
 
 
-class TokenPredictions(nnx.Module):
-    """One more dense layer, and the weights of the head that follows it."""
+class MaskedLM(EncoderWithHead[E]):
+    """An encoder with `logits` over the vocabulary at each position.
 
-    def __init__(self, make: Builder, config: EncoderConfig, activation: str) -> None:
-        embed, vocab = Axis("embed", config.hidden_size), Axis("vocab", config.vocab_size)
-        self.dense = Linear(make.auxiliary(), [embed], [embed], bias=True)
-        self.norm = LayerNorm(make, embed, config.layer_norm_eps)
-        self.decoder = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
-        self.bias = make.constant(0, [vocab])
-        self.activation = activation
+    Attributes:
+        lm_head: A `jm.Embedding`, or None if the config ties it to the encoder's embedding matrix.
+        lm_head_bias: Optionally, a parameter to add to the logits.
+    """
 
-    def __call__(self, x: Hidden) -> Hidden:
-        return self.norm(activate(self.activation, self.dense(x)))
+    task: ClassVar[tasks.Task] = tasks.MaskedToken()
 
-
-class WithTokenHead(WithHead):
-    predictions: TokenPredictions
-
-    def transform(self, x: Hidden) -> Hidden:
-        """Hidden states as `head` takes them."""
-        return self.predictions(x)
+    def declare(self, make: Builder) -> None:
+        super().declare(make)
+        self._declare_head(make)
 
     @property
     def head(self) -> Head:
         """The output head, for `jm.serialized_cross_entropy` or to call on `transform`'s result."""
-        own, tied = self.predictions.decoder, self.base_model.embeddings.word_embeddings
-        return Head(tied if own is None else own, self.predictions.bias, self.config.vocab_size)
+        table = self.base_model.embed_tokens if self.lm_head is None else self.lm_head
+        return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
 
+    def _declare_head(self, make: Builder) -> None:
+        vocab = Axis("vocab", self.config.vocab_size)
+        embed = Axis("embed", self.config.hidden_size)
+        self.lm_head = None if self.config.tie_word_embeddings else Embedding(make, vocab, embed)
 
-class ForMaskedLM(WithTokenHead):
-    task = tasks.MaskedToken()
-    head_activation: ClassVar[str | None] = None  # where it isn't the config's `hidden_act`
-
-    def declare(self, make: Builder) -> None:
-        self._declare_base_model(make)
-        activation = self.head_activation or self.config.hidden_act
-        self.predictions = TokenPredictions(make, self.config, activation)
-
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        output = self.base_model.forward(inputs, key)
+    def _with_logits(self, output: Output, token_mask: TokenMask) -> Output:
         return output.replace(logits=self.head(self.transform(output.last_hidden_state)))
 
 
-class ForSequenceClassification(WithHead):
-    """Families differ in the layers between the first token and the logits."""
+class SequenceClassifier(EncoderWithHead[E]):
+    """An encoder with `logits` over `config.labels` for each row, from its `classifier`."""
 
     task = tasks.SequenceClassification()
 
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        output = self.base_model.forward(inputs, key)
-        return output.replace(logits=self._classify(output, inputs)[:, 0])
+    def declare(self, make: Builder) -> None:
+        super().declare(make)
+        self._declare_classifier(make)
 
-    def _classify(self, output: Output, inputs: Inputs) -> jax.Array:
-        """The logits, as (batch, 1, labels)."""
-        raise NotImplementedError
+    def pool(self, output: Output, token_mask: TokenMask) -> Float[Array, "batch embed"]:
+        """The vector that stands for each row. By default, its first real token's."""
+        return first_token(output.last_hidden_state, token_mask)[:, 0]
+
+    def _declare_classifier(self, make: Builder) -> None:
+        self.classifier = label_projection(make, self.config.hidden_size, len(self.config.labels))
+
+    def _with_logits(self, output: Output, token_mask: TokenMask) -> Output:
+        pooled = self.pool(output, token_mask)[:, None]  # layers take a sequence
+        return output.replace(logits=self.classifier(self.transform(pooled), jnp.float32)[:, 0])
 
 
-class ForTokenClassification(WithHead):
+class TokenClassifier(EncoderWithHead[E]):
+    """An encoder with `logits` over `config.labels` at each position, from its `classifier`."""
+
     task = tasks.TokenClassification()
 
     def declare(self, make: Builder) -> None:
-        self._declare_base_model(make)
-        self.dropout = classifier_dropout(self.config)
-        self.classifier = scorer(make, self.config, len(self.config.labels))
+        super().declare(make)
+        self.classifier = label_projection(make, self.config.hidden_size, len(self.config.labels))
 
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        output = self.base_model.forward(inputs, key)
-        logits = self.classifier(self.dropout(output.last_hidden_state), jnp.float32)
+    def _with_logits(self, output: Output, token_mask: TokenMask) -> Output:
+        logits = self.classifier(self.transform(output.last_hidden_state), jnp.float32)
         return output.replace(logits=logits)
 
 
-class ForQuestionAnswering(WithHead):
+class QuestionAnswerer(EncoderWithHead[E]):
+    """An encoder with `start_logits` and `end_logits` for an answer, from its `qa_outputs`."""
+
     task = tasks.QuestionAnswering()
 
     def declare(self, make: Builder) -> None:
-        self._declare_base_model(make)
-        self.dropout = Dropout(0.0)  # most families have none here
-        self.qa_outputs = scorer(make, self.config, 2)
+        super().declare(make)
+        self.qa_outputs = label_projection(make, self.config.hidden_size, 2)
 
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        output = self.base_model.forward(inputs, key)
-        logits = self.qa_outputs(self.dropout(output.last_hidden_state), jnp.float32)
+    def _with_logits(self, output: Output, token_mask: TokenMask) -> Output:
+        logits = self.qa_outputs(self.transform(output.last_hidden_state), jnp.float32)
         return output.replace(start_logits=logits[..., 0], end_logits=logits[..., 1])
+
+
+def label_projection(make: Builder, width: int, count: int, role: Role = Role.TASK_HEAD) -> Linear:
+    """A head's last layer, with a logit for each of `count` labels."""
+    return Linear(make.with_role(role), [Axis("embed", width)], [Axis("label", count)], bias=True)
+
+
+def _take_defaults_from_encoder(cls: type[EncoderWithHead]) -> None:
+    if "config_class" not in vars(cls):
+        cls.config_class = cls.encoder_class.config_class
+    names = vars(cls).get("checkpoint_names", cls.encoder_class.checkpoint_names)
+    # `fresh="head"` may create each module outside the encoder that a checkpoint lacks.
+    outside_the_encoder = rf"^(?!{re.escape(cls.base_model_prefix)}\.)\w+"
+    cls.checkpoint_names = replace(names, fresh={"head": outside_the_encoder, **names.fresh})

@@ -1,30 +1,43 @@
 """DistilBERT (Sanh et al., 2019): BERT at half the depth, without token types or a pooler."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.layers.dropout import Dropout
-from jaxmodels.modeling import encoder_heads as heads
-from jaxmodels.modeling.config import Shapes, fixed
-from jaxmodels.modeling.encoder import Encoder
-from jaxmodels.modeling.encoder_config import EncoderConfig
-from jaxmodels.modeling.inputs import Inputs
-from jaxmodels.modeling.outputs import Output
+from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.modeling.config import fixed
+from jaxmodels.modeling.encoder import PerToken
+from jaxmodels.modeling.encoder_heads import QuestionAnswerer, SequenceClassifier
+from jaxmodels.modeling.field_types import Rate
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
 from jaxmodels.models.bert import names as bert
-from jaxmodels.models.bert.model import BertBlock, BertEmbeddings, PostNormEncoder
+from jaxmodels.models.bert.config import PostNormConfig
+from jaxmodels.models.bert.model import (
+    BertBlock,
+    BertEmbeddings,
+    PostNormEncoder,
+    pooler_projection,
+)
+from jaxmodels.models.bert.shared_heads import (
+    PostNormMaskedLM,
+    PostNormTokenClassifier,
+    PostNormWithHead,
+)
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
 
-NAMES = replace(
-    bert.NAMES,
+NAMES = CheckpointNames(
     prefix="distilbert.",
+    embedding=bert.NAMES.embedding,
     head="vocab_projector.weight",
+    leftovers=bert.NAMES.leftovers,
+    old_spellings=bert.NAMES.old_spellings,
     renames={
         r"\blayers\.": "transformer.layer.",
         r"attn\.([qkv])_proj": r"\1_lin",
@@ -39,45 +52,36 @@ NAMES = replace(
         r"^predictions(\.decoder)?": "vocab_projector",
     },
     fresh={"head": r"^(pre_classifier|classifier|qa_outputs|predictions)"},
-    twins={},
 )
-# transformers also reads these under their usual names, which then win.
-_SIZES = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistilBertConfig(EncoderConfig):
+class DistilBertConfig(PostNormConfig):
     tokenizer_class = "DistilBertTokenizer"
-    json_names: ClassVar[Mapping[str, str]] = _SIZES | {
+    json_names: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
         "intermediate_size": "hidden_dim",
         "hidden_act": "activation",
         "hidden_dropout_prob": "dropout",
         "attention_probs_dropout_prob": "attention_dropout",
     }
-    dropout_names = (*EncoderConfig.dropout_names, "qa_dropout", "seq_classif_dropout")
 
     model_type: str = "distilbert"
     num_hidden_layers: int = 6
     sinusoidal_pos_embds: bool = False
-    qa_dropout: float = 0.1
-    seq_classif_dropout: float = 0.2
+    qa_dropout: Rate = 0.1
+    seq_classif_dropout: Rate = 0.2
     add_pooling_layer: bool = False
     type_vocab_size: int = fixed(0)
     layer_norm_eps: float = fixed(1e-12)
     classifier_dropout: None = fixed(None)
 
-    @classmethod
-    def from_dict(cls, entries: Mapping[str, Any]) -> Self:
-        rest = dict(entries)
-        sizes = {key: rest.pop(name) for name, key in _SIZES.items() if name in rest}
-        return super().from_dict(rest | sizes)
-
-    def for_tensors(self, shapes: Shapes) -> Self:
-        return self
-
-    def _problems(self) -> list[str]:
-        found = super()._problems()
-        return [*found, "DistilBERT has no pooler to add"] if self.add_pooling_layer else found
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.add_pooling_layer:
+            yield "DistilBERT has no pooler to add"
 
 
 def sinusoids(positions: int, width: int) -> np.ndarray:
@@ -100,56 +104,50 @@ class DistilBertEmbeddings(BertEmbeddings):
 
 
 class DistilBertBlock(BertBlock):
-    def __init__(self, make: Builder, config: EncoderConfig) -> None:
+    def __init__(self, make: Builder, config: PostNormConfig) -> None:
         super().__init__(make, config)
         self.attention.dropout = Dropout(0.0)  # only the feed-forward's output has any
 
 
-class DistilBert(Encoder[Any]):
+@register
+class DistilBertModel(PostNormEncoder):
     config_class = DistilBertConfig
     checkpoint_names = NAMES
-
-    config: DistilBertConfig
-
-
-@register
-class DistilBertModel(DistilBert, PostNormEncoder):
     embeddings_class = DistilBertEmbeddings
     block_class = DistilBertBlock
 
-    def _attention_mask(self, inputs: Inputs) -> jax.Array:
-        """In transformers, its positions never pack a row."""
-        return inputs.bidirectional_mask()
+    def documents(self, position_ids: PerToken) -> None:
+        """As in transformers, its positions never pack a row."""
 
 
-class DistilBertWithHead(DistilBert, heads.WithHead):
-    base_model_class = DistilBertModel
+class DistilBertWithHead(PostNormWithHead):
+    config: DistilBertConfig
+    encoder_class = DistilBertModel
     base_model_prefix = "distilbert"
 
 
 @register
-class DistilBertForMaskedLM(DistilBertWithHead, heads.ForMaskedLM): ...
+class DistilBertForMaskedLM(DistilBertWithHead, PostNormMaskedLM): ...
 
 
 @register
-class DistilBertForSequenceClassification(DistilBertWithHead, heads.ForSequenceClassification):
-    def declare(self, make: Builder) -> None:
-        self._declare_base_model(make)
-        self.pre_classifier = heads.pooler(make, self.config)
+class DistilBertForSequenceClassification(DistilBertWithHead, SequenceClassifier):
+    def declare_transform(self, make: Builder) -> None:
+        self.pre_classifier = pooler_projection(make, self.config)
         self.dropout = Dropout(self.config.seq_classif_dropout)
-        self.classifier = heads.scorer(make, self.config, len(self.config.labels))
 
-    def _classify(self, output: Output, inputs: Inputs) -> jax.Array:
-        first = heads.first_token(output.last_hidden_state, inputs)
-        return self.classifier(self.dropout(jax.nn.relu(self.pre_classifier(first))), jnp.float32)
+    def transform(self, x: Hidden) -> Hidden:
+        return self.dropout(jax.nn.relu(self.pre_classifier(x)))
 
 
 @register
-class DistilBertForTokenClassification(DistilBertWithHead, heads.ForTokenClassification): ...
+class DistilBertForTokenClassification(DistilBertWithHead, PostNormTokenClassifier): ...
 
 
 @register
-class DistilBertForQuestionAnswering(DistilBertWithHead, heads.ForQuestionAnswering):
-    def declare(self, make: Builder) -> None:
-        super().declare(make)
+class DistilBertForQuestionAnswering(DistilBertWithHead, QuestionAnswerer):
+    def declare_transform(self, make: Builder) -> None:
         self.dropout = Dropout(self.config.qa_dropout)
+
+    def transform(self, x: Hidden) -> Hidden:
+        return self.dropout(x)

@@ -1,24 +1,22 @@
 """MPNet (Song et al., 2020): RoBERTa without token types, and with a relative position bias."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
 
 from jaxmodels.errors import is_int
-from jaxmodels.layers.context import Context
-from jaxmodels.modeling import encoder_heads as heads
+from jaxmodels.layers.context import ScoreBias
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.encoder import Encoder
-from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.encoder import PerToken
+from jaxmodels.modeling.encoder_heads import QuestionAnswerer
+from jaxmodels.modeling.field_types import Rule
 from jaxmodels.modeling.registry import register
 from jaxmodels.models import roberta
-from jaxmodels.models.bert.model import PostNormEncoder
+from jaxmodels.models.bert.shared_heads import PostNormTokenClassifier, PostNormWithHead
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
 
 NAMES = replace(
@@ -34,6 +32,8 @@ NAMES = replace(
 _BUCKETS = 32  # that transformers uses, however many the config gives the table
 _FARTHEST = 128  # tokens that are farther apart share the last bucket
 
+BucketCount = Annotated[int, Rule(f"at least {_BUCKETS}", lambda count: is_int(count, _BUCKETS))]
+
 Axis.define("relative_position")
 
 
@@ -43,7 +43,7 @@ class MPNetConfig(roberta.RobertaConfig):
 
     model_type: str = "mpnet"
     vocab_size: int = 30527
-    relative_attention_num_buckets: int = _BUCKETS
+    relative_attention_num_buckets: BucketCount = _BUCKETS
     type_vocab_size: int = fixed(0)
     classifier_dropout: None = fixed(None)
 
@@ -52,24 +52,19 @@ class MPNetConfig(roberta.RobertaConfig):
         """As in transformers, whatever `pad_token_id` says."""
         return 1
 
-    def _problems(self) -> list[str]:
-        found = super()._problems()
-        if not is_int(count := self.relative_attention_num_buckets, _BUCKETS):
-            found.append(
-                f"relative_attention_num_buckets must be at least {_BUCKETS}, not {count!r}"
-            )
-        return found
-
 
 def relative_buckets(offsets: np.ndarray) -> np.ndarray:
     """For keys this far after their queries. Each direction has half (Raffel et al., 2020).
 
     Near tokens get a bucket each, and the farther buckets widen geometrically.
     """
-    half, exact, distance = _BUCKETS // 2, _BUCKETS // 4, np.abs(offsets)
-    stretch = np.log2(np.maximum(distance, exact) / exact) / np.log2(_FARTHEST / exact)
-    far = np.minimum(exact + (stretch * (half - exact)).astype(int), half - 1)
-    return np.where(distance < exact, distance, far) + half * (offsets > 0)
+    per_direction = _BUCKETS // 2
+    exact = per_direction // 2  # how many of those hold a single distance
+    distance = np.abs(offsets)
+    log_fraction = np.log2(np.maximum(distance, exact) / exact) / np.log2(_FARTHEST / exact)
+    far_bucket = exact + (log_fraction * (per_direction - exact)).astype(int)
+    bucket = np.where(distance < exact, distance, np.minimum(far_bucket, per_direction - 1))
+    return bucket + per_direction * (offsets > 0)
 
 
 class RelativeAttentionBias(nnx.Module):
@@ -80,52 +75,47 @@ class RelativeAttentionBias(nnx.Module):
         self.weight = make.normal([buckets], [Axis("kv_heads", config.num_attention_heads)])
         self.layout = make.layout
 
-    def __call__(self, seq: int) -> Float[Array, "1 padded_heads seq seq"]:
-        by_offset = self.weight[...].astype(jnp.float32)[relative_buckets(np.arange(1 - seq, seq))]
+    def __call__(self, seq: int) -> ScoreBias:
+        offsets = np.arange(1 - seq, seq)
+        by_offset = self.weight[...].astype(jnp.float32)[relative_buckets(offsets)]
         query, key = jnp.indices((seq, seq))
         return self.layout.constrain(by_offset.T[None, :, key - query + seq - 1], None, "kv_heads")
 
 
-class MPNet(Encoder[Any]):
+@register
+class MPNetModel(roberta.RobertaEncoder):
+    config: MPNetConfig
     config_class = MPNetConfig
     checkpoint_names = NAMES
-
-    config: MPNetConfig
-
-
-@register
-class MPNetModel(MPNet, PostNormEncoder):
-    embeddings_class = roberta.RobertaEmbeddings
 
     def declare(self, make: Builder) -> None:
         super().declare(make)
         self.relative_attention_bias = RelativeAttentionBias(make, self.config)
 
-    def _context(self, inputs: Inputs) -> Context:
+    def attention_bias(self, seq: int) -> ScoreBias:
         """Distances are those in the row. As in transformers, `position_ids` don't change them."""
-        mask = inputs.bidirectional_mask()
-        bias = self.relative_attention_bias(inputs.tokens.shape[1])
-        if mask.shape[1] > 1:  # the caller's own, with an entry for each head
-            mask = pad_to(mask, [len(mask), bias.shape[1]])
-        return super()._context(inputs)._replace(mask=mask, bias=bias)
+        return self.relative_attention_bias(seq)
+
+    def documents(self, position_ids: PerToken) -> None:
+        """As in transformers, its positions never pack a row."""
 
 
-class MPNetWithHead(MPNet, heads.WithHead):
-    base_model_class = MPNetModel
+class MPNetWithHead(PostNormWithHead):
+    encoder_class = MPNetModel
     base_model_prefix = "mpnet"
 
 
 @register
-class MPNetForMaskedLM(MPNetWithHead, roberta.ForMaskedLM): ...
+class MPNetForMaskedLM(MPNetWithHead, roberta.RobertaMaskedLM): ...
 
 
 @register
-class MPNetForSequenceClassification(MPNetWithHead, roberta.ForSequenceClassification): ...
+class MPNetForSequenceClassification(MPNetWithHead, roberta.RobertaSequenceClassifier): ...
 
 
 @register
-class MPNetForTokenClassification(MPNetWithHead, heads.ForTokenClassification): ...
+class MPNetForTokenClassification(MPNetWithHead, PostNormTokenClassifier): ...
 
 
 @register
-class MPNetForQuestionAnswering(MPNetWithHead, heads.ForQuestionAnswering): ...
+class MPNetForQuestionAnswering(MPNetWithHead, QuestionAnswerer): ...

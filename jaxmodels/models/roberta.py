@@ -3,22 +3,28 @@
 It is BERT with positions that start after the padding id, and a classifier of two layers.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxmodels.errors import is_int
+from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.modeling import encoder_heads as heads
-from jaxmodels.modeling.encoder import Encoder
-from jaxmodels.modeling.encoder_config import EncoderConfig
-from jaxmodels.modeling.inputs import Inputs
-from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.encoder import PerToken, TokenMask
+from jaxmodels.modeling.encoder_heads import QuestionAnswerer, SequenceClassifier, label_projection
 from jaxmodels.modeling.registry import register
 from jaxmodels.models.bert import names as bert
-from jaxmodels.models.bert.model import BertEmbeddings, PostNormEncoder
+from jaxmodels.models.bert.config import PostNormConfig
+from jaxmodels.models.bert.model import BertEmbeddings, PostNormEncoder, pooler_projection
+from jaxmodels.models.bert.shared_heads import (
+    PostNormMaskedLM,
+    PostNormTokenClassifier,
+    PostNormWithHead,
+)
 from jaxmodels.sharding.parameters import Builder
 
 NAMES = replace(
@@ -36,7 +42,7 @@ NAMES = replace(
 
 
 @dataclass(frozen=True, kw_only=True)
-class RobertaConfig(EncoderConfig):
+class RobertaConfig(PostNormConfig):
     tokenizer_class = "RobertaTokenizer"
 
     model_type: str = "roberta"
@@ -51,82 +57,84 @@ class RobertaConfig(EncoderConfig):
     def max_sequence_length(self) -> int:
         return self.max_position_embeddings - self.padding_idx - 1
 
-    def _problems_between_sizes(self) -> list[str]:
-        found = super()._problems_between_sizes()
-        if not is_int(pad := self.padding_idx, 0):
-            found.append(f"positions start after pad_token_id, so it can't be {pad!r}")
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        padding_id = self.padding_idx
+        if not is_int(padding_id, 0):
+            yield f"positions start after pad_token_id, so it can't be {padding_id!r}"
         elif self.max_sequence_length < 1:
-            found.append(f"positions start at {pad + 1}, so max_position_embeddings must be more")
-        return found
+            yield f"positions start at {padding_id + 1}, so max_position_embeddings must be more"
 
 
 class RobertaEmbeddings(BertEmbeddings):
-    def __init__(self, make: Builder, config: EncoderConfig) -> None:
+    """The padding id has a position of its own, whose vector isn't trained."""
+
+    def __init__(self, make: Builder, config: PostNormConfig) -> None:
         super().__init__(make, config)
         self.position_embeddings.padding_idx = config.padding_idx
 
-    def default_positions(self, inputs: Inputs) -> jax.Array:
+
+class RobertaEncoder(PostNormEncoder):
+    config: RobertaConfig
+    embeddings_class = RobertaEmbeddings
+
+    def default_positions(self, ids: PerToken | None, token_mask: TokenMask) -> PerToken:
         """The ids decide, and not the mask: a padding id has its own position and isn't counted."""
-        tokens, pad = inputs.tokens, self.position_embeddings.padding_idx
-        assert pad is not None
-        counted = tokens != pad if tokens.ndim == 2 else jnp.ones((1, tokens.shape[1]), bool)
-        return jnp.cumsum(counted, axis=1) * counted + pad
+        padding_id = self.config.padding_idx
+        if ids is None:
+            return padding_id + 1 + jnp.arange(token_mask.shape[1])[None]
+        is_counted = ids != padding_id
+        return padding_id + jnp.cumsum(is_counted, axis=1) * is_counted
 
 
-class ClassificationHead(nnx.Module):
-    def __init__(self, make: Builder, config: EncoderConfig) -> None:
-        self.input_dropout = heads.classifier_dropout(config)
-        self.dense = heads.pooler(make, config)
-        self.dropout = heads.classifier_dropout(config)
-        self.out_proj = heads.scorer(make, config, len(config.labels))
-
-    def __call__(self, x: Hidden) -> jax.Array:
-        pooled = jnp.tanh(self.dense(self.input_dropout(x)))
-        return self.out_proj(self.dropout(pooled), jnp.float32)
-
-
-class ForSequenceClassification(heads.ForSequenceClassification):
-    def declare(self, make: Builder) -> None:
-        self._declare_base_model(make)
-        self.classifier = ClassificationHead(make, self.config)
-
-    def _classify(self, output: Output, inputs: Inputs) -> jax.Array:
-        return self.classifier(heads.first_token(output.last_hidden_state, inputs))
-
-
-class ForMaskedLM(heads.ForMaskedLM):
+class RobertaMaskedLM(PostNormMaskedLM):
     head_activation = "gelu"
 
 
-class Roberta(Encoder[EncoderConfig]):
+class ClassificationHead(nnx.Module):
+    """A dense layer with tanh, and then the projection to the labels."""
+
+    def __init__(self, make: Builder, config: PostNormConfig) -> None:
+        self.input_dropout = Dropout(config.classifier_dropout_prob)
+        self.dense = pooler_projection(make, config)
+        self.dropout = Dropout(config.classifier_dropout_prob)
+        self.out_proj = label_projection(make, config.hidden_size, len(config.labels))
+
+    def __call__(self, x: Hidden, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        pooled = jnp.tanh(self.dense(self.input_dropout(x)))
+        return self.out_proj(self.dropout(pooled), dtype)
+
+
+class RobertaSequenceClassifier(SequenceClassifier[PostNormConfig]):
+    def _declare_classifier(self, make: Builder) -> None:
+        self.classifier = ClassificationHead(make, self.config)
+
+
+@register
+class RobertaModel(RobertaEncoder):
     config_class = RobertaConfig
     checkpoint_names = NAMES
 
 
-@register
-class RobertaModel(Roberta, PostNormEncoder):
-    embeddings_class = RobertaEmbeddings
-
-
-class RobertaWithHead(Roberta, heads.WithHead):
-    base_model_class = RobertaModel
+class RobertaWithHead(PostNormWithHead):
+    encoder_class = RobertaModel
     base_model_prefix = "roberta"
 
 
 @register
-class RobertaForMaskedLM(RobertaWithHead, ForMaskedLM): ...
+class RobertaForMaskedLM(RobertaWithHead, RobertaMaskedLM): ...
 
 
 @register
-class RobertaForSequenceClassification(RobertaWithHead, ForSequenceClassification): ...
+class RobertaForSequenceClassification(RobertaWithHead, RobertaSequenceClassifier): ...
 
 
 @register
-class RobertaForTokenClassification(RobertaWithHead, heads.ForTokenClassification): ...
+class RobertaForTokenClassification(RobertaWithHead, PostNormTokenClassifier): ...
 
 
 @register
-class RobertaForQuestionAnswering(RobertaWithHead, heads.ForQuestionAnswering): ...
+class RobertaForQuestionAnswering(RobertaWithHead, QuestionAnswerer): ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,21 +151,20 @@ class XLMRobertaModel(RobertaModel):
 
 
 class XLMRobertaWithHead(RobertaWithHead):
-    config_class = XLMRobertaConfig
-    base_model_class = XLMRobertaModel
+    encoder_class = XLMRobertaModel
 
 
 @register
-class XLMRobertaForMaskedLM(XLMRobertaWithHead, ForMaskedLM): ...
+class XLMRobertaForMaskedLM(XLMRobertaWithHead, RobertaMaskedLM): ...
 
 
 @register
-class XLMRobertaForSequenceClassification(XLMRobertaWithHead, ForSequenceClassification): ...
+class XLMRobertaForSequenceClassification(XLMRobertaWithHead, RobertaSequenceClassifier): ...
 
 
 @register
-class XLMRobertaForTokenClassification(XLMRobertaWithHead, heads.ForTokenClassification): ...
+class XLMRobertaForTokenClassification(XLMRobertaWithHead, PostNormTokenClassifier): ...
 
 
 @register
-class XLMRobertaForQuestionAnswering(XLMRobertaWithHead, heads.ForQuestionAnswering): ...
+class XLMRobertaForQuestionAnswering(XLMRobertaWithHead, QuestionAnswerer): ...

@@ -168,7 +168,7 @@ def test_distilbert_reads_the_keys_that_transformers_reads():
         ("roberta", {"pad_token_id": 511}, "positions start at 512"),
         ("roberta", {"is_decoder": True}, "is_decoder is set"),
         ("xlm-roberta", {"position_embedding_type": "relative_key"}, "isn't supported"),
-        ("distilbert", {"attention_dropout": 1}, "attention_dropout must be at least 0"),
+        ("distilbert", {"attention_dropout": 1}, r"at least 0 .*\(attention_dropout in config"),
         ("distilbert", {"qa_dropout": "0.1"}, "qa_dropout must be at least 0"),
         ("distilbert", {"activation": "mish"}, "'mish' isn't supported"),
         ("mpnet", {"relative_attention_num_buckets": 16}, "must be at least 32"),

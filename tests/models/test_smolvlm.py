@@ -16,12 +16,11 @@ import transformers
 from PIL import Image
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime
-from jaxmodels.data.dataset import encode_rows
-from jaxmodels.data.rows import Rows
+from jaxmodels.cli import main
 from jaxmodels.engine.prompts import encode
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
+from tests.examples import tokenized
 from tests.marks import exhaustive, slow
 from tests.references import randomized, tiny, with_weights_of
 from tests.smolvlm_reference import (
@@ -104,7 +103,6 @@ def outline(saved):
 
 @pytest.fixture
 def command(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     monkeypatch.chdir(tmp_path)
     WIDE.save("wide.png")
     TALL.save("a tall.png")
@@ -351,7 +349,7 @@ def test_a_model_without_a_tower_refuses_image_parts():
 
 
 def examples(model, tokenizer, rows, max_length=None):
-    tokens = encode_rows(model, tokenizer, Rows.of(rows), max_length)
+    tokens = tokenized(model, tokenizer, rows, max_length)
     return [example for row in range(len(tokens)) for example in tokens[row]]
 
 

@@ -1,26 +1,35 @@
 """BERT's task heads. Each has the bare model as `bert`, and gives float32 logits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jaxtyping import ArrayLike
 
-from jaxmodels.layers.dropout import Key
+from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.modeling import encoder_heads as heads
 from jaxmodels.modeling import tasks
-from jaxmodels.modeling.inputs import Inputs
+from jaxmodels.modeling.encoder import TokenMask
+from jaxmodels.modeling.encoder_heads import QuestionAnswerer, SequenceClassifier, label_projection
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.bert.model import Bert, BertModel
+from jaxmodels.models.bert.model import BertModel
+from jaxmodels.models.bert.shared_heads import (
+    PostNormMaskedLM,
+    PostNormTokenClassifier,
+    PostNormWithHead,
+)
 from jaxmodels.sharding.parameters import Builder, Role
 
 
-class BertWithHead(Bert, heads.WithHead):
-    base_model_class = BertModel
+class BertWithHead(PostNormWithHead):
+    encoder_class = BertModel
     base_model_prefix = "bert"
 
     bert: BertModel
+
+
+@register
+class BertForMaskedLM(BertWithHead, PostNormMaskedLM):
+    """BERT with `logits` over the vocabulary at each position."""
 
 
 class PreTraining(tasks.MaskedToken):
@@ -29,65 +38,65 @@ class PreTraining(tasks.MaskedToken):
     row_forms = ()
     labels = ("labels", "next_sentence_label")
 
-    def check_labels(self, model: Any, name: str, labels: Any, rows: int, seq: int) -> Any:
+    def check_labels(
+        self, model: "BertForPreTraining", name: str, labels: ArrayLike, rows: int, seq: int
+    ) -> jax.Array:
         if name == "next_sentence_label":
             return tasks.class_labels(name, labels, [rows], 2)
         return super().check_labels(model, name, labels, rows, seq)
 
-    def terms_from(self, model: Any, output: Output, batch: tasks.Batch) -> list[tasks.Term]:
-        logits = model.seq_relationship(_pooled(output), jnp.float32)[:, 0]
+    def terms_from(
+        self, model: "BertForPreTraining", output: Output, batch: tasks.Batch
+    ) -> list[tasks.Term]:
+        logits = model._next_sentence_logits(output)
         next_sentence = tasks.cross_entropy_term(logits, batch["next_sentence_label"])
         return [*super().terms_from(model, output, batch), next_sentence]
 
 
 @register
-class BertForMaskedLM(BertWithHead, heads.ForMaskedLM):
-    """BERT with `logits` over the vocabulary at each position."""
-
-
-@register
-class BertForPreTraining(BertWithHead, heads.WithTokenHead):
+class BertForPreTraining(BertWithHead, PostNormMaskedLM):
     """BERT with `prediction_logits` for masked tokens and `seq_relationship_logits` for pairs."""
 
     task = PreTraining()
+    uses_pooler = True
 
     def declare(self, make: Builder) -> None:
-        self._declare_base_model(make, pooled=True)
-        self.predictions = heads.TokenPredictions(make, self.config, self.config.hidden_act)
-        self.seq_relationship = heads.scorer(make, self.config, 2, Role.AUXILIARY)
+        super().declare(make)
+        self.seq_relationship = label_projection(make, self.config.hidden_size, 2, Role.AUXILIARY)
 
-    def forward(self, inputs: Inputs, key: Key) -> Output:
-        output = self.bert.forward(inputs, key)
+    def _next_sentence_logits(self, output: Output) -> jax.Array:
+        assert output.pooler_output is not None
+        return self.seq_relationship(output.pooler_output[:, None], jnp.float32)[:, 0]
+
+    def _with_logits(self, output: Output, token_mask: TokenMask) -> Output:
         return output.replace(
-            prediction_logits=self.head(self.transform(output.last_hidden_state)),
-            seq_relationship_logits=self.seq_relationship(_pooled(output), jnp.float32)[:, 0],
+            prediction_logits=super()._with_logits(output, token_mask).logits,
+            seq_relationship_logits=self._next_sentence_logits(output),
         )
 
 
 @register
-class BertForSequenceClassification(BertWithHead, heads.ForSequenceClassification):
+class BertForSequenceClassification(BertWithHead, SequenceClassifier):
     """BERT with `logits` over `config.labels` for each row."""
 
-    def declare(self, make: Builder) -> None:
-        self._declare_base_model(make, pooled=True)
-        self.dropout = heads.classifier_dropout(self.config)
-        self.classifier = heads.scorer(make, self.config, len(self.config.labels))
+    uses_pooler = True
 
-    def _classify(self, output: Output, inputs: Inputs) -> jax.Array:
-        return self.classifier(self.dropout(_pooled(output)), jnp.float32)
+    def declare_transform(self, make: Builder) -> None:
+        self.dropout = Dropout(self.config.classifier_dropout_prob)
+
+    def pool(self, output: Output, token_mask: TokenMask) -> jax.Array:
+        assert output.pooler_output is not None
+        return output.pooler_output
+
+    def transform(self, x: Hidden) -> Hidden:
+        return self.dropout(x)
 
 
 @register
-class BertForTokenClassification(BertWithHead, heads.ForTokenClassification):
+class BertForTokenClassification(BertWithHead, PostNormTokenClassifier):
     """BERT with `logits` over `config.labels` at each position."""
 
 
 @register
-class BertForQuestionAnswering(BertWithHead, heads.ForQuestionAnswering):
+class BertForQuestionAnswering(BertWithHead, QuestionAnswerer):
     """BERT with `start_logits` and `end_logits` for where an answer lies."""
-
-
-def _pooled(output: Output) -> Hidden:
-    """The pooler's output as a sequence of one."""
-    assert output.pooler_output is not None
-    return output.pooler_output[:, None]

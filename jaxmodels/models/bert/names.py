@@ -1,6 +1,10 @@
 """BERT's checkpoint names, which its relatives partly share."""
 
+from dataclasses import dataclass, replace
+
+from jaxmodels.modeling.config import Config, Shapes
 from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.models.bert.config import PostNormConfig
 
 ENCODER_RENAMES = {
     r"\blayers\.": "encoder.layer.",
@@ -19,7 +23,16 @@ _HEAD_RENAMES = {
     r"^(predictions|seq_relationship)": r"cls.\1",
 }
 
-NAMES = CheckpointNames(
+
+@dataclass(frozen=True, kw_only=True)
+class NamesWithPooler(CheckpointNames):
+    def config_for(self, config: Config, shapes: Shapes) -> Config:
+        """No config.json says whether the bare model has a pooler."""
+        assert isinstance(config, PostNormConfig)
+        return replace(config, add_pooling_layer=any("pooler.dense." in name for name in shapes))
+
+
+NAMES = NamesWithPooler(
     prefix="bert.",
     embedding="embeddings.word_embeddings.weight",
     head="cls.predictions.decoder.weight",

@@ -2,26 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.images import open_images
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.modeling.registry import register
-from jaxmodels.modeling.vision import ImagesAndText, Pixels, VisionLanguageModel
-from jaxmodels.models.llama import model as llama
+from jaxmodels.modeling.standard_decoder import STANDARD_NAMES
+from jaxmodels.modeling.vision import Images, ImagesAndText, Pixels, VisionLanguageModel
 from jaxmodels.models.smolvlm import processor
-from jaxmodels.models.smolvlm.config import SmolVLMConfig
+from jaxmodels.models.smolvlm.config import SmolVLMConfig, language_model_class
 from jaxmodels.models.smolvlm.tower import VisionTower
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, Role
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 NAMES = replace(
-    llama.NAMES,
+    STANDARD_NAMES,
     embedding="text_model.embed_tokens.weight",
     renames={
         r"^model\.": "model.text_model.",
@@ -37,13 +40,14 @@ NAMES = replace(
 
 def pixel_shuffle(patches: Hidden, side: int, factor: int) -> Hidden:
     """Join each square of `factor` by `factor` patches into one wider vector."""
-    tiles, squares = len(patches), side // factor
+    tiles = len(patches)
+    squares = side // factor  # along each side
     grid = patches.reshape(tiles, squares, factor, squares, -1)
     return grid.swapaxes(2, 3).reshape(tiles, squares**2, -1)
 
 
 class SmolVLM(VisionLanguageModel):
-    """A Llama with a `vision_model` and a `connector`. `model` is the bare `LlamaModel`."""
+    """A Llama with a `vision_model` and a `connector`. `model` is the bare decoder."""
 
     config: SmolVLMConfig
     config_class = SmolVLMConfig
@@ -55,35 +59,41 @@ class SmolVLM(VisionLanguageModel):
     training_defaults: ClassVar[Mapping[str, float]] = {"max_length": 4096}
 
     def declare(self, make: Builder) -> None:
-        config, vision = self.config, self.config.vision_config
-        vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
-        self.vision_model = VisionTower(make.with_role(Role.IMAGE_ENCODER), vision)
-        joined = Axis("channel", vision.hidden_size * config.scale_factor**2)
+        config = self.config
+        vocab = Axis("vocab", config.vocab_size)
+        embed = Axis("embed", config.hidden_size)
+        joined = Axis("channel", config.vision_config.hidden_size * config.scale_factor**2)
+        decoder_class = language_model_class(config.text_config.model_type).decoder_class
+        self.vision_model = VisionTower(make.with_role(Role.IMAGE_ENCODER), config.vision_config)
         self.connector = Linear(make.with_role(Role.IMAGE_PROJECTOR), [joined], [embed], bias=False)
-        self.model = self.nested(llama.LlamaModel, make, config.text_config)
+        self.model = self.nested(decoder_class, make, config.text_config)
         self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
 
     def encode_images(self, pixels: Pixels) -> Hidden:
         patches = self.vision_model(pixels.astype(self.dtype))
-        side, factor = self.config.vision_config.patches_per_side, self.config.scale_factor
-        return self.connector(pixel_shuffle(patches, side, factor))
+        side = self.config.vision_config.patches_per_side
+        return self.connector(pixel_shuffle(patches, side, self.config.scale_factor))
 
-    def preprocess_images(self, images: Any) -> np.ndarray:
-        tiler, size = processor.Tiler.of(self.side_files, self.config), self.config.image_size
-        none = np.empty((0, 3, size, size), np.float32)
-        return np.concatenate([none, *map(tiler.pixel_values, open_images(images))])
+    def preprocess_images(self, images: Images) -> np.ndarray:
+        tiler = processor.Tiler.of(self.side_files, self.config)
+        tiles = [tiler.pixel_values(image) for image in open_images(images)]
+        if not tiles:
+            return np.empty((0, 3, self.config.image_size, self.config.image_size), np.float32)
+        return np.concatenate(tiles)
 
-    def image_ids(self, size: tuple[int, int], tokenizer: Any) -> list[int]:
+    def image_ids(
+        self, size: tuple[int, int], tokenizer: "PreTrainedTokenizerBase | None"
+    ) -> list[int]:
         grid = processor.Tiler.of(self.side_files, self.config).grid(size)
         return processor.image_ids(grid, tokenizer, self.config)
 
     @property
-    def preprocessor_config(self) -> Mapping[str, Any]:
+    def preprocessor_config(self) -> Mapping[str, Json]:
         """How images are scaled and cut into tiles. Assign a new dict to change it."""
         return processor.image_settings(self.side_files) or {}
 
     @preprocessor_config.setter
-    def preprocessor_config(self, entries: Mapping[str, Any]) -> None:
+    def preprocessor_config(self, entries: Mapping[str, Json]) -> None:
         if not isinstance(entries, Mapping):
             raise JaxModelsError("preprocessor_config takes a dict, as that file holds one.")
         files = processor.with_image_settings(self.side_files, entries, self.config)

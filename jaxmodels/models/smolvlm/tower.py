@@ -1,6 +1,5 @@
 """SigLIP's vision transformer (Zhai et al., 2023): pre-norm blocks over a tile's patches."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -51,8 +50,9 @@ class VisionBlock(nnx.Module):
         self.layer_norm2 = LayerNorm(make, Axis("embed", width), config.layer_norm_eps)
         self.mlp = FeedForward(make, width, config.intermediate_size, activation=config.hidden_act)
 
-    def __call__(self, x: jax.Array, context: Context, cache: None = None) -> tuple[Hidden, None]:
-        x = x + self.self_attn(self.layer_norm1(x), context)[0]
+    def __call__(self, x: Hidden, context: Context, cache: None = None) -> tuple[Hidden, None]:
+        attended, _ = self.self_attn(self.layer_norm1(x), context)
+        x = x + attended
         return x + self.mlp(self.layer_norm2(x)), cache
 
 
@@ -69,5 +69,4 @@ class VisionTower(nnx.Module):
     def __call__(self, pixels: Pixels) -> Hidden:
         x = self.embeddings(pixels)
         context = Context.unpadded(*x.shape[:2], is_causal=False)
-        states = self.layers(x, context._replace(mask=jnp.zeros((1, 1, 1, 1)))).hidden_states
-        return self.post_layernorm(states[-1])
+        return self.post_layernorm(self.layers(x, context).hidden_states[-1])
