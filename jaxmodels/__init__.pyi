@@ -4,8 +4,10 @@ from .analysis.experts import expert_load as expert_load
 from .analysis.graph_picture import plot_graph as plot_graph
 from .analysis.sharding_picture import plot_sharding as plot_sharding
 from .analysis.verifying.verify import verify as verify
+from .checkpoints.embedding_recipe import pooling_head as pooling_head
 from .checkpoints.exporting import export as export
 from .checkpoints.loading import load as load
+from .checkpoints.magma import load_magma as load_magma
 from .checkpoints.peft import load_lora as load_lora
 from .checkpoints.peft import save_lora as save_lora
 from .checkpoints.resharding import reshard as reshard
@@ -28,8 +30,11 @@ from .layers.attention import Attention as Attention
 from .layers.causal_convolution import CausalConvolution as CausalConvolution
 from .layers.dropout import Dropout as Dropout
 from .layers.embedding import Embedding as Embedding
+from .layers.experts import Experts as Experts
 from .layers.experts import MixtureOfExperts as MixtureOfExperts
 from .layers.experts import load_balancing_loss as load_balancing_loss
+from .layers.experts import router_layer as router_layer
+from .layers.experts import top_experts as top_experts
 from .layers.feed_forward import FeedForward as FeedForward
 from .layers.feed_forward import GatedFeedForward as GatedFeedForward
 from .layers.linear import Linear as Linear
@@ -46,6 +51,13 @@ from .modeling.config import Config as Config
 from .modeling.decoder import CausalLM as CausalLM
 from .modeling.decoder import Decoder as Decoder
 from .modeling.decoder_config import DecoderConfig as DecoderConfig
+from .modeling.decoder_config import RotaryConfig as RotaryConfig
+from .modeling.encoder import Encoder as Encoder
+from .modeling.encoder_config import EncoderConfig as EncoderConfig
+from .modeling.encoder_heads import MaskedLM as MaskedLM
+from .modeling.encoder_heads import QuestionAnswerer as QuestionAnswerer
+from .modeling.encoder_heads import SequenceClassifier as SequenceClassifier
+from .modeling.encoder_heads import TokenClassifier as TokenClassifier
 from .modeling.names import CheckpointNames as CheckpointNames
 from .modeling.registry import register as register
 from .models.bert.config import BertConfig as BertConfig
@@ -72,7 +84,6 @@ from .models.llama import LlamaConfig as LlamaConfig
 from .models.llama import LlamaForCausalLM as LlamaForCausalLM
 from .models.llama import LlamaModel as LlamaModel
 from .models.magma.config import MagmaConfig as MagmaConfig
-from .models.magma.loading import load_magma as load_magma
 from .models.magma.model import Magma as Magma
 from .models.mistral import MistralConfig as MistralConfig
 from .models.mistral import MistralForCausalLM as MistralForCausalLM

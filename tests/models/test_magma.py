@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from tests.common import assert_close, byte_tokenizer, mesh
 from tests.magma_reference import (
     ADAPTERS,
@@ -279,7 +279,6 @@ def test_mistakes_in_prompts_are_named(generator, tmp_path):
 def test_caption_reads_the_original_files_or_a_saved_folder(
     files, generator, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
     monkeypatch.chdir(tmp_path)
     jm.save(generator.model, "saved", tokenizer=TOKENIZER)
     shutil.copy(files[1], "magma.yml")

@@ -1,12 +1,36 @@
 """MAGMA's config: GPT-J's, and what its image prefix adds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Annotated
 
-from jaxmodels.errors import is_int, is_number
+from jax.typing import DTypeLike
+
+from jaxmodels.errors import Json, JsonObject, is_int
 from jaxmodels.modeling.base import float_dtype
-from jaxmodels.modeling.config import DERIVED, MOST_LAYERS
+from jaxmodels.modeling.config import DERIVED
+from jaxmodels.modeling.field_types import MAX_COUNT, Rate, Rule
 from jaxmodels.models.gptj.config import GPTJConfig
+
+_STAGES = 4
+_PIXELS_PER_TOKEN = 32  # along each side
+
+
+def _are_depths(value: Json) -> bool:
+    if not isinstance(value, tuple) or len(value) != _STAGES:
+        return False
+    return all(is_int(depth, 1) and depth <= MAX_COUNT for depth in value)
+
+
+def _positive_multiple_of(factor: int, wording: str) -> Rule:
+    return Rule(wording, lambda value: is_int(value, factor) and value % factor == 0)
+
+
+Depths = Annotated[
+    tuple[int, ...], Rule(f"four positive whole numbers, up to {MAX_COUNT:,}", _are_depths)
+]
+Width = Annotated[int, _positive_multiple_of(2, "a positive even number")]
+Side = Annotated[int, _positive_multiple_of(_PIXELS_PER_TOKEN, "a positive multiple of 32")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,57 +47,43 @@ class MagmaConfig(GPTJConfig):
 
     model_type: str = field(default="magma", init=False)
     vocab_size: int = 50258
-    encoder_layers: tuple[int, ...] = (6, 8, 18, 8)
-    encoder_width: int = 96
-    image_size: int = 384
+    encoder_layers: Depths = (6, 8, 18, 8)
+    encoder_width: Width = 96
+    image_size: Side = 384
     use_image_embed_layernorm: bool = True
-    image_embed_dropout_prob: float = 0.1
+    image_embed_dropout_prob: Rate = 0.1
     image_token_id: int = DERIVED
-    vision_dtype: Any = None
+    vision_dtype: DTypeLike | None = None
 
-    def __post_init__(self) -> None:
+    def derived_values(self) -> JsonObject:
+        values = super().derived_values()
         if self.image_token_id is None:
-            vars(self)["image_token_id"] = self.vocab_size - 1 if is_int(self.vocab_size) else 0
+            values["image_token_id"] = self.vocab_size - 1
         if self.vision_dtype is not None:
-            vars(self)["vision_dtype"] = float_dtype(self.vision_dtype, "vision_dtype").name
-        super().__post_init__()
+            values["vision_dtype"] = float_dtype(self.vision_dtype, "vision_dtype").name
+        return values
 
     @property
     def tokens_per_image(self) -> int:
         """How many places an image takes in a row."""
-        return (self.image_size // 32) ** 2
+        return (self.image_size // _PIXELS_PER_TOKEN) ** 2
 
     @property
     def lm_config(self) -> GPTJConfig:
         """The language model alone."""
-        return GPTJConfig(**{f.name: getattr(self, f.name) for f in fields(GPTJConfig) if f.init})
+        return GPTJConfig(**language_model_fields(self))
 
     @property
     def is_portable(self) -> bool:
         return False
 
-    def _problems(self) -> list[str]:
-        depths, width, rate = self.encoder_layers, self.encoder_width, self.image_embed_dropout_prob
-        demands = {
-            "encoder_layers": (
-                isinstance(depths, tuple)
-                and [is_int(n, 1) and n <= MOST_LAYERS for n in depths] == [True] * 4,
-                f"four positive whole numbers, up to {MOST_LAYERS:,}",
-            ),
-            "encoder_width": (is_int(width, 2) and width % 2 == 0, "a positive even number"),
-            "image_size": (
-                is_int(self.image_size, 32) and self.image_size % 32 == 0,
-                "a positive multiple of 32",
-            ),
-            "image_embed_dropout_prob": (is_number(rate, 0) and rate < 1, "from 0 to below 1"),
-            "image_token_id": (
-                bool(self._bad_sizes)
-                or (is_int(self.image_token_id, 0) and self.image_token_id < self.vocab_size),
-                "an id in the vocabulary",
-            ),
-        }
-        return super()._problems() + [
-            f"{name} must be {demand}, not {getattr(self, name)!r}"
-            for name, (met, demand) in demands.items()
-            if not met
-        ]
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        token_id = self.image_token_id
+        if not (is_int(token_id, 0) and token_id < self.vocab_size):
+            yield f"image_token_id must be an id in the vocabulary, not {token_id!r}"
+
+
+def language_model_fields(config: GPTJConfig) -> JsonObject:
+    """The arguments that make the GPT-J in this config."""
+    return {spec.name: getattr(config, spec.name) for spec in fields(GPTJConfig) if spec.init}

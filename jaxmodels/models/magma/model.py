@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxmodels.images import load_images
-from jaxmodels.layers.dropout import Dropout, Key, with_dropout_key
+from jaxmodels.layers.dropout import Dropout
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.modeling.base import Preset, float_dtype
 from jaxmodels.modeling.registry import register
-from jaxmodels.modeling.vision import Pixels, VisionLanguageModel
+from jaxmodels.modeling.vision import Images, Pixels, VisionLanguageModel
 from jaxmodels.models.gptj.model import GPTJForCausalLM
 from jaxmodels.models.magma.config import MagmaConfig
 from jaxmodels.models.magma.names import NAMES
@@ -31,9 +31,8 @@ class ImagePrefix(nnx.Module):
     """Each cell of the ResNet's last grid, row by row, projected to the width of a word."""
 
     def __init__(self, make: Builder, config: MagmaConfig) -> None:
-        make = replace(
-            make, dtype=float_dtype(config.vision_dtype or make.dtype), role=Role.IMAGE_PROJECTOR
-        )
+        dtype = float_dtype(config.vision_dtype or make.dtype)
+        make = replace(make, dtype=dtype, role=Role.IMAGE_PROJECTOR)
         embed = Axis("embed", config.hidden_size)
         self.enc = ResNet(
             make.with_role(Role.IMAGE_ENCODER), config.encoder_layers, config.encoder_width
@@ -42,10 +41,10 @@ class ImagePrefix(nnx.Module):
         self.dropout = Dropout(config.image_embed_dropout_prob)
         self.ln = LayerNorm(make, embed, 1e-5) if config.use_image_embed_layernorm else None
 
-    def __call__(self, pixel_values: Pixels, key: Key = None) -> Hidden:
+    def __call__(self, pixel_values: Pixels) -> Hidden:
         grid = self.enc(jnp.moveaxis(pixel_values, 1, -1))
-        own = with_dropout_key(self, key)
-        tokens = own.dropout(own.proj(grid.reshape(len(grid), -1, grid.shape[-1])))
+        cells = grid.reshape(len(grid), -1, grid.shape[-1])
+        tokens = self.dropout(self.proj(cells))
         return tokens if self.ln is None else self.ln(tokens)
 
 
@@ -70,5 +69,5 @@ class Magma(VisionLanguageModel, GPTJForCausalLM):
     def encode_images(self, pixels: Pixels) -> Hidden:
         return self.image_prefix(pixels.astype(self.config.vision_dtype or self.dtype))
 
-    def preprocess_images(self, images: Any) -> np.ndarray:
+    def preprocess_images(self, images: Images) -> np.ndarray:
         return load_images(images, self.config.image_size)

@@ -4,25 +4,78 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from jaxmodels.errors import JaxModelsError, unknown
+from jax.typing import DTypeLike
+
+from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.modeling.config import Shapes
 from jaxmodels.models.gptj.config import GPTJConfig
-from jaxmodels.models.magma.config import MagmaConfig
+from jaxmodels.models.magma.config import MagmaConfig, language_model_fields
 
 GPTJ_6B = GPTJConfig(vocab_size=50258, lm_head_size=50400)
 SAMPLING = {"do_sample": True, "max_new_tokens": 100, "temperature": 0.7, "top_p": 0.9}
+TOKENIZER = "openai-community/gpt2"  # the original has none of its own
 
-_ENCODERS: dict[str, dict[str, Any]] = {
-    "clip_resnet": {"encoder_layers": (4, 6, 10, 6), "encoder_width": 80, "image_size": 288},
-    "clip_resnet_large": {"encoder_layers": (6, 8, 18, 8), "encoder_width": 96, "image_size": 384},
+
+class _EncoderSizes(NamedTuple):
+    encoder_layers: tuple[int, ...]
+    encoder_width: int
+    image_size: int
+
+
+_ENCODERS = {
+    "clip_resnet": _EncoderSizes((4, 6, 10, 6), 80, 288),
+    "clip_resnet_large": _EncoderSizes((6, 8, 18, 8), 96, 384),
 }
 _OTHER_ENCODERS = {"clip": "a vision transformer", "nfresnet50": "a normalizer-free ResNet"}
 
 
-def options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a `MagmaConfig` that the settings give. The other settings are for training."""
+def config_of(
+    settings: Mapping[str, Json], language: GPTJConfig, vision_dtype: DTypeLike | None
+) -> MagmaConfig:
+    """The model that the settings describe. Their other keys are for training."""
+    rate = settings.get("image_embed_dropout_prob", 0.0)
+    if isinstance(rate, str) and re.fullmatch(r"\d+e-\d+", rate):  # PyYAML wants a dot in a float
+        rate = float(rate)
+    return MagmaConfig(
+        **language_model_fields(language)
+        | {"adapter_config": settings.get("adapter_config") or {}},
+        **_named_encoder(settings)._asdict(),
+        use_image_embed_layernorm=settings.get("use_image_embed_layernorm", False),
+        image_embed_dropout_prob=rate,
+        vision_dtype=vision_dtype,
+    )
+
+
+def with_encoder(config: MagmaConfig, settings: Mapping[str, Json], shapes: Shapes) -> MagmaConfig:
+    """Hold the named encoder against the tensors. One of another width is sized from them."""
+    if "image_prefix.ln.weight" in shapes and not config.use_image_embed_layernorm:
+        raise JaxModelsError(
+            "The checkpoint normalizes its image tokens: set use_image_embed_layernorm to true."
+        )
+    stem_shape = shapes.get("image_prefix.enc.bn3.weight")
+    width = stem_shape[0] if stem_shape else config.encoder_width
+    size = settings.get("image_size", config.image_size)
+    stored = [name for name, sizes in _ENCODERS.items() if sizes.encoder_width == width]
+    if not stored:
+        return replace(config, encoder_layers=_depths(shapes), encoder_width=width, image_size=size)
+
+    name = settings["encoder_name"]
+    if name not in stored:
+        raise JaxModelsError(
+            f"The checkpoint holds {stored[0]}, but the YAML's encoder_name is {name}."
+        )
+    if size != config.image_size:
+        warnings.warn(
+            f"The YAML's image_size is {size}, but as in the original, {name} always sees "
+            f"{config.image_size} pixels.",
+            stacklevel=3,
+        )
+    return config
+
+
+def _named_encoder(settings: Mapping[str, Json]) -> _EncoderSizes:
     name = settings.get("encoder_name")
     if not isinstance(name, str):
         raise JaxModelsError(f"The YAML needs an encoder_name: {' or '.join(_ENCODERS)}.")
@@ -33,37 +86,15 @@ def options(settings: Mapping[str, Any]) -> dict[str, Any]:
         )
     if name not in _ENCODERS:
         raise JaxModelsError(unknown("encoder_name", name, _ENCODERS))
-    rate = settings.get("image_embed_dropout_prob", 0.0)
-    is_exponent = isinstance(rate, str) and re.fullmatch(r"\d+e-\d+", rate)  # PyYAML wants a dot
-    return _ENCODERS[name] | {
-        "adapter_config": settings.get("adapter_config") or {},
-        "use_image_embed_layernorm": settings.get("use_image_embed_layernorm", False),
-        "image_embed_dropout_prob": float(rate) if is_exponent else rate,
-    }
+    return _ENCODERS[name]
 
 
-def with_encoder(config: MagmaConfig, settings: Mapping[str, Any], shapes: Shapes) -> MagmaConfig:
-    """Hold the named encoder against the tensors. One of another width is sized from them."""
-    if ("image_prefix.ln.weight" in shapes) > config.use_image_embed_layernorm:
-        raise JaxModelsError(
-            "The checkpoint normalizes its image tokens: set use_image_embed_layernorm to true."
-        )
-    name, size = settings["encoder_name"], settings.get("image_size", config.image_size)
-    (width, *_) = shapes.get("image_prefix.enc.bn3.weight") or (config.encoder_width,)
-    stored = next((n for n, each in _ENCODERS.items() if each["encoder_width"] == width), None)
-    if stored is None:
-        pattern = r"image_prefix\.enc\.layer([1-4])\.(\d{1,3})\."
-        blocks = [(int(m[1]), int(m[2])) for tensor in shapes if (m := re.match(pattern, tensor))]
-        depths = [1 + max((i for s, i in blocks if s == n), default=0) for n in (1, 2, 3, 4)]
-        return replace(config, encoder_layers=tuple(depths), encoder_width=width, image_size=size)
-    if stored != name:
-        raise JaxModelsError(
-            f"The checkpoint holds {stored}, but the YAML's encoder_name is {name}."
-        )
-    if size != config.image_size:
-        warnings.warn(
-            f"The YAML's image_size is {size}, but as in the original, {name} always sees "
-            f"{config.image_size} pixels.",
-            stacklevel=4,
-        )
-    return config
+def _depths(shapes: Shapes) -> tuple[int, ...]:
+    """How many blocks the tensors show in each of the ResNet's stages."""
+    depths = [1, 1, 1, 1]
+    for name in shapes:
+        match = re.match(r"image_prefix\.enc\.layer([1-4])\.(\d{1,3})\.", name)
+        if match:
+            stage, block = int(match[1]) - 1, int(match[2])
+            depths[stage] = max(depths[stage], block + 1)
+    return tuple(depths)

@@ -20,15 +20,16 @@ class Bottleneck(nnx.Module):
     """Narrows to `planes` channels, mixes neighbours, widens fourfold, and adds its input."""
 
     def __init__(self, make: Builder, inputs: int, planes: int, shrink: int) -> None:
-        self.conv1, self.bn1 = Convolution(make, inputs, planes, 1), BatchNorm(make, planes)
-        self.conv2, self.bn2 = Convolution(make, planes, planes, 3), BatchNorm(make, planes)
+        self.conv1 = Convolution(make, inputs, planes, 1)
+        self.bn1 = BatchNorm(make, planes)
+        self.conv2 = Convolution(make, planes, planes, 3)
+        self.bn2 = BatchNorm(make, planes)
         self.conv3 = Convolution(make, planes, 4 * planes, 1)
         self.bn3 = BatchNorm(make, 4 * planes, scale=0)  # so a new block passes its input along
-        self.downsample = nnx.List(
-            [Convolution(make, inputs, 4 * planes, 1), BatchNorm(make, 4 * planes)]
-            if inputs != 4 * planes
-            else []
-        )
+        self.downsample: nnx.List = nnx.List()  # of the shortcut, where the channels change
+        if inputs != 4 * planes:
+            self.downsample.append(Convolution(make, inputs, 4 * planes, 1))
+            self.downsample.append(BatchNorm(make, 4 * planes))
         self.shrink = shrink
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
@@ -46,9 +47,12 @@ class ResNet(nnx.Module):
 
     def __init__(self, make: Builder, depths: Sequence[int], width: int) -> None:
         half = width // 2
-        self.conv1, self.bn1 = Convolution(make, 3, half, 3, stride=2), BatchNorm(make, half)
-        self.conv2, self.bn2 = Convolution(make, half, half, 3), BatchNorm(make, half)
-        self.conv3, self.bn3 = Convolution(make, half, width, 3), BatchNorm(make, width)
+        self.conv1 = Convolution(make, 3, half, 3, stride=2)
+        self.bn1 = BatchNorm(make, half)
+        self.conv2 = Convolution(make, half, half, 3)
+        self.bn2 = BatchNorm(make, half)
+        self.conv3 = Convolution(make, half, width, 3)
+        self.bn3 = BatchNorm(make, width)
 
         def stage(inputs: int, planes: int, shrink: int, depth: int) -> nnx.List:
             rest = (Bottleneck(make, 4 * planes, planes, 1) for _ in range(depth - 1))
@@ -58,7 +62,8 @@ class ResNet(nnx.Module):
         self.layer2 = stage(4 * width, 2 * width, 2, depths[1])
         self.layer3 = stage(8 * width, 4 * width, 2, depths[2])
         self.layer4 = stage(16 * width, 8 * width, 2, depths[3])
-        self.layout, self.rematerialize = make.layout, False
+        self.layout = make.layout
+        self.rematerialize = False  # whether the backward pass computes each block again
 
     @jax.named_scope("resnet")
     def __call__(self, x: FeatureMap) -> FeatureMap:
