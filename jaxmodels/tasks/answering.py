@@ -4,20 +4,27 @@ import string
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
+from tokenizers import Encoding
 
 from jaxmodels.errors import require_int
 from jaxmodels.modeling.decoder import context_length
-from jaxmodels.modeling.encoder import Encoder
+from jaxmodels.modeling.encoder_heads import QuestionAnswerer
 from jaxmodels.modeling.tasks import QuestionAnswering, require_task
-from jaxmodels.tasks.batching import Batch, Batcher
+from jaxmodels.tasks.batching import Batch, Batcher, call
 from jaxmodels.tasks.texts import Texts, without_blanks
 from jaxmodels.text.windows import Window, question_windows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_DEFAULT_WINDOW = 384  # tokens, as such models are trained
+_CHUNK = 64  # pairs at a time, which is few, since each context can be a book
+_NO_ANSWER = -1  # in place of a span's tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +37,22 @@ class Answer:
     score: float
 
 
+class _Span(NamedTuple):
+    """A window's best answer. Spans compare by their logits."""
+
+    logit: float  # the sum of its start's and its end's
+    log_normalizer: float  # of its window
+    first: int  # its tokens, in the encoding of the whole pair
+    last: int
+
+    @property
+    def probability(self) -> float:
+        return float(np.exp(self.logit - self.log_normalizer))
+
+
 def answer(
-    model: Encoder,
-    tokenizer: Any,
+    model: QuestionAnswerer,
+    tokenizer: "PreTrainedTokenizerBase",
     pairs: Iterable[tuple[str, str]],
     *,
     max_answer_length: int = 30,
@@ -60,25 +80,25 @@ def answer(
     require_int("max_answer_length", max_answer_length, 1)
     require_int("overlap", overlap or 0, 0)
     limit = context_length(model)
-    max_length = min(384, limit) if max_length is None else max_length
+    max_length = min(_DEFAULT_WINDOW, limit) if max_length is None else max_length
     source = Texts(pairs, tokenizer, limit, max_length, pairs=True, fault=_blank)
     batcher = Batcher(model, source.max_length, batch_size)
-    choose = partial(_best_span, longest=max_answer_length, allow_no_answer=allow_no_answer)
 
-    results = []
-    # Small chunks, since each context can be a book.
-    for chunk, bar in source.chunks("Answering", progress, size=64):
-        encodings = source.backend.encode_batch(chunk)
-        windows = [
+    answers = []
+    for chunk in source.chunks("Answering", progress, size=_CHUNK):
+        encodings = source.backend.encode_batch(chunk.texts)
+        windows_by_pair = [
             list(question_windows(f"Input {number}", encoding, source.max_length, overlap))
-            for number, encoding in enumerate(encodings, source.done + 1)
+            for number, encoding in enumerate(encodings, chunk.first_number)
         ]
-        rows = [window for each in windows for window in each]
-        outputs = iter(batcher.run(_logits, rows, lambda count: None))
-        for (_, context), encoding, own in zip(chunk, encodings, windows, strict=True):
-            results.append(choose(context, encoding, own, list(islice(outputs, len(own)))))
-        bar.update(len(chunk))
-    return results
+        all_windows = [window for windows in windows_by_pair for window in windows]
+        all_logits = iter(batcher.run(_logits, all_windows, lambda count: None))
+        for pair, encoding, windows in zip(chunk.texts, encodings, windows_by_pair, strict=True):
+            logits = list(islice(all_logits, len(windows)))
+            span = _best_span(windows, logits, max_answer_length, allow_no_answer)
+            answers.append(_as_answer(span, pair[1], encoding))
+        chunk.advance(len(chunk.texts))
+    return answers
 
 
 def _blank(pair: tuple[str, str]) -> str | None:
@@ -86,39 +106,46 @@ def _blank(pair: tuple[str, str]) -> str | None:
 
 
 @jax.jit
-def _logits(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    output = model(*batch)
+def _logits(model: QuestionAnswerer, batch: Batch) -> tuple[jax.Array | None, jax.Array | None]:
+    output = call(model, batch)
     return output.start_logits, output.end_logits
 
 
 def _best_span(
-    context: str,
-    encoding: Any,
     windows: list[Window],
-    logits: list[Any],
-    *,
+    logits: list[tuple[np.ndarray, np.ndarray]],
     longest: int,
     allow_no_answer: bool,
-) -> Answer:
-    spans, blanks = [], []
+) -> _Span:
+    """The best of any window. No answer wins only if every window prefers it to that span."""
+    spans, no_answers = [], []
     for window, (starts, ends) in zip(windows, logits, strict=True):
-        inside = window.context
-        # The first token stands for "no answer", and shares the probability with the context.
-        total = sum(np.logaddexp.reduce([each[0], *each[inside]]) for each in (starts, ends))
-        sums = starts[inside, None] + ends[None, inside]
-        allowed = np.triu(np.tri(len(sums), k=longest - 1, dtype=bool))
-        first, last = divmod(int(np.where(allowed, sums, -np.inf).argmax()), len(sums))
-        offset = inside.start + window.skipped
-        spans.append((sums[first, last], total, offset + first, offset + last))
-        blanks.append((starts[0] + ends[0], total))
-    (logit, total, first, last), blank = max(spans), min(blanks)
-    if allow_no_answer and blank[0] > logit:
-        return Answer("", 0, 0, float(np.exp(blank[0] - blank[1])))
-    start, end = _whole_words(context, encoding, first, last)
-    return Answer(context[start:end], start, end, float(np.exp(logit - total)))
+        span = _best_in_window(window, starts, ends, longest)
+        spans.append(span)
+        no_answers.append(_Span(starts[0] + ends[0], span.log_normalizer, _NO_ANSWER, _NO_ANSWER))
+    best, no_answer = max(spans), min(no_answers)
+    return no_answer if allow_no_answer and no_answer.logit > best.logit else best
 
 
-def _whole_words(context: str, encoding: Any, first: int, last: int) -> tuple[int, int]:
+def _best_in_window(window: Window, starts: np.ndarray, ends: np.ndarray, longest: int) -> _Span:
+    context = window.context
+    # The first token stands for "no answer", and shares the probability with the context.
+    log_normalizer = sum(np.logaddexp.reduce([side[0], *side[context]]) for side in (starts, ends))
+    sums = starts[context, None] + ends[None, context]
+    is_allowed = np.triu(np.tri(len(sums), k=longest - 1, dtype=bool))
+    first, last = divmod(int(np.where(is_allowed, sums, -np.inf).argmax()), len(sums))
+    offset = context.start + window.skipped
+    return _Span(sums[first, last], log_normalizer, offset + first, offset + last)
+
+
+def _as_answer(span: _Span, context: str, encoding: Encoding) -> Answer:
+    if span.first == _NO_ANSWER:
+        return Answer("", 0, 0, span.probability)
+    start, end = _whole_words(context, encoding, span.first, span.last)
+    return Answer(context[start:end], start, end, span.probability)
+
+
+def _whole_words(context: str, encoding: Encoding, first: int, last: int) -> tuple[int, int]:
     """The characters of these tokens, out to whole words: a model may point at "##ing".
 
     For sentencepiece, a word is all that lies between spaces, which can be a sentence of Chinese.

@@ -1,25 +1,26 @@
 """`jm.classify`: a label for each text or pair, or the entities in each text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
+from tokenizers import Encoding
 
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import context_length
-from jaxmodels.modeling.tasks import (
-    SequenceClassification,
-    TokenClassification,
-    require_task,
-    task_of,
-)
-from jaxmodels.tasks.batching import Batch, Batcher, call
+from jaxmodels.modeling.tasks import SequenceClassification, TokenClassification, require_task
+from jaxmodels.tasks.batching import Batch, Batcher, logits_of
 from jaxmodels.tasks.texts import Text, Texts, without_blanks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OUTSIDE = "O"  # the label of words that belong to no entity
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +44,16 @@ class Entity:
     score: float
 
 
+class _Word(NamedTuple):
+    start: int
+    end: int
+    tag: str
+    probability: float
+
+
 def classify(
     model: Model,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     texts: Iterable[Text] | str,
     *,
     max_length: int | None = None,
@@ -62,67 +70,102 @@ def classify(
     and `score`. The other arguments are those of `jm.embed`.
     """
     require_task(model, "classify", SequenceClassification, TokenClassification)
-    tagging, config = isinstance(task_of(model), TokenClassification), model.config
-    limit = context_length(model)
-    source = Texts(texts, tokenizer, limit, max_length, pairs=False if tagging else None)
+    is_tagger = isinstance(model.task, TokenClassification)
+    pairs = False if is_tagger else None
+    source = Texts(texts, tokenizer, context_length(model), max_length, pairs=pairs)
     batcher = Batcher(model, source.max_length, batch_size)
-    results: list[Any] = []
-    for chunk, encodings, bar in source.encoded_chunks("Classifying", progress):
-        outputs = batcher.run(_tags if tagging else _scores, encodings, bar.update)
-        for text, encoding, output in zip(chunk, encodings, outputs, strict=True):
-            if tagging:
-                results.append(entities(text, encoding, config.labels, *output))
-            else:
-                results.append(_classification(config.labels, *output))
-    return results
+    chunks = source.encoded_chunks("Classifying", progress)
+    labels = model.config.labels
+
+    if is_tagger:
+        entities_by_text = []
+        for chunk in chunks:
+            outputs = batcher.run(_tags, chunk.encodings, chunk.advance)
+            for text, encoding, output in zip(chunk.texts, chunk.encodings, outputs, strict=True):
+                entities_by_text.append(entities(text, encoding, labels, *output))
+        return entities_by_text
+
+    classifications = []
+    for chunk in chunks:
+        for logits, scores in batcher.run(_logits_and_scores, chunk.encodings, chunk.advance):
+            classifications.append(_classification(labels, logits, scores))
+    return classifications
 
 
 @jax.jit
-def _scores(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    logits, kind = call(model, batch).logits, model.config.problem_type
-    if kind == "regression":
+def _logits_and_scores(model: Model, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    logits = logits_of(model, batch)
+    problem_type = model.config.problem_type
+    if problem_type == "regression":
         return logits, logits
-    independent = kind == "multi_label_classification" or logits.shape[-1] == 1
-    return logits, jax.nn.sigmoid(logits) if independent else jax.nn.softmax(logits)
+    if problem_type == "multi_label_classification" or logits.shape[-1] == 1:
+        return logits, jax.nn.sigmoid(logits)
+    return logits, jax.nn.softmax(logits)
 
 
-def _classification(labels: tuple[str, ...], logits: np.ndarray, scores: np.ndarray) -> Any:
-    best, named = int(logits.argmax()), dict(zip(labels, scores.tolist(), strict=True))
-    return Classification(labels[best], float(scores[best]), named, logits.tolist())
+def _classification(
+    labels: tuple[str, ...], logits: np.ndarray, scores: np.ndarray
+) -> Classification:
+    best = int(logits.argmax())
+    by_label = dict(zip(labels, scores.tolist(), strict=True))
+    return Classification(labels[best], float(scores[best]), by_label, logits.tolist())
 
 
 @jax.jit
-def _tags(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    probabilities = jax.nn.softmax(call(model, batch).logits)
+def _tags(model: Model, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Each token's likeliest label, and its probability."""
+    probabilities = jax.nn.softmax(logits_of(model, batch))
     return probabilities.argmax(axis=-1), probabilities.max(axis=-1)
 
 
-def entities(text: str, encoding: Any, labels: tuple[str, ...], tags: Any, scores: Any) -> list:
-    """Join tagged words. A word has its first token's tag, which is all that training teaches.
+def entities(
+    text: str,
+    encoding: Encoding,
+    labels: tuple[str, ...],
+    label_ids: Sequence[int],
+    probabilities: Sequence[float],
+) -> list[Entity]:
+    """Join tagged words, given a label and its probability for each token."""
+    tags = [labels[label_id] for label_id in label_ids[: len(encoding)]]
+    joined = []
+    for label, words in _runs(_words(text, encoding, tags, probabilities)):
+        if label != _OUTSIDE:
+            start, end = words[0].start, words[-1].end
+            score = fmean(word.probability for word in words)
+            joined.append(Entity(label, text[start:end], start, end, score))
+    return joined
 
-    B-, S- and U- begin an entity, and E-, L-, S- and U- end one. Otherwise, neighbours with the
-    same label belong together.
-    """
-    offsets, words = encoding.offsets, encoding.word_ids
-    runs: list[tuple[str, list[tuple[int, int, float]]]] = []
-    open_label = None
-    for word, group in groupby(range(len(words)), key=words.__getitem__):
-        if word is None:
+
+def _words(
+    text: str, encoding: Encoding, tags: Sequence[str], probabilities: Sequence[float]
+) -> Iterator[_Word]:
+    """A word has its first token's tag, which is all that training teaches."""
+    offsets, word_ids = encoding.offsets, encoding.word_ids
+    for word_id, group in groupby(range(len(word_ids)), key=word_ids.__getitem__):
+        if word_id is None:  # a special token
             continue
         tokens = list(group)
-        start, end = without_blanks(text, offsets[tokens[0]][0], offsets[tokens[-1]][1])
-        if start == end:  # byte-level BPE makes words of extra spaces and line ends
-            continue
-        tag = labels[tags[tokens[0]]]
-        place, label = (tag[0], tag[2:]) if re.match("[BIELSU]-", tag) else ("I", tag)
-        if label != open_label or place in "BSU":
+        first, last = tokens[0], tokens[-1]
+        start, end = without_blanks(text, offsets[first][0], offsets[last][1])
+        if start < end:  # byte-level BPE also makes words of extra spaces and line ends
+            yield _Word(start, end, tags[first], probabilities[first])
+
+
+def _runs(words: Iterable[_Word]) -> list[tuple[str, list[_Word]]]:
+    """The words that belong together, with their label.
+
+    B-, S- and U- begin a run, and E-, L-, S- and U- end one. Otherwise, neighbours with the same
+    label belong together.
+    """
+    runs: list[tuple[str, list[_Word]]] = []
+    open_label = None
+    for word in words:
+        if re.match("[BIELSU]-", word.tag):
+            prefix, label = word.tag[0], word.tag[2:]
+        else:
+            prefix, label = "I", word.tag
+        if label != open_label or prefix in "BSU":
             runs.append((label, []))
-        runs[-1][1].append((start, end, scores[tokens[0]]))
-        open_label = None if place in "ELSU" else label
-    found = []
-    for label, run in runs:
-        starts, ends, probabilities = zip(*run, strict=True)
-        start, end = starts[0], ends[-1]
-        if label != "O":
-            found.append(Entity(label, text[start:end], start, end, fmean(probabilities)))
-    return found
+        runs[-1][1].append(word)
+        open_label = None if prefix in "ELSU" else label
+    return runs

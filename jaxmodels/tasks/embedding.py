@@ -2,25 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.checkpoints.embedding_recipe import Recipe, require_embedder
 from jaxmodels.modeling.base import Model, require_model
 from jaxmodels.modeling.decoder import context_length, without_head
+from jaxmodels.modeling.pooling import PoolingHead, Vectors
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.tasks.batching import Batch, Batcher, call
-from jaxmodels.tasks.embedding_recipe import POOLINGS, Recipe, Step
 from jaxmodels.tasks.texts import Texts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def embed(
     model: Model,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     texts: Iterable[str] | str,
     *,
     prompt_name: str | None = None,
@@ -33,8 +36,8 @@ def embed(
     """A float32 array with a row for each text, in order.
 
     Args:
-        model: An encoder or a decoder. Its head, if it has one, isn't used. A reranker is
-            refused, unless you choose a `pooling`.
+        model: An encoder or a decoder. Its head, if it has one, isn't used. A sequence
+            classifier, such as a cross-encoder, is refused unless you choose a `pooling`.
         tokenizer: From `jm.load_tokenizer`.
         texts: Any iterable. It is read a few thousand texts at a time.
         prompt_name: One of the checkpoint's prompts, such as "query", to put before each text.
@@ -53,8 +56,8 @@ def embed(
     batcher = Batcher(without_head(model), source.max_length, batch_size)
 
     def vectors() -> Iterator[np.ndarray]:
-        for _, encodings, bar in source.encoded_chunks("Embedding", progress, embedder.prompted):
-            yield from batcher.run(embedder.forward, encodings, bar.update)
+        for chunk in source.encoded_chunks("Embedding", progress, embedder.prompted):
+            yield from batcher.run(embedder.forward, chunk.encodings, chunk.advance)
 
     # Grown in place, so that the results are never in memory twice.
     return np.fromiter(vectors(), np.dtype((np.float32, embedder.width)))
@@ -66,7 +69,7 @@ class Embedder:
     def __init__(
         self,
         model: Model,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         texts: Iterable[str] | str = (),
         prompt_name: str | None = None,
         pooling: str | None = None,
@@ -74,28 +77,24 @@ class Embedder:
         max_length: int | None = None,
     ) -> None:
         require_model(model)
-        if pooling is None and is_reranker(model):
-            raise JaxModelsError(
-                "This model is a reranker or a reward model: it was trained to give a score, and "
-                "its vectors don't measure similarity. Score texts with jm.rerank or classify. To "
-                "pool its hidden states anyway, choose a pooling."
-            )
-        recipe = Recipe.read(model.side_files, is_causal=model.config.is_causal)
-        modes, limit = recipe.pooling if pooling is None else (pooling,), context_length(model)
-        if bad := [mode for mode in modes if mode not in POOLINGS]:
-            raise JaxModelsError(unknown("The pooling", bad[0], POOLINGS))
+        if pooling is None:
+            require_embedder(model)
+        recipe = Recipe.of(model)
+        head = recipe.head(pooling, normalize)
+        self.width = head.width(model.config.hidden_size)
+
+        limit = context_length(model)
         if max_length is None and recipe.max_length:
             max_length = min(recipe.max_length, limit)
         self.source = Texts(texts, tokenizer, limit, max_length, pairs=False, cut=recipe.cuts)
         if recipe.lower_case:
             _add_lower_casing(self.source.backend)
+
         self._prompt = recipe.prompt(prompt_name)
-        steps, skipped = recipe.steps_with(normalize), 0
+        skipped = 0
         if not recipe.pools_prompt:
-            skipped = _prompt_length(self.prompted(""), self.source, tokenizer)
-        self.forward = partial(_embed, steps=steps, modes=modes, skipped=skipped)
-        pooled = jax.ShapeDtypeStruct((1, len(modes) * model.config.hidden_size), jnp.float32)
-        (_, self.width) = jax.eval_shape(_follow, steps, pooled).shape
+            skipped = _prompt_length(self._prompt, self.source.backend, tokenizer.all_special_ids)
+        self.forward = partial(_embed, head=head, skipped=skipped)
 
     def prompted(self, text: str) -> str:
         return self._prompt + text
@@ -113,35 +112,16 @@ def _add_lower_casing(backend: Tokenizer) -> None:
     backend.normalizer = first if rest is None else normalizers.Sequence([first, rest])
 
 
-def _prompt_length(prompt: str, source: Texts, tokenizer: Any) -> int:
+def _prompt_length(prompt: str, backend: Tokenizer, special_ids: list[int]) -> int:
     """With the special tokens before it, but not the one that would end it."""
-    ids = source.backend.encode(prompt).ids if prompt else []
-    return len(ids) - (bool(ids) and ids[-1] in tokenizer.all_special_ids)
+    ids = backend.encode(prompt).ids if prompt else []
+    if ids and ids[-1] in special_ids:
+        return len(ids) - 1
+    return len(ids)
 
 
-@partial(jax.jit, static_argnames=("modes", "skipped"))
-def _embed(
-    model: Model, batch: Batch, *, steps: tuple[Step, ...], modes: tuple[str, ...], skipped: int
-) -> jax.Array:
-    hidden = call(model, batch).last_hidden_state.astype(jnp.float32)
-    mask = batch.attention_mask.at[:, :skipped].set(0)
-    return _follow(steps, jnp.concatenate([_pool(mode, hidden, mask) for mode in modes], axis=1))
-
-
-def _follow(steps: tuple[Step, ...], vectors: jax.Array) -> jax.Array:
-    for step in steps:
-        vectors = step(vectors)
-    return vectors
-
-
-def _pool(mode: str, hidden: jax.Array, mask: jax.Array) -> jax.Array:
-    mask, rank = mask[..., None], jnp.cumsum(mask, axis=1)[..., None]
-    if mode == "max":
-        return jnp.where(mask, hidden, -1e9).max(axis=1)
-    place = 1 + jnp.arange(hidden.shape[1])[:, None]
-    chosen = {"cls": rank == 1, "lasttoken": rank == rank[:, -1:], "weightedmean": place}
-    weights = mask * chosen.get(mode, 1)
-    total = jnp.maximum(weights.sum(axis=1), 1)
-    return (hidden * weights).sum(axis=1) / (
-        total**0.5 if mode == "mean_sqrt_len_tokens" else total
-    )
+@partial(jax.jit, static_argnames="skipped")
+def _embed(model: Model, batch: Batch, *, head: PoolingHead, skipped: int) -> Vectors:
+    """The first `skipped` tokens of each row are read, but not pooled."""
+    hidden = call(model, batch).last_hidden_state
+    return head(hidden, jnp.asarray(batch.attention_mask).at[:, :skipped].set(0))

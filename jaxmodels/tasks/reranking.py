@@ -1,28 +1,26 @@
 """`jm.rerank`: documents in the order of how well they answer a query, by a cross-encoder."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from jaxmodels.checkpoints.embedding_files import MODULES, SETTINGS, TEXT_SETTINGS
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.checkpoints.embedding_recipe import Files, torch_activation
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.pooling import TORCH_ACTIVATIONS
 from jaxmodels.modeling.tasks import SequenceClassification, require_task
-from jaxmodels.tasks.batching import Batch, Batcher, call
+from jaxmodels.tasks.batching import Batch, Batcher, logits_of
 from jaxmodels.tasks.embedding import is_reranker
 from jaxmodels.tasks.texts import Texts
 
-# By the names of torch's modules, which is how sentence-transformers saves them.
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "Sigmoid": jax.nn.sigmoid,
-    "Identity": lambda logits: logits,
-    "Tanh": jnp.tanh,
-}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +33,7 @@ class RankedDocument:
 
 def rerank(
     model: Model,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     query: str,
     documents: Iterable[str],
     *,
@@ -59,8 +57,8 @@ def rerank(
     source = reranker.source
     batcher = Batcher(model, source.max_length, batch_size)
     scores: list[float] = []
-    for _, encodings, bar in source.encoded_chunks("Reranking", progress):
-        scores += batcher.run(reranker.forward, encodings, bar.update)
+    for chunk in source.encoded_chunks("Reranking", progress):
+        scores += batcher.run(reranker.forward, chunk.encodings, chunk.advance)
     return best_first(scores)
 
 
@@ -76,7 +74,7 @@ class Reranker:
     def __init__(
         self,
         model: Model,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         pairs: Iterable[tuple[str, str]] = (),
         max_length: int | None = None,
     ) -> None:
@@ -88,7 +86,8 @@ class Reranker:
             )
         files = _cross_encoder_files(model)
         _require_plain_pairs(files)
-        limit, saved_length = context_length(model), files[TEXT_SETTINGS].get("max_seq_length")
+        limit = context_length(model)
+        saved_length = files[TEXT_SETTINGS].get("max_seq_length")
         if max_length is None and saved_length:
             max_length = min(saved_length, limit)
         self.source = Texts(pairs, tokenizer, limit, max_length, pairs=True, cut=True)
@@ -97,17 +96,17 @@ class Reranker:
 
 @partial(jax.jit, static_argnames="activation")
 def _scores(model: Model, batch: Batch, *, activation: str) -> jax.Array:
-    return _ACTIVATIONS[activation](call(model, batch).logits[:, 0].astype(jnp.float32))
+    return TORCH_ACTIVATIONS[activation](logits_of(model, batch)[:, 0].astype(jnp.float32))
 
 
-def _cross_encoder_files(model: Model) -> dict[str, Any]:
+def _cross_encoder_files(model: Model) -> Files:
     """sentence-transformers' files. Those of an embedder that the model began as don't count."""
-    is_own = model.side_files.get(SETTINGS, {}).get("model_type") == "CrossEncoder"
-    files = model.side_files if is_own else {}
+    is_cross_encoder = model.side_files.get(SETTINGS, {}).get("model_type") == "CrossEncoder"
+    files = model.side_files if is_cross_encoder else {}
     return {name: files.get(name, {}) for name in (MODULES, SETTINGS, TEXT_SETTINGS)}
 
 
-def _require_plain_pairs(files: Mapping[str, Any]) -> None:
+def _require_plain_pairs(files: Files) -> None:
     """Refuse the settings with which sentence-transformers would do more than classify a pair."""
     text_settings = files[TEXT_SETTINGS]
     unsupported = {
@@ -117,14 +116,15 @@ def _require_plain_pairs(files: Mapping[str, Any]) -> None:
         "do_lower_case": text_settings.get("do_lower_case"),
         "processing_kwargs": text_settings.get("processing_kwargs"),
     }
-    if used := [name for name, is_used in unsupported.items() if is_used]:
+    used = [name for name, is_used in unsupported.items() if is_used]
+    if used:
         raise JaxModelsError(
             f"This cross-encoder's sentence-transformers files ask for {used[0]}, which rerank "
             "doesn't support. Write the pairs as it expects them, and give them to jm.classify."
         )
 
 
-def _activation(model: Model, settings: Mapping[str, Any]) -> str:
+def _activation(model: Model, settings: Mapping[str, Json]) -> str:
     """Each generation of sentence-transformers has saved it in a place of its own."""
     config = model.config.extra
     path = str(
@@ -133,7 +133,4 @@ def _activation(model: Model, settings: Mapping[str, Any]) -> str:
         or config.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )
-    name = path.rpartition(".")[2]
-    if not path.startswith("torch.") or name not in _ACTIVATIONS:
-        raise JaxModelsError(unknown("This cross-encoder's activation", path, _ACTIVATIONS))
-    return name
+    return torch_activation("This cross-encoder's activation", path)

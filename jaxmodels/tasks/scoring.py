@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ from jaxmodels.tasks.batching import Batch, Batcher
 from jaxmodels.tasks.texts import Texts
 from jaxmodels.text.tokenizing import opening_ids, with_opening
 
-_USUAL_WINDOW = 2048  # attention's memory grows with the square of this
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_DEFAULT_WINDOW = 2048  # attention's memory grows with the square of this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,14 +42,14 @@ class Score:
 
 class _Window(NamedTuple):
     ids: list[int]
-    new: int  # how many tokens at its end are scored here; the others are only context
-    text: int
+    scored: int  # how many tokens at its end are scored here; the others are only context
+    text_index: int  # within the chunk
     type_ids: int = 0
 
 
 def score(
     model: CausalLM,
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     texts: str | Iterable[str],
     *,
     max_length: int | None = None,
@@ -70,35 +73,50 @@ def score(
     """
     require_language_head(model)
     source = Texts(texts, tokenizer, context_length(model), max_length, pairs=False)
-    window = max_length or min(source.max_length, _USUAL_WINDOW)
+    window = max_length or min(source.max_length, _DEFAULT_WINDOW)
     stride = window // 2 if stride is None else stride
     if not (is_int(stride, 1) and stride < window):
         raise JaxModelsError(f"stride must be from 1 to {window - 1}, not {stride!r}.")
-    batcher, opening = Batcher(model, window, batch_size), opening_ids(tokenizer)
-    results: list[Score] = []
+    batcher = Batcher(model, window, batch_size)
+    opening = opening_ids(tokenizer)
+
+    scores: list[Score] = []
     with progress_bar("Scoring", 0, progress, unit=" windows") as bar:
-        for chunk, _ in source.chunks("", progress=False):
-            encodings = source.backend.encode_batch(chunk, add_special_tokens=False)
-            encoded = [with_opening(encoding.ids, opening) for encoding in encodings]
-            windows = [w for i, ids in enumerate(encoded) for w in _windows(ids, i, window, stride)]
+        for chunk in source.chunks("", progress=False):
+            encodings = source.backend.encode_batch(chunk.texts, add_special_tokens=False)
+            ids_by_text = [with_opening(encoding.ids, opening) for encoding in encodings]
+            windows = list(_windows(ids_by_text, window, stride))
             bar.total = (bar.total or 0) + len(windows)
-            found: list[list[float]] = [[] for _ in chunk]
-            for each, row in zip(windows, batcher.run(_logprobs, windows, bar.update), strict=True):
-                found[each.text] += row[: len(each.ids) - 1][-each.new :].tolist()
-            results += map(_score, encoded, found)
-    return results
+            logprobs = batcher.run(_logprobs, windows, bar.update)
+            scores += _join(ids_by_text, windows, logprobs)
+    return scores
 
 
-def _windows(ids: list[int], text: int, length: int, stride: int) -> Iterator[_Window]:
-    start, done = 0, 1
-    while done < len(ids):
-        stop = min(start + length, len(ids))
-        yield _Window(ids[start:stop], stop - done, text)
-        start, done = start + stride, stop
+def _windows(ids_by_text: list[list[int]], length: int, stride: int) -> Iterator[_Window]:
+    for text_index, ids in enumerate(ids_by_text):
+        start = 0
+        done = 1  # nothing predicts the first token
+        while done < len(ids):
+            stop = min(start + length, len(ids))
+            yield _Window(ids[start:stop], stop - done, text_index)
+            start += stride
+            done = stop
+
+
+def _join(
+    ids_by_text: list[list[int]], windows: list[_Window], logprobs_by_window: list[np.ndarray]
+) -> list[Score]:
+    """Each text's score, from the tokens that each of its windows was the first to reach."""
+    logprobs_by_text: list[list[float]] = [[] for _ in ids_by_text]
+    for window, logprobs in zip(windows, logprobs_by_window, strict=True):
+        predicted = logprobs[: len(window.ids) - 1]
+        logprobs_by_text[window.text_index] += predicted[-window.scored :].tolist()
+    return list(map(_score, ids_by_text, logprobs_by_text))
 
 
 @jax.jit
 def _logprobs(model: CausalLM, batch: Batch) -> jax.Array:
+    """At each position, the log-probability of the token that follows it."""
     hidden = model.model(batch.input_ids, batch.attention_mask).last_hidden_state
     return -serialized_cross_entropy(model.head, hidden, jnp.roll(batch.input_ids, -1, axis=1))
 

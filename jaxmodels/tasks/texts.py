@@ -1,18 +1,40 @@
-"""Reading any number of texts a chunk at a time, and tokenizing them."""
+"""Reading any number of texts a chunk at a time, and tokenizing them.
+
+Every task takes its input through `Texts`, which checks each item, and cuts or refuses long ones.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import tokenizers
+from tokenizers import Encoding
 
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
 from jaxmodels.progress import progress_bar
 from jaxmodels.text.tokenizing import plain_backend
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 Text = str | tuple[str, str]
+Item = Any  # a `Text` that has been checked. Each task knows which of the two kinds it takes
+
 CHUNK = 4096  # enough to sort into even batches, and few enough to cost little memory
+_CUT_TEXTS_NAMED = 5  # in the warning
+
+
+class Chunk(NamedTuple):
+    texts: list[Item]
+    first_number: int  # of its first text in the whole input, counting from 1
+    advance: Callable[[int], object]  # moves the progress bar on by so many texts
+
+
+class EncodedChunk(NamedTuple):
+    texts: list[Item]
+    first_number: int
+    advance: Callable[[int], object]
+    encodings: list[Encoding]
 
 
 def without_blanks(text: str, start: int, end: int) -> tuple[int, int]:
@@ -22,29 +44,33 @@ def without_blanks(text: str, start: int, end: int) -> tuple[int, int]:
 
 
 class Texts:
-    """The input of one task. Nothing here holds more than a chunk of it."""
+    """The input of one task. Nothing here holds more than a chunk of it.
+
+    Args:
+        texts: One text, or any iterable of texts or pairs.
+        tokenizer: The model's.
+        model_limit: The most tokens that the model takes.
+        max_length: The caller's own limit, if any. Longer texts are then cut.
+        pairs: Whether items are two texts or one, with None for either.
+        fault: Says what else is wrong with an item, if anything.
+        cut: Whether to cut long texts even without a `max_length`, instead of refusing them.
+    """
 
     def __init__(
         self,
-        texts: Any,
-        tokenizer: Any,
+        texts: Iterable[Text] | str,
+        tokenizer: "PreTrainedTokenizerBase",
         model_limit: int,
         max_length: int | None,
         *,
         pairs: bool | None,
-        fault: Callable[[Any], str | None] = lambda item: None,
+        fault: Callable[[Item], str | None] = lambda item: None,
         cut: bool = False,
     ) -> None:
-        """`pairs` says whether items are two texts or one, with None for either.
-
-        `fault` says what else is wrong with an item, if anything. `encode` cuts a long text only
-        with `cut` or a `max_length`, and otherwise refuses it.
-        """
         if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
             raise JaxModelsError(
                 f"Expected a text or a list of them, not a {type(texts).__name__}."
             )
-        self.items = [texts] if isinstance(texts, str) else texts
         self.backend = plain_backend(tokenizer)
         if max_length is not None:
             require_int("max_length", max_length, self.backend.num_special_tokens_to_add(True) + 2)
@@ -53,80 +79,95 @@ class Texts:
                     f"max_length is {max_length}, but the model takes {model_limit}."
                 )
         self.max_length = max_length or min(model_limit, int(tokenizer.model_max_length))
-        self.done = 0  # how many texts came before the current chunk
+        self._items = [texts] if isinstance(texts, str) else texts
+        self._pairs = pairs
+        self._fault = fault
         self._may_cut = cut or max_length is not None
         self._cut_count = 0
-        self._first_cut: list[int] = []
-        self._pairs, self._fault = pairs, fault
-        if not isinstance(self.items, Iterator):  # it can be read twice, so fail before the work
-            for number, item in enumerate(self.items, 1):
+        self._first_cut: list[int] = []  # their numbers
+        if self._can_be_read_twice:  # then a mistake can be found before any work
+            for number, item in enumerate(self._items, 1):
                 self._checked(number, item)
 
-    def chunks(
-        self, description: str, progress: bool, size: int = CHUNK
-    ) -> Iterator[tuple[list[Any], Any]]:
-        """Each chunk, with the progress bar that its batches advance."""
-        numbered = enumerate(self.items, 1)
-        total = len(self.items) if isinstance(self.items, Sized) else None
+    def chunks(self, description: str, progress: bool, size: int = CHUNK) -> Iterator[Chunk]:
+        """The checked items, under a progress bar with this description."""
+        numbered = enumerate(self._items, 1)
+        total = len(self._items) if isinstance(self._items, Sized) else None
+        done = 0
         with progress_bar(description, total, progress, unit=" texts") as bar:
-            while chunk := [self._checked(*each) for each in islice(numbered, size)]:
-                yield chunk, bar
-                self.done += len(chunk)
+            while texts := [self._checked(number, item) for number, item in islice(numbered, size)]:
+                yield Chunk(texts, done + 1, bar.update)
+                done += len(texts)
         if self._cut_count:
             more = ", ..." if self._cut_count > len(self._first_cut) else ""
             warnings.warn(
-                f"{self._cut_count} of {self.done} texts were cut to {self.max_length} tokens: "
+                f"{self._cut_count} of {done} texts were cut to {self.max_length} tokens: "
                 f"number {', '.join(map(str, self._first_cut))}{more}",
                 stacklevel=4,
             )
 
     def encoded_chunks(
-        self, description: str, progress: bool, prepare: Callable[[Any], Any] = lambda text: text
-    ) -> Iterator[tuple[list[Any], list[tokenizers.Encoding], Any]]:
+        self, description: str, progress: bool, prepare: Callable[[Item], Text] = lambda text: text
+    ) -> Iterator[EncodedChunk]:
         """As `chunks`, with the encoding of `prepare(text)` for each text."""
-        if not self._may_cut and not isinstance(self.items, Iterator):  # fail before the work
-            for number, item in enumerate(self.items, 1):
-                text = prepare(self._checked(number, item))
-                if self._could_be_too_long(text):
-                    self._require_fit(number, self.backend.encode_batch([text])[0])
-        for chunk, bar in self.chunks(description, progress):
-            yield chunk, self.encode(list(map(prepare, chunk))), bar
+        if self._can_be_read_twice and not self._may_cut:
+            self._require_all_fit(prepare)
+        for chunk in self.chunks(description, progress):
+            prepared = [prepare(text) for text in chunk.texts]
+            yield EncodedChunk(*chunk, self._encode(prepared, chunk.first_number))
 
-    def encode(self, chunk: list[Any]) -> list[tokenizers.Encoding]:
-        """Tokenize the current chunk. Texts that are cut are reported at the end."""
-        encodings = self.backend.encode_batch(chunk)
-        if not self._may_cut:
-            for number, encoding in enumerate(encodings, self.done + 1):
-                self._require_fit(number, encoding)
-        long = [i for i, encoding in enumerate(encodings) if len(encoding) > self.max_length]
-        self.backend.enable_truncation(self.max_length)
-        for i in long:
-            encodings[i] = self.backend.encode_batch([chunk[i]])[0]
-        self.backend.no_truncation()
-        self._cut_count += len(long)
-        self._first_cut = [*self._first_cut, *(self.done + i + 1 for i in long)][:5]
+    @property
+    def _can_be_read_twice(self) -> bool:
+        return not isinstance(self._items, Iterator)
+
+    def _encode(self, texts: list[Text], first_number: int) -> list[Encoding]:
+        encodings = self.backend.encode_batch(texts)
+        for index, encoding in enumerate(encodings):
+            if len(encoding) <= self.max_length:
+                continue
+            if not self._may_cut:
+                raise self._too_long(first_number + index, encoding)
+            encodings[index] = self._encode_cut(first_number + index, texts[index])
         return encodings
 
-    def _could_be_too_long(self, text: Text) -> bool:
-        """A token has at least one byte, so most texts need no tokenizing to tell."""
-        size = len("".join(text).encode()) if isinstance(text, tuple) else len(text.encode())
-        return size + self.backend.num_special_tokens_to_add(True) > self.max_length
+    def _encode_cut(self, number: int, text: Text) -> Encoding:
+        """Texts that are cut are reported together, at the end."""
+        self._cut_count += 1
+        if len(self._first_cut) < _CUT_TEXTS_NAMED:
+            self._first_cut.append(number)
+        self.backend.enable_truncation(self.max_length)
+        (encoding,) = self.backend.encode_batch([text])
+        self.backend.no_truncation()
+        return encoding
 
-    def _require_fit(self, number: int, encoding: tokenizers.Encoding) -> None:
-        if len(encoding) > self.max_length:
-            raise JaxModelsError(
-                f"Input {number} has {len(encoding)} tokens, and the model takes "
-                f"{self.max_length}. Split it, or set max_length to {self.max_length} to read only "
-                "the start of long texts."
-            )
+    def _require_all_fit(self, prepare: Callable[[Item], Text]) -> None:
+        most_special_tokens = self.backend.num_special_tokens_to_add(True)
+        for number, item in enumerate(self._items, 1):
+            text = prepare(self._checked(number, item))
+            joined = "".join(text) if isinstance(text, tuple) else text
+            # A token has at least one byte, so most texts need no tokenizing to tell.
+            if len(joined.encode()) + most_special_tokens <= self.max_length:
+                continue
+            (encoding,) = self.backend.encode_batch([text])
+            if len(encoding) > self.max_length:
+                raise self._too_long(number, encoding)
 
-    def _checked(self, number: int, item: Any) -> Text:
+    def _too_long(self, number: int, encoding: Encoding) -> JaxModelsError:
+        return JaxModelsError(
+            f"Input {number} has {len(encoding)} tokens, and the model takes {self.max_length}. "
+            f"Split it, or set max_length to {self.max_length} to read only the start of long "
+            "texts."
+        )
+
+    def _checked(self, number: int, item: Item) -> Item:
         is_pair = isinstance(item, list | tuple) and len(item) == 2
-        parts = list(item) if is_pair else [item]
-        if not all(isinstance(part, str) for part in parts) or self._pairs not in (None, is_pair):
+        strings = list(item) if is_pair else [item]
+        is_right_kind = self._pairs is None or self._pairs == is_pair
+        if not (is_right_kind and all(isinstance(string, str) for string in strings)):
             wanted = {None: "a text or a pair of texts", True: "a pair of texts", False: "a text"}
             raise JaxModelsError(f"Input {number} must be {wanted[self._pairs]}, not {item!r:.80}.")
-        require_utf8(f"Input {number}", "".join(parts))
-        if fault := self._fault(item):
+        require_utf8(f"Input {number}", "".join(strings))
+        fault = self._fault(item)
+        if fault:
             raise JaxModelsError(f"Input {number} {fault}: {item!r:.80}")
         return tuple(item) if is_pair else item

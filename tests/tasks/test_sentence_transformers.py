@@ -2,6 +2,7 @@
 
 import shutil
 
+import optax
 import peft
 import pytest
 import torch
@@ -88,6 +89,30 @@ def test_a_decoder_embeds_by_its_last_token(tmp_path):
     theirs = saved(tmp_path / "theirs", *layers, modules.Normalize(), prompts=PROMPTS)
     expected = theirs.encode(TEXTS, prompt_name="query")
     assert_close(embed(tmp_path / "theirs", prompt_name="query"), expected)
+
+
+@pytest.mark.slow
+def test_an_embedder_trains_through_its_pooling_head_and_is_saved_as_one(tmp_path):
+    base = encoder(tmp_path / "base")
+    layers = base, modules.Pooling(48), modules.Dense(48, 5), modules.Normalize()
+    reference = saved(folder := tmp_path / "theirs", *layers).eval()
+    inputs = jm.load_tokenizer(folder)(TEXTS[:3], padding=True, return_tensors="pt")
+    reference(dict(inputs))["sentence_embedding"][:, 0].mean().backward()
+    torch.optim.SGD(base.parameters(), lr=0.1).step()
+
+    model = jm.load(folder, mesh=mesh(dp=2))  # so the batch gets a row that is all padding
+    head = jm.pooling_head(model)
+
+    def loss(model, batch, key):
+        hidden = model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+        return head(hidden, batch["attention_mask"])[:, 0], batch["attention_mask"][:, 0]
+
+    state = jm.TrainState.create(model, optax.sgd(0.1), loss=loss)
+    state, _ = jm.train_step(state, {name: x.numpy() for name, x in inputs.items()})
+    jm.save(state.model, tmp_path / "ours", tokenizer=jm.load_tokenizer(folder))
+    trained = SentenceTransformer(str(tmp_path / "ours"), device="cpu").encode(TEXTS)
+    assert_close(trained, reference.encode(TEXTS))
+    assert abs(trained - SentenceTransformer(str(folder), device="cpu").encode(TEXTS)).max() > 0.01
 
 
 def test_lower_casing_leaves_a_special_token_whole(tmp_path):

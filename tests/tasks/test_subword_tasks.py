@@ -9,9 +9,9 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 import jaxmodels as jm
-from jaxmodels.data.dataset import encode_rows
 from jaxmodels.tasks.answering import _whole_words
 from tests.common import assert_close, mesh
+from tests.examples import tokenized
 from tests.marks import exhaustive, slow
 from tests.models.test_bert_relatives import build
 from tests.references import run_on_text, word_tokenizer
@@ -134,7 +134,7 @@ def test_an_answer_widens_to_its_word_but_not_over_punctuation(make, context, at
 def test_tagged_words_get_the_tokens_that_they_have_in_a_text(make):
     model = jm.load(build("Roberta", "ForTokenClassification", num_labels=3), abstract=True)
     row, tokenizer = {"tokens": ["ab", "c", "de"], "tags": [1, 0, 2]}, make()
-    (example,) = encode_rows(model, tokenizer, [("Row 1", row)], None)[0]
+    (example,) = tokenized(model, tokenizer, [row], None)[0]
     assert example["input_ids"].tolist() == tokenizer.encode("ab c de")
     assert example["labels"].tolist() == [-100, 1, -100, 0, 2, -100, -100]
 
@@ -143,7 +143,7 @@ def test_tagged_words_get_the_tokens_that_they_have_in_a_text(make):
 def test_an_answer_to_train_on_is_marked_at_its_tokens(family):
     reference, tokenizer = pair_of(family, "ForQuestionAnswering")
     row = {"question": "a", "context": "b c de f g", "answer": "de f"}
-    (example,) = encode_rows(jm.load(reference, abstract=True), tokenizer, [("Row 1", row)], 20)[0]
+    (example,) = tokenized(jm.load(reference, abstract=True), tokenizer, [row], 20)[0]
     ids = example["input_ids"][example["start_positions"] : example["end_positions"] + 1]
     assert tokenizer.decode(ids).strip() == "de f"
     assert not example["token_type_ids"].any()

@@ -1,12 +1,14 @@
 import json
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import jaxmodels as jm
+from jaxmodels.modeling.pooling import PoolingHead
 from jaxmodels.tasks import batching, texts
 from jaxmodels.tasks.classification import entities
 from tests.common import assert_close, byte_tokenizer, mesh, seeded_llama
@@ -29,13 +31,21 @@ def hidden(reference, text, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pooling", POOL)
-def test_embeddings_come_in_input_order_across_batches_and_chunks(pooling, monkeypatch):
+def test_embeddings_come_in_input_order_across_batches_and_chunks(monkeypatch):
     monkeypatch.setattr(texts.Texts.chunks, "__defaults__", (4,))
     reference = build_bert()
     model = jm.load(reference, mesh=mesh(2, 2))
-    vectors = jm.embed(model, word_tokenizer(), iter(TEXTS), pooling=pooling, batch_size=3)
-    assert_close(vectors, np.stack([POOL[pooling](hidden(reference, text)) for text in TEXTS]))
+    vectors = jm.embed(model, word_tokenizer(), iter(TEXTS), pooling="weightedmean", batch_size=3)
+    assert_close(vectors, np.stack([POOL["weightedmean"](hidden(reference, t)) for t in TEXTS]))
+
+
+def test_each_pooling_reads_only_the_real_tokens():
+    states = np.random.default_rng(0).standard_normal((3, 5, 4), np.float32)
+    lengths = [5, 2, 1]
+    mask = np.arange(5) < np.array(lengths)[:, None]
+    vectors = jax.jit(PoolingHead.__call__)(PoolingHead(tuple(POOL)), states, mask)
+    for vector, row, length in zip(vectors, states, lengths, strict=True):
+        assert_close(vector, np.concatenate([pool(row[:length]) for pool in POOL.values()]), 1e-6)
 
 
 def sentence_transformer(folder, pooling, *more):
@@ -142,10 +152,14 @@ def test_scoring_leaves_out_a_post_processors_eos():
     assert score.token_ids == plain.encode("ab")[1:]
 
 
-def test_a_reranker_is_refused_as_an_embedder_unless_a_pooling_is_chosen():
-    reference = build_bert("BertForSequenceClassification", num_labels=1)
-    with pytest.raises(jm.JaxModelsError, match=r"reranker.*jm\.rerank"):
-        jm.embed(model := jm.load(reference), word_tokenizer(), "ab")
+def test_a_cross_encoder_is_refused_as_an_embedder_unless_a_pooling_is_chosen():
+    for count, message in [(1, r"reranker.*jm\.rerank"), (3, "cross-encoder.*choose a pooling")]:
+        reference = build_bert("BertForSequenceClassification", num_labels=count)
+        model = jm.load(reference)
+        with pytest.raises(jm.JaxModelsError, match=message):
+            jm.embed(model, word_tokenizer(), "ab")
+        with pytest.raises(jm.JaxModelsError, match=message):
+            jm.pooling_head(model)
     vectors = jm.embed(model, word_tokenizer(), "ab", pooling="cls")
     assert_close(vectors[0], hidden(reference.bert, "ab")[0])
 
