@@ -45,10 +45,10 @@ from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, NextToken, Task
 from jaxmodels.modeling.user_code.probe import findings_of
 from jaxmodels.modeling.user_code.refusals import (
+    nan_for_wrong_rows,
     require_cacheable,
     require_no_override,
     require_right_results,
-    wrong_rows,
 )
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
@@ -140,8 +140,8 @@ class Decoder(Model[C]):
                 "cache must come from this model's new_cache, or from a call to it."
             )
         inputs = _checked(self, input_ids, attention_mask, position_ids, inputs_embeds, cache)
-        if output_attentions:
-            check_cache_keeps_all(cache, "output_attentions needs a column for tokens")
+        if output_attentions and cache is not None:
+            check_cache_keeps_all(cache, "The result of output_attentions")
         wanted = _Wanted(final_norm, output_hidden_states, output_attentions, output_router_logits)
         forward = partial(_forward, wanted=wanted, version=method_version())
         output, sown = self.layout.run(forward, with_dropout_key(self, dropout_key), inputs)
@@ -268,9 +268,7 @@ def _forward(
     x = trim(model.norm(x) if wanted.final_norm else x)
 
     # Traced arguments can't be refused, so a row whose result would be wrong gets NaN.
-    is_wrong = wrong_rows(findings_of(model, _rotaries(model)), inputs)
-    if is_wrong is not None:
-        x = jnp.where(is_wrong[:, None, None], jnp.nan, x)
+    x = nan_for_wrong_rows(x, findings_of(model, _rotaries(model)), inputs)
     if cache is not None:
         lengths = cache.lengths + inputs.token_mask.sum(axis=1, dtype=jnp.int32)
         x = jnp.where(_has_lost_tokens(model, cache, lengths)[:, None, None], jnp.nan, x)

@@ -54,11 +54,6 @@ class Inputs(NamedTuple):
         return self.attention_mask != 0
 
     @property
-    def first(self) -> Int[Array, " batch"]:
-        """The index of each row's first real token."""
-        return jnp.argmax(self.token_mask, axis=1)
-
-    @property
     def slots(self) -> Int[Array, "batch seq"]:
         """How many real tokens come before each, cached ones included."""
         slots = jnp.cumsum(self.token_mask, axis=1, dtype=jnp.int32) - self.token_mask
@@ -111,8 +106,3 @@ class Inputs(NamedTuple):
             adapter_ranks=cache.adapter_ranks,
             padding_is_last=True,
         )
-
-    def bidirectional_mask(self) -> ScoreBias:
-        if self.score_mask is not None:
-            return self.score_mask
-        return jnp.where(self.token_mask, 0, MASKED)[:, None, None]

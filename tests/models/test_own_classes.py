@@ -107,8 +107,8 @@ def test_an_override_that_changes_nothing_is_accepted():
 
 def test_overrides_in_an_encoder_a_head_or_a_linear_layer_are_refused_too():
     class Halved(jm.BertForMaskedLM):
-        def forward(self, inputs, key):
-            output = super().forward(inputs, key)
+        def __call__(self, *args, **options):
+            output = super().__call__(*args, **options)
             return output.replace(logits=output.logits / 2)
 
     class HalvedHead(jm.Embedding):

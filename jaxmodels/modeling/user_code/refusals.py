@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.inputs import Inputs
@@ -47,7 +49,7 @@ def require_cacheable(findings: Sequence[Finding]) -> None:
 
 
 def require_right_results(findings: Sequence[Finding], layout: Layout, inputs: Inputs) -> None:
-    """Traced masks and positions can't be checked. For those there is `wrong_rows`."""
+    """Traced masks and positions can't be checked. For those there is `nan_for_wrong_rows`."""
     for finding in findings:
         if finding.reads_padding:
             raise JaxModelsError(
@@ -67,7 +69,7 @@ def require_right_results(findings: Sequence[Finding], layout: Layout, inputs: I
             mixer, "a 4-D attention_mask can't hide tokens from it", "Leave it out."
         )
 
-    is_wrong = wrong_rows(findings, inputs)
+    is_wrong = _wrong_rows(findings, inputs)
     if is_wrong is None or isinstance(is_wrong, jax.core.Tracer) or not is_wrong.any():
         return
     if inputs.attention_mask is None:
@@ -77,7 +79,13 @@ def require_right_results(findings: Sequence[Finding], layout: Layout, inputs: I
     raise _mixing_error(mixer, "it would mix in the padding", advice)
 
 
-def wrong_rows(findings: Sequence[Finding], inputs: Inputs) -> np.ndarray | jax.Array | None:
+def nan_for_wrong_rows(x: Hidden, findings: Sequence[Finding], inputs: Inputs) -> Hidden:
+    """`x`, with NaN in each row that `require_right_results` would refuse if it could see it."""
+    is_wrong = _wrong_rows(findings, inputs)
+    return x if is_wrong is None else jnp.where(is_wrong[:, None, None], jnp.nan, x)
+
+
+def _wrong_rows(findings: Sequence[Finding], inputs: Inputs) -> np.ndarray | jax.Array | None:
     """Whether a block would mix padding or another text into each row. None if none can."""
     mixer = _worst_mixer(findings)
     if mixer is None:
