@@ -18,7 +18,14 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from uuid import uuid4
 
-from jaxmodels.checkpoints.staging import MARKERS, STAGE, Stage, require_same_kind, saving_lock
+from jaxmodels.checkpoints.staging import (
+    MARKERS,
+    STAGE,
+    Stage,
+    markers_first,
+    require_same_kind,
+    saving_lock,
+)
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.bucket import BucketError, BucketPath, FileInfo
 from jaxmodels.locations.locks import Lock
@@ -35,6 +42,8 @@ class BucketFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Commit:
+    """A save whose files are all uploaded, but perhaps not yet in place."""
+
     stage: str  # the hidden folder, as a path from the model's
     added: list[str]
     removed: list[str]
@@ -51,7 +60,7 @@ class Commit:
     def staged_files(self, folder: BucketPath) -> dict[str, BucketFile]:
         stage = folder / self.stage
         files = {name: BucketFile(stage / name, info) for name, info in stage.files().items()}
-        if files.keys() == {*self.added}:
+        if files.keys() == set(self.added):
             return files
         if Commit.read(folder) != self:  # that save has ended meanwhile
             raise changed_while_read(folder)
@@ -69,7 +78,8 @@ def model_files(folder: BucketPath) -> dict[str, BucketFile]:
     """The files of the last save that was committed, and the folder's others, two levels deep."""
     listed = folder.files(depth=2)
     files = {name: BucketFile(folder / name, listed[name]) for name in listed if name[0] != "."}
-    if (commit := Commit.read(folder)) is None:
+    commit = Commit.read(folder)
+    if commit is None:
         if COMMIT in listed:  # a save ended meanwhile, so the listing is of no one model
             return model_files(folder)
         return files
@@ -126,12 +136,13 @@ def remove_from_bucket(folder: BucketPath, patterns: Sequence[str]) -> None:
     with saving_lock(folder) as lock:
         _finish_earlier_save(folder, lock)
         if (folder / patterns[0]).is_file():
-            for name in sorted(_matching(folder, patterns), key=lambda name: name not in MARKERS):
+            for name in markers_first(_matching(folder, patterns)):
                 (folder / name).unlink()
 
 
 def _finish_earlier_save(folder: BucketPath, lock: Lock) -> None:
-    if (commit := Commit.read(folder)) is not None:
+    commit = Commit.read(folder)
+    if commit is not None:
         commit.staged_files(folder)  # raises unless all are there, before anything is deleted
         _move_into_place(folder, commit, lock)
     (folder / STAGE).remove_folder()

@@ -1,13 +1,11 @@
 """sentence-transformers' files, which say how a model's hidden states become an embedding."""
 
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
-from typing import Any
 
-from jaxmodels.checkpoints.folder import Folder
+from jaxmodels.checkpoints.folder import Folder, is_outside
 from jaxmodels.checkpoints.weights import read_weights
-from jaxmodels.errors import JaxModelsError
-from jaxmodels.modeling.side_files import SideWeights
+from jaxmodels.errors import JaxModelsError, Json
+from jaxmodels.modeling.side_files import SideFile, SideWeights
 from jaxmodels.sharding.tensors import Tensor
 
 MODULES = "modules.json"
@@ -19,50 +17,66 @@ KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
 _DOUBT = "modules.json?"
 
 
-def read_embedding_files(folder: Folder, *, has_head: bool) -> dict[str, Any]:
+def read_embedding_files(folder: Folder, *, has_head: bool) -> dict[str, SideFile]:
     if has_head and folder.is_unsure_of(MODULES):  # its own task needs none of them
         return {_DOUBT: folder.doubt_about(MODULES)}
     if not folder.has(MODULES):
         return {}
     modules = folder.json(MODULES, list)
-    if not all(isinstance(m, dict) and {"path", "type"} <= m.keys() for m in modules):
+    if not all(_is_module(module) for module in modules):
         raise JaxModelsError(f'{MODULES} must list objects with a "path" and a "type"')
     files = {MODULES: modules}
     files |= {name: folder.json(name) for name in (TEXT_SETTINGS, SETTINGS) if folder.has(name)}
-    for module in (module for module in modules if module["path"]):
-        path = str(module["path"])
-        if PureWindowsPath(path).anchor or ".." in PureWindowsPath(path).parts:
-            raise JaxModelsError(f"{MODULES} names {path}, which is outside the folder")
-        if not str(module["type"]).endswith(KNOWN_MODULES):  # kept only so that a save has them
-            inside = (name for name in folder.files if name.startswith(f"{path}/"))
-            files |= {name: folder.path(name).read_bytes() for name in inside}
-            continue
-        if (settings := f"{path}/config.json") in folder.files:
-            files[settings] = folder.json(settings)
-        stored = (f"{path}/{name}" for name in (WEIGHTS, "pytorch_model.bin"))
-        if file := next((name for name in stored if name in folder.files), None):
-            tensors = read_weights(folder.path(file), file)
-            files[f"{path}/{WEIGHTS}"] = SideWeights({n: t.read() for n, t in tensors.items()})
+    for module in modules:
+        if module["path"]:  # the transformer itself has none
+            files |= _module_files(folder, str(module["path"]), str(module["type"]))
     return files
 
 
-def require_known_recipe(files: Mapping[str, Any]) -> None:
+def _is_module(entry: Json) -> bool:
+    return isinstance(entry, dict) and "path" in entry and "type" in entry
+
+
+def _module_files(folder: Folder, path: str, module_type: str) -> dict[str, SideFile]:
+    if is_outside(path):
+        raise JaxModelsError(f"{MODULES} names {path}, which is outside the folder")
+    if not module_type.endswith(KNOWN_MODULES):  # kept only so that a save has them
+        names = [name for name in folder.files if name.startswith(f"{path}/")]
+        return {name: folder.path(name).read_bytes() for name in names}
+
+    files = {}
+    config_file = f"{path}/config.json"
+    if config_file in folder.files:
+        files[config_file] = folder.json(config_file)
+    weights_file = folder.first_of([f"{path}/{WEIGHTS}", f"{path}/pytorch_model.bin"])
+    if weights_file is not None:
+        tensors = read_weights(folder.path(weights_file), weights_file)
+        arrays = {name: tensor.read() for name, tensor in tensors.items()}
+        files[f"{path}/{WEIGHTS}"] = SideWeights(arrays)
+    return files
+
+
+def require_known_recipe(files: Mapping[str, SideFile]) -> None:
     """Refuse to embed with a model whose sentence-transformers files may have been missed."""
     if _DOUBT in files and MODULES not in files:
         raise JaxModelsError(files[_DOUBT])
 
 
-def embedding_files(files: Mapping[str, Any]) -> dict[str, Any]:
+def embedding_files(files: Mapping[str, SideFile]) -> dict[str, SideFile]:
     """Those among a model's side files."""
     names = (MODULES, TEXT_SETTINGS, SETTINGS)
     return {name: files[name] for name in files if name in names or "/" in name}
 
 
-def split_side_files(files: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict]]:
+def split_side_files(
+    files: Mapping[str, SideFile],
+) -> tuple[dict[str, SideFile], dict[str, dict[str, Tensor]]]:
     """Those to write as JSON or as they are, and those to write as safetensors."""
-    shards = {
-        file: {name: Tensor(x.shape, x.dtype, x.copy) for name, x in weights.arrays.items()}
-        for file, weights in files.items()
-        if isinstance(weights, SideWeights)
-    }
-    return {name: files[name] for name in files if name not in (*shards, _DOUBT)}, shards
+    small_files, shards = {}, {}
+    for file, contents in files.items():
+        if isinstance(contents, SideWeights):
+            arrays = contents.arrays.items()
+            shards[file] = {name: Tensor(x.shape, x.dtype, x.copy) for name, x in arrays}
+        elif file != _DOUBT:
+            small_files[file] = contents
+    return small_files, shards

@@ -1,20 +1,20 @@
 """A checkpoint's files: on a disk, in a bucket or on the Hugging Face Hub."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import NamedTuple
 
 from jaxmodels.checkpoints import hub
 from jaxmodels.checkpoints.bucket_staging import BucketFile, model_files
 from jaxmodels.checkpoints.staging import BACKUP, MARKERS, was_killed
-from jaxmodels.errors import JaxModelsError, decode_json
+from jaxmodels.errors import JaxModelsError, Json, decode_json
 from jaxmodels.locations.bucket import BucketPath
 from jaxmodels.locations.cache import cached_copy
-from jaxmodels.locations.paths import Location, resolve
+from jaxmodels.locations.paths import AnyPath, Location, resolve
 from jaxmodels.locations.stamps import Stamp
 from jaxmodels.modeling.registry import file_hint
 
@@ -24,6 +24,13 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+
+
+class BaseName(NamedTuple):
+    """Where the model is that an adapter changes."""
+
+    location: Json  # a text, unless the adapter's config is broken
+    revision: str | None
 
 
 @dataclass(frozen=True)
@@ -43,25 +50,24 @@ class Folder:
 
     @classmethod
     def find(cls, location: Location, revision: str | None = None) -> "Folder":
+        """A folder on a disk wins over a model on the hub that has the same name."""
         name, path = os.fspath(location), resolve(location)
-        if isinstance(path, BucketPath) or (name and path.is_dir()):
-            if revision is not None:
-                raise JaxModelsError(f"{name} is a folder, and only hub models have a revision.")
-            if isinstance(path, Path):
-                return cls._on_disk(name, path)
-            name = str(path)
-            if stored := model_files(path):
-                return BucketFolder(name, frozenset(stored), None, is_on_hub=False, stored=stored)
-        if path.is_file():
-            hint = "GGUF isn't supported." if path.suffix == ".gguf" else file_hint(path.name)
-            raise JaxModelsError(
-                f"{name} is a file. Pass a folder with config.json and safetensors weights.",
-                advice=hint or "",
-            )
-        is_path = isinstance(location, os.PathLike) or name.startswith((".", "/", "~"))
-        if is_path or isinstance(path, BucketPath):
-            raise JaxModelsError(f"There is no folder {name}.")
+        if isinstance(path, BucketPath):
+            _require_no_revision(name, revision)
+            return cls._in_bucket(path)
+        if name and path.is_dir():
+            _require_no_revision(name, revision)
+            return cls._on_disk(name, path)
+        if path.is_file() or isinstance(location, os.PathLike) or name.startswith((".", "/", "~")):
+            raise _not_a_folder(name, path)
         return cls._on_hub(name, revision)
+
+    @staticmethod
+    def _in_bucket(path: BucketPath) -> "Folder":
+        stored = model_files(path)
+        if not stored:
+            raise _not_a_folder(str(path), path)
+        return BucketFolder(str(path), frozenset(stored), None, is_on_hub=False, stored=stored)
 
     @classmethod
     def _on_disk(cls, name: str, root: Path) -> "Folder":
@@ -71,23 +77,30 @@ class Folder:
                 f"Move the files in {root / BACKUP} back into {name} to restore the old model."
             )
         paths = [*root.glob("[!.]*"), *root.glob("[!.]*/*")]
-        stamps = {p.relative_to(root).as_posix(): Stamp.of(p) for p in paths if p.is_file()}
+        stamps = {
+            path.relative_to(root).as_posix(): Stamp.of(path) for path in paths if path.is_file()
+        }
         return cls(name, frozenset(stamps), root, is_on_hub=False, stamps=stamps)
 
     @classmethod
     def _on_hub(cls, name: str, revision: str | None) -> "Folder":
-        cached = next(filter(None, (hub.cached_file(name, f, revision) for f in MARKERS)), None)
+        cached = _cached_snapshot(name, revision)
         try:
             files, commit = hub.list_files(name, revision, has_cached_copy=cached is not None)
         except JaxModelsError as error:
             if cached is None:
                 raise
-            copy = cls._on_disk(name, cached.parent)
-            return replace(copy, commit=cached.parent.name, is_on_hub=True, hub_failure=str(error))
-        if marker := next((file for file in MARKERS if file in files), None):
-            # Asking by the revision's name records its commit, for later use without a network.
-            commit = hub.download(name, marker, revision).parent.name
-        return cls(name, files, None, commit)
+            folder = cls._on_disk(name, cached)
+            return replace(folder, commit=cached.name, is_on_hub=True, hub_failure=str(error))
+        folder = cls(name, files, None, commit)
+        marker = folder.first_of(MARKERS)
+        if marker is None:
+            return folder
+        # Asking by the revision's name records its commit, for later use without a network.
+        return replace(folder, commit=hub.download(name, marker, revision).parent.name)
+
+    def first_of(self, files: Iterable[str]) -> str | None:
+        return next((file for file in files if file in self.files), None)
 
     def has(self, file: str) -> bool:
         """For a file that a model may do without, but that changes its results if it is there."""
@@ -128,25 +141,27 @@ class Folder:
     def is_adapter(self) -> bool:
         return "adapter_config.json" in self.files
 
-    def base_name(self) -> tuple[Any, str | None]:
-        """Where the model is that the adapter in this folder changes, and its revision.
+    def base_name(self) -> BaseName:
+        """The base of the adapter in this folder.
 
         As in transformers, a whole model beside the adapter doesn't count on the hub.
         """
-        if not self.is_on_hub and "config.json" in self.files and self.files & {*WEIGHT_FILES}:
-            return self.name, None
+        has_whole_model = "config.json" in self.files and self.first_of(WEIGHT_FILES) is not None
+        if has_whole_model and not self.is_on_hub:
+            return BaseName(self.name, None)
         config = self.json("adapter_config.json")
-        return config.get("base_model_name_or_path"), config.get("revision")
+        return BaseName(config.get("base_model_name_or_path"), config.get("revision"))
 
     def base(self) -> "Folder":
-        (base, revision), opening = self.base_name(), f"{self.name} is a PEFT adapter"
+        location, revision = self.base_name()
+        opening = f"{self.name} is a PEFT adapter"
         advice = "Load its base model, and then call jm.load_lora(model, adapter)."
-        if not isinstance(base, str) or not base:
+        if not isinstance(location, str) or not location:
             raise JaxModelsError(f"{opening} that doesn't name its base model. {advice}")
         try:
-            return Folder.find(base, revision)
+            return Folder.find(location, revision)
         except JaxModelsError as error:
-            raise JaxModelsError(f"{opening} for {base}. {error}\n{advice}") from None
+            raise JaxModelsError(f"{opening} for {location}. {error}\n{advice}") from None
 
     def path(self, file: str) -> Path:
         if self.root is None:
@@ -159,7 +174,7 @@ class Folder:
         """Where to find the folder of this file again: on this machine, if it is whole there."""
         return str(self.path(file).parent.absolute())
 
-    def json(self, file: str, kind: type = dict) -> Any:
+    def json(self, file: str, kind: type = dict) -> Json:
         return parse_json(file, self.path(file).read_bytes(), kind)
 
 
@@ -174,6 +189,39 @@ class BucketFolder(Folder):
         return self.name
 
 
+def _require_no_revision(name: str, revision: str | None) -> None:
+    if revision is not None:
+        raise JaxModelsError(f"{name} is a folder, and only hub models have a revision.")
+
+
+def _not_a_folder(name: str, path: AnyPath) -> JaxModelsError:
+    if not path.is_file():
+        return JaxModelsError(f"There is no folder {name}.")
+    hint = "GGUF isn't supported." if path.suffix == ".gguf" else file_hint(path.name)
+    return JaxModelsError(
+        f"{name} is a file. Pass a folder with config.json and safetensors weights.",
+        advice=hint or "",
+    )
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """The folder in the hub's cache that has this model's or adapter's config, if one does."""
+    for marker in MARKERS:
+        path = hub.cached_file(name, marker, revision)
+        if path is not None:
+            return path.parent
+    return None
+
+
+def is_outside(file: str) -> bool:
+    """Whether a path that a checkpoint's file gives leads out of its folder, on any system.
+
+    It is judged by the name and never resolved, since the hub's cache is made of links.
+    """
+    path = PureWindowsPath(file)  # which splits at both kinds of slash
+    return bool(path.anchor) or ".." in path.parts
+
+
 @contextmanager
 def local_folder(source: Location) -> Iterator[str]:
     """A name that transformers can open. One in a bucket becomes a folder of links to copies."""
@@ -182,8 +230,9 @@ def local_folder(source: Location) -> Iterator[str]:
         return
     folder = Folder.find(source)
     with TemporaryDirectory() as links:
-        for file in (name for name in folder.files if "/" not in name):
-            Path(links, file).symlink_to(folder.path(file).absolute())
+        for file in folder.files:
+            if "/" not in file:
+                Path(links, file).symlink_to(folder.path(file).absolute())
         yield links
 
 
@@ -202,7 +251,7 @@ def collecting(problems: list[str]) -> Iterator[None]:
         problems.append(str(error))
 
 
-def parse_json(file: str, data: bytes, kind: type = dict) -> Any:
+def parse_json(file: str, data: bytes, kind: type = dict) -> Json:
     refuse_lfs_pointer(file, data)
     try:
         entries = decode_json(data)  # from bytes, it detects byte-order marks and UTF-16

@@ -14,7 +14,8 @@ from jaxmodels.progress import bar_class
 
 RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0)
 _LONGEST_WAIT_SECONDS = 60  # whatever the hub asks for
-_BUSY = dict.fromkeys((500, 502, 503, 504), "it is down") | {429: "it limits how often you may ask"}
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 class Listing(NamedTuple):
@@ -37,8 +38,8 @@ def list_files(name: str, revision: str | None, *, has_cached_copy: bool) -> Lis
             except hub_errors.HfHubHTTPError as error:
                 if _busy_status(error) is None:
                     raise
-                stated = error.response.headers.get("Retry-After", "")
-                wait = int(stated) if stated.isdecimal() else seconds
+                retry_after = error.response.headers.get("Retry-After", "")
+                wait = int(retry_after) if retry_after.isdecimal() else seconds
                 time.sleep(min(wait, _LONGEST_WAIT_SECONDS))
         return ask()
 
@@ -71,7 +72,7 @@ def _busy_status(error: BaseException | None) -> int | None:
     """A failed download has the hub's answer among its causes."""
     while error is not None:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in _BUSY:
+        if status in _BUSY_STATUSES:
             return status
         error = error.__cause__
     return None
@@ -79,29 +80,36 @@ def _busy_status(error: BaseException | None) -> int | None:
 
 @contextmanager
 def _explaining_errors(name: str, revision: str | None) -> Iterator[None]:
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
     try:
         yield
     except hub_errors.GatedRepoError:
         raise JaxModelsError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}."
         ) from None
     except hub_errors.RevisionNotFoundError:
         raise JaxModelsError(f"{name} has no revision {revision!r}.") from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         raise JaxModelsError(
             f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
-            f"Check the spelling. If the model is private, {log_in}."
+            f"Check the spelling. If the model is private, {_LOG_IN}."
         ) from None
     except Exception as error:  # the HTTP client's own errors have no common base that we can name
-        if (status := _busy_status(error)) is not None:
-            higher_limit = f", or {log_in} for a higher limit" if status == 429 else ""
-            raise JaxModelsError(
-                f"The Hugging Face Hub kept answering {status} for {name}: {_BUSY[status]}. "
-                f"Try again later{higher_limit}."
-            ) from error
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise JaxModelsError(
-            f"{name!r} isn't a folder, and fetching it from the Hugging Face Hub failed: {reason}\n"
-            "Check the name, the network and the free disk space, or pass a local folder."
-        ) from error
+        raise JaxModelsError(_why_it_failed(name, error)) from error
+
+
+def _why_it_failed(name: str, error: Exception) -> str:
+    status = _busy_status(error)
+    if status == 429:
+        return (
+            f"The Hugging Face Hub kept answering 429 for {name}: it limits how often you may ask. "
+            f"Try again later, or {_LOG_IN} for a higher limit."
+        )
+    if status is not None:
+        return (
+            f"The Hugging Face Hub kept answering {status} for {name}: it is down. Try again later."
+        )
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return (
+        f"{name!r} isn't a folder, and fetching it from the Hugging Face Hub failed: {reason}\n"
+        "Check the name, the network and the free disk space, or pass a local folder."
+    )

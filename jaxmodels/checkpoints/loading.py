@@ -1,35 +1,42 @@
-"""`jm.load`: from a hub name, a folder or a transformers model to weights on a mesh."""
+"""`jm.load`: from a hub name, a folder or a transformers model to weights on a mesh.
+
+It builds the model abstractly first, so that all that can fail without the weights does so before
+their download. Then it matches the files' tensors to that model, and fills it.
+"""
 
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxmodels.checkpoints.matching import head_differs_from_embedding, match
+from jaxmodels.checkpoints.matching import Match, head_differs_from_embedding, match
 from jaxmodels.checkpoints.memory_check import require_memory
 from jaxmodels.checkpoints.quantized.reading import storable
-from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
-from jaxmodels.errors import JaxModelsError, require_seed, unknown
+from jaxmodels.checkpoints.source import Checkpoint, Source, open_checkpoint
+from jaxmodels.errors import JaxModelsError, Json, require_seed, unknown
 from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces
 from jaxmodels.modeling.abstract import outline_of
 from jaxmodels.modeling.base import DTYPES, Model, float_dtype, main_dtype
-from jaxmodels.modeling.config import Config, frozen
-from jaxmodels.modeling.storage import PLAIN, WeightStorage
+from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.frozen_json import frozen
+from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.progress import progress_bar
 from jaxmodels.quantization.quantize import quantized_tensors, schemes_in, schemes_of
 from jaxmodels.sharding.axes import Rules, check_rules
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, fill, initial_tensors, named_parts
 
+LoadedModel = Any  # a `Model`, of a class that only its config.json tells
+
 
 def load(
-    source: Any,
+    source: Source,
     *,
     mesh: Mesh | None = None,
     dtype: DTypeLike = "auto",
@@ -40,14 +47,14 @@ def load(
     quantize: str | None = None,
     serialize: int | None = None,
     scan_layers: bool = False,
-    adapters: Mapping[str, Any] | None = None,
+    adapters: Mapping[str, Json] | None = None,
     labels: Sequence[str] | None = None,
     fresh: str | None = None,
     seed: int = 0,
     rules: Rules | None = None,
     progress: bool = True,
     abstract: bool = False,
-) -> Any:
+) -> LoadedModel:
     """Load a model, reading each device's slice of the weights straight from the files.
 
     Args:
@@ -83,152 +90,195 @@ def load(
         JaxModelsError: Listing every problem, if the checkpoint is broken or unsupported,
             or saying what to change if it doesn't fit.
     """
+    chosen = chosen_dtype(dtype)
+    storage = WeightStorage(quantize, serialize, scan_layers)
+    check_rules(mesh, Rules() if rules is None else rules)
+    require_seed(seed)
+
     checkpoint = open_checkpoint(source, revision, architecture, config, check_config)
     if adapters is not None:
         checkpoint = checkpoint.with_adapters(adapters)
     if labels is not None:
-        differ = frozen(labels) != checkpoint.config.labels
-        differ |= checkpoint.has_another_classifier
-        checkpoint = checkpoint.with_labels(labels, new_head=differ and fresh == "head")
-    return load_checkpoint(
-        checkpoint,
-        mesh=mesh,
-        dtype=dtype,
-        storage=WeightStorage(quantize, serialize, scan_layers),
-        fresh=fresh,
-        seed=seed,
-        rules=rules,
-        progress=progress,
-        abstract=abstract,
-    )
+        has_other_labels = frozen(labels) != checkpoint.config.labels
+        new_head = fresh == "head" and (has_other_labels or checkpoint.has_another_classifier)
+        checkpoint = checkpoint.with_labels(labels, new_head=new_head)
 
-
-def load_checkpoint(
-    checkpoint: Checkpoint,
-    *,
-    mesh: Mesh | None,
-    dtype: DTypeLike,
-    storage: WeightStorage = PLAIN,
-    fresh: str | None = None,
-    seed: int = 0,
-    rules: Rules | None = None,
-    progress: bool = True,
-    abstract: bool = False,
-) -> Any:
-    chosen = chosen_dtype(dtype)
-    check_rules(mesh, Rules() if rules is None else rules)
-    require_seed(seed)
-    # All that can fail without the weights comes before their download.
-    stated = checkpoint.dtype or "float32"
-    outline = checkpoint.abstract_model(
-        storage, mesh=mesh, rules=rules, dtype=stated if chosen is None else chosen
-    )
-    names = outline.checkpoint_names
-    if fresh not in (None, *names.fresh):
-        raise JaxModelsError(unknown("For this model, fresh", fresh, [*names.fresh, "None"]))
-    if fresh and not any(re.search(names.fresh[fresh], path) for path in named_params(outline)):
-        raise JaxModelsError(f'fresh="{fresh}" has nothing to create: this model has no {fresh}.')
-    supplied: set[str] = set()  # by an adapter, so that the base may lack them
+    # Without the weights, the dtype is known only if the caller or the config states it.
+    known_dtype = checkpoint.dtype if chosen is None else chosen.name
+    model = checkpoint.abstract_model(storage, mesh, rules, known_dtype or "float32")
+    _require_can_create(model, fresh)
     if checkpoint.lora is not None:
-        outline = checkpoint.lora.attach(outline)
-        supplied = set() if fresh else checkpoint.lora.head_paths(outline)
-    require_runnable_experts(outline)
+        model = checkpoint.lora.attach(model)
+    require_runnable_experts(model)
     if abstract:
-        return outline
-    # Where only the files know their dtype, they are at least as large as in this one.
-    smallest = chosen if chosen is not None else checkpoint.dtype or "bfloat16"
-    require_memory(checkpoint, storage, mesh, rules, smallest)
-    checkpoint, tensors, new_paths = read_checkpoint(checkpoint, chosen, fresh, supplied)
-    placement: dict[str, Any] = {"mesh": mesh, "rules": rules, "dtype": checkpoint.dtype}
-    require_memory(checkpoint, storage, **placement)
-    model = checkpoint.abstract_model(storage, **placement)
-    tensors = in_pieces(model, tensors) | initial_tensors(model, new_paths, seed)
+        return model
+    require_memory(checkpoint, storage, mesh, rules, known_dtype or "bfloat16")  # at the least
+
+    supplied = () if checkpoint.lora is None or fresh else checkpoint.lora.head_paths(model)
+    checkpoint, tensors, fresh_paths = read_checkpoint(checkpoint, chosen, fresh, supplied)
+    model_dtype = str(checkpoint.dtype)
+    require_memory(checkpoint, storage, mesh, rules, model_dtype)
+    model = checkpoint.abstract_model(storage, mesh, rules, model_dtype)
+    tensors = in_pieces(model, tensors) | initial_tensors(model, fresh_paths, seed)
     if storage.quantize:
-        alone = checkpoint.plain_outline(dtype=checkpoint.dtype)
-        tensors = quantized_tensors(alone, tensors, schemes_of(model))
-    with progress_bar("Loading weights", sum(t.nbytes for t in tensors.values()), progress) as bar:
-        model = fill(model, tensors, advance=bar.update)
+        unquantized = checkpoint.plain_outline(dtype=model_dtype)
+        tensors = quantized_tensors(unquantized, tensors, schemes_of(model))
+    model = _filled(model, tensors, progress)
     return model if checkpoint.lora is None else checkpoint.lora.attach(model)
+
+
+def _filled(model: Model, tensors: Mapping[str, Tensor], progress: bool) -> Model:
+    total_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    with progress_bar("Loading weights", total_bytes, progress) as bar:
+        return fill(model, tensors, advance=bar.update)
+
+
+def chosen_dtype(dtype: DTypeLike) -> np.dtype | None:
+    """The caller's `dtype`, checked, or None for "auto"."""
+    if isinstance(dtype, str) and dtype == "auto":
+        return None
+    return float_dtype(dtype)
+
+
+def _require_can_create(model: Model, fresh: str | None) -> None:
+    if fresh is None:
+        return
+    patterns = model.checkpoint_names.fresh
+    if fresh not in tuple(patterns):
+        raise JaxModelsError(unknown("For this model, fresh", fresh, [*patterns, "None"]))
+    if not any(re.search(patterns[fresh], path) for path in named_params(model)):
+        raise JaxModelsError(f'fresh="{fresh}" has nothing to create: this model has no {fresh}.')
+
+
+class CheckpointTensors(NamedTuple):
+    checkpoint: Checkpoint  # as its weights show it to be
+    tensors: dict[str, Tensor]  # under the model's paths
+    fresh_paths: list[str]  # what the files lack, for the caller to create
 
 
 def read_checkpoint(
     checkpoint: Checkpoint, chosen: np.dtype | None, fresh: str | None, supplied: Collection[str]
-) -> tuple[Checkpoint, dict[str, Tensor], list[str]]:
-    """The checkpoint as its weights show it to be, those under the model's paths, and fresh paths.
+) -> CheckpointTensors:
+    """Find the model's tensors in the files. Their values are read later, as they are needed.
 
-    Its `dtype` is now the model's, and each tensor has the dtype that the model will hold it in.
+    The returned checkpoint has the model's `dtype`, and each tensor the one that will hold it.
+
+    Args:
+        checkpoint: Its weights are downloaded now, if need be.
+        chosen: The dtype that the caller asked for, if any.
+        fresh: The kind of weights that the files may lack.
+        supplied: The paths of a head that an adapter brings, so that the files may lack it too.
     """
     try:
-        config, tensors, new_paths = _matched(checkpoint, "head" if supplied else fresh)
+        checkpoint, tensors, fresh_paths = _matched(checkpoint, "head" if supplied else fresh)
     except JaxModelsError:
         if checkpoint.bare_class is None or fresh or supplied:
             raise
-        checkpoint = replace(checkpoint, model_class=checkpoint.bare_class)
-        config, tensors, new_paths = _matched(checkpoint, None)
-    if supplied and (untrained := [path for path in new_paths if path not in supplied]):
-        raise checkpoint.refusal(
-            [f"neither the adapter nor its base has {path}" for path in untrained],
-            "The adapter was trained with values that are lost. To train new ones, load with "
-            'fresh="head".',
-        )
-    names, coded = checkpoint.model_class.checkpoint_names, schemes_in(tensors)
-    stored = main_dtype(names, {n: t for n, t in tensors.items() if n not in coded} or tensors)
-    if chosen is None and coded:
-        chosen = float_dtype(checkpoint.dtype or (stored if stored.name in DTYPES else "float32"))
-    elif chosen is None and checkpoint.dtype not in (None, stored.name):
-        chosen = float_dtype(str(checkpoint.dtype))  # the config decides, as in transformers
-        if chosen != np.float32:
-            _warn(f"{checkpoint.name} stores {stored} weights, but its config asks for {chosen}.")
-    elif chosen is None and stored.name not in DTYPES:
-        chosen = float_dtype("float32")
+        bare = replace(checkpoint, model_class=checkpoint.bare_class)
+        checkpoint, tensors, fresh_paths = _matched(bare, fresh=None)
+    if supplied:
+        _require_supplied(checkpoint, fresh_paths, supplied)
 
-    checkpoint = replace(
-        checkpoint, config=config, dtype=(stored if chosen is None else chosen).name
-    )
-    model = checkpoint.plain_outline(dtype=checkpoint.dtype)
-    tensors = storable(model, tensors)
-    for path, param in named_params(model).items():
-        if chosen is not None or names.has_own_dtype(path):
-            parts = tensors.keys() & named_parts(path, param)
-            tensors |= {name: tensors[name].astype(param.dtype) for name in parts}
+    stored_dtype = _stored_dtype(checkpoint, tensors)
+    if chosen is None:
+        chosen = _automatic_cast(checkpoint, stored_dtype, is_quantized=bool(schemes_in(tensors)))
+    model_dtype = stored_dtype if chosen is None else chosen
+    model = checkpoint.plain_outline(dtype=model_dtype)
+    tensors = _cast(model, storable(model, tensors), casts_all=chosen is not None)
+
     schemes = schemes_in(tensors)
-    return replace(checkpoint, schemes=lambda model: schemes), tensors, new_paths
+    checkpoint = replace(checkpoint, dtype=model_dtype.name, schemes=lambda _: schemes)
+    return CheckpointTensors(checkpoint, tensors, fresh_paths)
 
 
-def chosen_dtype(dtype: DTypeLike) -> np.dtype | None:
-    """None stands for "auto"."""
-    return None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
-
-
-def _matched(
-    checkpoint: Checkpoint, fresh: str | None
-) -> tuple[Config, dict[str, Tensor], list[str]]:
-    """The config that describes the tensors, those under the model's names, and the fresh ones."""
-    name, names = checkpoint.name, checkpoint.model_class.checkpoint_names
+def _matched(checkpoint: Checkpoint, fresh: str | None) -> CheckpointTensors:
+    """It raises unless the files have what the model needs, and little else."""
+    family_names = checkpoint.model_class.checkpoint_names
     weights = checkpoint.weights()
-    weights = weights.unwrapped(names.to_read(weights.shapes))
-    names = names.to_read(weights.shapes)
+    weights = weights.unwrapped(family_names.to_read(weights.shapes))
+    names = family_names.to_read(weights.shapes)
     try:
-        config = names.config_for(checkpoint.config.for_tensors(weights.shapes), weights.shapes)
+        config = family_names.config_for(checkpoint.config, weights.shapes)
     except JaxModelsError as error:
         raise checkpoint.refusal(weights.problems + error.problems) from None
     if config.tie_word_embeddings and head_differs_from_embedding(names, weights):
-        _warn(f"{name} ties its head to its embedding matrix, but they differ, so both are kept.")
+        _warn(
+            f"{checkpoint.name} ties its head to its embedding matrix, but they differ, so both "
+            "are kept."
+        )
         config = replace(config, tie_word_embeddings=False)
-    found = match(outline_of(checkpoint.model_class, config), weights, names, fresh)
-    unused = found.unused + found.other_heads
-    refused = {"all": unused, "inner": found.unused, "none": []}[checkpoint.refuses_unused]
-    if problems := weights.problems + found.problems:
-        raise checkpoint.refusal(problems + [f"{n} isn't used" for n in unused], found.advice)
+
+    matched = match(outline_of(checkpoint.model_class, config), weights, names, fresh)
+    problems = weights.problems + matched.problems
+    if problems:
+        unused = _not_used(matched.unused + matched.other_heads)
+        raise checkpoint.refusal(problems + unused, matched.advice)
+    _refuse_or_warn_of_unused(checkpoint, matched)
+    fresh_paths = [] if fresh is None else matched.absent.get(fresh, [])
+    return CheckpointTensors(replace(checkpoint, config=config), matched.tensors, fresh_paths)
+
+
+def _refuse_or_warn_of_unused(checkpoint: Checkpoint, matched: Match) -> None:
+    unused = matched.unused + matched.other_heads
+    refused = {"all": unused, "inner": matched.unused, "none": []}[checkpoint.refuses_unused]
     if refused:
         raise checkpoint.refusal(
-            [f"{tensor} isn't used" for tensor in refused],
+            _not_used(refused),
             "The results could differ without them, so check the config and the architecture. "
             "To leave them out all the same, load with check_config=False.",
         )
     if unused:
-        _warn(f"{name} holds tensors that the model doesn't use: {', '.join(unused)}")
-    return config, found.tensors, found.absent.get(fresh or "", [])
+        _warn(f"{checkpoint.name} holds tensors that the model doesn't use: {', '.join(unused)}")
+
+
+def _not_used(names: list[str]) -> list[str]:
+    return [f"{name} isn't used" for name in names]
+
+
+def _require_supplied(
+    checkpoint: Checkpoint, absent_paths: list[str], supplied: Collection[str]
+) -> None:
+    lost = [path for path in absent_paths if path not in supplied]
+    if lost:
+        raise checkpoint.refusal(
+            [f"neither the adapter nor its base has {path}" for path in lost],
+            "The adapter was trained with values that are lost. To train new ones, load with "
+            'fresh="head".',
+        )
+
+
+def _stored_dtype(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> np.dtype:
+    """That of most of the weights, among those that aren't quantized if there are any."""
+    quantized = schemes_in(tensors)
+    unquantized = {path: tensor for path, tensor in tensors.items() if path not in quantized}
+    return main_dtype(checkpoint.model_class.checkpoint_names, unquantized or tensors)
+
+
+def _automatic_cast(
+    checkpoint: Checkpoint, stored: np.dtype, is_quantized: bool
+) -> np.dtype | None:
+    """What dtype="auto" casts the weights to. With None, each keeps the dtype that it has."""
+    stated = checkpoint.dtype
+    if stated is None and stored.name not in DTYPES:
+        return float_dtype("float32")
+    if is_quantized:
+        return float_dtype(stated or stored)
+    if stated is None or stated == stored.name:
+        return None
+    # The config decides, as in transformers. Only float32 is sure to lose nothing.
+    if stated != "float32":
+        _warn(f"{checkpoint.name} stores {stored} weights, but its config asks for {stated}.")
+    return float_dtype(stated)
+
+
+def _cast(model: Model, tensors: Mapping[str, Tensor], casts_all: bool) -> dict[str, Tensor]:
+    """`tensors` in the dtypes that `model` declares: all, or only those with one of their own."""
+    result = dict(tensors)
+    for path, param in named_params(model).items():
+        if casts_all or model.checkpoint_names.has_own_dtype(path):
+            for name in tensors.keys() & named_parts(path, param):
+                result[name] = tensors[name].astype(param.dtype)
+    return result
 
 
 def _warn(message: str) -> None:

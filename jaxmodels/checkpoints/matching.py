@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +13,15 @@ from jaxmodels.checkpoints.unused import sort_unused
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.file_layout import file_layout
+from jaxmodels.modeling.file_layout import FileTensor, file_layout
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.tensor import QuantizedTensor
+from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts, row_blocks, row_reader
 
 # The config keys behind each named axis, to say which of them a wrong shape contradicts.
-_KEYS = {
+_CONFIG_KEYS = {
     "vocab": "vocab_size",
     "embed": "hidden_size",
     "mlp": "intermediate_size",
@@ -30,116 +33,172 @@ _KEYS = {
     "label": "labels",
 }
 
+AxisGroups = Sequence[Sequence[Axis]]  # for each dimension of a tensor in files, the axes in it
 
-@dataclass
+
+@dataclass(frozen=True)
 class Match:
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # under the model's names
-    problems: list[str] = field(default_factory=list)
-    other_heads: list[str] = field(default_factory=list)  # unused, and harmless
-    unused: list[str] = field(default_factory=list)  # the rest, which could change the result
-    # What the checkpoint lacks altogether and could be made anew: its kind, and its paths.
-    absent: dict[str, list[str]] = field(default_factory=dict)
-    advice: str = ""
+    tensors: dict[str, Tensor]  # under the model's paths
+    problems: list[str]
+    advice: str  # on how to mend those
+    other_heads: list[str]  # unused, and harmless
+    unused: list[str]  # the other unused ones, which could change the result
+    # For each kind that `fresh` could create, the paths that the checkpoint lacks altogether.
+    absent: dict[str, list[str]]
 
 
 def head_differs_from_embedding(names: CheckpointNames, weights: Weights) -> bool:
     """Whether a checkpoint has both, unequal. transformers then unties them, and so do we."""
     tensors = {names.plain(name): tensor for name, tensor in weights.tensors.items()}
     table, head = tensors.get(names.embedding), tensors.get(names.head)
-    if table is None or head is None or table.shape != head.shape or len(table.shape) != 2:
-        return table is not None and head is not None
-    one, other = row_reader(table), row_reader(head)
-    return not all(np.array_equal(one(rows), other(rows)) for rows in row_blocks(table.shape))
+    if table is None or head is None:
+        return False
+    if table.shape != head.shape or len(table.shape) != 2:
+        return True
+    read_table, read_head = row_reader(table), row_reader(head)
+    blocks = row_blocks(table.shape)
+    return not all(np.array_equal(read_table(rows), read_head(rows)) for rows in blocks)
 
 
 def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | None) -> Match:
     """Find each tensor of the abstract `model`, and describe all that doesn't fit."""
-    result = Match()
-    left = {names.plain(name): name for name in weights.tensors}
-    lost = {names.plain(name) for name in weights.lost}
-    if model.config.tie_word_embeddings and (head := left.pop(names.head, None)):
-        left.setdefault(names.embedding, head)  # either one may stand for both
-    left |= {name: left.pop(twin) for name, twin in names.twins.items() if twin in left}
-
+    unclaimed = _spellings(model.config, weights, names)
     quantized = {
-        n for n, name in left.items() if isinstance(weights.tensors[name], QuantizedTensor)
+        plain
+        for plain, name in unclaimed.items()
+        if isinstance(weights.tensors[name], QuantizedTensor)
     }
     layout = file_layout(model, names, quantized)
-    stored = {
-        name: weights.tensors[left.pop(bare)]
-        for name in layout
-        if (bare := names.plain(name)) in left
-    }
-    declarations = {
-        own: param.declaration
-        for path, param in named_params(model).items()
-        for own in named_parts(path, param)
-    }
-    for name, tensor in stored.items():
-        result.tensors |= layout[name].split(tensor)
-    for kind, pattern in names.fresh.items():
-        groups = {path: found[0] for path in declarations if (found := re.search(pattern, path))}
-        begun = {group for path, group in groups.items() if path in result.tensors}
-        if paths := [path for path, group in groups.items() if group not in begun]:
-            result.absent[kind] = paths
+    stored: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
+    for name, expected in layout.items():
+        if names.plain(name) in unclaimed:
+            stored[name] = weights.tensors[unclaimed.pop(names.plain(name))]
+            tensors |= expected.split(stored[name])
 
-    for name, wanted in layout.items():
-        path = next(iter(wanted.members))
+    axes = _axes_by_path(model)
+    absent = _absent_paths(names, list(axes), tensors)
+    excused_paths = set(absent.get(fresh or "", ()))
+    already_reported = {names.plain(name) for name in weights.lost}
+    problems, advice = [], ""
+    for name, expected in layout.items():
+        path = next(iter(expected.members))
         if name in stored:
-            # Only a tensor that is stored just as it is declared shows which axis is wrong.
-            groups_of_axes = declarations[path].groups if wanted.is_plain else ()
-            _compare(name, stored[name], wanted.shape, groups_of_axes, model.config, result)
-        elif names.plain(name) not in lost and path not in result.absent.get(fresh or "", ()):
-            result.problems.append(f"{name} is missing")
-    for kind in result.absent.keys() - {fresh}:
-        result.advice = f'It has no such {kind}. To train new ones, load with fresh="{kind}".'
-    result.problems = fold_layers(result.problems)
-    unused = sort_unused(model, weights, names, stored, left.values())
-    result.other_heads, result.unused = map(fold_layers, unused)
-    return result
+            mismatch = _mismatch(name, stored[name], expected, axes[path], model.config)
+            if mismatch is not None:
+                problems.append(mismatch.problem)
+                advice = mismatch.advice or advice
+        elif names.plain(name) not in already_reported and path not in excused_paths:
+            problems.append(f"{name} is missing")
+    for kind in absent.keys() - {fresh}:
+        advice = f'It has no such {kind}. To train new ones, load with fresh="{kind}".'
+
+    unused = sort_unused(model, weights, names, stored, unclaimed.values())
+    return Match(
+        tensors,
+        fold_layers(problems),
+        advice,
+        other_heads=fold_layers(unused.other_heads),
+        unused=fold_layers(unused.within_the_model),
+        absent=absent,
+    )
 
 
-def _compare(
-    name: str, tensor: Tensor, shape: tuple, groups: tuple, config: Config, result: Match
-) -> None:
+def _spellings(config: Config, weights: Weights, names: CheckpointNames) -> dict[str, str]:
+    """By the plain name of each tensor that the files have, the name that they have it under."""
+    spellings = {names.plain(name): name for name in weights.tensors}
+    if config.tie_word_embeddings and names.head in spellings:
+        spellings.setdefault(names.embedding, spellings.pop(names.head))  # either may be both
+    for name, twin in names.twins.items():
+        if twin in spellings:
+            spellings[name] = spellings.pop(twin)
+    return spellings
+
+
+def _axes_by_path(model: Model) -> dict[str, AxisGroups]:
+    return {
+        path: param.declaration.groups
+        for param_path, param in named_params(model).items()
+        for path in named_parts(param_path, param)
+    }
+
+
+def _absent_paths(
+    names: CheckpointNames, paths: list[str], stored: Mapping[str, Tensor]
+) -> dict[str, list[str]]:
+    """A head or an adapter is absent if all of it is. One that lacks only a part is broken."""
+    absent = {}
+    for kind, pattern in names.fresh.items():
+        matches = {path: re.search(pattern, path) for path in paths}
+        groups = {path: result[0] for path, result in matches.items() if result is not None}
+        stored_groups = {group for path, group in groups.items() if path in stored}
+        missing = [path for path, group in groups.items() if group not in stored_groups]
+        if missing:
+            absent[kind] = missing
+    return absent
+
+
+class _Mismatch(NamedTuple):
+    problem: str
+    advice: str = ""
+
+
+def _mismatch(
+    name: str, tensor: Tensor, expected: FileTensor, axes: AxisGroups, config: Config
+) -> _Mismatch | None:
     if tensor.dtype.itemsize < 2 or not jnp.issubdtype(tensor.dtype, jnp.floating):
-        result.problems.append(
-            f"{name} is {tensor.dtype}, but has no scales that the config describes"
-        )
-    elif tensor.shape != shape:
-        keys = _keys_behind(config, groups, shape, tensor.shape)
-        given = ", ".join(f"{key}={getattr(config, key)}" for key in keys) or "the config"
-        result.problems.append(f"{name} has shape {tensor.shape}, but {given} implies {shape}")
-        if keys == ["vocab_size"] and tensor.shape:
-            result.advice = f"If you added tokens, set vocab_size to {tensor.shape[0]}."
+        return _Mismatch(f"{name} is {tensor.dtype}, but has no scales that the config describes")
+    if tensor.shape == expected.shape:
+        return None
+    # Only a tensor that is stored just as it is declared shows which axis is wrong.
+    keys = _keys_behind(config, axes, expected.shape, tensor.shape) if expected.is_plain else []
+    cause = ", ".join(f"{key}={getattr(config, key)}" for key in keys) or "the config"
+    problem = f"{name} has shape {tensor.shape}, but {cause} implies {expected.shape}"
+    if keys == ["vocab_size"] and tensor.shape:
+        return _Mismatch(problem, f"If you added tokens, set vocab_size to {tensor.shape[0]}.")
+    return _Mismatch(problem)
 
 
-def _keys_behind(config: Config, groups: tuple, wanted: tuple, found: tuple) -> list[str]:
-    same_rank = len(wanted) == len(found)
-    wrong = [g for dim, g in enumerate(groups) if not same_rank or wanted[dim] != found[dim]]
+def _keys_behind(
+    config: Config, axes: AxisGroups, expected: tuple[int, ...], actual: tuple[int, ...]
+) -> list[str]:
+    """The config's keys that set the dimensions in which two shapes differ."""
     # An adapter's width and a longer head are on these axes too, but other keys set them.
-    usual = {"mlp": config.intermediate_size, "vocab": config.vocab_size}
-    names = {a.name for group in wrong for a in group if usual.get(a.name, a.size) == a.size}
-    if "kv_heads" in names:
-        names.add("heads")
-    return [key for name, key in _KEYS.items() if name in names]
+    configured = {"mlp": config.intermediate_size, "vocab": config.vocab_size}
+    axis_names = set()
+    for dimension, group in enumerate(axes):
+        if len(expected) != len(actual) or expected[dimension] != actual[dimension]:
+            axis_names |= {
+                axis.name for axis in group if configured.get(axis.name, axis.size) == axis.size
+            }
+    if "kv_heads" in axis_names:
+        axis_names.add("heads")
+    return [
+        key for name, key in _CONFIG_KEYS.items() if name in axis_names and hasattr(config, key)
+    ]
 
 
 def fold_layers(lines: list[str]) -> list[str]:
     """Join lines that differ only in their layer number, as in `layers.{0-31}.mlp`."""
     layers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for line in lines:
-        if found := re.fullmatch(r"(\S*?\.)(\d{1,9})(\..*)", line):
-            layers[found[1], found[3]].append(int(found[2]))
-        else:
+        numbered = re.fullmatch(r"(\S*?\.)(\d{1,9})(\..*)", line)
+        if numbered is None:
             layers[line, ""] = []
+        else:
+            before, number, after = numbered.groups()
+            layers[before, after].append(int(number))
     return [before + _spans(sorted(numbers)) + after for (before, after), numbers in layers.items()]
 
 
 def _spans(numbers: list[int]) -> str:
+    """As "{0-2,5}" for [0, 1, 2, 5]."""
     if len(numbers) < 2:
         return "".join(map(str, numbers))
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    spans = [
+        str(first) if first == last else f"{first}-{last}"
+        for first, last in zip(firsts, lasts, strict=True)
+    ]
     return "{" + ",".join(spans) + "}"

@@ -1,4 +1,7 @@
-"""Reading and writing a safetensors file one slice at a time."""
+"""Reading and writing a safetensors file one slice at a time.
+
+A file is eight bytes that give the header's length, the header in JSON, and then the data.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.locations.stamps import Stamp
 from jaxmodels.sharding.tensors import Tensor
 
@@ -41,15 +44,16 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             f"{path.name} is cut off or damaged ({error}): fetch it again"
         ) from None
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+        header_length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_length))
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise JaxModelsError(f"{path.name} holds {entry['dtype']} values, which can't be read")
-        dtype, shape = jnp.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
-        offset = 8 + length + entry["data_offsets"][0]
+        dtype = jnp.dtype(_DTYPES[entry["dtype"]])
+        shape = tuple(entry["shape"])
+        offset = 8 + header_length + entry["data_offsets"][0]
         tensors[name] = Tensor(shape, dtype, partial(_mapped, stamp, dtype, offset, shape))
     return tensors
 
@@ -65,23 +69,29 @@ def write_safetensors(
     path: Path, tensors: Mapping[str, Tensor], blocks: Iterator[np.ndarray]
 ) -> None:
     """`blocks` yields the contents of `tensors`, in order. The library would need all at once."""
-    codes = {dtype: code for code, dtype in _DTYPES.items()}
-    header: dict = {"__metadata__": {"format": "pt"}}
-    end = 0
-    # The widest types come first, which aligns every tensor.
-    for name, tensor in sorted(tensors.items(), key=lambda each: -each[1].dtype.itemsize):
-        span = end, (end := end + tensor.nbytes)
-        header[name] = {
-            "dtype": codes[tensor.dtype.name],
-            "shape": tensor.shape,
-            "data_offsets": span,
-        }
+    header = _header(tensors)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
-        start = file.write(len(text).to_bytes(8, "little") + text)
+        data_start = file.write(len(text).to_bytes(8, "little") + text)
         for name in tensors:
-            first, last = header[name]["data_offsets"]
-            file.seek(start + first)
-            while file.tell() < start + last:
+            start, end = header[name]["data_offsets"]
+            file.seek(data_start + start)
+            while file.tell() < data_start + end:
                 file.write(next(blocks).reshape(-1).view(np.uint8).data)
+
+
+def _header(tensors: Mapping[str, Tensor]) -> JsonObject:
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    header: JsonObject = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    # The widest types come first, which aligns every tensor.
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
+        tensor = tensors[name]
+        header[name] = {
+            "dtype": codes[tensor.dtype.name],
+            "shape": tensor.shape,
+            "data_offsets": (offset, offset + tensor.nbytes),
+        }
+        offset += tensor.nbytes
+    return header

@@ -1,26 +1,33 @@
 """Reading the files that travel with a model, such as its generation config."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from jaxmodels.checkpoints.embedding_files import read_embedding_files
 from jaxmodels.checkpoints.folder import Folder, collecting
 from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS
+from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.base import GENERATION_CONFIG, Model
+from jaxmodels.modeling.side_files import SideFile
 from jaxmodels.modeling.tasks import NextToken
 
 # These describe a file and not a model. `save` writes its own.
 _ABOUT_THE_FILE = ("architectures", "dtype", "torch_dtype", "transformers_version", *CONFIG_KEYS)
 
 
-def read_side_files(folder: Folder, cls: type[Model] | None, problems: list[str]) -> dict[str, Any]:
+def read_side_files(
+    folder: Folder, cls: type[Model] | None, problems: list[str]
+) -> dict[str, SideFile]:
     """Those that a model of this class takes. What is wrong with them is added to `problems`."""
-    files, task = {}, cls.task if cls else None
+    task = None if cls is None else cls.task
+    family_files = () if cls is None else cls.side_file_names
+    files = {}
     with collecting(problems):
-        generates = isinstance(task, NextToken)
-        if GENERATION_CONFIG in folder.files or (generates and folder.has(GENERATION_CONFIG)):
+        # `has` refuses a cache that may have missed the file, which matters only for generating.
+        if GENERATION_CONFIG in folder.files or (
+            isinstance(task, NextToken) and folder.has(GENERATION_CONFIG)
+        ):
             files[GENERATION_CONFIG] = content(folder.json(GENERATION_CONFIG))
-    for name in cls.side_file_names if cls else ():
+    for name in family_files:
         with collecting(problems):
             if folder.has(name):
                 files[name] = folder.json(name)
@@ -29,6 +36,10 @@ def read_side_files(folder: Folder, cls: type[Model] | None, problems: list[str]
     return files
 
 
-def content(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what varies between copies of one model, such as `_name_or_path`."""
-    return {k: v for k, v in entries.items() if k not in _ABOUT_THE_FILE and not k.startswith("_")}
+def content(entries: Mapping[str, Json]) -> JsonObject:
+    """A config's entries, without those that vary between copies, such as `_name_or_path`."""
+    return {
+        key: value
+        for key, value in entries.items()
+        if key not in _ABOUT_THE_FILE and not key.startswith("_")
+    }

@@ -5,7 +5,7 @@ This is how it is done on a disk, and what `bucket_staging.py` has in common wit
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,6 +37,10 @@ class Stage:
         """Say that the files so far are whole."""
 
 
+def markers_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: name not in MARKERS)
+
+
 @contextmanager
 def saving_lock(folder: AnyPath) -> Iterator[Lock]:
     """Saves to one folder take turns."""
@@ -63,7 +67,8 @@ def staged_on_disk(folder: Path, marker: str, outdated: Sequence[str]) -> Iterat
     Files that match a pattern in `outdated` go; all others stay. Working inside `folder`, and
     not renaming it, lets it be a mount point, a link or the working directory.
     """
-    stage, backup = Stage(folder / STAGE), folder / BACKUP
+    stage = Stage(folder / STAGE)
+    backup = folder / BACKUP
     with _removed_if_left_empty(folder), saving_lock(folder) as lock:
         if was_killed(folder):
             raise JaxModelsError(
@@ -107,7 +112,8 @@ def _removed_if_left_empty(folder: Path) -> Iterator[None]:
 
 def was_killed(folder: Path) -> bool:
     """Whether a save died while it swapped files, after it had moved old ones away."""
-    return any((folder / BACKUP).glob("*")) and not any((folder / n).exists() for n in MARKERS)
+    has_marker = any((folder / marker).exists() for marker in MARKERS)
+    return not has_marker and any((folder / BACKUP).glob("*"))
 
 
 def _keep_neighbours(folder: Path, stage: Path, outdated: Sequence[str]) -> None:
@@ -118,16 +124,18 @@ def _keep_neighbours(folder: Path, stage: Path, outdated: Sequence[str]) -> None
             shutil.copy2(source, target)
 
     for new in stage.iterdir():
-        if new.is_dir() and (old := folder / new.name).is_dir() and new.name not in outdated:
+        old = folder / new.name
+        if new.is_dir() and old.is_dir() and new.name not in outdated:
             shutil.copytree(old, new, copy_function=copy_if_absent, dirs_exist_ok=True)
 
 
 def _swap(folder: Path, stage: Path, backup: Path, outdated: Sequence[str]) -> None:
-    new = sorted((path.name for path in stage.iterdir()), key=lambda name: name in MARKERS)
+    """Move the old files to `backup` and the new ones in. An error or an interrupt undoes that."""
+    new = [path.name for path in stage.iterdir()]
     old = {path.name for pattern in outdated for path in folder.glob(pattern)}
     old |= {name for name in new if os.path.lexists(folder / name)}
-    moves = [(folder / name, backup / name) for name in sorted(old, key=lambda n: n not in MARKERS)]
-    moves += [(stage / name, folder / name) for name in new]
+    moves = [(folder / name, backup / name) for name in markers_first(old)]
+    moves += [(stage / name, folder / name) for name in reversed(markers_first(new))]
     backup.mkdir()
     begun = []
     try:

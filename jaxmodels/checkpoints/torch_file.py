@@ -14,12 +14,12 @@ import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.checkpoints.pickles import MAX_BYTES, Damage, plain_dict, text, unpickle
+from jaxmodels.checkpoints.pickles import MAX_BYTES, Damage, Unpickled, plain_dict, text, unpickle
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.sharding.tensors import Tensor
 
@@ -36,6 +36,7 @@ _DTYPES = {
     "BoolStorage": "bool",
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_CHECKSUM_BLOCK = 2**20  # bytes
 
 
 def read_torch(path: Path) -> dict[str, Tensor]:
@@ -43,10 +44,11 @@ def read_torch(path: Path) -> dict[str, Tensor]:
     reader = _Reader(path)
     try:
         with path.open("rb") as file:
-            state = reader.zip(file) if file.read(2) == b"PK" else reader.legacy(file)
+            is_zip = file.read(2) == b"PK"
+            state = reader.read_zip(file) if is_zip else reader.read_legacy(file)
         if isinstance(state, dict) and isinstance(state.get("module"), dict):
             state = state["module"]
-        if not isinstance(state, dict) or not all(isinstance(v, _View) for v in state.values()):
+        if not isinstance(state, dict) or not all(isinstance(x, _View) for x in state.values()):
             raise JaxModelsError(f"{path.name} holds something other than a dict of named tensors")
         return {text(name): view.tensor() for name, view in state.items()}
     except (JaxModelsError, PermissionError):
@@ -62,10 +64,12 @@ def _damaged(path: Path, reason: str) -> JaxModelsError:
 
 @dataclass
 class _Storage:
+    """A run of values in the file, which several tensors may share."""
+
     path: Path
     dtype: np.dtype
     count: int
-    start: int | None = None
+    start: int | None = None  # known only after the pickle has been read
     checksum: int = 0  # 0 if there is none, or once it has been compared
 
     @property
@@ -80,18 +84,23 @@ class _Storage:
     def map(self) -> np.ndarray:
         assert self.start is not None
         if self.checksum:
-            found = 0
-            with self.path.open("rb") as file:  # not mapped: that would hold all of it in memory
-                file.seek(self.start)
-                for done in range(0, self.nbytes, 2**20):
-                    found = zlib.crc32(file.read(min(2**20, self.nbytes - done)), found)
-            if found != self.checksum:
+            if self._actual_checksum(self.start) != self.checksum:
                 raise _damaged(self.path, "a tensor doesn't match its checksum")
             self.checksum = 0
         return np.memmap(self.path, np.uint8, "r", self.start, self.nbytes)
 
+    def _actual_checksum(self, start: int) -> int:
+        checksum = 0
+        with self.path.open("rb") as file:  # not mapped: that would hold all of it in memory
+            file.seek(start)
+            for done in range(0, self.nbytes, _CHECKSUM_BLOCK):
+                checksum = zlib.crc32(file.read(min(_CHECKSUM_BLOCK, self.nbytes - done)), checksum)
+        return checksum
+
 
 class _View(NamedTuple):
+    """A tensor as the pickle describes it, in elements of its storage."""
+
     storage: _Storage
     offset: int
     shape: tuple[int, ...]
@@ -102,7 +111,8 @@ class _View(NamedTuple):
         if max(len(shape), len(strides)) > 32 or storage.start is None:
             raise Damage("a tensor has no data")
         _require_sizes(offset, *shape, *strides)
-        last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        steps = zip(shape, strides, strict=True)
+        last = offset + sum((size - 1) * stride for size, stride in steps)
         # With strides of zero, a few bytes can claim to be any size.
         if all(shape) and (last >= storage.count or math.prod(shape) > max(storage.count, 2**28)):
             raise Damage("a tensor reaches outside its storage")
@@ -110,22 +120,27 @@ class _View(NamedTuple):
 
     def _read(self) -> np.ndarray:
         storage, offset, shape, strides = self
-        size, data = storage.dtype.itemsize, storage.map()
-        return np.ndarray(shape, storage.dtype, data, offset * size, [s * size for s in strides])
+        itemsize = storage.dtype.itemsize
+        byte_strides = [stride * itemsize for stride in strides]
+        return np.ndarray(shape, storage.dtype, storage.map(), offset * itemsize, byte_strides)
 
 
 class _Reader:
+    """Unpickles one file, with harmless stand-ins for what a state dict's pickle calls."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.storages: dict[str, _Storage] = {}
         self.pairs_left = 10**6
 
-    def zip(self, file: IO[bytes]) -> Any:
+    def read_zip(self, file: IO[bytes]) -> Unpickled:
         with zipfile.ZipFile(file) as archive:
-            entries = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+            entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
         def seek(name: str) -> zipfile.ZipInfo:
-            if (entry := entries.get(name)) is None:
+            """Move `file` to where this entry's data begins."""
+            entry = entries.get(name)
+            if entry is None:
                 raise Damage(f"it has no {name}")
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise JaxModelsError(f"{self.path.name} has been compressed: use the original file")
@@ -153,7 +168,7 @@ class _Reader:
             storage.place(file.tell(), entry.CRC)
         return state
 
-    def legacy(self, file: IO[bytes]) -> Any:
+    def read_legacy(self, file: IO[bytes]) -> Unpickled:
         file.seek(0)
         pickles = io.BytesIO(file.read(MAX_BYTES))
         load = partial(unpickle, pickles, self._resolve, self._storage)
@@ -171,7 +186,7 @@ class _Reader:
             file.seek(storage.nbytes, io.SEEK_CUR)
         return state
 
-    def _resolve(self, module: str, name: str) -> Any:
+    def _resolve(self, module: str, name: str) -> Unpickled:
         match module, name:
             case "collections", "OrderedDict":
                 return self._ordered_dict
@@ -190,17 +205,17 @@ class _Reader:
             "run: save the model's state_dict() alone"
         )
 
-    def _ordered_dict(self, pairs: Any = ()) -> dict[str, Any]:
+    def _ordered_dict(self, pairs: Unpickled = ()) -> dict[str, Unpickled]:
         """Python 2 passes the entries here. A file could have one long list copied many times."""
         self.pairs_left -= len(pairs)
         if self.pairs_left < 0:
             raise Damage("its pickle is too long")
         return plain_dict(pairs)
 
-    def _storage(self, reference: Any) -> _Storage:
+    def _storage(self, reference: Unpickled) -> _Storage:
         _, dtype, key, _device, count, *window = reference[:6]
         _require_sizes(count)
-        if text(dtype) not in _DTYPES.values() or any(each is not None for each in window):
+        if text(dtype) not in _DTYPES.values() or any(bound is not None for bound in window):
             raise Damage("a storage is of an unknown kind")
         storage = self.storages.setdefault(text(key), _Storage(self.path, jnp.dtype(dtype), count))
         if (storage.dtype, storage.count) != (jnp.dtype(dtype), count):
@@ -208,6 +223,6 @@ class _Reader:
         return storage
 
 
-def _require_sizes(*values: Any) -> None:
+def _require_sizes(*values: Unpickled) -> None:
     if not all(type(value) is int and 0 <= value < 2**48 for value in values):
         raise Damage("it states an impossible size")

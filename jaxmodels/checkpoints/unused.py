@@ -27,10 +27,12 @@ def sort_unused(
     unused: Collection[str],
 ) -> Unused:
     """`used` and `unused` name tensors of `weights`. Those that mean nothing are left out."""
-    has_prefix = bool(names.prefix) and any(n.startswith(names.prefix) for n in weights.tensors)
     # A tied head has no tensor of its own, but a bias under its name would still be its bias.
     in_use = [*used, names.head] if hasattr(model, "head") else used
     modules_in_use = tuple({names.plain(name).rpartition(".")[0] + "." for name in in_use})
+    has_prefix = names.prefix != "" and any(
+        name.startswith(names.prefix) for name in weights.tensors
+    )
 
     def is_of_another_head(name: str) -> bool:
         plain = names.plain(name)
@@ -38,7 +40,9 @@ def sort_unused(
             return False
         if plain.startswith("pooler."):
             return True
-        return not name.startswith(names.prefix) if has_prefix else bool(_HEADS.match(plain))
+        if has_prefix:
+            return not name.startswith(names.prefix)
+        return _HEADS.match(plain) is not None
 
     result = Unused([], [])
     for name in unused:
@@ -46,7 +50,11 @@ def sort_unused(
             continue
         if is_of_another_head(name):
             result.other_heads.append(name)
-        # AutoGPTQ used to give every layer a bias, of zeros where the model has none.
-        elif not name.endswith(".bias") or weights.tensors[name].read().any():
+        elif not _is_zero_bias(name, weights):
             result.within_the_model.append(name)
     return result
+
+
+def _is_zero_bias(name: str, weights: Weights) -> bool:
+    """AutoGPTQ used to give every layer a bias, of zeros where the model has none."""
+    return name.endswith(".bias") and not weights.tensors[name].read().any()

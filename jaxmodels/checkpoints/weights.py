@@ -1,29 +1,47 @@
 """Finding the weights in a folder or a live transformers model."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path, PureWindowsPath
-from typing import Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.checkpoints.folder import WEIGHT_FILES, Folder, refuse_lfs_pointer
+from jaxmodels.checkpoints.folder import WEIGHT_FILES, Folder, is_outside, refuse_lfs_pointer
 from jaxmodels.checkpoints.safetensors_file import read_safetensors
 from jaxmodels.checkpoints.torch_file import read_torch
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.sharding.tensors import Tensor
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+class TorchTensor(Protocol):
+    """The little that is used of a `torch.Tensor`, so that torch is never imported."""
+
+    shape: Sequence[int]
+    dtype: object
+    is_meta: bool
+
+    def float(self) -> "TorchTensor": ...
+
+    def numpy(self, *, force: bool) -> np.ndarray: ...
+
 
 class TransformersModel(Protocol):
-    config: Any
+    config: "PreTrainedConfig"
 
-    def state_dict(self) -> Any: ...
+    def state_dict(self) -> Mapping[str, TorchTensor]: ...
 
 
 @dataclass
 class Weights:
+    """A checkpoint's tensors under its own names, and what went wrong in finding them."""
+
     tensors: dict[str, Tensor] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     # Names that a problem above already accounts for, so that they aren't called missing too.
@@ -31,52 +49,63 @@ class Weights:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(self.lost, ()) | {name: t.shape for name, t in self.tensors.items()}
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        return dict.fromkeys(self.lost, ()) | shapes
 
     def unwrapped(self, names: CheckpointNames) -> "Weights":
         """Without what a training wrapper put before every name, such as `module.`."""
-        embedding = f".{names.embedding}"
-        if any(names.plain(name) == names.embedding for name in self.shapes):
-            return self
-        for name in (name for name in self.shapes if name.endswith(embedding)):
+        wrapper = _wrapper_prefix(list(self.shapes), names)
+        tensors = {name.removeprefix(wrapper): tensor for name, tensor in self.tensors.items()}
+        return Weights(tensors, self.problems, {name.removeprefix(wrapper) for name in self.lost})
+
+
+def _wrapper_prefix(stored: list[str], names: CheckpointNames) -> str:
+    """It shows as whatever comes before the name that the embedding matrix should have."""
+    if any(names.plain(name) == names.embedding for name in stored):
+        return ""
+    for name in stored:
+        if name.endswith(f".{names.embedding}"):
             wrapper = name.removesuffix(names.embedding).removesuffix(names.prefix)
-            if all(each.startswith(wrapper) for each in self.shapes):
-                tensors = {n.removeprefix(wrapper): t for n, t in self.tensors.items()}
-                return Weights(tensors, self.problems, {n.removeprefix(wrapper) for n in self.lost})
-        return self
+            if all(other.startswith(wrapper) for other in stored):
+                return wrapper
+    return ""
 
 
 def folder_weights(folder: Folder) -> Weights:
     """The first set of files that `folder` has. Raises if nothing at all can be read."""
-    file = next((name for name in WEIGHT_FILES if name in folder.files), None)
+    file = folder.first_of(WEIGHT_FILES)
     if file is None:
         raise folder.missing(_why_no_weights(folder))
-    if not file.endswith(".json"):
-        return Weights(_read(folder, file))
+    if file.endswith(".json"):
+        return _sharded_weights(folder, file)
+    return Weights(_read(folder, file))
 
-    index = folder.json(file).get("weight_map")
-    if not isinstance(index, dict) or not all(isinstance(v, str) for v in index.values()):
-        raise JaxModelsError(f"{file} needs a weight_map from tensor names to file names")
+
+def _sharded_weights(folder: Folder, index_file: str) -> Weights:
+    weight_map = folder.json(index_file).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(x, str) for x in weight_map.values()):
+        raise JaxModelsError(f"{index_file} needs a weight_map from tensor names to file names")
     weights = Weights()
-    for shard in sorted(set(index.values())):
-        names = [name for name, home in index.items() if home == shard]
+    for shard in sorted(set(weight_map.values())):
+        # Only what the index assigns to this shard, since folders often hold stale copies.
+        names = [name for name in weight_map if weight_map[name] == shard]
         try:
             tensors = _read(folder, shard)
         except JaxModelsError as error:
             weights.problems += [line for line in error.problems if line not in weights.problems]
             weights.lost.update(names)
             continue
-        # Only what the index assigns to this shard: folders often hold stale copies.
-        weights.tensors |= {name: tensors[name] for name in names if name in tensors}
-        absent = [name for name in names if name not in tensors]
-        weights.problems += [f"{name} isn't in {shard}, where {file} puts it" for name in absent]
-        weights.lost.update(absent)
+        for name in names:
+            if name in tensors:
+                weights.tensors[name] = tensors[name]
+            else:
+                weights.problems.append(f"{name} isn't in {shard}, where {index_file} puts it")
+                weights.lost.add(name)
     return weights
 
 
 def _read(folder: Folder, file: str) -> dict[str, Tensor]:
-    # Judged by the name, not the resolved path: the hub's cache is made of links that lead out.
-    if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
+    if is_outside(file):
         raise JaxModelsError(f"the index names {file}, which is outside the folder")
     if file.removeprefix("./") not in folder.files:
         raise folder.missing(f"{file} is missing")
@@ -101,7 +130,7 @@ def _why_no_weights(folder: Folder) -> str:
     return f"there are no weights: expected one of {', '.join(WEIGHT_FILES)}"
 
 
-def live_weights(model: Any) -> Weights:
+def live_weights(model: TransformersModel) -> Weights:
     """The weights of a transformers model, through its own methods, so torch isn't imported."""
     weights = Weights()
     for name, tensor in model.state_dict().items():
@@ -114,6 +143,8 @@ def live_weights(model: Any) -> Weights:
     return weights
 
 
-def _numpy(tensor: Any) -> np.ndarray:
+def _numpy(tensor: TorchTensor) -> np.ndarray:
     # torch hands over no bfloat16, but float32 holds every such value exactly.
-    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy(force=True)
+    if "bfloat16" in str(tensor.dtype):
+        tensor = tensor.float()
+    return tensor.numpy(force=True)

@@ -3,38 +3,39 @@
 import json
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
 from jaxmodels.checkpoints.bucket_staging import remove_from_bucket, staged_in_bucket
 from jaxmodels.checkpoints.safetensors_file import write_safetensors
 from jaxmodels.checkpoints.staging import MARKERS, Stage, remove_from_disk, staged_on_disk
-from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, save_tokenizer
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.checkpoints.tokenizer import TOKENIZER_FILES, SavableTokenizer, save_tokenizer
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.locations.bucket import BucketError, BucketPath
 from jaxmodels.locations.paths import AnyPath, Location, resolve
 from jaxmodels.progress import progress_bar
+from jaxmodels.sharding.axes import AnyMesh
 from jaxmodels.sharding.hosts import on_first_host, spans_hosts
 from jaxmodels.sharding.tensors import Tensor, row_blocks, row_reader
 
-Shards = Mapping[str, Mapping[str, Tensor]]
+Shards = Mapping[str, Mapping[str, Tensor]]  # the tensors of each safetensors file, by its name
 
 
 def write_folder(
-    mesh: Any,
+    mesh: AnyMesh | None,
     folder: Location,
-    small_files: Mapping[str, Any],
+    small_files: Mapping[str, Json | bytes],
     shards: Shards,
     outdated: Sequence[str],
-    tokenizer: Any,
+    tokenizer: "SavableTokenizer | None",
     progress: bool,
 ) -> None:
     """Of several hosts, all gather the weights and one writes.
 
     Each of `small_files` is bytes, or a value to write as JSON. Files that match `outdated` go.
     """
-    path, blocks = resolve(folder), _read(shards, progress)
+    path = resolve(folder)
+    blocks = _row_blocks(shards, progress)
     (marker,) = (name for name in MARKERS if name in small_files)
     if tokenizer is not None:
         outdated = [*outdated, *TOKENIZER_FILES]
@@ -50,8 +51,10 @@ def write_folder(
                 stage.flush()
 
     def take_part() -> None:
-        for _ in blocks if spans_hosts(mesh) else ():
-            pass
+        """Reading a block gathers it from every host, so each must read all that remain."""
+        if spans_hosts(mesh):
+            for _ in blocks:
+                pass
         blocks.close()
 
     try:
@@ -76,19 +79,20 @@ def _staged(folder: AnyPath, marker: str, outdated: Sequence[str]) -> AbstractCo
     return staged_on_disk(folder, marker, outdated)
 
 
-def _encoded(contents: Any) -> bytes:
+def _encoded(contents: Json | bytes) -> bytes:
     if isinstance(contents, bytes):
         return contents
     return (json.dumps(contents, indent=2, sort_keys=True) + "\n").encode()
 
 
-def _read(shards: Shards, progress: bool) -> Generator[np.ndarray]:
+def _row_blocks(shards: Shards, progress: bool) -> Generator[np.ndarray]:
     """Each tensor in turn, as copies of some rows. Nothing of it is kept once it is through."""
     tensors = [tensor for shard in shards.values() for tensor in shard.values() if tensor.nbytes]
-    with progress_bar("Saving weights", sum(each.nbytes for each in tensors), progress) as bar:
+    total_bytes = sum(tensor.nbytes for tensor in tensors)
+    with progress_bar("Saving weights", total_bytes, progress) as bar:
         for tensor in tensors:
             read = row_reader(tensor)
             bar.update(tensor.nbytes)
             for rows in row_blocks(tensor.shape or (1,)):
                 yield np.array(read(rows), tensor.dtype, order="C")
-            del read
+            del read  # before the next tensor is read, since it may hold the whole of this one

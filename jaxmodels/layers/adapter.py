@@ -18,19 +18,24 @@ _TYPES = ("normal", "parallel", "scaled_parallel")
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterConfig:
+    """One adapter's options, under MAGMA's names."""
+
     adapter_type: str = "normal"
     downsample_factor: int = 4
     add_layernorm: bool = False
 
     def problems(self, width: int) -> list[str]:
-        found = []
+        problems = []
         if self.adapter_type not in _TYPES:
-            found.append(unknown("adapter_type", self.adapter_type, _TYPES))
-        if not (is_int(factor := self.downsample_factor, 1) and factor <= width):
-            found.append(f"downsample_factor must be a whole number, 1 to {width}, not {factor!r}")
+            problems.append(unknown("adapter_type", self.adapter_type, _TYPES))
+        factor = self.downsample_factor
+        if not is_int(factor, 1) or factor > width:
+            problems.append(
+                f"downsample_factor must be a whole number, 1 to {width}, not {factor!r}"
+            )
         if not isinstance(self.add_layernorm, bool):
-            found.append(f"add_layernorm must be true or false, not {self.add_layernorm!r}")
-        return found
+            problems.append(f"add_layernorm must be true or false, not {self.add_layernorm!r}")
+        return problems
 
 
 class Adapter(nnx.Module):
@@ -42,23 +47,29 @@ class Adapter(nnx.Module):
     def __init__(self, make: Builder, width: int, config: AdapterConfig) -> None:
         # Tiny weights, so that a new adapter changes almost nothing.
         make = replace(make, stddev=1e-3, clip=2, role=Role.ADAPTER)
-        embed, middle = Axis("embed", width), Axis("mlp", width // config.downsample_factor)
+        embed = Axis("embed", width)
+        bottleneck = Axis("mlp", width // config.downsample_factor)
         self.norm = LayerNorm(make, embed, 1e-5) if config.add_layernorm else None
-        self.down = Linear(make, [embed], [middle], bias=True)
-        self.up = Linear(make, [middle], [embed], bias=True)
-        self.down.bias, self.up.bias = make.normal([middle]), make.normal([embed])
-        scaled = config.adapter_type == "scaled_parallel"
-        self.scale = make.constant(1, [Axis("channel", 1)]) if scaled else None
-        self.parallel = config.adapter_type != "normal"
+        self.down = Linear(make, [embed], [bottleneck], bias=True)
+        self.up = Linear(make, [bottleneck], [embed], bias=True)
+        self.down.bias = make.normal([bottleneck])
+        self.up.bias = make.normal([embed])
+        is_scaled = config.adapter_type == "scaled_parallel"
+        self.scale = make.constant(1, [Axis("channel", 1)]) if is_scaled else None
+        self.is_parallel = config.adapter_type != "normal"
 
     @jax.named_scope("adapter")
     def __call__(self, x: Hidden, output: PartialSum) -> PartialSum:
         """Adapt the `output` that the sublayer made of `x`."""
-        if not self.parallel:
-            whole = output.total()
-            return self._bottleneck(whole) + whole
+        if not self.is_parallel:
+            total = output.total()
+            return self._bottleneck(total) + total
         change = self._bottleneck(x)
-        return output + (change if self.scale is None else change * self.scale[...])
+        if self.scale is not None:
+            change = change * self.scale[...]
+        return output + change
 
     def _bottleneck(self, x: Hidden) -> PartialSum:
-        return self.up.partial(jax.nn.relu(self.down(x if self.norm is None else self.norm(x))))
+        if self.norm is not None:
+            x = self.norm(x)
+        return self.up.partial(jax.nn.relu(self.down(x)))

@@ -1,14 +1,14 @@
 """The output head: from hidden states to logits over a split, padded vocabulary."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 from jaxtyping import Array, Float
 
 from jaxmodels.kernels.attention import soft_cap
+from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.serialized.split import SerializedEmbedding
 from jaxmodels.sharding.axes import Axis
 
 PaddedLogits = Float[Array, "batch ... padded_vocab"]
@@ -21,7 +21,7 @@ class Head(struct.PyTreeNode):
     `vocab_size` up count as padding, whatever they hold.
     """
 
-    table: Any  # an Embedding, or a SerializedEmbedding
+    table: Embedding | SerializedEmbedding
     bias: nnx.Param | None
     vocab_size: int = struct.field(pytree_node=False)
     scale: float = struct.field(pytree_node=False, default=1.0)
@@ -35,10 +35,9 @@ class Head(struct.PyTreeNode):
     @jax.named_scope("head")
     def padded(self, x: Hidden) -> PaddedLogits:
         """Float32 logits, still split, with minus infinity for padding."""
-        logits = self.table.attend(x)
-        logits = finish_logits(
-            logits, None if self.bias is None else self.bias[...], self.scale, self.softcap
-        )
+        products = self.table.attend(x)
+        bias = None if self.bias is None else self.bias[...]
+        logits = finish_logits(products, bias, self.scale, self.softcap)
         return self.table.layout.mask_padding(logits, Axis("vocab", self.vocab_size), -1, -jnp.inf)
 
     @jax.named_scope("head")
@@ -52,4 +51,6 @@ def finish_logits(
 ) -> jax.Array:
     """All that a head does after its matmul. It is elementwise, so it suits any slice of logits."""
     logits = products if bias is None else products + bias
-    return soft_cap(logits if scale == 1 else logits * scale, softcap)
+    if scale != 1:
+        logits = logits * scale
+    return soft_cap(logits, softcap)

@@ -10,7 +10,7 @@ wrong with it:
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -22,7 +22,6 @@ from jaxmodels.modeling.labels import label_entries, label_problems, read_labels
 Shapes = Mapping[str, tuple[int, ...]]  # by a checkpoint's own tensor names
 
 DERIVED: Json = None  # the default of a field that `derived_values` fills in
-MOST_LAYERS = 4096  # OLD FORM
 
 # transformers reads these under our name even where a family has another key, and ours then wins.
 # Under our name, any other renamed field is a stray key.
@@ -52,7 +51,6 @@ class Config:
     is_causal: ClassVar[bool] = True
     json_names: ClassVar[Mapping[str, str]] = {}
     tokenizer_class: ClassVar[str | None] = None  # in transformers, for folders that name none
-    parallel_sublayers: ClassVar[bool] = False  # OLD FORM
 
     model_type: str
     vocab_size: Size
@@ -189,34 +187,6 @@ class Config:
         shortened = {name: items[:count] for name, items in _per_layer_values(self).items()}
         return replace(self, num_hidden_layers=count, **shortened)
 
-    # OLD FORM, from here to the end of the class.
-
-    def label_problems(self) -> list[str]:
-        return label_problems(self.labels, self.problem_type)
-
-    def for_tensors(self, shapes: Shapes) -> Self:
-        return self
-
-    @property
-    def is_portable(self) -> bool:
-        return True
-
-    @property
-    def sums_in_a_block(self) -> int:
-        return 1 if self.parallel_sublayers else 2
-
-    @property
-    def scalar_sums_in_a_block(self) -> int:
-        return 0
-
-    _bad_sizes: ClassVar[tuple[str, ...]] = ()
-
-    def _problems(self) -> list[str]:
-        return self._problems_between_sizes()
-
-    def _problems_between_sizes(self) -> list[str]:
-        return []
-
 
 def _complete_and_check(config: Config) -> list[str]:
     """Run the three steps that this module's docstring lists, and return every problem."""
@@ -228,12 +198,12 @@ def _complete_and_check(config: Config) -> list[str]:
         return list(invalid.values())  # all else is reckoned from the sizes
 
     # Defaults stand in for any other invalid values, so that the remaining checks can run.
-    _assign(config, {name: getattr(cls, name, {}) for name in invalid})
+    _assign(config, {spec.name: _default(spec) for spec in fields(cls) if spec.name in invalid})
     _assign(config, config.derived_values())
     unfilled = _type_problems(config, awaited)
     if unfilled:
         return [*invalid.values(), *unfilled.values()]
-    return [*invalid.values(), *config.problems(), *config._problems()]
+    return [*invalid.values(), *config.problems()]
 
 
 def _type_problems(config: Config, names: Sequence[str]) -> dict[str, str]:
@@ -252,6 +222,12 @@ def _type_problems(config: Config, names: Sequence[str]) -> dict[str, str]:
 def _assign(config: Config, values: Mapping[str, Json]) -> None:
     """Set fields of a frozen config while it is being made."""
     vars(config).update({name: frozen(value) for name, value in values.items()})
+
+
+def _default(spec: Field[Json]) -> Json:
+    if spec.default_factory is not MISSING:
+        return spec.default_factory()
+    return None if spec.default is MISSING else spec.default
 
 
 def _settable_names(cls: type[Config]) -> list[str]:

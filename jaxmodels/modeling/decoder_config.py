@@ -33,12 +33,8 @@ class RotaryConfig(Config):
         return rotaries[0] if len(rotaries) == 1 else rotaries
 
     def derived_values(self) -> JsonObject:
-        rope = self.rope_format.complete(self._complete_rope(self.rope_parameters))
+        rope = self.rope_format.complete(self.rope_parameters)
         return super().derived_values() | {"rope_parameters": rope}
-
-    @staticmethod
-    def _complete_rope(given: Mapping[str, Json]) -> JsonObject:  # OLD FORM
-        return dict(given)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

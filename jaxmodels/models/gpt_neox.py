@@ -68,10 +68,6 @@ class GPTNeoXConfig(RotaryConfig):
     bos_token_id: int | None = 0
     eos_token_id: int | tuple[int, ...] | None = 2
 
-    @property
-    def parallel_sublayers(self) -> bool:  # OLD FORM
-        return self.use_parallel_residual
-
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.extra.get("head_dim") not in (None, self.head_dim):

@@ -56,8 +56,7 @@ class GraniteBlock(nnx.Module):
         self.input_layernorm = rms_norm(make, config)
         self.self_attn = attention(make, config, layer, scale=config.attention_multiplier)
         self.post_attention_layernorm = rms_norm(make, config)
-        make_mlp = getattr(self, "feed_forward", lambda m, c, _: feed_forward(m, c))  # OLD FORM
-        self.mlp = make_mlp(make, config, layer)
+        self.mlp = feed_forward(make, config)
         self.residual_multiplier = config.residual_multiplier
 
     def __call__(
@@ -76,9 +75,7 @@ class GraniteModel(StandardDecoder[GraniteConfig]):
     config_class = GraniteConfig
 
     def block(self, make: Builder, layer: int) -> nnx.Module:
-        return getattr(type(self), "block_class", GraniteBlock)(
-            make, self.config, layer
-        )  # OLD FORM
+        return GraniteBlock(make, self.config, layer)
 
     def embed_sequence(self, embeds: Hidden, positions: jax.Array) -> Hidden:
         """Not in `embed_ids`, since transformers also scales `inputs_embeds`."""

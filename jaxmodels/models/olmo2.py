@@ -40,10 +40,6 @@ class Olmo2Config(StandardConfig):
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = 50279
 
-    @property
-    def scalar_sums_in_a_block(self) -> int:  # OLD FORM
-        return 3
-
 
 def normalize_across_heads(make: Builder, attn: Attention, eps: float) -> None:
     """Give `attn` one norm over all its query heads, and one over all its key heads."""

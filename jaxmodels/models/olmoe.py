@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxmodels.errors import is_number
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.field_types import NonNegative
+from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.llama.model import LlamaLikeDecoder
-from jaxmodels.models.mixture import MixtureBlock, MixtureConfig, MixtureNames
+from jaxmodels.modeling.standard_decoder import StandardDecoder, attention
 from jaxmodels.models.olmo2 import normalize_across_heads
 from jaxmodels.sharding.parameters import Builder
 
@@ -28,7 +28,7 @@ class OlmoeConfig(MixtureConfig):
     num_attention_heads: int = 16
     max_position_embeddings: int = 4096
     rms_norm_eps: float = 1e-5
-    clip_qkv: float | None = None
+    clip_qkv: NonNegative | None = None
     num_experts: int = 64
     num_experts_per_tok: int = 8
     norm_topk_prob: bool = False
@@ -38,39 +38,25 @@ class OlmoeConfig(MixtureConfig):
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = 50279
 
-    @property
-    def scalar_sums_in_a_block(self) -> int:
-        """One for the keys' norm, and one for each of the two axes of the queries' heads."""
-        return 3
 
-    def _problems(self) -> list[str]:
-        found = super()._problems()
-        if not (self.clip_qkv is None or is_number(self.clip_qkv, 0)):
-            found.append(f"clip_qkv must be at least 0, or null, not {self.clip_qkv!r}")
-        return found
-
-
-class OlmoeBlock(MixtureBlock):
-    def __init__(self, make: Builder, config: OlmoeConfig, index: int) -> None:
-        super().__init__(make, config, index, clip=config.clip_qkv)
-        normalize_across_heads(make, self.self_attn, config.rms_norm_eps)
-
-
-class OlmoeModel(LlamaLikeDecoder[OlmoeConfig]):
+@register
+class OlmoeModel(StandardDecoder[OlmoeConfig]):
     """OLMoE without a head: from tokens to hidden states."""
 
     config_class = OlmoeConfig
-    block_class = OlmoeBlock
     checkpoint_names = MixtureNames()
 
+    def block(self, make: Builder, layer: int) -> MixtureBlock:
+        config = self.config
+        self_attn = attention(make, config, layer, clip=config.clip_qkv)
+        normalize_across_heads(make, self_attn, config.rms_norm_eps)
+        return MixtureBlock(make, config, self_attn, softmax_mixture(make, config))
 
+
+@register
 class OlmoeForCausalLM(CausalLM[OlmoeConfig]):
     """OLMoE as a language model. `model` is the bare `OlmoeModel`."""
 
     config_class = OlmoeConfig
     decoder_class = OlmoeModel
     checkpoint_names = MixtureNames()
-
-
-for cls in (OlmoeForCausalLM, OlmoeModel):
-    register(cls)

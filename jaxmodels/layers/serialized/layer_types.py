@@ -5,11 +5,12 @@ An embedding counts as a linear layer too, since that is how it serves as an out
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.embedding import Embedding
@@ -21,8 +22,18 @@ from jaxmodels.sharding.parameters import copied, with_value
 EMBEDDINGS = (Embedding, nnx.Embed)
 LINEARS = (Linear, nnx.Linear, *EMBEDDINGS)
 
+# One of `LINEARS`. They have no base class, and name their parameters differently, so only the
+# functions in this module look inside one.
+Layer = Any
+Value = jax.Array | jax.ShapeDtypeStruct  # of a parameter, in an abstract model too
 
-def require_type(layer: Any, kinds: tuple[type, ...]) -> None:
+
+class ParamDim(NamedTuple):
+    name: str  # of the parameter within its layer
+    dim: int
+
+
+def require_type(layer: Layer, kinds: tuple[type, ...]) -> None:
     if hasattr(layer, "lora_A"):
         raise JaxModelsError("This layer has LoRA weights. Merge them first, with jm.merge_lora.")
     if not isinstance(layer, kinds):
@@ -30,78 +41,103 @@ def require_type(layer: Any, kinds: tuple[type, ...]) -> None:
         raise JaxModelsError(f"Expected an {wanted} of a model, not a {type(layer).__name__}.")
 
 
-def layout_of(layer: Any) -> Layout:
+def _is_flax(layer: Layer) -> bool:
+    return isinstance(layer, nnx.Linear | nnx.Embed)
+
+
+def layout_of(layer: Layer) -> Layout:
     return getattr(layer, "layout", Layout())
 
 
-def output_dims(layer: Any) -> dict[str, int]:
+def output_dims(layer: Layer) -> dict[str, int]:
     """For each parameter, the weight first, the dimension that runs over outputs (or rows)."""
     if isinstance(layer, nnx.Embed):
         return {"embedding": 0}
     dims = {"kernel": 1} if isinstance(layer, nnx.Linear) else {"weight": 0}
-    return dims if getattr(layer, "bias", None) is None else dims | {"bias": 0}
+    if getattr(layer, "bias", None) is not None:
+        dims["bias"] = 0
+    return dims
 
 
-def input_dims(layer: Any) -> dict[str, int]:
-    name, dim = next(iter(output_dims(layer).items()))
-    return {name: len(layer.weight.declaration.groups[0]) if name == "weight" else 1 - dim}
+def weight_outputs(layer: Layer) -> ParamDim:
+    """The weight, and its dimension that runs over outputs."""
+    return ParamDim(*next(iter(output_dims(layer).items())))
 
 
-def input_shape(layer: Any) -> tuple[int, ...]:
+def weight_inputs(layer: Layer) -> ParamDim:
+    """The weight, and its first dimension that runs over inputs."""
+    name, output_dim = weight_outputs(layer)
+    if _is_flax(layer):
+        return ParamDim(name, 1 - output_dim)
+    output_axes = layer.weight.declaration.groups[0]
+    return ParamDim(name, len(output_axes))
+
+
+def input_shape(layer: Layer) -> tuple[int, ...]:
     """What the shape of an input ends in. It has no padding of FSDP's."""
-    name, dim = next(iter(input_dims(layer).items()))
-    param = getattr(layer, name)
-    if name != "weight":
-        return (param.shape[dim],)
-    sizes = zip(param.declaration.axes[dim:], param.shape[dim:], strict=True)
-    return tuple(axis.size if axis.name == "embed" else size for axis, size in sizes)
+    name, dim = weight_inputs(layer)
+    weight = getattr(layer, name)
+    if _is_flax(layer):
+        return (weight.shape[dim],)
+    stored = zip(weight.declaration.axes[dim:], weight.shape[dim:], strict=True)
+    return tuple(axis.size if axis.name == "embed" else size for axis, size in stored)
 
 
-def cut_along(layer: Any, dims: Mapping[str, int], factor: int) -> Chunking:
-    name, dim = next(iter(dims.items()))
-    if name != "weight":
-        return Chunking(getattr(layer, name).shape[dim], 1, factor)
-    axis = layer.weight.declaration.axes[dim]
+def cut_along(layer: Layer, along: ParamDim, factor: int) -> Chunking:
+    weight = getattr(layer, along.name)
+    if _is_flax(layer):
+        return Chunking(weight.shape[along.dim], 1, factor)
+    axis = weight.declaration.axes[along.dim]
     return Chunking(axis.size, layer.layout.shards(axis.name), factor)
 
 
-def with_arrays(layer: Any, arrays: Mapping[str, Any], outputs: int | None = None) -> Any:
-    """A copy of `layer` with these parameters, which have that many true `outputs` if given."""
+def with_arrays(layer: Layer, arrays: Mapping[str, Value]) -> Layer:
+    """A copy of `layer` with these values for some of its parameters."""
     copy = copied(layer)
     for name, array in arrays.items():
-        param = getattr(copy, name)
-        setattr(copy, name, with_value(param, array))
-        if outputs is not None and isinstance(layer, Linear | Embedding):
-            (first, *others), *groups = param.declaration.groups
-            groups = [(replace(first, size=outputs), *others), *groups]
-            declaration = replace(param.declaration, groups=tuple(groups))
-            getattr(copy, name).set_metadata(declaration=declaration)
-    if outputs is not None and isinstance(layer, nnx.Linear | nnx.Embed):
-        setattr(copy, "num_embeddings" if isinstance(layer, nnx.Embed) else "out_features", outputs)
+        setattr(copy, name, with_value(getattr(copy, name), array))
     return copy
 
 
-def as_sequences(layer: Any, x: Any) -> tuple[jax.Array, tuple[int, ...]]:
+def resized(layer: Layer, arrays: Mapping[str, Value], outputs: int) -> Layer:
+    """The same, for values that have another number of true `outputs`."""
+    copy = with_arrays(layer, arrays)
+    if isinstance(copy, nnx.Embed):
+        copy.num_embeddings = outputs
+    elif isinstance(copy, nnx.Linear):
+        copy.out_features = outputs
+    else:
+        for name in arrays:
+            param = getattr(copy, name)
+            (first, *other_axes), *other_groups = param.declaration.groups
+            groups = ((replace(first, size=outputs), *other_axes), *other_groups)
+            param.set_metadata(declaration=replace(param.declaration, groups=groups))
+    return copy
+
+
+def as_sequences(layer: Layer, x: ArrayLike) -> tuple[jax.Array, tuple[int, ...]]:
     """`x` as (batch, seq, *inputs), and the leading shape that it came in."""
-    x, inputs = jnp.asarray(x), input_shape(layer)
+    x = jnp.asarray(x)
+    inputs = input_shape(layer)
     if x.shape[x.ndim - len(inputs) :] != inputs:
         raise JaxModelsError(f"This layer takes inputs that end in {inputs}, not {x.shape}.")
     leading = x.shape[: x.ndim - len(inputs)]
-    return x.reshape(leading[0] if leading and leading[0] else 1, -1, *inputs), leading
+    batch = max(1, leading[0]) if leading else 1
+    return x.reshape(batch, -1, *inputs), leading
 
 
-def project(layer: Any, x: jax.Array) -> jax.Array:
+def project(layer: Layer, x: jax.Array) -> jax.Array:
     return layer.attend(x) if isinstance(layer, EMBEDDINGS) else layer(x)
 
 
-def wide_product(layer: Any, x: jax.Array) -> jax.Array:
+def wide_product(layer: Layer, x: jax.Array) -> jax.Array:
     """`project` without the bias, and without rounding the result below float32."""
     if isinstance(layer, Embedding):
         return layer.attend(x)
-    bare = with_arrays(layer, {})
     if isinstance(layer, nnx.Embed):
         x, table = layer.promote_dtype((x, layer.embedding[...]), dtype=layer.dtype)
         return jnp.dot(x, table.T, preferred_element_type=jnp.float32)
+    bare = copied(layer)
     bare.bias = None
     if isinstance(layer, Linear):
         return bare(x, jnp.float32)

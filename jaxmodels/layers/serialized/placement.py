@@ -7,21 +7,26 @@ each device runs its own jitted function, and the activations are carried to it 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.layers.serialized.layer_types import Layer
+
+Pieces = dict[int, Layer]  # by their numbers within the whole layer
 
 
 @dataclass(frozen=True)
 class Placement:
-    devices: tuple[Any, ...]  # one for each piece
-    home: Any  # where results arrive
+    devices: tuple[jax.Device, ...]  # one for each piece
+    home: jax.Device  # where results arrive
 
     @classmethod
-    def of(cls, counts: Any, factor: int, devices: Sequence[Any] | None) -> "Placement":
+    def of(
+        cls, counts: Sequence[int], factor: int, devices: Sequence[jax.Device] | None
+    ) -> "Placement":
+        """`counts` says how many of the `factor` pieces each of `devices` gets."""
         devices = jax.local_devices() if devices is None else list(devices)
         if not isinstance(counts, list | tuple) or not all(is_int(n, 0) for n in counts):
             raise JaxModelsError(
@@ -39,20 +44,27 @@ class Placement:
             )
         if not all(isinstance(device, jax.Device) for device in devices):
             raise JaxModelsError("devices must be a list of JAX devices, as jax.devices() gives.")
-        return cls(
-            tuple(d for d, n in zip(devices, counts, strict=False) for _ in range(n)), devices[0]
-        )
+        by_piece = [devices[index] for index, count in enumerate(counts) for _ in range(count)]
+        return cls(tuple(by_piece), home=devices[0])
 
-    def run(self, each: Callable, combine: Callable, pieces: dict[int, Any], x: Any) -> jax.Array:
-        """Call `each` on every device with its own pieces, and `combine` the results at home."""
+    def run(
+        self,
+        compute: Callable[[Pieces, jax.Array], list[jax.Array]],
+        combine: Callable[[list[jax.Array]], jax.Array],
+        pieces: Pieces,
+        x: jax.Array,
+    ) -> jax.Array:
+        """Call `compute` on every device with its own pieces, and `combine` the results at home."""
         if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):  # even constants are traced under jit
             raise JaxModelsError(
                 "A layer that parallelize has placed can't run inside jit, which has no way to "
                 "keep its pieces apart. Call it between jitted functions, or don't place it."
             )
-        x, results = jax.device_put(x, self.home), []
-        for device, numbers in groupby(pieces, self.devices.__getitem__):
+        x = jax.device_put(x, self.home)
+        results = []
+        for device, numbers in groupby(pieces, key=lambda number: self.devices[number]):
+            local_pieces = {number: pieces[number] for number in numbers}
             # Naming the source is what sends a gradient back the way that its value came.
-            there = each({n: pieces[n] for n in numbers}, jax.device_put(x, device, src=self.home))
-            results += jax.device_put(there, self.home, src=device)
+            local_results = compute(local_pieces, jax.device_put(x, device, src=self.home))
+            results += jax.device_put(local_results, self.home, src=device)
         return combine(results)

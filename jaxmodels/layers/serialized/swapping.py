@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from flax import nnx
 
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.serialized.linear import SerializedLinear
@@ -19,7 +20,7 @@ M = TypeVar("M")
 def serialize_embeddings(model: M, factor: int) -> M:
     """A copy of `model` whose vocabulary-sized embeddings are in `factor` pieces."""
 
-    def swap(_: str, table: Embedding) -> Any:
+    def swap(_: str, table: Embedding) -> Embedding | SerializedEmbedding:
         is_large = table.rows.name == "vocab"
         return SerializedEmbedding.from_model(table, factor) if is_large else table
 
@@ -31,21 +32,20 @@ def plain_layers(model: M) -> M:
     return map_nodes(lambda _, layer: layer.to_model(), model, SerializedLinear | Split)
 
 
-def serialized_embeddings(model: Any) -> dict[str, SerializedEmbedding]:
+def serialized_embeddings(model: nnx.Module) -> dict[str, SerializedEmbedding]:
     return find_nodes(model, SerializedEmbedding)
 
 
-def in_pieces(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def in_pieces(model: nnx.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The `tensors` of a plain model for the serialized `model`, so none is placed whole."""
     result = dict(tensors)
     for path, table in serialized_embeddings(model).items():
         whole = result.pop(f"{path}.weight")
         for number, span in enumerate(table.cut.spans):
-            rows = (members := table.cut.members(*span))[members < table.cut.size]
-            shape, read = (len(rows), whole.shape[1]), partial(_read_rows, whole, rows)
-            result[f"{path}.split_embeddings.{number}.weight"] = replace(
-                whole, shape=shape, read=read
-            )
+            rows = table.cut.true_members(span)
+            read = partial(_read_rows, whole, rows)
+            piece = replace(whole, shape=(len(rows), whole.shape[1]), read=read)
+            result[f"{path}.split_embeddings.{number}.weight"] = piece
     return result
 
 

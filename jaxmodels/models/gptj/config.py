@@ -37,7 +37,6 @@ class GPTJConfig(Config):
             "parallel" or "scaled_parallel"), `downsample_factor` (4) and `add_layernorm` (False).
     """
 
-    parallel_sublayers = True  # OLD FORM
     json_names: ClassVar[Mapping[str, str]] = {
         "hidden_size": "n_embd",
         "intermediate_size": "n_inner",
@@ -79,14 +78,6 @@ class GPTJConfig(Config):
         return {
             site: AdapterConfig(**given[site]) for site in sorted(given) if given[site] is not None
         }
-
-    @property
-    def sums_in_a_block(self) -> int:  # OLD FORM
-        return 1 + sum(each.adapter_type == "normal" for each in self.adapter_options.values())
-
-    @property
-    def is_portable(self) -> bool:  # OLD FORM
-        return not self.adapter_config and self.lm_head_size is None
 
     def dropout_rate(self, name: str, default: float = 0.0) -> float:
         neo_name = _DROPOUT_KEYS_IN_GPT_NEO.get(name, name)
