@@ -1,16 +1,15 @@
 """Mixtral (Jiang et al., 2024): Mistral, with a few of eight experts for each feed-forward."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from jaxmodels.errors import is_number
-from jaxmodels.layers.experts import MixtureOfExperts
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.field_types import Rate
+from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.llama.model import LlamaLikeDecoder
-from jaxmodels.models.mixture import MixtureBlock, MixtureConfig, MixtureNames, mixture
+from jaxmodels.modeling.rope_formats import RopeFormat
+from jaxmodels.modeling.standard_decoder import StandardDecoder, attention
 from jaxmodels.sharding.parameters import Builder
 
 NAMES = MixtureNames(
@@ -28,6 +27,7 @@ class MixtralConfig(MixtureConfig):
     """The architecture, under transformers' names. The defaults are Mixtral 8x7B's."""
 
     tokenizer_class = "LlamaTokenizer"
+    rope_format = RopeFormat(theta=1e6)
 
     model_type: str = "mixtral"
     intermediate_size: int = 14336
@@ -35,32 +35,24 @@ class MixtralConfig(MixtureConfig):
     max_position_embeddings: int = 131072
     rms_norm_eps: float = 1e-5
     attention_bias: bool = fixed(False)
-    router_jitter_noise: float = 0.0
-
-    @staticmethod
-    def _complete_rope(given: Any) -> dict[str, Any]:
-        return MixtureConfig._complete_rope({"rope_theta": 1e6, **given})
-
-    def _problems(self) -> list[str]:
-        found = super()._problems()
-        if not (is_number(noise := self.router_jitter_noise, 0) and noise < 1):
-            found.append(f"router_jitter_noise must be from 0 to below 1, not {noise!r}")
-        return found
+    router_jitter_noise: Rate = 0.0
 
 
-class MixtralBlock(MixtureBlock):
-    def feed_forward(self, make: Builder, config: MixtralConfig, index: int) -> MixtureOfExperts:
-        return mixture(make, config, jitter=config.router_jitter_noise)
-
-
-class MixtralModel(LlamaLikeDecoder[MixtralConfig]):
+@register
+class MixtralModel(StandardDecoder[MixtralConfig]):
     """Mixtral without a head: from tokens to hidden states."""
 
     config_class = MixtralConfig
-    block_class = MixtralBlock
     checkpoint_names = NAMES
 
+    def block(self, make: Builder, layer: int) -> MixtureBlock:
+        config = self.config
+        self_attn = attention(make, config, layer)
+        mlp = softmax_mixture(make, config, jitter=config.router_jitter_noise)
+        return MixtureBlock(make, config, self_attn, mlp)
 
+
+@register
 class MixtralForCausalLM(CausalLM[MixtralConfig]):
     """Mixtral as a language model. `model` is the bare `MixtralModel`."""
 
@@ -75,7 +67,3 @@ class MixtralForCausalLM(CausalLM[MixtralConfig]):
             aliases=r"(mistralai/)?mixtral-8x7b(-instruct)?(-v0\.1)?",
         ),
     )
-
-
-for cls in (MixtralForCausalLM, MixtralModel):
-    register(cls)

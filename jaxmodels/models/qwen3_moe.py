@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from flax import nnx
-
-from jaxmodels.errors import is_int
+from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.field_types import Index, Size
+from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register
-from jaxmodels.models.llama.model import LlamaBlock, LlamaLikeDecoder
-from jaxmodels.models.mixture import MixtureBlock, MixtureConfig, MixtureNames
+from jaxmodels.modeling.standard_decoder import (
+    PreNormBlock,
+    StandardDecoder,
+    attention,
+    feed_forward,
+)
 from jaxmodels.sharding.parameters import Builder
 
 
@@ -31,26 +35,26 @@ class Qwen3MoeConfig(MixtureConfig):
     vocab_size: int = 151936
     hidden_size: int = 2048
     intermediate_size: int = 6144
-    moe_intermediate_size: int = 768
+    moe_intermediate_size: Size = 768
     num_hidden_layers: int = 24
     num_key_value_heads: int = 4
     max_position_embeddings: int = 32768
     num_experts: int = 128
     num_experts_per_tok: int = 8
     norm_topk_prob: bool = False
-    decoder_sparse_step: int = 1
-    mlp_only_layers: tuple[int, ...] | None = ()
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[Index, ...] | None = ()
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
 
     @classmethod
-    def from_dict(cls, entries: Mapping[str, Any]) -> Self:
-        rest = {"sliding_window": 4096, **entries}
-        if not rest.pop("use_sliding_window", False):
-            rest["sliding_window"] = None
-        return super().from_dict(rest)
+    def from_dict(cls, entries: Mapping[str, Json]) -> Self:
+        entries = {"sliding_window": 4096, **entries}
+        if not entries.pop("use_sliding_window", False):
+            entries["sliding_window"] = None
+        return super().from_dict(entries)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         return super().to_dict() | {"use_sliding_window": self.sliding_window is not None}
 
     @property
@@ -61,27 +65,20 @@ class Qwen3MoeConfig(MixtureConfig):
         is_dense = layer in (self.mlp_only_layers or ())
         return not is_dense and (layer + 1) % self.decoder_sparse_step == 0
 
-    def _problems(self) -> list[str]:
-        found = super()._problems() + [
-            f"{name} must be a positive whole number, not {getattr(self, name)!r}"
-            for name in ("moe_intermediate_size", "decoder_sparse_step")
-            if not is_int(getattr(self, name), 1)
-        ]
-        if not isinstance(self.mlp_only_layers, tuple | None):
-            found.append(f"mlp_only_layers must list layers, not {self.mlp_only_layers!r}")
-        return found
 
-
-def block(make: Builder, config: Qwen3MoeConfig, index: int) -> nnx.Module:
-    return (MixtureBlock if config.has_experts(index) else LlamaBlock)(make, config, index)
-
-
-class Qwen3MoeModel(LlamaLikeDecoder[Qwen3MoeConfig]):
+@register
+class Qwen3MoeModel(StandardDecoder[Qwen3MoeConfig]):
     """Qwen3-MoE without a head: from tokens to hidden states."""
 
     config_class = Qwen3MoeConfig
-    block_class = block
     checkpoint_names = MixtureNames()
+
+    def block(self, make: Builder, layer: int) -> MixtureBlock | PreNormBlock:
+        config = self.config
+        self_attn = attention(make, config, layer, qk_norm_eps=config.rms_norm_eps)
+        if config.has_experts(layer):
+            return MixtureBlock(make, config, self_attn, softmax_mixture(make, config))
+        return PreNormBlock(make, config, self_attn, feed_forward(make, config))
 
 
 _LARGEST = Qwen3MoeConfig(
@@ -96,6 +93,7 @@ _LARGEST = Qwen3MoeConfig(
 )
 
 
+@register
 class Qwen3MoeForCausalLM(CausalLM[Qwen3MoeConfig]):
     """Qwen3-MoE as a language model. `model` is the bare `Qwen3MoeModel`."""
 
@@ -103,7 +101,3 @@ class Qwen3MoeForCausalLM(CausalLM[Qwen3MoeConfig]):
     decoder_class = Qwen3MoeModel
     checkpoint_names = MixtureNames()
     presets = (Preset("qwen3-235b-a22b", _LARGEST, "bfloat16", aliases="qwen/qwen3-235b-a22b"),)
-
-
-for cls in (Qwen3MoeForCausalLM, Qwen3MoeModel):
-    register(cls)
