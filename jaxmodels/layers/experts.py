@@ -253,7 +253,7 @@ def _require_whole_groups(experts: Experts) -> None:
     rounding = down.scheme.activations
     if rounding is None or rounding.static:
         return
-    if not rounding.group_size or down.shares.size % rounding.group_size:
+    if not rounding.group_size or down.shards.size % rounding.group_size:
         raise JaxModelsError(
             "These experts round their inputs in groups that tp would cut. Spread them with ep in "
             "place of tp."

@@ -1,19 +1,24 @@
-"""A quantized weight on the devices: its arrays, and the way into them and out of them."""
+"""A quantized weight on the devices: its arrays, and the way into them and out of them.
+
+A `Quantized` is the value of an `nnx.Param`, in place of an array. `abstract` lays it out for a
+mesh, `filled` loads it, and `kernels/quantized.py` multiplies by it.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterable
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
-from typing import Any
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxmodels.quantization.scheme import Scheme
-from jaxmodels.quantization.shards import Shares
+from jaxmodels.quantization.shards import InputShards
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor
 from jaxmodels.sharding.hosts import transposed
 from jaxmodels.sharding.layout import FSDP, Layout, pad_to
@@ -22,67 +27,101 @@ from jaxmodels.sharding.stacking import abstract_one_of, grown
 from jaxmodels.sharding.tensors import EncodedWeight, Sources, assemble, entry, gather
 
 Names = tuple[str, ...]
+StackIndex = tuple[int, ...]  # of one module in a stacked parameter. Empty if it isn't stacked
 
 
 class Quantized(struct.PyTreeNode, EncodedWeight):
     """Stands in for a padded weight of (*outputs, *inputs), with the arrays that its scheme has.
 
-    Each array's first axis runs over the inputs, one device's share after another. FSDP splits
+    Each array's first axis runs over the inputs, one device's shard after another. FSDP splits
     those of `by_output` further, along that same axis. Only `__getitem__`, `filled` and `tensor`
     take the whole mesh's arrays. The other methods are for one device's, under `jax.shard_map`.
     In a stacked parameter the arrays have leading axes too, and the fields describe one entry.
+
+    Attributes:
+        by_output: The codes, scales and zeros, each with a column for each output.
+        by_input: The group_index, gains and input_scale.
+        shards: How the inputs are cut up.
+        shape: That of the plain weight.
+        dtype: That of the plain weight.
+        axes: The names of the input axes, and of the output axes.
+        outputs: The shape of the outputs, as a product has it.
+        fsdp_axes: The mesh axes that split it only while it is stored.
     """
 
-    by_output: dict[str, Any]  # codes, scales and zeros, each with a column for each output
-    by_input: dict[str, Any]  # group_index, gains and input_scale
-    shares: Shares = struct.field(pytree_node=False)
+    by_output: dict[str, jax.Array]
+    by_input: dict[str, jax.Array]
+    shards: InputShards = struct.field(pytree_node=False)
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
-    axes: tuple[Names, Names] = struct.field(pytree_node=False)  # of the inputs and the outputs
-    outputs: tuple[int, ...] = struct.field(pytree_node=False)  # their shape, as a product has it
+    axes: tuple[Names, Names] = struct.field(pytree_node=False)
+    outputs: tuple[int, ...] = struct.field(pytree_node=False)
     fsdp_axes: Names = struct.field(pytree_node=False)
 
     @classmethod
     def abstract(cls, weight: nnx.Param, layout: Layout, scheme: Scheme) -> "Quantized":
+        """The shapes and shardings that the abstract `weight` has when it is quantized."""
         if stacks := weight.declaration.stacks:
-            one = cls.abstract(abstract_one_of(weight), layout, scheme)
-            return jax.tree.map(partial(grown, stack=stacks[0], layout=layout), one)
-        (outputs, inputs), count = weight.declaration.groups, len(weight.declaration.groups[0])
-        axes = weight.axes[count:], weight.axes[:count]
-        in_use = [layout.share(axis) * layout.shards(axis.name) for axis in (*outputs, *inputs)]
-        devices = layout.shards(axes[0])
-        shares = Shares.of(scheme, [axis.size for axis in inputs], in_use[count:], devices)
+            one_module = cls.abstract(abstract_one_of(weight), layout, scheme)
+            return jax.tree.map(partial(grown, stack=stacks[0], layout=layout), one_module)
+
+        outputs, inputs = weight.declaration.groups
+        output_names = weight.axes[: len(outputs)]
+        input_names = weight.axes[len(outputs) :]
+        padded_outputs, padded_inputs = (
+            tuple(layout.share(axis) * layout.shards(axis.name) for axis in axes)
+            for axes in (outputs, inputs)
+        )
+        true_inputs = [axis.size for axis in inputs]
         is_split = FSDP in layout.stored_names(weight.declaration.axes)
-        fsdp_axes, pieces = (layout.fsdp_axes, layout.shards(FSDP)) if is_split else ((), 1)
-        empty = cls({}, {}, shares, weight.shape, weight.dtype, axes, (*in_use[:count],), fsdp_axes)
+        empty = cls(
+            by_output={},
+            by_input={},
+            shards=InputShards.of(scheme, true_inputs, padded_inputs, layout.shards(input_names)),
+            shape=weight.shape,
+            dtype=weight.dtype,
+            axes=(input_names, output_names),
+            outputs=padded_outputs,
+            fsdp_axes=layout.fsdp_axes if is_split else (),
+        )
+        return empty._with_abstract_arrays(layout)
+
+    def _with_abstract_arrays(self, layout: Layout) -> "Quantized":
+        shards = self.shards
+        scheme = self.scheme
+        fsdp_devices = layout.shards(FSDP) if self.fsdp_axes else 1
 
         def matrix(name: str, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-            rows = shares.length(name) + -shares.length(name) % pieces
-            shape = devices * rows, math.prod(empty.outputs)
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(*empty.matrix_axes))
+            rows = shards.length(name) + -shards.length(name) % fsdp_devices
+            shape = (shards.devices * rows, math.prod(self.outputs))
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(*self.matrix_axes))
 
         def vector(name: str, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-            shape = (devices * shares.length(name),)
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(axes[0]))
+            shape = (shards.devices * shards.length(name),)
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(self.axes[0]))
 
         matrices = {"codes": scheme.code_dtype, "scales": jnp.dtype(scheme.scale_dtype)}
-        vectors = {}
         if scheme.zero_points:
             matrices["zeros"] = jnp.dtype("int8")
-        if shares.is_indexed:
+        vectors = {}
+        if shards.is_indexed:
             vectors["group_index"] = jnp.int32
         if scheme.gains:
             vectors["gains"] = jnp.bfloat16
         if scheme.activations and scheme.activations.static:
             vectors["input_scale"] = jnp.float32
-        return empty.replace(
+        return self.replace(
             by_output={name: matrix(name, dtype) for name, dtype in matrices.items()},
             by_input={name: vector(name, dtype) for name, dtype in vectors.items()},
         )
 
     @property
+    def shares(self) -> InputShards:
+        return self.shards
+
+    @property
     def scheme(self) -> Scheme:
-        return self.shares.scheme
+        return self.shards.scheme
 
     @property
     def size(self) -> int:
@@ -93,34 +132,47 @@ class Quantized(struct.PyTreeNode, EncodedWeight):
         return self.by_output["codes"]
 
     @property
+    def float_scales(self) -> jax.Array:
+        """The scales in float32."""
+        scales = self.by_output["scales"]
+        if self.scheme.has_exponent_scales:  # float32 has the same exponent, above its mantissa
+            return (scales.astype(jnp.uint32) << 23).view(jnp.float32)
+        return scales.astype(jnp.float32)
+
+    @property
     def is_cast_and_scaled(self) -> bool:
         """Whether a device's weight is just its codes times one scale for each output."""
-        return self.scheme.bits == 8 and self.shares.groups == 1 and not self.scheme.zero_points
+        return self.scheme.bits == 8 and self.shards.groups == 1 and not self.scheme.zero_points
 
     @property
     def matrix_axes(self) -> tuple[Names, Names]:
-        return (*self.axes[0], FSDP) if self.fsdp_axes else self.axes[0], self.axes[1]
+        """What splits the rows and the columns of the arrays in `by_output`."""
+        inputs, outputs = self.axes
+        return ((*inputs, FSDP) if self.fsdp_axes else inputs), outputs
 
     @property
-    def arrays(self) -> list:
+    def arrays(self) -> list[jax.Array]:
         return jax.tree.leaves(self)
 
     @property
-    def array_axes(self) -> list[tuple]:
+    def array_axes(self) -> list[tuple[Names, ...]]:
+        """What splits each of `arrays`."""
         return [self.matrix_axes] * len(self.by_output) + [self.axes[:1]] * len(self.by_input)
 
-    def holding(self, arrays: Iterable[Any]) -> "Quantized":
+    def holding(self, arrays: Iterable[jax.Array]) -> "Quantized":
+        """With these in place of `arrays`."""
         return jax.tree.unflatten(jax.tree.structure(self), arrays)
 
     def map(self, change: Callable[[jax.Array], jax.Array]) -> "Quantized":
-        """With each array that has a column for each output changed."""
+        """With each array in `by_output` changed."""
         return self.replace(by_output=jax.tree.map(change, self.by_output))
 
-    def columns(self, start: Any, count: int) -> "Quantized":
+    def columns(self, start: ArrayLike, count: int) -> "Quantized":
+        """Only some of its outputs."""
         return self.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count, axis=1))
 
     def gathered(self) -> "Quantized":
-        """Under FSDP, all of the device's share. It travels as codes."""
+        """Under FSDP, all of the device's shard. It travels as codes."""
         if not self.fsdp_axes:
             return self
         gather = partial(jax.lax.all_gather, axis_name=self.fsdp_axes, tiled=True)
@@ -128,136 +180,146 @@ class Quantized(struct.PyTreeNode, EncodedWeight):
 
     def trimmed(self) -> "Quantized":
         """Without the rows that made it divide for FSDP."""
-        rows = {name: x[..., : self.shares.length(name), :] for name, x in self.by_output.items()}
-        return self.replace(by_output=rows)
+        arrays = {name: x[..., : self.shards.length(name), :] for name, x in self.by_output.items()}
+        return self.replace(by_output=arrays)
 
     def levels(self, codes: jax.Array) -> list[jax.Array]:
         """Those of the one or two codes in each byte."""
         if self.scheme.bits == 8:
             return [codes.astype(jnp.float32)]
         wide = codes.astype(jnp.int32)
-        halves = (wide << 28) >> 28, wide >> 4
-        if self.scheme.type == "nf4":
-            return [_look_up(self.scheme.codebook, half) for half in halves]
-        return [half.astype(jnp.float32) for half in halves]
+        halves = ((wide << 28) >> 28, wide >> 4)
+        if self.scheme.type == "int4":
+            return [half.astype(jnp.float32) for half in halves]
+        return [_look_up(self.scheme.codebook, half) for half in halves]
 
     def decode(self, dtype: DTypeLike) -> jax.Array:
         """The (inputs, outputs) that it stands for."""
-        width, index = self.codes.shape[1], self.by_input.get("group_index")
+        outputs = self.codes.shape[1]
+        group_index = self.by_input.get("group_index")
 
-        def for_each_slot(array: jax.Array) -> jax.Array:
-            return array[:, None] if index is None else array.take(index, 0, mode="clip")[:, None]
+        def for_each_slot(by_group: jax.Array) -> jax.Array:
+            if group_index is None:
+                return by_group[:, None]
+            return by_group.take(group_index, axis=0, mode="clip")[:, None]
 
-        scales = for_each_slot(self.by_output["scales"].astype(jnp.float32))
-        values = jnp.stack(self.levels(self.codes), axis=1).reshape(len(scales), -1, width)
+        scales = for_each_slot(self.float_scales)
+        values = jnp.stack(self.levels(self.codes), axis=1).reshape(len(scales), -1, outputs)
         if self.scheme.zero_points:
             values -= for_each_slot(self.by_output["zeros"])
-        values = (values * scales).reshape(-1, width)
+        values = (values * scales).reshape(-1, outputs)
         if self.scheme.gains:
             values *= self.by_input["gains"][:, None]
-        return values[: self.shares.size].astype(dtype)
+        return values[: self.shards.size].astype(dtype)
 
-    def __getitem__(self, index: Any) -> jax.Array:
-        devices = len(self.shares.spans)
-        apart = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), self)
-        values = jax.vmap(lambda share: share.trimmed().decode(self.dtype))(apart)
-        values = values.reshape(-1, values.shape[-1]).T
-        whole = values.reshape(*self.outputs, -1, *self.shape[len(self.outputs) + 1 :])
+    def __getitem__(self, index: Region | EllipsisType) -> jax.Array:
+        by_device = jax.tree.map(lambda x: x.reshape(self.shards.devices, -1, *x.shape[1:]), self)
+        values = jax.vmap(lambda shard: shard.trimmed().decode(self.dtype))(by_device)
+        matrix = values.reshape(-1, values.shape[-1]).T
+        whole = matrix.reshape(*self.outputs, -1, *self.shape[len(self.outputs) + 1 :])
         return pad_to(whole, self.shape)[index]
 
     def filled(self, sources: Sources) -> "Quantized":
-        modules: dict[tuple, list[tuple[Part, Any]]] = {}  # several, if it is stacked
-        for part, tensor in sources:
-            assert isinstance(tensor, QuantizedTensor)
-            assert tensor.scheme == self.scheme
-            modules.setdefault(part.index, []).append((part.in_its_module, tensor))
-        encoded: dict[tuple, list[Arrays]] = {}  # only of the modules that this host holds
-
-        @cache
-        def shared(index: tuple) -> Arrays:
-            return modules[index][0][1].by_input()
-
-        def vector(name: str, index: tuple, region: Region) -> np.ndarray:
-            return self._read_vector(name, shared(index).get(name), region)
-
-        def matrix(name: str, index: tuple, region: Region) -> np.ndarray:
-            if index not in encoded:
-                encoded[index] = [tensor.by_output() for _, tensor in modules[index]]
-            places = [self._columns(part) for part, _ in modules[index]]
-            return self._read_matrix(name, places, [own[name] for own in encoded[index]], region)
-
-        def array(read: Callable, name: str, spec: Any) -> jax.Array:
-            whole = assemble(spec, partial(_read_modules, partial(read, name), modules, spec.dtype))
-            for own in (own for each in encoded.values() for own in each):
-                own.pop(name, None)
-            return whole
-
+        reader = _Reader(self, sources)
         return self.replace(
-            by_input={name: array(vector, name, spec) for name, spec in self.by_input.items()},
-            by_output={name: array(matrix, name, spec) for name, spec in self.by_output.items()},
+            by_input={name: reader.load(name, spec) for name, spec in self.by_input.items()},
+            by_output={name: reader.load(name, spec) for name, spec in self.by_output.items()},
         )
 
     def tensor(self, part: Part) -> QuantizedTensor:
-        def pieces(array: Any) -> list[np.ndarray]:
-            """Each device's, with the inputs last."""
-            own = transposed(gather(entry(array, part.index)))
-            return np.split(own, len(self.shares.spans), axis=-1)
+        def on_host(name: str, array: jax.Array) -> np.ndarray:
+            inputs_last = transposed(gather(entry(array, part.index)))
+            return self.shards.join(name, np.split(inputs_last, self.shards.devices, axis=-1))
 
         def by_output() -> Arrays:
-            rows = self._columns(part.in_its_module)
-            return {n: self.shares.join(n, pieces(x))[rows] for n, x in self.by_output.items()}
+            rows = self.columns_of(part.in_its_module)
+            return {name: on_host(name, array)[rows] for name, array in self.by_output.items()}
 
         def by_input() -> Arrays:
-            stored = [n for n in self.by_input if n != "group_index" or self.scheme.act_order]
-            return {name: self.shares.join(name, pieces(self.by_input[name])) for name in stored}
+            arrays = dict(self.by_input)
+            if not self.scheme.act_order:
+                arrays.pop("group_index", None)  # only the mesh made it necessary
+            return {name: on_host(name, array) for name, array in arrays.items()}
 
         return QuantizedTensor.of(part.file_shape, self.scheme, by_output, by_input, self.dtype)
 
-    def _columns(self, part: Part) -> np.ndarray:
-        """Where each of a part's rows goes, in ascending order."""
+    def columns_of(self, part: Part) -> np.ndarray:
+        """The column in which each of a part's rows is kept, in ascending order."""
         numbers = np.arange(math.prod(self.outputs)).reshape(self.outputs)
         return numbers[part.region[: len(self.outputs)]].ravel()
 
-    def _read_vector(self, name: str, whole: Any, region: Region) -> np.ndarray:
-        device = region[0].start // (length := self.shares.length(name))
-        if name == "group_index":
-            return self.shares.group_index(whole, device).astype(np.int32)
-        own = self.shares.cut(name, whole, device)
-        return np.pad(own, (0, length - len(own))).astype(self.by_input[name].dtype)
 
-    def _read_matrix(
-        self, name: str, places: list[np.ndarray], parts: list[np.ndarray], region: Region
-    ) -> np.ndarray:
-        (rows, columns), spec = region, self.by_output[name]
-        device, skipped = divmod(rows.start, spec.shape[-2] // len(self.shares.spans))
+class _Reader:
+    """Loads the arrays of an abstract `Quantized`. It reads only the modules that this host has."""
+
+    def __init__(self, weight: Quantized, sources: Sources) -> None:
+        self.weight = weight
+        self.parts: dict[StackIndex, list[Part]] = defaultdict(list)
+        self.tensors: dict[StackIndex, list[QuantizedTensor]] = defaultdict(list)
+        for part, tensor in sources:
+            assert isinstance(tensor, QuantizedTensor)
+            assert tensor.scheme == weight.scheme
+            self.parts[part.index].append(part.in_its_module)
+            self.tensors[part.index].append(tensor)
+        self.stack_depth = len(sources[0][0].index)
+        # A tensor reads or rounds all its arrays at once, so they wait here for their turns.
+        self.by_output: dict[StackIndex, list[Arrays]] = {}
+        self.by_input: dict[StackIndex, Arrays] = {}
+
+    def load(self, name: str, spec: jax.Array) -> jax.Array:
+        array = assemble(spec, partial(self._read_stack, name, spec.dtype))
+        for module in self.by_output.values():
+            for arrays in module:
+                arrays.pop(name, None)
+        return array
+
+    def _read_stack(self, name: str, dtype: np.dtype, region: Region) -> np.ndarray:
+        """A region of the named array, which may span several stacked modules."""
+        read = self._read_matrix if name in self.weight.by_output else self._read_vector
+        depth = self.stack_depth
+        if not depth:
+            return read(name, (), region)
+        block = np.zeros([span.stop - span.start for span in region], dtype)
+        indices = product(*(range(span.start, span.stop) for span in region[:depth]))
+        for place, index in zip(np.ndindex(block.shape[:depth]), indices, strict=True):
+            if index in self.tensors:  # the others are padding
+                block[place] = read(name, index, region[depth:])
+        return block
+
+    def _read_vector(self, name: str, index: StackIndex, region: Region) -> np.ndarray:
+        if index not in self.by_input:
+            self.by_input[index] = self.tensors[index][0].by_input()
+        shards = self.weight.shards
+        length = shards.length(name)
+        device = region[0].start // length
+        if name == "group_index":
+            return shards.group_index(self.by_input[index].get(name), device).astype(np.int32)
+        shard = shards.cut(name, self.by_input[index][name], device)
+        return np.pad(shard, (0, length - len(shard))).astype(self.weight.by_input[name].dtype)
+
+    def _read_matrix(self, name: str, index: StackIndex, region: Region) -> np.ndarray:
+        if index not in self.by_output:
+            self.by_output[index] = [tensor.by_output() for tensor in self.tensors[index]]
+        shards = self.weight.shards
+        spec = self.weight.by_output[name]
+        rows, columns = region
+        device, first_row = divmod(rows.start, spec.shape[-2] // shards.devices)
         # It is built as files have it, since a transfer to a device transposes faster than NumPy.
         block = np.zeros((columns.stop - columns.start, rows.stop - rows.start), spec.dtype)
-        for place, part in zip(places, parts, strict=True):
-            used = slice(*np.searchsorted(place, [columns.start, columns.stop]))
-            own = self.shares.cut(name, part[used], device)[:, skipped : skipped + block.shape[1]]
-            if name == "codes" and own.shape == block.shape and min(own.shape) > 1:
-                return own.T
-            block[place[used] - columns.start, : own.shape[1]] = own
+        for part, arrays in zip(self.parts[index], self.by_output[index], strict=True):
+            places = self.weight.columns_of(part)
+            wanted = slice(*np.searchsorted(places, [columns.start, columns.stop]))
+            shard = shards.cut(name, arrays[name][wanted], device)
+            shard = shard[:, first_row : first_row + block.shape[1]]
+            if name == "codes" and shard.shape == block.shape and min(shard.shape) > 1:
+                return shard.T  # it fills the block by itself, so it needs no copy
+            block[places[wanted] - columns.start, : shard.shape[1]] = shard
         return block.T
 
 
-def _read_modules(
-    read: Callable, modules: Collection[tuple], dtype: np.dtype, region: Region
-) -> np.ndarray:
-    """A region of an array, from `read(index, region)` for each of the modules stacked in it."""
-    if not (depth := len(next(iter(modules)))):
-        return read((), region)
-    block = np.zeros([span.stop - span.start for span in region], dtype)
-    indices = product(*(range(span.start, span.stop) for span in region[:depth]))
-    for place, index in zip(np.ndindex(block.shape[:depth]), indices, strict=True):
-        if index in modules:
-            block[place] = read(index, region[depth:])
-    return block
-
-
 def _look_up(codebook: np.ndarray, codes: jax.Array) -> jax.Array:
-    """By one bit after another. Unlike a gather, selects fuse and vectorize everywhere."""
-    levels: list = list(codebook)
+    """`codebook[codes]`, by one bit after another. Unlike a gather, selects fuse and vectorize."""
+    levels = list(codebook)
     for bit in (1, 2, 4, 8):
         pairs = zip(levels[::2], levels[1::2], strict=True)
         levels = [jnp.where(codes & bit != 0, high, low) for low, high in pairs]

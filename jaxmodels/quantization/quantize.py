@@ -1,8 +1,12 @@
-"""Which of a model's weights are quantized, and how."""
+"""Which of a model's weights are quantized, and how.
+
+Loading asks `schemes_for` what `quantize=` means for a model, makes room for the codes with
+`quantized`, and rounds the checkpoint's tensors with `quantized_tensors`.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from flax import nnx
 
@@ -15,11 +19,13 @@ from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Role, map_nodes, named_params, with_value
 from jaxmodels.sharding.tensors import Tensor, named_parts, parts_by_module
 
-T = TypeVar("T")
+M = TypeVar("M", bound=nnx.Module)
 Schemes = Mapping[str, Scheme]  # by the paths of tensors, which no mesh changes
 
 
-class _Kind(NamedTuple):
+class _Recipe(NamedTuple):
+    """What one value of `quantize` does."""
+
     projections: Scheme
     embedding: Scheme
 
@@ -27,34 +33,37 @@ class _Kind(NamedTuple):
 # A head always has this, since its errors go straight into the logits.
 INT8_TABLE = replace(INT8, repeatable=True)
 KINDS = {
-    "int8": _Kind(INT8, INT8_TABLE),
-    "int4": _Kind(replace(INT4, gains=True), replace(INT4, gains=True)),
-    "w4a16": _Kind(INT4, INT8_TABLE),
+    "int8": _Recipe(projections=INT8, embedding=INT8_TABLE),
+    "int4": _Recipe(projections=replace(INT4, gains=True), embedding=replace(INT4, gains=True)),
+    "w4a16": _Recipe(projections=INT4, embedding=INT8_TABLE),
 }
 
 
 def schemes_for(
-    model: Any, kind: Any, projections: Collection[str], head: nnx.Param | None
+    model: nnx.Module, kind: object, projections: Collection[str], head: nnx.Param | None
 ) -> dict[str, Scheme]:
     """What `quantize=kind` makes of `projections`, the embedding matrices and the head's weight."""
-    if kind not in list(KINDS):
+    if not isinstance(kind, str) or kind not in KINDS:
         raise JaxModelsError(unknown("quantize", kind, KINDS))
     schemes: dict[str, Scheme] = {}
     for path, param in named_params(model).items():
-        if path in projections or param.declaration.role is Role.EMBEDDING:
-            scheme = KINDS[kind].projections if path in projections else KINDS[kind].embedding
-            schemes |= dict.fromkeys(
-                named_parts(path, param), INT8_TABLE if param is head else scheme
-            )
+        if path in projections:
+            scheme = KINDS[kind].projections
+        elif param.declaration.role is Role.EMBEDDING:
+            scheme = INT8_TABLE if param is head else KINDS[kind].embedding
+        else:
+            continue
+        schemes |= dict.fromkeys(named_parts(path, param), scheme)
     return schemes
 
 
-def quantized(model: T, schemes: Schemes, layout: Layout) -> T:
+def quantized(model: M, schemes: Schemes, layout: Layout) -> M:
     """The abstract `model`, ready to take codes in each parameter whose parts share a scheme."""
 
     def convert(path: str, param: nnx.Param) -> nnx.Param:
         scheme, *others = {schemes.get(name) for name in named_parts(path, param)}
-        if others and param.declaration.stacks and param.axes[0] != "expert":
+        stacks_layers = param.declaration.stacks and param.axes[0] != "expert"
+        if others and stacks_layers:
             raise JaxModelsError(
                 f"{path} is quantized in different ways in different layers, so pp can't stack "
                 "them. Load the model without pp."
@@ -67,7 +76,7 @@ def quantized(model: T, schemes: Schemes, layout: Layout) -> T:
 
 
 def quantized_tensors(
-    model: Any, tensors: Mapping[str, Tensor], schemes: Schemes
+    model: nnx.Module, tensors: Mapping[str, Tensor], schemes: Schemes
 ) -> dict[str, Tensor]:
     """`tensors`, with the plain ones in `schemes` rounded as they are read.
 
@@ -77,30 +86,36 @@ def quantized_tensors(
     for path, param in named_params(model).items():
         for names in parts_by_module(path, param):
             if names[0] in schemes and not isinstance(tensors[names[0]], QuantizedTensor):
-                found = rounded([tensors[name] for name in names], schemes[names[0]], param.dtype)
-                result |= zip(names, found, strict=True)
+                fused = [tensors[name] for name in names]
+                result |= zip(names, rounded(fused, schemes[names[0]], param.dtype), strict=True)
     return result
 
 
 def schemes_in(tensors: Mapping[str, Tensor]) -> dict[str, Scheme]:
-    return {name: t.scheme for name, t in tensors.items() if isinstance(t, QuantizedTensor)}
-
-
-def schemes_of(model: Any) -> dict[str, Scheme]:
+    """The scheme of each of these tensors that is quantized."""
     return {
-        name: value.scheme
-        for path, param in named_params(model).items()
-        if isinstance(value := param.get_value(), Quantized)
-        for name in named_parts(path, param)
+        name: tensor.scheme
+        for name, tensor in tensors.items()
+        if isinstance(tensor, QuantizedTensor)
     }
 
 
-def quantization_of(model: Any) -> str | None:
+def schemes_of(model: nnx.Module) -> dict[str, Scheme]:
+    """The scheme of each of a model's tensors that is quantized."""
+    schemes: dict[str, Scheme] = {}
+    for path, param in named_params(model).items():
+        value = param.get_value()
+        if isinstance(value, Quantized):
+            schemes |= dict.fromkeys(named_parts(path, param), value.scheme)
+    return schemes
+
+
+def quantization_of(model: nnx.Module) -> str | None:
     """The `quantize` that made this model, if one did. Only ours round its embedding matrix."""
     schemes = set(schemes_of(model).values())
-    return next((name for name, kind in KINDS.items() if {*kind} <= schemes), None)
+    return next((name for name, recipe in KINDS.items() if set(recipe) <= schemes), None)
 
 
-def require_unquantized(model: Any, action: str, advice: str) -> None:
+def require_unquantized(model: nnx.Module, action: str, advice: str) -> None:
     if schemes_of(model):
         raise JaxModelsError(f"A quantized model can't be {action}. {advice}")

@@ -22,32 +22,58 @@ NF4_LEVELS = np.array(
 )
 NF4_ZERO = 7  # the place of 0 among them, from which our codes count
 
+# For each four-bit type, the level of each code.
+_CODEBOOKS = {
+    "int4": np.roll(np.arange(-8, 8, dtype=np.float32), -8),
+    "nf4": np.roll(NF4_LEVELS, -NF4_ZERO),
+    "mxfp4": np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn).astype(np.float32),
+}
+
 
 @dataclass(frozen=True)
 class Activations:
-    """How a layer's inputs are rounded before the product."""
+    """How a layer's inputs are rounded before the product.
 
-    type: str  # "int8" or "fp8"
-    group_size: int | None = None  # inputs of a token that share a scale. By default, all
-    static: bool = False  # whether there is one stored `input_scale` in place of those
+    Attributes:
+        type: "int8" or "fp8".
+        group_size: How many inputs of a token share a scale. By default, all.
+        static: Whether there is one stored `input_scale` in place of those scales.
+    """
+
+    type: str
+    group_size: int | None = None
+    static: bool = False
 
 
 @dataclass(frozen=True)
 class Scheme:
-    type: str  # "int8", "int4", "nf4", or "fp8" for E4M3
-    group_size: int | None = None  # inputs that share a scale. By default, all
+    """How one matrix is quantized.
+
+    Attributes:
+        type: "int8", "int4", "nf4", "fp8" for E4M3, or "mxfp4" for E2M1.
+        group_size: How many inputs share a scale. By default, all.
+        scale_dtype: A floating type, or "uint8" for a power of two's exponent plus 127 (E8M0).
+        zero_points: Whether there are `zeros`.
+        act_order: Whether groups are scattered, so that `group_index` gives each input's group.
+        gains: Whether there are `gains`.
+        activations: How the layer's inputs are rounded, if they are.
+        block_rows: How many outputs share a scale in files. In memory each has its own.
+        repeatable: Whether we rounded it, so that its values would round to the same codes again.
+    """
+
+    type: str
+    group_size: int | None = None
     scale_dtype: str = "float32"
     zero_points: bool = False
-    act_order: bool = False  # whether `group_index` gives each input's group
+    act_order: bool = False
     gains: bool = False
     activations: Activations | None = None
-    block_rows: int = 1  # outputs that share a scale in files. In memory each has its own
-    # Whether we rounded it, in such a way that its values would round to the same codes again.
+    block_rows: int = 1
     repeatable: bool = False
 
     @property
     def bits(self) -> int:
-        return int(self.type[-1])
+        return 4 if self.type in _CODEBOOKS else 8
 
     @property
     def code_dtype(self) -> np.dtype:
@@ -56,9 +82,11 @@ class Scheme:
     @property
     def codebook(self) -> np.ndarray:
         """For four bits, the level of each half of a byte."""
-        if self.type == "nf4":
-            return np.roll(NF4_LEVELS, -NF4_ZERO)
-        return np.roll(np.arange(-8, 8, dtype=np.float32), -8)
+        return _CODEBOOKS[self.type]
+
+    @property
+    def has_exponent_scales(self) -> bool:
+        return self.scale_dtype == "uint8"
 
     def group(self, inputs: int) -> int:
         """The size of a group, in a weight with so many inputs. The last may be shorter."""
@@ -69,3 +97,7 @@ class Scheme:
 
     def bytes_for(self, inputs: int) -> int:
         return -(-inputs * self.bits // 8)
+
+
+# The Open Compute Project's microscaling format (Rouhani et al., 2023): 4.25 bits a weight.
+MXFP4 = Scheme("mxfp4", group_size=32, scale_dtype="uint8")

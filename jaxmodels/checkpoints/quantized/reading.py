@@ -1,9 +1,13 @@
-"""From a `quantization_config` and a checkpoint's tensors to quantized weights."""
+"""From a `quantization_config` and a checkpoint's tensors to quantized weights.
+
+`quantization_method` checks the config before anything is downloaded, and `stated_schemes` sizes a
+model from it. Loading then calls `quantized_weights` on the files' tensors, and `storable` once
+they have the model's names.
+"""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.matching import fold_layers
@@ -12,12 +16,14 @@ from jaxmodels.checkpoints.quantized.compressed_tensors import CompressedTensors
 from jaxmodels.checkpoints.quantized.fp8 import Fp8
 from jaxmodels.checkpoints.quantized.gptq import Awq, Gptq
 from jaxmodels.checkpoints.quantized.method import Kind, Method, StoredModule
+from jaxmodels.checkpoints.quantized.mxfp4 import Mxfp4
+from jaxmodels.checkpoints.quantized.settings import Settings
 from jaxmodels.checkpoints.weights import Weights
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.errors import JaxModelsError, Json, JsonObject, unknown
 from jaxmodels.layers.stack.base import block_projections
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.names import CheckpointNames
-from jaxmodels.quantization.quantize import Schemes
+from jaxmodels.quantization.quantize import Schemes, schemes_in
 from jaxmodels.quantization.tensor import QuantizedTensor, can_fuse
 from jaxmodels.sharding.parameters import Role, named_params
 from jaxmodels.sharding.tensors import Tensor, named_parts, parts_by_module
@@ -31,39 +37,52 @@ _METHODS: dict[str, type[Method]] = {
     "fp8": Fp8,
     "gptq": Gptq,
     "jaxmodels": Jaxmodels,
+    "mxfp4": Mxfp4,
 }
 
 
-def quantization_method(entries: Mapping[str, Any]) -> Method | None:
+def quantization_method(entries: Mapping[str, Json]) -> Method | None:
     """That of a config.json, if it has one. It raises for a variant that we can't read."""
-    if (config := next(filter(None, map(entries.get, CONFIG_KEYS)), None)) is None:
+    config = _quantization_config(entries)
+    if config is None:
         return None
     if not isinstance(config, dict):
         raise JaxModelsError("quantization_config must be a JSON object")
-    is_old = config.get("load_in_4bit") or config.get("load_in_8bit")  # from before it had names
-    implied = "bitsandbytes" if is_old else "modelopt" if "quant_algo" in config else None
-    name = str(config.get("quant_method", implied)).lower()
+    name = str(config.get("quant_method", _implied_method(config))).lower()
     if name not in _METHODS:
         raise JaxModelsError(unknown("quant_method", name, _METHODS, guess=False))
-    method = _METHODS[name](config)
-    if problems := [f"quantization_config ({name}): {p}" for p in dict.fromkeys(method.problems)]:
-        raise JaxModelsError("The quantization can't be read:", problems)
+    settings = Settings(config)
+    method = _METHODS[name](settings)
+    if settings.problems:
+        problems = [f"quantization_config ({name}): {problem}" for problem in settings.problems]
+        raise JaxModelsError("The quantization can't be read:", list(dict.fromkeys(problems)))
     return method
 
 
-def refuse_modelopt(folder: Folder, entries: Mapping[str, Any]) -> None:
+def _quantization_config(entries: Mapping[str, Json]) -> Json:
+    return next((entries[key] for key in CONFIG_KEYS if entries.get(key)), None)
+
+
+def _implied_method(config: JsonObject) -> str | None:
+    """For a config without a `quant_method`."""
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in config else None
+
+
+def refuse_modelopt(folder: Folder, entries: Mapping[str, Json]) -> None:
     """NVIDIA's ModelOpt describes its weights in a file of its own, and often not in the config."""
-    if MODELOPT_FILE not in folder.files or any(map(entries.get, CONFIG_KEYS)):
+    if MODELOPT_FILE not in folder.files or _quantization_config(entries):
         return
     stated = folder.json(MODELOPT_FILE).get("quantization")
-    if isinstance(stated, dict) and (algorithm := stated.get("quant_algo")):
+    if isinstance(stated, dict) and stated.get("quant_algo"):
         raise JaxModelsError(
-            f"{MODELOPT_FILE} says that ModelOpt quantized it to {algorithm}, which isn't "
-            f"supported; choose a checkpoint in {', '.join(_METHODS)}"
+            f"{MODELOPT_FILE} says that ModelOpt quantized it to {stated['quant_algo']}, which "
+            f"isn't supported; choose a checkpoint in {', '.join(_METHODS)}"
         )
 
 
-def stated_schemes(entries: Mapping[str, Any]) -> Callable[[Model], Schemes]:
+def stated_schemes(entries: Mapping[str, Json]) -> Callable[[Model], Schemes]:
     """What a config.json says of an abstract model's weights, for sizing it without them."""
     method = quantization_method(entries)
     return no_schemes if method is None else partial(_expected_schemes, method)
@@ -74,29 +93,33 @@ def no_schemes(model: Model) -> Schemes:
 
 
 def _expected_schemes(method: Method, model: Model) -> Schemes:
-    names, projections = model.checkpoint_names.to_write(model.config), block_projections(model)
+    names = model.checkpoint_names.to_write(model.config)
+    projections = block_projections(model)
     schemes = {}
-    for path, param in named_params(model).items():
-        if path in projections or param.declaration.role is Role.EMBEDDING:
-            for own in named_parts(path, param):
-                module = names.in_file(own).removesuffix(".weight")
-                schemes[own] = method.expected(module, _kind(module, names))
-    return {path: scheme for path, scheme in schemes.items() if scheme is not None}
+    for param_path, param in named_params(model).items():
+        if param_path not in projections and param.declaration.role is not Role.EMBEDDING:
+            continue
+        for path in named_parts(param_path, param):
+            module = names.in_file(path).removesuffix(".weight")
+            if scheme := method.expected(module, _kind(module, names)):
+                schemes[path] = scheme
+    return schemes
 
 
 def quantized_weights(method: Method, weights: Weights, names: CheckpointNames) -> Weights:
     """With one tensor in place of the several that hold each quantized weight."""
-    left, lost, problems = dict(weights.tensors), set(weights.lost), []
-    for module in method.modules(weights.tensors):
+    tensors = dict(weights.tensors)
+    lost = set(weights.lost)
+    problems = []
+    for name in method.modules(weights.tensors):
+        module = StoredModule(name, _kind(name, names), tensors, method.separator)
         try:
-            left[f"{module}.weight"] = method.read(StoredModule(module, _kind(module, names), left))
+            tensors.update(method.read(module))
         except JaxModelsError as error:
             problems += error.problems
-            lost.add(f"{module}.weight")
-            own = (n for n in weights.tensors if n.startswith(f"{module}.") and n[-5:] != ".bias")
-            for name in own:
-                left.pop(name, None)
-    return Weights(left, weights.problems + fold_layers(problems), lost)
+            lost.add(module.weight_name)
+            module.discard_weight()
+    return Weights(tensors, weights.problems + fold_layers(problems), lost)
 
 
 def storable(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -104,32 +127,39 @@ def storable(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     Those are the small layers, which may train, and parts of a fused layer that don't agree.
     """
-    result, unequal = dict(tensors), []
+    result = dict(tensors)
+    mixed_paths = []
     for path, param in named_params(model).items():
         parts = {name: tensors[name] for name in named_parts(path, param) if name in tensors}
-        coded = {name: t for name, t in parts.items() if isinstance(t, QuantizedTensor)}
-        rounds_inputs = any(tensor.scheme.activations for tensor in coded.values())
-        modules = (
-            [parts[n] for n in names if n in parts] for names in parts_by_module(path, param)
-        )
-        schemes = {tensor.scheme for tensor in coded.values()}
-        if coded and not (len(schemes) == 1 and all(map(can_fuse, modules))):
-            if rounds_inputs:
-                raise JaxModelsError(
-                    f"{', '.join(parts)} are one product here, so they must round their inputs "
-                    "alike, and they don't."
-                )
-            unequal.append(path)
-        elif rounds_inputs or param.declaration.role in (Role.PROJECTION, Role.EMBEDDING):
+        schemes = set(schemes_in(parts).values())
+        if not schemes:
             continue
-        result |= {name: tensor.decoded() for name, tensor in coded.items()}
-    if unequal:
+        rounds_inputs = any(scheme.activations for scheme in schemes)
+        if len(schemes) == 1 and _modules_can_fuse(parts, parts_by_module(path, param)):
+            if rounds_inputs or param.declaration.role in (Role.PROJECTION, Role.EMBEDDING):
+                continue
+        elif rounds_inputs:
+            raise JaxModelsError(
+                f"{', '.join(parts)} are one product here, so they must round their inputs "
+                "alike, and they don't."
+            )
+        else:
+            mixed_paths.append(path)
+        for name, tensor in parts.items():
+            if isinstance(tensor, QuantizedTensor):
+                result[name] = tensor.decoded()
+    if mixed_paths:
         warnings.warn(
-            f"The parts of {', '.join(fold_layers(unequal))} are quantized in different ways, so "
-            "they are kept decoded, which takes more memory.",
+            f"The parts of {', '.join(fold_layers(mixed_paths))} are quantized in different ways, "
+            "so they are kept decoded, which takes more memory.",
             stacklevel=4,
         )
     return result
+
+
+def _modules_can_fuse(tensors: Mapping[str, Tensor], modules: Sequence[Sequence[str]]) -> bool:
+    """Whether the parts of each module, which `modules` names, make one quantized matrix."""
+    return all(can_fuse([tensors[name] for name in names if name in tensors]) for names in modules)
 
 
 def _kind(module: str, names: CheckpointNames) -> Kind:

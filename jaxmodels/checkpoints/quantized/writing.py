@@ -1,14 +1,18 @@
-"""From quantized weights to a checkpoint's tensors and its `quantization_config`."""
+"""From quantized weights to a checkpoint's tensors and its `quantization_config`.
+
+MXFP4 is written as it was read. All else goes into compressed-tensors' format, or where that can't
+hold it, into our extension of that format.
+"""
 
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxmodels.checkpoints.quantized.compressed_tensors import (
     DECODED_KEY,
@@ -18,67 +22,101 @@ from jaxmodels.checkpoints.quantized.compressed_tensors import (
     CompressedTensors,
     Jaxmodels,
 )
+from jaxmodels.checkpoints.quantized.method import sign_bits
+from jaxmodels.checkpoints.quantized.mxfp4 import mxfp4_files
+from jaxmodels.errors import JsonObject
 from jaxmodels.modeling.names import CheckpointNames
-from jaxmodels.quantization.scheme import Scheme
+from jaxmodels.quantization.scheme import MXFP4, Scheme
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor, pack
 from jaxmodels.sharding.tensors import Tensor
 
-_BY_INPUT = {"group_index": "weight_g_idx", "gains": "weight_gain", "input_scale": "input_scale"}
+_BY_INPUT_SUFFIXES = {
+    "group_index": "weight_g_idx",
+    "gains": "weight_gain",
+    "input_scale": "input_scale",
+}
 
 
 def quantized_files(
     tensors: Mapping[str, Tensor], names: CheckpointNames
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+) -> tuple[dict[str, Tensor], JsonObject]:
     """The tensors to write for these, which have their names in files, and the config for them."""
-    coded = {
-        n.removesuffix(".weight"): t for n, t in tensors.items() if isinstance(t, QuantizedTensor)
+    weights = {
+        name.removesuffix(".weight"): tensor
+        for name, tensor in tensors.items()
+        if isinstance(tensor, QuantizedTensor)
     }
-    obstacle = next((why for each in coded.items() for why in _obstacles(*each, names)), None)
+    if any(weight.scheme == MXFP4 for weight in weights.values()):
+        return mxfp4_files(tensors)
+
+    obstacle = next(_obstacles(weights, names), None)
     if obstacle:
         warnings.warn(
             f"Only jaxmodels can read this folder, since compressed-tensors can't hold {obstacle}.",
             stacklevel=4,
         )
-    decoded = [] if obstacle else [m for m, tensor in coded.items() if tensor.scheme.repeatable]
-    files: dict[str, Tensor] = {}
-    groups: dict[Scheme, list[str]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        if (module := name.removesuffix(".weight")) not in coded or module in decoded:
-            files[name] = tensor
-            continue
-        groups[coded[module].scheme].append(module)
-        stored = _stored(coded[module], (Jaxmodels if obstacle else CompressedTensors).packed_name)
-        files |= {f"{module}.{suffix}": each for suffix, each in stored.items()}
+        method: type[CompressedTensors] = Jaxmodels
+        decoded = []
+    else:
+        method = CompressedTensors
+        decoded = [module for module, weight in weights.items() if weight.scheme.repeatable]
+    encoded = {module: weight for module, weight in weights.items() if module not in decoded}
 
-    matrices = [n.removesuffix(".weight") for n, t in tensors.items() if len(t.shape) == 2]
-    plain = {*matrices, names.head.removesuffix(".weight")} - (coded.keys() - decoded)
-    formats = {_format(scheme) for scheme in groups}
-    return files, {
+    files: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        module = name.removesuffix(".weight")
+        if module in encoded:
+            stored = _stored(encoded[module], method.packed_name)
+            files |= {f"{module}.{suffix}": array for suffix, array in stored.items()}
+        else:
+            files[name] = tensor
+
+    matrices = [name.removesuffix(".weight") for name in tensors if len(tensors[name].shape) == 2]
+    config = {
         "quant_method": "jaxmodels" if obstacle else "compressed-tensors",
         "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {
-            f"group_{number}": _group(scheme) | {"targets": _targets(modules, matrices, names)}
-            for number, (scheme, modules) in enumerate(groups.items())
-        },
-        "ignore": sorted(plain),
+        **_describe_modules(encoded, matrices, names),
         VERSION_KEY: VERSION,
         DECODED_KEY: decoded,
     }
+    return files, config
 
 
-def _obstacles(module: str, tensor: QuantizedTensor, names: CheckpointNames) -> Iterator[str]:
-    scheme, parts = tensor.scheme, module.split(".")
-    if parts[-1] in names.transposed or {*parts} & {*names.stacked}:
-        yield "this family's transposed or stacked layers"
-    if scheme.gains:
-        yield 'the gains of "int4" (quantize="w4a16" has none)'
-    if scheme.type == "nf4":
-        yield "NF4"
-    if scheme.act_order:
-        yield "act-order"
-    if scheme.block_rows == 1 and tensor.shape[1] % (scheme.group_size or 1):
-        yield f"{tensor.shape[1]} inputs in groups of {scheme.group_size}"
+def _obstacles(weights: Mapping[str, QuantizedTensor], names: CheckpointNames) -> Iterator[str]:
+    """What compressed-tensors can't hold."""
+    for module, weight in weights.items():
+        scheme = weight.scheme
+        inputs = weight.shape[1]
+        path = module.split(".")
+        if path[-1] in names.transposed or set(path) & set(names.stacked):
+            yield "this family's transposed or stacked layers"
+        if scheme.gains:
+            yield 'the gains of "int4" (quantize="w4a16" has none)'
+        if scheme.type == "nf4":
+            yield "NF4"
+        if scheme.act_order:
+            yield "act-order"
+        if scheme.block_rows == 1 and inputs % (scheme.group_size or 1):
+            yield f"{inputs} inputs in groups of {scheme.group_size}"
+
+
+def _describe_modules(
+    encoded: Mapping[str, QuantizedTensor], matrices: Collection[str], names: CheckpointNames
+) -> JsonObject:
+    """The entries of the config that say which of `matrices` are quantized, and how."""
+    by_scheme: dict[Scheme, list[str]] = defaultdict(list)
+    for module, weight in encoded.items():
+        by_scheme[weight.scheme].append(module)
+    formats = {_format(scheme) for scheme in by_scheme}
+    groups = [
+        _config_group(scheme) | {"targets": _targets(modules, matrices, names)}
+        for scheme, modules in by_scheme.items()
+    ]
+    return {
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": sorted({*matrices, names.head.removesuffix(".weight")} - encoded.keys()),
+    }
 
 
 def _format(scheme: Scheme) -> str:
@@ -88,13 +126,8 @@ def _format(scheme: Scheme) -> str:
     return "int-quantized" if scheme.bits == 8 and scheme.activations else "pack-quantized"
 
 
-def _group(scheme: Scheme) -> dict[str, Any]:
-    def arguments(kind: str, group_size: int | None, otherwise: str) -> dict[str, Any]:
-        entries = dict(zip(("type", "num_bits"), TYPES[kind], strict=True), symmetric=True)
-        grouped = {"strategy": "group", "group_size": group_size}
-        return entries | (grouped if group_size else {"strategy": otherwise})
-
-    weights = arguments(scheme.type, scheme.group_size, "channel")
+def _config_group(scheme: Scheme) -> JsonObject:
+    weights = _arguments(scheme.type, scheme.group_size, ungrouped="channel")
     if scheme.block_rows > 1:
         block = [scheme.block_rows, weights.pop("group_size")]
         weights |= {"strategy": "block", "block_structure": block}
@@ -102,36 +135,64 @@ def _group(scheme: Scheme) -> dict[str, Any]:
     weights |= {name: True for name in Jaxmodels.extra_arguments if getattr(scheme, name)}
     if scheme.act_order:
         weights["actorder"] = "group"
+
     inputs = None
-    if rule := scheme.activations:
-        inputs = arguments(rule.type, rule.group_size, "tensor" if rule.static else "token")
-        inputs["dynamic"] = not rule.static
+    if rounding := scheme.activations:
+        ungrouped = "tensor" if rounding.static else "token"
+        inputs = _arguments(rounding.type, rounding.group_size, ungrouped)
+        inputs["dynamic"] = not rounding.static
     return {"format": _format(scheme), "weights": weights, "input_activations": inputs}
+
+
+def _arguments(code_type: str, group_size: int | None, ungrouped: str) -> JsonObject:
+    """compressed-tensors' `QuantizationArgs`. Without groups, the strategy is `ungrouped`."""
+    number_type, bits = TYPES[code_type]
+    arguments = {"type": number_type, "num_bits": bits, "symmetric": True}
+    if group_size:
+        return arguments | {"strategy": "group", "group_size": group_size}
+    return arguments | {"strategy": ungrouped}
 
 
 def _targets(modules: list[str], matrices: Collection[str], names: CheckpointNames) -> list[str]:
     """Patterns for just these among `matrices`: one for all layers, where they are alike."""
 
-    def pattern(module: str, number: str = r"\g<0>") -> str:
-        own = re.sub(r"(?<=\.)\d+(?=\\\.)", number, re.escape(module.removeprefix(names.prefix)))
-        return f"re:({re.escape(names.prefix)})?{own}$"
+    def exactly(module: str) -> str:
+        return f"re:({re.escape(names.prefix)})?{re.escape(module.removeprefix(names.prefix))}$"
 
-    any_layer = partial(pattern, number=r"\\d+")
-    mixed = {any_layer(module) for module in {*matrices} - {*modules}}
-    return [*dict.fromkeys(pattern(m) if any_layer(m) in mixed else any_layer(m) for m in modules)]
+    def in_any_layer(module: str) -> str:
+        return re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", exactly(module))
+
+    too_wide = {in_any_layer(module) for module in set(matrices) - set(modules)}
+    patterns = (
+        exactly(module) if in_any_layer(module) in too_wide else in_any_layer(module)
+        for module in modules
+    )
+    return list(dict.fromkeys(patterns))
 
 
-def _stored(tensor: QuantizedTensor, packed_name: str) -> dict[str, Tensor]:
+def _stored(weight: QuantizedTensor, packed_name: str) -> dict[str, Tensor]:
     """The several tensors that hold it, by their suffixes."""
-    (outputs, inputs), scheme = tensor.shape, tensor.scheme
-    grid = -(-outputs // scheme.block_rows), scheme.groups(inputs)
-    is_packed, pending = _format(scheme) == "pack-quantized", Arrays()
+    outputs, inputs = weight.shape
+    scheme = weight.scheme
+    grid = (-(-outputs // scheme.block_rows), scheme.groups(inputs))
+    is_packed = _format(scheme) == "pack-quantized"
+    unread: Arrays = {}
+    stored = {}
+
+    def add(
+        suffix: str, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[], np.ndarray]
+    ) -> None:
+        stored[suffix] = Tensor(shape, jnp.dtype(dtype), read)
 
     def take(name: str) -> np.ndarray:
-        """They are made together, and each is let go once it has been read."""
-        if name not in pending:
-            pending.update(tensor.by_output())
-        return pending.pop(name)[:: 1 if name == "codes" else scheme.block_rows]
+        """The arrays are made together, and each is let go once it has been read."""
+        if name not in unread:
+            unread.update(weight.by_output())
+        array = unread.pop(name)
+        return array if name == "codes" else array[:: scheme.block_rows]
+
+    def code_words() -> np.ndarray:
+        return _words(take("codes"), scheme.bits)
 
     def zero_words() -> np.ndarray:
         zeros = take("zeros").T
@@ -140,27 +201,24 @@ def _stored(tensor: QuantizedTensor, packed_name: str) -> dict[str, Tensor]:
     def words_for(count: int) -> int:
         return -(-count * scheme.bits // 32)
 
-    stored: dict[str, tuple] = {"weight": (tensor.shape, scheme.code_dtype, partial(take, "codes"))}
     if is_packed:
-        shape = outputs, words_for(inputs)
-        stored = {
-            packed_name: (shape, "int32", lambda: _words(take("codes"), scheme.bits)),
-            "weight_shape": ((2,), "int64", partial(np.array, tensor.shape)),
-        }
-    stored["weight_scale"] = grid, scheme.scale_dtype, partial(take, "scales")
+        add(packed_name, (outputs, words_for(inputs)), "int32", code_words)
+        add("weight_shape", (2,), "int64", partial(np.array, weight.shape))
+    else:
+        add("weight", weight.shape, scheme.code_dtype, partial(take, "codes"))
+    add("weight_scale", grid, scheme.scale_dtype, partial(take, "scales"))
     if scheme.zero_points and is_packed and scheme.block_rows == 1:
-        stored["weight_zero_point"] = (words_for(outputs), grid[1]), "int32", zero_words
+        add("weight_zero_point", (words_for(outputs), grid[1]), "int32", zero_words)
     elif scheme.zero_points:
-        stored["weight_zero_point"] = grid, "int8", partial(take, "zeros")
-    for name, array in tensor.by_input().items():
-        stored[_BY_INPUT[name]] = array.shape, array.dtype, array.copy
-    return {n: Tensor(shape, jnp.dtype(dtype), read) for n, (shape, dtype, read) in stored.items()}
+        add("weight_zero_point", grid, "int8", partial(take, "zeros"))
+    for name, array in weight.by_input().items():
+        add(_BY_INPUT_SUFFIXES[name], array.shape, array.dtype, array.copy)
+    return stored
 
 
 def _words(codes: np.ndarray, bits: int) -> np.ndarray:
     """Bytes of signed codes as int32 words, in which codes count up from the lowest level."""
-    words = np.zeros((len(codes), codes.shape[1] + -codes.shape[1] % 4), np.uint8)
-    np.bitwise_xor(
-        codes.view(np.uint8), 0x88 if bits == 4 else 0x80, out=words[:, : codes.shape[1]]
-    )
-    return words.view(np.int32)
+    rows, width = codes.shape
+    padded = np.zeros((rows, width + -width % 4), np.uint8)
+    np.bitwise_xor(codes.view(np.uint8), sign_bits(bits), out=padded[:, :width])
+    return padded.view(np.int32)
