@@ -9,7 +9,7 @@ from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.loading import chosen_dtype, read_checkpoint
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.saving import write_model
-from jaxmodels.checkpoints.source import open_checkpoint
+from jaxmodels.checkpoints.source import Checkpoint, open_checkpoint
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
 from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError
@@ -52,38 +52,61 @@ def export(
         )
     if resolve(folder).is_file():
         raise JaxModelsError(f"{folder} is a file. Export to a folder.")
-    chosen, storage = chosen_dtype(dtype), WeightStorage(quantize)
-    limit = parse_size("max_shard_size", max_shard_size)
+    wanted_dtype = chosen_dtype(dtype)
+    storage = WeightStorage(quantize)
+    shard_size = parse_size("max_shard_size", max_shard_size)
     require_writable(resolve(folder))
     checkpoint = open_checkpoint(source, revision)
-    # All that can fail without the weights comes before their download.
-    outline, adapter = checkpoint.plain_outline(), checkpoint.lora
-    stored = checkpoint.schemes(outline)
-    storage.schemes(outline, {} if adapter else stored)
-    supplied = adapter.head_paths(adapter.attach(outline)) if adapter else set()
-    if adapter and any(scheme.activations for scheme in stored.values()):
-        raise JaxModelsError(
-            f"The base of {source} quantizes its activations, which a merged model wouldn't do. "
-            "Export the adapter on the original base."
-        )
+    adapter = checkpoint.lora
+    head_from_adapter = _check_before_download(checkpoint, storage, source)
 
-    checkpoint, tensors, new_paths = read_checkpoint(checkpoint, chosen, None, supplied)
+    checkpoint, tensors, new_paths = read_checkpoint(
+        checkpoint, wanted_dtype, None, head_from_adapter
+    )
     model = checkpoint.plain_outline(dtype=checkpoint.dtype)
     tensors |= initial_tensors(model, new_paths, seed=0)
     if adapter:
         model, tensors = _merged(adapter, model, tensors)
     tensors = quantized_tensors(model, tensors, storage.schemes(model, schemes_in(tensors)))
-    origin = Folder.find(source, revision)
-    if origin.is_adapter and not has_tokenizer(source, revision):
-        origin = origin.base()
-    write_model(model, tensors, folder, origin, limit, progress)
+    write_model(model, tensors, folder, _tokenizer_folder(source, revision), shard_size, progress)
+
+
+def _check_before_download(
+    checkpoint: Checkpoint, storage: WeightStorage, source: Location
+) -> set[str]:
+    """Raise for all that can fail without the weights. Return the paths of an adapter's head."""
+    model = checkpoint.plain_outline()
+    stored_schemes = checkpoint.schemes(model)
+    adapter = checkpoint.lora
+    if adapter is None:
+        storage.schemes(model, stored_schemes)
+        return set()
+    storage.schemes(model, {})  # merging decodes the base
+    head_paths = adapter.head_paths(adapter.attach(model))
+    if any(scheme.activations for scheme in stored_schemes.values()):
+        raise JaxModelsError(
+            f"The base of {source} quantizes its activations, which a merged model wouldn't do. "
+            "Export the adapter on the original base."
+        )
+    return head_paths
 
 
 def _merged(
     adapter: Adapter, model: Model, tensors: Mapping[str, Tensor]
 ) -> tuple[Model, dict[str, Tensor]]:
-    base = {n: t.decoded() if isinstance(t, QuantizedTensor) else t for n, t in tensors.items()}
+    base = {
+        path: tensor.decoded() if isinstance(tensor, QuantizedTensor) else tensor
+        for path, tensor in tensors.items()
+    }
     model, merged = adapter.merged(model, base)
     # What an adapter brings whole takes the model's dtype, but a small head keeps its precision.
-    cast = (n for n, t in merged.items() if t is not base.get(n) and n not in task_head(model))
-    return model, merged | {name: merged[name].astype(model.dtype) for name in cast}
+    head = task_head(model)
+    for path, tensor in merged.items():
+        if tensor is not base.get(path) and path not in head:
+            merged[path] = tensor.astype(model.dtype)
+    return model, merged
+
+
+def _tokenizer_folder(source: Location, revision: str | None) -> Folder:
+    folder = Folder.find(source, revision)
+    return folder.base() if folder.is_adapter and not has_tokenizer(source, revision) else folder

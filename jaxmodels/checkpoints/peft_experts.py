@@ -1,110 +1,189 @@
 """LoRA on experts as peft stores it for transformers 5, where a layer's experts are one parameter.
 
 There A is (experts * rank, inputs), B is (outputs, rank * experts), and gate and up share them.
-We keep a pair for each expert, as peft did for transformers 4.
+We keep a pair for each expert, as peft did for transformers 4. `unpack_experts` converts to ours,
+and `pack_experts` back.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxmodels.lora.adapt import linear_modules
+from jaxmodels.layers.linear import Linear
+from jaxmodels.lora.adapt import linear_modules, modules_in
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.names import CheckpointNames
-from jaxmodels.sharding.tensors import Tensor, to_tensors
+from jaxmodels.sharding.parameters import find_nodes
+from jaxmodels.sharding.tensors import Tensor
 
 PARAMETERS = ("gate_up_proj", "down_proj", "gate.weight", "router.weight")  # that peft may target
-_PACKED = re.compile(r"(.*\.\d+)\.\w+\.(experts|gate|router)(\.base_layer)?\.lora_A\.weight")
-_STACKED = re.compile(r"(.*\.\d+\.\w+)\.(\d+)\.\w+\.lora_A\.weight")
+_PACKED = re.compile(
+    r"(?P<module>(?P<mixture>(?P<block>.*\.\d+)\.\w+)\.(?P<member>experts|gate|router)"
+    r"(\.base_layer)?)\.lora_A\.weight"
+)
+_EXPERTS_LAYER = re.compile(r"(?P<block>.*\.\d+)\.\w+\.experts\.\d+\.(?P<projection>\w+)")
+_ROUTER = re.compile(r"(?P<block>.*\.\d+)\.\w+\.\w+")
 
 
-def unpacked(
+class _Factors(NamedTuple):
+    down: Tensor  # A
+    up: Tensor  # B
+
+    @classmethod
+    def pop(cls, tensors: dict[str, Tensor], module: str) -> "_Factors":
+        return cls(tensors.pop(f"{module}.lora_A.weight"), tensors.pop(f"{module}.lora_B.weight"))
+
+    def named(self, module: str) -> dict[str, Tensor]:
+        return {f"{module}.lora_A.weight": self.down, f"{module}.lora_B.weight": self.up}
+
+
+@dataclass
+class _Mixture:
+    """The router and the experts of one block, by the names that their modules have in files."""
+
+    router: str = ""
+    # For gate_proj, up_proj and down_proj, each expert's. Files may have the first two as one.
+    projections: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    down_shape: tuple[int, ...] = (0, 0)  # of one expert: (width, inner width)
+
+    @property
+    def count(self) -> int:
+        return len(self.projections["down_proj"])
+
+    @property
+    def fuses_gate_and_up(self) -> bool:
+        return self.projections["gate_proj"] == self.projections["up_proj"]
+
+    def parameter_for(self, factors: _Factors) -> str | None:
+        """Which of transformers' two parameters these packed factors fit. peft doesn't say."""
+        width, inner = self.down_shape
+        down, up = factors.down.shape, factors.up.shape
+        if not self.count or len(down) != 2 or down[0] % self.count or up[1:] != down[:1]:
+            return None
+        by_shape = {(width, 2 * inner): "gate_up_proj", (inner, width): "down_proj"}
+        return by_shape.get((down[1], up[0]))
+
+    def split(self, parameter: str, packed: _Factors) -> Iterator[tuple[str, _Factors]]:
+        """The factors of each expert's modules."""
+        inner = self.down_shape[1]
+        if parameter == "down_proj":
+            outputs = {"down_proj": slice(None)}
+        elif self.fuses_gate_and_up:
+            outputs = {"gate_proj": slice(None)}
+        else:
+            outputs = {"gate_proj": slice(inner), "up_proj": slice(inner, None)}
+        rank = packed.down.shape[0] // self.count
+        for number in range(self.count):
+            down = _view(packed.down, slice(number * rank, (number + 1) * rank), slice(None))
+            for projection, rows in outputs.items():
+                up = _view(packed.up, rows, slice(number, None, self.count))
+                yield self.projections[projection][number], _Factors(down, up)
+
+
+def unpack_experts(
     model: Model, names: CheckpointNames, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """An adapter's tensors under the names in `model`'s files, and each module's name in peft.
 
     Those that don't fit are left as they are, to be refused.
     """
-    result, in_peft = dict(tensors), {}
-    modules = {names.plain(path): name for path, name in linear_modules(model).items()}
-    shapes = {names.plain(path): tensor.shape for path, tensor in to_tensors(model).items()}
-
-    def put(path: str, parameter: str, down: Tensor, up: Tensor) -> None:
-        in_peft[modules[path]] = parameter
-        result[f"{modules[path]}.lora_A.weight"] = down
-        result[f"{modules[path]}.lora_B.weight"] = up
-
-    for found in filter(None, map(_PACKED.fullmatch, tensors)):
-        pair = found[0], found[0].replace(".lora_A.", ".lora_B.")
-        owner, mlp = pair[0].split(f".{found[2]}.")[0], f"{names.plain(found[1])}.mlp"
-        if pair[1] not in tensors or f"{mlp}.gate" not in modules:
+    mixtures = {names.plain(block): mixture for block, mixture in _mixtures(model).items()}
+    result = dict(tensors)
+    peft_names = {}
+    for match in filter(None, map(_PACKED.fullmatch, tensors)):
+        mixture = mixtures.get(names.plain(match["block"]))
+        if mixture is None or f"{match['module']}.lora_B.weight" not in tensors:
             continue
-        down, up = map(result.pop, pair)
-        if found[2] != "experts":
-            put(f"{mlp}.gate", f"{owner}.{found[2]}.weight", down, up)
-            continue
-        count = shapes[f"{mlp}.gate.weight"][0]
-        width, inner = shapes[f"{mlp}.experts.0.down_proj.weight"]
-        fits: dict[tuple, str] = {(width, 2 * inner): "gate_up_proj", (inner, width): "down_proj"}
-        kind = fits.get((*down.shape[1:], *up.shape[:1]))
-        if kind is None or down.shape[0] % count or up.shape[1:] != down.shape[:1]:
-            result |= zip(pair, (down, up), strict=True)
-            continue
-        rank = down.shape[0] // count
-        for number in range(count):
-            expert = f"{mlp}.experts.{number}"
-            own = _view(down, slice(number * rank, (number + 1) * rank), slice(None))
-            rows = {"down_proj": slice(None)}
-            if kind == "gate_up_proj":
-                rows = {"gate_proj": slice(inner), "up_proj": slice(inner, None)}
-                if modules[f"{expert}.gate_proj"] == modules[f"{expert}.up_proj"]:
-                    rows = {"gate_proj": slice(None)}  # files have the two as one
-            for projection, span in rows.items():
-                columns = _view(up, span, slice(number, None, count))
-                put(f"{expert}.{projection}", f"{owner}.experts.{kind}", own, columns)
-    return result, in_peft
+        factors = _Factors.pop(result, match["module"])
+        owner = f"{match['mixture']}.{match['member']}"
+        if match["member"] != "experts":
+            result |= factors.named(mixture.router)
+            peft_names[mixture.router] = f"{owner}.weight"
+        elif parameter := mixture.parameter_for(factors):
+            for module, expert_factors in mixture.split(parameter, factors):
+                result |= expert_factors.named(module)
+                peft_names[module] = f"{owner}.{parameter}"
+        else:
+            result |= factors.named(match["module"])
+    return result, peft_names
 
 
-def packed(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
-    """For files that stack their experts, which peft reads in no other way. Also its targets."""
-    result, targets = dict(tensors), set()
-    layers: dict[str, dict[bool, dict[int, tuple]]] = defaultdict(lambda: defaultdict(dict))
-    for found in filter(None, map(_STACKED.fullmatch, tensors)):
-        down, up = map(result.pop, (found[0], found[0].replace(".lora_A.", ".lora_B.")))
-        is_down = found[0].split(".")[-3].startswith("output")
-        layers[found[1]][is_down][int(found[2])] = down, up
-    for owner, projections in layers.items():
-        for is_down, numbered in projections.items():
-            downs, ups = zip(*(numbered[number] for number in sorted(numbered)), strict=True)
-            # peft wraps one parameter after another, so the first ends up within the second.
-            is_within = len(projections) > 1 and not is_down
-            module = f"{owner}.experts.base_layer" if is_within else f"{owner}.experts"
-            rank = len(downs) * downs[0].shape[0]
-            result[f"{module}.lora_A.weight"] = _joined(downs, (rank, downs[0].shape[1]), 0)
-            result[f"{module}.lora_B.weight"] = _joined(ups, (ups[0].shape[0], rank), 2)
-            targets.add("experts.down_proj" if is_down else "experts.gate_up_proj")
-    for name in [name for name in result if ".router.layer.lora_" in name]:
-        result[name.replace(".layer.lora_", ".lora_")] = result.pop(name)
-        targets.add("router.weight")
+def pack_experts(
+    model: Model, tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], list[str]]:
+    """For files that stack their experts, whose LoRA peft reads in no other way.
+
+    It returns the adapter's tensors, and its `target_parameters`.
+    """
+    result = dict(tensors)
+    targets = []
+    for block, mixture in _mixtures(model).items():
+        if not mixture.fuses_gate_and_up:
+            continue  # then they aren't transformers' two parameters
+        # In files the router may be nested deeper than in transformers' modules.
+        mlp, router = mixture.router.removeprefix(f"{block}.").split(".")[:2]
+        owner = f"{block}.{mlp}"
+        if f"{mixture.router}.lora_A.weight" in result:
+            result |= _Factors.pop(result, mixture.router).named(f"{owner}.{router}")
+            targets.append(f"{owner}.{router}.weight")
+
+        # peft wraps one parameter after another, so gate_up_proj ends up within down_proj.
+        wrapper = f"{owner}.experts"
+        for parameter, projection in [("down_proj", "down_proj"), ("gate_up_proj", "gate_proj")]:
+            modules = mixture.projections[projection]
+            if modules and f"{modules[0]}.lora_A.weight" in result:
+                experts = [_Factors.pop(result, module) for module in modules]
+                result |= _packed(experts).named(wrapper)
+                targets.append(f"{owner}.experts.{parameter}")
+                wrapper += ".base_layer"
     return result, sorted(targets)
 
 
 def with_joined_experts(modules: list[str]) -> list[str]:
     """`modules` by their full names, and those by which peft finds them in transformers 5."""
-    joined = (re.sub(r"\.\w+\.(experts(?=\.\d)|gate$)(\.\d+)?", r".mlp.\1", m) for m in modules)
-    has_experts = any(".experts." in module for module in modules)
-    return [*dict.fromkeys([*modules, *joined])] if has_experts else modules
+    if not any(".experts." in module for module in modules):
+        return modules
+    pattern = re.compile(r"\.\w+\.(experts(?=\.\d)|gate$)(\.\d+)?")
+    return list(dict.fromkeys([*modules, *(pattern.sub(r".mlp.\1", name) for name in modules)]))
 
 
-def _view(tensor: Tensor, rows: slice, columns: slice) -> Tensor:
-    shape = len(range(tensor.shape[0])[rows]), len(range(tensor.shape[1])[columns])
-    return tensor.part(shape, lambda array: array[rows, columns])
+def _mixtures(model: Model) -> dict[str, _Mixture]:
+    """By the path of the block, for each that has a router and experts."""
+    file_names = linear_modules(model)
+    mixtures: dict[str, _Mixture] = defaultdict(_Mixture)
+    for path, layer in find_nodes(model, Linear).items():
+        for module, part in modules_in(path, layer).items():
+            if match := _EXPERTS_LAYER.fullmatch(module):
+                mixture = mixtures[match["block"]]
+                mixture.projections[match["projection"]].append(file_names[module])
+                if match["projection"] == "down_proj":
+                    mixture.down_shape = part.file_shape
+            elif "router" in layer.weight.axes and (match := _ROUTER.fullmatch(module)):
+                mixtures[match["block"]].router = file_names[module]
+    return {block: mixture for block, mixture in mixtures.items() if mixture.router}
 
 
-def _joined(tensors: tuple[Tensor, ...], shape: tuple[int, int], axis: int) -> Tensor:
+def _packed(experts: Sequence[_Factors]) -> _Factors:
+    downs, ups = zip(*experts, strict=True)
+    rank, inputs = downs[0].shape
+    outputs = ups[0].shape[0]
+    return _Factors(
+        down=_stacked(downs, axis=0, shape=(len(experts) * rank, inputs)),
+        up=_stacked(ups, axis=2, shape=(outputs, rank * len(experts))),
+    )
+
+
+def _stacked(tensors: Sequence[Tensor], axis: int, shape: tuple[int, int]) -> Tensor:
     def read() -> np.ndarray:
         return np.stack([tensor.read() for tensor in tensors], axis).reshape(shape)
 
     return Tensor(shape, tensors[0].dtype, read)
+
+
+def _view(tensor: Tensor, rows: slice, columns: slice) -> Tensor:
+    shape = (len(range(tensor.shape[0])[rows]), len(range(tensor.shape[1])[columns]))
+    return tensor.part(shape, lambda array: array[rows, columns])

@@ -1,6 +1,7 @@
-"""The one linear layer."""
+"""The one linear layer. Every projection is one, so that it can be quantized and take LoRA."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 from flax import nnx
@@ -27,14 +28,16 @@ class Linear(nnx.Module):
         self.layout = make.layout
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """The result is in `dtype`, or else in that of `x`."""
         y = matmul(x, self.weight, self.layout, x.dtype if dtype is None else dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
     def partial(self, x: jax.Array) -> PartialSum:
         """The result of a row-parallel layer, before its all-reduce."""
         spread_over = self.layout.mesh_axes(self.weight.axes[1:])
-        sums = {spread_over: matmul_partial_sums(x, self.weight, self.layout)}
-        return PartialSum(sums, 0 if self.bias is None else self.bias[...], self.layout, x.dtype)
+        terms = {spread_over: matmul_partial_sums(x, self.weight, self.layout)}
+        bias = 0 if self.bias is None else self.bias[...]
+        return PartialSum(terms, bias, self.layout, x.dtype)
 
 
 class Switchable:
@@ -42,7 +45,7 @@ class Switchable:
 
     ranks: jax.Array | None
 
-    def using(self, ranks: jax.Array) -> "Switchable":
+    def using(self, ranks: jax.Array) -> Self:
         """A copy that uses only the ranks that are true in `ranks`, of shape (batch, 1, rank)."""
         layer = copied(self)
         layer.ranks = nnx.data(ranks)
