@@ -12,8 +12,9 @@ Matrix = Float[Array, "out in"]
 
 
 def dot(rows: Rows, matrix: Matrix, dtype: DTypeLike) -> Float[Array, "rows out"]:
-    summed = (((1,), (1,)), ((), ()))
-    return jax.lax.dot_general(rows, matrix, summed, precision_for(rows.dtype), dtype)
+    """`rows @ matrix.T`, summed in `dtype`."""
+    over_inputs = (((1,), (1,)), ((), ()))
+    return jax.lax.dot_general(rows, matrix, over_inputs, precision_for(rows.dtype), dtype)
 
 
 def dot_untransposed(rows: Rows, matrix: Float[Array, "in out"], dtype: DTypeLike) -> jax.Array:
@@ -27,5 +28,9 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
 
 
 def zeros_after(x: jax.Array, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
-    """For a loop to add up in. Plain zeros would be made for all layers at once, at the start."""
-    return jnp.full(shape, jax.lax.optimization_barrier((x, jnp.zeros((), dtype)))[1])
+    """Zeros for a loop to add up in, which aren't made before `x` exists.
+
+    XLA would make plain zeros for all layers at once, at the start of the program.
+    """
+    _, zero = jax.lax.optimization_barrier((x, jnp.zeros((), dtype)))
+    return jnp.full(shape, zero)

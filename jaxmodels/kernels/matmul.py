@@ -1,4 +1,9 @@
-"""The one product of activations and a weight. Its form is the platform's choice."""
+"""The one product of activations and a weight, on any mesh. The platform picks its kernel.
+
+There are three ways to run it. Usually it is a plain product, which XLA's partitioner splits. Under
+FSDP or sequence parallelism, or for a kernel that the partitioner can't split, it is spelt out for
+each device. A quantized weight goes to `kernels/quantized.py`.
+"""
 
 from collections.abc import Callable
 
@@ -17,7 +22,8 @@ from jaxmodels.sharding.fsdp import Shards, gathering_again
 from jaxmodels.sharding.layout import Layout, over_stages, pad_to
 from jaxmodels.sharding.tokens import residual_axes, sequence_name, sum_into_stream
 
-PartialSums = Float[Array, "shards batch seq out"]
+Names = tuple[str, ...]
+PartialSums = Float[Array, "shards batch seq out"]  # a term for each shard of the inputs
 PRODUCT = "product"  # what a pipeline calls each result, to keep it for the backward pass
 
 
@@ -26,99 +32,129 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
 
     Among the inputs and among the outputs, split axes must come first.
     """
-    y = _matmul(x, weight, layout, dtype)
+    value = weight.get_value()
+    if isinstance(value, Quantized):
+        sums = matmul_partial_sums(x, weight, layout).reshape(-1, *x.shape[:2], *value.outputs)
+        y = _add_up(sums, *_split_axes(weight.axes, x), layout)
+    else:
+        shards = Shards.of(weight, layout)
+        if _needs_each_device(x, shards):
+            sums = _sums_on_each_device(x, shards, weight.axes, dtype)
+            y = _add_up(sums, *_split_axes(weight.axes, x), layout)
+        else:
+            y = _partitioned_product(x, shards, weight.axes, dtype)
+    y = y.astype(dtype)
     return checkpoint_name(y, PRODUCT) if over_stages.value else y
 
 
-def _matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) -> jax.Array:
-    count = x.ndim - 2
-    outputs, inputs = weight.axes[:-count], weight.axes[-count:]
-    if isinstance(value := weight.get_value(), Quantized):
-        sums = matmul_partial_sums(x, weight, layout).reshape(-1, *x.shape[:2], *value.outputs)
-    elif _needs_each_device(x, shards := Shards.of(weight, layout)):
-        sums = _gathering_partial_sums(x, shards, weight.axes, dtype)
-    else:
-        whole = shards.unpadded(shards.array)
-        rows, matrix = _flatten(x, whole)
-        cuts = layout.shards(outputs), layout.shards(inputs)
-        y = fastest_product(rows, layout, dtype, cuts)(rows, matrix)
-        y = y.reshape(*x.shape[:2], *whole.shape[:-count])
-        return layout.constrain(y, "batch", None, *outputs).astype(dtype)
-    if outputs == ("embed",):
-        return sum_into_stream(layout, sums, layout.mesh_axes(inputs)).astype(dtype)
-    y = jax.lax.reduce_sum(sums, (0,))
-    return layout.constrain(y, "batch", "sequence", *outputs).astype(dtype)
-
-
 def matmul_partial_sums(x: jax.Array, weight: nnx.Param, layout: Layout) -> PartialSums:
-    """Each device's partial sum of `matmul`, for one output axis. There is no all-reduce."""
-    batch = layout.if_even("batch", len(x))
-    if isinstance(value := weight.get_value(), Quantized):
+    """Each device's partial sum of `matmul`, with the outputs flat. There is no all-reduce."""
+    value = weight.get_value()
+    if isinstance(value, Quantized):
         flat = rounded_inputs(x, weight).reshape(*x.shape[:2], -1)
         sums = quantized_partial_sums(flat, value, layout)
-    elif _needs_each_device(x, shards := Shards.of(weight, layout)):
-        sums = _gathering_partial_sums(x, shards, weight.axes, x.dtype)
     else:
-        (rows, matrix), inputs = _flatten(x, weight[...]), weight.axes[1:]
-        product = fastest_product(rows, layout, x.dtype)
-        # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
-        axes = [(batch, inputs), (None, inputs)], (inputs, batch)
-        sums = layout.on_each_device(lambda *args: product(*args)[None], *axes)(rows, matrix)
+        shards = Shards.of(weight, layout)
+        if _needs_each_device(x, shards):
+            sums = _sums_on_each_device(x, shards, weight.axes, x.dtype)
+        else:
+            sums = _plain_partial_sums(x, weight, layout)
     return sums.reshape(len(sums), *x.shape[:2], -1)
+
+
+def fastest_product(
+    rows: Rows, layout: Layout, dtype: DTypeLike, shards: tuple[int, int] = (1, 1)
+) -> Callable[[Rows, Matrix], jax.Array]:
+    """The fastest product here, for a matrix whose two axes are cut into `shards`."""
+    rows_per_device = -(-len(rows) // layout.shards("batch"))
+    return platform_of(layout).matmul(rows_per_device, rows.dtype, dtype, shards)
 
 
 def _needs_each_device(x: jax.Array, weight: Shards) -> bool:
     """Whether the product can't be left to the partitioner."""
-    layout, (batch, seq) = weight.layout, x.shape[:2]
-    # Only each device can flatten its own tokens then. No sharding describes them all flat.
-    splits_rows = sequence_name(layout, seq, residual=True) is not None
+    layout = weight.layout
+    batch, seq = x.shape[:2]
+    # With a split sequence, only each device can flatten its tokens: no sharding describes that.
+    splits_sequence = sequence_name(layout, seq, residual=True) is not None
     rows = layout.share(Axis("batch", batch)) * seq
-    return weight.is_split or splits_rows or platform_of(layout).matmul_kernel(rows) is not None
+    return weight.is_split or splits_sequence or platform_of(layout).matmul_kernel(rows) is not None
 
 
-def _gathering_partial_sums(
-    x: jax.Array, weight: Shards, names: tuple[str, ...], dtype: DTypeLike
+def _partitioned_product(x: jax.Array, weight: Shards, axes: Names, dtype: DTypeLike) -> jax.Array:
+    layout = weight.layout
+    outputs, inputs = _split_axes(axes, x)
+    whole = weight.unpadded(weight.array)
+    rows, matrix = _flatten(x, whole)
+    product = fastest_product(rows, layout, dtype, (layout.shards(outputs), layout.shards(inputs)))
+    y = product(rows, matrix).reshape(*x.shape[:2], *whole.shape[: len(outputs)])
+    return layout.constrain(y, "batch", None, *outputs)
+
+
+def _plain_partial_sums(x: jax.Array, weight: nnx.Param, layout: Layout) -> jax.Array:
+    """For a weight with one output axis."""
+    batch = layout.if_even("batch", len(x))
+    inputs = weight.axes[1:]
+    rows, matrix = _flatten(x, weight[...])
+    product = fastest_product(rows, layout, x.dtype)
+
+    # Not a batched product, for which XLA's CPU backend transposes the weight on every call.
+    def on_device(rows: Rows, matrix: Matrix) -> jax.Array:
+        return product(rows, matrix)[None]
+
+    run = layout.on_each_device(on_device, [(batch, inputs), (None, inputs)], (inputs, batch))
+    return run(rows, matrix)
+
+
+def _sums_on_each_device(
+    x: jax.Array, weight: Shards, axes: Names, dtype: DTypeLike
 ) -> Float[Array, "shards batch seq *outputs"]:
     """Each device gathers what it lacks of the weight or of `x`, and multiplies its own tokens."""
-    layout, count, platform = weight.layout, x.ndim - 2, platform_of(weight.layout)
-    outputs, inputs = names[:-count], names[-count:]
-    tokens = "batch", sequence_name(layout, x.shape[1])
+    layout = weight.layout
+    platform = platform_of(layout)
+    batch, seq = x.shape[:2]
+    outputs, inputs = _split_axes(axes, x)
+    tokens = ("batch", sequence_name(layout, seq))
+    token_axes = layout.mesh_axes("batch") + layout.mesh_axes(tokens[1])
     stored_on = layout.fsdp_axes if weight.is_split else ()
-    copies = tuple(axis for axis in layout.mesh_axes(tokens) if axis not in stored_on)  # type: ignore[arg-type]
+    replicated_on = tuple(axis for axis in token_axes if axis not in stored_on)
     # Under sequence parallelism a column-parallel layer gathers its input, and so scatters the
     # input's gradient where it would have all-reduced it.
-    scattered = residual_axes(layout, x.shape[1]) if inputs == ("embed",) else ()
-    gathers_tokens = bool(scattered) and scattered == layout.mesh_axes(outputs)
+    scattered_on = residual_axes(layout, seq) if inputs == ("embed",) else ()
+    gathers_tokens = bool(scattered_on) and scattered_on == layout.mesh_axes(outputs)
 
-    def product(x: jax.Array, shard: jax.Array) -> jax.Array:
+    def on_device(x: jax.Array, shard: jax.Array) -> jax.Array:
         if gathers_tokens:
-            x = jax.lax.all_gather(x, scattered, axis=1, tiled=True)
-        # Marked before the gather, a gradient is scattered first and then summed over the copies.
-        whole = weight.gather(jax.lax.pcast(shard.astype(x.dtype), copies, to="varying"))
+            x = jax.lax.all_gather(x, scattered_on, axis=1, tiled=True)
+        # Cast before the gather, the gradient is scattered first and then summed over replicas.
+        whole = weight.gather(jax.lax.pcast(shard.astype(x.dtype), replicated_on, to="varying"))
         rows, matrix = _flatten(x, whole)
-        form = platform.matmul_kernel(len(rows)) or platform.matmul(
-            len(rows), x.dtype, dtype, (1, 1)
-        )
-        y = form(rows, matrix)
-        return y.reshape(1, *x.shape[:2], *whole.shape[:-count])
+        product = platform.matmul_kernel(len(rows))
+        if product is None:
+            product = platform.matmul(len(rows), x.dtype, dtype, (1, 1))
+        return product(rows, matrix).reshape(1, *x.shape[:2], *whole.shape[: len(outputs)])
 
-    given = ("batch", "residual") if gathers_tokens else (*tokens, *inputs)
-    axes = [given, weight.names], (inputs, *tokens, *outputs)
-    each_device = layout.on_each_device(product, *axes, check_vma=True)
-    if weight.is_split or scattered:
-        each_device = gathering_again(each_device)
-    return each_device(pad_to(x, [layout.padded(Axis("batch", len(x)))]), weight.array)[:, : len(x)]
+    x_axes = ("batch", "residual") if gathers_tokens else (*tokens, *inputs)
+    result_axes = (inputs, *tokens, *outputs)
+    run = layout.on_each_device(on_device, [x_axes, weight.names], result_axes, check_vma=True)
+    if weight.is_split or scattered_on:
+        run = gathering_again(run)
+    padded = pad_to(x, [layout.padded(Axis("batch", batch))])
+    return run(padded, weight.array)[:, :batch]
+
+
+def _add_up(sums: jax.Array, outputs: Names, inputs: Names, layout: Layout) -> jax.Array:
+    if outputs == ("embed",):
+        return sum_into_stream(layout, sums, layout.mesh_axes(inputs))
+    return layout.constrain(jax.lax.reduce_sum(sums, (0,)), "batch", "sequence", *outputs)
+
+
+def _split_axes(axes: Names, x: jax.Array) -> tuple[Names, Names]:
+    """A weight's output axes, and the input axes that it shares with `x`."""
+    num_inputs = x.ndim - 2
+    return axes[:-num_inputs], axes[-num_inputs:]
 
 
 def _flatten(x: jax.Array, weight: jax.Array) -> tuple[Rows, Matrix]:
     """Given a weight of more than two axes, XLA's CPU backend transposes it on every call."""
     rows = x.reshape(x.shape[0] * x.shape[1], -1)
     return rows, weight.reshape(-1, rows.shape[1]).astype(x.dtype)
-
-
-def fastest_product(
-    rows: Rows, layout: Layout, dtype: DTypeLike, shards: tuple[int, int] = (1, 1)
-) -> Callable:
-    """The fastest product here, for a matrix whose two axes are cut into `shards`."""
-    rows_per_device = -(-len(rows) // layout.shards("batch"))
-    return platform_of(layout).matmul(rows_per_device, rows.dtype, dtype, shards)
