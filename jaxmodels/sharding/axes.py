@@ -1,6 +1,6 @@
 """What a tensor's axes mean, and the table that puts each meaning on a mesh axis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from jax.sharding import AbstractMesh, Mesh
@@ -9,6 +9,7 @@ from jaxmodels.errors import JaxModelsError, unknown
 
 AnyMesh = Mesh | AbstractMesh
 MeshAxes = str | tuple[str, ...] | None
+RuleTable = dict[str, tuple[str, ...]]  # the mesh axes of each named axis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Rules:
         sequence: The tokens of a row, for context parallelism.
         stage: The blocks, for pipeline parallelism.
         residual: The tokens of a row again, between sublayers. Put it where `mlp` is for sequence
-            parallelism: norms and residuals then hold only their share.
+            parallelism: norms and residuals then hold only their shard.
         custom: A dict with the mesh axes of any names from `jm.Axis.define`.
     """
 
@@ -49,13 +50,15 @@ class Rules:
 
     def __post_init__(self) -> None:
         # Rules are part of a model's static structure, so they must be hashable.
-        values = vars(self)
-        values.update({name: _hashable(values[name]) for name in STANDARD_AXES})
-        values["custom"] = tuple((n, _hashable(on)) for n, on in sorted(dict(self.custom).items()))
-        for name in dict(self.custom).keys() - _CUSTOM_AXES.keys():
-            raise JaxModelsError(
-                unknown("The custom axis", name, _CUSTOM_AXES) + ", or call jm.Axis.define first."
-            )
+        for name in STANDARD_AXES:
+            object.__setattr__(self, name, _hashable(getattr(self, name)))
+        custom = dict(self.custom)
+        for name in custom:
+            if name not in _CUSTOM_AXES:
+                problem = unknown("The custom axis", name, _CUSTOM_AXES)
+                raise JaxModelsError(f"{problem}, or call jm.Axis.define first.")
+        pairs = tuple((name, _hashable(custom[name])) for name in sorted(custom))
+        object.__setattr__(self, "custom", pairs)
 
     @classmethod
     def using(
@@ -91,6 +94,13 @@ _IMPLIED = {
     "cp": ("sequence",),
     "pp": ("stage",),
 }
+# The names that need their mesh axes to themselves, each with its exceptions.
+_MAY_SHARE_MESH_AXES_WITH = {
+    "batch": ("embed", "expert"),
+    "expert": ("batch",),
+    "sequence": ("batch",),  # which the first line refuses
+    "stage": ("batch",),
+}
 STANDARD_AXES = tuple(field.name for field in fields(Rules) if field.name != "custom")
 REPLICATED_AXES = (
     *("head_dim", "fused", "position", "token_type", "label"),
@@ -99,13 +109,13 @@ REPLICATED_AXES = (
 _CUSTOM_AXES: dict[str, str | None] = {}  # each with the standard axis that it is split like
 
 
-def rule_table(rules: Rules) -> dict[str, tuple[str, ...]]:
-    """The mesh axes of each name that has a rule, always as a tuple."""
+def rule_table(rules: Rules) -> RuleTable:
+    """The mesh axes of each name that has a rule, with those that are implied."""
     given = {name: getattr(rules, name) for name in STANDARD_AXES} | dict(rules.custom)
-    table = {name: _as_tuple(axes) for name, axes in given.items()}
-    for axis, names in _IMPLIED.items():
-        if not any(axis in axes for axes in table.values()):
-            table |= {name: (*table[name], axis) for name in names}
+    table = {name: _as_tuple(mesh_axes) for name, mesh_axes in given.items()}
+    for mesh_axis, names in _IMPLIED.items():
+        if not _is_used(mesh_axis, table):
+            table |= {name: (*table[name], mesh_axis) for name in names}
     return table
 
 
@@ -115,38 +125,46 @@ def check_rules(mesh: AnyMesh | None, rules: Rules) -> None:
     if not isinstance(rules, Rules):
         raise JaxModelsError(f"rules must be a jm.Rules, not {rules!r}.")
     sizes = {} if mesh is None else dict(mesh.shape)
-    table, problems = rule_table(rules), []
-    for name, axes in table.items():
-        if len(set(axes)) < len(axes):
-            problems.append(f"{name} names a mesh axis twice")
-        for axis in axes:
-            if axis not in (*sizes, *MESH_AXES):  # a mesh may leave out a standard axis
-                problems.append(f"{name} goes on {axis!r}, which isn't an axis of the mesh")
-            if name not in ("batch", "embed", "expert") and axis in table["batch"]:
-                problems.append(f"batch and {name} both go on {axis!r}")
-            problems += [
-                f"{alone} and {name} both go on {axis!r}"
-                for alone in ("expert", "sequence", "stage")
-                if name not in (alone, "batch") and axis in table[alone]
-            ]
-    problems += [
-        f"nothing goes on {axis!r}, so its {size} devices would all do the same work"
-        for axis, size in sizes.items()
-        if size > 1 and not any(axis in axes for axes in table.values())
-    ]
-    for name in ("embed", "expert"):
-        if not {*table[name]} <= {*table["batch"]}:
-            problems.append(f"{name} must go on the same mesh axis as batch, or on none")
-    if table["residual"] not in (table["mlp"], ()):
-        problems.append("residual must go on the same mesh axis as mlp, or on none")
-    if table["heads"] not in (table["kv_heads"], ()):
-        problems.append("heads must go on the same mesh axis as kv_heads, or on none")
+    table = rule_table(rules)
+    problems = [*_problems_with_the_mesh(table, sizes), *_problems_between_rules(table)]
     if problems:
         raise JaxModelsError(
             f"The rules don't fit a mesh with axes {sizes}:",
             problems,
             'Name your axes with, for example, rules=jm.Rules.using(tp="model", dp="data").',
         )
+
+
+def _problems_with_the_mesh(table: RuleTable, sizes: Mapping[str, int]) -> Iterator[str]:
+    for name, mesh_axes in table.items():
+        if len(set(mesh_axes)) < len(mesh_axes):
+            yield f"{name} names a mesh axis twice"
+        for mesh_axis in mesh_axes:
+            if mesh_axis not in (*sizes, *MESH_AXES):  # a mesh may leave out a standard axis
+                yield f"{name} goes on {mesh_axis!r}, which isn't an axis of the mesh"
+    for mesh_axis, size in sizes.items():
+        if size > 1 and not _is_used(mesh_axis, table):
+            yield f"nothing goes on {mesh_axis!r}, so its {size} devices would all do the same work"
+
+
+def _problems_between_rules(table: RuleTable) -> Iterator[str]:
+    for name, companions in _MAY_SHARE_MESH_AXES_WITH.items():
+        for other in table:
+            if other == name or other in companions:
+                continue
+            for mesh_axis in table[other]:
+                if mesh_axis in table[name]:
+                    yield f"{name} and {other} both go on {mesh_axis!r}"
+    for name in ("embed", "expert"):
+        if not set(table[name]) <= set(table["batch"]):
+            yield f"{name} must go on the same mesh axis as batch, or on none"
+    for name, leader in [("residual", "mlp"), ("heads", "kv_heads")]:
+        if table[name] not in (table[leader], ()):
+            yield f"{name} must go on the same mesh axis as {leader}, or on none"
+
+
+def _is_used(mesh_axis: str, table: RuleTable) -> bool:
+    return any(mesh_axis in mesh_axes for mesh_axes in table.values())
 
 
 def default_rule(name: str) -> str | None:
@@ -162,7 +180,9 @@ def _hashable(axes: MeshAxes | list[str]) -> MeshAxes:
 
 
 def _as_tuple(axes: MeshAxes | list[str]) -> tuple[str, ...]:
-    return (axes,) if axes and isinstance(axes, str) else tuple(axes or ())
+    if not axes:
+        return ()
+    return (axes,) if isinstance(axes, str) else tuple(axes)
 
 
 @dataclass(frozen=True)
@@ -177,7 +197,7 @@ class Axis:
     parts: tuple[tuple[str, int], ...] = ()
 
     def __post_init__(self) -> None:
-        default_rule(self.name)
+        default_rule(self.name)  # which refuses a name that isn't known
 
     @staticmethod
     def define(name: str, *, like: str | None = None) -> None:
@@ -190,8 +210,9 @@ class Axis:
         """
         if like not in ("mlp", "vocab", None):
             raise JaxModelsError(unknown("like", like, ["mlp", "vocab", "None"]))
-        if name in STANDARD_AXES + REPLICATED_AXES or _CUSTOM_AXES.setdefault(name, like) != like:
+        if name in STANDARD_AXES + REPLICATED_AXES or _CUSTOM_AXES.get(name, like) != like:
             raise JaxModelsError(f"The axis name {name!r} already has a meaning. Choose another.")
+        _CUSTOM_AXES[name] = like
 
     @classmethod
     def fused(cls, **parts: int) -> "Axis":
@@ -210,4 +231,8 @@ def axis_list(axes: Sequence[Axis]) -> tuple[Axis, ...]:
 
 
 def gathered(axes: Sequence[Axis]) -> list[Axis]:
-    return [GatheredAxis(a.name, a.size) if a.name == "embed" else a for a in axis_list(axes)]
+    """The axes of a matrix that only our kernels read: `embed` becomes a `GatheredAxis`."""
+    return [
+        GatheredAxis(axis.name, axis.size) if axis.name == "embed" else axis
+        for axis in axis_list(axes)
+    ]

@@ -6,11 +6,15 @@ partitioner, each gradient is all-reduced whole.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
 import jax
 from flax import nnx
 
 from jaxmodels.sharding.layout import FSDP, Layout, Name, pad_to
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # True while a block is computed again, when its backward pass follows at once.
 keep_gathered = jax.make_user_context(False)
@@ -27,12 +31,13 @@ class Shards:
 
     @classmethod
     def of(cls, weight: nnx.Param, layout: Layout) -> "Shards":
-        # A serialized layer passes a part of its weight, which is narrower than was declared.
-        sizes = list(zip(weight.declaration.axes, weight.shape, strict=True))
-        widths = tuple(min(axis.size, n) if axis.name == "embed" else None for axis, n in sizes)
         names = layout.stored_names(weight.declaration.axes)
-        shape = [n + -n % layout.shards(name) for name, n in zip(names, weight.shape, strict=True)]
-        return cls(pad_to(weight[...], shape), names, widths, layout)
+        widths, even_shape = [], []
+        for axis, name, size in zip(weight.declaration.axes, names, weight.shape, strict=True):
+            # A serialized layer passes a slice of its weight, which is narrower than was declared.
+            widths.append(min(axis.size, size) if axis.name == "embed" else None)
+            even_shape.append(size + -size % layout.shards(name))
+        return cls(pad_to(weight[...], even_shape), names, tuple(widths), layout)
 
     @property
     def is_split(self) -> bool:
@@ -46,9 +51,9 @@ class Shards:
         return self.unpadded(shard)
 
     def unpadded(self, whole: jax.Array) -> jax.Array:
-        return whole[tuple(map(slice, self.widths))]
+        return whole[tuple(slice(0, width) for width in self.widths)]
 
 
-def gathering_again(use: Callable) -> Callable:
+def gathering_again(use: Callable[P, T]) -> Callable[P, T]:
     """`use`, whose backward pass gathers once more. Otherwise all it gathers would be kept."""
     return use if keep_gathered.value else jax.checkpoint(use)

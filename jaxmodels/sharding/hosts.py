@@ -2,23 +2,24 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import PyTree
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.sharding.axes import AnyMesh
 
 
-def spans_hosts(mesh: Any) -> bool:
+def spans_hosts(mesh: AnyMesh | None) -> bool:
     return isinstance(mesh, jax.sharding.Mesh) and len(mesh.local_devices) < mesh.size
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: PyTree) -> PyTree:
     """`jax.device_get`, also for arrays of which this process holds only a part."""
 
-    def fetch(x: Any) -> Any:
+    def fetch(x: object) -> object:
         if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
             return multihost_utils.process_allgather(x, tiled=True)
         return x
@@ -39,27 +40,29 @@ def transposed(array: np.ndarray) -> np.ndarray:
     return np.asarray(jax.device_put(array.T, host_device()))
 
 
-def from_every_host(numbers: Any) -> list[Any]:
+def from_every_host(numbers: PyTree) -> list[PyTree]:
     """What each process passes, in order: a number below 2**32, or lists of them."""
     return multihost_utils.process_allgather(np.array(numbers, np.uint32)).tolist()
 
 
 def from_first_host(data: bytes) -> bytes:
     """What the first process passes. Its size is rounded up, so that few are compiled."""
-    if not (size := int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))):
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    if size == 0:
         return b""
-    padded = np.frombuffer(data.ljust(4 ** max(6, (size.bit_length() + 1) // 2), b"\0"), np.int32)
+    power_of_four = 4 ** max(6, (size.bit_length() + 1) // 2)
+    padded = np.frombuffer(data.ljust(power_of_four, b"\0"), np.int32)
     return multihost_utils.broadcast_one_to_all(padded).tobytes()[:size]
 
 
-def shared_seed(mesh: Any) -> int:
+def shared_seed(mesh: AnyMesh | None) -> int:
     """A new random one, which is the same in all the mesh's processes."""
     seed = secrets.randbits(32)
     return from_every_host(seed)[0] if spans_hosts(mesh) else seed
 
 
 def on_first_host(
-    mesh: Any, work: Callable[[], Any], then: Callable[[], Any] = lambda: None
+    mesh: AnyMesh | None, work: Callable[[], object], then: Callable[[], object] = lambda: None
 ) -> None:
     """Run `work` in one of the mesh's processes, and `then` in all.
 

@@ -1,19 +1,25 @@
-"""A mesh and its rules, resolved into shardings and padded sizes."""
+"""A mesh and its rules, resolved into shardings and padded sizes.
+
+A model has one `Layout`, and each of its layers keeps it. A layer speaks only of named axes, as in
+`layout.constrain(x, "batch", None, "mlp")`, and so is the same code on every mesh.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from jaxmodels.sharding.axes import (
     AnyMesh,
     Axis,
     GatheredAxis,
     Rules,
+    RuleTable,
     check_rules,
     default_rule,
     rule_table,
@@ -50,26 +56,13 @@ class Layout:
         if mesh is None:
             return cls()
         table = {
-            name: tuple(axis for axis in axes if mesh.shape.get(axis, 1) > 1)
-            for name, axes in rule_table(rules).items()
+            name: tuple(axis for axis in mesh_axes if mesh.shape.get(axis, 1) > 1)
+            for name, mesh_axes in rule_table(rules).items()
         }
-        head_axes, table["heads"] = table["heads"], ()
-        spare = _devices_per_kv_head(
-            math.prod(map(mesh.shape.__getitem__, head_axes)), kv_heads, group
-        )
-        # Viewing a mesh axis as two lets a KV head be one stored value on several devices.
-        # Copies in a larger array would each get their own gradient, and drift apart.
-        views = {axis: {axis: size} for axis, size in mesh.shape.items()}
-        for axis in reversed(head_axes):
-            if (inner := math.gcd(spare, mesh.shape[axis])) > 1:
-                views[axis] = {f"{axis}.kv": mesh.shape[axis] // inner, f"{axis}.q": inner}
-                table["heads"] += (f"{axis}.q",)
-                spare //= inner
-        for name in table.keys() - {"heads"}:
-            table[name] = tuple(part for axis in table[name] for part in views[axis])
-        table["kv_heads"] = tuple(a for a in table["kv_heads"] if a not in table["heads"])
+        devices_of_heads = math.prod(mesh.shape[axis] for axis in table["heads"])
+        sharing = _devices_per_kv_head(devices_of_heads, kv_heads, group)
+        shape, table = _with_axes_for_query_heads(dict(mesh.shape), table, sharing)
         table["residual"] = table["sequence"] + table["residual"]
-        shape = {name: size for parts in views.values() for name, size in parts.items()}
         return cls(_auto_mesh(mesh, shape), tuple(table.items()))
 
     @property
@@ -77,17 +70,19 @@ class Layout:
         """Of the mesh's devices, which needn't be present. With none, of JAX's default device."""
         if self.device is not None:
             return self.device
-        if isinstance(self.mesh, AbstractMesh) and (stated := self.mesh.abstract_device):
+        if isinstance(self.mesh, AbstractMesh) and self.mesh.abstract_device is not None:
+            stated = self.mesh.abstract_device
             return DeviceType(stated.platform, stated.device_kind)
-        device = (
-            self.mesh.devices.flat[0] if isinstance(self.mesh, Mesh) else jax.local_devices()[0]
-        )
+        if isinstance(self.mesh, Mesh):
+            device = self.mesh.devices.flat[0]
+        else:
+            device = jax.local_devices()[0]
         capability = str(getattr(device, "compute_capability", ""))
         return DeviceType(device.platform, device.device_kind, capability)
 
     @property
     def local(self) -> "Layout":
-        """For a module that runs within `on_each_device`, on one device's share of its weights."""
+        """For a module that runs within `on_each_device`, on one device's shard of its weights."""
         return Layout(device=self.device_type)
 
     @property
@@ -97,12 +92,14 @@ class Layout:
 
     def mesh_axes(self, name: Name) -> tuple[str, ...]:
         """Those that split the named axis while it is in use. `embed` is then always whole."""
+        if name is None or name == "embed":
+            return ()
         if not isinstance(name, str):
-            return tuple(axis for each in name or () for axis in self.mesh_axes(each))
+            return tuple(axis for flattened in name for axis in self.mesh_axes(flattened))
         if name == FSDP:
             return self.fsdp_axes
         default = self.mesh_axes(default_rule(name))
-        return () if name == "embed" else dict(self.table).get(name, default)
+        return dict(self.table).get(name, default)
 
     def shards(self, name: Name) -> int:
         """How many pieces the named axis is cut into."""
@@ -110,6 +107,7 @@ class Layout:
         return math.prod(sizes[axis] for axis in self.mesh_axes(name))
 
     def padded(self, axis: Axis) -> int:
+        """The size of the axis in an array: the next that its shards divide."""
         name = FSDP if isinstance(axis, GatheredAxis) else axis.name
         return axis.size + -axis.size % self.shards(name)
 
@@ -118,7 +116,8 @@ class Layout:
         return -(-axis.size // self.shards(axis.name))
 
     def sharding(self, *names: Name) -> NamedSharding | None:
-        spec = self._spec(*names)
+        """For an array with these named axes. None without a mesh."""
+        spec = PartitionSpec(*(self.mesh_axes(name) or None for name in names))
         return None if self.mesh is None else NamedSharding(self.mesh, spec)
 
     def stored_names(self, axes: Sequence[Axis]) -> tuple[str, ...]:
@@ -139,51 +138,59 @@ class Layout:
         """Pin `x` to the sharding in which a parameter with these axes is kept."""
         return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self.storage(axes))
 
-    def _spec(self, *names: Name) -> PartitionSpec:
-        return PartitionSpec(*(self.mesh_axes(name) or None for name in names))
-
     def fitting(self, shape: Sequence[int], *names: Name) -> NamedSharding | None:
         """Like `sharding`, but an axis that was trimmed to an uneven size stays whole."""
         return self.sharding(*map(self.if_even, names, shape))
 
     def if_even(self, name: Name, size: int) -> Name:
+        """`name` if its shards divide `size`, and otherwise None, which keeps an axis whole."""
         return name if size % self.shards(name) == 0 else None
 
     def on_each_device(
         self,
-        function: Callable,
+        function: Callable[..., T],
         inputs: Sequence[Sequence[Name]],
         output: Sequence[Name],
         *,
         check_vma: bool = False,
-    ) -> Callable:
+    ) -> Callable[..., T]:
         """`jax.shard_map`, given the axis names of each argument and of the result.
 
         Gradients are summed over devices once, on the way out, even if `function` is a loop.
         With `check_vma` they are summed where they arise, over the devices on which they differ.
         In a block, `function` must take all traced values as arguments, for a pipeline's sake.
         """
-        if (mesh := self.mesh) is None or mesh.size == 1:
+        mesh = self.mesh
+        if mesh is None or mesh.size == 1:
             return function
-        # Claiming the axes of one device spares a sum over them, which would copy each gradient.
-        single = tuple(axis for axis, size in mesh.shape.items() if size == 1)
-
-        def spec(names: Sequence[Name]) -> PartitionSpec:
-            first, *rest = (tuple(a for a in self.mesh_axes(n) if a not in single) for n in names)
-            return PartitionSpec(*(axes or None for axes in (single + first, *rest)))
-
-        given, made = tuple(map(spec, inputs)), spec(output)
         if over_stages.value and not check_vma:
             function = _on_its_own_stage(function)
         mapped = jax.shard_map(
-            function, mesh=mesh, in_specs=given, out_specs=made, check_vma=check_vma
+            function,
+            mesh=mesh,
+            in_specs=tuple(self._manual_spec(mesh, names) for names in inputs),
+            out_specs=self._manual_spec(mesh, output),
+            check_vma=check_vma,
         )
 
-        def call(*args: Any) -> Any:
+        def call(*args: PyTree) -> T:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # whatever the ambient one is
                 return mapped(*args)
 
         return call
+
+    def _manual_spec(self, mesh: AnyMesh, names: Sequence[Name]) -> PartitionSpec:
+        """For `shard_map`. The first dimension also claims each mesh axis that has one device.
+
+        That spares a sum over those axes, which would copy each gradient.
+        """
+        of_one_device = tuple(axis for axis, size in mesh.shape.items() if size == 1)
+        dims = [
+            tuple(axis for axis in self.mesh_axes(name) if axis not in of_one_device)
+            for name in names
+        ]
+        dims[0] = of_one_device + dims[0]
+        return PartitionSpec(*(mesh_axes or None for mesh_axes in dims))
 
     def constrain(self, x: jax.Array, *names: Name) -> jax.Array:
         """Pin the sharding of `x`. Its axes past `names` stay whole."""
@@ -201,16 +208,17 @@ class Layout:
         is_real = jax.lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim) < axis.size
         return jnp.where(is_real, x, fill)
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, function: Callable[..., T], *args: PyTree) -> T:
         """Call `function`, which expects Auto axes, even if the caller works with Explicit ones."""
         return function(*args) if self.mesh is None else with_auto_axes(function, *args)
 
 
-def with_auto_axes(function: Callable[..., T], *args: Any) -> T:
+def with_auto_axes(function: Callable[..., T], *args: PyTree) -> T:
     """Call `function`. If that takes turning Explicit axes off, its results are replicated."""
     arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(_mesh_of(array) for array in arrays)]
-    if not (explicit := [mesh for mesh in meshes if mesh.explicit_axes]):
+    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+    if not explicit:
         return function(*args)
     whole = NamedSharding(explicit[-1], PartitionSpec())
     return jax.jit(jax.sharding.auto_axes(function, out_sharding=whole))(*args)
@@ -218,22 +226,23 @@ def with_auto_axes(function: Callable[..., T], *args: Any) -> T:
 
 def pad_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Append zeros along each leading axis of `x`, up to `shape`."""
-    extra = [(0, new - old) for new, old in zip(shape, x.shape, strict=False)]
-    if not any(after for _, after in extra):
-        return x
-    return jnp.pad(x, extra + [(0, 0)] * (x.ndim - len(extra)))
+    margins = [(0, 0)] * x.ndim
+    for dim, (new_size, size) in enumerate(zip(shape, x.shape, strict=False)):
+        margins[dim] = 0, new_size - size
+    return jnp.pad(x, margins) if any(after for _, after in margins) else x
 
 
-def _on_its_own_stage(function: Callable) -> Callable:
+def _on_its_own_stage(function: Callable[..., T]) -> Callable[..., T]:
     """A device has one stage. Mapped even over one, loops and branches would become selects."""
-    own = jax.custom_batching.custom_vmap(function)
+    unmapped = jax.custom_batching.custom_vmap(function)
 
-    @own.def_vmap
-    def drop_the_axis(size: int, is_mapped: Any, *args: Any) -> tuple[jax.Array, bool]:
+    @unmapped.def_vmap
+    def drop_the_axis(size: int, is_mapped: list[PyTree], *args: PyTree) -> tuple[PyTree, PyTree]:
         arrays = jax.tree.map(lambda x, mapped: x[0] if mapped else x, list(args), is_mapped)
-        return function(*arrays)[None], True
+        result = function(*arrays)
+        return jax.tree.map(lambda x: x[None], result), jax.tree.map(lambda _: True, result)
 
-    return own
+    return unmapped
 
 
 def _mesh_of(array: jax.Array) -> AbstractMesh:
@@ -246,9 +255,39 @@ def _devices_per_kv_head(devices: int, kv_heads: int, group: int) -> int:
     No device holds two KV heads unless it must, and then the busiest has as few query heads as
     it can. Ties go to the least sharing, which keeps q, k and v in one matmul.
     """
-    outers = [n for n in range(devices, min(kv_heads, devices) - 1, -1) if devices % n == 0]
-    outer = min(outers, key=lambda n: math.ceil(group / (devices // n)))
-    return devices // outer
+    options = [
+        sharing
+        for sharing in range(1, devices + 1)
+        if devices % sharing == 0 and devices // sharing >= min(kv_heads, devices)
+    ]
+    return min(options, key=lambda sharing: math.ceil(group / sharing))
+
+
+def _with_axes_for_query_heads(
+    shape: dict[str, int], table: RuleTable, sharing: int
+) -> tuple[dict[str, int], RuleTable]:
+    """View an axis such as `tp` as `tp.kv` and `tp.q`, so that `sharing` devices have a KV head.
+
+    The KV head is then one stored value on several devices. Copies in a larger array would each
+    get their own gradient, and drift apart.
+    """
+    views = {axis: {axis: size} for axis, size in shape.items()}
+    query_axes: list[str] = []
+    for axis in reversed(table["heads"]):
+        size = math.gcd(sharing, shape[axis])
+        if size > 1:
+            views[axis] = {f"{axis}.kv": shape[axis] // size, f"{axis}.q": size}
+            query_axes.append(f"{axis}.q")
+            sharing //= size
+
+    new_table = {
+        name: tuple(viewed for axis in mesh_axes for viewed in views[axis])
+        for name, mesh_axes in table.items()
+    }
+    new_table["heads"] = tuple(query_axes)
+    new_table["kv_heads"] = tuple(axis for axis in new_table["kv_heads"] if axis not in query_axes)
+    new_shape = {viewed: size for view in views.values() for viewed, size in view.items()}
+    return new_shape, new_table
 
 
 def _auto_mesh(mesh: AnyMesh, shape: dict[str, int]) -> AnyMesh:

@@ -3,40 +3,45 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 
-def device_bytes(tree: Any) -> int:
-    """Of real or abstract arrays. Shares are padded to one size, so every device holds as much."""
+def device_bytes(tree: PyTree) -> int:
+    """Of real or abstract arrays. Shards are padded to one size, so every device holds as much."""
+    total = 0
+    for array in jax.tree.leaves(tree):
+        sharding = getattr(array, "sharding", None)
+        shape = array.shape if sharding is None else sharding.shard_shape(array.shape)
+        total += math.prod(shape) * array.dtype.itemsize
+    return total
 
-    def share(x: Any) -> int:
-        sharding = getattr(x, "sharding", None)
-        shape = x.shape if sharding is None else sharding.shard_shape(x.shape)
-        return math.prod(shape) * x.dtype.itemsize
 
-    return sum(map(share, jax.tree.leaves(tree)))
-
-
-def free_memory(devices: list[Any], *, shared: bool) -> float:
+def free_memory(devices: Sequence[jax.Device], *, shared: bool) -> float:
     """What each of these local devices can still take, or infinity if they don't tell.
 
     `shared` ones use their host's memory.
     """
     if shared:
         return host_memory() / len(devices)
-    stats = [device.memory_stats() or {} for device in devices]
-    return min((s.get("bytes_limit") or math.inf) - s.get("bytes_in_use", 0) for s in stats)
+    return min(map(_free_on_an_accelerator, devices))
+
+
+def _free_on_an_accelerator(device: jax.Device) -> float:
+    stats = device.memory_stats() or {}
+    return (stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0)
 
 
 def host_memory() -> float:
     """With swap, and within a container's limit, where Linux tells of those."""
     if not hasattr(os, "sysconf"):
         return math.inf
-    size, swap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    swap = 0
     with suppress(OSError, ValueError):
         size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     with suppress(OSError, IndexError):

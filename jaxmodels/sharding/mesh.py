@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,7 +34,8 @@ def emulate_devices(count: int) -> None:
     try:
         jax.config.update("jax_num_cpu_devices", count)
     except RuntimeError:
-        if (started := len(jax.local_devices(backend="cpu"))) == count:
+        started = len(jax.local_devices(backend="cpu"))
+        if started == count:
             return
         raise JaxModelsError(
             f"JAX has already started with {started} CPU device(s), so it can't have {count}. "
@@ -55,7 +55,7 @@ def make_mesh(
     ep: int = 1,
     cp: int = 1,
     pp: int = 1,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
     """A mesh of as many devices as the product of these sizes.
 
@@ -65,11 +65,11 @@ def make_mesh(
 
     Args:
         tp: Tensor parallelism: how many devices share each matmul.
-        dp: Data parallelism: how many copies of the model split a batch.
+        dp: Data parallelism: how many replicas of the model split a batch.
         fsdp: Also splits the batch, and splits the stored weights with their optimizer state.
         ep: Expert parallelism: also splits the batch, and spreads a mixture's experts.
         cp: Context parallelism: how many devices split the tokens of each row.
-        pp: Pipeline parallelism: how many stages share out the blocks.
+        pp: Pipeline parallelism: how many stages divide the blocks among them.
         devices: The first of these are taken. By default, all that JAX has.
     """
     sizes = mesh_shape({"tp": tp, "dp": dp, "fsdp": fsdp, "ep": ep, "cp": cp, "pp": pp})
@@ -92,25 +92,27 @@ def mesh_shape(sizes: Mapping[str, int]) -> dict[str, int]:
     """The axes that `make_mesh` gives a mesh of these sizes, in their order."""
     for name, size in sizes.items():
         require_int(name, size, 1)
-    return {n: sizes.get(n, 1) for n in MESH_AXES if n in ("dp", "tp") or sizes.get(n, 1) > 1}
+    shape = {axis: sizes.get(axis, 1) for axis in MESH_AXES}
+    return {axis: size for axis, size in shape.items() if size > 1 or axis in ("dp", "tp")}
 
 
-def device_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
+def device_grid(shape: tuple[int, ...], devices: Sequence[jax.Device]) -> np.ndarray:
     """`devices` in this shape, with the first axes across slices or hosts and the last within."""
 
-    def slice_of(device: Any) -> int:
+    def slice_of(device: jax.Device) -> int:
         return getattr(device, "slice_index", None) or 0
 
     devices = sorted(devices, key=lambda device: (slice_of(device), device.process_index))
     slices = len({*map(slice_of, devices)})
+    # Each axis is some devices within a slice, times some slices. The first axes take the slices.
     across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
-    within = [size // each for size, each in zip(shape, across, strict=True)]
+    within = [size // spanned for size, spanned in zip(shape, across, strict=True)]
     # These follow a TPU's links, and refuse a shape that doesn't suit its torus.
     with suppress(AssertionError, NotImplementedError, ValueError):
         if slices > 1:
             return mesh_utils.create_hybrid_device_mesh(within, across, devices)
         if devices[0].platform == "tpu":
             return mesh_utils.create_device_mesh(shape, devices)
-    return np.reshape(devices, shape)
+    return np.array(devices).reshape(shape)

@@ -1,4 +1,9 @@
-"""Declaring a parameter once: its axes, its initializer, and the tensors that files hold for it."""
+"""Declaring a parameter once: its axes, its initializer, and the tensors that files hold for it.
+
+A layer asks a `Builder` for each parameter, and gets an `nnx.Param` that carries its `Declaration`.
+Padding, sharding, loading, saving, LoRA and quantization all read that. The functions at the end
+find and replace parameters, or any other kind of node, in a model.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,12 +11,14 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache, cached_property, partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.tree_util import KeyPath
+from jaxtyping import PyTree
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.sharding.axes import Axis, axis_list
@@ -52,6 +59,7 @@ class Part:
 
     @property
     def in_its_module(self) -> "Part":
+        """The same tensor in a parameter that isn't stacked."""
         return Part(self.module, self.region[len(self.index) :], self.file_shape)
 
 
@@ -71,7 +79,8 @@ class Stack:
     def places(self) -> dict[int, tuple[int, ...]]:
         """Each module's indices, by its number."""
         indices = np.ndindex(*(axis.size for axis in self.axes))
-        return {n: index for n, index in zip(self.numbers, indices, strict=True) if n is not None}
+        pairs = zip(self.numbers, indices, strict=True)
+        return {number: index for number, index in pairs if number is not None}
 
 
 @dataclass(frozen=True)
@@ -112,34 +121,46 @@ class Declaration:
         modules = math.prod(len(stack.places) for stack in self.stacks)
         return modules * math.prod(axis.size for group in self.groups for axis in group)
 
-    def holding(self, kind: type[V], value: Any) -> V:
+    def holding(self, kind: type[V], value: PyTree) -> V:
+        """A variable of this `kind` that has this declaration."""
         return kind(value, axes=tuple(axis.name for axis in self.axes), declaration=self)
 
     @cached_property
     def parts(self) -> list[Part]:
-        if self.stacks:
-            parts, own = [], replace(self, stacks=()).parts
-            for places in product(*(stack.places.items() for stack in self.stacks)):
-                numbers, indices = zip(*places, strict=True)
-                index = sum(indices, ())
-                spans = [slice(i, i + 1) for i in index]
-                parts += [
-                    Part(p.module, (*spans, *p.region), p.file_shape, numbers, index) for p in own
-                ]
-            return parts
-        fused = [axis for axis in self.axes if axis.parts]
-        if not fused:
-            return [self._part(None, 0, 0)]
+        """One for each projection that it fuses, in each module that it stacks."""
+        return self._stacked_parts() if self.stacks else self._parts_of_one_module()
+
+    def _parts_of_one_module(self) -> list[Part]:
+        fused = next((axis for axis in self.axes if axis.parts), None)
+        if fused is None:
+            return [self._part(None, start=0, size=0)]
         parts, start = [], 0
-        for module, size in fused[0].parts:
+        for module, size in fused.parts:
             parts.append(self._part(module, start, size))
             start += size
         return parts
 
     def _part(self, module: str | None, start: int, size: int) -> Part:
+        """`start` and `size` are along the fused axis, if there is one."""
+
+        def size_along(axis: Axis) -> int:
+            return size if axis.parts else axis.size
+
         region = [slice(start, start + size) if a.parts else slice(0, a.size) for a in self.axes]
-        flat = [math.prod(size if a.parts else a.size for a in group) for group in self.groups]
-        return Part(module, tuple(region), tuple(flat))
+        file_shape = [math.prod(map(size_along, group)) for group in self.groups]
+        return Part(module, tuple(region), tuple(file_shape))
+
+    def _stacked_parts(self) -> list[Part]:
+        of_one_module = replace(self, stacks=()).parts
+        parts = []
+        for places in product(*(stack.places.items() for stack in self.stacks)):
+            numbers = tuple(number for number, _ in places)
+            index = tuple(position for _, indices in places for position in indices)
+            leading = tuple(slice(position, position + 1) for position in index)
+            for part in of_one_module:
+                region = leading + part.region
+                parts.append(Part(part.module, region, part.file_shape, numbers, index))
+        return parts
 
 
 @dataclass(frozen=True)
@@ -181,7 +202,7 @@ class Builder:
         checked = tuple(map(axis_list, groups))
         declaration = Declaration(checked, initializer, self.role or role, self.stacks)
         shape = tuple(map(self.layout.padded, declaration.axes))
-        value: Any = jax.ShapeDtypeStruct(
+        value: jax.Array | jax.ShapeDtypeStruct = jax.ShapeDtypeStruct(
             shape, self.dtype, sharding=self.layout.storage(declaration.axes)
         )
         if self.rngs is not None:
@@ -192,7 +213,9 @@ class Builder:
 
 
 @cache
-def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dtype) -> Any:
+def _compiled_initializer(
+    declaration: Declaration, layout: Layout, dtype: np.dtype
+) -> Callable[[list[jax.Array]], jax.Array]:
     axes = declaration.axes
 
     @partial(jax.jit, out_shardings=layout.storage(axes))
@@ -200,22 +223,25 @@ def _compiled_initializer(declaration: Declaration, layout: Layout, dtype: np.dt
         leading = [axis.size for stack in declaration.stacks for axis in stack.axes]
         pairs = zip(keys, replace(declaration, stacks=()).parts, strict=True)
         parts = [declaration.initializer(key, (*leading, *part.shape)) for key, part in pairs]
-        fused = next((dim for dim, axis in enumerate(axes) if axis.parts), 0)
-        whole = jnp.concatenate(parts, fused).astype(dtype)
+        fused_dim = next((dim for dim, axis in enumerate(axes) if axis.parts), 0)
+        whole = jnp.concatenate(parts, fused_dim).astype(dtype)
         return pad_to(whole, [layout.padded(axis) for axis in axes])
 
     return initialize
 
 
-def named_params(module: Any) -> dict[str, nnx.Param]:
+def named_params(module: PyTree) -> dict[str, nnx.Param]:
     """The parameters and statistics by dotted path, in pytree order."""
-    variables = find_nodes(module, nnx.Variable).items()
-    params = {path: p for path, p in variables if not isinstance(p, nnx.Intermediate)}
-    for path in (path for path, param in params.items() if not hasattr(param, "declaration")):
-        raise JaxModelsError(
-            f"{path} has no named axes, so it can't be loaded, saved or trained. Make it with "
-            "make.normal or make.constant, or use one of our layers."
-        )
+    params = {}
+    for path, variable in find_nodes(module, nnx.Variable).items():
+        if isinstance(variable, nnx.Intermediate):
+            continue
+        if not hasattr(variable, "declaration"):
+            raise JaxModelsError(
+                f"{path} has no named axes, so it can't be loaded, saved or trained. Make it with "
+                "make.normal or make.constant, or use one of our layers."
+            )
+        params[path] = variable
     return params
 
 
@@ -235,14 +261,23 @@ def with_zero_padding(array: jax.Array, declaration: Declaration, layout: Layout
     return array
 
 
-def paths_with_role(module: Any, *roles: Role) -> list[str]:
-    return [path for path, p in named_params(module).items() if p.declaration.role in roles]
+def paths_with_role(module: PyTree, *roles: Role) -> list[str]:
+    params = named_params(module)
+    return [path for path, param in params.items() if param.declaration.role in roles]
 
 
-def map_nodes(function: Callable[[str, Any], Any], tree: T, kind: Any) -> T:
+def find_nodes(tree: PyTree, kind: type | tuple[type, ...]) -> dict[str, PyTree]:
+    """The outermost nodes of that `kind`, by dotted path."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
+    return {dotted(path): node for path, node in nodes if isinstance(node, kind)}
+
+
+def map_nodes(
+    function: Callable[[str, PyTree], PyTree], tree: T, kind: type | tuple[type, ...]
+) -> T:
     """A copy of `tree` with `function(path, node)` in place of each node of that `kind`."""
 
-    def visit(path: tuple, node: Any) -> Any:
+    def visit(path: KeyPath, node: PyTree) -> PyTree:
         return copied(function(dotted(path), node)) if isinstance(node, kind) else node
 
     return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: isinstance(node, kind))
@@ -253,14 +288,10 @@ def copied(tree: T) -> T:
     return jax.tree.map(lambda array: array, tree)
 
 
-def find_nodes(tree: Any, kind: Any) -> dict[str, Any]:
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
-    return {dotted(path): node for path, node in nodes if isinstance(node, kind)}
-
-
-def dotted(path: tuple) -> str:
+def dotted(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def with_value(param: V, value: Any) -> V:
+def with_value(param: V, value: PyTree) -> V:
+    """A new variable with the declaration of `param`."""
     return jax.tree.map(lambda _: value, param, is_leaf=lambda node: node is not param)

@@ -1,4 +1,8 @@
-"""Between padded, fused, sharded parameters and the plain named tensors that files hold."""
+"""Between padded, fused, sharded parameters and the plain named tensors that files hold.
+
+`to_tensors` goes one way and `fill` the other. Loading, saving and resharding are all made of those
+two. Both work a shard at a time, so that the host holds little at once.
+"""
 
 import math
 import re
@@ -7,18 +11,21 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from types import EllipsisType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import Part, Region, map_nodes, named_params, with_value
 
 M = TypeVar("M")
+Bounds = tuple[tuple[int, int], ...]  # a region that can be hashed: a start and a stop on each axis
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,11 @@ class Tensor:
         return replace(self, dtype=jnp.dtype(dtype))
 
     def part(self, shape: tuple[int, ...], view: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        """The tensor of this `shape` that `view` picks out of this one."""
         return Tensor(shape, self.dtype, lambda: view(self.read()))
 
 
-Sources = list[tuple[Part, Tensor]]
+Sources = list[tuple[Part, Tensor]]  # the tensors that make up a parameter, and where each goes
 
 
 class EncodedWeight(ABC):
@@ -60,7 +68,7 @@ class EncodedWeight(ABC):
         """One of its parts, still encoded."""
 
     @abstractmethod
-    def __getitem__(self, index: Any) -> jax.Array:
+    def __getitem__(self, index: Region | EllipsisType) -> jax.Array:
         """From the whole weight, decoded."""
 
 
@@ -76,7 +84,8 @@ def row_reader(tensor: Tensor) -> Callable[[slice], np.ndarray]:
     def read() -> np.ndarray:
         return tensor.read().reshape(tensor.shape or (1,))
 
-    if getattr(whole := read(), "filename", None):
+    whole = read()
+    if getattr(whole, "filename", None):
         return lambda rows: np.asarray(read()[rows])
     return np.asarray(whole).__getitem__
 
@@ -96,8 +105,8 @@ def named_parts(path: str, param: nnx.Param) -> dict[str, Part]:
     *parents, leaf = path.split(".")
 
     def name(part: Part) -> str:
-        own = ".".join([*parents[:-1], part.module, leaf]) if part.module else path
-        return numbered(own, part.numbers)
+        unfused = ".".join([*parents[:-1], part.module, leaf]) if part.module else path
+        return numbered(unfused, part.numbers)
 
     return {name(part): part for part in param.declaration.parts}
 
@@ -111,16 +120,16 @@ def numbered(path: str, numbers: Iterable[int]) -> str:
 
 def parts_by_module(path: str, param: nnx.Param) -> list[list[str]]:
     """The names of its tensors, apart for each of the modules that are stacked in it."""
-    names: dict[tuple, list[str]] = {}
+    names: dict[tuple[int, ...], list[str]] = {}
     for name, part in named_parts(path, param).items():
         names.setdefault(part.index, []).append(name)
     return [*names.values()]
 
 
-def to_tensors(module: Any) -> dict[str, Tensor]:
+def to_tensors(module: PyTree) -> dict[str, Tensor]:
     """Every tensor of `module` at its true shape. Nothing leaves the devices until it is read."""
 
-    def tensor(value: Any, part: Part) -> Tensor:
+    def tensor(value: jax.Array | EncodedWeight, part: Part) -> Tensor:
         if isinstance(value, EncodedWeight):
             return value.tensor(part)
         return Tensor(part.file_shape, value.dtype, partial(_gather_part, value, part))
@@ -132,7 +141,7 @@ def to_tensors(module: Any) -> dict[str, Tensor]:
     }
 
 
-def initial_tensors(module: Any, names: Collection[str], seed: int) -> dict[str, Tensor]:
+def initial_tensors(module: PyTree, names: Collection[str], seed: int) -> dict[str, Tensor]:
     """New values for some tensors of `module`, as their declarations ask. No mesh changes them."""
     numbers = {name: number for number, name in enumerate(sorted(names))}
 
@@ -158,97 +167,119 @@ def fill(
 
     They keep their dtypes, except in the parameters whose paths `cast` accepts.
     """
-    params, previous = named_params(module), None
+    params = named_params(module)
+    previous = None
     # Largest first: the buffers that a tensor needs in passing then add least to the peak.
-    for path, param in sorted(params.items(), key=lambda each: -each[1].size):
-        if (parts := named_parts(path, param)).keys().isdisjoint(tensors):
+    for path in sorted(params, key=lambda path: -params[path].size):
+        param = params[path]
+        parts = named_parts(path, param)
+        if parts.keys().isdisjoint(tensors):
             continue
         sources = [(part, tensors[name]) for name, part in parts.items()]
-        stored = jax.dtypes.result_type(*(tensor.dtype for _, tensor in sources))
-        array = _place(param.get_value(), sources, param.dtype if cast(path) else stored)
+        stored_dtype = jax.dtypes.result_type(*(tensor.dtype for _, tensor in sources))
+        array = _place(param.get_value(), sources, param.dtype if cast(path) else stored_dtype)
         # One was transferred while the next was read, but no more may pile up on the host.
         jax.block_until_ready(previous)
-        params[path], previous = with_value(param, array), array
+        previous = array
+        params[path] = with_value(param, array)
         advance(sum(tensor.nbytes for _, tensor in sources))
     jax.block_until_ready(previous)
     return map_nodes(lambda path, _: params[path], module, nnx.Variable)
 
 
-def _place(spec: Any, sources: Sources, dtype: np.dtype) -> Any:
-    if isinstance(spec, EncodedWeight):
-        return spec.filled(sources)
-    return assemble(spec, lambda region: read_region(sources, region, dtype))
+def _place(
+    abstract: jax.ShapeDtypeStruct | EncodedWeight, sources: Sources, dtype: np.dtype
+) -> jax.Array | EncodedWeight:
+    if isinstance(abstract, EncodedWeight):
+        return abstract.filled(sources)
+    return assemble(abstract, lambda region: read_region(sources, region, dtype))
 
 
 def read_region(sources: Sources, region: Region, dtype: np.dtype) -> np.ndarray:
+    """A region of the parameter that `sources` make up, with zeros for its padding."""
     # Always a new buffer: a CPU device may keep using the one that it is handed.
     block = np.zeros([span.stop - span.start for span in region], dtype)
     for part, tensor in sources:
         if overlap := _overlap(region, part.region):
-            block[overlap[0]] = tensor.read().reshape(part.shape)[overlap[1]]
+            in_block, in_part = overlap
+            block[in_block] = tensor.read().reshape(part.shape)[in_part]
     return block
 
 
-def assemble(spec: Any, read: Callable[[Region], np.ndarray]) -> jax.Array:
-    """An array like `spec`, of which each distinct slice on this host is read once."""
-    if not isinstance(spec.sharding, jax.sharding.NamedSharding):
-        return jax.device_put(read(tuple(slice(0, n) for n in spec.shape)))
+def assemble(abstract: jax.ShapeDtypeStruct, read: Callable[[Region], np.ndarray]) -> jax.Array:
+    """An array like `abstract`, of which each distinct shard on this host is read once."""
+    shape, sharding = abstract.shape, abstract.sharding
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return jax.device_put(read(_whole(shape)))
     shards: list[jax.Array] = []
-    for bounds, devices in holders(spec.sharding, spec.shape).items():
-        if not (devices := [each for each in devices if each in spec.sharding.addressable_devices]):
+    for bounds, devices in holders(sharding, shape).items():
+        local_devices = [device for device in devices if device in sharding.addressable_devices]
+        if not local_devices:
             continue
         shard = read(tuple(slice(*span) for span in bounds))
-        jax.block_until_ready(shards)  # so that slow transfers don't keep every slice on the host
-        shards += [jax.device_put(shard, device) for device in devices]
-    return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
+        jax.block_until_ready(shards)  # so that slow transfers don't keep every shard on the host
+        shards += [jax.device_put(shard, device) for device in local_devices]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
-def holders(sharding: Any, shape: tuple[int, ...]) -> dict[tuple, list[jax.Device]]:
-    """The devices that hold each distinct slice, by its (start, stop) along each axis."""
-    found: dict[tuple, list[jax.Device]] = {}
+def holders(
+    sharding: jax.sharding.Sharding, shape: tuple[int, ...]
+) -> dict[Bounds, list[jax.Device]]:
+    """The devices that hold each distinct shard."""
+    devices: dict[Bounds, list[jax.Device]] = {}
     for device, index in sharding.devices_indices_map(shape).items():
         bounds = tuple((span.start, span.stop) for span in _bounded(index, shape))
-        found.setdefault(bounds, []).append(device)
-    return found
+        devices.setdefault(bounds, []).append(device)
+    return devices
 
 
-def _gather_part(array: Any, part: Part) -> np.ndarray:
-    own = gather(entry(array, part.index), part.in_its_module.region)
-    return own.reshape(part.file_shape)
+def _gather_part(array: jax.Array, part: Part) -> np.ndarray:
+    of_its_module = entry(array, part.index)
+    return gather(of_its_module, part.in_its_module.region).reshape(part.file_shape)
 
 
-def entry(array: Any, index: tuple[int, ...]) -> Any:
+def entry(array: jax.Array, index: tuple[int, ...]) -> jax.Array | np.ndarray:
     """`array[index]`, from the devices that hold it. Indexing would send every entry to all."""
     if not index:
         return array
     is_split = isinstance(getattr(array, "sharding", None), jax.sharding.NamedSharding)
     if not (is_split and array.is_fully_addressable):
         return array[index]
-    depth, spans = len(index), tuple(slice(i, i + 1) for i in index)
+    depth = len(index)
+    wanted = tuple(slice(position, position + 1) for position in index)
     whole = np.empty(array.shape[depth:], array.dtype)
     for shard in array.addressable_shards:
         region = _bounded(shard.index, array.shape)
-        if shard.replica_id == 0 and (overlap := _overlap(spans, region[:depth])):
-            whole[region[depth:]] = shard.data[tuple(span.start for span in overlap[1])]
+        overlap = _overlap(wanted, region[:depth])
+        if overlap and shard.replica_id == 0:
+            _, in_shard = overlap
+            whole[region[depth:]] = shard.data[tuple(span.start for span in in_shard)]
     return whole
 
 
-def gather(array: Any, region: Region | None = None) -> np.ndarray:
+def gather(array: jax.Array | np.ndarray, region: Region | None = None) -> np.ndarray:
     """A host copy of a region of `array`, or of all of it."""
-    region = tuple(slice(0, n) for n in array.shape) if region is None else region
+    if region is None:
+        region = _whole(array.shape)
     if isinstance(array, np.ndarray) or not array.is_fully_addressable:
         return to_host(array)[region].copy()
     tensor = np.empty([span.stop - span.start for span in region], array.dtype)
     for shard in array.addressable_shards:
         overlap = _overlap(region, _bounded(shard.index, array.shape))
         if overlap and shard.replica_id == 0:
+            in_tensor, in_shard = overlap
             # JAX keeps the host copy of an array that it has read, so read a passing duplicate.
             duplicate = jax.device_put(shard.data, shard.device, may_alias=False)
-            tensor[overlap[0]] = np.asarray(duplicate)[overlap[1]]
+            tensor[in_tensor] = np.asarray(duplicate)[in_shard]
     return tensor
 
 
+def _whole(shape: tuple[int, ...]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
 def _bounded(index: Region, shape: tuple[int, ...]) -> Region:
+    """With numbers in place of each None."""
     return tuple(slice(*span.indices(size)[:2]) for span, size in zip(index, shape, strict=True))
 
 

@@ -5,6 +5,7 @@ as a decode step's, stays whole.
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Float
@@ -14,15 +15,16 @@ from jaxmodels.sharding.layout import Layout, Name
 
 def sequence_name(layout: Layout, length: int, *, residual: bool = False) -> Name:
     """What splits a sequence of this length, within a sublayer or in the residual stream."""
-    between = layout.if_even("residual", length) if residual else None
-    name = between or layout.if_even("sequence", length)
+    name = layout.if_even("residual", length) if residual else None
+    if name is None:
+        name = layout.if_even("sequence", length)
     return name if layout.shards(name) > 1 else None
 
 
 def sequence_multiple(layout: Layout) -> int:
-    """A length that every split divides. Attention cuts each share of `cp` in two."""
-    shares = layout.shards("sequence")
-    return math.lcm(layout.shards("residual"), 2 * shares if shares > 1 else 1)
+    """A length that every split divides. Attention cuts each shard of `cp` in two."""
+    cp = layout.shards("sequence")
+    return math.lcm(layout.shards("residual"), 2 * cp if cp > 1 else 1)
 
 
 def residual_axes(layout: Layout, length: int) -> tuple[str, ...]:
@@ -33,6 +35,7 @@ def residual_axes(layout: Layout, length: int) -> tuple[str, ...]:
 
 
 def constrain_stream(layout: Layout, x: Float[Array, "batch seq embed"]) -> jax.Array:
+    """Pin `x` to the sharding of the residual stream."""
     return layout.constrain(x, "batch", sequence_name(layout, x.shape[1], residual=True))
 
 
@@ -45,30 +48,42 @@ def sum_into_stream(
         # Not Array.sum, which would widen 16-bit terms before they are sent.
         return constrain_stream(layout, jax.lax.reduce_sum(partial_sums, (0,)))
 
-    def scatter(own: jax.Array) -> jax.Array:
-        return jax.lax.psum_scatter(own[0], spread, scatter_dimension=1, tiled=True)
+    def scatter(term: jax.Array) -> jax.Array:
+        return jax.lax.psum_scatter(term[0], spread, scatter_dimension=1, tiled=True)
 
     rows = layout.if_even("batch", batch)
-    axes = [("mlp", rows, "sequence")], (rows, "residual")
-    return layout.on_each_device(scatter, *axes, check_vma=True)(partial_sums)
+    inputs, output = [("mlp", rows, "sequence")], (rows, "residual")
+    return layout.on_each_device(scatter, inputs, output, check_vma=True)(partial_sums)
 
 
 def to_rows(layout: Layout, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Flatten the leading axes `shape`, in an order that leaves each token on its device."""
-    cuts, rest = _cuts(layout, shape), x.shape[len(shape) :]
-    x = x if cuts is None else x.reshape(*cuts, *rest).swapaxes(1, 2)
-    return x.reshape(math.prod(shape), *rest)
+    trailing = x.shape[len(shape) :]
+    if grid := _token_grid(layout, shape):
+        x = x.reshape(*grid, *trailing).swapaxes(1, 2)
+    return x.reshape(math.prod(shape), *trailing)
 
 
 def from_rows(layout: Layout, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The inverse of `to_rows`, for one value in each row."""
-    if cuts := _cuts(layout, shape):
-        x = x.reshape(cuts[0], cuts[2], cuts[1], cuts[3]).swapaxes(1, 2)
+    if grid := _token_grid(layout, shape):
+        x = x.reshape(grid.replicas, grid.shards, grid.rows, grid.tokens).swapaxes(1, 2)
     return x.reshape(shape)
 
 
-def _cuts(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+class _TokenGrid(NamedTuple):
+    """(batch, seq), with each axis as its devices and what one of them has."""
+
+    replicas: int
+    rows: int
+    shards: int
+    tokens: int
+
+
+def _token_grid(layout: Layout, shape: tuple[int, ...]) -> _TokenGrid | None:
+    """None unless `shape` is (batch, seq) and its sequence is split."""
     if len(shape) != 2 or not sequence_name(layout, shape[1]):
         return None
-    copies, shares = layout.shards(layout.if_even("batch", shape[0])), layout.shards("sequence")
-    return copies, shape[0] // copies, shares, shape[1] // shares
+    batch, seq = shape
+    replicas, shards = layout.shards(layout.if_even("batch", batch)), layout.shards("sequence")
+    return _TokenGrid(replicas, batch // replicas, shards, seq // shards)

@@ -16,11 +16,10 @@ import jaxmodels as jm
 from jaxmodels.modeling.registry import registered_classes
 from jaxmodels.modeling.tasks import predicts_next_token
 from jaxmodels.modeling.vision import VisionLanguageModel
+from jaxmodels.models.mixtral import MixtralForCausalLM
 from tests.common import assert_close, seeded, token_ids
-from tests.marks import exhaustive
 
 AXES = ("tp", "dp", "fsdp", "ep", "cp", "pp")
-USUAL_SEEDS = (2, 13, 14, 15)  # which between them have every axis but dp, and an encoder
 OPTIONS = {
     "vocab_size": 53,
     "hidden_size": 48,
@@ -32,6 +31,9 @@ OPTIONS = {
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": None,
+    "full_attn_idxs": (1,),
+    "block_multiple_of": 2,
+    "local_attention": 6,
     "intermediate_size": 14,
     "moe_intermediate_size": 10,
     "num_experts": 5,
@@ -102,12 +104,12 @@ def after_steps(model, batch, rematerialize):
     return metrics["loss"], weights, jm.train_step(state, batch)[0]
 
 
-def assert_copies_are_identical(tree):
+def assert_replicas_are_identical(tree):
     for array in jax.tree.leaves(tree):
-        copies = defaultdict(set)
+        replicas = defaultdict(set)
         for shard in array.addressable_shards:
-            copies[str(shard.index)].add(np.asarray(shard.data).tobytes())
-        assert all(len(each) == 1 for each in copies.values())
+            replicas[str(shard.index)].add(np.asarray(shard.data).tobytes())
+        assert all(len(each) == 1 for each in replicas.values())
 
 
 def check(cls, sizes, layers, rows, length, packed, sequence_parallel, rematerialize):
@@ -123,12 +125,36 @@ def check(cls, sizes, layers, rows, length, packed, sequence_parallel, remateria
     expected_loss, expected, _ = after_steps(alone, batch, False)
     assert_close(loss, expected_loss)
     jax.tree.map(assert_close, weights, expected)
-    assert_copies_are_identical(state.trainable)
+    assert_replicas_are_identical(state.trainable)
 
 
 @pytest.mark.slow
 @pytest.mark.wheel
-@pytest.mark.parametrize("seed", [s if s in USUAL_SEEDS else exhaustive(s) for s in range(48)])
-def test_logits_loss_and_gradients_are_those_of_one_device(seed):
+@pytest.mark.parametrize(
+    ("cls", "sizes", "layers", "options"),
+    [
+        (
+            MixtralForCausalLM,
+            {"ep": 2, "fsdp": 2, "tp": 2},
+            1,
+            {"packed": True, "sequence_parallel": True, "rematerialize": True},
+        ),
+        (
+            jm.BertForMaskedLM,
+            {"cp": 2, "pp": 2, "dp": 2},
+            2,
+            {"packed": False, "sequence_parallel": False, "rematerialize": False},
+        ),
+    ],
+    ids=["a mixture", "an encoder"],
+)
+def test_logits_loss_and_gradients_are_those_of_one_device(cls, sizes, layers, options):
+    check(cls, sizes, layers, rows=3, length=9, **options)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.wheel
+@pytest.mark.parametrize("seed", range(48))
+def test_that_holds_for_a_family_and_a_mesh_that_are_drawn_at_random(seed):
     print(case := draw(seed))
     check(**case)

@@ -3,9 +3,11 @@
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.models.lfm2 import Lfm2Config, Lfm2Model
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
 from jaxmodels.planning import programs
 from tests.common import mesh, traffic
+from tests.marks import exhaustive, slow
 
 WIDTH, KEYS, ROWS, LENGTH, LAYERS = 64, 32, 8, 16, 2
 SIZES = {"vocab_size": 128, "hidden_size": WIDTH, "intermediate_size": 96}
@@ -41,6 +43,22 @@ def test_cp_gathers_keys_and_values_and_trades_half_of_the_queries():
     assert traffic(programs.decode_step(llama(cp=4), ROWS, LENGTH)) == {}
 
 
+def convolutions(**sizes):
+    config = Lfm2Config(**SIZES, full_attn_idxs=(), block_multiple_of=8)
+    model = Lfm2Model(config, rngs=None, mesh=mesh(**sizes))
+    return traffic(programs.forward_pass(model, ROWS, LENGTH))
+
+
+def test_a_convolution_block_has_the_two_all_reduces_of_any_other():
+    assert convolutions(tp=4) == {("all-reduce", "tp"): (1 + 2 * LAYERS) * STREAM}
+
+
+def test_under_cp_a_convolution_gathers_nothing():
+    sent = convolutions(cp=4)
+    assert {kind for kind, _ in sent} <= {"all-to-all", "collective-permute"}
+    assert sum(sent.values()) <= LAYERS * 4 * STREAM // 4  # a few times a device's own tokens
+
+
 def test_sequence_parallelism_turns_each_all_reduce_into_its_two_halves():
     assert forward(llama(jm.Rules(residual="tp"), tp=4)) == {
         ("all-gather", "tp"): 2 * LAYERS * STREAM,
@@ -55,8 +73,13 @@ def test_a_stage_sends_one_microbatch_at_each_tick():
     }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("model", "axis"), [(mixtral, "ep"), (llama, "cp"), (llama, "pp")])
-def test_training_gathers_no_weight(model, axis):
-    step = programs.train_step(model(**{axis: 2}, tp=2), ROWS, LENGTH)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        slow({"ep": 2, "cp": 2, "pp": 2}),
+        *(exhaustive({axis: 2, "tp": 2}) for axis in ("ep", "cp", "pp")),
+    ],
+)
+def test_training_gathers_no_weight(sizes):
+    step = programs.train_step(mixtral(**sizes), ROWS, LENGTH)
     jm.analyze(step.function, *step.args).assert_no_gathered_weights()

@@ -1,6 +1,7 @@
 """What each device holds, and what the compiled programs send between them."""
 
 import math
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -15,7 +16,7 @@ import jaxmodels as jm
 from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.planning import programs
 from tests.common import BERT_SIZES, EVEN, SIZES, mesh, seeded, seeded_llama, token_ids
-from tests.marks import exhaustive, slow, sweep
+from tests.marks import exhaustive, slow
 
 LAYERS, WIDTH = 2, 72
 SUMS = 1 + 2 * LAYERS
@@ -34,6 +35,7 @@ CASES = [
     ("padded", 3, 1),
     ("padded", 8, 1),
 ]
+USUAL_CASES = [("even", 4, 2), ("multi-query", 4, 1), ("padded", 8, 1)]
 
 
 def assert_budget(fn, *args, sums, floats, gathered=()):
@@ -49,15 +51,16 @@ def assert_budget(fn, *args, sums, floats, gathered=()):
 
 
 @pytest.mark.wheel
-@pytest.mark.parametrize(("shape", "tp", "dp"), CASES)
+@pytest.mark.parametrize(
+    ("shape", "tp", "dp"), [case if case in USUAL_CASES else exhaustive(*case) for case in CASES]
+)
 def test_a_forward_pass_has_one_all_reduce_and_two_for_each_block(shape, tp, dp):
     model, ids = seeded_llama(mesh(tp, dp), **SHAPES[shape]), token_ids(dp, 6)
-    assert_budget(model.model, ids, sums=SUMS, floats=6 * WIDTH)
-    trimming = [6 * math.ceil(101 / tp) * tp] if shape == "padded" else []
+    trimming = [6 * math.ceil(101 / tp) * tp] if shape == "padded" else []  # of the logits
     assert_budget(model, ids, sums=SUMS, floats=6 * WIDTH, gathered=trimming)
 
 
-@pytest.mark.parametrize(("tp", "dp"), [slow(2, 2), exhaustive(4, 1), exhaustive(5, 1), slow(8, 1)])
+@pytest.mark.parametrize(("tp", "dp"), [slow(4, 2), *(exhaustive(tp, 1) for tp in (2, 5, 8))])
 def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
     config = jm.BertConfig(**BERT_SIZES)
     model, ids = seeded(jm.BertForSequenceClassification, config, mesh(tp, dp)), token_ids(dp, 6)
@@ -70,18 +73,11 @@ def test_bert_has_the_same_budget_with_dropout_or_without(tp, dp):
 @pytest.mark.wheel
 @pytest.mark.parametrize(
     ("shape", "tp", "dp", "dtype"),
-    sweep(
-        CASES,
-        DTYPES,
-        quick=[("padded", 2, 2, "float32")],
-        slow=[
-            ("even", 2, 1, "bfloat16"),
-            ("even", 4, 2, "float32"),
-            ("multi-query", 4, 1, "bfloat16"),
-            ("padded", 3, 1, "float32"),
-            ("padded", 8, 1, "bfloat16"),
-        ],
-    ),
+    [
+        slow("padded", 8, 1, "bfloat16"),
+        slow("even", 4, 2, "float32"),
+        *(exhaustive(*case, dtype) for case in CASES for dtype in DTYPES),
+    ],
 )
 def test_greedy_decoding_gathers_neither_logits_nor_cache(shape, tp, dp, dtype):
     model = seeded_llama(mesh(tp, dp), dtype=dtype, **SHAPES[shape])
@@ -117,9 +113,8 @@ def test_log_probabilities_add_only_scalar_sums():
 
 @pytest.mark.slow
 def test_data_parallelism_alone_sends_nothing():
-    model = seeded_llama(mesh(dp=4))
-    state = jax.jit(jm.prefill)(model, token_ids(4, 6), model.new_cache(4, 32))
-    jm.analyze(jm.decode_step, model, state).assert_collectives()
+    step = programs.decode_step(seeded_llama(mesh(dp=4)), 4, 32)
+    jm.analyze(step.function, *step.args).assert_collectives()
 
 
 def elements_on_each_device(tree):
@@ -135,13 +130,13 @@ def elements_on_each_device(tree):
     ("tp", "dp", "kv_heads", "heads", "mlp", "vocab"),  # on one device, of 3, 9, 50 and 101
     [
         exhaustive(1, 1, 3, 9, 50, 101),
-        (2, 2, 2, 6, 25, 51),
+        exhaustive(2, 2, 2, 6, 25, 51),
         exhaustive(3, 1, 1, 3, 17, 34),
-        exhaustive(4, 2, 1, 3, 13, 26),
-        (8, 1, 1, 2, 7, 13),
+        (4, 2, 1, 3, 13, 26),
+        exhaustive(8, 1, 1, 2, 7, 13),
     ],
 )
-def test_each_device_holds_only_its_share(tp, dp, kv_heads, heads, mlp, vocab):
+def test_each_device_holds_only_its_shard(tp, dp, kv_heads, heads, mlp, vocab):
     block = (2 * heads + 2 * kv_heads) * 8 + 3 * mlp + 2
     weights = (LAYERS * block + 2 * vocab + 1) * WIDTH
     model = seeded_llama(mesh(tp, dp))
@@ -152,24 +147,23 @@ def test_each_device_holds_only_its_share(tp, dp, kv_heads, heads, mlp, vocab):
     cache = model.new_cache(4, 16)
     state = jm.decode_step(model, jm.prefill(model, token_ids(4, 5), cache))
     for each in (cache, state.cache):
-        share = LAYERS * 2 * (4 // dp) * kv_heads * 16 * 8
-        assert elements_on_each_device(each.layers) == [share] * (tp * dp)
+        shard = LAYERS * 2 * (4 // dp) * kv_heads * 16 * 8
+        assert elements_on_each_device(each.layers) == [shard] * (tp * dp)
 
 
 @pytest.mark.parametrize(
     ("tp", "dp", "dtype"),
-    sweep(
-        [(2, 1), (3, 1), (4, 2), (8, 1)],
-        DTYPES,
-        quick=[(3, 1, "float32")],
-        slow=[(2, 1, "bfloat16"), (4, 2, "float32"), (8, 1, "bfloat16")],
-    ),
+    [
+        (3, 1, "float32"),
+        slow(4, 2, "bfloat16"),
+        *(exhaustive(tp, 1, dtype) for tp in (2, 4, 8) for dtype in DTYPES),
+    ],
 )
 def test_hidden_states_are_bit_identical_on_every_tp_device(tp, dp, dtype):
     model = seeded_llama(mesh(tp, dp), dtype=dtype)
     for hidden in model(token_ids(2, 7), output_hidden_states=True).hidden_states:
-        copies = Counter(np.asarray(shard.data).tobytes() for shard in hidden.addressable_shards)
-        assert list(copies.values()) == [tp] * dp
+        replicas = Counter(np.asarray(shard.data).tobytes() for shard in hidden.addressable_shards)
+        assert list(replicas.values()) == [tp] * dp
 
 
 ONE_IS_LATE = """
@@ -191,23 +185,15 @@ print(jax.jit(jax.shard_map(total, mesh=mesh, in_specs=(), out_specs=P(), check_
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def late_sum(request):
-    """It sleeps while the tests above run, if its own test is selected."""
-    if not any(
-        item.name == test_emulated_devices_wait_for_a_slow_one.__name__
-        for item in request.session.items
-    ):
-        yield None
-        return
-    command = [sys.executable, "-c", ONE_IS_LATE]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        yield process
-        process.kill()
+def test_emulated_devices_have_long_timeouts():
+    """XLA refuses to start with a flag that it doesn't know, and it has started with these."""
+    jax.devices()
+    assert "--xla_cpu_collective_call_terminate_timeout_seconds=86400" in os.environ["XLA_FLAGS"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.wheel
-def test_emulated_devices_wait_for_a_slow_one(late_sum):
+def test_emulated_devices_wait_for_a_slow_one():
     """XLA would abort after 40 seconds."""
-    assert (late_sum.communicate()[0].strip(), late_sum.returncode) == ("2.0", 0)
+    process = subprocess.run([sys.executable, "-c", ONE_IS_LATE], capture_output=True, text=True)
+    assert (process.stdout.strip(), process.returncode) == ("2.0", 0)

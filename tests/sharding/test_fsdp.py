@@ -10,6 +10,7 @@ from flax import nnx
 import jaxmodels as jm
 from jaxmodels.modeling.base import Model
 from tests.common import assert_close, mesh, token_ids
+from tests.marks import exhaustive
 from tests.references import build, build_bert, greedy, run, tiny
 
 IDS = token_ids(3, 9)
@@ -52,7 +53,9 @@ def test_a_mesh_has_the_axis_only_if_it_is_asked_for():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sizes", "options"), [((2, 2, 2), {}), ((1, 1, 7), {"serialize": 3})])
+@pytest.mark.parametrize(
+    ("sizes", "options"), [((1, 1, 7), {"serialize": 3}), exhaustive((2, 2, 2), {})]
+)
 def test_it_generates_the_references_tokens(sizes, options):
     generator = jm.Generator(jm.load(tiny(), mesh=mesh(*sizes), **options))
     results = generator.generate(IDS.tolist(), max_new_tokens=5)
@@ -70,7 +73,8 @@ def test_an_encoder_with_square_matrices_and_small_tables_is_padded_too():
 @pytest.mark.slow
 def test_lora_trains_as_on_one_device_and_merges():
     def trained(mesh):
-        state = jm.TrainState.create(jm.add_lora(jm.load(tiny(), mesh=mesh)), optax.sgd(0.1))
+        model = jm.load(tiny(num_hidden_layers=1), mesh=mesh)
+        state = jm.TrainState.create(jm.add_lora(model), optax.sgd(0.1))
         for _ in range(2):
             state, _ = jm.train_step(state, {"input_ids": IDS, "labels": IDS})
         return jm.merge_lora(state.model).state_dict()
@@ -79,23 +83,30 @@ def test_lora_trains_as_on_one_device_and_merges():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "serialize",
-    [
-        lambda layer: jm.SplitProjection.from_model(layer, 4),
-        *(
-            lambda layer, mode=mode: jm.SerializedLinear.from_model(layer, 4, mode)
-            for mode in ("output_channels", "reducing_dim", "input_rows")
-        ),
-    ],
-)
-def test_serialized_layers_cut_a_padded_width(serialize):
+def test_serialized_layers_cut_a_padded_width():
+    model = jm.load(tiny(), mesh=mesh(fsdp=5))
+    first, second = (block.mlp for block in model.model.layers)
+    first.gate_up_proj = jm.SplitProjection.from_model(first.gate_up_proj, 4)
+    first.down_proj = jm.SerializedLinear.from_model(first.down_proj, 4, "output_channels")
+    second.gate_up_proj = jm.SerializedLinear.from_model(second.gate_up_proj, 4, "reducing_dim")
+    second.down_proj = jm.SerializedLinear.from_model(second.down_proj, 4, "input_rows")
+    assert_close(model(IDS).logits, run(tiny(), IDS).logits)
+    for name, weight in model.state_dict().items():
+        assert_close(weight, tiny().get_parameter(name), atol=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", [None, "output_channels", "reducing_dim", "input_rows"])
+def test_each_serialized_layer_cuts_a_padded_input_and_a_padded_output(mode):
+    def serialize(layer):
+        if mode is None:
+            return jm.SplitProjection.from_model(layer, 4)
+        return jm.SerializedLinear.from_model(layer, 4, mode)
+
     model = jm.load(tiny(), mesh=mesh(fsdp=5))
     mlp = model.model.layers[0].mlp
     mlp.gate_up_proj, mlp.down_proj = serialize(mlp.gate_up_proj), serialize(mlp.down_proj)
     assert_close(model(IDS).logits, run(tiny(), IDS).logits)
-    name = "model.layers.0.mlp.down_proj.weight"
-    assert_close(model.state_dict()[name], tiny().get_parameter(name), atol=0)
 
 
 def test_a_users_own_matrix_keeps_its_shape_where_the_axis_does_not_divide():

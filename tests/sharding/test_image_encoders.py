@@ -32,7 +32,8 @@ def magma_and_a_batch(tmp_path):
     ("family", "sizes", "residual"),
     [
         (smolvlm_and_a_batch, {"cp": 2, "tp": 2}, None),
-        (magma_and_a_batch, {"cp": 2, "tp": 2, "pp": 2}, "tp"),
+        (magma_and_a_batch, {"cp": 2, "tp": 2}, "tp"),
+        exhaustive(magma_and_a_batch, {"cp": 2, "tp": 2, "pp": 2}, "tp"),
         exhaustive(smolvlm_and_a_batch, {"cp": 2, "tp": 2, "pp": 2}, "tp"),
         exhaustive(magma_and_a_batch, {"cp": 2, "tp": 2, "fsdp": 2}, None),
     ],
