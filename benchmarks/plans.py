@@ -10,11 +10,13 @@ import random
 import statistics
 
 import jaxmodels as jm
+from jaxmodels.models.mistral import MistralConfig
+from jaxmodels.models.qwen3 import Qwen3Config
 from jaxmodels.planning.sources import model_spec
 
 
-def llama_like(width, inner, vocab, heads, kv_heads, layers, **more):
-    return jm.LlamaConfig(
+def llama_like(cls, width, inner, vocab, heads, kv_heads, layers, **more):
+    return cls(
         hidden_size=width,
         intermediate_size=inner,
         vocab_size=vocab,
@@ -31,9 +33,11 @@ OTHERS = {
     n: model_spec(n, None).config for n in ("mixtral-8x7b", "qwen3-235b-a22b", "llama-3.1-8b")
 }
 MODELS = {name: model_spec(name, None).config for name in BUILT_IN} | {
-    "smollm2-360m": llama_like(960, 2560, 49152, 15, 5, 32, tie_word_embeddings=True),
-    "mistral-7b": llama_like(4096, 14336, 32000, 32, 8, 32, model_type="mistral"),
-    "qwen3-4b": llama_like(2560, 9728, 151936, 32, 8, 36, model_type="qwen3", head_dim=128),
+    "smollm2-360m": llama_like(
+        jm.LlamaConfig, 960, 2560, 49152, 15, 5, 32, tie_word_embeddings=True
+    ),
+    "mistral-7b": llama_like(MistralConfig, 4096, 14336, 32000, 32, 8, 32, sliding_window=None),
+    "qwen3-4b": llama_like(Qwen3Config, 2560, 9728, 151936, 32, 8, 36, head_dim=128),
     "gemma-2-2b": jm.Gemma2Config(),
     "gemma-3": jm.Gemma3TextConfig(),
     "gpt-2": jm.GPT2Config(),

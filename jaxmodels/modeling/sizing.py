@@ -1,13 +1,17 @@
-"""Sizing a deep model from its first few layers, since building all of them each time is slow."""
+"""Sizing a deep model from its first few layers, since building all of them each time is slow.
+
+`sample_layers` gives a shallow config. Build a model from that on any mesh and in any format, and
+`LayerSample.total` scales its bytes up to the whole model's.
+"""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import jax
+from flax import nnx
+from jaxtyping import PyTree
 
 from jaxmodels.layers.stack.base import BlockStack, block_types
 from jaxmodels.layers.stack.pipeline import require_stages, stage_slots
@@ -23,53 +27,65 @@ class LayerSample:
     """A config that is just deep enough to have every type of block that the whole model has."""
 
     config: Config
-    counts: tuple[int, ...]  # how many of the whole model's layers each of these stands for
+    counts: tuple[int, ...]  # how many of the whole model's layers each sampled one stands for
     path: str  # of the blocks within the model
-    types: tuple[int, ...]  # for each of the whole model's layers, which of these stands for it
+    types: tuple[int, ...]  # for each of the whole model's layers, the one that stands for it
 
     def on_a_stage(self, stages: int) -> "LayerSample":
         """Standing for the blocks that a stage of a pipeline holds, empty slots included."""
         if stages == 1:
             return self
         require_stages(len(self.types), stages)
-        slots = stage_slots(self.types, stages)
-        held = [self.types[next(n for n in slot if n is not None)] for slot in slots]
-        return replace(self, counts=tuple(map(held.count, range(len(self.counts)))))
+        counts = [0] * len(self.counts)
+        for slot in stage_slots(self.types, stages):  # all the layers in a slot are of one type
+            layer = next(layer for layer in slot if layer is not None)
+            counts[self.types[layer]] += 1
+        return replace(self, counts=tuple(counts))
 
-    def total(self, tree: Any, size: Callable[[Any], float] = device_bytes) -> int:
+    def total(self, tree: PyTree, size: Callable[[PyTree], float] = device_bytes) -> int:
         """The bytes of a tree with this model's paths, if it had the whole model's layers."""
+        leaves = jax.tree.leaves_with_path(tree)
+        return round(sum(size(leaf) * self._repeats(dotted(path)) for path, leaf in leaves))
 
-        def count(path: str) -> int:
-            found = re.search(rf"(?:^|\.){re.escape(self.path)}\.(\d+)\.", path)
-            return self.counts[int(found[1])] if found else 1
+    def blocks(self, model: Model) -> dict[int, nnx.Module]:
+        """The blocks of a model with this config that stand for any, by their numbers."""
+        blocks = find_nodes(model, BlockStack)[self.path].single_blocks()
+        return {number: block for number, block in enumerate(blocks) if self.counts[number]}
 
-        return round(sum(size(x) * count(dotted(p)) for p, x in jax.tree.leaves_with_path(tree)))
-
-    def blocks(self, model: Model) -> list[tuple[Any, int]]:
-        """Each type of block in a model with this config, and how many the whole model has."""
-        blocks = zip(find_nodes(model, BlockStack).get(self.path, ()), self.counts, strict=True)
-        return [(block, count) for block, count in blocks if count]
+    def _repeats(self, path: str) -> int:
+        in_a_block = re.search(rf"(?:^|\.){re.escape(self.path)}\.(\d+)\.", path)
+        return self.counts[int(in_a_block[1])] if in_a_block else 1
 
 
 @lru_cache(maxsize=16)
 def sample_layers(cls: type[Model], config: Config) -> LayerSample:
     whole = outline_of(cls, config)
-    stacks = find_nodes(whole, BlockStack)
-    if not any(map(len, stacks.values())):  # a user's class may loop over its blocks itself
+    stacks = {path: stack.single_blocks() for path, stack in find_nodes(whole, BlockStack).items()}
+    if not any(stacks.values()):  # a user's class may loop over its blocks itself
         return LayerSample(config, counts=(), path="", types=())
+    # An image encoder has a stack too.
     path = max(stacks, key=lambda path: len(stacks[path]) == config.num_hidden_layers)
-    types = block_types(stacks[path])
+    types = tuple(block_types(stacks[path]))
     depth = max(types) + 1
+    if _begins_the_same(whole, path, depth):
+        config = config.with_layers(depth)
+    else:
+        depth = len(types)
+    counts = tuple(types.count(layer) for layer in range(depth))
+    return LayerSample(config, counts, path, types)
 
-    def outline(model: Model, block_count: int | None) -> Any:
-        """That many blocks, and the shapes of all that isn't a block."""
+
+def _begins_the_same(whole: Model, path: str, depth: int) -> bool:
+    """Whether the model of this `depth` is the `whole` one without its later blocks."""
+
+    def structure(model: Model, block_count: int | None) -> tuple[Hashable, dict[str, Hashable]]:
+        blocks = find_nodes(model, BlockStack)[path].single_blocks()[:block_count]
         params = named_params(model).items()
-        others = {name: p.shape for name, p in params if not name.startswith(f"{path}.")}
-        return jax.tree.structure(find_nodes(model, BlockStack)[path][:block_count]), others
+        others = {name: param.shape for name, param in params if not name.startswith(f"{path}.")}
+        return jax.tree.structure(blocks), others
 
-    # A user's class may depend on its depth in any way, and refuse another in any way.
-    with suppress(Exception):
-        shallow = config.with_layers(depth)
-        if outline(cls(shallow, rngs=None), None) == outline(whole, depth):
-            return LayerSample(shallow, tuple(map(types.count, range(depth))), path, tuple(types))
-    return LayerSample(config, tuple(map(types.count, range(len(types)))), path, tuple(types))
+    try:
+        shallow = type(whole)(whole.config.with_layers(depth), rngs=None)
+        return structure(shallow, None) == structure(whole, depth)
+    except Exception:  # a user's class may depend on its depth, and refuse another in any way
+        return False

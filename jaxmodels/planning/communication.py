@@ -1,9 +1,9 @@
-"""An estimate of what the devices exchange."""
+"""An estimate of what the devices exchange. Norms and biases are too small to count."""
 
 from typing import NamedTuple
 
+from jaxmodels.planning.block_memory import FLOAT32
 from jaxmodels.planning.sizes import ModelSizes
-from jaxmodels.planning.workload import Workload
 
 
 class Traffic(NamedTuple):
@@ -14,47 +14,111 @@ class Traffic(NamedTuple):
 
     tp: int  # all-reduces of activations
     fsdp: int  # all-gathers of weights, and reduce-scatters of their gradients
-    dp: int  # all-reduces of gradients, over all the devices that have copies of a weight
+    dp: int  # all-reduces of gradients, over all the devices that have replicas of a weight
     ep: int  # all-gathers of tokens, and reduce-scatters of the experts' results
-    cp: int  # all-gathers of keys and values, and trades of queries
+    cp: int  # all-gathers of keys and values, trades of queries, and inputs of recurrent layers
     pp: int  # activations to the next stage, and the last one's to all
 
 
-def traffic(sizes: ModelSizes, work: Workload, tokens: int) -> Traffic:
-    """For `tokens` on each device. Vectors are too small to count."""
-    config, blocks, head = sizes.config, sizes.in_blocks, sizes.head
-    sums = 1 + sizes.layers * config.sums_in_a_block
-    if work.train:
-        # The input of each column-parallel layer, and of the head, gets a gradient from all.
-        layers = sizes.layers - (work.train == "adapters")  # nothing before the first one trains
-        sums += 1 + layers * (2 + len(getattr(config, "adapter_options", ())))
-        # A block's last sum isn't computed again, unless a norm follows it.
-        sums += sizes.layers * (config.sums_in_a_block - config.is_causal) * work.rematerialize
+def traffic(sizes: ModelSizes, tokens: int) -> Traffic:
+    """For a pass with this many `tokens` on each device."""
+    work, schedule = sizes.work, sizes.step_schedule
 
-    gathers = 2 if work.train else 1  # the backward pass gathers each weight again
-    weights = gathers * (blocks.values + head.values) * work.itemsize
-    if any(block.is_quantized for block in sizes.blocks):  # they travel as codes
-        weights = gathers * (blocks.stored_bytes + head.stored_bytes)
-    gradients = blocks.trained * work.itemsize + head.trained * 4  # the loss sums in float32
-    # FSDP trades an untied embedding matrix's rows, and not its gradient.
-    embedding = 0 if config.tie_word_embeddings else head.trained * 4
-    if work.cp == 1 and (work.dp == 1 or work.fully_sharded):  # ep has copies of all but experts
-        experts = sum(b.layers * b.experts.matrices.trained for b in sizes.blocks if b.experts)
-        gradients_of_copies = (gradients + embedding - experts * work.itemsize) * (work.ep > 1)
-    else:
-        gradients_of_copies = gradients + embedding
+    def activation_bytes(values_per_token: float) -> int:
+        return round(values_per_token * tokens * work.itemsize * schedule.ticks_per_microbatch)
 
-    schedule, stream = sizes.step_schedule, tokens * config.hidden_size * work.itemsize
-    repeats = schedule.ticks / schedule.microbatches  # an idle stage sends as much as a busy one
-    # The backward pass gathers again, and then sends each gradient the opposite way.
-    passes = 2.5 + work.rematerialize / 2 if work.train else 1
-    exchanges = sum(2 * work.ep * block.layers for block in sizes.blocks if block.experts)
-    heads = sum(b.layers * (2 * work.cp * b.key_width + b.query_width) for b in sizes.blocks)
     return Traffic(
-        tp=round(sums * stream * repeats) if work.tp > 1 else 0,
-        fsdp=(weights + gradients) * schedule.ticks if work.weight_shards > 1 else 0,
-        dp=gradients_of_copies // work.fsdp * schedule.ticks,
-        ep=round(exchanges * stream * passes * repeats) if work.ep > 1 else 0,
-        cp=round(heads * tokens * work.itemsize * passes * repeats) if work.cp > 1 else 0,
-        pp=round(stream * (repeats + 1) * (2 if work.train else 1)) if work.pp > 1 else 0,
+        tp=activation_bytes(_tp_values(sizes)),
+        fsdp=_fsdp_bytes(sizes) * schedule.ticks,
+        dp=_replicated_gradient_bytes(sizes) // work.fsdp * schedule.ticks,
+        ep=activation_bytes(_ep_values(sizes)),
+        cp=activation_bytes(_cp_values(sizes)),
+        pp=round(_pp_values(sizes) * tokens * work.itemsize),
     )
+
+
+def _tp_values(sizes: ModelSizes) -> float:
+    """For each token, as are the other `_values`."""
+    work = sizes.work
+    if work.tp == 1:
+        return 0
+    values = sizes.embedding_sums.forward
+    values += sum(block.layers * block.sums.forward for block in sizes.blocks)
+    if not work.train:
+        return values
+    # The input of each column-parallel layer, and of the head, gets a gradient from all devices.
+    inputs = 1 + sum(block.layers * (block.sublayers + block.adapters) for block in sizes.blocks)
+    if work.train == "adapters":  # nothing before the first adapter trains
+        inputs -= sizes.blocks[0].sublayers + sizes.blocks[0].adapters
+    values += inputs * sizes.width
+    if work.rematerialize:
+        values += sum(block.layers * block.sums.recomputed for block in sizes.blocks)
+    return values
+
+
+def _ep_values(sizes: ModelSizes) -> float:
+    if sizes.work.ep == 1:
+        return 0
+    layers = sum(block.layers * len(block.experts) for block in sizes.blocks)
+    return layers * 2 * sizes.work.ep * sizes.width * _passes(sizes)
+
+
+def _cp_values(sizes: ModelSizes) -> float:
+    cp, values = sizes.work.cp, 0
+    if cp == 1:
+        return 0
+    for block in sizes.blocks:
+        for attention in block.attentions:
+            values += block.layers * (cp * attention.key_value_width + attention.query_width)
+        for sublayer in block.others:
+            # A convolution trades its shard of the tokens for one of the rows, and back again.
+            values += block.layers * 2 * sublayer.convolved_width
+            if sublayer.recurrent_state:  # it can't be split, so each device gathers all tokens
+                values += block.layers * cp * sublayer.up_width
+    return values * _passes(sizes)
+
+
+def _pp_values(sizes: ModelSizes) -> float:
+    if sizes.work.pp == 1:
+        return 0
+    directions = 2 if sizes.work.train else 1
+    return sizes.width * (sizes.step_schedule.ticks_per_microbatch + 1) * directions
+
+
+def _passes(sizes: ModelSizes) -> float:
+    """The backward pass gathers again, and then sends each gradient the opposite way."""
+    if not sizes.work.train:
+        return 1
+    return 3 if sizes.work.rematerialize else 2.5
+
+
+def _fsdp_bytes(sizes: ModelSizes) -> int:
+    work, blocks, head = sizes.work, sizes.in_blocks, sizes.head
+    if work.fsdp == 1:
+        return 0
+    if any(block.is_quantized for block in sizes.blocks):  # they travel as codes
+        weights = blocks.stored_bytes + head.stored_bytes
+    else:
+        weights = (blocks.values + head.values) * work.itemsize
+    gathers = 2 if work.train else 1  # the backward pass gathers each weight again
+    return gathers * weights + _gradient_bytes(sizes)
+
+
+def _gradient_bytes(sizes: ModelSizes) -> int:
+    """Of the blocks and the head, whose gradient the loss sums in float32."""
+    return sizes.in_blocks.trained * sizes.work.itemsize + sizes.head.trained * FLOAT32
+
+
+def _replicated_gradient_bytes(sizes: ModelSizes) -> int:
+    """Of the weights that `dp`, `cp` or `ep` has replicas of, before FSDP splits them."""
+    work, total = sizes.work, _gradient_bytes(sizes)
+    if not sizes.has_tied_head:  # the embedding matrix has a gradient of its own
+        total += sizes.head.trained * FLOAT32
+    if work.dp > 1 or work.cp > 1:
+        return total
+    if work.ep == 1:
+        return 0
+    in_experts = sum(
+        block.layers * layer.matrices.trained for block in sizes.blocks for layer in block.experts
+    )
+    return total - in_experts * work.itemsize

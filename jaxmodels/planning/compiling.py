@@ -22,19 +22,20 @@ from jaxmodels.planning.workload import Workload
 def planned_program(spec: ModelSpec, work: Workload, hardware: str) -> programs.Program:
     """The one that a plan is about, with all of the model's layers."""
     model = work.whole_model(spec, absent_devices(hardware))
-    shape = work.batch_size, work.sequence_length
+    rows, length = work.batch_size, work.sequence_length
     if work.train:
         return programs.train_step(
             model,
-            *shape,
+            rows,
+            length,
             train=work.train,
             accumulate=work.accumulate,
             rematerialize=work.rematerialize,
             optimizer=work.optimizer,
         )
     if isinstance(model, CausalLM):
-        return programs.chunked_prefill(model, *shape)
-    return programs.forward_pass(model, *shape)
+        return programs.chunked_prefill(model, rows, length)
+    return programs.forward_pass(model, rows, length)
 
 
 def compiled_total(spec: ModelSpec, work: Workload, hardware: str) -> int:
@@ -51,10 +52,13 @@ def compiled_total(spec: ModelSpec, work: Workload, hardware: str) -> int:
         text = answer.read_text() if answer.exists() else ""
     if text.isdecimal():
         return int(text)
-    last_lines = child.stderr.decode(errors="replace").strip().splitlines()[-5:]
+    reason = text.splitlines()[:5]
+    if not reason:
+        last_lines = child.stderr.decode(errors="replace").strip().splitlines()[-5:]
+        reason = [f"its process ended with status {child.returncode}", *last_lines]
     raise JaxModelsError(
         f"Compiling {spec.name} for {hardware} failed:",
-        text.splitlines()[:5] or [f"its process ended with status {child.returncode}", *last_lines],
+        reason,
         "Leave out compile to see the estimate.",
     )
 
@@ -80,6 +84,7 @@ def _pickled(spec: ModelSpec, work: Workload, hardware: str) -> bytes:
 
 
 def _answer_request(answer: Path) -> None:
+    """In the child process: write the bytes, or else what went wrong."""
     try:
         text = str(planned_program(*pickle.load(sys.stdin.buffer)).compiled_bytes())
     except Exception as error:  # such as a TPU's compiler refusing what doesn't fit

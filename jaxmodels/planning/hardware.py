@@ -4,7 +4,6 @@ import math
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from jaxmodels.errors import JaxModelsError, over_limit
 
@@ -35,7 +34,7 @@ class Chip:
 
 
 def _gpu_fraction() -> float:
-    """Turning preallocation off changes when JAX takes this share, and not its size."""
+    """Turning preallocation off changes when JAX takes this fraction, and not its size."""
     if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":
         return 1.0  # it keeps no pool, and asks the driver for each array
     names = [name for name in _FRACTION_VARIABLES if os.environ.get(name)]
@@ -69,6 +68,7 @@ def _tpu(name: str, memory: int, bandwidth: float, flops: float, links: float) -
 def _gpu(
     name: str, memory: int, bandwidth: float, flops: tuple[float, float], links: tuple[int, int]
 ) -> Chip:
+    """`flops` are in 16 bits and in float32, and `links` within a host and between hosts."""
     return Chip(
         name=name,
         platform="gpu",
@@ -107,23 +107,25 @@ _CORES_IN_A_CUBE, _MOST_CUBES = 128, 96  # larger v5p slices are made of cubes o
 
 @dataclass(frozen=True)
 class Hardware:
+    """Some chips of one kind, as a cloud rents them out."""
+
     name: str
     chip: Chip
     devices: int
     topology: str  # a TPU slice's shape, or for GPUs 1 x hosts x GPUs in each
 
 
-def parse_hardware(name: Any) -> Hardware:
+def parse_hardware(name: object) -> Hardware:
     """From a name such as "v5p-128" or "h100x8". A GPU's name alone means one."""
     text = name.strip().lower().replace("v5litepod", "v5e") if isinstance(name, str) else ""
-    if (tpu := re.fullmatch(r"(\w+)-(\d{1,9})", text)) and tpu[1] in _SLICES:
-        return _tpu_slice(CHIPS[tpu[1]], int(tpu[2]))
     gpus = [chip.name for chip in CHIPS.values() if chip.platform == "gpu"]
+    if tpu := re.fullmatch(rf"({'|'.join(_SLICES)})-(\d{{1,9}})", text):
+        return _tpu_slice(CHIPS[tpu[1]], int(tpu[2]))
     if gpu := re.fullmatch(rf"({'|'.join(gpus)})b?(?:x(\d{{1,9}}))?", text):
         return _gpu_hosts(CHIPS[gpu[1]], int(gpu[2] or 1))
-    forms = [f"{tpu}-N" for tpu in _SLICES] + [f"{gpu}xN" for gpu in gpus]
+    known = [f"{tpu}-N" for tpu in _SLICES] + [f"{gpu}xN" for gpu in gpus]
     raise JaxModelsError(
-        f"hardware {name!r} isn't known; choose from {', '.join(forms)}, as in v5e-8 or h100x8. "
+        f"hardware {name!r} isn't known; choose from {', '.join(known)}, as in v5e-8 or h100x8. "
         "For any other, give devices and memory."
     )
 
@@ -135,13 +137,16 @@ def _tpu_slice(chip: Chip, number: int) -> Hardware:
         if number not in slices:
             raise JaxModelsError(f"There is no {name}. A slice has {sizes} chips.")
         return Hardware(name, chip, number, slices[number])
+    chips = number // 2
+    if number in slices:
+        return Hardware(name, chip, chips, slices[number])
     cubes, rest = divmod(number, _CORES_IN_A_CUBE)
-    if number not in slices and (rest or not 1 <= cubes <= _MOST_CUBES):
+    if rest or not 1 <= cubes <= _MOST_CUBES:
         raise JaxModelsError(
             f"There is no {name}. The number counts cores, two to a chip: {sizes}, or a multiple "
             f"of {_CORES_IN_A_CUBE} up to {_CORES_IN_A_CUBE * _MOST_CUBES}."
         )
-    return Hardware(name, chip, number // 2, slices.get(number) or _cubes_topology(cubes))
+    return Hardware(name, chip, chips, _cubes_topology(cubes))
 
 
 def _cubes_topology(cubes: int) -> str:

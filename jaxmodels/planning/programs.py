@@ -1,29 +1,34 @@
-"""The programs that generation and training run, with abstract arguments to compile them for."""
+"""The programs that generation and training run, with abstract arguments to compile them for.
+
+Plans compile them for absent hardware, and tests read their collectives and their memory.
+"""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import optax
+from jaxtyping import PyTree
 
 from jaxmodels.engine import steps
 from jaxmodels.engine.budget import pool_specs
 from jaxmodels.engine.programs import Rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.reference import PREFILL_CHUNK
-from jaxmodels.layers.state.cache import abstract_entries
+from jaxmodels.layers.state.cache import Cache, abstract_entries
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.tasks import SequenceClassification, task_of
-from jaxmodels.planning.resident import abstract_state
 from jaxmodels.sharding.memory import device_bytes
-from jaxmodels.training.precision import configured
-from jaxmodels.training.state import changing
-from jaxmodels.training.step import _step
+from jaxmodels.training.state import abstract_state
+from jaxmodels.training.step import compiled_step, step_arguments
 
 
 class Program(NamedTuple):
     """To read more than its memory, call `jm.analyze(program.function, *program.args)`."""
 
-    function: Any  # jitted, with its donations
-    args: tuple
+    function: jax.stages.Wrapped  # jitted, with its donations
+    args: tuple[PyTree, ...]
 
     def compiled_bytes(self) -> int:
         """What each device holds at the peak, by the compiler's own plan."""
@@ -35,32 +40,32 @@ class Program(NamedTuple):
         return arguments + outputs + memory.temp_size_in_bytes
 
 
-def token_ids(model: Any, rows: int, length: int) -> jax.ShapeDtypeStruct:
+def token_ids(model: Model, rows: int, length: int) -> jax.ShapeDtypeStruct:
     return _by_row(model, (rows, length))
 
 
-def prefill(model: Any, rows: int, length: int) -> Program:
+def prefill(model: CausalLM, rows: int, length: int) -> Program:
     """`jm.prefill`, of a whole prompt at once."""
     args = model, token_ids(model, rows, length), _cache(model, rows, length)
     return Program(jax.jit(steps.prefill, donate_argnums=2), args)
 
 
-def chunked_prefill(model: Any, rows: int, length: int) -> Program:
+def chunked_prefill(model: CausalLM, rows: int, length: int) -> Program:
     """An engine's largest prefill, in a cache that has room for `rows` of this `length`."""
     sequences = -(-rows // model.layout.shards("batch"))
     return engine_step(model, (1, prefill_chunk(sequences, length)), sequences, length)
 
 
 def engine_step(
-    model: Any, shape: tuple[int, int], sequences: int, length: int, *, int8: bool = False
+    model: CausalLM, shape: tuple[int, int], sequences: int, length: int, *, int8: bool = False
 ) -> Program:
-    """Its blocks, where each copy has a step of `shape` and room for `sequences` of `length`."""
+    """Its blocks, where each replica has a step of `shape` and room for `sequences` of `length`."""
     (weights, structure), platform = jax.tree.flatten(model), platform_of(model.layout)
     rows, width = model.layout.shards("batch") * shape[0], -(-length // platform.page_size)
     (spec,) = pool_specs([model], sequences * width, sequences, int8=int8)
     spec = replace(spec, table_width=width)
 
-    def whole(*sizes: int) -> Any:
+    def whole(*sizes: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, *sizes), "int32", sharding=model.layout.sharding())
 
     step = Rows(whole(shape[1]), whole(3), whole(len(spec.windows), width), images=None)
@@ -73,52 +78,57 @@ def prefill_chunk(rows: int, length: int) -> int:
     return min(rows * length, PREFILL_CHUNK)
 
 
-def decode_step(model: Any, rows: int, capacity: int) -> Program:
-    first = model, token_ids(model, rows, 1), _cache(model, rows, capacity)
-    state = _placed(model, jax.eval_shape(steps.prefill, *first)).replace(cache=first[2])
+def decode_step(model: CausalLM, rows: int, capacity: int) -> Program:
+    """`jm.decode_step`, on a cache of this `capacity`."""
+    cache = _cache(model, rows, capacity)
+    state = jax.eval_shape(steps.prefill, model, token_ids(model, rows, 1), cache)
+    state = _split_by_rows(model, state).replace(cache=cache)
     return Program(jax.jit(steps.decode_step, donate_argnums=1), (model, state))
 
 
-def forward_pass(model: Any, rows: int, length: int) -> Program:
+def forward_pass(model: Model, rows: int, length: int) -> Program:
     """Up to the last hidden states, for a model that doesn't generate."""
 
-    def hidden_states(model: Any, ids: jax.Array) -> jax.Array:
+    def hidden_states(model: Model, ids: jax.Array) -> jax.Array:
         return getattr(model, "base_model", model)(ids).last_hidden_state
 
     return Program(jax.jit(hidden_states), (model, token_ids(model, rows, length)))
 
 
 def train_step(
-    model: Any,
+    model: Model,
     rows: int,
     length: int,
     *,
     train: str = "all",
     accumulate: int = 1,
     rematerialize: bool = False,
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Program:
     """`jm.train_step`. By default, with AdamW."""
-    state = abstract_state(configured(model, None, rematerialize), train, optimizer)
+    state = abstract_state(model, optimizer, train=train, rematerialize=rematerialize)
     task, ids = task_of(model), token_ids(model, rows, length)
     batch = {"input_ids": ids} | dict.fromkeys(task.labels, _by_row(model, (rows,)))
     if "labels" in batch and not isinstance(task, SequenceClassification):
         batch["labels"] = ids  # one for each token
-    return Program(_step, (changing(state), state.frozen, batch, accumulate, state.loss))
+    return Program(compiled_step, step_arguments(state, batch, accumulate))
 
 
-def _by_row(model: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+def _by_row(model: Model, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, "int32", sharding=model.layout.fitting(shape, "batch"))
 
 
-def _cache(model: Any, rows: int, capacity: int) -> Any:
-    cache = _placed(model, jax.eval_shape(lambda: model.new_cache(rows, capacity)))
+def _cache(model: CausalLM, rows: int, capacity: int) -> Cache:
+    cache = _split_by_rows(model, jax.eval_shape(lambda: model.new_cache(rows, capacity)))
     layers = abstract_entries(model.layout, cache.specs, rows, capacity, model.dtype)
     return cache.replace(layers=layers)
 
 
-def _placed(model: Any, tree: Any) -> Any:
+def _split_by_rows(model: Model, tree: PyTree) -> PyTree:
     """Abstract arrays, split by their rows."""
-    return jax.tree.map(
-        lambda x: x.update(sharding=model.layout.fitting(x.shape, *("batch",)[: x.ndim])), tree
-    )
+
+    def place(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        names = ["batch"] if array.ndim else []
+        return array.update(sharding=model.layout.fitting(array.shape, *names))
+
+    return jax.tree.map(place, tree)

@@ -1,77 +1,81 @@
 """The bytes that stay on a device. They are exact, since they come from the real declarations."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import optax
+from jaxtyping import PyTree
 
+from jaxmodels.engine.budget import pool_specs
 from jaxmodels.kernels.reference import PREFILL_CHUNK
-from jaxmodels.modeling.decoder import CausalLM, state_specs
+from jaxmodels.layers.state.specs import SequenceStateSpec, StateSpec, TokenStateSpec
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
-from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import named_params
-from jaxmodels.training.optimizer import OnStoredArrays, on_stored_arrays
-from jaxmodels.training.state import TrainState, mirrored_param
-from jaxmodels.training.trainable import split_trainable
+from jaxmodels.training.state import abstract_state
 
 
-def resident_bytes(model: Any, layers: LayerSample, work: Workload) -> dict[str, int]:
-    """By the names of `Plan`'s fields, for a `model` that has only the sampled `layers`."""
-    layout = model.layout
-    trainable: dict[str, Any] = {}
-    state, cache, cache_padding = None, 0, 0.0
+class Resident(NamedTuple):
+    """The fields of `Plan` with these names."""
+
+    weights: int
+    padding: int
+    cache: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+
+
+def resident_bytes(model: Model, sample: LayerSample, work: Workload) -> Resident:
+    """For the whole model, of which `model` has only the layers of the `sample`."""
     if work.train:
-        whole = abstract_state(model, work.train, work.optimizer)
-        model, trainable, state = whole.model, whole.trainable, whole.opt_state
-    elif isinstance(model, CausalLM):
-        for spec in state_specs(model.model):
-            count = layers.counts[spec.block]
-            axes = Axis("batch", work.batch_size), Axis("kv_heads", spec.kv_heads)
-            values = (
-                math.prod(map(layout.share, axes))
-                * spec.slots(work.sequence_length, spare=PREFILL_CHUNK)
-                * (spec.key_dim + spec.value_dim)
-            )
-            size = count * values * model.dtype.itemsize
-            cache, cache_padding = cache + size, cache_padding + size * _padding(layout, axes)
-    padding = {
-        path: device_bytes(param) * _padding(layout, param.declaration.axes)
-        for path, param in named_params(model).items()
-    }
-    return {
-        "weights": layers.total(model),
-        "cache": cache,
-        "gradients": layers.total(trainable),
-        "optimizer_state": layers.total(state),
-        "padding": layers.total(padding, float) + round(cache_padding),
-    }
+        state = abstract_state(model, work.optimizer, train=work.train)
+        return Resident(
+            weights=sample.total(state.model),
+            padding=_weight_padding(state.model, sample),
+            gradients=sample.total(state.trainable),
+            optimizer_state=sample.total(state.opt_state),
+        )
+    weights, padding = sample.total(model), _weight_padding(model, sample)
+    if not isinstance(model, CausalLM):
+        return Resident(weights, padding)
+    cache, cache_padding = _cache_bytes(model, sample, work)
+    return Resident(weights, padding + cache_padding, cache)
 
 
-def abstract_state(model: Any, train: str, optimizer: Any = None) -> TrainState:
-    """The shapes and shardings that `TrainState.create` would give. By default, for AdamW."""
-    trainable, frozen = split_trainable(model, train)
-    params, layout = named_params(frozen), model.layout
-    optimizer = optimizer or OnStoredArrays.of(optax.adamw(1e-4))
-
-    def start(trainable: dict[str, jax.Array]) -> tuple:
-        wide = optax.tree.cast(trainable, jnp.float32)
-        state = on_stored_arrays(optimizer, wide, frozen).init(wide)
-        return wide, state, jnp.int32(0), jnp.uint32(0)
-
-    def place(path: tuple, leaf: Any) -> Any:
-        param = mirrored_param(params, path, leaf, layout)
-        sharding = None if param is None else layout.storage(param.declaration.axes)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-    shapes = jax.eval_shape(start, jax.tree.map(lambda x: x.update(sharding=None), trainable))
-    return TrainState(*jax.tree.map_with_path(place, shapes), frozen, optimizer)  # type: ignore[call-arg]
+def _weight_padding(model: Model, sample: LayerSample) -> int:
+    padding = {}
+    for path, param in named_params(model).items():
+        axes = param.declaration.axes
+        real_fraction = math.prod(axis.size / model.layout.padded(axis) for axis in axes)
+        padding[path] = device_bytes(param) * (1 - real_fraction)
+    return sample.total(padding, size=float)
 
 
-def _padding(layout: Layout, axes: Any) -> float:
-    """As a fraction of an array with these axes."""
-    return 1 - math.prod(axis.size / layout.padded(axis) for axis in axes)
+def _cache_bytes(model: CausalLM, sample: LayerSample, work: Workload) -> tuple[int, int]:
+    """What the layers' declared states take in an engine, and how much of that is padding."""
+    # Only its layers and its slots for per-sequence state are used. A plan doesn't round to pages.
+    (pool,) = pool_specs([model], 1, work.rows_on_a_device, int8=False)
+
+    def arrays(spec: StateSpec, layout: Layout) -> PyTree:
+        if isinstance(spec, SequenceStateSpec):
+            return spec.abstract(layout, work.replicas * pool.state_slots)
+        assert isinstance(spec, TokenStateSpec)
+        slots = spec.slots(work.sequence_length, spare=PREFILL_CHUNK)
+        return spec.abstract(layout, work.batch_size, slots, model.dtype)
+
+    total, padding = 0, 0.0
+    for spec in pool.layers:
+        padded, unpadded = arrays(spec, model.layout), arrays(spec, Layout())
+        size = sample.counts[spec.block] * device_bytes(padded)
+        total += size
+        if size:
+            padding += size * (1 - _value_count(unpadded) / _value_count(padded))
+    return total, round(padding)
+
+
+def _value_count(arrays: PyTree) -> int:
+    return sum(array.size for array in jax.tree.leaves(arrays))

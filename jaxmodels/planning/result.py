@@ -1,10 +1,11 @@
 """What `jm.plan` returns, and how it prints."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from jaxmodels.display import Displayed, Table, byte_size
+from jaxmodels.errors import JsonObject
 
+# The fields that add up to `Plan.total`.
 PARTS = ("weights", "cache", "gradients", "optimizer_state", "activations")
 MESHES_SHOWN = 8
 
@@ -33,7 +34,7 @@ class Plan(Displayed):
     """
 
     name: str
-    options: dict[str, Any]
+    options: JsonObject
     weights: int
     cache: int
     gradients: int
@@ -61,18 +62,17 @@ class Plan(Displayed):
         words += [f"{axis}={self.options[axis]}" for axis in others if self.options[axis] > 1]
         if self.options["sequence_parallel"]:
             words.append("sequence parallel")
-        if self.options["fully_sharded"]:
-            words.append("fully sharded")
         return ", ".join(words)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Dicts, lists and numbers, ready for JSON."""
         return asdict(self)
 
     def _tables(self) -> list[Table]:
         plans = (self, *self.alternatives)
-        header = tuple(dict.fromkeys(n for each in plans[:MESHES_SHOWN] for n in each._cells()))
-        rows = [tuple(each._cells().get(n, "") for n in header) for each in plans[:MESHES_SHOWN]]
+        shown = [plan._cells() for plan in plans[:MESHES_SHOWN]]
+        header = tuple(dict.fromkeys(heading for cells in shown for heading in cells))
+        rows = [tuple(cells.get(heading, "") for heading in header) for cells in shown]
         tables = [Table(f"{describe(self)}. On each device:", header, rows)]
         if len(plans) > MESHES_SHOWN:
             tables.append(Table(f"These are the best {MESHES_SHOWN} of {len(plans)} meshes."))
@@ -83,10 +83,15 @@ class Plan(Displayed):
 
     def _cells(self) -> dict[str, str]:
         """Its row of the table, by the columns' headings."""
+        cells = {"mesh": self.label}
         unused = ["cache"] if self.options["train"] else ["gradients", "optimizer_state"]
-        sizes = {n.replace("_", " "): getattr(self, n) for n in PARTS if n not in unused}
-        sizes |= {"total": self.total, "compiled": self.compiled_total, "padding": self.padding}
-        cells = {name: byte_size(size) for name, size in sizes.items() if size is not None}
+        for part in PARTS:
+            if part not in unused:
+                cells[part.replace("_", " ")] = byte_size(getattr(self, part))
+        cells["total"] = byte_size(self.total)
+        if self.compiled_total is not None:
+            cells["compiled"] = byte_size(self.compiled_total)
+        cells["padding"] = byte_size(self.padding)
         if self.tokens_per_second is None:
             cells["sent per token"] = byte_size(self.communication)
         else:
@@ -96,7 +101,7 @@ class Plan(Displayed):
             cells[f"fits {byte_size(self.memory)}"] = "yes" if self.fits else "no"
         if self.idle_share:
             cells["idle"] = f"{self.idle_share:.0%}"
-        return {"mesh": self.label} | cells
+        return cells
 
 
 def rounded_speed(plan: Plan) -> float:
@@ -105,10 +110,16 @@ def rounded_speed(plan: Plan) -> float:
 
 
 def describe(plan: Plan) -> str:
+    """What it is a plan for, in a line."""
     options = plan.options
-    kind = {None: "inference", "all": "training all weights"}.get(options["train"])
+    if options["train"] is None:
+        activity = "inference"
+    elif options["train"] == "all":
+        activity = "training all weights"
+    else:
+        activity = f"training {options['train']}"
     words = [plan.name if plan.hardware is None else f"{plan.name} on {plan.hardware}"]
-    words += [f"{kind or 'training ' + options['train']} in {options['dtype']}"]
+    words.append(f"{activity} in {options['dtype']}")
     if options["quantize"]:
         words.append(f"{options['quantize']} weights")
     words.append(f"{options['batch_size']} x {options['sequence_length']:,} tokens")

@@ -10,6 +10,8 @@ from jax.experimental import topologies
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.planning.hardware import Chip, parse_hardware
 
+_Options = dict[str, Any]  # keyword arguments, which differ between platforms
+
 # For each platform, the modules that would have its compiler, and JAX's extra that installs one.
 _COMPILERS = {
     "tpu": (["libtpu"], "tpu"),
@@ -72,32 +74,34 @@ def require_compiler(hardware: str) -> None:
 
 def compiler_environment(hardware: str) -> dict[str, str]:
     """Variables that a process needs from its start, to compile without looking for a device."""
-    found = parse_hardware(hardware)
-    if found.chip.platform == "gpu":
+    machine = parse_hardware(hardware)
+    if machine.chip.platform == "gpu":
         return {"JAX_PLATFORMS": "cpu"}
     return {
         "JAX_PLATFORMS": "cpu",
         # libtpu would otherwise ask the cloud's metadata server for the next two.
         "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": found.name.replace("v5e", "v5litepod"),
+        "TPU_ACCELERATOR_TYPE": machine.name.replace("v5e", "v5litepod"),
         "TPU_WORKER_HOSTNAMES": "localhost",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
 
 
-def topology_arguments(hardware: str) -> dict[str, Any]:
+def topology_arguments(hardware: str) -> _Options:
     """For JAX's `get_topology_desc`."""
-    found = parse_hardware(hardware)
-    if found.chip.platform == "gpu":
-        config = _target_config(found.chip)
-        return {"platform": "cuda", "topology": found.topology, "target_config": config}
-    arguments = {"platform": "tpu", "topology_name": f"{found.chip.name}:{found.topology}"}
-    # libtpu takes a host to have 2x2 chips, unless it is told otherwise.
-    return arguments | ({"chips_per_host_bounds": (1, 1, 1)} if found.devices == 1 else {})
+    machine = parse_hardware(hardware)
+    if machine.chip.platform == "gpu":
+        config = _target_config(machine.chip)
+        return {"platform": "cuda", "topology": machine.topology, "target_config": config}
+    arguments: _Options = {"platform": "tpu"}
+    arguments["topology_name"] = f"{machine.chip.name}:{machine.topology}"
+    if machine.devices == 1:  # libtpu takes a host to have 2x2 chips, unless it is told otherwise
+        arguments["chips_per_host_bounds"] = (1, 1, 1)
+    return arguments
 
 
 @cache
-def absent_devices(hardware: str) -> tuple[Any, ...]:
+def absent_devices(hardware: str) -> tuple[jax.Device, ...]:
     """For `jm.make_mesh`, in a process that started with the `compiler_environment`."""
     require_compiler(hardware)
     return tuple(topologies.get_topology_desc(**topology_arguments(hardware)).devices)

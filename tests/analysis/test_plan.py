@@ -16,7 +16,11 @@ import jaxmodels as jm
 from jaxmodels.checkpoints import memory_check
 from jaxmodels.cli import main
 from jaxmodels.kernels.reference import Platform
-from tests.common import mesh, seeded, seeded_llama, token_ids
+from jaxmodels.models.lfm2 import Lfm2Config, Lfm2ForCausalLM
+from jaxmodels.planning import programs
+from jaxmodels.sharding.memory import device_bytes
+from tests.common import mesh, seeded_llama, traffic
+from tests.marks import exhaustive, slow
 from tests.processes import python
 
 pytestmark = pytest.mark.wheel
@@ -24,6 +28,10 @@ GIB = 2**30
 SIZES = {"vocab_size": 2000, "hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
 LLAMA = jm.LlamaForCausalLM, jm.LlamaConfig(**SIZES, intermediate_size=352, num_key_value_heads=2)
 GPTJ = jm.GPTJForCausalLM, jm.GPTJConfig(**SIZES, rotary_dim=8, adapter_config={"mlp": {}})
+LFM2 = (
+    Lfm2ForCausalLM,
+    Lfm2Config(**SIZES, intermediate_size=384, num_key_value_heads=2, full_attn_idxs=(1,)),
+)
 BERT = jm.BertForMaskedLM, jm.BertConfig(**SIZES, intermediate_size=512)
 
 
@@ -44,10 +52,10 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("tp", "dp", "dtype", "quantize"),
     [
-        (1, 1, "float32", None),
+        exhaustive(1, 1, "float32", None),
         (8, 1, "bfloat16", None),
-        (2, 2, "float16", "int8"),
-        (4, 2, "float32", "int4"),
+        exhaustive(2, 2, "float16", "int8"),
+        (4, 2, "float16", "int4"),
     ],
 )
 def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
@@ -62,60 +70,67 @@ def test_weights_and_cache_are_the_real_bytes(saved, tp, dp, dtype, quantize):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("train", "sharded", "optimizer"),
+    ("train", "sizes", "optimizer"),
     [
-        ("all", False, None),
-        ("all", True, optax.adafactor(min_dim_size_to_factor=8)),
-        ("lora", True, None),
+        ("all", {"fsdp": 5}, None),  # which doesn't divide the width
+        ("lora", {"tp": 4, "fsdp": 2}, optax.adafactor(min_dim_size_to_factor=8)),
+        exhaustive("all", {"tp": 4, "dp": 2}, None),
+        exhaustive("all", {"tp": 4, "fsdp": 2}, optax.adafactor(min_dim_size_to_factor=8)),
     ],
 )
-def test_a_training_state_is_the_real_bytes(saved, train, sharded, optimizer):
-    rules = jm.Rules(embed="dp" if sharded else None)
-    model = jm.load(saved, mesh=mesh(4, 2), rules=rules, dtype="bfloat16")
+def test_a_training_state_is_the_real_bytes(saved, train, sizes, optimizer):
+    model = jm.load(saved, mesh=mesh(**sizes), dtype="bfloat16")
+    plan = jm.plan(model, train=train, optimizer=optimizer)
+    assert sizes.items() <= plan.options.items()
+    assert plan.padding > 0
     model = jm.add_lora(model) if train == "lora" else model
     state = jm.TrainState.create(model, optimizer or optax.adamw(1e-3))
-    options = {"train": train, "fully_sharded": sharded, "optimizer": optimizer}
-    plan = jm.plan(saved, tp=4, dp=2, dtype="bfloat16", **options)
     real = map(held, [state.model, state.trainable, state.opt_state])
     assert (plan.weights, plan.gradients, plan.optimizer_state) == tuple(real)
 
 
-@pytest.mark.slow
-def test_fsdp_is_the_real_bytes_at_a_size_that_does_not_divide(saved):
-    model = jm.load(saved, mesh=jm.make_mesh(fsdp=5), dtype="bfloat16")
-    state = jm.TrainState.create(model, optax.adamw(1e-3))
-    plan = jm.plan(model, train="all")
-    assert (plan.label, plan.padding > 0) == ("tp=1, dp=1, fsdp=5", True)
-    real = map(held, [state.model, state.trainable, state.opt_state])
-    assert (plan.weights, plan.gradients, plan.optimizer_state) == tuple(real)
+def test_a_model_whose_rules_split_weights_over_dp_is_planned_as_fsdp():
+    model = LLAMA[0](LLAMA[1], rngs=None, mesh=mesh(2, 4), rules=jm.Rules(embed="dp"))
+    plan = jm.plan(model)
+    assert (plan.label, plan.weights) == ("tp=2, dp=1, fsdp=4", device_bytes(model))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "tp", "length"), [(LLAMA, 1, 512), (LLAMA, 4, 64), (GPTJ, 2, 256)]
-)
-def test_generation_sends_what_xla_says(family, tp, length):
+@pytest.mark.parametrize(("family", "tp"), [slow(LLAMA, 4), slow(GPTJ, 2), exhaustive(LFM2, 2)])
+def test_generation_sends_what_xla_says(family, tp):
     model = family[0](family[1], rngs=None, mesh=mesh(tp))
-    plan = jm.plan(model, tp=tp, batch_size=4, sequence_length=length)
-    prefill, ids = jax.jit(jm.prefill, donate_argnums=2), token_ids(4, length)
-    report = jm.analyze(prefill, model, ids, model.new_cache(4, length))
-    sums = sum(each.bytes for each in report.collectives if each.kind == "all-reduce")
-    assert plan.communication == sums / ids.size
+    sent = traffic(programs.forward_pass(model.model, 4, 8))
+    assert jm.plan(model).communication == sent["all-reduce", "tp"] / (4 * 8)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "train", "tp", "dp"),
-    [(LLAMA, "all", 2, 2), (LLAMA, "lora", 2, 1), (GPTJ, "adapters", 2, 1), (BERT, "all", 2, 2)],
+    ("family", "tp", "dp", "options"),
+    [
+        slow(LFM2, 2, 2, {"train": "all"}),
+        exhaustive(BERT, 2, 1, {"train": "all", "rematerialize": True}),
+        exhaustive(GPTJ, 2, 1, {"train": "adapters"}),
+        exhaustive(LLAMA, 2, 2, {"train": "all", "rematerialize": True}),
+        exhaustive(LLAMA, 2, 1, {"train": "lora"}),
+    ],
 )
-def test_training_sends_what_xla_says(family, train, tp, dp):
-    model, ids = seeded(*family, mesh(tp, dp)), token_ids(8, 128)
-    plan = jm.plan(model, tp=tp, dp=dp, train=train, batch_size=8, sequence_length=128)
-    state = jm.TrainState.create(jm.add_lora(model) if train == "lora" else model, optax.adamw(1))
-    step = jax.jit(jm.train_step, donate_argnums=0)
-    report = jm.analyze(step, state, {"input_ids": ids, "labels": ids})
-    sent = sum(each.bytes * each.count for each in report.collectives)
-    assert plan.communication == pytest.approx(sent / (ids.size / dp), rel=0.15)
+def test_training_sends_what_xla_says(family, tp, dp, options):
+    model = family[0](family[1], rngs=None, mesh=mesh(tp, dp))
+    plan = jm.plan(model, batch_size=8, sequence_length=64, **options)
+    model = jm.add_lora(model) if options["train"] == "lora" else model
+    sent = sum(traffic(programs.train_step(model, 8, 64, **options)).values())
+    assert plan.communication == pytest.approx(sent / (8 * 64 / dp), rel=0.15)
+
+
+@pytest.mark.parametrize(("family", "again"), [(LLAMA, 1), (BERT, 2)])
+def test_a_blocks_last_sum_is_computed_again_only_if_a_norm_follows_it(family, again):
+    model = family[0](family[1], rngs=None, mesh=mesh(2))
+    plain, rematerialized = (jm.plan(model, train="all", rematerialize=r) for r in (False, True))
+    assert rematerialized.communication - plain.communication == 3 * again * 128 * 4
+
+
+def test_adapters_get_no_gradient_from_before_the_first_block():
+    """Forward, the embedding's sum and two in a block. Back, the head's and three in a block."""
+    plan = jm.plan(GPTJ[1], tp=2, train="adapters")
+    assert plan.communication == (1 + 3 * 2 + 1 + 2 * 3) * 128 * 4
 
 
 @pytest.mark.parametrize(
@@ -162,9 +177,6 @@ def test_training_tries_every_way_to_arrange_the_devices():
         [each.options[n] for n in ("tp", "dp", "fsdp")] for each in (plan, *plan.alternatives)
     ]
     assert sorted(meshes) == [[1, 1, 4], [1, 2, 2], [1, 4, 1], [2, 1, 2], [2, 2, 1], [4, 1, 1]]
-    plan = jm.plan(LLAMA[1], devices=4, train="all", fully_sharded=True)
-    labels = {each.label for each in (plan, *plan.alternatives)}
-    assert labels == {"tp=1, dp=4, fully sharded", "tp=2, dp=2, fully sharded"}
 
 
 def test_a_search_covers_all_six_axes():
@@ -178,10 +190,10 @@ def test_a_search_covers_all_six_axes():
     ("options", "devices", "expected"),
     [
         ({"tp": 8, "memory": "16GiB"}, 8, "quantize='int8'"),
-        ({"dp": 8, "memory": "24GiB"}, 8, "With tp=8 and dp=1,"),
+        exhaustive({"dp": 8, "memory": "24GiB"}, 8, "With tp=8 and dp=1,"),
         ({"hardware": "h100x4", "tp": 1}, 4, "With tp=4,"),
         ({"train": "all", "dp": 64, "memory": "95GiB"}, 64, "dp=1 and fsdp=64"),
-        ({"train": "lora", "dp": 2, "memory": "32GiB"}, 2, "quantize='int4'"),
+        exhaustive({"train": "lora", "dp": 2, "memory": "32GiB"}, 2, "quantize='int4'"),
     ],
 )
 def test_advice_holds_on_the_devices_that_there_are(options, devices, expected):
@@ -205,8 +217,9 @@ def test_advice_does_not_ask_for_more_devices(options):
 def test_a_plan_starts_no_backend():
     code = """
 import jaxmodels as jm
-jm.plan("llama-3.1-405b", devices=64, memory="80GB", train="lora", quantize="int4")
-jm.plan("llama-3-8b", hardware="v5e-4", train="all")
+from jaxmodels.models.lfm2 import Lfm2Config
+jm.plan("mixtral-8x7b", devices=2, memory="80GB", train="lora", quantize="int4")
+jm.plan(Lfm2Config(num_hidden_layers=2, full_attn_idxs=(1,)), hardware="v5e-4", tp=2)
 jm.emulate_devices(3)
 """
     python(code)
@@ -247,9 +260,8 @@ def test_the_command_prints_tables_or_json(saved, capsys):
         ({"devices": 8, "tp": 2}, "devices to compare meshes"),
         ({"devices": 8, "fsdp": 2}, "devices to compare meshes"),
         ({"fsdp": 0}, "fsdp must be"),
-        ({"train": "all", "dp": 2, "fsdp": 2, "fully_sharded": True}, "Give only fsdp"),
         ({"memory": "24"}, "Give a unit"),
-        ({"train": "all", "fully_sharded": True}, "must be above 1"),
+        ({"sequence_parallel": True}, "must be above 1"),
         ({"devices": 0}, "devices must be"),
         ({"rematerialize": True}, "about training"),
         ({"train": "all", "lora_rank": 4}, "needs train"),

@@ -12,6 +12,7 @@ import jaxmodels as jm
 from jaxmodels.cli import main
 from jaxmodels.planning import compiling, programs, topologies
 from jaxmodels.planning.hardware import parse_hardware
+from tests.marks import exhaustive
 
 pytestmark = pytest.mark.wheel
 # Llama 3 8B: q and o, k and v, and the feed-forward, in each of 32 layers. Then its head.
@@ -234,7 +235,12 @@ def test_the_real_child_reads_its_request_and_answers(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "cls", [jm.BertForPreTraining, jm.BertForQuestionAnswering, jm.BertForSequenceClassification]
+    "cls",
+    [
+        jm.BertForPreTraining,
+        jm.BertForSequenceClassification,
+        exhaustive(jm.BertForQuestionAnswering),
+    ],
 )
 def test_the_training_program_has_the_labels_that_a_head_takes(cls):
     function, args = programs.train_step(cls(jm.BertConfig(num_hidden_layers=1), rngs=None), 2, 8)
