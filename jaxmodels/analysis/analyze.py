@@ -1,17 +1,23 @@
-"""`jm.analyze`: trace and compile a function, without running it, and describe the result."""
+"""`jm.analyze`: trace and compile a function, without running it, and describe the result.
+
+The trace gives the operations and the saved tensors. The compiled program gives the shardings, the
+collectives and the cost.
+"""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import compress
+from typing import NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.extend import core
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
+from jaxtyping import PyTree
 
-from jaxmodels.analysis.collectives import find_collectives
+from jaxmodels.analysis.collectives import Collective, find_collectives
 from jaxmodels.analysis.operations import count_operations, equations, graph
 from jaxmodels.analysis.report import Memory, Report, Variable
 from jaxmodels.analysis.saved import saved_tensors
@@ -20,9 +26,18 @@ from jaxmodels.errors import JaxModelsError, is_int
 Positions = int | Sequence[int]
 
 
+class _Input(NamedTuple):
+    """One array among a function's arguments."""
+
+    name: str  # as JAX spells it
+    aval: jax.core.ShapedArray
+    position: int  # of its argument
+    variable: nnx.Variable | None  # that holds it
+
+
 def analyze(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., object],
+    *args: PyTree,
     wrt: Positions | None = None,
     variables: Positions | None = None,
 ) -> Report:
@@ -41,76 +56,79 @@ def analyze(
     if isinstance(fn, nnx.Module):
         fn, args = type(fn).__call__, (fn, *args)
     traced = _trace(fn, args)
-    closed, owners = traced.jaxpr, _owners(traced.args_info)
-    count = len(traced.args_info[0])
-    differentiated = None if wrt is None else _chosen("wrt", wrt, owners, count)
-    is_weight = [node is not None for _, node in owners]
-    if variables is not None:
-        is_weight = _chosen("variables", variables, owners, count)
-    declared = variables is not None or any(is_weight)
-    is_weight = is_weight if declared else [True] * len(owners)
+    closed, inputs = traced.jaxpr, _inputs(traced)
+    names = [_tidy(array.name) for array in inputs]
+    saved = None
+    if wrt is not None:
+        saved = saved_tensors(closed, names, _at_positions("wrt", wrt, inputs, traced))
+
+    if variables is None:
+        is_weight = [array.variable is not None for array in inputs]
+    else:
+        is_weight = _at_positions("variables", variables, inputs, traced)
+    are_weights_known = variables is not None or any(is_weight)
+    if not are_weights_known:
+        is_weight = [True] * len(inputs)
 
     compiled = traced.lower().compile()
-    raw_names = list(closed.jaxpr.debug_info.arg_names)
-    names = list(map(_tidy, raw_names))
-    shardings = _input_shardings(compiled, args, len(names))
-    avals = closed.in_avals
-    arrays = [
-        _describe(*each)
-        for each in zip(names, avals, shardings, [n for _, n in owners], strict=True)
-    ]
+    shardings = _input_shardings(compiled, args)
+    described = list(map(_describe, inputs, shardings))
     meshes = _meshes([*shardings, *jax.tree.leaves(compiled.output_shardings)], closed)
-    weights = [name for name, chosen in zip(raw_names, is_weight, strict=True) if chosen]
-    collectives = find_collectives(compiled.as_text(), meshes, weights, declared=declared)
+    weights = [array.name for array in compress(inputs, is_weight)]
+    text = compiled.as_text() or ""
+    collectives = find_collectives(text, meshes, weights, declared=are_weights_known)
     return Report(
         name=name,
-        variables=[a for a, chosen in zip(arrays, is_weight, strict=True) if chosen],
-        inputs=[a for a, chosen in zip(arrays, is_weight, strict=True) if not chosen],
+        variables=list(compress(described, is_weight)),
+        inputs=list(compress(described, (not chosen for chosen in is_weight))),
         operations=dict(count_operations(closed.jaxpr).most_common()),
         graph=graph(closed.jaxpr, names),
-        collectives=[
-            replace(c, gathered_weights=tuple(map(_tidy, c.gathered_weights))) for c in collectives
-        ],
-        saved=None
-        if differentiated is None
-        else saved_tensors(closed, avals, names, differentiated),
+        collectives=list(map(_with_tidy_names, collectives)),
+        saved=saved,
         flops=(compiled.cost_analysis() or {}).get("flops"),
-        memory=_memory(compiled.memory_analysis()),
+        memory=_memory(compiled),
         notes=_notes(closed),
     )
 
 
-def _trace(fn: Any, args: tuple[Any, ...]) -> Any:
+def _trace(fn: Callable[..., object], args: Sequence[PyTree]) -> jax.stages.Traced:
     if not callable(fn):
         raise JaxModelsError(f"jm.analyze takes a function first, not a {type(fn).__name__}.")
-    is_jitted = isinstance(fn, jax.stages.Wrapped)
     for leaf in jax.tree.leaves(args):
-        if not (is_jitted or hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)):
+        is_array = hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
+        if not is_array and not isinstance(fn, jax.stages.Wrapped):  # which may take it as static
             raise JaxModelsError(f"{leaf!r:.60} isn't an array. Bind it with functools.partial.")
-        if isinstance(leaf, jax.ShapeDtypeStruct) and isinstance(
-            getattr(leaf.sharding, "mesh", None), AbstractMesh
-        ):
+        sharding = leaf.sharding if isinstance(leaf, jax.ShapeDtypeStruct) else None
+        if isinstance(getattr(sharding, "mesh", None), AbstractMesh):
             raise JaxModelsError(
                 "Compiling needs a mesh of devices. jm.emulate_devices can supply them."
             )
-    return (fn if is_jitted else jax.jit(fn)).trace(*args)
+    jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
+    return jitted.trace(*args)
 
 
-def _owners(args_info: Any) -> list[tuple[int, nnx.Variable | None]]:
-    """For each array, its argument's position and the NNX variable around it, if any."""
-    owners: list[tuple[int, nnx.Variable | None]] = []
-    for position, argument in enumerate(args_info[0]):
+def _inputs(traced: jax.stages.Traced) -> list[_Input]:
+    closed, (arguments, _) = traced.jaxpr, traced.args_info
+    names_and_avals = zip(closed.jaxpr.debug_info.arg_names, closed.in_avals, strict=True)
+    inputs = []
+    for position, argument in enumerate(arguments):
         for node in jax.tree.leaves(argument, is_leaf=lambda x: isinstance(x, nnx.Variable)):
-            owner = node if isinstance(node, nnx.Variable) else None
-            owners += [(position, owner)] * len(jax.tree.leaves(node))
-    return owners
+            variable = node if isinstance(node, nnx.Variable) else None
+            for _ in jax.tree.leaves(node):
+                name, aval = next(names_and_avals)
+                inputs.append(_Input(name, aval, position, variable))
+    return inputs
 
 
-def _chosen(name: str, positions: Any, owners: list[tuple[int, Any]], count: int) -> list[bool]:
-    positions = list(positions) if isinstance(positions, list | tuple | range) else [positions]
-    if not all(is_int(position, 0) and position < count for position in positions):
-        raise JaxModelsError(f"{name} takes positions of arguments, from 0 to {count - 1}.")
-    return [position in positions for position, _ in owners]
+def _at_positions(
+    option: str, positions: Positions, inputs: list[_Input], traced: jax.stages.Traced
+) -> list[bool]:
+    """Whether each of the `inputs` is in an argument that this `option` names."""
+    count = len(traced.args_info[0])
+    named = list(positions) if isinstance(positions, list | tuple | range) else [positions]
+    if not all(is_int(position, 0) and position in range(count) for position in named):
+        raise JaxModelsError(f"{option} takes positions of arguments, from 0 to {count - 1}.")
+    return [array.position in named for array in inputs]
 
 
 def _tidy(name: str) -> str:
@@ -118,38 +136,52 @@ def _tidy(name: str) -> str:
     return re.sub(r"\[(\d+)\]", r".\1", name).removesuffix(".value").removeprefix("self.")
 
 
-def _input_shardings(compiled: Any, args: tuple[Any, ...], count: int) -> list[Any]:
+def _with_tidy_names(collective: Collective) -> Collective:
+    return replace(collective, gathered_weights=tuple(map(_tidy, collective.gathered_weights)))
+
+
+def _input_shardings(
+    compiled: jax.stages.Compiled, args: Sequence[PyTree]
+) -> list[Sharding | None]:
     """As compiled. An unused argument has none there, so it shows the one that it came with."""
-    structure: Any = jax.tree.structure(compiled.args_info)
-    found = structure.flatten_up_to(compiled.input_shardings)
-    given = jax.tree.leaves(args)
-    if len(given) != count:  # some are static
-        return found
-    return [s or getattr(leaf, "sharding", None) for s, leaf in zip(found, given, strict=True)]
+    structure: PyTree = jax.tree.structure(compiled.args_info)
+    shardings = structure.flatten_up_to(compiled.input_shardings)
+    leaves = jax.tree.leaves(args)
+    if len(leaves) != len(shardings):  # some are static
+        return shardings
+    return [
+        sharding or getattr(leaf, "sharding", None)
+        for sharding, leaf in zip(shardings, leaves, strict=True)
+    ]
 
 
-def _describe(name: str, aval: Any, sharding: Any, owner: Any) -> Variable:
-    spec = [*getattr(sharding, "spec", ()), *[None] * aval.ndim][: aval.ndim]
-    local = aval.shape if sharding is None else sharding.shard_shape(aval.shape)
-    axes = getattr(owner, "axes", None)
+def _describe(array: _Input, sharding: Sharding | None) -> Variable:
+    aval = array.aval
+    mesh_axes: list[tuple[str, ...]] = [()] * aval.ndim
+    for dim, entry in zip(range(aval.ndim), getattr(sharding, "spec", ()), strict=False):
+        mesh_axes[dim] = (entry,) if isinstance(entry, str) else tuple(entry or ())
+    shard_shape = aval.shape if sharding is None else sharding.shard_shape(aval.shape)
+    axes = getattr(array.variable, "axes", None)
     return Variable(
-        name=name,
+        name=_tidy(array.name),
         shape=aval.shape,
         dtype=str(aval.dtype),
         axes=tuple(axes) if axes is not None and len(axes) == aval.ndim else None,
-        mesh_axes=tuple((on,) if isinstance(on, str) else tuple(on or ()) for on in spec),
-        bytes=math.prod(local) * aval.dtype.itemsize,
+        mesh_axes=tuple(mesh_axes),
+        bytes=math.prod(shard_shape) * aval.dtype.itemsize,
     )
 
 
-def _meshes(shardings: list[Any], closed: Any) -> list[dict[str, int]]:
-    params = [value for each in equations(closed.jaxpr) for value in each.params.values()]
-    found = [v.mesh if isinstance(v, NamedSharding) else v for v in (*shardings, *params)]
-    meshes = dict.fromkeys(mesh for mesh in found if isinstance(mesh, Mesh | AbstractMesh))
+def _meshes(shardings: list[Sharding | None], closed: core.ClosedJaxpr) -> list[dict[str, int]]:
+    """The shape of each mesh that these shardings or the function's own operations name."""
+    params = [value for equation in equations(closed.jaxpr) for value in equation.params.values()]
+    values = [x.mesh if isinstance(x, NamedSharding) else x for x in (*shardings, *params)]
+    meshes = dict.fromkeys(value for value in values if isinstance(value, Mesh | AbstractMesh))
     return [dict(mesh.shape) for mesh in meshes if mesh.shape]
 
 
-def _memory(stats: Any) -> Memory | None:
+def _memory(compiled: jax.stages.Compiled) -> Memory | None:
+    stats = compiled.memory_analysis()
     if stats is None:
         return None
     arguments, outputs = stats.argument_size_in_bytes, stats.output_size_in_bytes
@@ -160,9 +192,9 @@ def _memory(stats: Any) -> Memory | None:
     )
 
 
-def _notes(closed: Any) -> list[str]:
+def _notes(closed: core.ClosedJaxpr) -> list[str]:
     kinds = {equation.primitive.name for equation in equations(closed.jaxpr)}
-    constants = sum(np.prod(var.aval.shape) for var in closed.jaxpr.constvars)
+    constants = sum(getattr(var.aval, "size", 0) for var in closed.jaxpr.constvars)
     notes = []
     if kinds & {"scan", "while"}:
         notes.append("XLA counts the FLOPs of a loop's body once.")

@@ -1,13 +1,15 @@
 """Finding every collective in a compiled program, and what it moves."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmodels.analysis.hlo import Instruction, Program
+from jaxmodels.analysis.weight_flow import ACTIVATION, Origins, gathered_origins
 
 KINDS = (
     "all-reduce",
@@ -18,17 +20,7 @@ KINDS = (
     "collective-permute",
     "collective-broadcast",
 )
-# What comes out of these is no longer a weight, even if only weights went in.
-_COMPUTING = (
-    "dot",
-    "convolution",
-    "reduce",
-    "reduce-window",
-    "custom-call",
-    "all-reduce",
-    "reduce-scatter",
-)
-_ACTIVATION = ""
+# The scopes that JAX adds of its own accord.
 _MACHINERY = r"|jit\(.*|while|body|cond|branch_\d+_fun|closed_call|checkpoint|shard_map"
 
 
@@ -60,141 +52,103 @@ def find_collectives(
 ) -> list[Collective]:
     """`weights` names the variables. Unless `declared`, they are a guess: every argument."""
     program = Program(text)
-    flow = _Flow(program)
-    entry = program.computations[program.entry].instructions
-    names = {int(i.arguments): i.op_name for i in entry if i.opcode == "parameter"}
-    origins = [names[n] if names[n] in weights else _ACTIVATION for n in range(len(names))]
-    flow.run(program.entry, [frozenset([origin]) for origin in origins])
-
-    found = []
-    for instruction, result, count in _walk(program, program.entry, 1):
-        # Made of several arguments, it is a weight only if they are all known to be.
-        moved = [s for s in flow.gathered.get(instruction.name, ()) if declared or len(s) == 1]
-        collective = Collective(
+    gathered = gathered_origins(program, weights)
+    return [
+        Collective(
             kind=instruction.opcode.removesuffix("-start"),
-            axes=_axes(instruction.groups, meshes),
+            axes=_mesh_axes(instruction.groups, meshes),
             bytes=result.nbytes,
             count=count,
             module=_module(instruction.op_name),
             source=program.source(instruction),
-            gathered_weights=tuple(sorted({n for s in moved if _ACTIVATION not in s for n in s})),
+            gathered_weights=_weights_among(gathered.get(instruction.name, []), declared=declared),
         )
-        found.append(collective)
-    return found
+        for instruction, result, count in _occurrences(program, program.entry, count=1)
+    ]
+
+
+def _weights_among(operands: list[Origins], *, declared: bool) -> tuple[str, ...]:
+    weights: set[str] = set()
+    for origins in operands:
+        # What is made of several arguments is a weight only if they are all known to be.
+        if ACTIVATION not in origins and (declared or len(origins) == 1):
+            weights |= origins
+    return tuple(sorted(weights))
 
 
 def _module(op_name: str) -> str:
     """The named scopes in something like `jit(f)/transpose(jvp(head))/dot_general`."""
     first, *merged = op_name.removeprefix("(").split(":")  # XLA joins collectives, and their names
-    scopes = [re.sub(r"^((jvp|transpose|vmap)\()+|\)+$", "", s) for s in first.split("/")[:-1]]
+    transformations = r"^((jvp|transpose|vmap)\()+|\)+$"
+    scopes = [re.sub(transformations, "", scope) for scope in first.split("/")[:-1]]
     path = "/".join(scope for scope in scopes if not re.fullmatch(_MACHINERY, scope))
     if "transpose(" in first:
         path += " (backward)"
     return (f"{path} and more" if merged else path).strip()
 
 
-def _walk(
-    program: Program, name: str, count: int | None
-) -> Iterator[tuple[Instruction, Instruction, int | None]]:
-    """Each collective, the instruction that has its result, and how often it runs."""
-    instructions = program.computations[name].instructions
-    ends = {
-        i.operands[0]: i
-        for i in instructions
-        if i.opcode.endswith(("-done", "-update")) and i.operands
+class _Occurrence(NamedTuple):
+    instruction: Instruction
+    result: Instruction  # the same one, or where an asynchronous collective ends
+    runs: int | None
+
+
+def _occurrences(program: Program, computation: str, count: int | None) -> Iterator[_Occurrence]:
+    """The collectives in a computation that runs `count` times, and in all that it calls."""
+    instructions = program.computations[computation].instructions
+    next_steps = {
+        instruction.operands[0]: instruction
+        for instruction in instructions
+        if instruction.opcode.endswith(("-done", "-update")) and instruction.operands
     }
     for instruction in instructions:
         if instruction.opcode.removesuffix("-start") in KINDS:
-            result = instruction
-            while result.opcode.endswith(("-start", "-update")) and result.name in ends:
-                result = ends[result.name]  # a start's own shape holds its operands too
-            yield instruction, result, count
+            result = instruction  # a start's own shape holds its operands too
+            while result.opcode.endswith(("-start", "-update")) and result.name in next_steps:
+                result = next_steps[result.name]
+            yield _Occurrence(instruction, result, count)
         elif instruction.opcode == "while":
-            trips = instruction.attribute(r"known_trip_count\W+n\W+(\d+)")
-            for key, extra in [("condition", 1), ("body", 0)]:
-                times = None if trips is None or count is None else count * (int(trips) + extra)
-                yield from _walk(program, instruction.called(key)[0], times)
+            yield from _occurrences_in_a_loop(program, instruction, count)
         else:
-            for callee in _callees(instruction):
-                yield from _walk(program, callee, count)
+            for callee in instruction.callees:
+                yield from _occurrences(program, callee, count)
 
 
-def _callees(instruction: Instruction) -> list[str]:
-    if instruction.opcode == "conditional":
-        return instruction.called("branch_computations", "true_computation", "false_computation")
-    if instruction.opcode in ("fusion", "call", "async-start"):
-        return instruction.called("calls", "to_apply")
-    return []
+def _occurrences_in_a_loop(
+    program: Program, loop: Instruction, count: int | None
+) -> Iterator[_Occurrence]:
+    trips = loop.attribute(r"known_trip_count\W+n\W+(\d+)")
+    of_body = of_condition = None
+    if trips is not None and count is not None:
+        of_body = count * int(trips)
+        of_condition = of_body + count
+    yield from _occurrences(program, loop.called("condition")[0], of_condition)
+    yield from _occurrences(program, loop.called("body")[0], of_body)
 
 
-class _Flow:
-    """Follows which arguments each value is made of: a set of names, or a tuple of such values."""
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.gathered: dict[str, list[frozenset[str]]] = {}
-
-    def run(self, name: str, arguments: list[Any]) -> Any:
-        computation, values = self.program.computations[name], {}
-        for instruction in computation.instructions:
-            if instruction.opcode == "parameter":
-                values[instruction.name] = arguments[int(instruction.arguments)]
-            else:
-                operands = [values[operand] for operand in instruction.operands]
-                values[instruction.name] = self._step(instruction, operands)
-        return values[computation.root]
-
-    def _step(self, instruction: Instruction, operands: list[Any]) -> Any:
-        opcode, callees = instruction.opcode.removesuffix("-start"), _callees(instruction)
-        if opcode == "all-gather":
-            self.gathered[instruction.name] = list(map(_flat, operands))
-        if opcode == "tuple":
-            return tuple(operands)
-        if opcode == "get-tuple-element" and isinstance(operands[0], tuple):
-            return operands[0][int(instruction.attribute(r"index=(\d+)") or 0)]
-        if opcode in ("opt-barrier", "copy"):
-            return operands[0]
-        if opcode == "while":
-            state, before = operands[0], None
-            while state != before:
-                before, state = (
-                    state,
-                    _join(state, self.run(instruction.called("body")[0], [state])),
-                )
-            return state
-        if opcode == "conditional":
-            return _join(*(self.run(c, [o]) for c, o in zip(callees, operands[1:], strict=True)))
-        if callees:
-            return self.run(callees[0], operands)
-        if opcode == "dynamic-slice":  # whatever picks the slice, it is a slice of the first
-            return operands[0]
-        sources = _flat(tuple(operands))
-        computed = opcode in _COMPUTING or (opcode == "gather" and operands[1])
-        return sources | {_ACTIVATION} if computed and sources else sources
-
-
-def _flat(value: Any) -> frozenset[str]:
-    return frozenset().union(*map(_flat, value)) if isinstance(value, tuple) else value
-
-
-def _join(*values: Any) -> Any:
-    if all(isinstance(value, tuple) for value in values):
-        return tuple(map(_join, *values))
-    return _flat(values)
-
-
-def _axes(groups: list[list[int]] | None, meshes: Sequence[Mapping[str, int]]) -> tuple[str, ...]:
-    """By the mesh that describes `groups` most exactly."""
-    options = []
+def _mesh_axes(
+    groups: list[list[int]] | None, meshes: Sequence[Mapping[str, int]]
+) -> tuple[str, ...]:
+    """Along which the devices of `groups` differ, in the mesh that describes them most exactly."""
+    best_size, best_axes = math.inf, tuple[str, ...]()
     for mesh in meshes:
-        count = int(np.prod(list(mesh.values())))
-        members = groups or [list(range(count))]
-        if max(map(max, members)) >= count:
+        devices = math.prod(mesh.values())
+        members = groups or [list(range(devices))]
+        if max(map(max, members)) >= devices:
             continue
         places = [np.unravel_index(group, tuple(mesh.values())) for group in members]
-        axes = [axis for i, axis in enumerate(mesh) if any(np.ptp(p[i]) for p in places)]
-        # An axis that a model views as `tp.kv` and `tp.q` is `tp` again when both take part.
-        idle = {axis.partition(".")[0] for axis in mesh if mesh[axis] > 1 and axis not in axes}
-        names = [axis if (whole := axis.partition(".")[0]) in idle else whole for axis in axes]
-        options.append((np.prod([mesh[axis] for axis in axes]), tuple(dict.fromkeys(names))))
-    return min(options, key=lambda option: option[0])[1] if options else ()
+        axes = [axis for dim, axis in enumerate(mesh) if any(np.ptp(at[dim]) for at in places)]
+        size = math.prod(mesh[axis] for axis in axes)
+        if size < best_size:
+            best_size, best_axes = size, _rejoined(axes, mesh)
+    return best_axes
+
+
+def _rejoined(axes: list[str], mesh: Mapping[str, int]) -> tuple[str, ...]:
+    """An axis that a model views as `tp.kv` and `tp.q` is `tp` again when both take part."""
+    partly_idle = {axis.partition(".")[0] for axis in mesh if mesh[axis] > 1 and axis not in axes}
+    names = []
+    for axis in axes:
+        whole = axis.partition(".")[0]
+        names.append(axis if whole in partly_idle else whole)
+    return tuple(dict.fromkeys(names))

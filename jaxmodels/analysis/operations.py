@@ -1,9 +1,8 @@
 """What a traced function contains: counts of its operations, and its graph."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jax.extend import core
 
@@ -40,12 +39,15 @@ def count_operations(jaxpr: core.Jaxpr) -> Counter[str]:
         kind = equation.primitive.name
         inner: Counter[str] = Counter()
         for body in map(count_operations, bodies(equation)):
-            inner = inner | body if kind == "cond" else inner + body
+            if kind == "cond":
+                inner |= body  # the larger of each count
+            else:
+                inner += body
         steps = equation.params["length"] if kind == "scan" else 1
         counts.update({name: steps * count for name, count in inner.items()})
         if not _only_calls(equation):
             counts[operation_name(equation)] += 1
-    return +counts
+    return +counts  # without those that never run
 
 
 def operation_name(equation: core.JaxprEqn) -> str:
@@ -77,9 +79,10 @@ def graph(jaxpr: core.Jaxpr, argument_names: list[str]) -> list[Node]:
     nodes = [Node(*pair, is_argument=True) for pair in zip(argument_names, shapes, strict=True)]
 
     def visit(jaxpr: core.Jaxpr, arguments: list[int | None]) -> list[int | None]:
-        known: dict[Any, int | None] = dict(zip(jaxpr.invars, arguments, strict=True))
+        """From the nodes of a jaxpr's arguments to those of its results. A constant has None."""
+        known: dict[core.Var, int | None] = dict(zip(jaxpr.invars, arguments, strict=True))
 
-        def read(variables: Any) -> list[int | None]:
+        def read(variables: Sequence[core.Var | core.Literal]) -> list[int | None]:
             return [None if isinstance(v, core.Literal) else known.get(v) for v in variables]
 
         for equation in jaxpr.eqns:
@@ -87,8 +90,10 @@ def graph(jaxpr: core.Jaxpr, argument_names: list[str]) -> list[Node]:
             inputs = tuple(dict.fromkeys(place for place in given if place is not None))
             if _only_calls(equation):
                 results = visit(bodies(equation)[0], given)
-            elif not inputs or kind in (*VIEWS, "broadcast_in_dim", "convert_element_type"):
-                results = [inputs[0] if inputs else None] * len(equation.outvars)
+            elif not inputs:
+                results = [None] * len(equation.outvars)
+            elif kind in (*VIEWS, "broadcast_in_dim", "convert_element_type"):
+                results = [inputs[0]] * len(equation.outvars)
             else:
                 shape = next((getattr(var.aval, "shape", ()) for var in equation.outvars), ())
                 nodes.append(Node(operation_name(equation), shape, inputs))

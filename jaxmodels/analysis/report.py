@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from jaxmodels.analysis import tables
 from jaxmodels.analysis.collectives import KINDS, Collective
 from jaxmodels.analysis.operations import Node
 from jaxmodels.analysis.saved import SavedTensor
 from jaxmodels.display import Displayed, Table, as_text
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +69,7 @@ class Report(Displayed):
     memory: Memory | None
     notes: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Dicts, lists and numbers, ready for JSON."""
         return asdict(self)
 
@@ -89,19 +88,21 @@ class Report(Displayed):
         """
         __tracebackhide__ = True
         kinds = [kind.replace("-", "_") for kind in KINDS]
-        if bad := [kind for kind in counts if kind not in kinds]:
-            raise JaxModelsError(unknown("The collective", bad[0], kinds))
-        found: Counter[str] = Counter()
-        problems, total = [], 0
+        for kind in counts:
+            if kind not in kinds:
+                raise JaxModelsError(unknown("The collective", kind, kinds))
         allowed = [axes] if isinstance(axes, str) else axes
-        for each in self.collectives:
-            found[each.kind.replace("-", "_")] += each.count or 0
-            total += (each.count or 0) * each.bytes
-            if each.count is None:
-                problems.append(f"{each.kind} in a loop of unknown length: analyze its body")
-            if allowed is not None and any(_outside(axis, allowed) for axis in each.axes):
-                problems.append(f"{each.kind} over {', '.join(each.axes)}")
-        problems += _differences(dict.fromkeys(kinds, 0) | counts, found)
+        actual: Counter[str] = Counter()
+        problems, total = [], 0
+        for collective in self.collectives:
+            if collective.count is None:
+                problems.append(f"{collective.kind} in a loop of unknown length: analyze its body")
+            else:
+                actual[collective.kind.replace("-", "_")] += collective.count
+                total += collective.count * collective.bytes
+            if allowed is not None and any(_is_outside(axis, allowed) for axis in collective.axes):
+                problems.append(f"{collective.kind} over {', '.join(collective.axes)}")
+        problems += _differences(dict.fromkeys(kinds, 0) | counts, actual)
         if max_bytes is not None and total > max_bytes:
             problems.append(f"{total:,} bytes, over the limit of {max_bytes:,}")
         _fail_on(problems, tables.of_collectives(self))
@@ -109,8 +110,8 @@ class Report(Displayed):
     def assert_no_gathered_weights(self) -> None:
         """Fail if any weight is all-gathered, which outside FSDP means a bad sharding."""
         __tracebackhide__ = True
-        names = sorted({name for each in self.collectives for name in each.gathered_weights})
-        _fail_on([f"{name} is gathered" for name in names], tables.of_collectives(self))
+        names = {name for collective in self.collectives for name in collective.gathered_weights}
+        _fail_on([f"{name} is gathered" for name in sorted(names)], tables.of_collectives(self))
 
     def assert_operations(self, counts: dict[str, int] | None = None, /, **more: int) -> None:
         """Pin how often these operations run, as in `assert_operations(dot_general=4)`."""
@@ -123,10 +124,10 @@ class Report(Displayed):
         __tracebackhide__ = True
         if self.saved is None:
             raise JaxModelsError("Nothing was differentiated. Pass wrt= to jm.analyze.")
-        total = sum(each.bytes for each in self.saved if not each.is_argument)
+        total = sum(tensor.bytes for tensor in self.saved if not tensor.is_argument)
         if total > max_bytes:
             problem = f"{total:,} bytes are saved, over the limit of {max_bytes:,}"
-            _fail_on([problem], tables.of_saved(self))
+            _fail_on([problem], tables.of_saved(self.saved))
 
     def assert_memory(self, *, max_bytes: int) -> None:
         """Limit `memory.total`, on each device."""
@@ -138,12 +139,17 @@ class Report(Displayed):
             _fail_on([problem], tables.of_cost(self))
 
 
-def _outside(axis: str, allowed: Sequence[str]) -> bool:
+def _is_outside(axis: str, allowed: Sequence[str]) -> bool:
+    """Allowing `tp` also allows its views, `tp.kv` and `tp.q`."""
     return axis not in allowed and axis.partition(".")[0] not in allowed
 
 
-def _differences(wanted: dict[str, int], found: Counter[str]) -> list[str]:
-    return [f"{n}: expected {c}, found {found[n]}" for n, c in wanted.items() if found[n] != c]
+def _differences(expected: dict[str, int], actual: Counter[str]) -> list[str]:
+    return [
+        f"{name}: expected {count}, found {actual[name]}"
+        for name, count in expected.items()
+        if actual[name] != count
+    ]
 
 
 def _fail_on(problems: list[str], evidence: Table) -> None:

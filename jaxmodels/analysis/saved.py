@@ -1,13 +1,17 @@
 """The tensors that a forward pass keeps for its backward pass."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
 
 import jax
 from jax.extend import core, source_info_util
 
 from jaxmodels.analysis.operations import CALLS, VIEWS, bodies, operation_name
+
+# JAX adds these to mark a saved value, to fix a weak type, or to add axes of size one.
+_MAY_CHANGE_NOTHING = ("reduce_precision", "convert_element_type", "broadcast_in_dim", "name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,69 +33,82 @@ class SavedTensor:
     source: str | None
 
 
+@dataclass(frozen=True, eq=False)
+class _Origin:
+    """Where a value comes from. All views of one value have the same object, so it counts once."""
+
+    name: str
+    equation: core.JaxprEqn | None = None  # None for an argument or a constant
+
+    @property
+    def source(self) -> str | None:
+        if self.equation is None:
+            return None
+        summary = source_info_util.summarize(self.equation.source_info)  # file:line:column (name)
+        return summary.rpartition(" (")[0].rpartition(":")[0] or None
+
+
 def saved_tensors(
-    closed: core.ClosedJaxpr, arguments: list[Any], names: list[str], differentiated: list[bool]
+    closed: core.ClosedJaxpr, names: list[str], is_differentiated: list[bool]
 ) -> list[SavedTensor]:
     """As JAX's differentiation leaves them. XLA may then fuse a few away, or recompute them."""
-    function = core.jaxpr_as_fun(closed)
-
-    def pullback(*given: Any) -> list[Any]:
-        def of_chosen(*chosen: Any) -> Any:
-            rest = iter(chosen)
-            return function(
-                *(next(rest) if d else a for a, d in zip(given, differentiated, strict=True))
-            )
-
-        chosen = [a for a, d in zip(given, differentiated, strict=True) if d]
-        return jax.tree.leaves(jax.vjp(of_chosen, *chosen)[1])
-
-    jaxpr = jax.make_jaxpr(pullback)(*arguments).jaxpr
-    origins = _origins(jaxpr, [(name, None) for name in names])
+    jaxpr = _residuals(closed, is_differentiated)
+    origins = _origins(jaxpr, [_Origin(name) for name in names])
     saved = {}
-    for var, origin in zip(jaxpr.outvars, origins, strict=True):
+    for variable, origin in zip(jaxpr.outvars, origins, strict=True):
         if origin is None:  # a literal, which is compiled in
             continue
-        (name, equation), aval = origin, var.aval
-        where = equation and source_info_util.summarize(equation.source_info)
-        saved[id(origin)] = SavedTensor(
+        aval = variable.aval
+        saved[origin] = SavedTensor(
             shape=aval.shape,
             dtype=str(aval.dtype),
             bytes=math.prod(aval.shape) * aval.dtype.itemsize,
-            origin=name,
-            is_argument=equation is None,
-            source=where.rpartition(" (")[0].rpartition(":")[0] if where else None,
+            origin=origin.name,
+            is_argument=origin.equation is None,
+            source=origin.source,
         )
     return list(saved.values())
 
 
-def _origins(jaxpr: core.Jaxpr, arguments: list[Any]) -> list[Any]:
-    """A (name, equation) for each output. Views of one value share one, so it counts once."""
-    known: dict[Any, Any] = dict(zip(jaxpr.invars, arguments, strict=True))
-    known |= {var: (f"constant {i}", None) for i, var in enumerate(jaxpr.constvars)}
+def _residuals(closed: core.ClosedJaxpr, is_differentiated: list[bool]) -> core.Jaxpr:
+    """The function from the same arguments to all that `jax.vjp` keeps."""
+    function = core.jaxpr_as_fun(closed)
+    places = list(compress(range(len(is_differentiated)), is_differentiated))
 
-    def read(variables: Any) -> list[Any]:
+    def residuals(*arguments: jax.Array) -> list[jax.Array]:
+        def of_differentiated(*values: jax.Array) -> list[jax.Array]:
+            by_place = dict(enumerate(arguments)) | dict(zip(places, values, strict=True))
+            return function(*by_place.values())
+
+        _, pullback = jax.vjp(of_differentiated, *(arguments[place] for place in places))
+        return jax.tree.leaves(pullback)
+
+    return jax.make_jaxpr(residuals)(*closed.in_avals).jaxpr
+
+
+def _origins(jaxpr: core.Jaxpr, arguments: Sequence[_Origin | None]) -> list[_Origin | None]:
+    """From the origins of a jaxpr's arguments to those of its results."""
+    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    for number, variable in enumerate(jaxpr.constvars):
+        known[variable] = _Origin(f"constant {number}")
+
+    def read(variables: Sequence[core.Var | core.Literal]) -> list[_Origin | None]:
         return [None if isinstance(var, core.Literal) else known[var] for var in variables]
 
     for equation in jaxpr.eqns:
-        kind, given = equation.primitive.name, read(equation.invars)
+        kind, operands = equation.primitive.name, read(equation.invars)
         if kind in CALLS:
-            results = _origins(bodies(equation)[0], given)
-        elif kind in VIEWS or _keeps_its_value(equation):
-            results = given[: len(equation.outvars)]
+            results = _origins(bodies(equation)[0], operands)
+        elif kind in VIEWS or _changes_nothing(equation):
+            results = operands[: len(equation.outvars)]
         else:
-            results = [(operation_name(equation), equation) for _ in equation.outvars]
+            results = [_Origin(operation_name(equation), equation) for _ in equation.outvars]
         known.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
 
-def _keeps_its_value(equation: Any) -> bool:
-    """JAX adds these to mark a saved value or to fix a weak type, and to add axes of size one."""
-    if equation.primitive.name not in (
-        "reduce_precision",
-        "convert_element_type",
-        "broadcast_in_dim",
-        "name",
-    ):
+def _changes_nothing(equation: core.JaxprEqn) -> bool:
+    if equation.primitive.name not in _MAY_CHANGE_NOTHING:
         return False
     before, after = equation.invars[0].aval, equation.outvars[0].aval
     return (before.size, before.dtype) == (after.size, after.dtype)

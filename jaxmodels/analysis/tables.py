@@ -1,79 +1,95 @@
 """A report as tables. Rows that differ only by layer are joined."""
 
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING
 
+from jaxmodels.analysis.collectives import Collective
+from jaxmodels.analysis.saved import SavedTensor
 from jaxmodels.display import Table, any_layer, byte_size, counted
 
+if TYPE_CHECKING:
+    from jaxmodels.analysis.report import Report, Variable
 
-def of_report(report: Any) -> list[Table]:
-    tables = [
-        _of_arrays("Variables", report.variables),
-        *([_of_arrays("Inputs", report.inputs)] if report.inputs else []),
-        of_operations(report),
-        of_collectives(report),
-        *([] if report.saved is None else [of_saved(report)]),
-        of_cost(report),
-    ]
+_OPERATIONS_IN_A_ROW = 4
+
+
+def of_report(report: "Report") -> list[Table]:
+    tables = [_of_arrays("Variables", report.variables)]
+    if report.inputs:
+        tables.append(_of_arrays("Inputs", report.inputs))
+    tables += [of_operations(report), of_collectives(report)]
+    if report.saved is not None:
+        tables.append(of_saved(report.saved))
+    tables.append(of_cost(report))
     return tables + [Table(f"Note: {note}") for note in report.notes]
 
 
-def _of_arrays(title: str, arrays: list[Any]) -> Table:
-    def shape(array: Any) -> str:
+def _of_arrays(title: str, arrays: list["Variable"]) -> Table:
+    def row(array: "Variable") -> tuple[str, ...]:
         names = array.axes or [""] * len(array.shape)
-        dims = zip(names, array.shape, array.mesh_axes, strict=True)
-        parts = [f"{n} {size}/{'+'.join(on)}".strip(" /") for n, size, on in dims]
-        return f"{array.dtype}[{', '.join(parts)}]"
+        dims = [
+            f"{name} {size}/{'+'.join(mesh_axes)}".strip(" /")
+            for name, size, mesh_axes in zip(names, array.shape, array.mesh_axes, strict=True)
+        ]
+        return any_layer(array.name), f"{array.dtype}[{', '.join(dims)}]", byte_size(array.bytes)
 
     total = byte_size(sum(array.bytes for array in arrays))
-    rows = counted(((any_layer(a.name), shape(a), byte_size(a.bytes)), 1) for a in arrays)
     header = ("count", "name", "shape (size/mesh axis)", "on each device")
+    rows = counted((row(array), 1) for array in arrays)
     return Table(f"{title}: {len(arrays)}, {total} on each device", header, rows)
 
 
-def of_operations(report: Any) -> Table:
-    cells = [(str(count), name) for name, count in report.operations.items()]
-    height = -(-len(cells) // 4)
-    rows = [sum(cells[row::height], ()) for row in range(height)]
-    return Table("Operations", (), [row + ("",) * (8 - len(row)) for row in rows])
+def of_operations(report: "Report") -> Table:
+    """Counts and names, down one column and then the next."""
+    pairs = [(str(count), name) for name, count in report.operations.items()]
+    height = -(-len(pairs) // _OPERATIONS_IN_A_ROW)
+    pairs += [("", "")] * (height * _OPERATIONS_IN_A_ROW - len(pairs))
+    rows = [tuple(cell for pair in pairs[row::height] for cell in pair) for row in range(height)]
+    return Table("Operations", (), rows)
 
 
-def of_collectives(report: Any) -> Table:
-    def row(each: Any) -> tuple[str, ...]:
-        weights = ", ".join(dict.fromkeys(map(any_layer, each.gathered_weights)))
-        remarks = [f"GATHERS {weights}"] if weights else []
-        if each.count is None:
-            remarks.append("per loop step")
-        where = any_layer(each.module), _file_name(each.source)
-        return each.kind, ", ".join(each.axes), byte_size(each.bytes), *where, "; ".join(remarks)
-
-    counts = [1 if each.count is None else each.count for each in report.collectives]
-    total = sum(count * each.bytes for count, each in zip(counts, report.collectives, strict=True))
-    title = (
-        f"Collectives: {sum(counts)}, {byte_size(total)} on each device"
-        if counts
-        else "Collectives: none"
-    )
-    rows = counted(zip(map(row, report.collectives), counts, strict=True))
-    return Table(title, ("count", "kind", "axes", "size", "module", "source", ""), rows)
+def of_collectives(report: "Report") -> Table:
+    rows, executions, total = [], 0, 0
+    for collective in report.collectives:
+        count = 1 if collective.count is None else collective.count
+        rows.append((_collective_row(collective), count))
+        executions += count
+        total += count * collective.bytes
+    summary = f"{executions}, {byte_size(total)} on each device" if rows else "none"
+    header = ("count", "kind", "axes", "size", "module", "source", "")
+    return Table(f"Collectives: {summary}", header, counted(rows))
 
 
-def of_saved(report: Any) -> Table:
-    def row(each: Any) -> tuple[str, ...]:
-        shape = f"{each.dtype}[{', '.join(map(str, each.shape))}]"
-        source = "an argument" if each.is_argument else _file_name(each.source)
-        return shape, byte_size(each.bytes), any_layer(each.origin), source
-
-    total = byte_size(sum(each.bytes for each in report.saved if not each.is_argument))
-    title = f"Saved for the backward pass: {len(report.saved)} tensors, {total} beside arguments"
-    return Table(
-        title,
-        ("count", "shape", "size", "from", "source"),
-        counted((row(s), 1) for s in report.saved),
+def _collective_row(collective: Collective) -> tuple[str, ...]:
+    remarks = []
+    if collective.gathered_weights:
+        weights = dict.fromkeys(map(any_layer, collective.gathered_weights))
+        remarks.append(f"GATHERS {', '.join(weights)}")
+    if collective.count is None:
+        remarks.append("per loop step")
+    return (
+        collective.kind,
+        ", ".join(collective.axes),
+        byte_size(collective.bytes),
+        any_layer(collective.module),
+        _file_name(collective.source),
+        "; ".join(remarks),
     )
 
 
-def of_cost(report: Any) -> Table:
+def of_saved(saved: list[SavedTensor]) -> Table:
+    def row(tensor: SavedTensor) -> tuple[str, ...]:
+        shape = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+        source = "an argument" if tensor.is_argument else _file_name(tensor.source)
+        return shape, byte_size(tensor.bytes), any_layer(tensor.origin), source
+
+    total = byte_size(sum(tensor.bytes for tensor in saved if not tensor.is_argument))
+    title = f"Saved for the backward pass: {len(saved)} tensors, {total} beside arguments"
+    header = ("count", "shape", "size", "from", "source")
+    return Table(title, header, counted((row(tensor), 1) for tensor in saved))
+
+
+def of_cost(report: "Report") -> Table:
     cells = {} if report.flops is None else {"FLOPs": f"{report.flops:.4g}"}
     if report.memory is not None:
         cells |= {name: byte_size(count) for name, count in vars(report.memory).items()}

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 import jaxmodels as jm
-from jaxmodels.analysis.verifying.reference import require_torch
+from jaxmodels.analysis.verifying.reference import reference_class, require_torch
 from jaxmodels.analysis.verifying.verify import check_request
 from jaxmodels.cli.loading import ModelLoader
 from jaxmodels.cli.output import print_report
@@ -20,6 +20,7 @@ def verify(args: Namespace) -> None:
         input_ids = loader.tokenizer.encode(args.prompt)
     options = {"max_new_tokens": args.max_new_tokens, "tolerance": args.tolerance}
     check_request(loader.abstract_model, input_ids, **options)
+    reference_class(loader.abstract_model)  # refuses a model without one before it is loaded
 
     result = jm.verify(loader.load(), args.model, input_ids, revision=args.revision, **options)
     print_report(args, result)

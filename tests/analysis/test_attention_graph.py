@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.layers.dropout import with_dropout_key
 
 pytestmark = pytest.mark.wheel
 
@@ -14,11 +15,17 @@ pytestmark = pytest.mark.wheel
 B, S, H, HEADS, D = 11, 7, 60, 3, 20
 
 
-def analyze(*key):
+def analyze(key=None):
     config = jm.BertConfig(hidden_size=H, num_attention_heads=HEADS, num_hidden_layers=1)
     sublayer = jm.BertModel(config, rngs=None).layers[0].attention
     x, mask = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(B, S, H), (B, 1, 1, S)])
-    return jm.analyze(sublayer, x, mask, *key, wrt=(0, 1))  # the variables and x, not the mask
+    if key is None:
+        return jm.analyze(sublayer, x, mask, wrt=(0, 1))  # the variables and x, not the mask
+
+    def with_dropout(layer, x, mask, key):
+        return with_dropout_key(layer, key)(x, mask)
+
+    return jm.analyze(with_dropout, sublayer, x, mask, key, wrt=(0, 1))
 
 
 @pytest.fixture(scope="module")

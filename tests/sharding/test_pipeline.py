@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.analysis.sharding_picture import shares
+from jaxmodels.analysis.sharding_picture import shards_of
 from jaxmodels.layers.stack.pipeline import stage_slots
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import SIZES, assert_close, edit_json, mesh, token_ids
@@ -36,7 +36,7 @@ def test_a_device_holds_only_its_stages_blocks_and_a_plan_knows_it(tmp_path):
     model = jm.load(tmp_path / "in", mesh=mesh(pp=3))
     block = 4 * sum(x.numel() for x in reference.model.layers[0].parameters())
     assert device_bytes(model.model.layers) == 2 * block
-    last = shares(model.model.layers.each_1.mlp.down_proj.weight, model.layout)
+    last = shards_of(model.model.layers.each_1.mlp.down_proj.weight, model.layout)
     assert [each.real for each in last] == [1, 1, 0]  # as a picture shows it
     assert model.num_parameters() == reference.num_parameters()
     plan = jm.plan(tmp_path / "in", pp=3, batch_size=2, sequence_length=40)
@@ -72,8 +72,8 @@ def test_a_seed_gives_the_same_weights_in_a_pipeline():
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        ({"pp": 2, "tp": 2}, {}),
-        ({"pp": 2, "cp": 2}, {"scan_layers": True}),
+        ({"pp": 2, "cp": 2, "tp": 2}, {"scan_layers": True}),
+        exhaustive({"pp": 2, "tp": 2}, {}),
         exhaustive({"pp": 3, "dp": 2}, {"scan_layers": True}),
         exhaustive({"pp": 5}, {"serialize": 2}),
     ],

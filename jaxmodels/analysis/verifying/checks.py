@@ -1,89 +1,125 @@
 """The checks beside the layers' errors: replicas, collectives and greedy text."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 from zlib import crc32
 
 import jax
 import numpy as np
 
 from jaxmodels.analysis.analyze import analyze
+from jaxmodels.analysis.collectives import Collective
+from jaxmodels.analysis.verifying.reference import ReferenceOutput
 from jaxmodels.analysis.verifying.result import Check
 from jaxmodels.display import byte_size
 from jaxmodels.engine.generator import Generator
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.sharding.all_reduces import AllReduce, needed_all_reduces
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.layout import Layout
-from jaxmodels.sharding.parameters import find_nodes
-from jaxmodels.sharding.tokens import sequence_multiple
+
+_BYTES_SENT = 4  # for each value: a CPU sends float32 for any dtype
 
 
-def check_replicas(model: Model, stages: dict[str, jax.Array]) -> Check:
-    """Every copy of the batch has the same row, so only the other axes tell shards apart."""
-    for name, array in stages.items():
-        sums = [
+def check_replicas(model: Model, activations: Mapping[str, jax.Array]) -> Check:
+    """Every data-parallel replica has the same row, so only the other axes tell shards apart."""
+    for name, array in activations.items():
+        checksums = [
             (crc32(str(shard.index[1:]).encode()), crc32(np.asarray(shard.data).tobytes()))
             for shard in array.addressable_shards
         ]
         if spans_hosts(model.mesh):
-            sums = [tuple(each) for host in from_every_host(sums) for each in host]
-        if len(set(sums)) > len(dict(sums)):
-            return Check(False, f"the devices' copies differ, first after {name}")
-    count = len(sums)
-    return Check(True, f"bit-identical on {count} devices" if count > 1 else "there is one device")
+            checksums = [(at, of) for host in from_every_host(checksums) for at, of in host]
+        places = {place for place, _ in checksums}
+        if len(set(checksums)) > len(places):
+            return Check(False, f"the devices' replicas differ, first after {name}")
+    devices = len(checksums)
+    if devices == 1:
+        return Check(True, "there is one device")
+    return Check(True, f"bit-identical on {devices} devices")
 
 
-def check_collectives(model: Any, batch: np.ndarray) -> Check:
-    config = model.config
-    report = analyze(lambda model, ids: model(ids).last_hidden_state, model, batch)
-    layout, blocks = model.layout, config.num_hidden_layers
-    if (stages := layout.shards("stage")) > 1:  # its one microbatch has a tick for each stage
-        blocks = stages * max(
-            stack.blocks_per_device for stack in find_nodes(model, BlockStack).values()
-        )
-    is_split = model.mesh is not None and model.mesh.size > len(batch) * stages * layout.shards(
-        "sequence"
+def check_collectives(model: Model, batch: np.ndarray) -> Check:
+    """The compiled program may send only the all-reduces that the model's trace needs."""
+    report = analyze(_last_hidden_state, model, batch)
+    collectives = [c for c in report.collectives if not _belongs_to_another_axis(c, model.layout)]
+    others = sorted({collective.kind for collective in collectives} - {"all-reduce"})
+    if others:
+        return Check(False, f"{' and '.join(others)}, where only all-reduces are needed")
+    count = sum(collective.count or 1 for collective in collectives)
+    sent = sum((collective.count or 1) * collective.bytes for collective in collectives)
+
+    budget = _budget(model, batch)
+    allowed_count = sum(all_reduce.count for all_reduce in budget)
+    allowed_bytes = _BYTES_SENT * sum(all_reduce.count * all_reduce.size for all_reduce in budget)
+    return Check(
+        count <= allowed_count and sent <= allowed_bytes,
+        f"{count} all-reduces of {byte_size(sent)}; "
+        f"the budget is {allowed_count} of {byte_size(allowed_bytes)}",
     )
-    length = batch.shape[1] + -batch.shape[1] % sequence_multiple(layout)
-    sums = (1 + blocks * config.sums_in_a_block) * is_split
-    allowed = sums * length * config.hidden_size * 4  # a CPU sends float32 for any dtype
-    scalar_sums = blocks * config.scalar_sums_in_a_block * is_split
-    sums, allowed = sums + scalar_sums, allowed + scalar_sums * length * 4
-    found = [each for each in report.collectives if not _is_expected(each, layout)]
-    count = sum(each.count or 1 for each in found)
-    sent = sum((each.count or 1) * each.bytes for each in found)
-    if others := {each.kind for each in found} - {"all-reduce"}:
-        return Check(False, f"{' and '.join(sorted(others))}, where only all-reduces are needed")
-    detail = (
-        f"{count} all-reduces of {byte_size(sent)}; the budget is {sums} of {byte_size(allowed)}"
-    )
-    return Check(count <= sums and sent <= allowed, detail)
 
 
-def _is_expected(collective: Any, layout: Layout) -> bool:
+def _last_hidden_state(model: Model, ids: jax.Array) -> jax.Array:
+    return model(ids).last_hidden_state
+
+
+def _budget(model: Model, batch: np.ndarray) -> list[AllReduce]:
+    layout = model.layout
+    if layout.mesh is None:
+        return []
+    tp_axes = set(layout.mesh.axis_names) - set(layout.mesh_axes(("batch", "stage", "sequence")))
+    return needed_all_reduces(_last_hidden_state, (model, batch), layout.mesh, tp_axes)
+
+
+def _belongs_to_another_axis(collective: Collective, layout: Layout) -> bool:
     """Whether it is what an axis other than `tp` is meant to send. Those have no budget."""
-    axes = {*collective.axes}
-    if collective.kind == "all-reduce":  # the last stage's output goes to all
-        return axes <= {*layout.mesh_axes("stage")}
-    return axes <= {*layout.fsdp_axes, *layout.mesh_axes(("expert", "residual", "stage"))}
+    expected = layout.fsdp_axes + layout.mesh_axes(("expert", "sequence", "stage"))
+    if collective.kind != "all-reduce":  # sequence parallelism's, which are over `tp` itself
+        expected += layout.mesh_axes("residual")
+    return set(collective.axes) <= set(expected)
 
 
 def check_greedy(
-    model: CausalLM, run_reference: Callable, ids: list[int], count: int, noise: float
+    model: CausalLM,
+    run_reference: Callable[[list[int]], ReferenceOutput],
+    ids: list[int],
+    count: int,
+    *,
+    logit_error: float | None,
+    tolerance: float,
 ) -> Check:
-    """The reference reads our text, and at each token says which it would have chosen."""
-    plain = {"temperature": 0, "repetition_penalty": 1, "eos_token_id": [], "stop_strings": []}
+    """The engine continues `ids`. The reference reads the result, and says what it would choose.
+
+    `logit_error` is the largest in a plain call, or None if that call was already wrong.
+    """
     try:
-        (result,) = Generator(model).generate([ids], max_new_tokens=count, **plain)
+        (result,) = Generator(model).generate(
+            [ids],
+            max_new_tokens=count,
+            logprobs=True,
+            temperature=0,
+            repetition_penalty=1,
+            eos_token_id=[],
+            stop_strings=[],
+        )
     except JaxModelsError as error:
         return Check(False, str(error))
-    logits = run_reference(ids + result.token_ids[:-1])["logits"][-count:]
-    behind = logits.max(axis=1) - logits[np.arange(count), result.token_ids]
-    if (behind > 2 * noise).any():
-        return Check(False, f"token {np.argmax(behind > 2 * noise) + 1} of {count} differs")
-    if ties := np.count_nonzero(behind):
+    logits = run_reference(ids + result.token_ids[:-1]).heads["logits"][-count:]
+    chosen = np.arange(count), np.array(result.token_ids)
+
+    behind_the_best = logits.max(axis=1) - logits[chosen]
+    is_wrong = behind_the_best > 2 * (logit_error or 0)
+    if is_wrong.any():
+        return Check(False, f"token {np.argmax(is_wrong) + 1} of {count} differs")
+    # A stale cache or recurrent state often leaves the best token as it is, but not its score.
+    if logit_error is not None:
+        logprobs = logits[chosen] - np.logaddexp.reduce(logits, axis=1, dtype=np.float64)
+        errors = np.abs(np.array(result.logprobs) - logprobs)
+        if not errors.max() <= 2 * max(logit_error, tolerance * np.abs(logits).max()):
+            place = f"token {np.argmax(errors) + 1} of {count}"
+            return Check(False, f"the log-probability of {place} is off by {errors.max():.1e}")
+    ties = np.count_nonzero(behind_the_best)
+    if ties:
         return Check(True, f"{count - ties} of {count} tokens agree, and rounding decides the rest")
     return Check(True, f"all {count} tokens agree")

@@ -1,11 +1,12 @@
 """What `jm.verify` returns."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmodels.display import Displayed, Table
+from jaxmodels.errors import JsonObject
 
 
 class Check(NamedTuple):
@@ -19,6 +20,8 @@ class Verification(Displayed):
 
     Attributes:
         name: The model, its dtype and its mesh.
+        length: How many tokens the text had.
+        longest_edge: The model's longest window or chunk. Only a longer text shows a fault there.
         errors: After each layer and for each output, the largest relative error of any token.
             An image encoder comes first, and is given a random image.
         tolerance: The most that those may be.
@@ -28,6 +31,8 @@ class Verification(Displayed):
     """
 
     name: str
+    length: int
+    longest_edge: int
     errors: dict[str, float]
     tolerance: float
     first_divergence: str | None
@@ -41,9 +46,11 @@ class Verification(Displayed):
     def __bool__(self) -> bool:
         return self.passed
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         """Dicts and numbers, ready for JSON. An error that isn't finite is None."""
-        errors = {name: e if np.isfinite(e) else None for name, e in self.errors.items()}
+        errors = {
+            name: error if np.isfinite(error) else None for name, error in self.errors.items()
+        }
         checks = {name: check._asdict() for name, check in self.checks.items()}
         return asdict(self) | {"errors": errors, "checks": checks, "passed": self.passed}
 
@@ -52,8 +59,18 @@ class Verification(Displayed):
             (name, f"{error:.1e}", "<- diverges here" if name == self.first_divergence else "")
             for name, error in self.errors.items()
         ]
-        checks = [(n, "ok" if c.passed else "FAILED", c.detail) for n, c in self.checks.items()]
-        return [
-            Table(f"{self.name}, against transformers", ("after", "relative error", ""), errors),
+        checks = [
+            (name, "ok" if check.passed else "FAILED", check.detail)
+            for name, check in self.checks.items()
+        ]
+        title = f"{self.name}, against transformers on {self.length:,} tokens"
+        tables = [
+            Table(title, ("after", "relative error", ""), errors),
             Table("Passed" if self.passed else "FAILED", (), checks),
         ]
+        if self.length <= self.longest_edge:
+            note = (
+                f"A text of over {self.longest_edge:,} tokens would cross all windows and chunks."
+            )
+            tables.append(Table(note))
+        return tables

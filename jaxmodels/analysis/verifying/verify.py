@@ -1,39 +1,56 @@
-"""`jm.verify`: a model on its mesh, held against transformers layer by layer."""
+"""`jm.verify`: a model on its mesh, held against transformers layer by layer.
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+It compares what goes into and comes out of each block, so it needs to know nothing of what is in
+one. Generation is then checked through the engine, which covers the state that the layers keep.
+"""
 
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import jax
 import numpy as np
 
 from jaxmodels.analysis.verifying.checks import check_collectives, check_greedy, check_replicas
-from jaxmodels.analysis.verifying.reference import open_reference, run_reference
+from jaxmodels.analysis.verifying.reference import (
+    ReferenceOutput,
+    ReferenceSource,
+    open_reference,
+    run_reference,
+)
 from jaxmodels.analysis.verifying.result import Check, Verification
-from jaxmodels.analysis.verifying.routing import Routing
+from jaxmodels.analysis.verifying.routing import FollowingReference
+from jaxmodels.analysis.verifying.text import checked_text, edges
 from jaxmodels.errors import JaxModelsError, is_number, require_int
-from jaxmodels.layers.experts import Experts
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model, require_weights
-from jaxmodels.modeling.checks import check_ids
-from jaxmodels.modeling.decoder import CausalLM, context_length, require_language_head, without_head
+from jaxmodels.modeling.decoder import CausalLM, require_language_head
+from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.summary import mesh_label
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.hosts import to_host
-from jaxmodels.sharding.parameters import find_nodes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+T = TypeVar("T")
 
 # On SmolLM2, transformers' own bfloat16 is 0.26 from its float32. float16 has three more bits.
 _TOLERANCES = {"float32": 2e-4, "float16": 0.06, "bfloat16": 0.5}
-_IMAGES = "image encoder"
 _HEADS = (
-    *("pooler_output", "logits", "prediction_logits", "seq_relationship_logits"),
-    *("start_logits", "end_logits"),
+    "pooler_output",
+    "logits",
+    "prediction_logits",
+    "seq_relationship_logits",
+    "start_logits",
+    "end_logits",
 )
+_TOKENS_AT_ONCE = 256  # that are compared. A long text's logits take gigabytes
 
 
 def verify(
     model: Model,
-    reference: Any,
+    reference: ReferenceSource,
     input_ids: Sequence[int] | None = None,
     *,
     max_new_tokens: int = 16,
@@ -45,103 +62,135 @@ def verify(
     Args:
         model: From `jm.load`, or of your own architecture.
         reference: The hub name or folder that it came from, or a transformers model.
-        input_ids: One row of tokens to run. By default, 32 random ones.
+        input_ids: One row of tokens to run. By default, random ones: more than any of the model's
+            windows and chunks of up to 4,096 tokens, if its positions allow.
         max_new_tokens: How many greedy tokens to compare, for a language model.
         tolerance: For the relative errors. By default, one that suits the model's dtype.
         revision: Of `reference` on the hub.
     """
     require_weights(model)
     ids = check_request(model, input_ids, max_new_tokens, tolerance)
-    tolerance = _TOLERANCES[model.dtype.name] if tolerance is None else tolerance
-    reference = open_reference(reference, model, revision)
-    batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every copy is checked
-    ours = _stages(vars(model(batch, output_hidden_states=True)))
-    routing = Routing(getattr(model.config, "num_experts_per_tok", 0), tolerance)
-    theirs = _stages(_run_beside(model, reference, routing, ids))
-    # A head of theirs that we lack is no matter, and their heads don't pass the pooler's output on.
-    names = [n for n in ours | theirs if n not in _HEADS or n in ours]
-    names = [n for n in names if n != "pooler_output" or n in theirs]
-    if any(n not in ours or n not in theirs or ours[n].shape[1:] != theirs[n].shape for n in names):
-        raise JaxModelsError(
-            "The reference has other sizes or another head than the model. Pass its source."
-        )
+    if tolerance is None:
+        tolerance = _TOLERANCES[model.dtype.name]
+    opened = open_reference(reference, model, revision)
+    following = FollowingReference(opened, model, tolerance)
 
+    batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every replica is checked
+    pairs = _paired(model(batch, output_hidden_states=True), following(ids))
     if isinstance(model, VisionLanguageModel):
-        ours[_IMAGES], theirs[_IMAGES] = _image_tokens(model, reference, len(batch))
-        names.insert(0, _IMAGES)
-    errors = {name: _error(to_host(ours[name]), theirs[name]) for name in names}
-    first = next((name for name, error in errors.items() if not error <= tolerance), None)
-    within = f"at most {max(errors.values()):.1e}, within {tolerance:g}"
+        pairs = {"image encoder": _image_tokens(model, opened, len(batch))} | pairs
+    errors = {name: pair.relative_error() for name, pair in pairs.items()}
+    diverging = [name for name, error in errors.items() if not error <= tolerance]
+
     checks = {
-        "layers": Check(not first, f"{first} is the first over {tolerance:g}" if first else within),
-        "replicas": check_replicas(model, ours),
+        "layers": _check_layers(errors, diverging, tolerance),
+        "replicas": check_replicas(model, {name: pair.actual for name, pair in pairs.items()}),
         "collectives": check_collectives(model, batch),
     }
-    if routing.choices:
-        checks["routing"] = routing.check()
+    if following.choices:
+        checks["routing"] = following.check()
     if isinstance(model, CausalLM):
-        run = partial(_run_beside, model, reference, routing)
-        noise = np.abs(to_host(ours["logits"]) - theirs["logits"]).max() if not first else 0
-        checks["greedy text"] = check_greedy(model, run, ids, max_new_tokens, noise)
-    name = f"{type(model).__name__} in {model.dtype} on {mesh_label(model.mesh)}"
+        logit_error = None if diverging else pairs["logits"].absolute_error()
+        pairs.clear()  # to free the logits before the reference makes more
+        checks["greedy text"] = check_greedy(
+            model, following, ids, max_new_tokens, logit_error=logit_error, tolerance=tolerance
+        )
     return Verification(
-        name=name, errors=errors, tolerance=tolerance, first_divergence=first, checks=checks
+        name=f"{type(model).__name__} in {model.dtype} on {mesh_label(model.mesh)}",
+        length=len(ids),
+        longest_edge=max(edges(model, max_new_tokens), default=0),
+        errors=errors,
+        tolerance=tolerance,
+        first_divergence=diverging[0] if diverging else None,
+        checks=checks,
     )
 
 
-def check_request(model: Model, input_ids: Any, max_new_tokens: int, tolerance: Any) -> list[int]:
+def check_request(
+    model: Model, input_ids: Sequence[int] | None, max_new_tokens: int, tolerance: float | None
+) -> list[int]:
     """The ids to run. This needs no weights."""
     require_unquantized(model, "verified", "Verify it unquantized, and compare the two by score.")
     if lora_layers(model):
         raise JaxModelsError(
             "transformers has no LoRA. Merge it, save that, and verify the result."
         )
-    if not model.config.is_portable:
+    if model.checkpoint_names.why_not_portable(model.config) is not None:
         raise JaxModelsError("transformers has no model like this one, so there is no reference.")
     if isinstance(model, CausalLM):
         require_language_head(model)
     require_int("max_new_tokens", max_new_tokens, 1)
     if not (tolerance is None or is_number(tolerance, 0)):
         raise JaxModelsError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
-    config = model.config
-    room = context_length(model) - max_new_tokens * isinstance(model, CausalLM)
-    if input_ids is None:
-        input_ids = np.random.default_rng(0).integers(config.vocab_size, size=max(1, min(32, room)))
-    (ids,) = np.asarray(check_ids(config, [input_ids])).tolist()
-    if len(ids) > room:
-        raise JaxModelsError(f"The prompt has {len(ids)} tokens, and there is room for {room}.")
-    return ids
+    return checked_text(model, input_ids, max_new_tokens)
 
 
-def _run_beside(model: Model, reference: Any, routing: Routing, ids: list[int]) -> dict[str, Any]:
-    """The reference's outputs, with any near ties between experts broken as `model` breaks them."""
-    if not find_nodes(model, Experts):
-        return run_reference(reference, ids)
-    batch = np.tile(ids, (model.layout.shards("batch"), 1))
-    routed = without_head(model)(batch, output_router_logits=True).router_logits
-    with routing.following(reference, [each[0] for each in to_host(routed)]):
-        return run_reference(reference, ids)
+class _Pair(NamedTuple):
+    """One activation, from the model and from the reference."""
+
+    actual: jax.Array  # with a row for each data-parallel replica
+    expected: np.ndarray  # of one row
+
+    def relative_error(self) -> float:
+        """The largest of any token. A few tokens' vectors are far longer than all the others."""
+        errors = []
+        for actual, expected in self._pieces():
+            lengths = np.linalg.norm(expected, axis=-1)
+            if expected.shape[-1] < 8:  # a classifier's score may be near zero, and is no fault
+                lengths = np.maximum(lengths, 1)
+            errors.append(np.max(np.linalg.norm(actual - expected, axis=-1) / (lengths + 1e-30)))
+        return float(np.max(errors))
+
+    def absolute_error(self) -> float:
+        return float(max(np.abs(actual - expected).max() for actual, expected in self._pieces()))
+
+    def _pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        expected = np.atleast_2d(self.expected)
+        for row in to_host(self.actual).reshape(-1, *expected.shape):
+            for start in range(0, len(expected), _TOKENS_AT_ONCE):
+                tokens = slice(start, start + _TOKENS_AT_ONCE)
+                yield row[tokens].astype(np.float32), expected[tokens]
 
 
-def _image_tokens(model: VisionLanguageModel, reference: Any, copies: int) -> tuple[Any, Any]:
-    """Ours and theirs, of a random tile. Theirs are what their first block reads in its places."""
+def _paired(output: Output, reference_output: ReferenceOutput) -> dict[str, _Pair]:
+    """The activations to compare, by name and in order."""
+    assert output.hidden_states is not None
+    actual = _by_layer(output.hidden_states)
+    expected = _by_layer(reference_output.hidden_states)
+    for name in _HEADS:  # a head that only the reference has is no matter
+        if getattr(output, name, None) is None:
+            continue
+        if name in reference_output.heads:
+            expected[name] = reference_output.heads[name]
+        elif name == "pooler_output":  # which transformers' heads don't pass on
+            continue
+        actual[name] = getattr(output, name)
+
+    actual_shapes = {name: array.shape[1:] for name, array in actual.items()}
+    if actual_shapes != {name: array.shape for name, array in expected.items()}:
+        raise JaxModelsError(
+            "The reference has other sizes or another head than the model. Pass its source."
+        )
+    return {name: _Pair(actual[name], expected[name]) for name in actual}
+
+
+def _by_layer(hidden_states: Sequence[T]) -> dict[str, T]:
+    embeddings, *after_blocks = hidden_states
+    layers = {f"layers.{number}": state for number, state in enumerate(after_blocks)}
+    return {"embeddings": embeddings} | layers
+
+
+def _image_tokens(model: VisionLanguageModel, reference: "PreTrainedModel", rows: int) -> _Pair:
+    """Of a random tile. The reference's are what its first block reads in the tile's places."""
     config = model.config
     shape = 1, 3, config.image_size, config.image_size
     tile = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
     marks = [config.image_token_id] * config.tokens_per_image
-    theirs = run_reference(reference, marks, pixel_values=tile[None])["hidden_states"][0]
-    return model.embed_images(tile.repeat(copies, axis=0)), theirs
+    expected = run_reference(reference, marks, pixel_values=tile[None]).hidden_states[0]
+    return _Pair(model.embed_images(tile.repeat(rows, axis=0)), expected)
 
 
-def _stages(outputs: dict[str, Any]) -> dict[str, Any]:
-    first, *after = outputs["hidden_states"]
-    heads = {name: outputs[name] for name in _HEADS if outputs.get(name) is not None}
-    return {"embeddings": first} | {f"layers.{i}": x for i, x in enumerate(after)} | heads
-
-
-def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """For each token apart, since a few tokens of a language model are far larger than the rest."""
-    sizes = np.linalg.norm(theirs, axis=-1)
-    if theirs.shape[-1] < 8:  # a classifier's score may be near zero, and that is no fault
-        sizes = np.maximum(sizes, 1)
-    return float((np.linalg.norm(np.float32(ours) - theirs, axis=-1) / (sizes + 1e-30)).max())
+def _check_layers(errors: Mapping[str, float], diverging: list[str], tolerance: float) -> Check:
+    if diverging:
+        return Check(False, f"{diverging[0]} is the first over {tolerance:g}")
+    return Check(True, f"at most {max(errors.values()):.1e}, within {tolerance:g}")
