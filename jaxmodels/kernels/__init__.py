@@ -1,4 +1,5 @@
 """The operations that run differently on each platform. Layers call these, and name no device.
 
-`reference.Platform` has a plain form of each. `cpu`, `gpu` and `tpu` override what they do better.
+A `Platform` picks the kernel and the sizes for each operation, and has a plain kernel for each.
+`Cpu`, `Gpu` and `Tpu` override what they do better. `dispatch.platform_of` finds a mesh's.
 """

@@ -1,20 +1,19 @@
-"""XLA on a GPU, with cuDNN's fused attention."""
+"""The kernels and sizes for a GPU: XLA, with cuDNN's fused attention."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmodels.kernels.attention import FEW_QUERIES, Heads, Scoring
-from jaxmodels.kernels.cudnn import CudnnAttention, cudnn_decode_attention
+from jaxmodels.kernels.attention.cudnn import CudnnAttention, cudnn_decode_attention
+from jaxmodels.kernels.attention.interface import FEW_QUERIES, Kernel, Problem
+from jaxmodels.kernels.attention.paged import PagedKernel, PagedLayer
+from jaxmodels.kernels.attention.split_decode import split_decode_attention
 from jaxmodels.kernels.dequantizing import strip_sums
 from jaxmodels.kernels.dot import Rows
 from jaxmodels.kernels.loops import Loop, padded_loop
-from jaxmodels.kernels.paged import PagedLayer
 from jaxmodels.kernels.reference import Platform
-from jaxmodels.kernels.split_decode import split_decode_attention
 from jaxmodels.quantization.format import Quantized
 
 _DECODE_SEGMENT = 256  # slots
@@ -29,22 +28,24 @@ class Gpu(Platform):
     def loop(self) -> Loop:
         return padded_loop
 
-    def causal_attention(
-        self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
-    ) -> Callable | None:
+    def fused_attention_kernel(self, problem: Problem) -> Kernel | None:
+        if problem.scoring.softcap is not None or not self.has_cudnn(
+            problem.dtype, problem.head_dim
+        ):
+            return None
         # JAX checks a wide head against the local GPU, and so refuses it for one that is absent.
-        can_check = q.shape[-1] <= 128 or jax.default_backend() == "gpu"
-        if scoring.softcap is None and can_check and self.has_cudnn(q.dtype, q.shape[-1]):
-            if q.shape[1] > FEW_QUERIES:
-                return CudnnAttention()
-            if capacity:
-                return cudnn_decode_attention
-        return super().causal_attention(q, rows_per_device, capacity, scoring)
+        if problem.head_dim > 128 and jax.default_backend() != "gpu":
+            return None
+        if problem.queries > FEW_QUERIES:
+            return CudnnAttention()
+        if problem.cache_length and problem.key_dim == problem.value_dim:
+            return cudnn_decode_attention
+        return None
 
-    def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
-        if q.shape[1] == 1:
+    def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
+        if problem.queries == 1:
             return partial(split_decode_attention, _DECODE_SEGMENT)
-        return super().paged_attention(q, cached, scoring)
+        return super().paged_attention_kernel(problem, cached)
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
         if len(rows) == 1 and not weight.is_cast_and_scaled:  # its decoding fuses into the sum
@@ -60,13 +61,13 @@ class Gpu(Platform):
     def fastest_dtype(self, parameters: int, trained_in: str | None = None) -> tuple[str, str]:
         if self._generation is None or self._generation >= 8:
             return super().fastest_dtype(parameters, trained_in)
-        lack = f"the {self.device.kind} has no bfloat16 instructions"
+        no_bfloat16 = f"the {self.device.kind} has no bfloat16 instructions"
         if trained_in == "float16":
-            return "float16", lack
+            return "float16", no_bfloat16
         # Other models' activations can pass float16's 65,504.
         if parameters <= _MOST_FLOAT32_PARAMETERS:
-            return "float32", f"{lack}, and float16 could overflow"
-        return "bfloat16", f"float16 could overflow and float32 may not fit, though {lack}"
+            return "float32", f"{no_bfloat16}, and float16 could overflow"
+        return "bfloat16", f"float16 could overflow and float32 may not fit, though {no_bfloat16}"
 
     @property
     def _generation(self) -> int | None:

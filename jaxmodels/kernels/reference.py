@@ -1,44 +1,66 @@
-"""The plain form of each operation, which every platform's own forms are tested against."""
+"""`Platform`: which kernel computes each operation, and with what sizes.
+
+This class has the plain kernels, which run on any device. A subclass overrides what its device does
+better, and its tests compare the two.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxmodels.kernels.attention import (
-    QUERY_CHUNK,
-    Heads,
-    Scoring,
+from jaxmodels.kernels.attention.fused import FusedAttention
+from jaxmodels.kernels.attention.interface import QUERY_CHUNK, Kernel, Problem
+from jaxmodels.kernels.attention.paged import (
+    PagedKernel,
+    PagedLayer,
+    blockwise_paged_attention,
+    gathered_paged_attention,
+)
+from jaxmodels.kernels.attention.plain import (
     chunked_blockwise_attention,
+    dense_attention,
+    local_attention,
     query_chunked_attention,
     skipping_attention,
 )
 from jaxmodels.kernels.dequantizing import blockwise_dot
+from jaxmodels.kernels.derivatives import PyTree
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
 from jaxmodels.kernels.experts import Matrices, gathered_dot
-from jaxmodels.kernels.fused import FusedAttention
 from jaxmodels.kernels.loops import Loop, exact_loop
-from jaxmodels.kernels.paged import PagedLayer, blockwise_paged_attention, gathered_paged_attention
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import DeviceType
 
 T = TypeVar("T")
 Shapes = tuple[tuple[int, int], ...]
+CompilerOptions = Mapping[str, str | int | bool]
+Matmul = Callable[[Rows, Matrix], Float[Array, "rows out"]]
+Weight = Matrices | Quantized
+
 PREFILL_CHUNK = 2048  # the most tokens of a prompt that are run at once
 FEW_ROWS = 64  # a product of no more is bound by reading its weight
 PREFILL_KEY_BLOCK = 256  # for that many queries or more, whose scores would fill the memory
 
 
+class ExpertsMatmul(Protocol):
+    """Each row times the matrix of the expert whose number it has."""
+
+    def __call__(
+        self, rows: Rows, weight: Weight, numbers: Int[Array, " rows"]
+    ) -> Float[Array, "rows out"]: ...
+
+
 @dataclass(frozen=True)
 class Platform:
-    """The forms and sizes that suit one type of device. These serve one that we know nothing of."""
+    """The kernels and sizes that suit one type of device. These serve one that we don't know."""
 
     device: DeviceType
 
@@ -55,7 +77,7 @@ class Platform:
     # How many row counts the loss is compiled for, to skip unlabelled tokens. On an accelerator,
     # choosing among them would stall each step.
     loss_branches: ClassVar[int] = 1
-    compiler_options: ClassVar[Mapping[str, Any] | None] = None  # for generation's programs
+    compiler_options: ClassVar[CompilerOptions | None] = None  # for generation's programs
     has_grouped_matmul: ClassVar[bool] = False  # elsewhere, `ragged_dot` multiplies by every group
     # Whether few rows go through all the experts in one batched product, in place of a loop.
     batches_experts: ClassVar[bool] = False
@@ -71,23 +93,23 @@ class Platform:
 
     def matmul(
         self, rows_per_device: int, given: np.dtype, wanted: DTypeLike, shards: tuple[int, int]
-    ) -> Callable[[Rows, Matrix], jax.Array]:
+    ) -> Matmul:
         """The product of `given` rows and a matrix whose two axes are cut into `shards`.
 
         Its result is at least as wide as `wanted`.
         """
         return partial(dot, dtype=wanted)  # a wider result would double an all-reduce's bytes
 
-    def matmul_kernel(self, rows: int) -> Callable[[Rows, Matrix], jax.Array] | None:
+    def matmul_kernel(self, rows: int) -> Matmul | None:
         """A float32 product that beats `matmul`, but that the partitioner can't split."""
         return None
 
-    def experts_kernel(self, rows: int, weights: list[Any]) -> Callable | None:
+    def experts_kernel(self, rows: int, weights: Sequence[Weight]) -> ExpertsMatmul | None:
         """A `gathered_matmul` that reads each matrix once, and takes quantized ones too."""
         return None
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
-        """On one device, with its own codes."""
+        """On one device, with its shard of the codes."""
         if weight.is_cast_and_scaled and len(rows) <= FEW_ROWS:
             # An accelerator fuses a bare cast into a product that waits for memory anyway.
             codes, scales = weight.codes[: rows.shape[1]], weight.by_output["scales"]
@@ -95,33 +117,38 @@ class Platform:
             return (y * scales).astype(rows.dtype)
         return blockwise_dot(rows, weight, rows.dtype)
 
-    def causal_attention(
-        self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
-    ) -> Callable | None:
-        """A form to run on each device, or None for `dense_attention`.
+    def attention_kernel(self, problem: Problem) -> Kernel:
+        """For whole rows, with or without a cache."""
+        return self.fused_attention_kernel(problem) or self.plain_attention_kernel(problem)
 
-        It takes the arguments of `dense_attention`. With no cache, `capacity` is 0.
-        """
-        queries = q.shape[1]
-        if not capacity and queries > self.query_chunk:
-            return partial(query_chunked_attention, self.query_chunk)
-        block = self.key_block(queries, rows_per_device)
-        if capacity <= block:
-            return None
-        return partial(chunked_blockwise_attention, PREFILL_CHUNK, block, loop=self.loop)
+    def context_parallel_kernel(self, problem: Problem) -> Kernel:
+        """For a device's part of each row's queries, which may see few of the keys."""
+        return self.fused_attention_kernel(problem) or partial(skipping_attention, QUERY_CHUNK)
 
-    def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
-        """One of the forms of `kernels.paged`, for one device's queries."""
-        fused = self.causal_attention(q, len(q), cached.pool.length, scoring)
-        if len(q) == 1 and isinstance(fused, FusedAttention):
+    def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
+        """For an engine's pool of pages."""
+        fused = self.fused_attention_kernel(problem)
+        if problem.rows == 1 and isinstance(fused, FusedAttention):
             return partial(gathered_paged_attention, fused)
         return partial(blockwise_paged_attention, self.paged_key_block, loop=self.loop)
 
-    def attention_of_some_queries(self, q: Heads, scoring: Scoring) -> Callable:
-        """For context parallelism, a form that takes the last five of `skipping_attention`'s."""
-        if isinstance(fused := self.causal_attention(q, len(q), 0, scoring), FusedAttention):
-            return fused.of_some_queries
-        return partial(skipping_attention, QUERY_CHUNK)
+    def fused_attention_kernel(self, problem: Problem) -> Kernel | None:
+        """One that writes out no scores, if the device has one that supports `problem`."""
+        return None
+
+    def plain_attention_kernel(self, problem: Problem) -> Kernel:
+        """One in XLA, which supports anything, in memory that is linear in the length."""
+        if problem.cache_length:
+            block = self.key_block(problem.queries, problem.rows)
+            if problem.cache_length <= block:
+                return dense_attention
+            return partial(chunked_blockwise_attention, PREFILL_CHUNK, block, loop=self.loop)
+        if problem.queries <= self.query_chunk:
+            return dense_attention
+        chunked = partial(query_chunked_attention, self.query_chunk)
+        return (
+            partial(local_attention, chunked) if problem.pattern.has_two_sided_window else chunked
+        )
 
     def gathered_matmul(self, rows: Rows, matrices: Matrices, numbers: jax.Array) -> jax.Array:
         """Each row times its own expert's matrix, where there are no more rows than experts."""
@@ -139,7 +166,7 @@ class Platform:
         # A block is copied out of the cache. For several rows, spare keys cost less than that.
         return max(self.decode_key_block, queries, 256 if rows_per_device > 1 else 0)
 
-    def rematerialized(self, backward: Callable, *args: Any) -> Any:
+    def rematerialized(self, backward: Callable[..., T], *args: PyTree) -> T:
         """Call `backward` as a whole, apart from the first forward pass and from other blocks."""
         # Without the outer barrier, weights' gradients are put off and all that they need is kept.
         return jax.lax.optimization_barrier(backward(*jax.lax.optimization_barrier(args)))
@@ -162,6 +189,7 @@ class Platform:
         return dtype
 
     def convolution_dtype(self, dtype: np.dtype) -> np.dtype:
+        """What a convolution of `dtype` is computed in."""
         return dtype
 
     def fastest_dtype(self, parameters: int, trained_in: str | None = None) -> tuple[str, str]:

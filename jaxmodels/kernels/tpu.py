@@ -1,12 +1,10 @@
-"""XLA on a TPU, with splash attention for prefill and training."""
-
-from collections.abc import Callable
+"""The kernels and sizes for a TPU: XLA, with Pallas kernels for attention."""
 
 import jax.numpy as jnp
 
-from jaxmodels.kernels import tpu_paged
-from jaxmodels.kernels.attention import Heads, Scoring
-from jaxmodels.kernels.paged import PagedLayer
+from jaxmodels.kernels.attention import tpu_paged
+from jaxmodels.kernels.attention.interface import Kernel, Problem
+from jaxmodels.kernels.attention.paged import PagedKernel, PagedLayer
 from jaxmodels.kernels.reference import Platform
 
 
@@ -15,17 +13,21 @@ class Tpu(Platform):
     page_size = 128  # the kernel keeps every row's table in its small scalar memory
     has_grouped_matmul = True
 
-    def causal_attention(
-        self, q: Heads, rows_per_device: int, capacity: int, scoring: Scoring
-    ) -> Callable | None:
-        from jaxmodels.kernels.splash import LANES, SplashAttention  # Pallas is slow to import
+    def fused_attention_kernel(self, problem: Problem) -> Kernel | None:
+        from jaxmodels.kernels.attention.splash import LANES, SplashAttention  # slow to import
 
-        # The kernel can't be asked for float32's full precision, and a TPU has no float16.
-        if q.shape[1] >= LANES and q.dtype == jnp.bfloat16 and q.shape[-1] <= 2 * LANES:
-            return SplashAttention()
-        return super().causal_attention(q, rows_per_device, capacity, scoring)
+        scoring = problem.scoring
+        is_supported = (
+            problem.queries >= LANES
+            # The kernel can't be asked for float32's full precision, and a TPU has no float16.
+            and problem.dtype == jnp.bfloat16
+            and problem.head_dim <= 2 * LANES
+            # The gradient that `fused` gives the log-sum-exp holds only for uncapped scores.
+            and not (scoring.returns_log_sum_exp and scoring.softcap is not None)
+        )
+        return SplashAttention() if is_supported else None
 
-    def paged_attention(self, q: Heads, cached: PagedLayer, scoring: Scoring) -> Callable:
-        if tpu_paged.can_attend(scoring, q, cached):
+    def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
+        if tpu_paged.can_attend(problem, cached):
             return tpu_paged.tpu_paged_attention
-        return super().paged_attention(q, cached, scoring)
+        return super().paged_attention_kernel(problem, cached)

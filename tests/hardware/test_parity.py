@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from jaxmodels.kernels.attention import Scoring
-from jaxmodels.kernels.dispatch import causal_attention
+from jaxmodels.kernels.attention import Pattern, Scoring
+from jaxmodels.kernels.attention.dispatch import attend_to_rows
 from jaxmodels.sharding.layout import Layout
 from tests.common import assert_close, token_ids
 from tests.kernels import attention_checks as checks
@@ -23,12 +23,14 @@ from tests.references import greedy, run, tiny, with_weights_of
 
 pytestmark = pytest.mark.exhaustive
 every_language_model = pytest.mark.parametrize("key", LANGUAGE_MODELS, ids=lambda key: key[1])
-PLAIN, WINDOW, CAPPED = Scoring(0.1), Scoring(0.1, window=300), Scoring(0.1, 1.5, 300)
+PLAIN, CAPPED, SINK = Scoring(0.1), Scoring(0.1, 1.5), Scoring(0.1, returns_log_sum_exp=True)
+CAUSAL, WINDOW = Pattern(), Pattern(window=300)
+ENCODER, LOCAL = Pattern(is_causal=False), Pattern(is_causal=False, window=65)
 
 
 def attention(*args):
-    """Whichever form the default device gets."""
-    return causal_attention(Layout(), *args)
+    """By whichever kernel the default device gets."""
+    return attend_to_rows(Layout(), *args)
 
 
 def all_devices(*, fsdp=False):
@@ -44,33 +46,44 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("scoring", "seq", "head_dim", "packed", "dtype"),
+    ("scoring", "pattern", "seq", "head_dim", "packed", "dtype"),
     [
-        (PLAIN, 1001, 128, False, "bfloat16"),
-        (PLAIN, 2501, 128, True, "bfloat16"),
-        (WINDOW, 1001, 64, False, "float16"),
-        (WINDOW, 777, 256, True, "bfloat16"),
-        (WINDOW, 777, 256, False, "bfloat16"),
-        (CAPPED, 1001, 128, True, "bfloat16"),
-        (PLAIN, 601, 20, False, "bfloat16"),
-        (PLAIN, 601, 64, True, "float32"),
+        (PLAIN, CAUSAL, 1001, 128, False, "bfloat16"),
+        (PLAIN, CAUSAL, 2501, 128, True, "bfloat16"),
+        (PLAIN, WINDOW, 1001, 64, False, "float16"),
+        (PLAIN, WINDOW, 777, 256, True, "bfloat16"),
+        (PLAIN, WINDOW, 777, 256, False, "bfloat16"),
+        (CAPPED, WINDOW, 1001, 128, True, "bfloat16"),
+        (SINK, WINDOW, 1001, 64, False, "bfloat16"),
+        (PLAIN, ENCODER, 1001, 64, False, "bfloat16"),
+        (PLAIN, ENCODER, 1001, 64, True, "bfloat16"),
+        (PLAIN, LOCAL, 2501, 64, True, "bfloat16"),
+        (PLAIN, CAUSAL, 601, 20, False, "bfloat16"),
+        (PLAIN, CAUSAL, 601, 64, True, "float32"),
     ],
 )
-def test_attention_and_its_gradients(scoring, seq, head_dim, packed, dtype):
+def test_attention_and_its_gradients(scoring, pattern, seq, head_dim, packed, dtype):
     options = {"packed": packed, "dtype": dtype, "head_dim": head_dim}
-    checks.check_values_and_gradients(attention, scoring, seq, **options)
+    checks.check_values_and_gradients(attention, scoring, pattern, seq, **options)
 
 
-@pytest.mark.parametrize("cached_tokens", [(0, 0), (9000, 2)])
 @pytest.mark.parametrize(
-    ("scoring", "seq"), [(PLAIN, 1), (WINDOW, 1), (CAPPED, 1), (PLAIN, 5), (WINDOW, 301)]
+    ("scoring", "pattern", "seq"),
+    [
+        (PLAIN, CAUSAL, 1),
+        (SINK, WINDOW, 1),
+        (CAPPED, WINDOW, 1),
+        (PLAIN, CAUSAL, 5),
+        (PLAIN, WINDOW, 301),
+    ],
 )
-def test_attention_to_a_cache(scoring, seq, cached_tokens):
-    checks.check_with_cache(attention, scoring, seq, cached_tokens, dtype="bfloat16", head_dim=128)
+def test_attention_to_a_cache(scoring, pattern, seq):
+    options = {"dtype": "bfloat16", "head_dim": 128}
+    checks.check_with_cache(attention, scoring, pattern, seq, [(0, 0), (9000, 2)], **options)
 
 
 def test_attention_under_jvp_and_vmap():
-    checks.check_transformations(attention, PLAIN, 201, dtype="bfloat16", head_dim=64)
+    checks.check_transformations(attention, PLAIN, CAUSAL, 201, dtype="bfloat16", head_dim=64)
 
 
 @pytest.mark.parametrize("key", CLASSES, ids=lambda key: key[1])

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.kernels.attention import KeyValues, Scoring, TokenSlots
-from jaxmodels.kernels.native import build, forms
+from jaxmodels.kernels.attention import KeyValues, Pattern, Scoring, native
+from jaxmodels.kernels.attention.masks import Mask
+from jaxmodels.kernels.native import build, products
 from jaxmodels.quantization.format import Quantized
-from jaxmodels.quantization.scheme import NF4_LEVELS, Scheme
-from jaxmodels.quantization.shards import Shares
+from jaxmodels.quantization.scheme import MXFP4, NF4_LEVELS, Scheme
+from jaxmodels.quantization.shards import InputShards
+from tests.kernels.masks_by_hand import padded_rows, who_sees_whom
 from tests.kernels.paged_cases import assert_attends
 
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
@@ -26,9 +28,9 @@ def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=Fal
     x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
     x, numbers = jnp.asarray(x, dtype), rng.integers(-1, len(matrices) + 1, count, np.int32)
     if lone or rng.random() < 0.5:
-        found, numbers = forms.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
+        found, numbers = products.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
     else:
-        found = forms.matmul(instruction_set, x, weight_of(slice(None)), numbers)
+        found = products.matmul(instruction_set, x, weight_of(slice(None)), numbers)
 
     def is_product(matrices, bound=2e-6):
         own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
@@ -38,7 +40,7 @@ def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=Fal
         assert is_product(matrices)
     elif 1 in np.unique(numbers, return_counts=True)[1]:  # a matrix's only row has two digits
         assert is_product(matrices, 2**-8)
-    else:  # what codes stand for may be rounded to the rows' dtype, as it is in XLA's forms
+    else:  # what codes stand for may be rounded to the rows' dtype, as it is in XLA's kernels
         assert is_product(matrices) or is_product(np.float64(np.float32(matrices).astype(x.dtype)))
 
 
@@ -57,8 +59,8 @@ def check_quantized(instruction_set, seed):
         inputs, outputs = [(320, 256), (333, 201), (24, 16500), (1040, 65), (96, 701)][seed % 5]
     group, scale_dtype = rng.choice([None, 32, 32, 24, 128]), ["float32", "bfloat16", "float16"]
     scheme = Scheme(kind, group, rng.choice(scale_dtype), zero_points=rng.random() < 0.25)
-    shares = Shares.of(scheme, [inputs], [inputs], 1)
-    shape, per_group = (3, shares.slots, outputs), shares.slots // shares.groups
+    shards = InputShards.of(scheme, [inputs], [inputs], 1)
+    shape, per_group = (3, shards.slots, outputs), shards.slots // shards.groups
     if scheme.bits == 4:
         numbers = rng.integers(-8, 8, shape)
         codes = np.int8(numbers[:, 1::2] << 4 | numbers[:, ::2] & 15)
@@ -72,7 +74,7 @@ def check_quantized(instruction_set, seed):
         )
         levels = codes
     arrays = {
-        "scales": jnp.asarray(rng.normal(size=(3, shares.groups, outputs)), scheme.scale_dtype)
+        "scales": jnp.asarray(rng.normal(size=(3, shards.groups, outputs)), scheme.scale_dtype)
     }
     if scheme.zero_points:
         arrays["zeros"] = rng.integers(-2, 3, arrays["scales"].shape, np.int8)
@@ -86,7 +88,7 @@ def check_quantized(instruction_set, seed):
             {name: x[index] for name, x in each.items()}
             for each in (arrays | {"codes": codes}, gains)
         )
-        return Quantized(*own, shares, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
+        return Quantized(*own, shards, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
 
     matrices = matrices[:, :inputs].swapaxes(1, 2)
     dtype = "bfloat16" if seed >= 68 else "float32"
@@ -94,13 +96,34 @@ def check_quantized(instruction_set, seed):
     assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, rounds=rounds)
 
 
+def check_mxfp4(instruction_set, seed):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = [(32, 3), (96, 130), (320, 256)][seed % 3]
+    nibbles = rng.integers(16, size=(3, inputs, outputs), dtype=np.uint8)
+    exponents = rng.integers(118, 136, (3, inputs // 32, outputs), np.uint8)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * np.where(nibbles & 8, -1, 1)
+    matrices = levels * 2.0 ** (np.float64(exponents) - 127).repeat(32, axis=1)
+    codes = (nibbles[:, 1::2] << 4 | nibbles[:, ::2]).view(np.int8)
+    shards = InputShards.of(MXFP4, [inputs], [inputs], 1)
+
+    def weight_of(index):
+        arrays = {"codes": codes[index], "scales": exponents[index]}
+        return Quantized(
+            arrays, {}, shards, (outputs, inputs), np.float32, ((), ()), (outputs,), ()
+        )
+
+    matrices = matrices.swapaxes(1, 2)
+    assert_product(instruction_set, rng, "float32", weight_of, matrices, lone=seed < 3)
+
+
 def check_attention(instruction_set, seed):
     rng = np.random.default_rng(seed)
     assert_attends(
-        partial(forms.paged_attention, instruction_set),
+        partial(native.paged_attention, instruction_set),
         seed=seed,
         seq=int(rng.choice([1, 1, 3, 37])),
         head_dim=int(rng.choice([3, 8, 64, 80, 130])),
+        value_dim=rng.choice([None, 5, 70]),
         page_size=int(rng.choice([5, 16, 32])),
         dtype=["float32", "float16", "int8", "bfloat16 bits"][seed % 4],
         layer=rng.choice([None, 0, 1]),
@@ -113,29 +136,36 @@ def check_flash_attention(instruction_set, seed):
     """Its gradient along a direction is held against a central difference."""
     rng = np.random.default_rng(seed)
     seq, heads = [1, 5, 64, 65, 150, 333][seed % 6], int(rng.choice([1, 3, 4]))
-    head_dim, real = int(rng.choice([3, 8, 64, 80])), rng.random((2, seq)) > rng.choice([0, 0.3])
-    scoring = Scoring(head_dim**-0.5, rng.choice([None, 2.0]), rng.choice([None, None, 1, 70]))
-    slots = np.int32(real.cumsum(axis=1) - real)
-    documents = np.int32((rng.random((2, seq)) < rng.choice([0, 0.02, 0.5])).cumsum(axis=1))
-    back = slots[:, :, None] - slots[:, None]
-    visible = (back >= 0) & (back < (scoring.window or seq)) & real[:, None]
-    visible &= documents[:, :, None] == documents[:, None]
+    head_dim = int(rng.choice([3, 8, 64, 80]))
+    scoring = Scoring(head_dim**-0.5, rng.choice([None, 2.0]), returns_log_sum_exp=seed % 4 > 1)
+    pattern = Pattern(is_causal=seed % 5 > 1, window=rng.choice([None, None, 1, 70]))
+    tokens = padded_rows(seq, packed=rng.random() < 0.5, spans=seed % 3 == 0, seed=seed)
+    sees = who_sees_whom(tokens, pattern)
+    sink = 1 if scoring.returns_log_sum_exp else 1e-30  # the weight of a key that has no value
 
     def in_numpy(q, keys, values):
         scores = q.transpose(0, 2, 3, 1, 4) @ keys[:, :, None].swapaxes(3, 4) * scoring.scale
         scores = scoring.softcap * np.tanh(scores / scoring.softcap) if scoring.softcap else scores
-        weights = np.exp(scores) * visible[:, None, None]
-        weights /= np.maximum(weights.sum(axis=-1, keepdims=True), 1e-30)
+        weights = np.exp(scores) * sees[:, None, None]
+        weights /= weights.sum(axis=-1, keepdims=True) + sink
         return (weights @ values[:, :, None]).transpose(0, 3, 1, 2, 4)
 
-    def ours(q, *kv):
-        tokens = TokenSlots(real, slots, documents)
-        return forms.flash_attention(instruction_set, scoring, q, KeyValues(*kv), None, tokens)
+    def in_jax(q, *kv):
+        mask = Mask.among(tokens, pattern)
+        attended = native.flash_attention(instruction_set, scoring, q, KeyValues(*kv), mask)
+        if scoring.returns_log_sum_exp:
+            attended = attended.scaled(jax.nn.sigmoid(attended.log_sum_exp))
+        return attended.values * tokens.token_mask[:, :, None, None, None]
+
+    @jax.jit
+    def value_and_gradients(qkv, given):
+        value, pull_back = jax.vjp(in_jax, *qkv)
+        return value, pull_back(given)
 
     shapes = (2, seq, 2, heads, head_dim), *[(2, 2, seq, head_dim)] * 2
     qkv, given = [rng.normal(size=shape) for shape in shapes], rng.normal(size=shapes[0])
-    found, gradients = jax.jit(lambda *x: (ours(*x), jax.vjp(ours, *x)[1](np.float32(given))))(*qkv)
-    assert np.abs(found - in_numpy(*qkv)).max() < 1e-5
+    value, gradients = value_and_gradients(qkv, given)
+    assert np.abs(np.asarray(value) - in_numpy(*qkv)).max() < 1e-5
     for which, gradient in enumerate(gradients):
         step = 1e-6 * rng.normal(size=gradient.shape)
         up, down = (
@@ -147,7 +177,13 @@ def check_flash_attention(instruction_set, seed):
 
 
 # With how many seeds.
-CHECKS = {check_plain: 30, check_quantized: 120, check_attention: 12, check_flash_attention: 12}
+CHECKS = {
+    check_plain: 30,
+    check_quantized: 120,
+    check_mxfp4: 9,
+    check_attention: 12,
+    check_flash_attention: 12,
+}
 
 if __name__ == "__main__":
     build.load(*sys.argv[1:])

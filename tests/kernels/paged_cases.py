@@ -1,52 +1,93 @@
 """Random pools of pages, and the attention that NumPy computes from each row's own keys."""
 
+from typing import NamedTuple
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxmodels.kernels import paged
-from jaxmodels.kernels.attention import KeyValues, Scoring, TokenSlots
+from jaxmodels.kernels.attention import KeyValues, Pattern, Scoring, TokenSlots
+from jaxmodels.kernels.attention.masks import Mask
+from jaxmodels.kernels.attention.paged import PagedLayer
+from jaxmodels.kernels.paged import BFLOAT16_BITS, Int8Heads, PageTable
 from tests.common import assert_close
 
+ROWS, KV_HEADS, HEADS, PAGES_IN_A_ROW = 3, 2, 3, 8
 
-def case(seq=1, head_dim=16, page_size=8, dtype="float32", layer=None, seed=0, **scoring):
-    """A form's arguments, which queries are real, and what they should get."""
-    rng, (rows, kv_heads, heads, width) = np.random.default_rng(seed), (3, 2, 3, 8)
-    scoring, pages = Scoring(0.3, **scoring), rng.permutation(rows * width).reshape(rows, width)
-    shape = 2, 1, 2, kv_heads, pages.size * page_size, head_dim
-    pool = KeyValues(*rng.normal(size=shape).astype(np.float32))
-    held = [x[0, layer or 0] for x in pool]
-    pool = KeyValues(*(x[:, 0] for x in pool)) if layer is None else pool
-    if dtype == "float16":
-        pool, held = KeyValues(*map(np.float16, pool)), np.float32(np.float16(held))
-    if dtype == "bfloat16 bits":
-        pool = KeyValues(*(x.astype(jax.numpy.bfloat16).view(paged.BFLOAT16_BITS) for x in pool))
-        held = np.float32(np.array(held, jax.numpy.bfloat16))
+
+class Case(NamedTuple):
+    scoring: Scoring
+    pattern: Pattern
+    q: np.ndarray
+    cached: PagedLayer
+    tokens: TokenSlots
+    values: np.ndarray  # what the real queries should get
+    log_sum_exp: np.ndarray
+
+    def run(self, kernel):
+        def attend(q, cached, tokens):
+            return kernel(self.scoring, q, cached, Mask.over_cache(tokens, self.pattern))
+
+        return jax.jit(attend)(self.q, self.cached, self.tokens)
+
+
+def stored_as(dtype, heads):
+    """What a pool holds for float32 `heads`, and the numbers that this stands for."""
     if dtype == "int8":
-        pool = KeyValues(*map(paged.Int8Heads.of, pool))
-        step = [np.abs(x).max(axis=-1, keepdims=True) / 127 for x in held]
-        held = [np.round(x / size) * size for x, size in zip(held, step, strict=True)]
-    starts = np.array([0, rng.integers(width * page_size - seq), width * page_size - seq])
-    slots = (starts[:, None] + np.arange(seq)).astype(np.int32)
+        step = np.abs(heads).max(axis=-1, keepdims=True) / 127
+        return jax.jit(Int8Heads.of)(heads), np.round(heads / step) * step
+    if dtype == "bfloat16 bits":
+        rounded = heads.astype(jnp.bfloat16)
+        return rounded.view(BFLOAT16_BITS), np.float32(rounded)
+    return heads.astype(dtype), np.float32(heads.astype(dtype))
+
+
+def case(
+    seq=1,
+    head_dim=16,
+    value_dim=None,
+    page_size=8,
+    dtype="float32",
+    layer=None,
+    seed=0,
+    softcap=None,
+    log_sum_exp=True,
+    **pattern,
+):
+    rng, length = np.random.default_rng(seed), PAGES_IN_A_ROW * page_size
+    scoring, pattern = Scoring(0.3, softcap, log_sum_exp), Pattern(**pattern)
+    pages = np.int32(rng.permutation(ROWS * PAGES_IN_A_ROW).reshape(ROWS, -1))
+    layers = () if layer is None else (2,)
+    pool, held = [], []
+    for channels in (head_dim, value_dim or head_dim):
+        heads = np.float32(rng.normal(size=(1, *layers, KV_HEADS, ROWS * length, channels)))
+        stored, numbers = stored_as(dtype, heads)
+        pool.append(stored)
+        held.append(numbers[0] if layer is None else numbers[0, layer])
+    starts = np.array([0, rng.integers(length - seq), length - seq])
+    slots = np.int32(starts[:, None] + np.arange(seq))
     is_real = np.arange(seq) < np.array([[seq], [-(-seq // 2)], [seq]])
-    q = rng.normal(size=(rows, seq, kv_heads, heads, head_dim)).astype(np.float32)
+    q = np.float32(rng.normal(size=(ROWS, seq, KV_HEADS, HEADS, head_dim)))
 
-    expected = np.zeros_like(q)
+    expected = np.zeros((*q.shape[:-1], value_dim or head_dim))
+    totals = np.zeros(q.shape[:-1])
     for (row, column), last in np.ndenumerate(slots):
-        seen = np.arange(last + 1)[-(scoring.window or 0) :]
-        keys, values = (
-            x[:, pages[row, seen // page_size] * page_size + seen % page_size] for x in held
-        )
+        count = last % pattern.chunk + 1 if pattern.chunk else pattern.window or length
+        seen = np.arange(last + 1)[-count:]
+        in_pool = pages[row, seen // page_size] * page_size + seen % page_size
+        keys, values = (x[:, in_pool] for x in held)
         scores = q[row, column] @ keys.swapaxes(1, 2) * scoring.scale
-        weights = np.exp(
-            scoring.softcap * np.tanh(scores / scoring.softcap) if scoring.softcap else scores
-        )
+        weights = np.exp(softcap * np.tanh(scores / softcap) if softcap else scores)
+        totals[row, column] = weights.sum(axis=-1)
         expected[row, column] = weights / weights.sum(axis=-1, keepdims=True) @ values
-    table = paged.PageTable(pages[:, None].astype(np.int32), page_size)
-    cached = paged.PagedLayer(pool, None if layer is None else np.int32([layer]), table)
-    return (scoring, q, None, cached, TokenSlots(is_real, slots)), is_real, expected
+    layer = None if layer is None else np.int32([layer])
+    cached = PagedLayer(KeyValues(*pool), layer, PageTable(pages[:, None], page_size))
+    return Case(scoring, pattern, q, cached, TokenSlots(is_real, slots), expected, np.log(totals))
 
 
-def assert_attends(form, atol=1e-5, **options):
-    args, is_real, expected = case(**options)
-    found = jax.jit(form, static_argnums=0)(*args)
-    assert_close(np.asarray(found)[is_real], expected[is_real], atol)
+def assert_attends(kernel, atol=1e-5, **options):
+    expected = case(**options)
+    attended, is_real = expected.run(kernel), expected.tokens.token_mask
+    assert_close(np.asarray(attended.values)[is_real], expected.values[is_real], atol)
+    if expected.scoring.returns_log_sum_exp:
+        assert_close(np.asarray(attended.log_sum_exp)[is_real], expected.log_sum_exp[is_real], atol)

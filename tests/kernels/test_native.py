@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.kernels.native import build, forms
+from jaxmodels.kernels.native import build, products
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import Scheme
-from jaxmodels.quantization.shards import Shares
+from jaxmodels.quantization.shards import InputShards
 from tests.common import assert_close, mesh, seeded_llama, token_ids
 from tests.kernels.native_checks import CHECKS
 from tests.marks import slow
@@ -65,11 +65,11 @@ def test_clang_builds_kernels_that_equal_numpy(tmp_path):
 def times_equal_codes(name, row, kind, byte):
     """32 inputs times 64 outputs whose codes are all in that byte, with scales of 1."""
     build.load(name)
-    shares = Shares.of(scheme := Scheme(kind), [32], [32], 1)
+    shards = InputShards.of(scheme := Scheme(kind), [32], [32], 1)
     codes = np.full((32 * scheme.bits // 8, 64), byte, np.int8)
     arrays = {"codes": codes, "scales": np.ones((1, 64), np.float32)}
-    weight = Quantized(arrays, {}, shares, (64, 32), np.float32, ((), ()), (64,), ())
-    return forms.matmul(name, np.float32([row]), weight)
+    weight = Quantized(arrays, {}, shards, (64, 32), np.float32, ((), ()), (64,), ())
+    return products.matmul(name, np.float32([row]), weight)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
@@ -90,7 +90,7 @@ def test_the_largest_codes_and_digits_do_not_overflow_a_sum(name, kind, byte, co
 def test_many_threads_can_multiply_at_once():
     build.load(BEST)
     matrix = np.float32(np.arange(600 * 500).reshape(600, 500) % 7)
-    product = jax.jit(partial(forms.matmul, BEST))
+    product = jax.jit(partial(products.matmul, BEST))
 
     def is_right(seed):
         row = np.float32(np.random.default_rng(seed).integers(5, size=(1, 500)))
@@ -146,8 +146,8 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch, damage):
     compiler = 'for last; do :; done; printf library > "${last#-o}"; echo >> "$0"'
     monkeypatch.setenv("CXX", shlex.join(["sh", "-c", compiler, str(tmp_path / "builds")]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    build._built((), tmp_path).write_bytes(damage)
-    assert [build._built((), tmp_path).read_bytes() for _ in range(2)] == [b"library"] * 2
+    build._cached_library((), tmp_path).write_bytes(damage)
+    assert [build._cached_library((), tmp_path).read_bytes() for _ in range(2)] == [b"library"] * 2
     assert (tmp_path / "builds").read_text() == "\n" * 2
 
 

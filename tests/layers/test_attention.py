@@ -42,6 +42,17 @@ def test_a_cache_read_in_blocks_gives_the_same_logits(options, scan_layers, monk
     assert_pieces_match(model, reference, mask, [13, 26], 29)
 
 
+@pytest.mark.slow
+def test_output_attentions_are_transformers_with_a_window_and_padded_heads():
+    reference = build("mistral", sliding_window=5)
+    reference.set_attn_implementation("eager")
+    ids, mask = token_ids(3, 12), np.arange(12) >= np.array([[0], [4], [1]])
+    model = jm.load(reference, mesh=mesh(4, 2))  # 9 heads, in groups of 3
+    actual = model(ids, mask, output_attentions=True).attentions
+    expected = run(reference, ids, attention_mask=mask, output_attentions=True).attentions
+    assert_close(np.stack(actual), np.stack(expected) * mask[:, None, :, None])
+
+
 def test_blocks_past_the_filled_part_are_never_read():
     model, ids = jm.load(tiny()), token_ids(1, 4)
     cache = model.new_cache(1, 2048)
@@ -75,9 +86,8 @@ def cudnn_calls(monkeypatch):
 
     def stand_in(q, *args, implementation, **options):
         assert implementation == "cudnn"
-        calls.append(
-            (q.shape[1], {name for name, x in options.items() if x is not None} - {"scale"})
-        )
+        given = {name for name, x in options.items() if x is not None and x is not False}
+        calls.append((q.shape[1], given - {"scale"}))
         return fused(q, *args, implementation="xla", **options)
 
     monkeypatch.setattr(Layout, "device_type", DeviceType("gpu", "H100", "9.0"))

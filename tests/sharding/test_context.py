@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.kernels.context import halves_of
+from jaxmodels.kernels.attention.context_parallel import halves_of
 from jaxmodels.planning import programs
 from tests.common import assert_close, byte_tokenizer, mesh, seeded_llama, token_ids
 from tests.marks import exhaustive

@@ -1,4 +1,4 @@
-// Causal attention of some queries over one KV head's pages, a block of keys at a time.
+// Attention of some queries over one KV head's pages, a block of keys at a time.
 #pragma once
 
 #include <cmath>
@@ -6,8 +6,15 @@
 #include "tiles.h"
 
 struct Scoring {
-  float scale, softcap;  // 0 for none
-  int window;            // likewise
+  float scale;
+  float softcap;  // 0 for none
+};
+
+// The slots that a query sees. One that sees nothing has `last` below `first`.
+struct Range {
+  int32_t first, last;
+
+  bool is_empty() const { return last < first; }
 };
 
 // One head's keys or values, as one row's table orders them.
@@ -41,60 +48,73 @@ struct Pages {
   }
 };
 
+// One head of one token.
 struct Query {
   const float* channels;
-  int position;
-  float* result;
+  Range sees;
+  float *result, *log_sum_exp;
   float top = -1e30f, total = 0;  // of the online softmax
 };
 
-// Turns a query's scores for the keys from `start` on into weights. Returns what the older ones
+// Turns a query's scores for the keys from `start` on into weights. Returns what the older weights
 // shrink by.
 inline float weigh(Query& query, const Scoring& scoring, int start,
                    Floats (&scores)[DEPTH / LANES]) {
-  Ints keys;
-  for (int lane = 0; lane < LANES; lane++) keys[lane] = start + lane;
-  int oldest = scoring.window ? query.position - scoring.window + 1 : 0;
-  Floats tops = Floats{} + query.top, totals = {};
-  for (Floats& own : scores) {
-    own = capped(own * scoring.scale, scoring.softcap);
-    own = (keys >= oldest) & (keys <= query.position) ? own : Floats{} - INFINITY;
-    tops = own > tops ? own : tops;
-    keys += LANES;
+  Ints slots;
+  for (int lane = 0; lane < LANES; lane++) slots[lane] = start + lane;
+  Floats tops = Floats{} + query.top;
+  for (Floats& score : scores) {
+    Ints is_seen = (slots >= query.sees.first) & (slots <= query.sees.last);
+    score = is_seen ? capped(score * scoring.scale, scoring.softcap) : Floats{} - INFINITY;
+    tops = score > tops ? score : tops;
+    slots += LANES;
   }
+
   float top = largest(tops);
-  for (Floats& own : scores) totals += own = exponential(own - top);
+  Floats totals = {};
+  for (Floats& score : scores) {
+    score = exponential(score - top);
+    totals += score;
+  }
   float shrink = top == query.top ? 1 : std::exp(query.top - top);
-  query.top = top, query.total = query.total * shrink + sum_of(totals);
+  query.top = top;
+  query.total = query.total * shrink + sum_of(totals);
   return shrink;
 }
 
-// `queries` are in the order of their positions.
+// Writes each query's result and log-sum-exp. Every query must see some key.
 template <typename Stored>
 void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<Stored>& values,
             const Scoring& scoring) {
-  int count = queries.size(), head_dim = keys.head_dim, vectors = ceil_div(head_dim, LANES);
-  int width = ceil_div(head_dim, COLUMNS) * COLUMNS;
-  float* sums = zeroed_scratch<Query>(count * (width + DEPTH) + DEPTH * width);
+  int count = queries.size();
+  int key_vectors = ceil_div(keys.head_dim, LANES);
+  int width = ceil_div(values.head_dim, COLUMNS) * COLUMNS;  // of a query's sums
+  float* sums = zeroed_scratch<Query>(count * (width + DEPTH) + DEPTH * key_vectors * LANES);
   auto* scores = (Floats(*)[DEPTH / LANES])(sums + count * width);
-  Floats* block = (Floats*)(scores + count);
-  std::vector<const float*> channels(count), weights(count);
-  for (int i = 0; i < count; i++) channels[i] = queries[i].channels, weights[i] = (float*)scores[i];
+  Floats* key_block = (Floats*)(scores + count);
 
-  int first = scoring.window ? std::max(queries.front().position - scoring.window + 1, 0) : 0;
-  for (int start = first, end = queries.back().position + 1; start < end; start += DEPTH) {
+  std::vector<const float*> channels(count), weights(count);
+  int begin = INT32_MAX, end = 0;
+  for (int i = 0; i < count; i++) {
+    channels[i] = queries[i].channels;
+    weights[i] = (float*)scores[i];
+    begin = std::min(begin, queries[i].sees.first);
+    end = std::max(end, queries[i].sees.last + 1);
+  }
+
+  keys.prefetch(begin, std::min(begin + DEPTH, end));
+  for (int start = begin; start < end; start += DEPTH) {
     int depth = std::min(DEPTH, end - start);
-    if (start == first) keys.prefetch(start, start + depth);
     values.prefetch(start, start + depth);
-    keys.read(start, depth, 0, vectors, block);
+    keys.read(start, depth, 0, key_vectors, key_block);
     in_tiles(count, [&](auto size, int query) {
       for (int key = 0; key < depth; key += 4) {
-        const float* four[4];
-        for (int i = 0; i < 4; i++) four[i] = (float*)(block + (key + i) * vectors);
-        Prefetcher nothing{(uintptr_t)block, 0};
-        FourFloats found[size];
-        dot_tile<size>(&channels[query], four, head_dim, nothing, found);
-        for (int i = 0; i < size; i++) store((float*)scores[query + i] + key, found[i]);
+        const float* four_keys[4];
+        for (int i = 0; i < 4; i++) four_keys[i] = (float*)(key_block + (key + i) * key_vectors);
+        Prefetcher nothing{(uintptr_t)key_block, 0};
+        FourFloats products[size];
+        dot_tile<size>(&channels[query], four_keys, keys.head_dim, nothing, products);
+        for (int i = 0; i < size; i++) store((float*)scores[query + i] + key, products[i]);
       }
     });
     keys.prefetch(start + depth, std::min(start + depth + DEPTH, end));
@@ -102,13 +122,17 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
       float shrink = weigh(queries[i], scoring, start, scores[i]);
       for (int at = 0; at < width; at += LANES) *(Floats*)(sums + i * width + at) *= shrink;
     }
-    for (int channel = 0; channel < head_dim; channel += COLUMNS) {
+    for (int channel = 0; channel < values.head_dim; channel += COLUMNS) {
       Panel panel;
       values.read(start, depth, channel, 4, panel.at[0]);
       add_panel(weights.data(), count, 0, depth, panel, sums + channel, width);
     }
   }
-  for (int i = 0; i < count; i++)
-    for (int at = 0; at < head_dim; at++)
-      queries[i].result[at] = sums[i * width + at] / queries[i].total;
+
+  for (int i = 0; i < count; i++) {
+    const Query& query = queries[i];
+    for (int at = 0; at < values.head_dim; at++)
+      query.result[at] = sums[i * width + at] / query.total;
+    *query.log_sum_exp = query.top + std::log(query.total);
+  }
 }

@@ -39,17 +39,20 @@ _SOURCES = Path(__file__).parent
 
 def native_kernels() -> str | None:
     """The instruction set whose kernels are loaded, or None if XLA's forms must serve."""
-    if (setting := os.environ.get(SETTING) or "1") not in ("0", "1"):
+    setting = os.environ.get(SETTING) or "1"
+    if setting not in ("0", "1"):
         raise JaxModelsError(f"{SETTING} must be 0 or 1, not {setting!r}.")
     return _best_kernels() if setting == "1" else None
 
 
 def usable_instruction_sets() -> list[str]:
+    """Those that this CPU has, the best first."""
     return [name for name, needs in INSTRUCTION_SETS.items() if cpu_features() >= {*needs}]
 
 
 @cache
 def cpu_features() -> set[str]:
+    """By Linux's names. Elsewhere there are none, and the portable kernels serve."""
     with suppress(OSError):
         return {*Path("/proc/cpuinfo").read_text().split()}
     return set()
@@ -60,7 +63,7 @@ def load(instruction_set: str, *flags: str) -> None:
     """Register each handler as `jaxmodels_<handler>_<instruction set>`."""
     flags += tuple(f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set])
     with tempfile.TemporaryDirectory() as scratch:
-        library = ctypes.CDLL(str(_built((*_FLAGS, *flags), Path(scratch))))
+        library = ctypes.CDLL(str(_cached_library((*_FLAGS, *flags), Path(scratch))))
     for name in HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxmodels_{name}"))
         jax.ffi.register_ffi_target(f"jaxmodels_{name}_{instruction_set}", handler, platform="cpu")
@@ -83,35 +86,46 @@ def _best_kernels() -> str | None:
     return best
 
 
-def _built(flags: tuple[str, ...], scratch: Path) -> Path:
-    """Its name covers all that it depends on, since unlike machines may share a home folder."""
-    sources = [each.read_bytes() for each in sorted(_SOURCES.glob("*.[ch]*"))]
+def _cached_library(flags: tuple[str, ...], scratch: Path) -> Path:
+    """The library for these flags, which is compiled in `scratch` if the cache lacks it."""
+    # The name covers all that it depends on, since unlike machines may share a home folder.
+    sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]*"))]
     system = platform.system(), platform.machine(), platform.libc_ver(), jaxlib.__version__
     stem = f"kernels-{_digest(repr((sources, flags, system)).encode())}"
-    for kept in cache_folder().glob(f"{stem}-*.so"):
+    for cached in cache_folder().glob(f"{stem}-*.so"):
         with suppress(OSError):
-            if kept.name == _name(stem, kept):
-                return kept
-            kept.unlink()
-    compiler, built = shlex.split(os.environ.get("CXX") or "c++"), scratch / f"{stem}.so"
-    arguments = [*flags, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), f"-o{built}"]
-    subprocess.run(
-        [*compiler, *arguments], check=True, capture_output=True, text=True, errors="replace"
-    )
-    kept = cache_folder() / _name(stem, built)
-    with suppress(OSError):  # a read-only home only costs time
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        # Processes that start together each build it, and none sees another's half-written file.
-        with tempfile.TemporaryDirectory(dir=kept.parent) as beside:
-            with (copy := Path(beside, kept.name)).open("wb") as file:
-                file.write(built.read_bytes())
-                file.flush()
-                os.fsync(file.fileno())
-            return copy.replace(kept)
-    return built
+            if cached.name == _file_name(stem, cached):
+                return cached
+            cached.unlink()
+
+    library = scratch / f"{stem}.so"
+    _compile(flags, library)
+    try:
+        return _copy_atomically(library, cache_folder() / _file_name(stem, library))
+    except OSError:  # a read-only home only costs time
+        return library
 
 
-def _name(stem: str, library: Path) -> str:
+def _compile(flags: tuple[str, ...], library: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    source = _SOURCES / "kernels.cc"
+    command = [*compiler, *flags, f"-I{jax.ffi.include_dir()}", str(source), f"-o{library}"]
+    subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+
+
+def _copy_atomically(source: Path, target: Path) -> Path:
+    """Processes that start together each build the library, and none may see half of another's."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as beside:
+        unfinished = Path(beside, target.name)
+        with unfinished.open("wb") as file:
+            file.write(source.read_bytes())
+            file.flush()
+            os.fsync(file.fileno())
+        return unfinished.replace(target)
+
+
+def _file_name(stem: str, library: Path) -> str:
     """It ends in a digest of the contents, since loading a damaged library kills the process."""
     return f"{stem}-{_digest(library.read_bytes())}.so"
 

@@ -1,16 +1,16 @@
-// Causal attention within a row, and its gradients, without writing out the scores (Dao, 2023).
+// Attention without a cache, and its gradients, without writing out the scores (Dao, 2023).
 //
-// A task has some queries, one in each lane, and goes through the keys that they see. For the
+// A task has a strip of queries, one in each lane, and goes through the keys that they see. For the
 // gradients of keys and values, the two sides trade places. So no two tasks add to one sum.
+//
+// Every token has a `Range`: a query that of the slots it sees, and a key just its own slot. A query
+// and a key meet where those overlap, which is the same test from either side.
 #pragma once
 
 #include <cmath>
 
+#include "attention.h"
 #include "tiles.h"
-
-struct Place {
-  int32_t slot, document;  // both -1 for a key that is padding
-};
 
 struct Softmax {
   float top, inverse_total;
@@ -20,19 +20,23 @@ struct Softmax {
 struct Saved {
   const float* results;
   const Softmax* softmaxes;
-  float* means;  // of its weights' gradients. Strips of queries write them for those of keys
+  const float* log_sum_exp_gradients;  // or null, for zeros
+  // A score's gradient is its weight times how far the weight's gradient is above this. Strips of
+  // queries write it, and strips of keys read it.
+  float* baselines;
 };
 
 // The queries or the keys of one KV head.
 struct Side {
-  const float *scored, *mixed;  // keys and values, or scaled queries and their results' gradients
-  const Place* places;
+  const float* scored;  // the keys, or the scaled queries
+  const float* mixed;   // the values, or the gradients of the queries' results
+  const Range* ranges;  // a key that is padding has -1 and -1
   int count;
 };
 
-// A number for each of a task's tokens.
+// A number for each of a strip's tokens.
 union Lanes {
-  Floats parts[4];
+  Floats vectors[4];
   float at[COLUMNS];
 };
 
@@ -40,43 +44,42 @@ union Lanes {
 inline void add_strided(const float* x, int rows, size_t row_step, int depth, size_t step,
                         const Lanes* by, Lanes* y) {
   auto entry = [=](int row, int k) { return x[row * row_step + k * step]; };
-  add_product(entry, rows, depth, &by->parts, y->at, COLUMNS);
+  add_product(entry, rows, depth, &by->vectors, y->at, COLUMNS);
 }
 
-// One task: the tokens of its `own` side from `first` on, and those of the other that they meet.
+// One task: the tokens of one `side` from `first` on, and those of the `other` that they meet.
 class Strip {
  public:
-  Strip(Side own, Side other, bool has_queries, int first, int head_dim, int window)
-      : own(own), other(other), first(first), head_dim(head_dim) {
-    count = std::min(COLUMNS, own.count - first);
-    window = window ? window : INT32_MAX / 2;
-    Place least{INT32_MAX, INT32_MAX}, most{-1, -1};
+  Strip(Side side, Side other, int first, int head_dim)
+      : side(side), other(other), first(first), head_dim(head_dim) {
+    count = std::min(COLUMNS, side.count - first);
+    Range reach{INT32_MAX, -1};  // of all the strip's tokens together
     for (int lane = 0; lane < COLUMNS; lane++) {
-      auto [slot, document] = own.places[token(lane)];
-      int low = has_queries ? slot - window + 1 : slot, part = lane / LANES, at = lane % LANES;
-      lows[part][at] = low, highs[part][at] = low + window - 1, documents[part][at] = document;
-      if (document < 0) continue;
-      least = {std::min(least.slot, low), std::min(least.document, document)};
-      most = {std::max(most.slot, low + window - 1), std::max(most.document, document)};
+      Range range = side.ranges[token(lane)];
+      firsts[lane / LANES][lane % LANES] = range.first;
+      lasts[lane / LANES][lane % LANES] = range.last;
+      if (range.last < 0) continue;
+      reach = {std::min(reach.first, range.first), std::max(reach.last, range.last)};
     }
-    auto is_near = [&](Place place) {
-      return place.slot >= least.slot && place.slot <= most.slot &&
-             place.document >= least.document && place.document <= most.document;
+    auto is_near = [&](Range range) {
+      return range.last >= reach.first && range.first <= reach.last;
     };
-    for (begin = 0; begin < other.count && !is_near(other.places[begin]);) begin++;
-    for (end = other.count; end > begin && !is_near(other.places[end - 1]);) end--;
+    begin = 0;
+    while (begin < other.count && !is_near(other.ranges[begin])) begin++;
+    end = other.count;
+    while (end > begin && !is_near(other.ranges[end - 1])) end--;
   }
-
-  int count, begin, end;
 
   // Spare lanes repeat the last token.
   int token(int lane) const { return first + std::min(lane, count - 1); }
 
-  INLINE Ints meets(int index, int part) const {
-    auto [slot, document] = other.places[index];
-    return (lows[part] <= slot) & (highs[part] >= slot) & (documents[part] == document);
+  // Which lanes of one of the strip's four vectors meet the other side's token `index`.
+  INLINE Ints meets(int index, int vector) const {
+    Range range = other.ranges[index];
+    return (firsts[vector] <= range.last) & (lasts[vector] >= range.first);
   }
 
+  // From (tokens, head_dim) to a `Lanes` for each channel.
   void read(const float* from, Lanes* channels) const {
     for (int lane = 0; lane < COLUMNS; lane++)
       for (int i = 0; i < head_dim; i++)
@@ -89,100 +92,143 @@ class Strip {
         to[size_t(first + lane) * head_dim + i] = channels[i].at[lane];
   }
 
-  // The dot products of `channels` with each of `depth` vectors.
-  void dots(const float* vectors, int start, int depth, const Lanes* channels, Lanes* y) const {
+  // The dot products of `channels` with each of `depth` of the other side's `tokens`.
+  void dots(const float* tokens, int start, int depth, const Lanes* channels, Lanes* y) const {
     std::fill_n(y, depth, Lanes{});
-    add_strided(vectors + size_t(start) * head_dim, depth, head_dim, head_dim, 1, channels, y);
+    add_strided(tokens + size_t(start) * head_dim, depth, head_dim, head_dim, 1, channels, y);
   }
 
-  void add_weighted(const float* vectors, int start, int depth, const Lanes* weights,
+  // Adds `depth` of the other side's `tokens` to `channels`, by their `weights`.
+  void add_weighted(const float* tokens, int start, int depth, const Lanes* weights,
                     Lanes* channels) const {
-    add_strided(vectors + size_t(start) * head_dim, head_dim, 1, depth, head_dim, weights,
-                channels);
+    add_strided(tokens + size_t(start) * head_dim, head_dim, 1, depth, head_dim, weights, channels);
   }
 
-  const Side own, other;
+  const Side side, other;
   const int first, head_dim;
+  int count;
+  int begin, end;  // the other side's tokens outside these meet none of the strip's
 
  private:
-  Ints lows[4], highs[4], documents[4];
+  Ints firsts[4], lasts[4];
 };
 
 // For a strip of queries. One that sees nothing gives zeros.
 inline void flash_forward(const Strip& strip, float softcap, float* results, Softmax* softmaxes) {
   int head_dim = strip.head_dim;
   Lanes* queries = (Lanes*)zeroed_scratch<Strip>(2 * head_dim * COLUMNS);
-  Lanes *sums = queries + head_dim, scores[DEPTH], tops, totals = {};
+  Lanes* sums = queries + head_dim;
+  Lanes scores[DEPTH], tops, totals = {};
   std::fill_n(tops.at, COLUMNS, -1e30f);
-  strip.read(strip.own.scored, queries);
+  strip.read(strip.side.scored, queries);
+
   for (int start = strip.begin; start < strip.end; start += DEPTH) {
     int depth = std::min(DEPTH, strip.end - start);
     strip.dots(strip.other.scored, start, depth, queries, scores);
-    for (int part = 0; part < 4; part++) {
-      Floats top = tops.parts[part], total = {};
+    for (int v = 0; v < 4; v++) {
+      Floats top = tops.vectors[v];
       for (int i = 0; i < depth; i++) {
-        Floats& score = scores[i].parts[part];
-        score = strip.meets(start + i, part) ? capped(score, softcap) : Floats{} - INFINITY;
+        Floats& score = scores[i].vectors[v];
+        score = strip.meets(start + i, v) ? capped(score, softcap) : Floats{} - INFINITY;
         top = score > top ? score : top;
       }
-      for (int i = 0; i < depth; i++)
-        total += scores[i].parts[part] = exponential(scores[i].parts[part] - top);
-      Floats shrink = exponential(tops.parts[part] - top);
-      tops.parts[part] = top, totals.parts[part] = totals.parts[part] * shrink + total;
-      for (int i = 0; i < head_dim; i++) sums[i].parts[part] *= shrink;
+      Floats total = {};
+      for (int i = 0; i < depth; i++) {
+        Floats& weight = scores[i].vectors[v];
+        weight = exponential(weight - top);
+        total += weight;
+      }
+      Floats shrink = exponential(tops.vectors[v] - top);
+      tops.vectors[v] = top;
+      totals.vectors[v] = totals.vectors[v] * shrink + total;
+      for (int i = 0; i < head_dim; i++) sums[i].vectors[v] *= shrink;
     }
     strip.add_weighted(strip.other.mixed, start, depth, scores, sums);
   }
-  for (int part = 0; part < 4; part++) {
-    Floats& total = totals.parts[part];
-    total = total == 0 ? total : 1 / total;
-    for (int i = 0; i < head_dim; i++) sums[i].parts[part] *= total;
+
+  Lanes inverse_totals;
+  for (int v = 0; v < 4; v++) {
+    Floats total = totals.vectors[v];
+    inverse_totals.vectors[v] = total == 0 ? total : 1 / total;
+    for (int i = 0; i < head_dim; i++) sums[i].vectors[v] *= inverse_totals.vectors[v];
   }
   strip.write(sums, results);
   for (int lane = 0; lane < strip.count; lane++)
-    softmaxes[strip.token(lane)] = {tops.at[lane], totals.at[lane]};
+    softmaxes[strip.token(lane)] = {tops.at[lane], inverse_totals.at[lane]};
 }
 
-// The gradients of a strip of keys and their values or, without `of_values`, of one of queries.
-inline void flash_backward(const Strip& strip, float softcap, Saved saved, float* of_scored,
-                           float* of_values) {
+// Turns a product of queries and keys into its `weight`, and that weight's `gradient` into the
+// product's.
+INLINE void pull_back(Floats& weight, Floats& gradient, Ints meets, Floats top,
+                      Floats inverse_total, Floats baseline, float softcap) {
+  Floats score = capped(weight, softcap);
+  weight = meets ? exponential(score - top) * inverse_total : Floats{};
+  gradient = weight * (gradient - baseline);
+  if (softcap) gradient *= 1 - score * score * (1 / (softcap * softcap));
+}
+
+// For a strip of queries. All of these must have run before any strip of keys does.
+inline void query_gradients(const Strip& strip, float softcap, Saved saved, float* of_queries) {
   int head_dim = strip.head_dim;
-  Lanes* scored = (Lanes*)zeroed_scratch<Strip>(4 * head_dim * COLUMNS);
-  Lanes *mixed = scored + head_dim, *sums = mixed + head_dim, *value_sums = sums + head_dim;
-  Lanes weights[DEPTH], gradients[DEPTH], tops, inverses, means = {};
-  strip.read(strip.own.scored, scored), strip.read(strip.own.mixed, mixed);
-  if (!of_values) {
-    Lanes* results = value_sums;  // which are spare
-    strip.read(saved.results, results);
-    for (int i = 0; i < head_dim; i++)
-      for (int part = 0; part < 4; part++)
-        means.parts[part] += results[i].parts[part] * mixed[i].parts[part];
-    for (int lane = 0; lane < COLUMNS; lane++) {
-      auto [top, inverse] = saved.softmaxes[strip.token(lane)];
-      tops.at[lane] = top, inverses.at[lane] = inverse;
-      saved.means[strip.token(lane)] = means.at[lane];
-    }
+  Lanes* queries = (Lanes*)zeroed_scratch<Strip>(4 * head_dim * COLUMNS);
+  Lanes *results = queries + head_dim, *of_results = results + head_dim;
+  Lanes* sums = of_results + head_dim;
+  strip.read(strip.side.scored, queries);
+  strip.read(strip.side.mixed, of_results);
+  strip.read(saved.results, results);
+
+  Lanes tops, inverse_totals, baselines = {};
+  for (int i = 0; i < head_dim; i++)
+    for (int v = 0; v < 4; v++)
+      baselines.vectors[v] += results[i].vectors[v] * of_results[i].vectors[v];
+  for (int lane = 0; lane < COLUMNS; lane++) {
+    int query = strip.token(lane);
+    tops.at[lane] = saved.softmaxes[query].top;
+    inverse_totals.at[lane] = saved.softmaxes[query].inverse_total;
+    // The derivative of the log-sum-exp by a score is that score's weight.
+    if (saved.log_sum_exp_gradients) baselines.at[lane] -= saved.log_sum_exp_gradients[query];
+    saved.baselines[query] = baselines.at[lane];
   }
+
+  Lanes weights[DEPTH], gradients[DEPTH];
   for (int start = strip.begin; start < strip.end; start += DEPTH) {
     int depth = std::min(DEPTH, strip.end - start);
-    strip.dots(strip.other.scored, start, depth, scored, weights);
-    strip.dots(strip.other.mixed, start, depth, mixed, gradients);
-    for (int i = 0, at = start; i < depth; i++, at++) {
-      for (int part = 0; part < 4; part++) {
-        Floats top = of_values ? Floats{} + saved.softmaxes[at].top : tops.parts[part];
-        Floats inverse =
-            of_values ? Floats{} + saved.softmaxes[at].inverse_total : inverses.parts[part];
-        Floats mean = of_values ? Floats{} + saved.means[at] : means.parts[part];
-        Floats &weight = weights[i].parts[part], &gradient = gradients[i].parts[part];
-        Floats score = capped(weight, softcap);
-        weight = strip.meets(at, part) ? exponential(score - top) * inverse : Floats{};
-        gradient = weight * (gradient - mean);
-        if (softcap) gradient *= 1 - score * score * (1 / (softcap * softcap));
-      }
-    }
+    strip.dots(strip.other.scored, start, depth, queries, weights);
+    strip.dots(strip.other.mixed, start, depth, of_results, gradients);
+    for (int i = 0; i < depth; i++)
+      for (int v = 0; v < 4; v++)
+        pull_back(weights[i].vectors[v], gradients[i].vectors[v], strip.meets(start + i, v),
+                  tops.vectors[v], inverse_totals.vectors[v], baselines.vectors[v], softcap);
     strip.add_weighted(strip.other.scored, start, depth, gradients, sums);
-    if (of_values) strip.add_weighted(strip.other.mixed, start, depth, weights, value_sums);
   }
-  strip.write(sums, of_scored);
-  if (of_values) strip.write(value_sums, of_values);
+  strip.write(sums, of_queries);
+}
+
+// For a strip of keys.
+inline void key_gradients(const Strip& strip, float softcap, Saved saved, float* of_keys,
+                          float* of_values) {
+  int head_dim = strip.head_dim;
+  Lanes* keys = (Lanes*)zeroed_scratch<Strip>(4 * head_dim * COLUMNS);
+  Lanes *values = keys + head_dim, *key_sums = values + head_dim, *value_sums = key_sums + head_dim;
+  strip.read(strip.side.scored, keys);
+  strip.read(strip.side.mixed, values);
+
+  Lanes weights[DEPTH], gradients[DEPTH];
+  for (int start = strip.begin; start < strip.end; start += DEPTH) {
+    int depth = std::min(DEPTH, strip.end - start);
+    strip.dots(strip.other.scored, start, depth, keys, weights);
+    strip.dots(strip.other.mixed, start, depth, values, gradients);
+    for (int i = 0, query = start; i < depth; i++, query++) {
+      Floats top = Floats{} + saved.softmaxes[query].top;
+      Floats inverse_total = Floats{} + saved.softmaxes[query].inverse_total;
+      Floats baseline = Floats{} + saved.baselines[query];
+      for (int v = 0; v < 4; v++)
+        pull_back(weights[i].vectors[v], gradients[i].vectors[v], strip.meets(query, v), top,
+                  inverse_total, baseline, softcap);
+    }
+    strip.add_weighted(strip.other.scored, start, depth, gradients, key_sums);
+    strip.add_weighted(strip.other.mixed, start, depth, weights, value_sums);
+  }
+  strip.write(key_sums, of_keys);
+  strip.write(value_sums, of_values);
 }

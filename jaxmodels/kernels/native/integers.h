@@ -29,8 +29,10 @@ using Bytes = __m256i;
 INLINE Floats permuted(Floats x, Ints order) { return _mm256_permutevar8x32_ps(x, (Bytes)order); }
 
 INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
-  y[0] = _mm256_permute2f128_ps(x[0], x[1], 0x20), y[1] = _mm256_permute2f128_ps(x[2], x[3], 0x20);
-  y[2] = _mm256_permute2f128_ps(x[0], x[1], 0x31), y[3] = _mm256_permute2f128_ps(x[2], x[3], 0x31);
+  y[0] = _mm256_permute2f128_ps(x[0], x[1], 0x20);
+  y[1] = _mm256_permute2f128_ps(x[2], x[3], 0x20);
+  y[2] = _mm256_permute2f128_ps(x[0], x[1], 0x31);
+  y[3] = _mm256_permute2f128_ps(x[2], x[3], 0x31);
 }
 #endif
 
@@ -71,14 +73,15 @@ class IntegerInputs {
     Ints order = load<Ints>(BY_HALVES);
     Floats worth = order & (PER_BYTE - 1) ? Floats{} + HIGH_WORTH : Floats{} + 1;
     Ints by_digit;  // transposes each four words' bytes
-    UNROLLED for (int lane = 0; lane < LANES; lane++) by_digit[lane] =
-        0x0C080400 + lane % 4 * 0x01010101;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+      by_digit[lane] = 0x0C080400 + lane % 4 * 0x01010101;
+    }
     for (int at = 0; at < size; at += LANES) {
-      Floats own = PER_BYTE == 2 ? permuted(widen(x + at), order) : widen(x + at);
-      Ints whole = (Ints)SIMD(cvtps_epi32)(own * (1 / unit) * (1 / worth));
-      sum += to_floats(whole) * worth + own * 0;  // that passes any NaN on
-      Ints each_signed = (whole + 0x8080) ^ 0x8080;
-      store(digits[at / 4], SIMD(shuffle_epi8)((Bytes)each_signed, (Bytes)by_digit));
+      Floats inputs = PER_BYTE == 2 ? permuted(widen(x + at), order) : widen(x + at);
+      Ints whole = (Ints)SIMD(cvtps_epi32)(inputs * (1 / unit) * (1 / worth));
+      sum += to_floats(whole) * worth + inputs * 0;  // the last term passes any NaN on
+      Ints signed_digits = (whole + 0x8080) ^ 0x8080;
+      store(digits[at / 4], SIMD(shuffle_epi8)((Bytes)signed_digits, (Bytes)by_digit));
     }
     bias = sum_of(sum) * (PER_BYTE == 2 ? 8 : 128);
   }
@@ -91,33 +94,39 @@ class IntegerInputs {
     for (auto* run = digits; run < digits + words; run += 4) {
       UNROLLED for (int word = 0; word < 4; word += PER_BYTE, codes += 4 * stride) {
         Bytes rows[4], fours[4];
-        UNROLLED for (int i = 0; i < 4; i++) rows[i] = load<Bytes>(codes + i * stride), prefetch();
+        UNROLLED for (int i = 0; i < 4; i++) {
+          rows[i] = load<Bytes>(codes + i * stride);
+          prefetch();
+        }
         interleave(rows, fours);
         UNROLLED for (int half = 0; half < PER_BYTE; half++) {
           UNROLLED for (int i = 0; i < 4; i++) {
-            Bytes own = unsigned_codes(fours[i], half);
-            UNROLLED for (int digit = 0; digit < DIGITS; digit++) sums[i][digit] =
-                add_products(sums[i][digit], own, SIMD(set1_epi32)(run[word + half][digit]));
+            Bytes four_codes = unsigned_codes(fours[i], half);
+            UNROLLED for (int digit = 0; digit < DIGITS; digit++) {
+              Bytes four_digits = SIMD(set1_epi32)(run[word + half][digit]);
+              sums[i][digit] = add_products(sums[i][digit], four_codes, four_digits);
+            }
           }
         }
       }
     }
-    Floats found[4];
+    Floats shuffled[4];
     UNROLLED for (int i = 0; i < 4; i++) {
       Floats high = Floats{} - bias;
       if constexpr (DIGITS == 3)
         high = SIMD(fmadd_ps)(to_floats(word_sums(sums[i][2])), Floats{} + 65536, high);
-      found[i] = (high + to_floats((word_sums(sums[i][1]) << 8) + word_sums(sums[i][0]))) * unit;
+      Ints low = (word_sums(sums[i][1]) << 8) + word_sums(sums[i][0]);
+      shuffled[i] = (high + to_floats(low)) * unit;
     }
-    restore_order(found, products);
+    restore_order(shuffled, products);
   }
 
  private:
   static INLINE Bytes unsigned_codes(Bytes bytes, int half) {
-    auto each = [](char byte) { return SIMD(set1_epi8)(byte); };
-    if (HIGH_WORTH == 1) return (Bytes)((Ints)(bytes ^ each(0x88)) >> 4 * half) & each(0x0F);
+    auto splat = [](char byte) { return SIMD(set1_epi8)(byte); };
+    if (HIGH_WORTH == 1) return (Bytes)((Ints)(bytes ^ splat(0x88)) >> 4 * half) & splat(0x0F);
     int mask = PER_BYTE == 1 ? 0xFF : 0x0F << 4 * half, sign = mask & ~(mask >> 1);
-    return (bytes & each(mask)) ^ each(sign);
+    return (bytes & splat(mask)) ^ splat(sign);
   }
 
   // Each word then has one output's codes from the four rows.

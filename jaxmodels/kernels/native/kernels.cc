@@ -1,4 +1,5 @@
-// The handlers that XLA calls. Each cuts its work into tasks. forms.py has the arrays' shapes.
+// The handlers that XLA calls. Each cuts its work into tasks, which the headers compute.
+// products.py and attention/native.py have the arrays' shapes.
 
 #include "attention.h"
 #include "flash.h"
@@ -9,7 +10,8 @@ namespace ffi = xla::ffi;
 using ffi::AnyBuffer;
 using ffi::DataType;
 using Integers = ffi::Buffer<ffi::S32>;
-using Result = ffi::ResultBuffer<ffi::F32>;
+using Float32s = ffi::Buffer<ffi::F32>;
+using Result = ffi::Result<Float32s>;
 
 namespace {
 
@@ -39,21 +41,24 @@ void for_each_band(Threads threads, AnyBuffer x, Integers numbers, int matrices,
                    int tasks_per_thread, int narrowest, int widest, Band band) {
   int64_t count = size(x, 2), inputs = size(x, 1), outputs = size(*y, 1);
   std::vector<Rows<Input>> groups;
-  std::vector<int> places(matrices, -1);
+  std::vector<int> group_of(matrices, -1);
   for (int64_t row = 0; row < count; row++) {
     int number = numbers.element_count() ? numbers.typed_data()[row] : 0;
-    float* own = y->typed_data() + row * outputs;
+    float* result = y->typed_data() + row * outputs;
     if (number < 0 || number >= matrices) {
-      std::fill_n(own, outputs, 0);
+      std::fill_n(result, outputs, 0);
       continue;
     }
-    if (places[number] < 0) places[number] = groups.size(), groups.push_back({number, {}, {}});
-    groups[places[number]].x.push_back(data<Input>(x) + row * inputs);
-    groups[places[number]].y.push_back(own);
+    if (group_of[number] < 0) {
+      group_of[number] = groups.size();
+      groups.push_back({number, {}, {}});
+    }
+    groups[group_of[number]].x.push_back(data<Input>(x) + row * inputs);
+    groups[group_of[number]].y.push_back(result);
   }
   if (groups.empty() || !outputs) return;
-  int64_t tasks =
-      std::min<int64_t>(tasks_per_thread * threads.own, count * inputs * outputs / SMALLEST_TASK);
+  int64_t tasks = std::min<int64_t>(tasks_per_thread * threads.per_device,
+                                    count * inputs * outputs / SMALLEST_TASK);
   int width = ceil_div(outputs, std::max(ceil_div(tasks, groups.size()), 1));
   width = ceil_div(std::min(width, widest), narrowest) * narrowest;
   int bands = ceil_div(outputs, width);
@@ -90,7 +95,7 @@ template <typename Input, typename Code>
 void one_row_product(Threads threads, const Input* x, const Quantized<Code>& w, float* y) {
   int unit = w.group < w.inputs ? w.group : 32;
   int depth = ceil_div(w.inputs, SLICES * unit) * unit, slices = ceil_div(w.inputs, depth);
-  int bands = std::max(ceil_div(w.outputs, SLICE_WIDTH), ceil_div(threads.own, slices));
+  int bands = std::max(ceil_div(w.outputs, SLICE_WIDTH), ceil_div(threads.per_device, slices));
   int width = ceil_div(w.outputs, bands * COLUMNS) * COLUMNS;
   float* sums = zeroed_scratch<Quantized<Code>>(size_t(slices) * w.outputs);
   parallel_for(threads, ceil_div(w.outputs, width) * slices, [&](int task) {
@@ -107,6 +112,19 @@ void one_row_product(Threads threads, const Input* x, const Quantized<Code>& w, 
   }
 }
 
+ScaleType scale_type(const AnyBuffer& scales) {
+  switch (scales.element_type()) {
+    case DataType::F32:
+      return ScaleType::FLOAT32;
+    case DataType::F16:
+      return ScaleType::FLOAT16;
+    case DataType::U8:
+      return ScaleType::EXPONENT;
+    default:
+      return ScaleType::BFLOAT16;
+  }
+}
+
 ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers numbers,
                             AnyBuffer codes, AnyBuffer scales, AnyBuffer zeros, Result y,
                             ffi::Span<const float> codebook) {
@@ -115,19 +133,20 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, 
     using Code = decltype(code);
     int inputs = size(x, 1), outputs = size(codes, 1), groups = size(scales, 2);
     int matrices = numbers.element_count() ? size(codes, 3) : 1;
-    ScaleType type = scales.element_type() == DataType::F32   ? ScaleType::FLOAT32
-                     : scales.element_type() == DataType::F16 ? ScaleType::FLOAT16
-                     : scales.element_type() == DataType::U8  ? ScaleType::EXPONENT
-                                                              : ScaleType::BFLOAT16;
     bool is_linear = codebook.size() ? codebook[1] == 1 : std::is_same_v<Code, int8_t>;
     auto matrix = [&](int64_t number) {
-      auto own = [&](AnyBuffer all) {
-        return data<char>(all) + all.size_bytes() / matrices * number;
+      auto of_matrix = [&](AnyBuffer stacked) {
+        return data<char>(stacked) + stacked.size_bytes() / matrices * number;
       };
-      auto* own_zeros = zeros.element_count() ? (const int8_t*)own(zeros) : nullptr;
-      return Quantized<Code>{
-          (const Code*)own(codes), own(scales), own_zeros, codebook.begin(), type, inputs, outputs,
-          inputs / groups,         is_linear};
+      return Quantized<Code>{(const Code*)of_matrix(codes),
+                             of_matrix(scales),
+                             zeros.element_count() ? (const int8_t*)of_matrix(zeros) : nullptr,
+                             codebook.begin(),
+                             scale_type(scales),
+                             inputs,
+                             outputs,
+                             inputs / groups,
+                             is_linear};
     };
     if (size(x, 2) == 1 && !numbers.element_count() && int64_t(inputs) * outputs >= SMALLEST_TASK) {
       one_row_product({pool, devices}, data<Input>(x), matrix(0), y->typed_data());
@@ -150,38 +169,48 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, 
   return run_for(float());
 }
 
-ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers positions,
+// A task has some of one row's tokens, for one KV head. Queries that see nothing get zeros.
+ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers ranges,
                            Integers table, Integers layer, AnyBuffer keys, AnyBuffer values,
-                           AnyBuffer key_scales, AnyBuffer value_scales, Result y, float scale,
-                           float softcap, int32_t window, int32_t page_size) {
-  int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2),
-      head_dim = size(q, 1);
-  int chunks = ceil_div(seq, QUERY_TOKENS);
+                           AnyBuffer key_scales, AnyBuffer value_scales, Result y,
+                           Result log_sum_exp, float scale, float softcap, int32_t page_size) {
+  int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2);
+  int chunks = ceil_div(seq, QUERY_TOKENS), tasks = rows * chunks * kv_heads;
   std::fill_n(y->typed_data(), y->element_count(), 0);
+  std::fill_n(log_sum_exp->typed_data(), log_sum_exp->element_count(), 0);
+
+  auto queries_of = [&](int row, int chunk, int kv_head) {
+    std::vector<Query> queries;
+    for (int at = chunk * QUERY_TOKENS; at < std::min(seq, (chunk + 1) * QUERY_TOKENS); at++) {
+      Range sees = ((const Range*)ranges.typed_data())[row * seq + at];
+      if (sees.is_empty()) continue;
+      for (int head = 0; head < heads; head++) {
+        size_t query = ((size_t)(row * seq + at) * kv_heads + kv_head) * heads + head;
+        queries.push_back({data<float>(q) + query * size(q, 1), sees,
+                           y->typed_data() + query * size(*y, 1),
+                           log_sum_exp->typed_data() + query});
+      }
+    }
+    return queries;
+  };
+
   auto run = [&](auto stored) {
     using Stored = decltype(stored);
-    parallel_for({pool, devices}, rows * chunks * kv_heads, [&](int task) {
-      task = rows * chunks * kv_heads - 1 - task;  // a prompt's later tokens take longer
-      int kv_head = task % kv_heads, chunk = task / kv_heads % chunks,
-          row = task / kv_heads / chunks;
-      std::vector<Query> queries;
-      for (int at = chunk * QUERY_TOKENS; at < std::min(seq, (chunk + 1) * QUERY_TOKENS); at++) {
-        int position = positions.typed_data()[row * seq + at];
-        for (int head = 0; head < heads && position >= 0; head++) {
-          size_t offset =
-              (((size_t)(row * seq + at) * kv_heads + kv_head) * heads + head) * head_dim;
-          queries.push_back({data<float>(q) + offset, position, y->typed_data() + offset});
-        }
-      }
-      size_t first = ((size_t)layer.typed_data()[0] * kv_heads + kv_head) * size(keys, 2);
-      auto pages = [&](AnyBuffer all, AnyBuffer scales) {
-        return Pages<Stored>{data<Stored>(all) + first * head_dim,
-                             scales.element_count() ? data<float>(scales) + first : nullptr,
+    parallel_for({pool, devices}, tasks, [&](int task) {
+      task = tasks - 1 - task;  // a prompt's later tokens take longer, so they start first
+      int kv_head = task % kv_heads;
+      int chunk = task / kv_heads % chunks;
+      int row = task / kv_heads / chunks;
+      size_t first_slot = ((size_t)layer.typed_data()[0] * kv_heads + kv_head) * size(keys, 2);
+      auto pages = [&](AnyBuffer numbers, AnyBuffer scales) {
+        int head_dim = size(numbers, 1);
+        return Pages<Stored>{data<Stored>(numbers) + first_slot * head_dim,
+                             scales.element_count() ? data<float>(scales) + first_slot : nullptr,
                              table.typed_data() + row * size(table, 1), page_size, head_dim};
       };
+      std::vector<Query> queries = queries_of(row, chunk, kv_head);
       if (!queries.empty())
-        attend(queries, pages(keys, key_scales), pages(values, value_scales),
-               {scale, softcap, window});
+        attend(queries, pages(keys, key_scales), pages(values, value_scales), {scale, softcap});
     });
     return ffi::Error::Success();
   };
@@ -190,37 +219,37 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
   return keys.element_type() == DataType::F16 ? run(Float16()) : run(float());
 }
 
-// One side of attention, for all rows and KV heads.
+// One side of attention, for all rows and KV heads. A `head` counts through those of all rows.
 struct Sides {
   AnyBuffer scored, mixed;
-  Integers places;
+  Integers ranges;
 
   int count() const { return size(scored, 2); }
   size_t offset(int head) const { return size_t(head) * count() * size(scored, 1); }
+
   Side of(int head) const {
-    auto* own = (const Place*)places.typed_data() + size_t(head / size(scored, 3)) * count();
-    return {data<float>(scored) + offset(head), data<float>(mixed) + offset(head), own, count()};
+    size_t row = head / size(scored, 3);
+    return {data<float>(scored) + offset(head), data<float>(mixed) + offset(head),
+            (const Range*)ranges.typed_data() + row * count(), count()};
   }
 };
 
-// Calls `work(strip, head)`, where `head` counts through the KV heads of all rows.
+// Calls `work(strip, head)` for all the strips that `sides` is cut into.
 template <typename Work>
-void for_each_strip(Threads threads, Sides own, Sides other, bool has_queries, int window,
-                    Work work) {
-  int strips = ceil_div(own.count(), COLUMNS), heads = size(own.scored, 4) * size(own.scored, 3);
+void for_each_strip(Threads threads, Sides sides, Sides others, Work work) {
+  int strips = ceil_div(sides.count(), COLUMNS);
+  int heads = size(sides.scored, 4) * size(sides.scored, 3);
   parallel_for(threads, heads * strips, [&](int task) {
     int head = task / strips, first = task % strips * COLUMNS;
-    work(Strip(own.of(head), other.of(head), has_queries, first, size(own.scored, 1), window),
-         head);
+    work(Strip(sides.of(head), others.of(head), first, size(sides.scored, 1)), head);
   });
 }
 
 ffi::Error flash_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q,
-                           Integers query_places, Integers key_places, AnyBuffer keys,
-                           AnyBuffer values, Result y, Result softmaxes, float softcap,
-                           int32_t window) {
-  Sides queries{q, q, query_places}, kv{keys, values, key_places};
-  for_each_strip({pool, devices}, queries, kv, true, window, [&](const Strip& strip, int head) {
+                           Integers query_ranges, Integers key_ranges, AnyBuffer keys,
+                           AnyBuffer values, Result y, Result softmaxes, float softcap) {
+  Sides queries{q, q, query_ranges}, kv{keys, values, key_ranges};
+  for_each_strip({pool, devices}, queries, kv, [&](const Strip& strip, int head) {
     flash_forward(strip, softcap, y->typed_data() + queries.offset(head),
                   (Softmax*)softmaxes->typed_data() + size_t(head) * queries.count());
   });
@@ -228,27 +257,29 @@ ffi::Error flash_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q,
 }
 
 ffi::Error flash_gradients(ffi::ThreadPool pool, int32_t devices, AnyBuffer q,
-                           Integers query_places, Integers key_places, AnyBuffer keys,
+                           Integers query_ranges, Integers key_ranges, AnyBuffer keys,
                            AnyBuffer values, AnyBuffer y, AnyBuffer softmaxes, AnyBuffer of_y,
-                           Result of_q, Result of_keys, Result of_values, float softcap,
-                           int32_t window) {
-  Sides queries{q, of_y, query_places}, kv{keys, values, key_places};
-  std::vector<float> means(softmaxes.element_count() / 2);
+                           AnyBuffer of_log_sum_exp, Result of_q, Result of_keys, Result of_values,
+                           float softcap) {
+  Sides queries{q, of_y, query_ranges}, kv{keys, values, key_ranges};
+  std::vector<float> baselines(softmaxes.element_count() / 2);
   auto saved = [&](int head) {
     size_t first = size_t(head) * queries.count();
     return Saved{data<float>(y) + queries.offset(head), data<Softmax>(softmaxes) + first,
-                 &means[first]};
+                 of_log_sum_exp.element_count() ? data<float>(of_log_sum_exp) + first : nullptr,
+                 &baselines[first]};
   };
-  for_each_strip({pool, devices}, queries, kv, true, window, [&](const Strip& strip, int head) {
-    flash_backward(strip, softcap, saved(head), of_q->typed_data() + queries.offset(head), nullptr);
+  for_each_strip({pool, devices}, queries, kv, [&](const Strip& strip, int head) {
+    query_gradients(strip, softcap, saved(head), of_q->typed_data() + queries.offset(head));
   });
-  for_each_strip({pool, devices}, kv, queries, false, window, [&](const Strip& strip, int head) {
-    flash_backward(strip, softcap, saved(head), of_keys->typed_data() + kv.offset(head),
-                   of_values->typed_data() + kv.offset(head));
+  for_each_strip({pool, devices}, kv, queries, [&](const Strip& strip, int head) {
+    key_gradients(strip, softcap, saved(head), of_keys->typed_data() + kv.offset(head),
+                  of_values->typed_data() + kv.offset(head));
   });
   return ffi::Error::Success();
 }
 
+// What every handler's parameters begin with.
 auto on_the_pool() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -265,14 +296,14 @@ auto like_flash_attention() {
 
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_matmul, matmul,
-                              on_the_pool().Arg<AnyBuffer>().Ret<ffi::Buffer<ffi::F32>>());
+                              on_the_pool().Arg<AnyBuffer>().Ret<Float32s>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_quantized_matmul, quantized_matmul,
                               on_the_pool()
                                   .Arg<AnyBuffer>()
                                   .Arg<AnyBuffer>()
                                   .Arg<AnyBuffer>()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Ret<Float32s>()
                                   .Attr<ffi::Span<const float>>("codebook"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_paged_attention, paged_attention,
@@ -283,27 +314,26 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_paged_attention, paged_attention,
                                   .Arg<AnyBuffer>()
                                   .Arg<AnyBuffer>()
                                   .Arg<AnyBuffer>()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Ret<Float32s>()
+                                  .Ret<Float32s>()
                                   .Attr<float>("scale")
                                   .Attr<float>("softcap")
-                                  .Attr<int32_t>("window")
                                   .Attr<int32_t>("page_size"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_flash_attention, flash_attention,
                               like_flash_attention()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
-                                  .Attr<float>("softcap")
-                                  .Attr<int32_t>("window"));
+                                  .Ret<Float32s>()
+                                  .Ret<Float32s>()
+                                  .Attr<float>("softcap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_flash_gradients, flash_gradients,
                               like_flash_attention()
                                   .Arg<AnyBuffer>()
                                   .Arg<AnyBuffer>()
                                   .Arg<AnyBuffer>()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
-                                  .Ret<ffi::Buffer<ffi::F32>>()
-                                  .Attr<float>("softcap")
-                                  .Attr<int32_t>("window"));
+                                  .Arg<AnyBuffer>()
+                                  .Ret<Float32s>()
+                                  .Ret<Float32s>()
+                                  .Ret<Float32s>()
+                                  .Attr<float>("softcap"));
 #pragma GCC visibility pop

@@ -24,9 +24,11 @@ struct Crew {
   alignas(64) std::atomic<int> unfinished{0};
   const std::function<void(int)>* task;
 
-  void begin(const std::function<void(int)>& own, int tasks, int threads) {
-    int count = run_count = std::min(threads, MOST_RUNS);
-    task = &own, unfinished = tasks;
+  void begin(const std::function<void(int)>& new_task, int tasks, int threads) {
+    int count = std::min(threads, MOST_RUNS);
+    run_count = count;
+    task = &new_task;
+    unfinished = tasks;
     for (int i = 0; i < count; i++) {
       runs[i].end = int64_t(i + 1) * tasks / count;
       runs[i].untaken = runs[i].end - int64_t(i) * tasks / count;
@@ -38,8 +40,11 @@ struct Crew {
     int done = 0;
     for (int i = 0, count = run_count; i < count; i++) {
       Run& run = runs[(thread + i) % count];
-      for (int left; (left = run.untaken) > 0;)
-        if (run.untaken.compare_exchange_weak(left, left - 1)) (*task)(run.end - left), done++;
+      for (int left = run.untaken; left > 0; left = run.untaken) {
+        if (!run.untaken.compare_exchange_weak(left, left - 1)) continue;
+        (*task)(run.end - left);
+        done++;
+      }
     }
     if (done) unfinished -= done;
     return done;
@@ -73,12 +78,12 @@ inline void help(Crew& crew, int thread, int threads) {
 // needs when it wakes from a collective.
 struct Threads {
   xla::ffi::ThreadPool& pool;
-  int all, own;
+  int all, per_device;
 
   Threads(xla::ffi::ThreadPool& pool, int devices) : pool(pool) {
     static const int cores = std::thread::hardware_concurrency();
     all = std::clamp<int>(pool.num_threads(), 1, std::max(cores, 1));
-    own = std::max(all / devices, 1);
+    per_device = std::max(all / devices, 1);
   }
 };
 
@@ -86,15 +91,19 @@ struct Threads {
 inline void parallel_for(Threads threads, int count, const std::function<void(int)>& task) {
   if (count == 1) return task(0);
   thread_local const auto crew = std::make_shared<Crew>();
-  crew->begin(task, count, threads.own);
+  crew->begin(task, count, threads.per_device);
   busy_threads++;
-  while (crew->helpers < std::min(count, threads.own) - 1 && busy_threads < threads.all) {
+  while (crew->helpers < std::min(count, threads.per_device) - 1 && busy_threads < threads.all) {
     int thread = ++crew->helpers;
     busy_threads++;
     threads.pool.Schedule([crew = crew, thread, all = threads.all] { help(*crew, thread, all); });
   }
   crew->work(0);
-  for (int spins = 0; crew->unfinished > 0; spins++)
-    spins < 4096 ? relax() : std::this_thread::yield();
+  for (int spins = 0; crew->unfinished > 0; spins++) {
+    if (spins < 4096)
+      relax();
+    else
+      std::this_thread::yield();
+  }
   busy_threads--;
 }

@@ -36,8 +36,9 @@ void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int b
   if (rows.x.size() == 1 && inputs % (2 * Dot<Input>::STEP) == 0) {
     for (; begin + 4 <= end; begin += 4) {
       Floats sums[4];
-      UNROLLED for (int i = 0; i < 4; i++) sums[i] =
-          products(rows.x[0], matrix + size_t(begin + i) * inputs, inputs);
+      UNROLLED for (int i = 0; i < 4; i++) {
+        sums[i] = products(rows.x[0], matrix + size_t(begin + i) * inputs, inputs);
+      }
       store(rows.y[0] + begin, totals(sums));
     }
   }
@@ -79,13 +80,14 @@ struct Quantized {
 
   // The inputs from `start` to `stop`, which must not cut a group, unless there is only one.
   Quantized slice(int start, int stop) const {
-    Quantized part = *this;
+    Quantized sliced = *this;
     size_t first_scale = size_t(start / group) * outputs;
-    part.codes += size_t(start) / PER_BYTE * outputs;
-    part.scales += first_scale * scale_bytes();
-    if (zeros) part.zeros += first_scale;
-    part.inputs = stop - start, part.group = std::min(group, part.inputs);
-    return part;
+    sliced.codes += size_t(start) / PER_BYTE * outputs;
+    sliced.scales += first_scale * scale_bytes();
+    if (zeros) sliced.zeros += first_scale;
+    sliced.inputs = stop - start;
+    sliced.group = std::min(group, sliced.inputs);
+    return sliced;
   }
 
   INLINE int scale_bytes() const {
@@ -93,17 +95,20 @@ struct Quantized {
   }
 
   // The levels of the inputs that share a byte, for `count` outputs.
-  INLINE void levels(int input, int output, int count, Floats (&found)[PER_BYTE]) const {
-    const Code* own = codes + (size_t)input / PER_BYTE * outputs + output;
+  INLINE void levels(int input, int output, int count, Floats (&to)[PER_BYTE]) const {
+    const Code* bytes = codes + (size_t)input / PER_BYTE * outputs + output;
     if constexpr (PER_BYTE == 1) {
-      found[0] = widen(own, count);
+      to[0] = widen(bytes, count);
     } else {
       Ints both =
-          read_some<LANES>(own, count, [](const Code* from) { return extend<int8_t>(from); });
-      if (LANES < 16 && is_linear)  // only AVX-512 looks a level up in one instruction
-        found[0] = to_floats(both << 28 >> 28), found[1] = to_floats(both >> 4);
-      else
-        found[0] = look_up(codebook, both), found[1] = look_up(codebook, both >> 4);
+          read_some<LANES>(bytes, count, [](const Code* from) { return extend<int8_t>(from); });
+      if (LANES < 16 && is_linear) {  // only AVX-512 looks a level up in one instruction
+        to[0] = to_floats(both << 28 >> 28);
+        to[1] = to_floats(both >> 4);
+      } else {
+        to[0] = look_up(codebook, both);
+        to[1] = look_up(codebook, both >> 4);
+      }
     }
   }
 
@@ -134,7 +139,11 @@ struct BandPrefetcher {
 
   INLINE void operator()() {
     ask_for(row + at);
-    if ((at += COLUMNS) >= width) at = 0, row += stride;
+    at += COLUMNS;
+    if (at >= width) {
+      at = 0;
+      row += stride;
+    }
   }
 };
 
@@ -146,12 +155,14 @@ INLINE void row_times(const float* x, const Quantized<Code>& w, int start, int s
     UNROLLED for (int i = 0; i < 4; i++) {
       Floats levels[Quantized<Code>::PER_BYTE];
       w.levels(k, output + i * LANES, LANES, levels);
-      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) sums[i] +=
-          x[k - start + half] * levels[half];
+      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) {
+        sums[i] += x[k - start + half] * levels[half];
+      }
     }
   }
 }
 
+// The weights that the inputs from `start` to `stop`, all of one group, have for a panel's outputs.
 template <typename Code>
 INLINE void decode(const Quantized<Code>& w, int start, int stop, int output,
                    BandPrefetcher& prefetch, Floats (*panel)[4]) {
@@ -163,8 +174,9 @@ INLINE void decode(const Quantized<Code>& w, int start, int stop, int output,
   for (int k = start; k < stop; k += w.PER_BYTE, prefetch()) {
     UNROLLED for (int i = 0; i < 4; i++) {
       w.levels(k, output + i * LANES, w.outputs - output - i * LANES, levels);
-      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) panel[k - start + half][i] =
-          levels[half] * scales[i] + offsets[i];
+      UNROLLED for (int half = 0; half < w.PER_BYTE; half++) {
+        panel[k - start + half][i] = levels[half] * scales[i] + offsets[i];
+      }
     }
   }
 }
@@ -214,7 +226,8 @@ void quantized_band(const Rows<Input>& rows, const Quantized<Code> w, int begin,
   int count = rows.x.size(), whole = end - (end - begin) % COLUMNS;
   if (count == 1 && begin < whole) {
     one_row_band(rows.x[0], w, begin, whole, rows.y[0]);
-    if ((begin = whole) == end) return;
+    if (whole == end) return;
+    begin = whole;
   }
   size_t stride = w.outputs, width = ceil_div(end - begin, COLUMNS) * COLUMNS + LANES;
   BandPrefetcher prefetch{(uintptr_t)w.codes + DEPTH / w.PER_BYTE * stride + begin, stride,

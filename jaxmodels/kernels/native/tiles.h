@@ -54,10 +54,13 @@ void dot_tile(const Input* const* x, const Weight* const (&w)[4], int size, Pref
   Prefetcher prefetch = ahead;
   auto step = [&](int at, int count) __attribute__((always_inline)) {
     auto read = [&](auto* from) __attribute__((always_inline)) {
-      return read_some<D::STEP>(from + at, count, [](auto* own) { return D::read(own); });
+      return read_some<D::STEP>(from + at, count, [](auto* whole) { return D::read(whole); });
     };
     decltype(read(w[0])) weights[4];
-    UNROLLED for (int i = 0; i < 4; i++) weights[i] = read(w[i]), prefetch();
+    UNROLLED for (int i = 0; i < 4; i++) {
+      weights[i] = read(w[i]);
+      prefetch();
+    }
     UNROLLED for (int row = 0; row < ROWS; row++) {
       auto input = read(x[row]);
       UNROLLED for (int i = 0; i < 4; i++) sums[row][i] = D::add(sums[row][i], input, weights[i]);
@@ -74,13 +77,19 @@ void dot_tile(const Input* const* x, const Weight* const (&w)[4], int size, Pref
 template <int ROWS, typename X>
 void panel_tile(X x, int first, int depth, const Floats (*panel)[4], float* y, size_t stride) {
   Floats sums[ROWS][4];
-  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++) sums[row][i] =
-      widen(y + row * stride + i * LANES);
-  for (int k = 0; k < depth; k++)
-    UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++)
+  UNROLLED for (int row = 0; row < ROWS; row++) {
+    UNROLLED for (int i = 0; i < 4; i++) sums[row][i] = widen(y + row * stride + i * LANES);
+  }
+  for (int k = 0; k < depth; k++) {
+    UNROLLED for (int row = 0; row < ROWS; row++) {
+      UNROLLED for (int i = 0; i < 4; i++) {
         sums[row][i] = multiply_add(sums[row][i], x(first + row, k), panel[k][i]);
-  UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int i = 0; i < 4; i++)
-      store(y + row * stride + i * LANES, sums[row][i]);
+      }
+    }
+  }
+  UNROLLED for (int row = 0; row < ROWS; row++) {
+    UNROLLED for (int i = 0; i < 4; i++) store(y + row * stride + i * LANES, sums[row][i]);
+  }
 }
 
 template <typename X>

@@ -126,7 +126,7 @@ INLINE auto read_some(const T* from, int count, Read read) {
 
 template <typename T>
 INLINE Floats widen(const T* from, int count) {
-  return read_some<LANES>(from, count, [](const T* own) { return widen(own); });
+  return read_some<LANES>(from, count, [](const T* whole) { return widen(whole); });
 }
 
 // The entries of a table of 16 that the low four bits of each code choose.
@@ -138,9 +138,9 @@ INLINE Floats look_up(const float* table, Ints codes) {
   Floats high = _mm256_permutevar8x32_ps(load<Floats>(table + 8), (__m256i)codes);
   return _mm256_blendv_ps(low, high, (Floats)(codes << 28));
 #else
-  Floats found;
-  for (int lane = 0; lane < LANES; lane++) found[lane] = table[codes[lane] & 15];
-  return found;
+  Floats entries;
+  for (int lane = 0; lane < LANES; lane++) entries[lane] = table[codes[lane] & 15];
+  return entries;
 #endif
 }
 
