@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.tokenizer import has_tokenizer, load_tokenizer
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.switching import with_adapters
 from jaxmodels.modeling.base import GENERATION_CONFIG
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 
 class OfferedAdapter:
-    """Training may have taught an adapter another end token, or another chat template."""
+    """An adapter's folder. Training may have taught it another EOS, or another chat template."""
 
     def __init__(self, location: Location) -> None:
         self._location = location
         folder = Folder.find(location, None)
         self.weights = Adapter.open(folder)
-        self.generation_config: Mapping[str, Any] | None = None
+        self.generation_config: Mapping[str, Json] | None = None
         if GENERATION_CONFIG in folder.files:
             self.generation_config = folder.json(GENERATION_CONFIG)
 
@@ -46,11 +46,13 @@ def open_adapters(
     sources: Mapping[str, Location | OfferedAdapter] | None,
 ) -> dict[str, OfferedAdapter]:
     """Those that are open already are kept, so that each folder is read once."""
-    if not isinstance(sources, Mapping | None):
+    if sources is None:
+        return {}
+    if not isinstance(sources, Mapping):
         raise JaxModelsError('adapters must be a dict like {"my-name": "./my-adapter"}.')
     return {
         name: source if isinstance(source, OfferedAdapter) else OfferedAdapter(source)
-        for name, source in (sources or {}).items()
+        for name, source in sources.items()
     }
 
 

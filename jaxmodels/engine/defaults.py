@@ -1,15 +1,13 @@
-"""What a checkpoint says about generation, as defaults for a request's options."""
+"""What a checkpoint's generation settings mean for a request: its defaults, or a refusal."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
-from jaxmodels.engine.options import OPTIONS
-from jaxmodels.errors import JaxModelsError, is_int
-from jaxmodels.modeling.config import Config
+from jaxmodels.engine.options import OPTIONS, OptionValue
+from jaxmodels.errors import JaxModelsError, Json, is_int
 
 # Settings that would change the text and that we can't follow, with the value at which they don't.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Json] = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "encoder_repetition_penalty": 1,
@@ -19,25 +17,26 @@ _UNSUPPORTED = {
     "encoder_no_repeat_ngram_size": 0,
     "penalty_alpha": 0,
     "token_healing": False,
-    **dict.fromkeys(("max_time", "dola_layers", "watermarking_config", "sequence_bias")),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
-    **dict.fromkeys(("constraints", "exponential_decay_length_penalty")),
+    "max_time": None,
+    "dola_layers": None,
+    "watermarking_config": None,
+    "sequence_bias": None,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "force_words_ids": None,
+    "constraints": None,
+    "exponential_decay_length_penalty": None,
 }
 _UNSUPPORTED_WHEN_SAMPLING = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
 
 
-def generation_settings(config: Config, generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The generation config's entries. Old checkpoints have them in the model's config."""
-    settings = dict(generation_config or config.extra)
-    settings.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
-    return settings
-
-
 def default_options(
-    settings: Mapping[str, Any], vocab_size: int, tokenizer_eos: int | None
-) -> dict[str, Any]:
-    """Many chat models name the token that ends their turns only as their tokenizer's EOS."""
+    settings: Mapping[str, Json], vocab_size: int, tokenizer_eos: int | None
+) -> dict[str, OptionValue]:
+    """The settings that are options. They are checked later, with those of the caller."""
     defaults = {
         name: value
         for name, value in settings.items()
@@ -47,16 +46,17 @@ def default_options(
         defaults["top_k"] = 0
 
     stated = defaults.get("eos_token_id", [])
-    ends = list(stated) if isinstance(stated, list | tuple) else [stated]
-    if tokenizer_eos is not None and tokenizer_eos not in ends:
-        ends.append(tokenizer_eos)
-    # An EOS outside the vocabulary can never be chosen, so it is no fault of the caller's.
-    defaults["eos_token_id"] = [id for id in ends if not is_int(id) or 0 <= id < vocab_size]
+    eos_ids = list(stated) if isinstance(stated, list | tuple) else [stated]
+    # Many chat models name the token that ends their turns only as their tokenizer's EOS.
+    if tokenizer_eos is not None and tokenizer_eos not in eos_ids:
+        eos_ids.append(tokenizer_eos)
+    # An EOS outside the vocabulary can never be sampled, so it is no fault of the caller's.
+    defaults["eos_token_id"] = [id for id in eos_ids if not is_int(id) or 0 <= id < vocab_size]
     return defaults
 
 
 def require_supported(
-    settings: Mapping[str, Any], *, is_sampling: bool, adapter: str | None = None
+    settings: Mapping[str, Json], *, is_sampling: bool, adapter: str | None = None
 ) -> None:
     """Going on without such a setting would give another text than the checkpoint's authors'.
 

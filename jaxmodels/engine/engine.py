@@ -1,4 +1,15 @@
-"""`jm.Engine`: the one decode loop. It keeps the batch full, and the device ahead of the host."""
+"""`jm.Engine`: the one decode loop. It keeps the batch full, and the device ahead of the host.
+
+`add` makes a `Sequence` of each request. Then each call of `step` does this, in `_advance`:
+
+1. The scheduler plans a step: which tokens of which sequences to compute, and where in the cache.
+2. Any images that the step reaches are encoded, and any draft model writes its drafts.
+3. The runner queues the model's blocks.
+4. While the device works on those, the host reads the tokens of the step before.
+5. The runner queues the sampler, now that the host knows which tokens each grammar allows.
+
+After any failure the engine restarts: it empties the cache, and sequences compute theirs again.
+"""
 
 import logging
 import random
@@ -6,35 +17,44 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxmodels.engine.adapters import adapted_model, open_adapters
+from jaxmodels.engine.adapters import open_adapters
 from jaxmodels.engine.budget import choose_pages, pool_specs
-from jaxmodels.engine.choosing import Choice, Chosen
 from jaxmodels.engine.completion import Update
+from jaxmodels.engine.encoding import chunks_to_encode, encode
 from jaxmodels.engine.failures import NotFinite, Suspects, on_error
-from jaxmodels.engine.jobs import Job
-from jaxmodels.engine.kv_memory import KvMemory, PageCopy
+from jaxmodels.engine.options import OptionValue
+from jaxmodels.engine.page_memory import PageMemory
+from jaxmodels.engine.programs import Sampled
 from jaxmodels.engine.prompts import Prompt
-from jaxmodels.engine.requests import Request, Requests
-from jaxmodels.engine.runner import Runner, logprob_of
-from jaxmodels.engine.scheduler import BURST_ROWS, Scheduler, Shape, Step
-from jaxmodels.engine.speculation import UNKNOWN, look_up_drafts, require_assistant, write_drafts
+from jaxmodels.engine.recurrent_memory import RecurrentMemory
+from jaxmodels.engine.requests import Request, RequestBuilder
+from jaxmodels.engine.runner import MAX_ENDING_IDS, Runner, SamplerInputs, logprob_of
+from jaxmodels.engine.sampling import NO_TOKEN
+from jaxmodels.engine.schedule import MIN_DECODE_ROWS, MULTI_STEP_ROWS, PageCopy, Step, StepShapes
+from jaxmodels.engine.scheduler import Scheduler
+from jaxmodels.engine.sequence import Sequence
+from jaxmodels.engine.speculation import Drafter
+from jaxmodels.engine.weights import require_same_architecture
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.layers.state.paged import NO_WINDOW
+from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
-from jaxmodels.modeling.decoder import CausalLM, require_language_head
+from jaxmodels.modeling.decoder import CausalLM, require_language_head, stable_length
+from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed, spans_hosts, to_host
 from jaxmodels.sharding.memory import device_bytes
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 LARGEST_BATCH = 65536
-_DRAFT_ROWS = 16  # a decode step has room for this many on each copy, however small the batch
+_DEFAULT_BATCH_PER_REPLICA = 16
 
 _log = logging.getLogger(__name__)
 
@@ -47,13 +67,13 @@ class Load(NamedTuple):
     preemptions: int
 
 
-class _Queued(NamedTuple):
+class _QueuedStep(NamedTuple):
     """A step whose results the host has yet to read."""
 
     step: Step
-    hidden: jax.Array | None  # a burst has none
-    finite: jax.Array
-    chosen: Chosen | None
+    is_finite: jax.Array  # for each row
+    sampled: Sampled | None  # None if no row reaches the end of its text
+    hidden: jax.Array | None = None  # to score prompts with
 
 
 class Engine:
@@ -65,14 +85,15 @@ class Engine:
     Args:
         model: From `jm.load`.
         tokenizer: From `jm.load_tokenizer`. Prompts of ids need none.
-        batch_size: The most requests that run together. By default, 16 for each data-parallel copy.
-        cache_tokens: The size of the paged cache, which is shared out among those copies. By
+        batch_size: The most requests that run together. By default, 16 for each data-parallel
+            replica.
+        cache_tokens: The size of the paged cache, which is divided among those replicas. By
             default, what a full batch of full contexts needs, within three quarters of an
             accelerator's free memory or a tenth of a CPU's.
         cache_dtype: "int8" stores keys and values in eight bits.
-        prefix_cache: Whether a request uses the pages of earlier ones that began as it does.
+        prefix_cache: Whether a request reuses the cache of earlier ones that began as it does.
         adapters: LoRA adapters of this model, as a dict from any names to folders or hub names. A
-            request chooses one with `adapter=`, and gets the generation config and the tokenizer
+            request names one with `adapter=`, and gets the generation config and the tokenizer
             that were saved with it, if any.
         assistant_model: A small draft model with the same tokenizer, for speculative decoding.
         num_assistant_tokens: How many tokens that drafts at a time. By default, 3.
@@ -81,7 +102,7 @@ class Engine:
     def __init__(
         self,
         model: CausalLM,
-        tokenizer: Any = None,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
         *,
         batch_size: int | None = None,
         cache_tokens: int | None = None,
@@ -93,58 +114,47 @@ class Engine:
     ) -> None:
         require_weights(model)
         require_language_head(model)
-        copies = model.layout.shards("batch")
-        self._model = model
-        self._batch_size = 16 * copies if batch_size is None else batch_size
-        require_int("batch_size", self.batch_size, 1, LARGEST_BATCH)
-        require_int("cache_tokens", 1 if cache_tokens is None else cache_tokens, 1, 2**31 - 1)
-        if cache_dtype not in (None, "int8"):
-            raise JaxModelsError(unknown("cache_dtype", cache_dtype, ["int8"]))
-        if assistant_model is not None:
-            require_assistant(model, assistant_model)
-        elif num_assistant_tokens is not None:
-            raise JaxModelsError("num_assistant_tokens needs an assistant_model.")
-        self._draft_count = 3 if num_assistant_tokens is None else num_assistant_tokens
-        require_int("num_assistant_tokens", self._draft_count, 1, _DRAFT_ROWS - 1)
+        self._replicas = model.layout.shards("batch")
+        if batch_size is None:
+            batch_size = _DEFAULT_BATCH_PER_REPLICA * self._replicas
+        _check_settings(batch_size, cache_tokens, cache_dtype)
+        self._batch_size = batch_size
+        self._batch_per_replica = -(-batch_size // self._replicas)
+        self._is_int8 = cache_dtype == "int8"
+        self._prefix_cache = prefix_cache
+
+        # The devices' side.
+        self._shapes = self._step_shapes(model)
+        max_rows = self._replicas * self._shapes.max_rows
+        self._drafter = Drafter(model, assistant_model, num_assistant_tokens, max_rows)
         self._adapters = open_adapters(adapters)
-        self._is_int8, self._prefix_cache = cache_dtype == "int8", prefix_cache
+        self._runner = Runner(model, max_rows, self._adapters)
+        self._max_multi_step = _max_multi_step(model) if assistant_model is None else 0
+        self._specs = self._first_pool_specs(cache_tokens)  # one for each of `_runners`
+        self._queued: _QueuedStep | None = None
+        self._must_hold_weights = False
 
-        self._slots_per_copy = -(-self.batch_size // copies)
-        self._prefills, self._decodes = self._prefill_shapes(), self._decode_rows()
-        burst = platform_of(model.layout).burst_bytes if copies == 1 else 0
-        self._longest_burst = min(-(-burst // device_bytes(model)), BURST_ROWS)
-        most_rows = copies * max(*self._decodes, *(rows for rows, _ in self._prefills))
-        adapt = partial(adapted_model, adapters=self._adapters) if self._adapters else None
-        self._runners = [Runner(model, most_rows, adapt)]
-        if assistant_model is not None:
-            self._runners.append(Runner(assistant_model, most_rows, is_draft=True))
-        self._specs = self._first_specs(cache_tokens)
-        self._requests = Requests(model, tokenizer, self._adapters, self._specs[0].slots(NO_WINDOW))
-        self._runners[0].take_weights()  # now, to refuse an adapter that doesn't fit
-        self._runners[0].drop_weights()
-
-        self._jobs: dict[int, Job] = {}
-        self._ids, self._seeds = count(), random.Random(shared_seed(model.mesh))
-        self._has_new_jobs, self._scheduler = False, self._new_scheduler(self.batch_size)
-        self._queued: _Queued | None = None
-        self._suspects = Suspects[Job]()
-        self._news: dict[Job, None] = {}  # the jobs with tokens to report, in order
+        # The host's side.
+        self._requests = RequestBuilder(model, tokenizer, self._adapters, self._max_cached_length())
+        self._scheduler = self._new_scheduler(batch_size)
+        self._suspects = Suspects()
+        self._ids = count()
+        self._seeds = random.Random(shared_seed(model.mesh))
+        self._sequences: dict[int, Sequence] = {}  # the unfinished ones, by id
+        self._with_new_tokens: dict[Sequence, None] = {}  # those to report on, as an ordered set
         self._last_updates: dict[int, Update] = {}  # to report, of requests that are over
 
     @property
     def model(self) -> CausalLM:
-        """The one that it was given. It can be updated in place, but not replaced."""
-        return self._model
+        """The one that it was given, or that was last passed to `update_weights`."""
+        return self._runner.model
 
     @model.setter
     def model(self, _: CausalLM) -> None:
-        raise AttributeError(
-            "An engine's model can't be replaced. Make a new engine, or give this model new "
-            "weights with nnx.update(engine.model, nnx.state(other))."
-        )
+        raise AttributeError("To give an engine another model, call engine.update_weights(model).")
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
         """The one that it was given, or None."""
         return self._requests.tokenizer
 
@@ -161,7 +171,7 @@ class Engine:
     @property
     def is_busy(self) -> bool:
         """Whether any request is unfinished."""
-        return bool(self._jobs or self._last_updates)
+        return bool(self._sequences or self._last_updates)
 
     @property
     def load(self) -> Load:
@@ -169,65 +179,336 @@ class Engine:
         scheduler = self._scheduler
         pools = [pool for memory in scheduler.memories for pool in memory.pools.values()]
         return Load(
-            len(scheduler.waiting),
-            len(scheduler.running),
-            sum(pool.size for pool in pools),
-            sum(pool.free for pool in pools),
-            scheduler.preemptions,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            pages=sum(pool.size for pool in pools),
+            free_pages=sum(pool.free for pool in pools),
+            preemptions=scheduler.preemptions,
         )
 
-    def add(self, prompt: Prompt, **options: Any) -> int:
+    def add(self, prompt: Prompt, **options: OptionValue) -> int:
         """Queue a request, and return the id that its updates will have."""
         (request,) = self._requests.prepare([prompt], options, self._seeds.getrandbits(32))
-        return self._add(request)
-
-    def _add(self, request: Request) -> int:
-        name = request.options.adapter
-        adapter = 0 if name is None else 1 + list(self._adapters).index(name)
-        tokenizer = self._requests.tokenizer_for(name)
-        job = Job(next(self._ids), request, adapter, self.model, tokenizer)
-        self._jobs[job.id], self._has_new_jobs = job, True
-        self._scheduler.add(job)
-        return job.id
+        return self._submit(request)
 
     def cancel(self, id: int) -> None:
-        """Drop a request, unless it is over, and free its pages. It gets no more updates."""
+        """Drop a request, unless it is over, and free its memory. It gets no more updates."""
         self._last_updates.pop(id, None)
-        if (job := self._jobs.get(id)) is not None:
-            self._remove(job)
+        if id in self._sequences:
+            self._remove(self._sequences[id])
 
     def step(self) -> list[Update]:
         """Queue the next step, and return what the one before it gave, which may be nothing.
 
         An error that a request causes isn't raised. It ends that request, in its last update.
         """
-        if self._jobs:
-            with self._on_the_devices(), on_error(self._recover_from_error):
+        if self._sequences:
+            with self._using_devices(), on_error(self._recover_from_error):
                 self._advance()
-        if not self._jobs:
-            for runner in self._runners:
-                runner.drop_weights()
+        self._drop_weights_if_idle()
         return self._take_updates()
 
     def compile(self) -> None:
         """Compile every program now, so that no request waits for that."""
-        copies, windows = len(self._scheduler.memories), self._specs[0].windows
-        in_place = [(0, PageCopy(*[dict.fromkeys(windows, 0)] * 2))]
-        self._has_new_jobs = True
-        with self._on_the_devices(), showing_compilation():
+        self._must_hold_weights = True
+        with self._using_devices(), showing_compilation():
             for runner in self._runners:
-                for rows, width in [*self._prefills, *((rows, 1) for rows in self._decodes)]:
-                    runner.compile(Step([None] * (rows * copies), width, in_place))
-            if self._longest_burst:
-                self._runners[0].compile(Step([None] * BURST_ROWS, 1, [], is_burst=True))
+                for step in self._steps_of_padding(runner):
+                    runner.compile(step)
+            if isinstance(self.model, VisionLanguageModel):
+                self.model.compile_encode()
+
+    def update_weights(self, model: CausalLM) -> None:
+        """Go on with `model`, such as a training state's, and empty the cache.
+
+        It must have the same architecture, dtype and mesh. If its weights are also stored as the
+        old ones were, nothing is compiled. Unfinished requests keep the tokens that they have.
+        """
+        require_weights(model)
+        require_language_head(model)
+        require_same_architecture(self.model, model)
+        with jax.set_mesh(None):
+            self._runner = Runner(model, self._runner.max_rows, self._adapters)
+        self._requests.model = model
+        self._must_hold_weights = True
+        self._restart()
+
+    def release_cache(self) -> None:
+        """Give the cache's memory back to the devices, as for a training step.
+
+        The next `step` makes an empty one. Unfinished requests keep the tokens that they have.
+        """
+        self._restart()
+        self._drop_weights_if_idle()
+
+    # One step
+
+    def _advance(self) -> None:
+        if self._needs_newest_tokens():
+            self._read_queued_step()
+        if not self._runner.pool:  # what was read has caused a restart
+            return
+        self._renew_expired_rotations()
+        multi_step = 0 if self._queued else self._multi_step_length()
+        step = self._scheduler.next_step(self._propose_drafts, multi_step)
+        if step is None:
+            self._read_queued_step()
+        elif step.is_multi_step:
+            self._queue_multi_step(step)
+        elif self._encode(step):
+            self._queue(step)
+
+    def _needs_newest_tokens(self) -> bool:
+        """Drafts and multi-step decodes follow from them, so the device must wait for the host."""
+        was_multi_step = self._queued is not None and self._queued.step.is_multi_step
+        if was_multi_step or self._multi_step_length():
+            return True
+        return any(map(self._speculates, self._scheduler.running))
+
+    def _encode(self, step: Step) -> bool:
+        """Encode the images that `step` reaches. Returns whether it can still run."""
+        if not step.is_prefill or not isinstance(self.model, VisionLanguageModel):
+            return True
+        chunks = chunks_to_encode(step)
+        for sequence, chunk in chunks.items():
+            with self._failing_alone(sequence):
+                encode(self.model, sequence, chunk)
+        if all(map(self._is_unfinished, chunks)):
+            return True
+        self._restart()  # since the scheduler has already counted this step as run
+        return False
+
+    def _queue(self, step: Step) -> None:
+        self._drafter.run_assistant(self._scheduler, step)
+        forwarded = self._runner.forward(step)
+        self._read_queued_step()
+        if not self._runner.pool:  # what was read has caused a restart
+            return
+        inputs = self._sampler_inputs(step)
+        sampled = None if inputs is None else self._runner.sample(forwarded, inputs)
+        self._queued = _QueuedStep(step, forwarded.hidden.is_finite, sampled, forwarded.hidden.all)
+
+    def _queue_multi_step(self, step: Step) -> None:
+        _, first_span = next(step.spans())
+        ending_ids = first_span.sequence.request.options.ending_ids
+        inputs = self._sampler_inputs(step) or SamplerInputs.greedy(len(step.rows))
+        self._queued = _QueuedStep(step, *self._runner.multi_step(step, inputs, ending_ids))
+
+    def _sampler_inputs(self, step: Step) -> SamplerInputs | None:
+        """For the rows that reach the end of their texts, or None if none does."""
+        inputs, has_any = SamplerInputs.greedy(len(step.rows)), False
+        vocab_size = self.model.config.vocab_size
+        for row, span in step.spans():
+            sequence = span.sequence
+            if not sequence.pending or span.stop < len(sequence.tokens):
+                continue
+            has_any = True
+            sequence.pending_row = row
+            answer_length = span.stop - sequence.prompt_length
+            inputs.options[row] = sequence.request.row_options._replace(answer_length=answer_length)
+            with self._failing_alone(sequence):
+                mask = sequence.allowed_tokens(answer_length, vocab_size)
+                if mask is not None:
+                    inputs.masks[row] = mask
+        return inputs if has_any else None
+
+    # Reading a step's results
+
+    def _read_queued_step(self) -> None:
+        """Wait for it, and give each sequence its tokens."""
+        if self._queued is None:
+            return
+        queued, self._queued = self._queued, None
+        is_finite, sampled = to_host((queued.is_finite, queued.sampled))
+        if queued.step.is_prefill:
+            self._score_prompts(queued)
+        not_finite: list[Sequence] = []
+        for row, span in queued.step.spans():
+            sequence = span.sequence
+            # A sequence's rows are in order, so those before its first NaN are sound.
+            if sequence in not_finite:
+                continue
+            if not is_finite[row]:
+                not_finite.append(sequence)
+            elif span.is_awaited:
+                with self._failing_alone(sequence):
+                    self._accept(sequence, queued.step, sampled, row)
+        if not_finite:
+            self._recover_from_nan(not_finite)
+
+    def _accept(self, sequence: Sequence, step: Step, sampled: Sampled, row: int) -> None:
+        options, token = sequence.request.options, int(sampled.tokens[row])
+        if token == NO_TOKEN:
+            raise NotFinite
+        logprob = None
+        if options.sampling.logprobs:
+            logprob = logprob_of(sampled, row, options.top_logprobs)
+        sequence.append(token, logprob)
+        if sequence.finish_reason is None:
+            self._with_new_tokens[sequence] = None
+            return
+        if step.is_multi_step and token in options.ending_ids[:MAX_ENDING_IDS]:
+            sequence.skip_unread_rows()
+        self._end(sequence, sequence.take_update())
+
+    def _score_prompts(self, queued: _QueuedStep) -> None:
+        """For the requests that have asked for `prompt_logprobs`."""
+        hidden, rows = queued.hidden, self._replicas * self._shapes.decodes[-1]
+        for row, span in queued.step.spans():
+            request = span.sequence.request
+            if not request.options.prompt_logprobs:
+                continue
+            next_ids = request.prompt.ids[span.start + 1 : span.stop + 1]
+            if next_ids:
+                hidden = on_host = to_host(hidden)
+                top = request.options.top_logprobs
+                logprobs = self._runner.score(on_host[row], next_ids, rows, top)
+                span.sequence.prompt_logprobs.update(enumerate(logprobs, span.start + 1))
+
+    def _take_updates(self) -> list[Update]:
+        updates = []
+        for sequence in list(self._with_new_tokens):
+            with self._failing_alone(sequence):
+                updates.append(sequence.take_update())
+        updates += self._last_updates.values()
+        self._with_new_tokens = {}
+        self._last_updates = {}
+        return updates
+
+    # Several tokens in one step
+
+    def _multi_step_length(self) -> int:
+        """How many tokens the device may sample before the host looks, or 0 for a usual step."""
+        if not self._max_multi_step:
+            return 0
+        decoding = self._scheduler.decoding
+        if len(decoding) != 1 or self._speculates(decoding[0]):
+            return 0
+        (sequence,) = decoding
+        if len(self._sequences) > 1 or sequence.constraint is not None:
+            return 1  # as a multi-step decode all the same, which spares compiling another program
+        length = min(self._max_multi_step, 1 + self._tokens_until_expiry(sequence))
+        if sequence.request.options.stop_strings:  # tokens after one of those are wasted
+            length = min(length, 1 + sequence.answer_length // 8)
+        return length
+
+    def _speculates(self, sequence: Sequence) -> bool:
+        return self._drafter.can_draft(sequence) and sequence is not self._suspects.on_trial
+
+    def _propose_drafts(self, sequence: Sequence) -> list[int]:
+        if not self._speculates(sequence):
+            return []
+        return self._drafter.propose(sequence)[: self._tokens_until_expiry(sequence)]
+
+    def _tokens_until_expiry(self, sequence: Sequence) -> int:
+        """How many it can gain before it passes the model's `cache_expires_at`."""
+        limit = self.model.model.cache_expires_at
+        if limit is None or sequence.length > limit:
+            return sequence.max_length
+        return limit - sequence.length
+
+    def _renew_expired_rotations(self) -> None:
+        """Have a sequence compute its cache again once it has passed `cache_expires_at`."""
+        limit = self.model.model.cache_expires_at
+        if limit is None:
+            return
+        for sequence in self._sequences.values():
+            if sequence.rotary_length <= limit < sequence.length < sequence.max_length:
+                if sequence.replica is not None:
+                    self._scheduler.preempt(sequence)
+                sequence.renew_rotation(limit + 1)
+
+    # Beginning and ending requests
+
+    def _submit(self, request: Request) -> int:
+        sequence = Sequence(
+            request,
+            self._requests.tokenizer_for(request.options.adapter),
+            id=next(self._ids),
+            stable_length=stable_length(self.model.model),
+        )
+        self._sequences[sequence.id] = sequence
+        self._scheduler.add(sequence)
+        self._must_hold_weights = True
+        return sequence.id
+
+    def _is_unfinished(self, sequence: Sequence) -> bool:
+        return sequence.id in self._sequences
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.id]
+        self._with_new_tokens.pop(sequence, None)
+        self._scheduler.remove(sequence)
+        sequence.pending = 0  # so that whatever a queued step samples for it is ignored
+
+    def _end(self, sequence: Sequence, last_update: Update) -> None:
+        self._last_updates[sequence.id] = last_update
+        self._remove(sequence)
+
+    # Failures
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self._end(sequence, Update(id=sequence.id, token_ids=[], text="", error=error))
+
+    def _failing_alone(self, sequence: Sequence) -> AbstractContextManager[None]:
+        """For work on one sequence, whose errors can only be that one's."""
+        return on_error(partial(self._fail, sequence))
+
+    def _recover_from_nan(self, not_finite: list[Sequence]) -> None:
+        """Empty the cache, since a NaN in a page would get through its next owner's mask."""
+        sequence = not_finite[0]
+        # The NaN may have come from another's prefix, or from a draft that would be rejected.
+        is_at_fault = len(not_finite) == 1 and not self._speculates(sequence)
+        if is_at_fault and self._is_unfinished(sequence):
+            self._fail(sequence, NotFinite())
+        self._suspects.add(filter(self._is_unfinished, not_finite))
+        self._restart()
+
+    def _recover_from_error(self, error: Exception) -> None:
+        """After an error in work that sequences share, which may have left anything half done."""
+        if spans_hosts(self.model.mesh):  # the other hosts may not have had it
+            raise error
+        on_trial = self._suspects.on_trial
+        if on_trial is not None and self._is_unfinished(on_trial):
+            self._restart()
+            self._fail(on_trial, error)
+            return
+        # Even one that is alone gets a trial, since the cause may be another that has just left.
+        involved = {*self._scheduler.running, *islice(self._scheduler.waiting, 1)}
+        unfinished = list(self._sequences.values())
+        suspects = [sequence for sequence in unfinished if sequence in involved] or unfinished
+        if len(suspects) > 1:
+            _log.warning("A step failed, so its requests are tried one at a time: %.300r", error)
+        self._suspects.add(suspects)
+        self._restart()
+
+    def _restart(self) -> None:
+        """Drop the cache and any queued step. Unfinished requests compute theirs again."""
+        on_trial, preemptions = self._suspects.on_trial, self._scheduler.preemptions
+        self._scheduler = self._new_scheduler(self.batch_size if on_trial is None else 1)
+        self._scheduler.preemptions = preemptions
+        self._queued = None
+        for runner in self._runners:
+            runner.pool = []
+        for sequence in sorted(self._sequences.values(), key=lambda other: other is not on_trial):
+            sequence.forget_cache()
+            self._scheduler.add(sequence)
+
+    # The devices and their memory
+
+    @property
+    def _runners(self) -> list[Runner]:
+        if self._drafter.assistant is None:
+            return [self._runner]
+        return [self._runner, self._drafter.assistant]
 
     @contextmanager
-    def _on_the_devices(self) -> Iterator[None]:
+    def _using_devices(self) -> Iterator[None]:
+        """Within this, every runner has its weights and its pool."""
         try:
             with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
-                if self._has_new_jobs and sum(runner.take_weights() for runner in self._runners):
-                    self._restart()
-                self._has_new_jobs = False
+                if self._must_hold_weights:
+                    self._hold_weights()
                 if self._suspects.end_trial(self._is_unfinished):
                     self._restart()
                 for runner, spec in zip(self._runners, self._specs, strict=True):
@@ -237,217 +518,79 @@ class Engine:
             self._restart()
             raise
 
-    def _advance(self) -> None:
-        if self._needs_newest_tokens():
-            self._read()
-        self._renew_expired_rotations()
-        scheduler, (runner, *assistants) = self._scheduler, self._runners
-        burst = 0 if self._queued else self._burst_length()
-        if not runner.pool or (step := scheduler.next_step(self._drafts, burst)) is None:  # type: ignore[arg-type]
-            self._read()
-            return
-        if step.is_burst:
-            self._queue_burst(step)
-            return
-        for assistant in assistants:
-            write_drafts(assistant, scheduler, step, self.model.config.vocab_size)
-            assistant.forward(step)  # so that its cache has every token too
-        states, tables = runner.forward(step)
-        # The device is busy with that while the host reads tokens and works out what may follow.
-        self._read()
-        if scheduler is self._scheduler:  # or what it read made it start again
-            choices, masks = self._choices(step)
-            chosen = runner.choose(states.last, tables, choices, masks) if choices else None
-            self._queued = _Queued(step, states.hidden, states.finite, chosen)
-
-    def _needs_newest_tokens(self) -> bool:
-        """Drafts and bursts follow from them, so then the device has to wait for the host."""
-        is_bursting = self._burst_length() or (self._queued and self._queued.step.is_burst)
-        return bool(is_bursting) or any(map(self._speculates, self._scheduler.running))  # type: ignore[arg-type]
-
-    def _burst_length(self) -> int:
-        """0 unless one request decodes alone. A burst of 1 spares compiling another program."""
-        due: list[Job] = self._scheduler.due if self._longest_burst else []  # type: ignore[assignment]
-        if len(due) != 1 or len(self._runners) > 1 or self._speculates(due[0]):
-            return 0
-        return min(self._longest_burst, due[0].foreseeable) if len(self._jobs) == 1 else 1
-
-    def _queue_burst(self, step: Step) -> None:
-        ends = next(_jobs_in(step))[1].request.options.ending_ids
-        choices, masks = self._choices(step)
-        self._queued = _Queued(step, None, *self._runners[0].burst(step, choices, masks, ends))
-
-    def _choices(self, step: Step) -> tuple[list[Choice], dict[int, np.ndarray]]:
-        """Each row's options, and the tokens that are allowed in the rows that have a mask."""
-        choices, masks = {}, {}
-        for row, job, span in _jobs_in(step):
-            if job.pending and span.stop >= len(job.tokens):
-                job.source_row, number = row, span.stop - job.prompt_length
-                choices[row] = job.choice._replace(step=number)
-                with self._failing_alone(job):
-                    if (mask := job.allowed(number)) is not None:
-                        masks[row] = mask
-        rows = range(len(step.rows) if choices else 0)
-        return [choices.get(row, Choice()) for row in rows], masks
-
-    def _read(self) -> None:
-        """Wait for the queued step, and give each job its tokens."""
-        if self._queued is None:
-            return
-        (step, hidden, *results), self._queued = self._queued, None
-        finite, chosen = to_host(results)
-        self._score_prompts(step, hidden)
-        not_finite: list[Job] = []
-        for row, job, span in _jobs_in(step):
-            # A burst's rows run in turn, so those before its first NaN are sound.
-            if not finite[row] and job not in not_finite:
-                not_finite.append(job)
-            if span.is_awaited and job not in not_finite:
-                assert chosen is not None
-                with self._failing_alone(job):
-                    self._accept(job, chosen, row)
-        if not_finite:
-            self._recover_from_nan(not_finite)
-
-    def _accept(self, job: Job, chosen: Chosen, row: int) -> None:
-        options, logprob = job.request.options, None
-        if options.sampling.logprobs:
-            logprob = logprob_of(chosen, row, options.top_logprobs)
-        job.accept(int(chosen.tokens[row]), logprob)
-        if job.row.finish_reason:
-            self._end(job, job.row.take_update(job.id))
-        else:
-            self._news[job] = None
-
-    def _score_prompts(self, step: Step, hidden: Any) -> None:
-        rows = len(self._scheduler.memories) * self._decodes[-1]
-        for row, job, span in _jobs_in(step):
-            options, following = job.request.options, slice(span.start + 1, span.stop + 1)
-            if options.prompt_logprobs and (ids := job.request.prompt.ids[following]):
-                hidden = to_host(hidden)
-                found = self._runners[0].score(hidden[row], ids, rows, options.top_logprobs)
-                job.row.prompt_logprobs |= dict(enumerate(found, following.start))
-
-    def _take_updates(self) -> list[Update]:
-        updates = []
-        for job in list(self._news):
-            with self._failing_alone(job):
-                updates.append(job.row.take_update(job.id))
-        updates += self._last_updates.values()
-        self._news, self._last_updates = {}, {}
-        return updates
-
-    def _is_unfinished(self, job: Job) -> bool:
-        return job.id in self._jobs
-
-    def _remove(self, job: Job) -> None:
-        del self._jobs[job.id]
-        self._news.pop(job, None)
-        self._scheduler.remove(job)
-        job.pending = 0
-
-    def _end(self, job: Job, last_update: Update) -> None:
-        self._last_updates[job.id] = last_update
-        self._remove(job)
-
-    def _fail(self, job: Job, error: Exception) -> None:
-        self._end(job, Update(id=job.id, token_ids=[], text="", error=error))
-
-    def _failing_alone(self, job: Job) -> AbstractContextManager[None]:
-        """For work on one job, whose errors can only be that job's."""
-        return on_error(partial(self._fail, job))
-
-    def _recover_from_nan(self, not_finite: list[Job]) -> None:
-        """Empty the cache, since a NaN in a page would get through its next owner's mask."""
-        job = not_finite[0]
-        # The NaN may have come from another job's prefix, or from a draft that would be rejected.
-        is_at_fault = len(not_finite) == 1 and not self._speculates(job)
-        if is_at_fault and self._is_unfinished(job):
-            self._fail(job, job.image_error or NotFinite())
-        self._suspects.add(filter(self._is_unfinished, not_finite))
-        self._restart()
-
-    def _recover_from_error(self, error: Exception) -> None:
-        """After an error in work that the jobs share, which may have left anything half done."""
-        if spans_hosts(self.model.mesh):  # the other hosts may not have had it
-            raise error
-        on_trial = self._suspects.on_trial
-        if on_trial is not None and self._is_unfinished(on_trial):
-            self._restart()
-            self._fail(on_trial, error)
-            return
-        # Even a job that is alone gets a trial, since the cause may be one that has just left.
-        involved = [*self._scheduler.running, *islice(self._scheduler.waiting, 1)]
-        suspects = [job for job in self._jobs.values() if job in involved] or [*self._jobs.values()]
-        if len(suspects) > 1:
-            _log.warning("A step failed, so its requests are tried one at a time: %.300r", error)
-        self._suspects.add(suspects)
-        self._restart()
-
-    def _speculates(self, job: Job) -> bool:
-        has_drafter = job.request.options.prompt_lookup_num_tokens or len(self._runners) > 1
-        return bool(has_drafter) and job.constraint is None and job is not self._suspects.on_trial
-
-    def _drafts(self, job: Job) -> list[int]:
-        if not self._speculates(job):
-            return []
-        drafts = [UNKNOWN] * self._draft_count
-        if count := job.request.options.prompt_lookup_num_tokens:
-            drafts = look_up_drafts(job.row.prompt + job.row.token_ids, count)
-        limit = self.model.model.cache_expires_at
-        return drafts[: limit - job.length] if limit and job.length <= limit else drafts
-
-    def _renew_expired_rotations(self) -> None:
-        """Compute a cache again once its text is past the model's limit for one."""
-        if (limit := self.model.model.cache_expires_at) is not None:
-            for job in self._jobs.values():
-                if job.rotary_length <= limit < job.length < job.end:
-                    if job.copy is not None:
-                        self._scheduler.preempt(job)
-                    job.renew_rotation(limit + 1)
-
-    def _restart(self) -> None:
-        """With an empty cache. Unfinished requests compute theirs again, and lose nothing."""
-        on_trial, preemptions = self._suspects.on_trial, self._scheduler.preemptions
-        self._scheduler = self._new_scheduler(self.batch_size if on_trial is None else 1)
-        self._scheduler.preemptions, self._queued = preemptions, None
+    def _hold_weights(self) -> None:
+        """If a model was updated in place, the cache is of its old weights, and must go."""
         for runner in self._runners:
-            runner.pool = []
-        for job in sorted(self._jobs.values(), key=lambda job: job is not on_trial):
-            job.start_again()
-            self._scheduler.add(job)
+            if runner.weights.hold():
+                self._restart()
+        self._must_hold_weights = False
 
-    def _new_scheduler(self, slots: int) -> Scheduler:
-        spec, copies = self._specs[0], self.model.layout.shards("batch")
-        memory = partial(
-            KvMemory, dict(spec.pages), spec.page_size, prefix_cache=self._prefix_cache
-        )
-        memories = [memory() for _ in range(copies)]
-        return Scheduler(memories, slots, self._prefills, self._decodes)
+    def _drop_weights_if_idle(self) -> None:
+        if not self._sequences:
+            for runner in self._runners:
+                runner.weights.drop()
 
-    def _prefill_shapes(self) -> list[Shape]:
-        return list(platform_of(self.model.layout).prefill_shapes)
+    def _new_scheduler(self, batch_size: int) -> Scheduler:
+        memories = [self._new_memory() for _ in range(self._replicas)]
+        return Scheduler(memories, batch_size, self._shapes)
 
-    def _decode_rows(self) -> list[int]:
-        """The sizes of a decode step on each copy, each of which is a program."""
-        most = max(self._slots_per_copy, _DRAFT_ROWS)
-        return [*(1 << power for power in range((most - 1).bit_length())), most]
+    def _new_memory(self) -> PageMemory:
+        spec, prefix_cache = self._specs[0], self._prefix_cache
+        pages = dict(spec.pages)
+        if not spec.state_slots:
+            return PageMemory(pages, spec.page_size, prefix_cache=prefix_cache)
+        return RecurrentMemory(pages, spec.page_size, spec.state_slots, prefix_cache=prefix_cache)
 
-    def _first_specs(self, cache_tokens: int | None) -> list:
-        models, sequences = [runner.model for runner in self._runners], self._slots_per_copy
-        pages = choose_pages(models, cache_tokens, sequences, int8=self._is_int8)
-        return pool_specs(models, pages, sequences, int8=self._is_int8)
+    def _first_pool_specs(self, cache_tokens: int | None) -> list[PoolSpec]:
+        models = [runner.model for runner in self._runners]
+        pages = choose_pages(models, cache_tokens, self._batch_per_replica, int8=self._is_int8)
+        return pool_specs(models, pages, self._batch_per_replica, int8=self._is_int8)
+
+    def _max_cached_length(self) -> int | None:
+        """The longest sequence that the cache could hold, or None if there is no such limit."""
+        return self._specs[0].slots(NO_WINDOW)
+
+    def _step_shapes(self, model: CausalLM) -> StepShapes:
+        max_rows = max(self._batch_per_replica, MIN_DECODE_ROWS)
+        powers_of_two = [1 << power for power in range((max_rows - 1).bit_length())]
+        prefills = list(platform_of(model.layout).prefill_shapes)
+        return StepShapes.of(prefills, decodes=[*powers_of_two, max_rows])
+
+    def _steps_of_padding(self, runner: Runner) -> Iterator[Step]:
+        """One for each program that `runner` may need."""
+        first_pages = dict.fromkeys(self._specs[0].windows, 0)
+        page_copies = (PageCopy(0, first_pages, first_pages),)
+        for rows, width in self._shapes.prefills:
+            yield Step([None] * (rows * self._replicas), width, page_copies, in_order=True)
+        for rows in self._shapes.decodes:
+            yield Step([None] * (rows * self._replicas), width=1)
+            if runner.has_sequence_state:  # whose drafts need a program of their own
+                yield Step([None] * (rows * self._replicas), width=1, in_order=True)
+        if self._max_multi_step:
+            yield Step([None] * MULTI_STEP_ROWS, width=1, is_multi_step=True)
 
 
 def submit(engine: Engine, request: Request) -> int:
     """`engine.add`, for callers that check all their requests before they start any."""
-    return engine._add(request)
+    return engine._submit(request)
 
 
-def requests_of(engine: Engine) -> Requests:
+def requests_of(engine: Engine) -> RequestBuilder:
     """What checks and prepares requests for `submit`."""
     return engine._requests
 
 
-def _jobs_in(step: Step) -> Iterator[tuple[int, Job, Any]]:
-    return ((row, span.sequence, span) for row, span in enumerate(step.rows) if span)  # type: ignore[misc]
+def _check_settings(batch_size: int, cache_tokens: int | None, cache_dtype: str | None) -> None:
+    require_int("batch_size", batch_size, 1, LARGEST_BATCH)
+    if cache_tokens is not None:
+        require_int("cache_tokens", cache_tokens, 1, 2**31 - 1)
+    if cache_dtype not in (None, "int8"):
+        raise JaxModelsError(unknown("cache_dtype", cache_dtype, ["int8"]))
+
+
+def _max_multi_step(model: CausalLM) -> int:
+    """The most tokens that a sequence which decodes alone gets from one step, or 0 for just one."""
+    if model.layout.shards("batch") > 1:
+        return 0
+    weight_reads = -(-platform_of(model.layout).burst_bytes // device_bytes(model))
+    return min(weight_reads, MULTI_STEP_ROWS)

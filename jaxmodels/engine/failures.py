@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from jaxmodels.engine.kv_memory import Sequence
+from jaxmodels.engine.sequence import Sequence
 from jaxmodels.errors import JaxModelsError
 
-S = TypeVar("S", bound=Sequence)
 _FIRST_TRIAL_TOKENS = 2  # one from a prefill, and one from a decode step
 
 
@@ -35,7 +33,7 @@ def on_error(handle: Callable[[Exception], None]) -> Iterator[None]:
         handle(RuntimeError(f"{type(panic).__name__}: {panic}"))
 
 
-class Suspects(Generic[S]):
+class Suspects:
     """The sequences that shared a step which failed.
 
     Any of them may be the cause, since a NaN spreads through a shared prefix and an exception
@@ -47,28 +45,31 @@ class Suspects(Generic[S]):
     """
 
     def __init__(self) -> None:
-        self._cleared_at: dict[S, int] = {}  # the length that each must reach
-        self._times_suspected: WeakKeyDictionary[S, int] = WeakKeyDictionary()
+        self._lengths_to_reach: dict[Sequence, int] = {}  # in the order of their trials
+        self._times_suspected: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
     @property
-    def on_trial(self) -> S | None:
-        return next(iter(self._cleared_at), None)
+    def on_trial(self) -> Sequence | None:
+        return next(iter(self._lengths_to_reach), None)
 
-    def add(self, sequences: Iterable[S]) -> None:
+    def add(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
-            if sequence in self._cleared_at:
+            if sequence in self._lengths_to_reach:
                 continue
             times = self._times_suspected.get(sequence, 0)
             self._times_suspected[sequence] = times + 1
-            self._cleared_at[sequence] = len(sequence.tokens) + _FIRST_TRIAL_TOKENS * 2**times
+            self._lengths_to_reach[sequence] = len(sequence.tokens) + _FIRST_TRIAL_TOKENS * 2**times
 
-    def end_trial(self, is_unfinished: Callable[[S], bool]) -> bool:
+    def end_trial(self, is_unfinished: Callable[[Sequence], bool]) -> bool:
         """If the one on trial is cleared or over, go on to the next. Returns whether it was."""
         tried = self.on_trial
         if tried is None:
             return False
-        if is_unfinished(tried) and len(tried.tokens) < self._cleared_at[tried]:
+        if is_unfinished(tried) and len(tried.tokens) < self._lengths_to_reach[tried]:
             return False
-        del self._cleared_at[tried]
-        self._cleared_at = {s: n for s, n in self._cleared_at.items() if is_unfinished(s)}
+        self._lengths_to_reach = {
+            sequence: length
+            for sequence, length in self._lengths_to_reach.items()
+            if sequence is not tried and is_unfinished(sequence)
+        }
         return True

@@ -1,17 +1,20 @@
-"""`jm.Generator`: prompts in, text out."""
+"""`jm.Generator`: prompts in, text out. It steps an engine for its caller.
+
+Several streams may be open at once, also on several threads. They share the engine, and whichever
+call steps it leaves each of the others its updates, in that call's inbox.
+"""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxmodels.engine.adapters import open_adapters
 from jaxmodels.engine.completion import Completion, Update
-from jaxmodels.engine.engine import submit
-from jaxmodels.engine.growing import GrowingEngine
+from jaxmodels.engine.engine import requests_of, submit
+from jaxmodels.engine.options import OptionValue, OptionValues
 from jaxmodels.engine.prompts import Messages, Prompt, as_list, is_conversation
-from jaxmodels.engine.requests import Request, Requests
+from jaxmodels.engine.requests import Request
+from jaxmodels.engine.resizing_engine import ResizingEngine
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
@@ -19,37 +22,69 @@ from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# By default, a replica runs this many prompts at once, or as many as have this many tokens.
+_DEFAULT_BATCH_PER_REPLICA = 8
+_DEFAULT_TOKENS_PER_REPLICA = 4096
+
+
+class _PlacedUpdate(NamedTuple):
+    place: int  # of its prompt, among those of the call
+    update: Update
+
 
 class Stream(Iterator[str]):
     """Pieces of text as they are generated. They join to exactly `completion.text`."""
 
-    def __init__(self, updates: Iterator[tuple[int, Update]]) -> None:
+    def __init__(self, updates: Iterator[_PlacedUpdate]) -> None:
         self._updates = updates
         self._unread: deque[str] = deque()
         self._completion: Completion | None = None
 
     def __next__(self) -> str:
-        while not self._unread and self._read():
-            pass
-        if not self._unread:
-            raise StopIteration
+        while not self._unread:
+            if not self._take_update():
+                raise StopIteration
         return self._unread.popleft()
 
     @property
     def completion(self) -> Completion:
         """The whole result. It generates whatever hasn't been read yet."""
-        while self._read():
+        while self._take_update():
             pass
         if self._completion is None:
             raise JaxModelsError("This generation was interrupted, so it has no completion.")
         return self._completion
 
-    def _read(self) -> bool:
-        for _, update in self._updates:
-            self._completion = update.completion
-            self._unread += [update.text] if update.text else []
-            return True
-        return False
+    def _take_update(self) -> bool:
+        """Returns whether there was one."""
+        placed = next(self._updates, None)
+        if placed is None:
+            return False
+        self._completion = placed.update.completion
+        if placed.update.text:
+            self._unread.append(placed.update.text)
+        return True
+
+
+class _Call:
+    """The requests of one call to a generator."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.waiting = deque(requests)  # that the engine hasn't been given yet
+        self.places: dict[int, int] = {}  # of the unfinished others, by their ids in the engine
+        self.inbox: deque[Update] = deque()
+
+    def take_update(self) -> _PlacedUpdate:
+        update = self.inbox.popleft()
+        if update.error is not None:
+            raise update.error
+        place = self.places[update.id]
+        if update.is_last:
+            del self.places[update.id]
+        return _PlacedUpdate(place, update)
 
 
 class Generator:
@@ -88,8 +123,8 @@ class Generator:
     Args:
         model: From `jm.load`.
         tokenizer: From `jm.load_tokenizer`. Prompts of ids need none.
-        batch_size: The most prompts to run together. By default, 8 for each data-parallel copy,
-            and fewer once they are over 512 tokens long.
+        batch_size: The most prompts to run together. By default, 8 for each data-parallel
+            replica, and fewer once they are over 512 tokens long.
         adapters: LoRA adapters by name, as for `jm.Engine`.
         assistant_model: A draft model, likewise.
         num_assistant_tokens: How many tokens that drafts at a time.
@@ -98,7 +133,7 @@ class Generator:
     def __init__(
         self,
         model: CausalLM,
-        tokenizer: Any = None,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
         *,
         batch_size: int | None = None,
         adapters: Mapping[str, Location] | None = None,
@@ -106,48 +141,58 @@ class Generator:
         num_assistant_tokens: int | None = None,
     ) -> None:
         require_weights(model)
-        opened, self.batch_size = open_adapters(adapters), batch_size
-        self._requests = Requests(model, tokenizer, opened)
-        self._new_engine: Callable[..., GrowingEngine] = partial(
-            GrowingEngine,
+        self._batch_size = batch_size
+        self._replicas = model.layout.shards("batch")
+        if batch_size is None:
+            batch_size = _DEFAULT_BATCH_PER_REPLICA * self._replicas
+        self._engine = ResizingEngine(
             model,
             tokenizer,
-            adapters=opened,  # type: ignore[arg-type]  # so that they are read once
+            batch_size=batch_size,
+            adapters=adapters,
             assistant_model=assistant_model,
             num_assistant_tokens=num_assistant_tokens,
         )
-        self._engine = self._new_engine(batch_size=self._slots)
-        # Streams share the engine, so whichever call steps it leaves the others their updates.
-        self._inboxes: dict[int, deque[Update]] = {}
-        self._abandoned: list[int] = []
+        self._calls: dict[int, _Call] = {}  # by the id of each unfinished request
+        self._abandoned: list[int] = []  # the ids of requests that nobody waits for any more
         self._lock = threading.Lock()
 
     @property
     def model(self) -> CausalLM:
         """The one that it was given."""
-        return self._requests.model
+        return self._engine.model
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
         """The one that it was given, or None."""
-        return self._requests.tokenizer
+        return self._engine.tokenizer
 
-    def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> list[Completion]:
+    @property
+    def batch_size(self) -> int | None:
+        """The one that it was given, or None."""
+        return self._batch_size
+
+    def generate(
+        self, prompts: Iterable[Prompt] | Prompt, **options: OptionValue
+    ) -> list[Completion]:
         """A completion for each prompt, in their order."""
         requests = self._prepare(as_list(prompts), options)
         # Longest first, so that a lack of memory shows at once.
         requests.sort(key=lambda request: -len(request.prompt.ids))
-        done = {place: u.completion for place, u in self._run(requests) if u.completion}
-        return [done[place] for place in range(len(requests))]
+        completions = {}
+        for place, update in self._run(requests):
+            if update.completion is not None:
+                completions[place] = update.completion
+        return [completions[place] for place in range(len(requests))]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt, **options: OptionValue) -> Stream:
         """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
         if self.tokenizer is None:
             raise JaxModelsError("Streaming gives text, so the Generator needs a tokenizer.")
         requests = self._prepare([prompt], options)
-        return Stream(self._run(requests, is_stream=True, remember=is_conversation(prompt)))
+        return Stream(self._run(requests, is_stream=True, is_chat=is_conversation(prompt)))
 
-    def chat(self, messages: Messages, **options: Any) -> Completion:
+    def chat(self, messages: Messages, **options: OptionValue) -> Completion:
         """The assistant's next turn, with any `tool_calls` that it makes.
 
         Pass the whole conversation each time. The part that it shares with the previous one is
@@ -157,62 +202,63 @@ class Generator:
             raise JaxModelsError('chat takes messages, like [{"role": "user", "content": "Hi"}].')
         return self.stream(messages, **options).completion
 
-    @property
-    def _slots(self) -> int:
-        return 8 * self.model.layout.shards("batch") if self.batch_size is None else self.batch_size
-
-    def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Request]:
-        return self._requests.prepare(prompts, options, shared_seed(self.model.mesh))
+    def _prepare(self, prompts: list[Prompt], options: OptionValues) -> list[Request]:
+        return requests_of(self._engine).prepare(prompts, options, shared_seed(self.model.mesh))
 
     def _run(
-        self, requests: list[Request], *, is_stream: bool = False, remember: bool = False
-    ) -> Iterator[tuple[int, Update]]:
-        """Each update with its request's place. With `remember`, the cache outlives the call."""
-        waiting, inbox, places = deque(requests), deque[Update](), dict[int, int]()
-        is_mid_line = False  # whether the caller may be printing a stream
+        self, requests: list[Request], *, is_stream: bool = False, is_chat: bool = False
+    ) -> Iterator[_PlacedUpdate]:
+        """The updates of these requests, as they come. A chat's cache outlives the call."""
+        call = _Call(requests)
+        may_be_printing = False  # then a note on compiling would break into the caller's line
         try:
-            while waiting or places:
+            while call.waiting or call.places:
                 with self._lock:
-                    if not self._inboxes and self._engine.batch_size != self._slots:
-                        self._engine = self._new_engine(batch_size=self._slots)
-                    while waiting and len(places) < self._at_once(waiting[0]):
-                        id = submit(self._engine, waiting[0])
-                        places[id], self._inboxes[id] = waiting.popleft().place, inbox
-                    if not inbox:
-                        with showing_compilation(not is_mid_line):
+                    self._submit_more(call)
+                    if not call.inbox:
+                        with showing_compilation(not may_be_printing):
                             self._step()
-                while inbox:
-                    is_mid_line = is_stream
-                    if (update := inbox.popleft()).error:
-                        raise update.error
-                    yield places.pop(update.id) if update.is_last else places[update.id], update
+                while call.inbox:
+                    may_be_printing = is_stream
+                    yield call.take_update()
         except GeneratorExit:
             # The garbage collector can get here in the middle of a step, so the next one cancels.
-            self._abandoned += places
+            self._abandoned += call.places
             raise
         except BaseException:
-            self._abandoned += places
-            self._rest(remember)
+            self._abandoned += call.places
+            self._clean_up(is_chat)
             raise
-        self._rest(remember)
+        self._clean_up(is_chat)
 
-    def _rest(self, after_chat: bool) -> None:
-        with self._lock:
-            self._cancel_abandoned()
-            self._engine.rest(after_chat=after_chat)
+    def _submit_more(self, call: _Call) -> None:
+        """Only as many as can run, since the cache grows to fit all that the engine has."""
+        while call.waiting and len(call.places) < self._batch_size_for(call.waiting[0]):
+            request = call.waiting.popleft()
+            id = submit(self._engine, request)
+            call.places[id] = request.place
+            self._calls[id] = call
 
-    def _at_once(self, longest: Request) -> int:
-        usual = min(8, max(1, 4096 // len(longest.prompt.ids)))
-        return self.batch_size or usual * self.model.layout.shards("batch")
+    def _batch_size_for(self, request: Request) -> int:
+        if self._batch_size is not None:
+            return self._batch_size
+        fitting = max(1, _DEFAULT_TOKENS_PER_REPLICA // len(request.prompt.ids))
+        return min(fitting, _DEFAULT_BATCH_PER_REPLICA) * self._replicas
 
     def _step(self) -> None:
         self._cancel_abandoned()
         for update in self._engine.step():
-            self._inboxes[update.id].append(update)
+            self._calls[update.id].inbox.append(update)
             if update.is_last:
-                del self._inboxes[update.id]
+                del self._calls[update.id]
+
+    def _clean_up(self, is_chat: bool) -> None:
+        with self._lock:
+            self._cancel_abandoned()
+            self._engine.shrink_if_idle(after_chat=is_chat)
 
     def _cancel_abandoned(self) -> None:
         while self._abandoned:
-            if self._inboxes.pop(id := self._abandoned.pop(), None) is not None:
+            id = self._abandoned.pop()
+            if self._calls.pop(id, None) is not None:
                 self._engine.cancel(id)

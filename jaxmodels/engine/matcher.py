@@ -100,5 +100,7 @@ def _in_plain_words(error: str) -> str:
     reason = reason.rpartition("failed to compile JSON schema: ")[2]
     if reason.startswith("regex parse error"):  # the lines after it draw the pattern
         cause = re.search(r"^error: (.*)", error, re.MULTILINE)
-        reason = "a pattern isn't supported" + (f": {cause[1]}" if cause else "")
+        reason = "a pattern isn't supported"
+        if cause is not None:
+            reason += f": {cause[1]}"
     return f"{reason:.300}"

@@ -1,186 +1,397 @@
-"""The engine's compiled programs. Only shapes tell two calls apart: every option is an argument."""
+"""The engine's compiled programs. Only shapes tell two calls apart: every option is an argument.
 
+A step is `forward`, which runs the blocks, and then `sample`, which runs the head and the sampler.
+They are apart so that the host can read the last step's tokens in between, and work out which
+tokens a grammar allows. `multi_step` runs both in a loop, for a sequence that decodes alone.
+"""
+
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from jaxmodels.engine import choosing
-from jaxmodels.engine.choosing import Chosen
+from jaxmodels.engine.options import MOST_TOP_LOGPROBS
 from jaxmodels.engine.prompts import IMAGE
+from jaxmodels.engine.row_options import PackedOptions, RowCounts, is_all_greedy, unpack
+from jaxmodels.engine.sampling import NO_TOKEN, History, Scores, argmax, fold_in
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.reference import Platform
+from jaxmodels.layers.context import StateSlots
+from jaxmodels.layers.head import Head
+from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import NO_WINDOW, PagedCache, Pool, PoolSpec
 from jaxmodels.layers.state.specs import TokenStateSpec
-from jaxmodels.modeling.decoder import state_specs
+from jaxmodels.modeling.decoder import CausalLM, state_specs
 from jaxmodels.sharding.hosts import spans_hosts
 
 Leaves = list[jax.Array]  # flattening a model or a pool at each step would take milliseconds
+PageTables = Int[Array, "batch windows width"]
+AllowedBits = UInt8[Array, "batch vocab/8"]
+AdapterRanks = Bool[Array, "adapters rank"]  # which ranks of the joined LoRA each adapter owns
 
+# Besides IMAGE, these stand in for ids.
 PADDING = -1
-PREVIOUS = -3  # an id of `PREVIOUS - row` stands for the token that this row chose a step before
+PREVIOUS = -3  # `PREVIOUS - row` is the token which that row sampled in the step before
 
 
 class Rows(NamedTuple):
     """What the host knows of each row of a step. These are few arrays, since each takes time."""
 
     ids: Int[Array, "batch seq"]
-    facts: Int[Array, "batch 3"]  # the tokens before it, its rotary length, and its adapter
-    tables: Int[Array, "batch windows width"]
-    images: Float[Array, "batch seq embed"] | None  # their tokens, where `ids` has IMAGE
+    scalars: Int[Array, "batch 3"]  # the tokens before it, its rotary length, and its adapter
+    tables: PageTables
+    images: Float[Array, "batch seq embed"] | None = None  # their tokens, where `ids` has IMAGE
+    state_slots: StateSlots | None = None
 
 
-class States(NamedTuple):
-    hidden: Float[Array, "batch seq embed"]
+class HiddenStates(NamedTuple):
+    all: Float[Array, "batch seq embed"]
     last: Float[Array, "batch 1 embed"]  # of each row's last token
-    finite: Bool[Array, " batch"]  # on every host: gathered later, it would wait for the next step
+    is_finite: Bool[Array, " batch"]  # on every host: gathering it later would wait for a step
+
+
+class Sampled(NamedTuple):
+    """Whole on every device, so that any host can read it without waiting for a later step."""
+
+    tokens: Int[Array, " max_rows"]  # NO_TOKEN where a logit wasn't finite
+    logprobs: Float[Array, "batch 1+top"]  # of each token, and then of the likeliest ones
+    top_ids: Int[Array, "batch top"]
+
+    @classmethod
+    def empty(cls, rows: int, vocab_size: int) -> "Sampled":
+        top = min(MOST_TOP_LOGPROBS, vocab_size)
+        return cls(
+            tokens=jnp.full(rows, NO_TOKEN, jnp.int32),
+            logprobs=jnp.zeros((rows, 1 + top), jnp.float32),
+            top_ids=jnp.zeros((rows, top), jnp.int32),
+        )
 
 
 class Programs(NamedTuple):
-    forward: Any
-    choose: Any
-    burst: Any
-    copy_page: Any
+    """Each is the function of its name below, on the leaves of the model and of the pool."""
+
+    forward: jax.stages.Wrapped
+    sample: jax.stages.Wrapped
+    multi_step: jax.stages.Wrapped
+    copy_page: jax.stages.Wrapped
 
 
 @lru_cache(maxsize=32)  # so that engines for one architecture and mesh share their code
-def compiled_programs(model: Any, head: Any, spec: PoolSpec, most_rows: int) -> Programs:
-    """For the structures of a model and of its head. Both, and the pool, come as their leaves."""
+def compiled_programs(model: PyTreeDef, head: PyTreeDef, spec: PoolSpec, max_rows: int) -> Programs:
+    """For a model and a head that have these structures, and steps of up to `max_rows` rows."""
     pool_of = partial(jax.tree.unflatten, jax.tree.structure(spec.abstract()))
 
-    def forward(weights: Leaves, pool: Leaves, *args: Any) -> tuple[Leaves, States]:
-        written, states = _forward(model.unflatten(weights), pool_of(pool), *args)
-        return jax.tree.leaves(written), states
+    def forward(
+        weights: Leaves, pool: Leaves, rows: Rows, previous: jax.Array, ranks: AdapterRanks | None
+    ) -> tuple[Leaves, HiddenStates]:
+        new_pool, hidden = _forward(model.unflatten(weights), pool_of(pool), rows, previous, ranks)
+        return jax.tree.leaves(new_pool), hidden
 
-    def burst(weights: Leaves, pool: Leaves, *args: Any) -> tuple[Leaves, jax.Array, Chosen]:
-        written, finite, chosen = _burst(model.unflatten(weights), pool_of(pool), *args)
-        return jax.tree.leaves(written), finite, chosen
+    def multi_step(
+        weights: Leaves, pool: Leaves, rows: Rows, ranks: AdapterRanks | None, *options: jax.Array
+    ) -> tuple[Leaves, jax.Array, Sampled]:
+        last = _multi_step(model.unflatten(weights), pool_of(pool), rows, ranks, *options)
+        return jax.tree.leaves(last.pool), last.is_finite, last.sampled
 
     def copy_page(pool: Leaves, moves: jax.Array) -> Leaves:
         return jax.tree.leaves(_copy_page(pool_of(pool), moves))
 
     platform = platform_of(spec.layout)
     return Programs(
-        _jit(forward, platform, donate_argnums=1),
-        _compiled_choose(head, spec.page_size, most_rows, platform),
-        _jit(burst, platform, donate_argnums=1),
-        _jit(copy_page, platform, donate_argnums=0),
+        forward=_jit(forward, platform, donate=1),
+        sample=_compiled_sample(head, spec.page_size, max_rows, platform),
+        multi_step=_jit(multi_step, platform, donate=1),
+        copy_page=_jit(copy_page, platform, donate=0),
     )
 
 
-@lru_cache(maxsize=32)
-def _compiled_choose(head: Any, page_size: int, most_rows: int, platform: Platform) -> Any:
-    def choose(weights: Leaves, *args: Any) -> Chosen:
-        return choosing.choose(most_rows, page_size, head.unflatten(weights), *args)
+def abstract_rows(spec: PoolSpec, rows: int, width: int) -> Rows:
+    """To compile `forward` for a step of text, with that many `rows` on all replicas together."""
 
-    return _jit(choose, platform)
+    def column(*shape: int) -> jax.Array:
+        array = jax.ShapeDtypeStruct((rows, *shape), jnp.int32, sharding=spec.layout.sharding())
+        return cast(jax.Array, array)
+
+    state_slots = None
+    if has_sequence_state(spec.layers):
+        in_order = width > 1 and rows > spec.layout.shards("batch")
+        state_slots = StateSlots(column(1), column(1), column(1), in_order)
+    tables = column(len(spec.windows), spec.table_width)
+    return Rows(column(width), column(3), tables, state_slots=state_slots)
 
 
-def _jit(function: Any, platform: Platform, **options: Any) -> Any:
-    return jax.jit(function, compiler_options=dict(platform.compiler_options or {}), **options)
+@lru_cache(maxsize=32)  # apart from the others, since the size of the pool doesn't change it
+def _compiled_sample(
+    head: PyTreeDef, page_size: int, max_rows: int, platform: Platform
+) -> jax.stages.Wrapped:
+    def sample(weights: Leaves, *arrays: jax.Array) -> Sampled:
+        return _sample(head.unflatten(weights), *arrays, page_size=page_size, max_rows=max_rows)
+
+    return _jit(sample, platform)
+
+
+def _jit(
+    function: Callable[..., object], platform: Platform, donate: int | None = None
+) -> jax.stages.Wrapped:
+    options = dict(platform.compiler_options or {})
+    return jax.jit(function, donate_argnums=donate, compiler_options=options)
+
+
+# The blocks
 
 
 def _forward(
-    model: Any, pool: Pool, rows: Rows, previous: jax.Array, adapters: jax.Array | None
-) -> tuple[Pool, States]:
-    layout, spec = model.layout, pool.spec
-    ids, facts, tables, images = jax.tree.map(lambda x: layout.constrain(x, "batch"), rows)
-    starts, rotary_lengths, adapter = facts.T
-    token_mask, is_image = ids != PADDING, ids == IMAGE
-    ids = jnp.where(ids <= PREVIOUS, previous.take(PREVIOUS - ids, mode="clip"), ids)
+    model: CausalLM, pool: Pool, rows: Rows, previous: jax.Array, ranks: AdapterRanks | None
+) -> tuple[Pool, HiddenStates]:
+    """`previous` has the tokens that the last step sampled."""
+    layout = model.layout
+    rows = jax.tree.map(lambda array: layout.constrain(array, "batch"), rows)
+    token_mask, is_image = rows.ids != PADDING, rows.ids == IMAGE
+    from_previous = previous.take(PREVIOUS - rows.ids, mode="clip")
+    ids = jnp.where(rows.ids <= PREVIOUS, from_previous, rows.ids)
     # A draft model may have fewer tokens than the model that it guesses for.
-    words = ids.clip(0, model.config.vocab_size - 1)
-    cache = PagedCache(
+    valid_ids = ids.clip(0, model.config.vocab_size - 1)
+
+    cache = _paged_cache(model, pool, rows, ranks)
+    if rows.images is None:
+        output = model.model(valid_ids, token_mask, cache=cache)
+    else:
+        embeds = jnp.where(is_image[..., None], rows.images, model.model.embed_ids(valid_ids))
+        output = model.model(None, token_mask, inputs_embeds=embeds, cache=cache)
+
+    hidden = output.last_hidden_state
+    last_column = jnp.maximum(token_mask.sum(axis=1) - 1, 0)
+    last = jnp.take_along_axis(hidden, last_column[:, None, None], axis=1)
+    is_finite = (jnp.isfinite(hidden).all(axis=2) | ~token_mask).all(axis=1)
+    hidden_states = HiddenStates(
+        all=layout.constrain(hidden, "batch"),
+        last=layout.constrain(last, "batch"),
+        is_finite=layout.constrain(is_finite, None if spans_hosts(layout.mesh) else "batch"),
+    )
+    assert output.cache is not None
+    cached_ids = _write_ids(pool.ids, cache, ids, token_mask)
+    return pool.holding(output.cache.layers, cached_ids), hidden_states
+
+
+def _paged_cache(model: CausalLM, pool: Pool, rows: Rows, ranks: AdapterRanks | None) -> PagedCache:
+    spec = pool.spec
+    starts, rotary_lengths, adapters = rows.scalars.T
+    tables = {
+        window: PageTable(rows.tables[:, index, None], spec.page_size)
+        for index, window in enumerate(spec.windows)
+    }
+    return PagedCache(
         layers=pool.layers,
         lengths=starts,
         min_lengths=None,
         capacity=spec.slots(NO_WINDOW),
         specs=state_specs(model.model),
-        layout=layout,
-        tables={
-            w: PageTable(tables[:, i, None], spec.page_size) for i, w in enumerate(spec.windows)
-        },
+        layout=model.layout,
+        tables=tables,
         rotary_lengths=rotary_lengths,
-        adapter_ranks=None if adapters is None else adapters[adapter, None],
+        adapter_ranks=None if ranks is None else ranks[adapters, None],
+        state_slots=rows.state_slots,
     )
-    if images is None:
-        output = model.model(words, token_mask, cache=cache)
-    else:
-        embeds = jnp.where(is_image[..., None], images, model.model.embed_ids(words))
-        output = model.model(None, token_mask, inputs_embeds=embeds, cache=cache)
 
-    hidden, slots = output.last_hidden_state, starts[:, None] + jnp.arange(ids.shape[1])
-    last = jnp.maximum(token_mask.sum(axis=1) - 1, 0)
-    finite = (jnp.isfinite(hidden).all(axis=2) | ~token_mask).all(axis=1)
-    states = States(
-        layout.constrain(hidden, "batch"),
-        layout.constrain(jnp.take_along_axis(hidden, last[:, None, None], axis=1), "batch"),
-        layout.constrain(finite, None if spans_hosts(layout.mesh) else "batch"),
+
+def _write_ids(
+    cached_ids: Int[Array, "replicas slots"],
+    cache: PagedCache,
+    ids: Int[Array, "batch seq"],
+    token_mask: Bool[Array, "batch seq"],
+) -> Int[Array, "replicas slots"]:
+    """Keep the step's ids in its pages, where the penalties find them."""
+    positions = cache.lengths[:, None] + jnp.arange(ids.shape[1])
+    slots = jnp.where(token_mask, cache.tables[NO_WINDOW].locate(positions), cache.capacity)
+
+    def write(cached_ids: jax.Array, slots: jax.Array, ids: jax.Array) -> jax.Array:
+        return cached_ids.at[slots].set(ids, mode="drop")
+
+    replicas = len(cached_ids)
+    return jax.vmap(write)(cached_ids, slots.reshape(replicas, -1), ids.reshape(replicas, -1))
+
+
+# The head and the sampler
+
+
+def _sample(
+    head: Head,
+    hidden: Float[Array, "batch 1 embed"],
+    options: PackedOptions,
+    allowed: AllowedBits,
+    cached_ids: Int[Array, "replicas slots"],
+    tables: PageTables,
+    *,
+    page_size: int,
+    max_rows: int,
+) -> Sampled:
+    """The tokens are padded to `max_rows`, so that a step of any size can read them."""
+    sampler, counts = unpack(options)
+    layout, logits = head.table.layout, head.padded(hidden)[:, 0]
+
+    def history() -> History:
+        return _history(_row_ids(cached_ids, tables, page_size), counts, head.vocab_size)
+
+    def keys() -> jax.Array:
+        prompt_keys = fold_in(jax.vmap(jax.random.key)(counts.seed), counts.place)
+        return fold_in(prompt_keys, counts.answer_length)
+
+    def with_options() -> jax.Array:
+        bits = jnp.unpackbits(allowed, axis=1, count=head.vocab_size, bitorder="little")
+        is_allowed = (bits != 0) | (counts.is_masked[:, None] == 0)
+        scores = head.unpad(logits)
+        tokens = sampler.sample(scores, head, history=history, is_allowed=is_allowed, keys=keys)
+        return layout.constrain(tokens)
+
+    def likeliest() -> jax.Array:
+        return layout.constrain(argmax(logits))  # with no need to gather the logits
+
+    tokens = jax.lax.cond(is_all_greedy(options), likeliest, with_options)
+    forced = counts.forced_id_plus_one.astype(jnp.int32) - 1
+    tokens = jnp.where(forced >= 0, forced, tokens)
+
+    empty = Sampled.empty(len(tokens), head.vocab_size)
+    logprobs, top_ids = jax.lax.cond(
+        (counts.wants_logprobs != 0).any(),
+        lambda: _logprobs(head.unpad(logits), tokens, top=empty.top_ids.shape[1]),
+        lambda: (empty.logprobs, empty.top_ids),
     )
-    places = jnp.where(token_mask, cache.tables[NO_WINDOW].locate(slots), cache.capacity)
-    places, ids = (x.reshape(len(pool.ids), -1) for x in (places, ids))
-    written = jax.vmap(lambda old, at, new: old.at[at].set(new, mode="drop"))(pool.ids, places, ids)
-    return pool.holding(output.cache.layers, written), states
+    sampled = Sampled(jnp.pad(tokens, (0, max_rows - len(tokens))), logprobs, top_ids)
+    return jax.tree.map(layout.constrain, sampled)
 
 
-def _burst(
-    model: Any,
+def _row_ids(
+    cached_ids: Int[Array, "replicas slots"], tables: PageTables, page_size: int
+) -> Int[Array, "batch capacity"]:
+    """Each row's text, gathered from its pages. Whatever follows its end is arbitrary."""
+    replicas = len(cached_ids)
+    ids_by_page = cached_ids.reshape(replicas, -1, page_size)
+    pages = tables[:, 0].reshape(replicas, -1)
+    return jax.vmap(lambda ids, pages: ids[pages])(ids_by_page, pages).reshape(len(tables), -1)
+
+
+def _history(ids: Int[Array, "batch capacity"], counts: RowCounts, vocab_size: int) -> History:
+    positions = jnp.arange(ids.shape[1])
+    prompt_length = counts.prompt_length[:, None]
+    in_text = (positions < prompt_length + counts.answer_length[:, None]) & (ids >= 0)
+    in_answer = in_text & (positions >= prompt_length)
+
+    @jax.vmap
+    def count(ids: jax.Array, is_counted: jax.Array) -> jax.Array:
+        return jnp.zeros(vocab_size, jnp.float32).at[ids].add(is_counted, mode="drop")
+
+    return History(is_seen=count(ids, in_text) > 0, answer_counts=count(ids, in_answer))
+
+
+def _logprobs(
+    logits: Scores, tokens: Int[Array, " batch"], top: int
+) -> tuple[jax.Array, jax.Array]:
+    """The `logprobs` and the `top_ids` of a `Sampled`."""
+    logprobs = jax.nn.log_softmax(logits)
+    top_logprobs, top_ids = jax.lax.top_k(logprobs, top)
+    of_tokens = jnp.take_along_axis(logprobs, tokens[:, None], 1, mode="clip")
+    return jnp.hstack([of_tokens, top_logprobs]), top_ids
+
+
+# Multi-step decode
+
+
+class _Loop(NamedTuple):
+    row: Int[Array, ""]  # the next to run
+    has_ended: Bool[Array, ""]
+    token: Int[Array, " 1"]  # for that row
+    pool: Pool
+    is_finite: Bool[Array, " batch"]
+    sampled: Sampled
+
+
+def _multi_step(
+    model: CausalLM,
     pool: Pool,
     rows: Rows,
-    adapters: jax.Array | None,
-    choices: jax.Array,
-    allowed: jax.Array,
-    ends: Int[Array, " ids"],
-) -> tuple[Pool, Bool[Array, " batch"], Chosen]:
-    """Run each row on the token that the one before it chose.
+    ranks: AdapterRanks | None,
+    options: PackedOptions,
+    allowed: AllowedBits,
+    ending_ids: Int[Array, " ids"],
+) -> _Loop:
+    """Run each row on the token that the one before it sampled.
 
-    A token among `ends` is the last to be run. It can't be skipped, as the host counts it cached.
+    One of `ending_ids` is the last to be run. It can't be skipped, as the host counts it cached.
     """
 
-    def turn(state: tuple) -> tuple:
-        at, _, token, pool, results = state
-        row, *options = jax.tree.map(lambda x: x[at, None], (rows, choices, allowed))
+    def run_row(loop: _Loop) -> _Loop:
+        inputs = rows, options, allowed
+        row, row_options, row_allowed = jax.tree.map(lambda array: array[loop.row, None], inputs)
+        row = row._replace(ids=loop.token[:, None])
         # Or XLA would widen whole weights before the loop, where that fuses with nothing.
-        own, _ = jax.lax.optimization_barrier((model, at))
-        pool, states = _forward(own, pool, row._replace(ids=token[:, None]), token, adapters)
-        arrays = states.last, *options, pool.ids, row.tables
-        chosen = choosing.choose(1, pool.spec.page_size, own.head, *arrays)
-        new = states.finite, chosen
-        results = jax.tree.map(lambda old, new: old.at[at].set(new[0]), results, new)
-        return at + 1, (token == ends).any(), chosen.tokens, pool, results
+        loop_model, _ = jax.lax.optimization_barrier((model, loop.row))
+        pool, hidden = _forward(loop_model, loop.pool, row, loop.token, ranks)
+        arrays = hidden.last, row_options, row_allowed, pool.ids, row.tables
+        sampled = _sample(loop_model.head, *arrays, page_size=pool.spec.page_size, max_rows=1)
 
-    def goes_on(state: tuple) -> jax.Array:
-        at, has_ended, *_ = state
-        return (at < (rows.ids != PADDING).sum()) & ~has_ended
+        def record(results: jax.Array, result: jax.Array) -> jax.Array:
+            return results.at[loop.row].set(result[0])
 
-    nothing = jnp.ones(len(rows.ids), bool), Chosen.empty(len(rows.ids), model.config.vocab_size)
-    *_, pool, results = jax.lax.while_loop(goes_on, turn, (0, False, rows.ids[0], pool, nothing))
-    finite, chosen = jax.tree.map(model.layout.constrain, results)
-    return pool.holding(pool.layers, pool.ids), finite, chosen
+        return _Loop(
+            row=loop.row + 1,
+            has_ended=(loop.token == ending_ids).any(),
+            token=sampled.tokens,
+            pool=pool,
+            is_finite=record(loop.is_finite, hidden.is_finite),
+            sampled=jax.tree.map(record, loop.sampled, sampled),
+        )
+
+    def goes_on(loop: _Loop) -> jax.Array:
+        return (loop.row < (rows.ids != PADDING).sum()) & ~loop.has_ended
+
+    first = _Loop(
+        row=jnp.array(0),
+        has_ended=jnp.array(False),
+        token=rows.ids[0],
+        pool=pool,
+        is_finite=jnp.ones(len(rows.ids), bool),
+        sampled=Sampled.empty(len(rows.ids), model.config.vocab_size),
+    )
+    last = jax.lax.while_loop(goes_on, run_row, first)
+    return last._replace(
+        pool=last.pool.holding(last.pool.layers, last.pool.ids),
+        is_finite=model.layout.constrain(last.is_finite),
+        sampled=jax.tree.map(model.layout.constrain, last.sampled),
+    )
 
 
-def _copy_page(pool: Pool, moves: Int[Array, "copies windows 2"]) -> Pool:
-    """For each data-parallel copy and each window, copy one page to another."""
+# Copying a page
+
+
+def _copy_page(pool: Pool, moves: Int[Array, "replicas windows 2"]) -> Pool:
+    """On each replica and for each window, copy the first of two pages to the second."""
     spec = pool.spec
 
-    def copy(window: int, axes: tuple[str | None, ...], x: jax.Array) -> jax.Array:
-        axis = axes.index(None)  # of the slots
+    def copy(window: int, axis_names: tuple[str | None, ...], array: jax.Array) -> jax.Array:
+        leading_axes = (slice(None),) * axis_names.index(None)  # those before the slots
 
-        def on_device(x: jax.Array, moves: jax.Array) -> jax.Array:
+        def on_device(array: jax.Array, moves: jax.Array) -> jax.Array:
             # As a gather and a scatter. With slices, XLA's CPU backend copies the whole array.
             source, target = moves[0, spec.windows.index(window), :, None] * spec.page_size
-            lead, slots = (slice(None),) * axis, jnp.arange(spec.page_size)
-            return x.at[*lead, target + slots].set(x[*lead, source + slots])
+            offsets = jnp.arange(spec.page_size)
+            page = array[*leading_axes, source + offsets]
+            return array.at[*leading_axes, target + offsets].set(page)
 
-        return spec.layout.on_each_device(on_device, [axes, ("batch",)], axes)(x, moves)
+        copy_on_devices = spec.layout.on_each_device(
+            on_device, [axis_names, ("batch",)], axis_names
+        )
+        return copy_on_devices(array, moves)
 
-    layers = tuple(
-        jax.tree.map(partial(copy, each.window or NO_WINDOW, each.axis_names), layer)
-        if isinstance(each, TokenStateSpec)
-        else layer
-        for each, layer in zip(spec.layers, pool.layers, strict=True)
-    )
-    return pool.holding(layers, copy(NO_WINDOW, ("batch", None), pool.ids))
+    layers = []
+    for state, entry in zip(spec.layers, pool.layers, strict=True):
+        if isinstance(state, TokenStateSpec):
+            copy_array = partial(copy, state.window or NO_WINDOW, state.axis_names)
+            layers.append(jax.tree.map(copy_array, entry))
+        else:
+            layers.append(entry)
+    return pool.holding(tuple(layers), copy(NO_WINDOW, ("batch", None), pool.ids))

@@ -1,15 +1,22 @@
-"""From a prompt, in any of its forms, to token ids and the images among them."""
+"""From a prompt, in any of its forms, to token ids and the images among them.
+
+`as_list` tells one prompt from several, and `tokenize_prompt` converts one. Their `name` argument
+is what an error calls the prompt.
+"""
 
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxmodels.errors import JaxModelsError, is_int, require_utf8
-from jaxmodels.images import image_digest, image_size, is_image
+from jaxmodels.engine.options import OptionValues
+from jaxmodels.engine.prefix_pool import Token
+from jaxmodels.errors import JaxModelsError, Json, is_int, require_utf8
+from jaxmodels.images import ImageSource, image_digest, image_size, is_image
 from jaxmodels.modeling.checks import check_token_ids
+from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.vision import (
     VisionLanguageModel,
     chats_with_images,
@@ -21,123 +28,219 @@ from jaxmodels.text.conversation import Conversation
 from jaxmodels.text.replies import require_readable_calls
 from jaxmodels.text.tokenizing import opening_ids, with_opening
 
-Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Messages | Sequence[Any]  # the last: images and texts, in order
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Messages = Sequence[Mapping[str, Json]]
+Text = str | Sequence[int] | Messages
+Prompt = Text | ImageSource | Sequence[Text | ImageSource]
+Unchecked = Any  # what a caller has passed for a prompt, such as any library's array
 
 IMAGE = -2  # in place of an id, at each of an image's tokens
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 
 
 class PlacedImage(NamedTuple):
-    source: Any  # as it was given: the pixels of many would fill the memory
+    source: ImageSource  # as it was given: the pixels of many would fill the memory
     span: range  # of its ids in the prompt
     fingerprint: bytes  # what tells its tokens from another's, since their ids are all alike
 
 
-class Encoded(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     ids: list[int]
     images: list[PlacedImage]
     chat: ChatPrompt | None = None  # if the prompt is a conversation
 
+    def cache_tokens(self) -> list[Token]:
+        """As the prefix cache compares it: with each image's fingerprint in place of IMAGE."""
+        tokens: list[Token] = list(self.ids)
+        for image in self.images:
+            for position in image.span:
+                if self.ids[position] == IMAGE:
+                    tokens[position] = image.fingerprint
+        return tokens
 
-def is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
 
 
-def as_list(prompts: Any) -> list[Any]:
+def as_list(prompts: Unchecked) -> list[Prompt]:
     """Several prompts as they are, or a single one in a list."""
-    dimensions = getattr(prompts, "ndim", None)
-    if isinstance(prompts, str) or (is_image(prompts) and dimensions != 4):
+    is_batch_of_images = getattr(prompts, "ndim", None) == 4
+    if is_batch_of_images:
+        return list(prompts)
+    if isinstance(prompts, str) or is_image(prompts):
         return [prompts]
     if isinstance(prompts, Mapping) or not hasattr(prompts, "__iter__"):
         raise JaxModelsError(
             f"Expected a prompt or a list of them, not a {type(prompts).__name__}."
         )
-    items = prompts.tolist() if hasattr(prompts, "tolist") and dimensions != 4 else list(prompts)
-    is_mixed = any(map(is_image, items)) and not any(map(_has_images, items))
-    is_mixed &= not all(map(is_image, items))
-    return [items] if is_conversation(items) or is_mixed or any(map(is_int, items)) else items
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    is_one_prompt = is_conversation(items) or any(map(is_int, items)) or _mixes_images_in(items)
+    return [items] if is_one_prompt else items
 
 
-def encode(
-    name: str, prompt: Prompt, tokenizer: Any, model: Any, chat_options: Mapping[str, Any]
-) -> Encoded:
-    config = model.config
+def tokenize_prompt(
+    name: str,
+    prompt: Unchecked,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    model: CausalLM,
+    chat_options: OptionValues,
+) -> TokenizedPrompt:
     if is_conversation(prompt) and not _has_images(prompt):
-        return _encode_chat(name, prompt, tokenizer, model, chat_options)
+        return _tokenize_chat(name, prompt, tokenizer, model, chat_options)
     if chat_options:
         raise JaxModelsError(
             f"{name} isn't a list of messages, so {' and '.join(chat_options)} can't apply to it."
         )
-    tokens_per_image = config.tokens_per_image if isinstance(model, VisionLanguageModel) else 0
-    in_parts = isinstance(prompt, list | tuple) and any(isinstance(p, str) for p in prompt)
-    parts: Any = prompt if _has_images(prompt) or (tokens_per_image and in_parts) else [prompt]
-    ids: list[int] = []
-    images: list[PlacedImage] = []
-    for part in parts:
-        if tokens_per_image and isinstance(part, str) and _looks_like_an_image(part):
-            raise JaxModelsError(
-                f"{name} has the text {part!r}. For an image, pass Path(...) of a local file, or "
-                "use `jaxmodels caption`."
-            )
-        if not is_image(part):
-            ids += _token_ids(name, part, tokenizer, config.vocab_size, first=not ids)
-        elif tokens_per_image:
-            size = image_size(f"Image {len(images) + 1} of {name.lower()}", part)
-            ids = ids or text_start(model, tokenizer)
-            _place(model, part, model.image_ids(size, tokenizer), ids, images)
-        else:
-            raise JaxModelsError(
-                f"{name} must be one text, list of token ids or list of messages: "
-                "this model takes no images."
-            )
-    if not ids:
-        raise JaxModelsError(f"{name} is empty. The model needs at least one token to continue.")
-    if images and chats_with_images(model) and config.image_token_id in ids:
+    if isinstance(model, VisionLanguageModel):
+        tokenized = _tokenize_with_images(name, prompt, tokenizer, model)
+    elif is_image(prompt) or _has_images(prompt):
         raise JaxModelsError(
-            f"{name} spells {model.image_placeholder}. Put the image itself in its place."
+            f"{name} must be one text, list of token ids or list of messages: "
+            "this model takes no images."
         )
-    return Encoded(ids, images)
+    else:
+        tokenized = TokenizedPrompt(_token_ids(name, prompt, tokenizer, model, first=True), [])
+    if not tokenized.ids:
+        raise JaxModelsError(f"{name} is empty. The model needs at least one token to continue.")
+    return tokenized
 
 
-def text_ids(name: str, text: str, tokenizer: Any, *, first: bool = True) -> list[int]:
+def text_ids(
+    name: str, text: str, tokenizer: "PreTrainedTokenizerBase | None", *, first: bool = True
+) -> list[int]:
     """A text that is `first` in its prompt follows the tokenizer's opening, such as BOS."""
-    _require_tokenizer(name, tokenizer)
+    tokenizer = _require_tokenizer(name, tokenizer)
     require_utf8(name, text)
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     return with_opening(ids, opening_ids(tokenizer)) if first else ids
 
 
-def _encode_chat(
-    name: str, messages: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
-) -> Encoded:
-    chat = _chat_prompt(name, messages, tokenizer, chats_with_images(model), **options)
-    written = _token_ids(name, chat.ids, None, model.config.vocab_size, first=True)
-    if not chat.conversation.images:
-        return Encoded(written, [], chat)
-    encoded, sources = Encoded([], [], chat), iter(chat.conversation.images)
-    pieces = expand_images(model, tokenizer, written, chat.conversation.images)
-    for id, piece in zip(written, pieces, strict=True):
+def _tokenize_chat(
+    name: str,
+    messages: Messages,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    model: CausalLM,
+    options: OptionValues,
+) -> TokenizedPrompt:
+    tokenizer = _require_tokenizer(name, tokenizer)
+    chat = _chat_prompt(messages, tokenizer, options, with_images=chats_with_images(model))
+    ids = _checked_ids(name, chat.ids, model)
+    images = chat.conversation.images
+    if not images:
+        return TokenizedPrompt(ids, [], chat)
+
+    assert isinstance(model, VisionLanguageModel)
+    tokenized, sources = TokenizedPrompt([], [], chat), iter(images)
+    for id, expansion in zip(ids, expand_images(model, tokenizer, ids, images), strict=True):
         if id == model.config.image_token_id:
-            _place(model, next(sources), piece, encoded.ids, encoded.images)
+            _append_image(tokenized, model, next(sources), expansion)
         else:
-            encoded.ids.append(id)
-    return encoded
+            tokenized.ids.append(id)
+    return tokenized
 
 
-def _place(
-    model: Any, source: Any, own_ids: list[int], ids: list[int], images: list[PlacedImage]
+def _tokenize_with_images(
+    name: str,
+    prompt: Unchecked,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    model: VisionLanguageModel,
+) -> TokenizedPrompt:
+    """For a prompt that may be a list of images, texts and lists of ids."""
+    has_texts = isinstance(prompt, list | tuple) and any(isinstance(item, str) for item in prompt)
+    items = prompt if has_texts or _has_images(prompt) else [prompt]
+    tokenized = TokenizedPrompt([], [])
+    for item in items:
+        is_first = not tokenized.ids
+        if is_image(item):
+            size = image_size(f"Image {len(tokenized.images) + 1} of {name.lower()}", item)
+            if is_first:
+                tokenized.ids.extend(text_start(model, tokenizer))
+            _append_image(tokenized, model, item, model.image_ids(size, tokenizer))
+        elif isinstance(item, str) and _looks_like_an_image(item):
+            raise JaxModelsError(
+                f"{name} has the text {item!r}. For an image, pass Path(...) of a local file, or "
+                "use `jaxmodels caption`."
+            )
+        else:
+            tokenized.ids.extend(_token_ids(name, item, tokenizer, model, first=is_first))
+
+    spells_placeholder = chats_with_images(model) and model.config.image_token_id in tokenized.ids
+    if tokenized.images and spells_placeholder:
+        raise JaxModelsError(
+            f"{name} spells {model.image_placeholder}. Put the image itself in its place."
+        )
+    return tokenized
+
+
+def _append_image(
+    prompt: TokenizedPrompt, model: VisionLanguageModel, source: ImageSource, image_ids: list[int]
 ) -> None:
-    """Add an image to the end of a prompt's `ids` and `images`."""
-    check_token_ids("An image's text", np.array(own_ids), model.config.vocab_size)
+    check_token_ids("An image's text", np.array(image_ids), model.config.vocab_size)
     settings = [model.side_files.get(name) for name in model.side_file_names]
-    digest = hashlib.sha256(repr(settings).encode() + image_digest("An image", source))
-    images.append(PlacedImage(source, range(len(ids), len(ids) + len(own_ids)), digest.digest()))
-    ids += [IMAGE if id == model.config.image_token_id else id for id in own_ids]
+    fingerprint = hashlib.sha256(repr(settings).encode() + image_digest("An image", source))
+    span = range(len(prompt.ids), len(prompt.ids) + len(image_ids))
+    prompt.images.append(PlacedImage(source, span, fingerprint.digest()))
+    prompt.ids.extend(IMAGE if id == model.config.image_token_id else id for id in image_ids)
 
 
-def _has_images(prompt: Any) -> bool:
+def _token_ids(
+    name: str,
+    text: Unchecked,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    model: CausalLM,
+    *,
+    first: bool,
+) -> list[int]:
+    """Of a text, a conversation without images, or a list or an array of ids."""
+    if isinstance(text, str):
+        return _checked_ids(name, text_ids(name, text, tokenizer, first=first), model)
+    if is_conversation(text):
+        chat = _chat_prompt(text, _require_tokenizer(name, tokenizer), {}, with_images=False)
+        return _checked_ids(name, chat.ids, model)
+
+    ids = text.tolist() if hasattr(text, "tolist") else text
+    is_one_row = getattr(text, "shape", ())[:-1] == (1,)  # as a tokenizer returns
+    if is_one_row:
+        ids = ids[0]
+    if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not all(map(is_int, ids)):
+        raise JaxModelsError(
+            f"{name} must be one text, list of token ids or list of messages. "
+            "For a model that takes images, it may be a list of those, texts and lists of ids."
+        )
+    return _checked_ids(name, ids, model)
+
+
+def _checked_ids(name: str, ids: Sequence[int], model: CausalLM) -> list[int]:
+    check_token_ids(name, np.array(ids), model.config.vocab_size)
+    return [int(id) for id in ids]
+
+
+def _chat_prompt(
+    messages: Messages,
+    tokenizer: "PreTrainedTokenizerBase",
+    options: OptionValues,
+    *,
+    with_images: bool,
+) -> ChatPrompt:
+    conversation = Conversation.parse(
+        messages, options.get("tools"), options.get("chat_template_kwargs"), with_images=with_images
+    )
+    prompt = ChatEncoder(tokenizer).prompt(conversation, options.get("continue_final_message"))
+    require_readable_calls(tokenizer, conversation)
+    return prompt
+
+
+def _has_images(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(map(is_image, prompt))
+
+
+def _mixes_images_in(items: list[object]) -> bool:
+    """Whether these are the images and texts of one prompt, and not each a prompt."""
+    are_images = [is_image(item) for item in items]
+    return any(are_images) and not all(are_images) and not any(map(_has_images, items))
 
 
 def _looks_like_an_image(text: str) -> bool:
@@ -146,41 +249,9 @@ def _looks_like_an_image(text: str) -> bool:
     return text.lower().endswith(_IMAGE_SUFFIXES) and is_one_name
 
 
-def _require_tokenizer(name: str, tokenizer: Any) -> None:
+def _require_tokenizer(
+    name: str, tokenizer: "PreTrainedTokenizerBase | None"
+) -> "PreTrainedTokenizerBase":
     if tokenizer is None:
         raise JaxModelsError(f"{name} is text, so the Generator needs a tokenizer.")
-
-
-def _chat_prompt(
-    name: str,
-    messages: Any,
-    tokenizer: Any,
-    with_images: bool = False,
-    tools: Any = None,
-    chat_template_kwargs: Any = None,
-    continue_final_message: bool | None = None,
-) -> ChatPrompt:
-    _require_tokenizer(name, tokenizer)
-    conversation = Conversation.parse(
-        messages, tools, chat_template_kwargs, with_images=with_images
-    )
-    prompt = ChatEncoder(tokenizer).prompt(conversation, continue_final_message)
-    require_readable_calls(tokenizer, conversation)
-    return prompt
-
-
-def _token_ids(name: str, part: Any, tokenizer: Any, vocab_size: int, *, first: bool) -> list[int]:
-    if is_conversation(part):
-        ids = _chat_prompt(name, part, tokenizer).ids
-    elif isinstance(part, str):
-        ids = text_ids(name, part, tokenizer, first=first)
-    else:
-        ids = part.tolist() if hasattr(part, "tolist") else part
-        ids = ids[0] if getattr(part, "shape", ())[:-1] == (1,) else ids  # a tokenizer's one row
-        if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not all(map(is_int, ids)):
-            raise JaxModelsError(
-                f"{name} must be one text, list of token ids or list of messages. "
-                "For a model that takes images, it may be a list of those, texts and lists of ids."
-            )
-    check_token_ids(name, np.array(ids), vocab_size)
-    return [int(id) for id in ids]
+    return tokenizer

@@ -1,88 +1,88 @@
-"""Checking prompts and options against a model. This needs no weights."""
+"""What was asked: a `Request`, and the builder that checks prompts and options against a model.
+
+Building needs no weights, so a server does it beside the engine, and a command before it loads.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
+from jaxmodels.checkpoints.stopping import generation_settings
 from jaxmodels.engine.adapters import OfferedAdapter
-from jaxmodels.engine.defaults import default_options, generation_settings, require_supported
+from jaxmodels.engine.defaults import default_options, require_supported
 from jaxmodels.engine.detokenizing import special_tokens
 from jaxmodels.engine.grammar import Constraint, grammar_for
-from jaxmodels.engine.options import Options
-from jaxmodels.engine.prompts import Encoded, encode
-from jaxmodels.errors import JaxModelsError, unknown
+from jaxmodels.engine.options import Options, OptionValue, OptionValues, TooLong
+from jaxmodels.engine.prompts import Prompt, TokenizedPrompt, tokenize_prompt
+from jaxmodels.engine.row_options import RowOptions
+from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 from jaxmodels.modeling.checks import check_token_ids
-from jaxmodels.modeling.decoder import context_length, require_language_head
+from jaxmodels.modeling.decoder import CausalLM, context_length, require_language_head
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
 class Request:
     """Checked and tokenized, so that an engine can't refuse it. It can be sent to other hosts."""
 
-    prompt: Encoded
-    limit: int  # of new tokens
+    prompt: TokenizedPrompt
+    max_new_tokens: int
     options: Options
     continues: bool  # whether its text goes on from the prompt's
     constraint: Constraint | None = None
     place: int = 0  # among prompts that share a seed, each of which draws differently
     cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
 
+    @cached_property
+    def row_options(self) -> RowOptions:
+        """What the sampler needs of it."""
+        return RowOptions.of(self.options, self.place, len(self.prompt.ids))
 
-class Requests:
-    """Makes them for one model, whose engine may have `adapters` and room for `cache_tokens`."""
+
+class RequestBuilder:
+    """For one model, whose engine may have `adapters`, and room for only `cache_tokens`.
+
+    `prepare` does everything. `options`, `request` and `constrained` are its three stages.
+    """
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: CausalLM,
+        tokenizer: "PreTrainedTokenizerBase | None",
         adapters: Mapping[str, OfferedAdapter] | None = None,
         cache_tokens: int | None = None,
     ) -> None:
         require_language_head(model)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
             raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
-        self.model, self.tokenizer, self.adapters = model, tokenizer, adapters or {}
-        self._tokenizers = {
+        self.model = model
+        self.tokenizer = tokenizer
+        self.adapters = adapters or {}
+        self._adapter_tokenizers = {
             name: None if tokenizer is None else adapter.tokenizer(tokenizer)
             for name, adapter in self.adapters.items()
         }
-        self.max_length, self._bound = context_length(model), "the model's context"
-        if cache_tokens is not None and cache_tokens < self.max_length:
-            self.max_length, self._bound = cache_tokens, "the cache's capacity (cache_tokens)"
+        self.max_length = context_length(model)
+        if cache_tokens is not None:
+            self.max_length = min(self.max_length, cache_tokens)
 
-    def prepare(self, prompts: list[Any], given: Mapping[str, Any], seed: int = 0) -> list[Request]:
+    def prepare(self, prompts: list[Prompt], given: OptionValues, seed: int = 0) -> list[Request]:
         """`seed` serves where neither the caller nor the checkpoint has one."""
-        options, requests = self.options(given, seed), []
+        options = self.options(given, seed)
+        requests = []
         for place, prompt in enumerate(prompts):
             name = f"Prompt {place + 1}" if len(prompts) > 1 else "The prompt"
             request = self.constrained(self.request(name, prompt, options))
             requests.append(replace(request, place=place))
         return requests
 
-    def tokenizer_for(self, adapter: str | None) -> Any:
-        """The one that writes the prompts and reads the replies of that adapter, or of the base."""
-        return self.tokenizer if adapter is None else self._tokenizers[adapter]
-
-    def defaults(self, adapter: str | None) -> dict[str, Any]:
-        """The options of that adapter, or of the base, where a request doesn't say otherwise."""
-        eos = getattr(self.tokenizer_for(adapter), "eos_token_id", None)
-        return default_options(self._settings(adapter), self.model.config.vocab_size, eos)
-
-    def check_defaults(self) -> None:
-        """Refuse now what would fail every request that samples."""
-        for adapter in (None, *self.adapters):
-            self.options({"adapter": adapter}, seed=0)
-            self._require_supported(adapter, is_sampling=True)
-
-    def options(self, given: Mapping[str, Any], seed: int) -> Options:
-        # Alone first, so that a fault below is the checkpoint's.
-        adapter = Options.resolve(given, {}).adapter
-        if adapter is not None and adapter not in self.adapters:
-            raise JaxModelsError(
-                unknown("The adapter", adapter, self.adapters)
-                if self.adapters
-                else f"There is no adapter {adapter!r}. Name it in adapters={{...}} first."
-            )
+    def options(self, given: OptionValues, seed: int) -> Options:
+        """The `given` ones, over the defaults of the model or of the adapter that they name."""
+        adapter = Options.resolve(given, {}).adapter  # so that any fault below is the checkpoint's
+        self._require_adapter(adapter)
         try:
             options = Options.resolve(given, {"seed": seed, **self.defaults(adapter)})
         except JaxModelsError as error:
@@ -91,49 +91,82 @@ class Requests:
                 "The checkpoint's defaults aren't valid:", error.problems, advice
             ) from None
         self._require_supported(adapter, is_sampling=options.sampling.temperature > 0)
-        check_token_ids("eos_token_id", options.sampling.eos_token_id, self.model.config.vocab_size)
-        if options.stop_strings and self.tokenizer is None:
-            raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
-        special = special_tokens(self.tokenizer_for(adapter)) if options.stop_strings else {}
-        for stop in options.stop_strings:
-            if stop not in special and (inside := [token for token in special if token in stop]):
-                raise JaxModelsError(
-                    f"The stop string {stop!r} can never match, since the special token "
-                    f"{inside[0]!r} is left out of the text. Stop at that token alone."
-                )
-        stop_ids = tuple(special[stop] for stop in options.stop_strings if stop in special)
+        check_token_ids("eos_token_id", options.sampling.eos_ids, self.model.config.vocab_size)
+        stop_ids = _stop_ids(options.stop_strings, self.tokenizer_for(adapter))
         return replace(options, stop_ids=stop_ids)
 
-    def request(self, name: str, prompt: Any, options: Options) -> Request:
-        """It has yet to be `constrained`."""
-        chat = dict(options.chat, tools=None) if options.tool_choice == "none" else options.chat
-        encoded = encode(name, prompt, self.tokenizer_for(options.adapter), self.model, chat)
-        if encoded.images and options.prompt_logprobs:
+    def request(self, name: str, prompt: Prompt, options: Options) -> Request:
+        """It has yet to be `constrained`. `name` is what errors call the prompt."""
+        chat_options = dict(options.chat)
+        if options.tool_choice == "none":
+            chat_options["tools"] = None
+        tokenizer = self.tokenizer_for(options.adapter)
+        tokenized = tokenize_prompt(name, prompt, tokenizer, self.model, chat_options)
+        if tokenized.images and options.prompt_logprobs:
             raise JaxModelsError(f"{name} has an image, whose tokens have no prompt_logprobs.")
-        limit = options.limit(name, len(encoded.ids), self.max_length, self._bound)
-        if encoded.chat is None:
-            continues = isinstance(prompt, str) or bool(encoded.images)
-        else:
-            continues = encoded.chat.continued is not None
-            turn_end = encoded.chat.turn_end
-            if turn_end is not None and turn_end < self.model.config.vocab_size:
-                options = options.ending_turn_at(turn_end)
-        return Request(encoded, limit, options, continues)
+        self._require_room(name, len(tokenized.ids), options.max_new_tokens or 1)
+        max_new_tokens = options.new_tokens_after(len(tokenized.ids), self.max_length)
+
+        chat = tokenized.chat
+        if chat is None:
+            continues = isinstance(prompt, str) or bool(tokenized.images)
+            return Request(tokenized, max_new_tokens, options, continues)
+        if chat.turn_end is not None and chat.turn_end < self.model.config.vocab_size:
+            options = options.ending_turn_at(chat.turn_end)
+        return Request(tokenized, max_new_tokens, options, continues=chat.continued is not None)
 
     def constrained(self, request: Request) -> Request:
         """With the grammar that its `json_schema` or `tool_choice` asks for, if any."""
         tokenizer = self.tokenizer_for(request.options.adapter)
-        if (grammar := grammar_for(tokenizer, request.prompt.chat, request.options)) is None:
+        grammar = grammar_for(tokenizer, request.prompt.chat, request.options)
+        if grammar is None or tokenizer is None:
             return request
         constraint = Constraint(grammar, self.model.config.vocab_size)
         constraint.compile(tokenizer)
         return replace(request, constraint=constraint)
 
+    def tokenizer_for(self, adapter: str | None) -> "PreTrainedTokenizerBase | None":
+        """The one that writes the prompts and reads the replies of that adapter, or of the base."""
+        return self.tokenizer if adapter is None else self._adapter_tokenizers[adapter]
+
+    def defaults(self, adapter: str | None) -> dict[str, OptionValue]:
+        """The options of that adapter, or of the base, where a request doesn't say otherwise."""
+        tokenizer_eos = getattr(self.tokenizer_for(adapter), "eos_token_id", None)
+        return default_options(self._settings(adapter), self.model.config.vocab_size, tokenizer_eos)
+
+    def check_defaults(self) -> None:
+        """Refuse now what would fail every request that samples."""
+        for adapter in (None, *self.adapters):
+            self.options({"adapter": adapter}, seed=0)
+            self._require_supported(adapter, is_sampling=True)
+
+    def _require_adapter(self, adapter: str | None) -> None:
+        if adapter is None or adapter in self.adapters:
+            return
+        if self.adapters:
+            raise JaxModelsError(unknown("The adapter", adapter, self.adapters))
+        raise JaxModelsError(f"There is no adapter {adapter!r}. Name it in adapters={{...}} first.")
+
+    def _require_room(self, name: str, prompt_length: int, new_tokens: int) -> None:
+        room = self.max_length - prompt_length
+        if new_tokens <= room:
+            return
+        bound, python_advice = "the model's context", ""
+        if self.max_length < context_length(self.model):
+            bound = "the cache's capacity"
+            python_advice = "An engine with more cache_tokens would have more room."
+        fix = f"Ask for at most {room} new tokens, or shorten it." if room > 0 else "Shorten it."
+        raise TooLong(
+            f"{name} has {prompt_length} tokens, and {new_tokens} more would pass {bound} of "
+            f"{self.max_length}. {fix}",
+            python_advice=python_advice,
+        )
+
     def _require_supported(self, adapter: str | None, *, is_sampling: bool) -> None:
         source = self._source_of_settings(adapter)
         require_supported(self._settings(adapter), is_sampling=is_sampling, adapter=source)
 
-    def _settings(self, adapter: str | None) -> dict[str, Any]:
+    def _settings(self, adapter: str | None) -> JsonObject:
         source = self._source_of_settings(adapter)
         owner = self.model if source is None else self.adapters[source]
         return generation_settings(self.model.config, owner.generation_config or {})
@@ -143,3 +176,25 @@ class Requests:
         if adapter is None or self.adapters[adapter].generation_config is None:
             return None
         return adapter
+
+
+Requests = RequestBuilder
+
+
+def _stop_ids(
+    stop_strings: tuple[str, ...], tokenizer: "PreTrainedTokenizerBase | None"
+) -> tuple[int, ...]:
+    """The text leaves special tokens out, so a stop string that is one must be matched by id."""
+    if not stop_strings:
+        return ()
+    if tokenizer is None:
+        raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
+    special = special_tokens(tokenizer)
+    for stop in stop_strings:
+        inside = [token for token in special if token in stop]
+        if inside and stop not in special:
+            raise JaxModelsError(
+                f"The stop string {stop!r} can never match, since the special token "
+                f"{inside[0]!r} is left out of the text. Stop at that token alone."
+            )
+    return tuple(special[stop] for stop in stop_strings if stop in special)

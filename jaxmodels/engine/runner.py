@@ -1,191 +1,228 @@
-"""One model and its pool of pages on the devices. This turns steps into arrays, and queues them."""
+"""One model and its pool on the devices. A `Runner` turns steps into arrays, and queues them.
 
-import weakref
-from collections.abc import Callable
-from typing import Any
+Its methods return as soon as their work is queued, with arrays that the host can read later.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from jaxmodels.engine.choosing import Choice, Chosen, pack
+from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.completion import Logprob
-from jaxmodels.engine.jobs import Job
-from jaxmodels.engine.programs import PADDING, PREVIOUS, Leaves, Rows, States, compiled_programs
+from jaxmodels.engine.programs import (
+    PADDING,
+    PREVIOUS,
+    HiddenStates,
+    Leaves,
+    Rows,
+    Sampled,
+    compiled_programs,
+)
 from jaxmodels.engine.prompts import IMAGE
-from jaxmodels.engine.scheduler import Step
+from jaxmodels.engine.row_options import GREEDY, RowOptions, pack
+from jaxmodels.engine.schedule import PageCopy, Step
+from jaxmodels.engine.sequence import Sequence
+from jaxmodels.engine.weights import Weights
+from jaxmodels.layers.context import StateSlots
+from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import PoolSpec, new_pool
-from jaxmodels.modeling.checks import require_not_donated
+from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.hosts import to_host
 
-# From a model to the one that runs, and the table of its adapters' ranks.
-Adapt = Callable[[Any], tuple[Any, np.ndarray | None]]
-_MOST_ENDS = 8  # tokens that end a burst early. After any others, its remaining rows are wasted
+# The device leaves a multi-step decode at this many of a request's ending ids. After any further
+# one, it runs the remaining rows in vain.
+MAX_ENDING_IDS = 8
+
+
+class SamplerInputs(NamedTuple):
+    options: list[RowOptions]  # for every row of a step
+    masks: dict[int, np.ndarray]  # for the rows that have one: a bit for each allowed token
+
+    @classmethod
+    def greedy(cls, rows: int) -> "SamplerInputs":
+        return cls([GREEDY] * rows, {})
+
+
+class Forwarded(NamedTuple):
+    hidden: HiddenStates
+    tables: np.ndarray  # the rows' page tables, by which the sampler finds their texts
 
 
 class Runner:
-    """No step has more than `most_rows` rows. A draft model's runner sees no images."""
+    """No step has more than `max_rows` rows. A draft model's runner sees no images."""
 
     def __init__(
-        self, model: Any, most_rows: int, adapt: Adapt | None = None, *, is_draft: bool = False
+        self,
+        model: CausalLM,
+        max_rows: int,
+        adapters: Mapping[str, OfferedAdapter] | None = None,
+        *,
+        is_draft: bool = False,
     ) -> None:
-        self.model, self.most_rows = model, most_rows
+        self.model = model
+        self.max_rows = max_rows
+        self.weights = Weights(model, adapters or {})
         self.takes_images = isinstance(model, VisionLanguageModel) and not is_draft
-        self.pool: Leaves = []  # the last is its ids
-        self._adapt = adapt or (lambda model: (model, None))
-        self._seen: list[weakref.ref] = []
-        self._seen_structure: list = []
-        self._weights: Leaves = []
-        self._adapters: np.ndarray | None = None
-        self._previous: Any = None  # the tokens that were chosen last
-
-    def take_weights(self) -> bool:
-        """Follow the model, which may have been updated in place. Returns whether it was."""
-        leaves, own = jax.tree.flatten(self.model)
-        require_not_donated("This model's weights", leaves)
-        pairs = zip(self._seen, leaves, strict=False)
-        has_changed = any(old() is not new for old, new in pairs) or [own] != self._seen_structure
-        self._seen_structure = [own]
-        if has_changed or not self._weights:
-            running, self._adapters = self._adapt(self.model)
-            self._weights, structure = jax.tree.flatten(running)
-            self._head, head_structure = jax.tree.flatten(running.head)
-            self._structures, self._seen = (structure, head_structure), [*map(weakref.ref, leaves)]
-        return has_changed
-
-    def drop_weights(self) -> None:
-        """While idle, so that weights which the model has replaced can be freed."""
-        if self._adapters is None:  # joining adapters again would take time
-            self._weights, self._head = [], []
+        self.pool: Leaves = []  # empty until `allocate`. The last is its ids
+        self._is_draft = is_draft
+        self._previous_tokens: jax.Array | None = None
 
     def allocate(self, spec: PoolSpec) -> None:
-        """A larger pool keeps the pages that there are."""
-        if self._previous is None:
-            self._previous = self._placed(np.zeros(self.most_rows, np.int32))
-        if not self.pool or self._spec is not spec:
-            if not self.pool or self._spec.pages != spec.pages:
-                self.pool = new_pool(spec, self.pool, self._previous)
-            self._spec: PoolSpec = spec
-            self._programs = compiled_programs(*self._structures, spec, self.most_rows)
+        """Make the pool if there is none, or enlarge it to `spec` and keep its contents."""
+        if self.pool and spec is self._spec:
+            return
+        if self._previous_tokens is None:
+            self._previous_tokens = self._on_devices(np.zeros(self.max_rows, np.int32))
+        if not self.pool or spec != self._spec:
+            self.pool = new_pool(spec, self.pool, self._previous_tokens)
+        self._spec: PoolSpec = spec
+        self.has_sequence_state = has_sequence_state(spec.layers)
+        structures = self.weights.structure, self.weights.head_structure
+        self._programs = compiled_programs(*structures, spec, self.max_rows)
 
     def compile(self, step: Step) -> None:
         """Run a step of padding, which changes nothing."""
-        choices = [Choice()] * len(step.rows)
-        if step.is_burst:
-            jax.block_until_ready(self.burst(step, choices, {}, []))
+        inputs = SamplerInputs.greedy(len(step.rows))
+        if step.is_multi_step:
+            jax.block_until_ready(self.multi_step(step, inputs, []))
         else:
-            states, tables = self.forward(step)
-            jax.block_until_ready(self._choose(states.last, tables, choices, {}))
-        if self.takes_images:
-            size, count = self.model.config.image_size, self.model.layout.shards("batch")
-            self.model.embed_images(np.zeros((count, 3, size, size), np.float32))
+            hidden, tables = self.forward(step)
+            jax.block_until_ready(self._sample(hidden.last, tables, inputs))
 
-    def forward(self, step: Step) -> tuple[States, np.ndarray]:
-        """Queue the model's blocks. Returns their results, and the rows' page tables."""
-        self._require_weights()
-        for copy, (sources, targets) in step.copies:
-            moves = np.zeros((len(self.pool[-1]), len(self._spec.windows), 2), np.int32)
-            moves[copy] = [(sources[window], targets[window]) for window in self._spec.windows]
-            self.pool = self._programs.copy_page(self.pool, moves)
+    def forward(self, step: Step) -> Forwarded:
+        """Queue the model's blocks."""
+        self.weights.require_usable()
+        for page_copy in step.page_copies:
+            self._copy_page(page_copy)
         rows = self._rows(step)
-        arguments = self._weights, self.pool, rows, self._previous, self._adapters
-        self.pool, states = self._programs.forward(*arguments)
-        return states, np.asarray(rows.tables)
-
-    def choose(
-        self,
-        hidden: jax.Array,
-        tables: np.ndarray,
-        choices: list[Choice],
-        masks: dict[int, np.ndarray],
-    ) -> Chosen:
-        """Queue the head and the sampler. The next step can use the tokens before they are read."""
-        chosen = self._choose(hidden, tables, choices, masks)
-        self._previous = chosen.tokens
-        return chosen
-
-    def burst(
-        self, step: Step, choices: list[Choice], masks: dict[int, np.ndarray], ends: list[int]
-    ) -> tuple[jax.Array, Chosen]:
-        """Queue `forward` and `choose` for each row in turn. Also returns which are finite."""
-        self._require_weights()
-        arguments = self._rows(step), self._adapters, *self._options(choices, masks)
-        padded = np.array([*ends, *[PADDING] * _MOST_ENDS][:_MOST_ENDS], np.int32)
-        self.pool, finite, chosen = self._programs.burst(
-            self._weights, self.pool, *arguments, padded
+        self.pool, hidden = self._programs.forward(
+            self.weights.leaves, self.pool, rows, self._previous_tokens, self.weights.adapter_ranks
         )
-        return finite, chosen
+        return Forwarded(hidden, np.asarray(rows.tables))
+
+    def sample(self, forwarded: Forwarded, inputs: SamplerInputs) -> Sampled:
+        """Queue the head and the sampler. The next step can use the tokens before they are read."""
+        sampled = self._sample(forwarded.hidden.last, forwarded.tables, inputs)
+        self._previous_tokens = sampled.tokens
+        return sampled
+
+    def multi_step(
+        self, step: Step, inputs: SamplerInputs, ending_ids: list[int]
+    ) -> tuple[jax.Array, Sampled]:
+        """Queue `forward` and `sample` for each row in turn. Also returns which rows are finite."""
+        self.weights.require_usable()
+        ending_ids = ending_ids[:MAX_ENDING_IDS]
+        padded_ending_ids = np.full(MAX_ENDING_IDS, PADDING, np.int32)
+        padded_ending_ids[: len(ending_ids)] = ending_ids
+        self.pool, is_finite, sampled = self._programs.multi_step(
+            self.weights.leaves,
+            self.pool,
+            self._rows(step),
+            self.weights.adapter_ranks,
+            *self._sampler_arrays(inputs),
+            padded_ending_ids,
+        )
+        return is_finite, sampled
 
     def score(self, hidden: np.ndarray, ids: list[int], rows: int, top: int) -> list[Logprob]:
-        """Each of `ids` after its hidden state, by the program for that many `rows`."""
-        tables, results = self._empty_tables(rows), []
+        """Each of `ids` after its hidden state, by the program for that many `rows`. It waits."""
+        tables, logprobs = self._empty_tables(rows), []
         for start in range(0, len(ids), rows):
-            choices = [Choice(logprobs=1, given=id + 1) for id in ids[start : start + rows]]
-            some = np.resize(hidden[start : start + rows], (rows, 1, hidden.shape[1]))
-            padded = choices + [Choice()] * (rows - len(choices))
-            chosen = to_host(self._choose(self._placed(some, "batch"), tables, padded, {}))
-            results += [logprob_of(chosen, row, top) for row in range(len(choices))]
-        return results
+            batch_ids = ids[start : start + rows]
+            inputs = SamplerInputs.greedy(rows)
+            for row, id in enumerate(batch_ids):
+                inputs.options[row] = RowOptions(wants_logprobs=1, forced_id_plus_one=id + 1)
+            batch = np.resize(hidden[start : start + rows], (rows, 1, hidden.shape[1]))
+            sampled = to_host(self._sample(self._on_devices(batch, "batch"), tables, inputs))
+            logprobs += [logprob_of(sampled, row, top) for row in range(len(batch_ids))]
+        return logprobs
 
-    def _choose(
-        self,
-        hidden: jax.Array,
-        tables: np.ndarray,
-        choices: list[Choice],
-        masks: dict[int, np.ndarray],
-    ) -> Chosen:
-        options = self._options(choices, masks)
-        return self._programs.choose(self._head, hidden, *options, self.pool[-1], tables)
+    def _sample(self, hidden: jax.Array, tables: np.ndarray, inputs: SamplerInputs) -> Sampled:
+        options, allowed = self._sampler_arrays(inputs)
+        cached_ids = self.pool[-1]
+        return self._programs.sample(
+            self.weights.head_leaves, hidden, options, allowed, cached_ids, tables
+        )
 
-    def _options(self, choices: list[Choice], masks: dict[int, np.ndarray]) -> tuple:
-        allowed = np.zeros((len(choices), -(-self.model.config.vocab_size // 8)), np.uint8)
-        for row, mask in masks.items():
-            allowed[row], choices[row] = mask, choices[row]._replace(is_masked=1)
-        return pack(choices), allowed
+    def _copy_page(self, page_copy: PageCopy) -> None:
+        """The other replicas copy their first page onto itself."""
+        windows = self._spec.windows
+        moves = np.zeros((self.model.layout.shards("batch"), len(windows), 2), np.int32)
+        for index, window in enumerate(windows):
+            moves[page_copy.replica, index] = page_copy.sources[window], page_copy.targets[window]
+        self.pool = self._programs.copy_page(self.pool, moves)
 
-    def _require_weights(self) -> None:
-        require_not_donated("This model's weights", [x for x in self._weights if x.is_deleted()])
+    # From a step to arrays
+
+    def _sampler_arrays(self, inputs: SamplerInputs) -> tuple[np.ndarray, np.ndarray]:
+        options = list(inputs.options)
+        allowed = np.zeros((len(options), -(-self.model.config.vocab_size // 8)), np.uint8)
+        for row, mask in inputs.masks.items():
+            allowed[row] = mask
+            options[row] = options[row]._replace(is_masked=1)
+        return pack(options), allowed
 
     def _rows(self, step: Step) -> Rows:
-        count, spec = len(step.rows), self._spec
-        ids, facts = np.full((count, step.width), PADDING, np.int32), np.zeros((count, 3), np.int32)
-        tables, images = self._empty_tables(count), None
-        if self.takes_images and step.width > 1:
-            images = np.zeros((*ids.shape, self.model.config.hidden_size), self.model.dtype)
-        for row, span in enumerate(step.rows):
-            if span is None:
-                continue
-            job: Job = span.sequence  # type: ignore[assignment]
-            facts[row] = span.start, job.rotary_length, job.adapter
-            ids[row, : span.stop - span.start] = [_id_at(job, at) for at in range(*span[1:])]
-            for index, window in enumerate(spec.windows):
-                pages, first = job.pages[window], job.first_page[window]
-                # Not a stranger's page, whose NaN would get through the mask.
+        count, windows = len(step.rows), self._spec.windows
+        ids = np.full((count, step.width), PADDING, np.int32)
+        scalars = np.zeros((count, 3), np.int32)
+        tables = self._empty_tables(count)
+        for row, span in step.spans():
+            sequence, positions = span.sequence, range(span.start, span.stop)
+            ids[row, : len(positions)] = [_id_at(sequence, position) for position in positions]
+            scalars[row] = span.start, sequence.rotary_length, self._adapter_row(sequence)
+            for index, window in enumerate(windows):
+                pages, first = sequence.pages[window], sequence.first_page[window]
+                # Unused entries name a page of its own: a NaN in another's would get past the mask.
                 tables[row, index] = pages[0]
                 tables[row, index, first : first + len(pages)] = pages
-            if images is not None:
-                for column in np.flatnonzero(ids[row] == IMAGE).tolist():
-                    images[row, column] = job.image_token(span.start + column)
-        return Rows(ids, facts, tables, images)  # type: ignore[arg-type]
+        images = self._images(step, ids) if self.takes_images and step.is_prefill else None
+        state_slots = self._state_slots(step) if self.has_sequence_state else None
+        return Rows(*cast(list[jax.Array], [ids, scalars, tables, images]), state_slots)
+
+    def _adapter_row(self, sequence: Sequence) -> int:
+        if self._is_draft:
+            return 0
+        return self.weights.adapter_rows[sequence.request.options.adapter]
+
+    def _images(self, step: Step, ids: np.ndarray) -> np.ndarray:
+        images = np.zeros((*ids.shape, self.model.config.hidden_size), self.model.dtype)
+        for row, span in step.spans():
+            for column in np.flatnonzero(ids[row] == IMAGE).tolist():
+                images[row, column] = span.sequence.encoded[span.start + column]
+        return images
+
+    def _state_slots(self, step: Step) -> StateSlots:
+        columns = np.zeros((3, len(step.rows), 1), np.int32)
+        for row, span in step.spans():
+            columns[:, row, 0] = span.source_slot, span.target_slot, span.start
+        sources, targets, starts = columns
+        # With one row on each replica, there is no order, and no need for another program.
+        in_order = step.in_order and len(step.rows) > self.model.layout.shards("batch")
+        return StateSlots(sources, targets, starts, in_order)
 
     def _empty_tables(self, rows: int) -> np.ndarray:
-        spec = self._spec
-        return np.zeros((rows, len(spec.windows), spec.table_width), np.int32)
+        return np.zeros((rows, len(self._spec.windows), self._spec.table_width), np.int32)
 
-    def _placed(self, x: np.ndarray, *names: str) -> jax.Array:
-        """As a program's result would be, or the programs would be compiled again for it."""
-        sharding = self.model.layout.sharding(*names) or self._weights[0].sharding
-        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
-
-
-def logprob_of(chosen: Chosen, row: int, top: int) -> Logprob:
-    own, *others = chosen.logprobs[row, : 1 + top].tolist()
-    return Logprob(own, dict(zip(chosen.top_ids[row].tolist(), others, strict=False)))
+    def _on_devices(self, array: np.ndarray, *axis_names: str) -> jax.Array:
+        """Placed as a program's result would be, or the programs would be compiled again for it."""
+        sharding = self.model.layout.sharding(*axis_names) or self.weights.leaves[0].sharding
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def _id_at(job: Job, position: int) -> int:
-    if position < len(job.tokens):
-        return token if isinstance(token := job.tokens[position], int) else IMAGE
-    if job.drafts:
-        return job.drafts[position - len(job.tokens)]
-    return PREVIOUS - job.source_row
+def logprob_of(sampled: Sampled, row: int, top: int) -> Logprob:
+    """From results that are on the host."""
+    value, *top_values = sampled.logprobs[row, : 1 + top].tolist()
+    return Logprob(value, dict(zip(sampled.top_ids[row].tolist(), top_values, strict=False)))
+
+
+def _id_at(sequence: Sequence, position: int) -> int:
+    if position < len(sequence.tokens):
+        token = sequence.tokens[position]
+        return token if isinstance(token, int) else IMAGE
+    if sequence.drafts:
+        return sequence.drafts[position - len(sequence.tokens)]
+    return PREVIOUS - sequence.pending_row

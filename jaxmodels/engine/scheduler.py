@@ -1,201 +1,245 @@
 """Deciding what each step computes: continuous batching (Yu et al., 2022) with chunked prefill.
 
 A step is either a prefill of some chunks of prompts, or a decode of every running sequence. While
-there is work for both, they take turns. The oldest sequence always has the pages that it needs.
-A sequence that decodes alone may take a burst of several tokens in one step.
+there is work for both, they take turns. When pages run out, the newest sequence is preempted, so
+the oldest always has what it needs.
+
+This is plain Python that knows nothing of models. `add` sequences, call `next_step` for work to
+run, append the tokens that it gives to the sequences, and `remove` those that are over.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
-from jaxmodels.engine.kv_memory import KvMemory, PageCopy, Sequence
+from jaxmodels.engine.page_memory import PageMemory, Prefix
+from jaxmodels.engine.schedule import MULTI_STEP_ROWS, PageCopy, Span, Step, StepShapes
+from jaxmodels.engine.sequence import Sequence
 
-Shape = tuple[int, int]  # the rows on each data-parallel copy, and the tokens in each
-Drafter = Callable[[Sequence], list[int]]
-BURST_ROWS = 16
+ProposeDrafts = Callable[[Sequence], list[int]]
 
 
-class Span(NamedTuple):
-    """One row of a step: some tokens of a sequence, or one of its drafts."""
+class _Prefill:
+    """A prefill step while it is being planned."""
 
-    sequence: Sequence
-    start: int
-    stop: int
-
-    @property
-    def is_awaited(self) -> bool:
-        """Whether the token that this row chooses is its sequence's next."""
-        return self.sequence.pending > 0 and self.stop == len(self.sequence.tokens)
-
-
-class Step(NamedTuple):
-    rows: list[Span | None]  # those of each copy in turn, with None for padding
-    width: int  # 1 in a decode step
-    copies: list[tuple[int, PageCopy]]  # to make first, each on one data-parallel copy
-    is_burst: bool = False  # then its rows run in turn, each on the token that the last one chose
+    def __init__(self, replicas: int, rows: int) -> None:
+        self.rows_left = [rows] * replicas
+        self.spans: list[Span] = []
+        self.page_copies: list[PageCopy] = []
 
 
 class Scheduler:
-    """Each of `memories` is a data-parallel copy. At most `slots` sequences run on all together."""
+    """There is one of `memories` for each data-parallel replica. `batch_size` counts them all."""
 
-    def __init__(
-        self, memories: list[KvMemory], slots: int, prefills: list[Shape], decodes: list[int]
-    ) -> None:
-        self.memories, self.slots = memories, slots
-        self.prefills = sorted(prefills, key=lambda shape: (shape[0] * shape[1], shape[0]))
-        self.decodes = sorted(decodes)
+    def __init__(self, memories: list[PageMemory], batch_size: int, shapes: StepShapes) -> None:
+        self.memories = memories
+        self.batch_size = batch_size
+        self.shapes = shapes
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self.preemptions = 0
         self._was_prefill = False
 
     @property
-    def chunk(self) -> int:
-        return self.prefills[-1][0] * self.prefills[-1][1]
-
-    @property
-    def due(self) -> list[Sequence]:
+    def decoding(self) -> list[Sequence]:
         """The sequences that the next decode step is for."""
-        return [each for each in self.running if _is_decoding(each) and each.length < each.end]
+        return [
+            sequence
+            for sequence in self.running
+            if sequence.is_decoding and sequence.length < sequence.max_length
+        ]
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.copy is None:
+        if sequence.replica is None:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
-        memory = self.memories[sequence.copy]
-        memory.publish(sequence, partial=True)
-        memory.release(sequence)
+        self.memories[sequence.replica].retire(sequence)
+        sequence.replica = None
 
     def preempt(self, sequence: Sequence) -> None:
-        """Take its pages away. It computes them again before any newer sequence starts."""
+        """Take its memory away. It computes its text again before any newer sequence starts."""
         self.remove(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def next_step(self, draft: Drafter = lambda sequence: [], burst: int = 0) -> Step | None:
-        """Sequences count as advanced by it, except for their drafts.
+    def next_step(self, propose: ProposeDrafts | None = None, multi_step: int = 0) -> Step | None:
+        """Plan a step, if there is work. Sequences count as advanced by it, except for drafts.
 
-        With `burst`, the only one that is due decodes up to that many tokens. They must be read
-        before the step after.
+        With `multi_step`, the only sequence that is decoding gets up to that many tokens. Those,
+        like the results of drafts, must be appended before the next step is planned.
         """
-        decode = partial(self._burst, burst) if burst else partial(self._decode, draft)
         for memory in self.memories:
             memory.begin_step()
+
+        def decode() -> Step | None:
+            return self._multi_step_decode(multi_step) if multi_step else self._decode(propose)
+
         first, second = (decode, self._prefill) if self._was_prefill else (self._prefill, decode)
         step = first() or second()
-        self._was_prefill = step is not None and step.width > 1
+        self._was_prefill = step is not None and step.is_prefill
         return step
 
-    def decode_step(self, spans: list[Span]) -> Step:
-        """With a row for each token of `spans`."""
-        rows = self._by_copy(spans, 1)
-        count = next(count for count in self.decodes if count >= max(map(len, rows)))
-        return Step(_padded(rows, count), 1, [])
+    def decode_step(self, spans: list[Span], *, in_order: bool = False) -> Step:
+        """The smallest that has a row for each of `spans`, which are of one token."""
+        rows = self._rows_by_replica(spans, width=1)
+        needed = max(map(len, rows))
+        count = next(count for count in self.shapes.decodes if count >= needed)
+        return Step(_padded(rows, count), width=1, in_order=in_order)
 
-    def _decode(self, draft: Drafter) -> Step | None:
-        ready, spans = list(filter(self._extend, self.due)), []
-        loads = Counter(sequence.copy for sequence in ready)
-        for sequence in ready:
-            assert sequence.copy is not None
-            rows = min(self.decodes[-1] // loads[sequence.copy], sequence.end - sequence.length)
-            drafts, memory = draft(sequence)[: rows - 1], self.memories[sequence.copy]
-            has_room = drafts and memory.reserve(sequence, sequence.length + len(drafts))
-            sequence.drafts = drafts if has_room else []
-            spans.append(Span(sequence, sequence.computed, sequence.length + len(sequence.drafts)))
+    # Decoding
+
+    def _decode(self, propose: ProposeDrafts | None) -> Step | None:
+        sequences = [sequence for sequence in self.decoding if self._reserve_or_preempt(sequence)]
+        if not sequences:
+            return None
+        if propose is not None:
+            self._assign_drafts(sequences, propose)
+        spans = []
+        for sequence in sequences:
+            memory = self._memory_of(sequence)
+            for position in range(sequence.computed, sequence.length + len(sequence.drafts)):
+                spans.append(memory.span(sequence, position, position + 1))
             sequence.computed += 1
             sequence.pending += 1
-        return self.decode_step(spans) if spans else None
+        has_drafts = len(spans) > len(sequences)
+        return self.decode_step(spans, in_order=has_drafts)
 
-    def _burst(self, most: int) -> Step | None:
-        (sequence,), (memory,) = self.due, self.memories
-        if not self._extend(sequence):
+    def _assign_drafts(self, sequences: list[Sequence], propose: ProposeDrafts) -> None:
+        """The sequences on a replica share its spare rows equally."""
+        neighbours = Counter(sequence.replica for sequence in sequences)
+        for sequence in sequences:
+            drafts = propose(sequence)
+            if not drafts:
+                continue
+            memory = self._memory_of(sequence)
+            rows = min(self.shapes.decodes[-1], memory.spans_left) // neighbours[sequence.replica]
+            rows = min(rows, sequence.max_length - sequence.length)
+            drafts = drafts[: rows - 1]
+            if drafts and memory.reserve(sequence, sequence.length + len(drafts)):
+                sequence.drafts = drafts
+
+    def _multi_step_decode(self, max_tokens: int) -> Step | None:
+        (sequence,) = self.decoding
+        if not self._reserve_or_preempt(sequence):
             return None
-        count, start = min(most, sequence.end - sequence.length), sequence.computed
+        memory, start = self._memory_of(sequence), sequence.computed
+        count = min(max_tokens, sequence.max_length - sequence.length)
         if not memory.reserve(sequence, start + count):
             count = 1
+        rows = memory.span(sequence, start, start + count).in_rows_of(1)
         sequence.computed += count
         sequence.pending += count
-        rows = self._by_copy([Span(sequence, start, start + count)], 1)
-        return Step(_padded(rows, BURST_ROWS), 1, [], is_burst=True)
+        return Step(_padded([rows], MULTI_STEP_ROWS), width=1, is_multi_step=True)
 
-    def _extend(self, sequence: Sequence) -> bool:
-        """Find a place for its next token, at the cost of newer sequences or else its own."""
-        while (copy := sequence.copy) is not None:
-            if self.memories[copy].reserve(sequence, sequence.length):
+    def _reserve_or_preempt(self, sequence: Sequence) -> bool:
+        """Find a page for its next token, by preempting newer sequences or else itself."""
+        while sequence.replica is not None:
+            if self.memories[sequence.replica].reserve(sequence, sequence.length):
                 return True
-            self.preempt(next(each for each in reversed(self.running) if each.copy == copy))
+            neighbours = [other for other in self.running if other.replica == sequence.replica]
+            self.preempt(neighbours[-1])
         return False
+
+    # Prefilling
 
     def _prefill(self) -> Step | None:
-        most_rows, tile = self.prefills[-1]
-        rows_left, spans = [most_rows] * len(self.memories), []
-        copies: list[tuple[int, PageCopy]] = []
-
-        def take_chunk(sequence: Sequence) -> None:
-            copy = sequence.copy
-            assert copy is not None
-            start, memory = sequence.computed, self.memories[copy]
-            stop = min(len(sequence.tokens), start + rows_left[copy] * tile)
-            if start < stop and memory.reserve(sequence, stop):
-                spans.append(Span(sequence, start, stop))
-                sequence.computed, sequence.pending = stop, int(stop == len(sequence.tokens))
-                memory.publish(sequence)  # even the same step's later rows can share these pages
-                rows_left[copy] -= -(-(stop - start) // tile)
-            else:
-                rows_left[copy] = 0  # or newer prompts would take the pages that it waits for
-
+        """Go on with the prompts that have begun, and then start waiting ones while they fit."""
+        prefill = _Prefill(len(self.memories), self.shapes.prefills[-1].rows)
         for sequence in self.running:
-            if sequence.computed < sequence.length and not _is_decoding(sequence):
-                take_chunk(sequence)
-        while self.waiting and self._admit(self.waiting[0], rows_left, copies):
-            self.running.append(self.waiting.popleft())
-            take_chunk(self.running[-1])
-        if not spans:
+            if sequence.computed < sequence.length and not sequence.is_decoding:
+                self._add_chunk(prefill, sequence)
+        while self.waiting and self._admit(prefill, self.waiting[0]):
+            sequence = self.waiting.popleft()
+            self.running.append(sequence)
+            self._add_chunk(prefill, sequence)
+        if not prefill.spans:
             return None
-        laid_out = ((self._by_copy(spans, width), count, width) for count, width in self.prefills)
-        rows, count, width = next(each for each in laid_out if max(map(len, each[0])) <= each[1])
-        return Step(_padded(rows, count), width, copies)
 
-    def _admit(self, sequence: Sequence, rows_left: list[int], copies: list) -> bool:
-        """On the copy that has least to do, given how much of the prompt each has cached."""
-        if sequence.pending or len(self.running) >= self.slots:
+        for shape in self.shapes.prefills:  # the last is the one that was planned for
+            rows = self._rows_by_replica(prefill.spans, shape.width)
+            if max(map(len, rows)) <= shape.rows:
+                break
+        page_copies = tuple(prefill.page_copies)
+        return Step(_padded(rows, shape.rows), shape.width, page_copies, in_order=True)
+
+    def _add_chunk(self, prefill: _Prefill, sequence: Sequence) -> None:
+        """As much of its text as the rows that are left on its replica can take."""
+        replica, memory = sequence.replica, self._memory_of(sequence)
+        assert replica is not None
+        width = self.shapes.prefills[-1].width
+        stops = _span_stops(sequence, prefill.rows_left[replica], width)[: memory.spans_left]
+        if not stops or not memory.reserve(sequence, stops[-1]):
+            prefill.rows_left[replica] = 0  # or newer prompts would take what it is waiting for
+            return
+        for stop in stops:
+            prefill.spans.append(memory.span(sequence, sequence.computed, stop))
+            prefill.rows_left[replica] -= -(-(stop - sequence.computed) // width)
+            sequence.computed = stop
+        sequence.pending = int(sequence.computed == len(sequence.tokens))
+        memory.publish(sequence)  # even the later rows of this step can share these pages
+
+    def _admit(self, prefill: _Prefill, sequence: Sequence) -> bool:
+        """Start it on the replica that has least to do, given how much of it each has cached."""
+        if sequence.pending or len(self.running) >= self.batch_size:
             return False
-        loads = [
-            sum(each.copy == copy for each in self.running) for copy in range(len(self.memories))
-        ]
+        loads = Counter(other.replica for other in self.running)
+        max_load = self.batch_size / len(self.memories)
         prefixes = {
-            copy: memory.lookup(sequence)
-            for copy, memory in enumerate(self.memories)
-            if rows_left[copy] and loads[copy] * len(loads) < self.slots
+            replica: memory.lookup(sequence)
+            for replica, memory in enumerate(self.memories)
+            if prefill.rows_left[replica] and loads[replica] < max_load
         }
-        for copy in sorted(prefixes, key=lambda c: loads[c] * self.chunk - prefixes[c].length):
-            memory, prefix = self.memories[copy], prefixes[copy]
-            # With a spare page for each of the others, it isn't preempted at once.
-            if memory.admit(sequence, prefix, self.chunk, spare=loads[copy]):
-                sequence.copy = copy
-                sequence.cached = prefix.length if sequence.cached is None else sequence.cached
-                copies += [(copy, memory.copy_partial(sequence, prefix))] if prefix.partial else []
+
+        def work(replica: int) -> int:
+            return loads[replica] * self.shapes.chunk - prefixes[replica].length
+
+        for replica in sorted(prefixes, key=work):
+            memory, prefix = self.memories[replica], prefixes[replica]
+            # With a spare page for each of its neighbours, it isn't preempted at once.
+            if memory.admit(sequence, prefix, self.shapes.chunk, spare=loads[replica]):
+                self._start(prefill, sequence, replica, prefix)
                 return True
         return False
 
-    def _by_copy(self, spans: list[Span], width: int) -> list[list[Span]]:
+    def _start(self, prefill: _Prefill, sequence: Sequence, replica: int, prefix: Prefix) -> None:
+        sequence.replica = replica
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = prefix.length
+        if prefix.partial_page:  # it will write to that page, so it needs its own
+            self.memories[replica].reserve(sequence, prefix.length)
+            targets = {window: pages[-1] for window, pages in sequence.pages.items()}
+            prefill.page_copies.append(PageCopy(replica, prefix.partial_page, targets))
+
+    def _memory_of(self, sequence: Sequence) -> PageMemory:
+        assert sequence.replica is not None
+        return self.memories[sequence.replica]
+
+    def _rows_by_replica(self, spans: list[Span], width: int) -> list[list[Span]]:
         rows: list[list[Span]] = [[] for _ in self.memories]
-        for sequence, start, stop in spans:
-            assert sequence.copy is not None
-            starts = range(start, stop, width)
-            rows[sequence.copy] += [Span(sequence, at, min(at + width, stop)) for at in starts]
+        for span in spans:
+            assert span.sequence.replica is not None
+            rows[span.sequence.replica] += span.in_rows_of(width)
         return rows
 
 
-def _is_decoding(sequence: Sequence) -> bool:
-    return sequence.prompt_length <= sequence.computed == sequence.length - 1
+def _span_stops(sequence: Sequence, rows: int, width: int) -> list[int]:
+    """Where the spans of its next chunk end. A snapshot ends a span, and so a row, early."""
+    stops, start = [], sequence.computed
+    for boundary in (*sequence.snapshot_lengths, len(sequence.tokens)):
+        stop = min(boundary, start + rows * width)
+        if stop > start:
+            stops.append(stop)
+            rows -= -(-(stop - start) // width)
+            start = stop
+    return stops
 
 
-def _padded(rows: list[list[Span]], count: int) -> list[Span | None]:
-    return [row for own in rows for row in (*own, *[None] * (count - len(own)))]
+def _padded(rows_by_replica: list[list[Span]], count: int) -> list[Span | None]:
+    padded: list[Span | None] = []
+    for rows in rows_by_replica:
+        padded += rows
+        padded += [None] * (count - len(rows))
+    return padded

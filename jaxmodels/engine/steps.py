@@ -1,18 +1,23 @@
-"""Prefill and the decode step as pure functions, for users' own jitted code."""
+"""Prefill and the decode step as pure functions, for users' own jitted code.
 
-from typing import Any
+They work on a plain cache, with no engine: `prefill` makes a `DecodeState`, and `decode_step`
+takes it to the next.
+"""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
-from jaxmodels.engine.sampling import Sampler, Sampling
+from jaxmodels.engine.sampling import NO_TOKEN, History, Sampler, Sampling, Scores, fold_in
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.checks import as_array, check_ids, check_token_ids
 from jaxmodels.modeling.decoder import CausalLM, require_language_head
+from jaxmodels.modeling.outputs import Output
 
 
 class DecodeState(struct.PyTreeNode):
@@ -23,7 +28,7 @@ class DecodeState(struct.PyTreeNode):
             repeats its last. It is -1 where the model's output wasn't finite.
         logprob: That token's log-probability, if `Sampling.logprobs` asked for it.
         done: Whether each row has finished.
-        cache: The keys and values of all the tokens before.
+        cache: What the model remembers of all the tokens before.
     """
 
     token: Int[Array, " batch"]
@@ -32,8 +37,10 @@ class DecodeState(struct.PyTreeNode):
     cache: Cache
     sampler: Sampler
     seen: Bool[Array, "batch padded_vocab"] | None  # for the repetition penalty
-    step: Int[Array, " batch"]  # how many tokens each row has before `token`
+    step: Int[Array, " batch"]  # how many new tokens each row has before `token`
     keys: Key[Array, " batch"]
+    eos_ids: Int[Array, " ids"]
+    min_new_tokens: Float[Array, ""] | None
 
 
 def prefill(
@@ -46,7 +53,7 @@ def prefill(
     sampling: Sampling | None = None,
     key: jax.Array | None = None,
 ) -> DecodeState:
-    """Run a batch of prompts into `cache`, and choose the first new token of each.
+    """Run a batch of prompts into `cache`, and sample the first new token of each.
 
     Args:
         model: A causal language model.
@@ -58,82 +65,123 @@ def prefill(
         key: A JAX random key, needed when the temperature is above 0.
     """
     sampling = Sampling() if sampling is None else sampling
+    _check_arguments(model, cache, attention_mask, sampling, key)
+    ids = check_ids(model.config, input_ids)
+    if inputs_embeds is None:
+        output = model.model(ids, attention_mask, cache=cache)
+    else:
+        as_array("inputs_embeds", inputs_embeds, *ids.shape, model.config.hidden_size)
+        output = model.model(None, attention_mask, inputs_embeds=inputs_embeds, cache=cache)
+
+    token_mask = jnp.ones(ids.shape, bool)
+    if attention_mask is not None:
+        token_mask = jnp.asarray(attention_mask) != 0
+    key = jax.random.key(0) if key is None else key
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(ids)))
+    prompts = jnp.where(token_mask, ids, -1)
+    start = partial(_first_state, sampling=sampling)
+    return model.layout.run(start, model, output, token_mask, prompts, keys)
+
+
+def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
+    """Feed `state.token` to the model and sample the next. Under jit, donate `state`."""
+    is_running = ~state.done[:, None]
+    ids = jnp.where(is_running, state.token[:, None], 0)
+    output = model.model(ids, is_running, cache=state.cache)
+    state = state.replace(cache=output.cache, step=state.step + 1)
+    return model.layout.run(_with_next_token, model, output.last_hidden_state, state)
+
+
+def _check_arguments(
+    model: CausalLM,
+    cache: Cache | None,
+    attention_mask: ArrayLike | None,
+    sampling: Sampling,
+    key: jax.Array | None,
+) -> None:
     require_language_head(model)
     if cache is None:
         raise JaxModelsError("prefill needs a cache: pass model.new_cache(batch_size, capacity).")
     if not isinstance(sampling, Sampling):
         raise JaxModelsError(f"sampling must be a jm.Sampling, not a {type(sampling).__name__}.")
-    check_token_ids("eos_token_id", sampling.eos_token_id, model.config.vocab_size)
+    check_token_ids("eos_token_id", sampling.eos_ids, model.config.vocab_size)
     if (sampling.temperature or key is not None) and not isinstance(key, jax.Array):
         raise JaxModelsError("Sampling needs a random key: pass key=jax.random.key(seed).")
     if getattr(attention_mask, "ndim", 2) != 2:
         raise JaxModelsError("prefill takes a padding mask of shape (batch, seq).")
-    ids = check_ids(model.config, input_ids)
-    if inputs_embeds is not None:
-        as_array("inputs_embeds", inputs_embeds, *ids.shape, model.config.hidden_size)
-    own_ids = ids if inputs_embeds is None else None
-    hidden = model.model(own_ids, attention_mask, inputs_embeds=inputs_embeds, cache=cache)
-    token_mask = (
-        jnp.ones(ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
-    )
-    key = jax.random.key(0) if key is None else key
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(ids)))
-    prompts = jnp.where(token_mask, ids, -1)
-    args = (model, hidden, token_mask, prompts, Sampler.of(sampling), keys)
-    return model.layout.run(lambda *args: _first_state(*args, logprobs=sampling.logprobs), *args)
-
-
-def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
-    """Feed `state.token` to the model and choose the next. Under jit, donate `state`."""
-    running = ~state.done[:, None]
-    output = model.model(jnp.where(running, state.token[:, None], 0), running, cache=state.cache)
-    state = state.replace(cache=output.cache, step=state.step + 1)
-    return model.layout.run(_choose, model, output.last_hidden_state, state)
 
 
 def _first_state(
     model: CausalLM,
-    output: Any,
+    output: Output,
     token_mask: Bool[Array, "batch seq"],
-    prompts: Int[Array, "batch any"],
-    sampler: Sampler,
+    prompts: Int[Array, "batch seq"],
     keys: Key[Array, " batch"],
     *,
-    logprobs: bool,
+    sampling: Sampling,
 ) -> DecodeState:
-    """Start from the bare model's `output`. `prompts` has every id so far. Negatives are none."""
+    """Start from the bare model's `output`. `prompts` has a negative id for padding."""
     batch, seq = token_mask.shape
-    last = jnp.where(token_mask, jnp.arange(seq), 0).max(axis=1)
-    hidden = jnp.take_along_axis(output.last_hidden_state, last[:, None, None], axis=1)
+    last_column = jnp.where(token_mask, jnp.arange(seq), 0).max(axis=1)
+    hidden = jnp.take_along_axis(output.last_hidden_state, last_column[:, None, None], axis=1)
+    sampler = Sampler.of(sampling)
     seen = None
     if sampler.repetition_penalty is not None:
         unseen = jnp.zeros(model.layout.padded(model.head.table.rows), bool)
         seen = jax.vmap(lambda ids: unseen.at[ids].set(True, wrap_negative_indices=False))(prompts)
+    assert output.cache is not None
     state = DecodeState(
         token=jnp.zeros(batch, jnp.int32),
-        logprob=jnp.zeros(batch, jnp.float32) if logprobs else None,
+        logprob=jnp.zeros(batch, jnp.float32) if sampling.logprobs else None,
         done=~token_mask.any(axis=1),
         cache=output.cache,
         sampler=jax.tree.map(jnp.asarray, sampler),
         seen=seen,
         step=jnp.zeros(batch, jnp.int32),
         keys=keys,
+        eos_ids=jnp.array(sampling.eos_ids, jnp.int32),
+        min_new_tokens=jnp.float32(sampling.min_new_tokens) if sampling.min_new_tokens else None,
     )
-    return _choose(model, hidden, state)
+    return _with_next_token(model, hidden, state)
 
 
-def _choose(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
-    constrain, logits = model.layout.constrain, model.head.padded(hidden)[:, 0]
-    token = state.sampler.choose(logits, model.head, state.seen, state.step, state.keys)
-    token = jnp.where(jnp.isfinite(hidden[:, 0]).all(axis=1), token, -1)
+def _with_next_token(model: CausalLM, hidden: Hidden, state: DecodeState) -> DecodeState:
+    constrain = model.layout.constrain
+    logits = model.head.padded(hidden)[:, 0]
+    token = _sample(model, logits, state)
+    token = jnp.where(jnp.isfinite(hidden[:, 0]).all(axis=1), token, NO_TOKEN)
     token = constrain(jnp.where(state.done, state.token, token), "batch")
 
-    chosen = jnp.arange(logits.shape[-1]) == token[:, None]  # unlike a lookup, this stays split
+    is_token = jnp.arange(logits.shape[-1]) == token[:, None]  # unlike a lookup, this stays split
     if state.seen is not None:
-        state = state.replace(seen=constrain(state.seen | chosen, "batch", "vocab"))
+        state = state.replace(seen=constrain(state.seen | is_token, "batch", "vocab"))
     if state.logprob is not None:
-        logprob = jnp.where(chosen, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
+        logprob = jnp.where(is_token, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
         state = state.replace(logprob=constrain(jnp.where(state.done, 0, logprob), "batch"))
-    done = state.done | state.sampler.is_eos(token) | (token < 0)
-    by_row = {"done": done, "keys": state.keys, "step": state.step}
-    return state.replace(token=token, **{n: constrain(x, "batch") for n, x in by_row.items()})
+    done = state.done | _is_eos(state, token) | (token == NO_TOKEN)
+    return state.replace(
+        token=token,
+        done=constrain(done, "batch"),
+        keys=constrain(state.keys, "batch"),
+        step=constrain(state.step, "batch"),
+    )
+
+
+def _sample(model: CausalLM, logits: Scores, state: DecodeState) -> Int[Array, " batch"]:
+    is_allowed = None
+    if state.min_new_tokens is not None:
+        may_end = state.step[:, None] >= state.min_new_tokens
+        is_allowed = may_end | ~_is_eos(state, jnp.arange(logits.shape[-1]))
+
+    def history() -> History:
+        assert state.seen is not None
+        return History(state.seen)
+
+    keys = partial(fold_in, state.keys, state.step)
+    return state.sampler.sample(
+        logits, model.head, history=history, is_allowed=is_allowed, keys=keys
+    )
+
+
+def _is_eos(state: DecodeState, ids: jax.Array) -> jax.Array:
+    return (ids[..., None] == state.eos_ids).any(axis=-1)

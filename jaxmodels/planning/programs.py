@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from jaxmodels.engine import steps
 from jaxmodels.engine.budget import pool_specs
-from jaxmodels.engine.programs import Rows, compiled_programs
+from jaxmodels.engine.programs import abstract_rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.reference import PREFILL_CHUNK
 from jaxmodels.layers.state.cache import Cache, abstract_entries
@@ -65,11 +65,9 @@ def engine_step(
     (spec,) = pool_specs([model], sequences * width, sequences, int8=int8)
     spec = replace(spec, table_width=width)
 
-    def whole(*sizes: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((rows, *sizes), "int32", sharding=model.layout.sharding())
-
-    step = Rows(whole(shape[1]), whole(3), whole(len(spec.windows), width), images=None)
-    arguments = weights, jax.tree.leaves(spec.abstract()), step, whole(), None
+    previous_tokens = jax.ShapeDtypeStruct((rows,), "int32", sharding=model.layout.sharding())
+    step = abstract_rows(spec, rows, shape[1])
+    arguments = weights, jax.tree.leaves(spec.abstract()), step, previous_tokens, None
     return Program(compiled_programs(structure, None, spec, rows).forward, arguments)
 
 

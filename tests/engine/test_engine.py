@@ -1,5 +1,4 @@
 import json
-from contextlib import contextmanager
 
 import jax
 import numpy as np
@@ -11,52 +10,12 @@ import transformers
 import jaxmodels as jm
 from jaxmodels.engine.runner import Runner
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.engine.common import answers, compilations, finish, tokens
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run, tiny
 
 TOKENIZER, TALKER = byte_tokenizer(), {"vocab_size": 259, "eos_token_id": 2}
 PROMPTS = [token_ids(length, seed=length).tolist() for length in (5, 70, 12, 33, 1)]
-
-
-def finish(engine):
-    """The last update of each request, by id. Its earlier ones must add up to it."""
-    updates = {}
-    while engine.is_busy:
-        for update in engine.step():
-            updates.setdefault(update.id, []).append(update)
-    for *earlier, last in updates.values():
-        assert last.is_last
-        assert not any(each.is_last for each in earlier)
-        if last.completion and earlier:
-            tokens = [id for each in (*earlier, last) for id in each.token_ids]
-            assert tokens == last.completion.token_ids[-len(tokens) :]
-    assert engine.load.free_pages == engine.load.pages
-    return {id: own[-1] for id, own in updates.items()}
-
-
-def answers(engine, prompts, **options):
-    ids = [engine.add(prompt, **options) for prompt in prompts]
-    updates = finish(engine)
-    return [updates[id].completion for id in ids]
-
-
-def tokens(completions):
-    return [each.token_ids for each in completions]
-
-
-@contextmanager
-def compilations():
-    names = []
-
-    def record(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(record)
 
 
 @pytest.fixture(scope="module")
@@ -114,8 +73,8 @@ def test_requests_are_added_and_cancelled_between_any_steps(engine):
 )
 def test_with_too_few_pages_requests_wait_or_start_again_and_lose_nothing(sizes, loading, config):
     model = jm.load(reference := tiny(**config), mesh=mesh(**sizes), **loading)
-    copies = model.layout.shards("batch")
-    engine = jm.Engine(model, batch_size=4 * copies, cache_tokens=128 * copies)
+    replicas = model.layout.shards("batch")
+    engine = jm.Engine(model, batch_size=4 * replicas, cache_tokens=128 * replicas)
     prompts = [[*PROMPTS[1][:length], length] for length in (3, 20, 45, 7, 2, 69, 16, 31)]
     results = answers(engine, prompts, max_new_tokens=40, repetition_penalty=1.3)
     assert tokens(results) == [greedy(reference, p, 40, repetition_penalty=1.3) for p in prompts]
@@ -203,7 +162,7 @@ def test_xlas_forms_serve_when_the_native_kernels_are_off(monkeypatch, config, l
     assert found == [greedy(reference, prompt, 20) for prompt in PROMPTS[:2]]
 
 
-def test_a_request_gets_bursts_of_tokens_only_while_it_is_alone(engine):
+def test_a_request_gets_several_tokens_a_step_only_while_it_is_alone(engine):
     def counts(id, steps):
         return [len(u.token_ids) for _ in range(steps) for u in engine.step() if u.id == id]
 
@@ -218,7 +177,7 @@ def test_a_request_gets_bursts_of_tokens_only_while_it_is_alone(engine):
 
 
 @pytest.mark.parametrize("length", [2, 7, 16, 17, 18])
-def test_the_cache_holds_what_it_offers_after_a_burst_ends_early(engine, length):
+def test_the_cache_holds_what_it_offers_after_a_multi_step_decode_ends_early(engine, length):
     prompt, options = PROMPTS[3], {"repetition_penalty": 50.0}
     answer = greedy(tiny(**TALKER), prompt, length, eos_token_id=None, **options)
     (first,) = answers(engine, [prompt], eos_token_id=answer[-1:], max_new_tokens=40, **options)
@@ -241,20 +200,24 @@ def test_an_overflow_after_the_end_of_an_answer_is_no_fault():
 
 
 @pytest.mark.slow
-def test_a_burst_widens_no_whole_weight(monkeypatch):
-    model, burst, sizes = jm.load(tiny(vocab_size=20_000), dtype="bfloat16"), Runner.burst, []
+def test_a_multi_step_decode_widens_no_whole_weight(monkeypatch):
+    model, multi_step, sizes = (
+        jm.load(tiny(vocab_size=20_000), dtype="bfloat16"),
+        Runner.multi_step,
+        [],
+    )
 
     def measured(runner, *args):
         def program(*arrays):
-            compiled = programs.burst.lower(*arrays).compile()
+            compiled = programs.multi_step.lower(*arrays).compile()
             sizes.append(compiled.memory_analysis().temp_size_in_bytes)
             return compiled(*arrays)
 
         programs = runner._programs
-        runner._programs = programs._replace(burst=program)
-        return burst(runner, *args)
+        runner._programs = programs._replace(multi_step=program)
+        return multi_step(runner, *args)
 
-    monkeypatch.setattr(Runner, "burst", measured)
+    monkeypatch.setattr(Runner, "multi_step", measured)
     answers(jm.Engine(model, cache_tokens=64), PROMPTS[:1], max_new_tokens=2)
     assert sizes[0] < 2 * model.config.vocab_size * model.config.hidden_size
 
@@ -264,7 +227,7 @@ def test_the_pool_is_made_once_and_updated_in_place(engine):
     engine.add(PROMPTS[2], max_new_tokens=5)
     addresses = set()
     while engine.step() is not None and engine.is_busy:
-        addresses.add(engine._runners[0].pool[0].unsafe_buffer_pointer())
+        addresses.add(engine._runner.pool[0].unsafe_buffer_pointer())
     assert len(addresses) == 1
 
 
@@ -369,7 +332,7 @@ def test_an_interrupted_step_loses_no_request(engine, monkeypatch):
     ids = [engine.add(prompt, max_new_tokens=8) for prompt in PROMPTS[:2]]
     pieces = [update for _ in range(4) for update in engine.step()]
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "choose", interrupt)
+        patch.setattr(Runner, "sample", interrupt)
         with pytest.raises(KeyboardInterrupt):
             engine.step()
     while engine.is_busy:
@@ -404,7 +367,7 @@ def test_json_fits_its_schema_whatever_the_model_would_rather_write(engine):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "can't be followed"),
         ({"json_schema": {"$ref": "http://127.0.0.1:1/schema"}}, "can't be followed"),
         ({"json_schema": "{}"}, "must be a dict"),
-        ({"json_schema": {}, "min_new_tokens": 3}, "can't go with min_new_tokens"),
+        ({"json_schema": {}, "min_new_tokens": 3}, "can't go with a minimum number"),
         ({"tool_choice": "required"}, "needs a conversation with tools"),
         ({"adapter": "a"}, "no adapter 'a'"),
         ({"top_logprobs": 21}, "the limit is 20"),
@@ -434,6 +397,6 @@ def test_bad_settings_are_refused(model, options, message):
 
 def test_a_request_that_the_cache_could_never_hold_is_refused(model):
     with pytest.raises(
-        jm.JaxModelsError, match=r"\(cache_tokens\) of 64. Lower max_new_tokens to 4"
+        jm.JaxModelsError, match=r"capacity of 64. Ask for at most 4 new.*cache_tokens"
     ):
         jm.Engine(model, cache_tokens=64).add([5] * 60, max_new_tokens=5)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import jaxmodels as jm
-from jaxmodels.engine.completion import Row
 from jaxmodels.engine.failures import NotFinite
-from jaxmodels.engine.jobs import Job
 from jaxmodels.engine.runner import Runner
+from jaxmodels.engine.sampling import argmax
+from jaxmodels.engine.sequence import Sequence
 from tests.common import byte_tokenizer, mesh, token_ids
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, tiny
@@ -47,29 +47,33 @@ def error_beside_others(engine, reference, **options):
     return next(update for update in updates if update.id == guilty and update.is_last).error
 
 
-def fail_when(monkeypatch, cls, method, is_guilty, error):
+def fail_when(monkeypatch, cls, method, fails, error):
     original = getattr(cls, method)
 
     def failing(*args, **kwargs):
-        if is_guilty(*args):
+        if fails(*args):
             raise error
         return original(*args, **kwargs)
 
     monkeypatch.setattr(cls, method, failing)
 
 
+def is_guilty(sequence):
+    return sequence.request.prompt.ids == GUILTY
+
+
 def has_guilty_row(step):
-    return any(span and span.sequence.tokens[:9] == GUILTY for span in step.rows)
+    return any(is_guilty(span.sequence) for _, span in step.spans())
 
 
 @pytest.mark.parametrize("error", [KeyError("oops"), Panic("oops")], ids=["exception", "panic"])
 @pytest.mark.parametrize(
-    ("cls", "method", "is_guilty"),
+    ("cls", "method", "fails"),
     [
-        (Job, "allowed", lambda job, step: job.row.prompt == GUILTY and step == 3),
-        (Row, "append", lambda row, *_: row.prompt == GUILTY and len(row.token_ids) == 3),
-        (Row, "take_text", lambda row: row.prompt == GUILTY),
-        (Row, "completion", lambda row: row.prompt == GUILTY),
+        (Sequence, "allowed_tokens", lambda sequence, n, _: is_guilty(sequence) and n == 3),
+        (Sequence, "append", lambda s, *_: is_guilty(s) and s.answer_length == 3),
+        (Sequence, "take_update", is_guilty),
+        (Sequence, "completion", is_guilty),
         (Runner, "_rows", lambda _, step: has_guilty_row(step) and step.width > 1),
         (Runner, "_rows", lambda _, step: has_guilty_row(step) and step.width == 1),
     ],
@@ -77,9 +81,9 @@ def has_guilty_row(step):
 )
 @pytest.mark.slow
 def test_an_exception_ends_only_the_request_that_causes_it(
-    model, monkeypatch, cls, method, is_guilty, error
+    model, monkeypatch, cls, method, fails, error
 ):
-    fail_when(monkeypatch, cls, method, is_guilty, error)
+    fail_when(monkeypatch, cls, method, fails, error)
     engine = jm.Engine(model, byte_tokenizer(), batch_size=3, cache_tokens=256)
     assert "oops" in str(error_beside_others(engine, tiny(**TALKER)))
 
@@ -87,7 +91,7 @@ def test_an_exception_ends_only_the_request_that_causes_it(
 @pytest.mark.slow
 def test_a_step_that_fails_once_through_no_requests_fault_ends_none(model, monkeypatch):
     calls = iter(range(1000))
-    fail_when(monkeypatch, Runner, "choose", lambda *_: next(calls) == 4, MemoryError())
+    fail_when(monkeypatch, Runner, "sample", lambda *_: next(calls) == 4, MemoryError())
     engine = jm.Engine(model, byte_tokenizer(), batch_size=3, cache_tokens=256)
     assert error_beside_others(engine, tiny(**TALKER)) is None
     assert next(calls) > 4
@@ -119,21 +123,19 @@ def test_a_nan_in_a_draft_that_would_be_rejected_is_no_fault(monkeypatch):
     expected = greedy(reference, GUILTY, 10)
     poisoned = min({*range(8, 50)} - {*expected})
     reference.model.embed_tokens.weight.data[poisoned] = np.nan
-    monkeypatch.setattr("jaxmodels.engine.engine.look_up_drafts", lambda *_: [poisoned])
+    monkeypatch.setattr("jaxmodels.engine.speculation.look_up_drafts", lambda *_: [poisoned])
     generator = jm.Generator(jm.load(reference))
     (result,) = generator.generate([GUILTY], max_new_tokens=10, prompt_lookup_num_tokens=1)
     assert result.token_ids == expected
 
 
 def test_an_infinite_logit_is_an_error_and_not_the_likeliest_token():
-    from jaxmodels.engine.sampling import argmax
-
     logits = np.float32([[0, np.inf, 1], [0, -np.inf, 1]])
     assert argmax(logits).tolist() == [-1, 2]
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("float32", np.nan), ("float16", 4e4)])
-def test_an_adapter_that_would_spoil_every_row_is_refused(tmp_path, dtype, value):
+def test_an_adapter_that_would_make_every_row_non_finite_is_refused(tmp_path, dtype, value):
     config = peft.LoraConfig(r=2, lora_alpha=4, target_modules=["q_proj"])
     adapted = peft.get_peft_model(build(), config)
     with torch.no_grad():
@@ -180,7 +182,7 @@ def test_a_request_is_not_blamed_for_the_last_step_of_one_that_was_cancelled(mod
 @pytest.mark.parametrize(
     ("sizes", "has_assistant"),
     [({}, False), ({}, True), ({"dp": 2}, False)],
-    ids=["bursts", "assistant", "dp"],
+    ids=["multi-step", "assistant", "dp"],
 )
 def test_any_mix_of_faults_and_cancels_leaves_the_others_their_tokens(
     monkeypatch, sizes, has_assistant

@@ -19,7 +19,7 @@ def generated(generator, prompts=PROMPTS, **options):
 
 
 def watch(monkeypatch, events):
-    """Note the kind of each step that is queued. New engines have no bursts, as on a GPU."""
+    """Note the kind of each step that is queued. New engines have no multi-step decode, as on a GPU."""
     monkeypatch.setattr(Cpu, "burst_bytes", 0)
     forward = Runner.forward
 
@@ -150,7 +150,7 @@ def test_many_lengths_and_option_values_need_few_compilations():
         generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
     jax.monitoring.unregister_event_duration_listener(record)
     assert compiled.count("jit(forward)") == 2  # sizes of prefill
-    assert compiled.count("jit(burst)") == 1
+    assert compiled.count("jit(multi_step)") == 1
     assert len(compiled) <= 6
 
 
@@ -258,7 +258,7 @@ def test_chat_reuses_the_cache_and_answers_as_if_it_had_not(talker):
 @pytest.mark.slow
 def test_only_a_chats_cache_outlives_its_call(talker):
     def held():
-        return sum(x.nbytes for x in talker._engine._runners[0].pool)
+        return sum(x.nbytes for x in talker._engine._runner.pool)
 
     talker.chat([{"role": "user", "content": "Hi"}], max_new_tokens=2)
     assert held() > 0
@@ -309,7 +309,7 @@ def test_with_no_limit_given_an_answer_ends_at_the_context(generator):
         ([[1], [101]], {}, "Prompt 2 holds the token id 101"),
         ([[1.5]], {}, "must be one text, list of token ids"),
         (None, {}, "not a NoneType"),
-        ([[1] * 500], {"max_new_tokens": 13}, "context of 512. Lower max_new_tokens to 12"),
+        ([[1] * 500], {"max_new_tokens": 13}, "context of 512. Ask for at most 12 new"),
         ([[1] * 512], {}, "Shorten it"),
     ],
 )

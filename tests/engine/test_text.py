@@ -7,11 +7,11 @@ import pytest
 import tokenizers
 import transformers
 
-from jaxmodels.cli.runtime import for_terminal
-from jaxmodels.engine.completion import Row
+from jaxmodels.cli.output import for_terminal
 from jaxmodels.engine.options import Options
-from jaxmodels.engine.prompts import Encoded
+from jaxmodels.engine.prompts import TokenizedPrompt
 from jaxmodels.engine.requests import Request
+from jaxmodels.engine.sequence import Sequence
 from tests.common import byte_tokenizer
 
 
@@ -30,14 +30,16 @@ def sentencepiece_like():
 
 
 def stream(tokenizer, ids, prompt=(), **options):
-    request = Request(Encoded(list(prompt), []), len(ids), Options.resolve(options, {}), True)
-    row = Row(request, tokenizer)
+    request = Request(
+        TokenizedPrompt(list(prompt), []), len(ids), Options.resolve(options, {}), True
+    )
+    sequence = Sequence(request, tokenizer)
     pieces = []
     for token in ids:
-        if row.finish_reason is None:
-            row.append(token, None)
-            pieces.append(row.take_text())
-    return pieces, row.completion()
+        if sequence.finish_reason is None:
+            sequence.append(token)
+            pieces.append(sequence.take_update().text)
+    return pieces, sequence.completion()
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])

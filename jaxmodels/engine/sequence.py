@@ -1,0 +1,234 @@
+"""How far one request has got: its answer so far, and its place in the cache.
+
+What was asked is in its frozen `Request`. An engine has no other record of it.
+"""
+
+import math
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from jaxmodels.engine.completion import Completion, FinishReason, Logprob, Update
+from jaxmodels.engine.detokenizing import AnswerText
+from jaxmodels.engine.prefix_pool import Token
+from jaxmodels.engine.prompts import IMAGE
+from jaxmodels.engine.requests import Request
+from jaxmodels.errors import JsonObject
+from jaxmodels.text.replies import parse_reply
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_CONTEXT_TOKENS = 8  # of a prompt, behind which the first new tokens are decoded
+
+
+class Sequence:
+    """A request in progress. The engine appends its tokens, and the scheduler places it.
+
+    Args:
+        request: What was asked.
+        tokenizer: To make its text, if there is one.
+        id: The number in its updates.
+        stable_length: Up to this many tokens, keys don't depend on the length of the whole text.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        *,
+        id: int = 0,
+        stable_length: float = math.inf,
+    ) -> None:
+        self.request = request
+        self.id = id
+        self.prompt_length = len(request.prompt.ids)
+        self.max_length = self.prompt_length + request.max_new_tokens
+
+        # Its prompt, and the answer as far as the host has read it.
+        self.tokens: list[Token] = request.prompt.cache_tokens()
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: dict[int, Logprob] = {}  # by position
+        self.finish_reason: FinishReason | None = None
+        self.constraint = None
+        self._text = None
+        if tokenizer is not None:
+            context = _decoding_context(request)
+            self._text = AnswerText(tokenizer, context, request.options.stop_strings)
+            if request.constraint is not None:
+                self.constraint = request.constraint.started(tokenizer)
+        self._reported = 0  # how many of the new tokens have been in an update
+
+        self.cached_tokens: int | None = None  # how many the cache had when it first ran
+        self.rotary_length = self.prompt_length  # some scalings rotate this many tokens as one text
+        self._stable_length = stable_length
+        self.forget_cache()
+
+    def forget_cache(self) -> None:
+        """As one that is waiting for a new cache, with no step queued. Its answer stays."""
+        self.pending = 0  # tokens that queued steps sample, and that the host has yet to read
+        self.pending_row = 0  # the row of the last step that samples the newest of those
+        self.drafts: list[int] = []  # guesses at the next tokens, which a queued step checks
+        self.computed = 0  # how many tokens the cache holds, once the queued steps have run
+        self.replica: int | None = None  # where it runs, or None while it waits
+        self.encoded: dict[int, np.ndarray] = {}  # the embeddings of images' tokens, by position
+
+        self.pages: dict[int, list[int]] = {}  # by window
+        self.first_page: dict[int, int] = {}  # by window: how many have slid out before those
+        self.published_pages = 0
+        self.digests: list[bytes] = []  # of all that comes before each page
+        self.state_slots: dict[int, int] = {}  # by how many tokens the state in each has seen
+        self.snapshot_lengths: list[int] = []  # after how many tokens to publish its state
+
+    # For the scheduler
+
+    @property
+    def length(self) -> int:
+        """How many tokens it has, with those that the host has yet to read."""
+        return len(self.tokens) + self.pending
+
+    @property
+    def known_computed(self) -> int:
+        """How many of the computed tokens the host knows, and so can publish."""
+        return min(self.computed, len(self.tokens))
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its prompt is done, and only its newest token isn't in the cache."""
+        return self.prompt_length <= self.computed == self.length - 1
+
+    @property
+    def reuses_prefix(self) -> bool:
+        """The cache holds no logits, so a prompt that is to be scored is computed whole."""
+        return not self.request.options.prompt_logprobs
+
+    @property
+    def salt(self) -> bytes:
+        """Whatever its cache depends on besides its tokens."""
+        rotation = 0 if self.rotary_length <= self._stable_length else self.rotary_length
+        return repr((self.request.options.adapter, rotation, self.request.cache_salt)).encode()
+
+    def renew_rotation(self, length: int) -> None:
+        """While it waits: from now on, its first `length` tokens are rotated as one text."""
+        self.rotary_length = length
+        self.digests = []
+
+    def skip_unread_rows(self) -> None:
+        """The device has left a multi-step decode early, just after running its last token."""
+        if self.computed in self.state_slots:
+            self.state_slots[self.known_computed] = self.state_slots.pop(self.computed)
+        self.computed = self.known_computed
+
+    # Its answer
+
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def new_ids(self, start: int = 0) -> list[int]:
+        """The answer's tokens, from its `start`-th on."""
+        return cast(list[int], self.tokens[self.prompt_length + start :])
+
+    def allowed_tokens(self, number: int, vocab_size: int) -> np.ndarray | None:
+        """A bit for each token that may be the answer's `number`-th, or None if any may."""
+        options = self.request.options
+        if self.constraint is not None:
+            return self.constraint.allowed(options.sampling.eos_ids)
+        if number >= options.sampling.min_new_tokens:
+            return None
+        is_allowed = np.ones(vocab_size, bool)
+        is_allowed[options.ending_ids] = False
+        return np.packbits(is_allowed, bitorder="little")
+
+    def append(self, token: int, logprob: Logprob | None = None) -> None:
+        """Take the next pending token. It may set `finish_reason`."""
+        is_eos = token in self.request.options.sampling.eos_ids
+        ends_grammar = not is_eos and self.constraint is not None and self.constraint.advance(token)
+        self.tokens.append(token)
+        if logprob is not None:
+            self.logprobs.append(logprob)
+        self._settle_pending(token)
+
+        if token in self.request.options.stop_ids:
+            self.finish_reason = "stop"
+        elif is_eos or ends_grammar:
+            self.finish_reason = "eos"
+        elif len(self.tokens) == self.max_length:
+            self.finish_reason = "length"
+        self._extend_text(None if is_eos else token)
+
+    def _settle_pending(self, token: int) -> None:
+        if self.drafts and self.drafts[0] == token:
+            # The step has run that draft too, and so has already sampled the token after it.
+            self.drafts = self.drafts[1:]
+            self.computed += 1
+        else:
+            self.drafts = []
+            self.pending -= 1
+
+    def _extend_text(self, token: int | None) -> None:
+        if self._text is None:
+            return
+        may_stop = self.answer_length > self.request.options.sampling.min_new_tokens
+        self._text.extend(token, is_last=self.finish_reason is not None, may_stop=may_stop)
+        if self._text.is_stopped:
+            self.finish_reason = "stop"
+
+    def take_update(self) -> Update:
+        """All that is new since the last call."""
+        start, self._reported = self._reported, self.answer_length
+        is_last = self.finish_reason is not None
+        logprobs = self.logprobs[start:] if self.request.options.sampling.logprobs else None
+        return Update(
+            id=self.id,
+            token_ids=self.new_ids(start),
+            text="" if self._text is None else self._text.take_certain(is_last=is_last),
+            logprobs=_values(logprobs),
+            top_logprobs=self._top(logprobs),
+            completion=self.completion() if is_last else None,
+        )
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        options = self.request.options
+        logprobs = self.logprobs if options.sampling.logprobs else None
+        prompt_logprobs = None
+        if options.prompt_logprobs:
+            prompt_logprobs = [logprob for _, logprob in sorted(self.prompt_logprobs.items())]
+        return Completion(
+            text=None if self._text is None else self._text.text,
+            token_ids=self.new_ids(),
+            finish_reason=self.finish_reason,
+            logprobs=_values(logprobs),
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached_tokens or 0,
+            message=self._message(),
+            top_logprobs=self._top(logprobs),
+            prompt_logprobs=_values(prompt_logprobs),
+            prompt_top_logprobs=self._top(prompt_logprobs),
+        )
+
+    def _top(self, logprobs: list[Logprob] | None) -> list[dict[int, float]] | None:
+        if logprobs is None or not self.request.options.top_logprobs:
+            return None
+        return [logprob.top for logprob in logprobs]
+
+    def _message(self) -> JsonObject | None:
+        chat, text = self.request.prompt.chat, self._text
+        if chat is None or text is None:
+            return None
+        ids = self.new_ids()
+        if ids[-1] in self.request.options.ending_ids:
+            ids.pop()
+        return parse_reply(text.tokenizer, chat, ids, text.text, text.cut_off)
+
+
+def _values(logprobs: list[Logprob] | None) -> list[float] | None:
+    return None if logprobs is None else [logprob.value for logprob in logprobs]
+
+
+def _decoding_context(request: Request) -> list[int]:
+    """SentencePiece drops the space before a first token, which a continued text needs."""
+    if not request.continues:
+        return []
+    return [id for id in request.prompt.ids[-_CONTEXT_TOKENS:] if id != IMAGE]
