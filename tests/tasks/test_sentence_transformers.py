@@ -93,12 +93,16 @@ def test_a_decoder_embeds_by_its_last_token(tmp_path):
 
 @pytest.mark.slow
 def test_an_embedder_trains_through_its_pooling_head_and_is_saved_as_one(tmp_path):
-    base = encoder(tmp_path / "base")
-    layers = base, modules.Pooling(48), modules.Dense(48, 5), modules.Normalize()
+    layers = (
+        encoder(tmp_path / "base"),
+        modules.Pooling(48),
+        modules.Dense(48, 5),
+        modules.Normalize(),
+    )
     reference = saved(folder := tmp_path / "theirs", *layers).eval()
     inputs = jm.load_tokenizer(folder)(TEXTS[:3], padding=True, return_tensors="pt")
     reference(dict(inputs))["sentence_embedding"][:, 0].mean().backward()
-    torch.optim.SGD(base.parameters(), lr=0.1).step()
+    torch.optim.SGD(reference[0].parameters(), lr=0.1).step()
 
     model = jm.load(folder, mesh=mesh(dp=2))  # so the batch gets a row that is all padding
     head = jm.pooling_head(model)

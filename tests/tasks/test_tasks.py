@@ -89,7 +89,7 @@ def test_a_module_that_would_change_the_vectors_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("count", "most"), [(500, 7), (5000, 25)])
 def test_every_length_up_to_512_needs_few_shapes(count, most):
-    model = jm.BertModel(jm.BertConfig(), rngs=None)
+    model = jm.BertModel(jm.BertConfig(num_hidden_layers=1), rngs=None)
     lengths = np.random.default_rng(0).integers(2, 513, count)
     rows, shapes = [SimpleNamespace(ids=[1] * n, type_ids=0) for n in lengths], set()
 

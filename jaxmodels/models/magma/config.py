@@ -73,10 +73,6 @@ class MagmaConfig(GPTJConfig):
         """The language model alone."""
         return GPTJConfig(**language_model_fields(self))
 
-    @property
-    def is_portable(self) -> bool:
-        return False
-
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         token_id = self.image_token_id
