@@ -60,7 +60,7 @@ def pool_specs(models: list[CausalLM], pages: int, sequences: int, *, int8: bool
     ]
     if not has_sequence_state(all_layers):
         return specs
-    return _with_state_slots(specs, _state_slots(specs, pages, sequences))
+    return _with_state_slots(specs, state_slot_count(specs, pages, sequences))
 
 
 def choose_pages(
@@ -102,7 +102,7 @@ def choose_pages(
     return min(from_every_host(pages)) if spans_hosts(layout.mesh) else pages
 
 
-def _state_slots(specs: list[PoolSpec], pages: int, sequences: int) -> int:
+def state_slot_count(specs: list[PoolSpec], pages: int, sequences: int) -> int:
     """For pools that have none yet. More snapshots than pages would never be of use."""
     page_bytes = _bytes_of(specs)
     slot_bytes = _bytes_of(_with_state_slots(specs, 1)) - page_bytes
