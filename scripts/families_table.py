@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
@@ -18,6 +19,7 @@ REAL_WEIGHTS = {
     "granitemoe": ["ibm-granite/granite-3.1-1b-a400m-instruct"],
     "idefics3": ["HuggingFaceTB/SmolVLM-256M-Instruct"],
     "llama": ["HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "modernbert": ["answerdotai/ModernBERT-base"],
     "mpnet": ["sentence-transformers/all-mpnet-base-v2"],
     "roberta": ["FacebookAI/roberta-base"],
     "xlm-roberta": ["FacebookAI/xlm-roberta-base"],
@@ -29,6 +31,7 @@ def table() -> str:
     for model_type, classes in sorted(registered().items()):
         # A user's or a test's own classes may be registered too.
         names = [name for name, cls in classes.items() if cls.__module__.startswith("jaxmodels.")]
+        names.sort(key=lambda name: not issubclass(classes[name], CausalLM))
         if names:
             real = ", ".join(name.partition("/")[2] for name in REAL_WEIGHTS.get(model_type, ()))
             lines.append(f"| `{model_type}` | {_listed(names)} | {real or 'no'} |")

@@ -5,16 +5,16 @@ import transformers
 import jaxmodels as jm
 from tests.common import assert_close, mesh, token_ids
 from tests.magma_reference import build_gptj
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.references import build, build_bert, run
 
 
 @pytest.mark.parametrize(
     ("make", "size", "options"),
     [
-        (build, 104, {"mesh": (3, 1)}),
+        (build_gptj, 270, {"mesh": (4, 1), "scan_layers": True}),
         slow(lambda: build(tie_word_embeddings=True), 90, {"mesh": (2, 1, 2), "serialize": 2}),
-        slow(build_gptj, 270, {"mesh": (4, 1), "scan_layers": True}),
+        exhaustive(build, 104, {"mesh": (3, 1)}),
         slow(lambda: build_bert("BertForMaskedLM"), 103, {"mesh": (2, 2)}),
     ],
 )

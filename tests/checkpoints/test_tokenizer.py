@@ -5,19 +5,18 @@ import jaxmodels as jm
 from tests.common import byte_tokenizer
 
 
-def test_files_with_a_byte_order_mark_load(tmp_path):
-    original = byte_tokenizer()
-    original.save_pretrained(tmp_path)
-    for file in tmp_path.iterdir():
-        file.write_text(file.read_text("utf-8"), "utf-8-sig")
-    tokenizer = jm.load_tokenizer(tmp_path)
-    assert tokenizer.encode("héllo") == original.encode("héllo")
-    assert tokenizer.chat_template == original.chat_template
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_file_with_a_byte_order_mark_is_named(tmp_path, name, encoding):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / name).write_text((tmp_path / name).read_text("utf-8"), encoding)
+    with pytest.raises(jm.JaxModelsError, match=rf"{name} in .* begins with a byte-order mark"):
+        jm.load_tokenizer(tmp_path)
 
 
 def test_a_vocabulary_file_is_enough(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nsky\n##s\n")
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}', "utf-8-sig")
     assert jm.load_tokenizer(tmp_path).encode("skys") == [2, 5, 6, 3]
 
 

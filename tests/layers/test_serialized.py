@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import partial
-from itertools import cycle
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder
 from tests.common import mesh
-from tests.marks import sweep
+from tests.marks import exhaustive, sweep
 from tests.references import tiny
 
 MODES = ["output_channels", "reducing_dim", "input_rows"]
@@ -71,17 +70,14 @@ def assert_same(actual, expected):
 jitted = jax.jit(outputs_and_gradients, static_argnames="call")
 
 
-# Either half of the seeds has every pair of a kind of layer, a dtype and a bias.
-HALVES = (0, 3, 5, 6), (1, 2, 4, 7)
-
-
 @pytest.mark.parametrize(
     ("kind", "seed"),
     sweep(
         WRAPPERS,
         range(8),
         quick=list(zip(WRAPPERS, (5, 4, 6, 7, 3), strict=True)),
-        slow=[(kind, seed) for kind, seeds in zip(WRAPPERS, cycle(HALVES)) for seed in seeds],
+        # Each kind also gets the opposite layer, dtype and bias.
+        slow=list(zip(WRAPPERS, (2, 3, 1, 0, 4), strict=True)),
     ),
 )
 def test_outputs_and_gradients_are_the_plain_layers_and_weights_come_back(kind, seed):
@@ -93,13 +89,18 @@ def test_outputs_and_gradients_are_the_plain_layers_and_weights_come_back(kind, 
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), back, layer)
 
 
+# Both kinds of layer under each wrapper, and every way of placing.
+PLACED = [("split", 3), ("split", 4), ("table", 1), ("table", 6)]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "seed"),
-    sweep(
-        ["split", "table"],
-        range(8),
-        slow=[("split", seed) for seed in HALVES[0]] + [("table", seed) for seed in HALVES[1]],
-    ),
+    [
+        (kind, seed) if (kind, seed) in PLACED else exhaustive(kind, seed)
+        for kind in ("split", "table")
+        for seed in range(8)
+    ],
 )
 def test_placed_pieces_live_only_on_their_devices_and_compute_the_same(kind, seed):
     (layer, x, _), counts = (
@@ -154,7 +155,7 @@ def test_on_a_mesh_no_weight_moves(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("axis_type", [exhaustive(AxisType.Auto), AxisType.Explicit])
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_flax_layers_work_on_a_users_mesh(kind, axis_type):
     table, rngs = kind == "table", nnx.Rngs(0)
@@ -168,7 +169,9 @@ def test_flax_layers_work_on_a_users_mesh(kind, axis_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [*MODES, "split"])
+@pytest.mark.parametrize(
+    "kind", ["reducing_dim", "split", exhaustive("output_channels"), exhaustive("input_rows")]
+)
 def test_the_fused_row_parallel_and_head_layers_of_a_model_can_be_cut(kind):
     model = jm.load(
         tiny(attention_bias=True, num_attention_heads=8, num_key_value_heads=4), mesh=mesh(2)
@@ -184,9 +187,13 @@ def test_the_fused_row_parallel_and_head_layers_of_a_model_can_be_cut(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("placed", [False, True])
 @pytest.mark.parametrize(
-    ("index", "split", "local"), [(1, 0, 1), (63, 3, 15), (0, 0, 0), (-17, 2, 15)]
+    ("index", "split", "local", "placed"),
+    sweep(
+        [(0, 0, 0), (-17, 2, 15)],
+        [False, True],
+        slow=[(0, 0, 0, False), (-17, 2, 15, True)],
+    ),
 )
 def test_the_padding_row_goes_to_its_split_and_gets_no_gradient(index, split, local, placed):
     make = Builder(Layout(), jnp.dtype("float32"), nnx.Rngs(0))

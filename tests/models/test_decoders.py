@@ -90,7 +90,7 @@ def test_a_config_means_what_it_means_to_transformers_before_and_after_saving(fo
         reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
         return run(reference, IDS, use_cache=False).logits
 
-    expected, model = theirs(), jm.load(tmp_path, mesh=mesh(2))
+    expected, model = theirs(), jm.load(tmp_path)
     assert_close(model(IDS).logits, expected)
     jm.save(model, tmp_path)
     assert_close(theirs(), expected.numpy(), atol=0)

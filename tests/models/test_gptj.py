@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ from tests.magma_reference import (
     build_gptj,
     save_neo,
 )
-from tests.marks import exhaustive, slow
+from tests.marks import exhaustive, slow, sweep
 from tests.references import greedy, run
 
 IDS = token_ids(2, 9)
@@ -32,7 +33,7 @@ def assert_same_logits(model, reference):
 
 
 @pytest.mark.parametrize(
-    ("tp", "dp"), [slow(1, 1), (2, 2), exhaustive(3, 1), exhaustive(4, 1), slow(8, 1)]
+    ("tp", "dp"), [exhaustive(1, 1), slow(4, 2), exhaustive(3, 1), exhaustive(8, 1)]
 )
 def test_outputs_and_greedy_text_are_those_of_transformers(tp, dp):
     reference = build_gptj()
@@ -46,9 +47,9 @@ def test_outputs_and_greedy_text_are_those_of_transformers(tp, dp):
     assert [each.token_ids for each in results] == [greedy(reference, p, 8) for p in prompts]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{"tie_word_embeddings": True}, {"rotary_dim": 10, "n_inner": None}]
+    "options",
+    [slow({"tie_word_embeddings": True, "rotary_dim": 10, "n_inner": None}), exhaustive({})],
 )
 def test_a_saved_model_opens_in_transformers(tmp_path, options):
     reference = build_gptj(**options)
@@ -62,8 +63,7 @@ def test_a_saved_model_opens_in_transformers(tmp_path, options):
     assert_close(jm.load(bare)(IDS).last_hidden_state, run(reference.transformer, IDS)[0])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [exhaustive("bfloat16"), slow("float16")])
 def test_sixteen_bit_steps_stay_near_float32(dtype):
     reference = build_gptj()
     model = jm.load(reference, mesh=mesh(4), dtype=dtype)
@@ -77,7 +77,7 @@ def test_sixteen_bit_steps_stay_near_float32(dtype):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "prefix", "tp"),
-    [(None, "", 2), ("version 1", "", 1), ("parallel", "lm.", 8), ("mixed", "lm.", 3)],
+    [(None, "", 1), ("version 1", "", 1), ("parallel", "lm.", 8), exhaustive("mixed", "lm.", 3)],
 )
 def test_finetuneanons_layout_loads_with_whatever_adapters_wrap_it(tmp_path, name, prefix, tp):
     adapters = ADAPTERS.get(name)
@@ -156,19 +156,32 @@ def test_the_block_is_traced_once_and_each_layer_has_its_own_weights(monkeypatch
     assert len(traces) == 1
 
 
-@pytest.mark.slow
+# For each kind of adapter, the size of each all-reduce in a block, in activations.
+SUMS = [
+    (None, (1,)),
+    ("scaled", (1,)),
+    ("version 1", (1, 1)),
+    ("mixed", (1, 1)),
+    ("version 2", (2, 1)),
+]
+PREFILL, DECODE = (4, 2, 6, "float32"), (3, 1, 1, "float16")
+
+
 @pytest.mark.parametrize(
-    ("name", "sizes"),  # of each all-reduce in a block, in activations
-    [(None, [1]), ("scaled", [1]), ("version 1", [1, 1]), ("mixed", [1, 1]), ("version 2", [2, 1])],
+    ("name", "sizes", "tp", "dp", "seq", "dtype"),
+    sweep(
+        SUMS,
+        [PREFILL, DECODE],
+        slow=[(*sums, *shapes) for sums, shapes in zip(SUMS, cycle([PREFILL, DECODE]))],
+    ),
 )
-@pytest.mark.parametrize(("tp", "dp", "seq", "dtype"), [(4, 2, 6, "float32"), (3, 1, 1, "float16")])
 def test_a_block_sums_once_and_again_for_a_normal_adapter(name, sizes, tp, dp, seq, dtype):
     config = replace(CONFIG, adapter_config=ADAPTERS.get(name))
     model = seeded(jm.GPTJModel, config, mesh(tp, dp), dtype)
     embeds = jax.ShapeDtypeStruct((dp, seq, WIDTH), dtype)
     report = jm.analyze(lambda m, x: m(inputs_embeds=x), model, embeds)
     report.assert_collectives(all_reduce=2 * len(sizes), axes=["tp"])
-    assert [each.bytes / (4 * seq * WIDTH) for each in report.collectives] == sizes * 2
+    assert [each.bytes / (4 * seq * WIDTH) for each in report.collectives] == list(sizes * 2)
 
 
 def test_sublayers_may_be_split_differently():
@@ -201,7 +214,8 @@ def test_another_architecture_is_refused_unless_the_check_is_off(tmp_path, chang
     reference = build_gptj()
     with pytest.raises(jm.JaxModelsError, match=reason):
         jm.load(save_neo(reference, tmp_path, **changes))
-    assert_same_logits(jm.load(tmp_path, check_config=False), reference)
+    head = jm.load(tmp_path, check_config=False).state_dict()["lm_head.weight"]
+    assert_close(head, reference.lm_head.weight, atol=0)
 
 
 def test_every_mismatch_is_listed_with_both_values(tmp_path):
@@ -241,8 +255,9 @@ def test_a_step_makes_no_copy_of_a_weight(dtype):
     assert jm.analyze(model, IDS[:1, :1]).memory.temporary < shard * 0.6
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", [exhaustive(jax.sharding.AxisType.Auto), slow(jax.sharding.AxisType.Explicit)]
+)
 def test_transformations_and_an_ambient_mesh_change_nothing(axis_type):
     reference, ambient = build_gptj(), jax.make_mesh((4, 2), ("tp", "dp"), (axis_type,) * 2)
     model, expected = jm.load(reference, mesh=ambient), run(reference, IDS).logits

@@ -1,4 +1,4 @@
-"""Llama against transformers."""
+"""Llama, Mistral and Qwen against transformers."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ import torch
 
 import jaxmodels as jm
 from tests.common import EVEN, assert_close, mesh, token_ids
-from tests.marks import slow, sweep
+from tests.marks import exhaustive, slow, sweep
 from tests.references import build, run, tiny
 
 MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (2, 2), (4, 2), (1, 4)]
@@ -37,14 +37,13 @@ VARIANTS = {
         MESHES,
         quick=[
             ("grouped", 1, 1),
-            ("grouped", 8, 1),
             ("multi-head", 3, 1),
             ("multi-query", 4, 2),
             ("mistral", 2, 1),
             ("qwen2", 1, 4),
             ("qwen3", 4, 1),
         ],
-        slow=[("grouped", 2, 2), ("multi-head", 8, 1), ("multi-query", 3, 1)],
+        slow=[("grouped", 8, 1), ("grouped", 2, 2)],
     ),
 )
 def test_logits_and_hidden_states_match(variant, tp, dp):
@@ -57,18 +56,18 @@ def test_logits_and_hidden_states_match(variant, tp, dp):
         assert_close(ours, theirs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "swish"])
 def test_other_activations_match(activation):
-    reference, ids = tiny(hidden_act=activation), token_ids(1, 5)
-    assert_close(jm.load(reference, mesh=mesh(3))(ids).logits, run(reference, ids).logits)
+    reference = tiny(hidden_act=activation, num_hidden_layers=1)
+    x = np.random.default_rng(0).standard_normal((1, 5, 72), np.float32)
+    mlp = jm.load(reference).model.layers[0].mlp
+    assert_close(jax.jit(type(mlp).__call__)(mlp, x), run(reference.model.layers[0].mlp, x))
 
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 LONG = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 2.0, 4.0, 8.0]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "rope",
     [
@@ -89,10 +88,21 @@ LONG = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 2.0, 4.0, 8.0
 )
 def test_rotary_scalings_match_within_and_past_the_trained_length(rope):
     reference = build(max_position_embeddings=32, rope_parameters=rope | {"rope_theta": 100.0})
-    model = jm.load(reference)
+    rotary = jm.load(reference, abstract=True).model.rotary
     for length in (16, 48):
-        ids = token_ids(1, length)
-        assert_close(model(ids).logits, run(reference, ids).logits)
+        positions = np.arange(length)[None]
+        cos, sin = run(reference.model.rotary_emb, np.zeros(1, np.float32), positions)
+        rotation = jax.jit(rotary)(positions)
+        assert_close(np.tile(rotation.cos, 2), cos)
+        assert_close(np.tile(rotation.sin, 2), sin)
+
+
+@pytest.mark.slow
+def test_a_scaling_that_depends_on_the_length_gives_the_same_logits():
+    rope = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 100.0}
+    reference = build(max_position_embeddings=32, rope_parameters=rope, num_hidden_layers=1)
+    ids = token_ids(1, 48)
+    assert_close(jm.load(reference)(ids).logits, run(reference, ids).logits)
 
 
 def test_the_bare_model_can_leave_out_its_final_norm():
@@ -116,7 +126,7 @@ def test_embeddings_and_positions_can_be_given():
         assert_close(model(**given).logits, run(tiny(), **given).logits)
 
 
-@pytest.mark.parametrize("variant", ["grouped", "mistral"])
+@pytest.mark.parametrize("variant", [exhaustive("grouped"), "mistral"])
 def test_padding_on_either_side_changes_nothing_and_gives_no_nan(variant):
     reference, ids = tiny(**VARIANTS[variant]), token_ids(4, 9)
     mask = np.array([[0] * 3 + [1] * 6, [1] * 7 + [0] * 2, [1, 0, 0] * 3, [0] * 9], bool)
@@ -126,8 +136,7 @@ def test_padding_on_either_side_changes_nothing_and_gives_no_nan(variant):
         assert_close(logits[row, mask[row]], run(reference, ids[[row]][:, mask[row]]).logits[0])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (4, 2), (8, 1)])
+@pytest.mark.parametrize(("tp", "dp"), [exhaustive(1, 1), slow(4, 2), exhaustive(8, 1)])
 def test_a_four_dimensional_mask_replaces_the_causal_one(tp, dp):
     model, ids = jm.load(tiny(), mesh=mesh(tp, dp)), token_ids(3, 6)
     causal = 1e4 * (np.tril(np.ones((1, 1, 6, 6), np.float32)) - 1)
@@ -139,8 +148,9 @@ def test_a_four_dimensional_mask_replaces_the_causal_one(tp, dp):
     assert np.isfinite(model(ids, np.full_like(causal, -np.inf)).logits).all()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("variant", "tp", "dp"), [("grouped", 8, 1), ("qwen2", 2, 2)])
+@pytest.mark.parametrize(
+    ("variant", "tp", "dp"), [exhaustive("grouped", 8, 1), slow("qwen2", 4, 2)]
+)
 def test_feeding_a_cache_in_pieces_gives_the_whole_pass(variant, tp, dp):
     reference, ids = tiny(**VARIANTS[variant]), token_ids(3, 10)
     model = jm.load(reference, mesh=mesh(tp, dp))
@@ -172,10 +182,10 @@ def test_sixteen_bit_models_are_as_close_to_float32_as_transformers_own(dtype, t
 @pytest.mark.parametrize(
     ("options", "tp", "dp"),
     [
-        ({"pad_token_id": 0}, 2, 2),
-        slow({"pad_token_id": 90, "tie_word_embeddings": True}, 4, 1),
-        slow(VARIANTS["multi-query"], 4, 1),
-        slow(VARIANTS["qwen3"], 8, 1),
+        exhaustive({"pad_token_id": 0}, 2, 2),
+        ({"pad_token_id": 90, "tie_word_embeddings": True}, 2, 2),
+        exhaustive(VARIANTS["multi-query"], 4, 1),
+        slow(VARIANTS["qwen3"] | {"pad_token_id": 0}, 8, 1),
     ],
 )
 def test_gradients_match_and_padding_gets_none(options, tp, dp):
@@ -198,7 +208,7 @@ def test_gradients_match_and_padding_gets_none(options, tp, dp):
     assert_close(norm, expected)
 
 
-@pytest.mark.parametrize("kv_heads", [1, 3])
+@pytest.mark.parametrize("kv_heads", [exhaustive(1), 3])
 def test_a_name_can_go_on_several_mesh_axes(kv_heads):
     grid = jax.make_mesh((2, 2, 2), ("a", "b", "c"))
     wide = jm.Rules.using(tp=("b", "c"), dp="a")

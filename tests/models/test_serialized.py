@@ -10,17 +10,19 @@ import torch
 import transformers
 
 import jaxmodels as jm
-from jaxmodels.cli import main, runtime
+from jaxmodels.cli import main
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.magma_reference import HEAD_ROWS, VOCAB, build_gptj, save_neo
+from tests.marks import exhaustive, slow
 from tests.references import build, build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 
 IDS, TOKENIZER = token_ids(3, 7), byte_tokenizer()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("tied", "tp", "dp"), [(True, 1, 1), (True, 4, 2), (False, 3, 1)])
+@pytest.mark.parametrize(
+    ("tied", "tp", "dp"), [exhaustive(True, 1, 1), exhaustive(True, 4, 2), slow(False, 3, 1)]
+)
 def test_a_serialized_model_generates_within_budget_and_saves_as_usual(tmp_path, tied, tp, dp):
     reference = tiny(tie_word_embeddings=tied)
     model = jm.load(reference, mesh=mesh(tp, dp), serialize=5)
@@ -62,10 +64,10 @@ def mean_loss(model, ids, labels, factor=None):
 @pytest.mark.parametrize(
     ("family", "tp", "dp", "factor", "serialize"),
     [
-        ("tied", 1, 1, 7, None),
+        exhaustive("tied", 1, 1, 7, None),
         ("tied", 4, 2, 3, 2),
         ("gptj", 8, 1, 99, None),
-        ("gptj", 2, 2, None, 3),
+        exhaustive("gptj", 2, 2, None, 3),
     ],
 )
 def test_the_loss_and_its_gradients_are_torchs(tmp_path, family, tp, dp, factor, serialize):
@@ -121,7 +123,9 @@ def test_a_label_outside_the_vocabulary_is_an_error_or_under_jit_nan():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tp", "dp", "width"), [(1, 1, 576), (4, 2, 576), (2, 1, 4096)])
+@pytest.mark.parametrize(
+    ("tp", "dp", "width"), [exhaustive(1, 1, 576), (4, 2, 576), exhaustive(2, 1, 4096)]
+)
 def test_the_loss_needs_under_a_quarter_of_the_plain_ones_memory(tp, dp, width):
     config = jm.LlamaConfig(vocab_size=49_152, hidden_size=width, num_hidden_layers=1)
     model = jm.LlamaForCausalLM(config, mesh=mesh(tp, dp), rngs=None)
@@ -153,7 +157,7 @@ def expected_logprobs(text, window=512, stride=256):
     return found
 
 
-@pytest.mark.parametrize(("window", "stride"), [(512, 256), (16, 8), (8, 7)])
+@pytest.mark.parametrize(("window", "stride"), [(512, 256), exhaustive(16, 8), (8, 7)])
 def test_scores_are_torchs_in_any_windows(window, stride):
     model = jm.load(tiny(vocab_size=259), mesh=mesh(2, 2))
     texts = ["The quick brown fox jumps over the dog.", "é", "Fifteen letters", ""]
@@ -168,8 +172,7 @@ def test_scores_are_torchs_in_any_windows(window, stride):
     assert (empty.logprob, empty.perplexity) == (0, None)
 
 
-def test_the_score_command_takes_lines_or_a_whole_file(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "_keep_compilations", lambda: None)
+def test_the_score_command_takes_lines_or_a_whole_file(tmp_path, capsys):
     tiny(vocab_size=259).save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfOne line\r\nand another")
