@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.attention import TokenSlots
 from jaxmodels.layers.context import Context, ScoreBias
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
@@ -34,7 +35,7 @@ from jaxmodels.modeling.user_code.refusals import nan_for_wrong_rows, require_ri
 
 E = TypeVar("E", bound=EncoderConfig)
 
-TokenMask = Bool[Array, "batch seq"]  # false for padding
+TokenMask = Bool[Array, "#batch seq"]  # false for padding
 PerToken = Int[Array, "#batch seq"]  # a number for each token, perhaps the same in every row
 
 
@@ -179,9 +180,11 @@ class Encoder(EncoderModel[E]):
 
     def _compute(self, inputs: Inputs, wanted: Wanted) -> Output:
         ids = inputs.tokens if inputs.tokens.ndim == 2 else None
+        # Without padding, one row stands for all: XLA takes seconds to fold a large constant.
+        token_mask = inputs.token_mask if inputs.has_padding_mask else inputs.token_mask[:1]
         positions = inputs.position_ids
         if positions is None:
-            positions = self.default_positions(ids, inputs.token_mask)
+            positions = self.default_positions(ids, token_mask)
 
         embeds = inputs.tokens if ids is None else self.embed_ids(ids)
         x = _first_block_input(self, embeds.astype(self.dtype), positions, inputs.token_type_ids)
@@ -192,7 +195,7 @@ class Encoder(EncoderModel[E]):
             x = self.norm(x)
         x = nan_for_wrong_rows(x, findings_of(self, rotaries_of(self)), inputs)
 
-        pooled = self.pool(first_token(x, inputs.token_mask))
+        pooled = self.pool(first_token(x, token_mask))
         return Output(
             x,
             hidden_states=(*block_inputs, x) if wanted.hidden_states else None,
@@ -261,11 +264,11 @@ def _context(encoder: Encoder, inputs: Inputs, positions: PerToken) -> Context:
         documents = jnp.broadcast_to(documents, shape).astype(jnp.int32)
     positions = jnp.broadcast_to(positions, shape)
 
-    context = Context.unpadded(*shape, is_causal=False)
-    return context._replace(
-        tokens=context.tokens._replace(token_mask=inputs.token_mask, documents=documents),
+    return Context(
+        tokens=TokenSlots(inputs.token_mask, inputs.slots, documents),
         rotations=tuple(rotary(positions, documents) for rotary in rotaries_of(encoder)),
         mask=inputs.score_mask,
         bias=encoder.attention_bias(shape[1]),
+        is_causal=False,
         padding_is_last=not inputs.has_padding_mask,
     )

@@ -17,7 +17,7 @@ from PIL import Image
 
 import jaxmodels as jm
 from jaxmodels.cli import main
-from jaxmodels.engine.prompts import encode
+from jaxmodels.engine.prompts import tokenize_prompt
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
 from tests.examples import tokenized
@@ -267,7 +267,7 @@ def test_an_image_shares_a_cache_only_under_the_same_settings(saved, tokenizer):
 
     def fingerprint(mean):
         model.preprocessor_config = {**model.preprocessor_config, "image_mean": mean}
-        return encode("It", [WIDE, "is"], tokenizer, model, {}).images[0].fingerprint
+        return tokenize_prompt("It", [WIDE, "is"], tokenizer, model, {}).images[0].fingerprint
 
     fingerprints = [fingerprint(mean) for mean in (0.1, 0.2, 0.3, 0.1)]
     assert (len(set(fingerprints)), fingerprints[0]) == (3, fingerprints[3])
