@@ -13,7 +13,7 @@ from jaxmodels.cli.output import for_terminal, print_result, say
 from jaxmodels.cli.texts import given_texts, read_text
 from jaxmodels.engine.options import OPTIONS, Options
 from jaxmodels.engine.prompts import Prompt
-from jaxmodels.engine.requests import Requests
+from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, JsonObject, require_int
 from jaxmodels.images import open_image
 from jaxmodels.modeling.vision import CAPTION_REQUEST, chats_with_images, image_message
@@ -101,7 +101,9 @@ class _Session:
     def load_generator(self, prompts: Sequence[Prompt]) -> jm.Generator:
         """Check that these prompts can be answered, and then fetch the weights."""
         loader = self._loader
-        Requests(loader.abstract_model, loader.tokenizer).prepare(list(prompts), self._options)
+        RequestBuilder(loader.abstract_model, loader.tokenizer).prepare(
+            list(prompts), self._options
+        )
         return jm.Generator(
             loader.load(),
             loader.tokenizer,

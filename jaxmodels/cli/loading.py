@@ -9,16 +9,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jaxmodels as jm
+from jaxmodels.checkpoints.stopping import generation_settings
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
 from jaxmodels.cli.devices import start_devices
 from jaxmodels.cli.output import say
 from jaxmodels.cli.runtime import use_compilation_cache
-from jaxmodels.engine.defaults import generation_settings
 from jaxmodels.errors import JaxModelsError, JsonObject, decode_json
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import require_language_head
-from jaxmodels.models.magma.loading import TOKENIZER
+from jaxmodels.models.magma.original import TOKENIZER
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -13,8 +13,9 @@ from jaxmodels.cli.loading import ModelLoader
 from jaxmodels.cli.output import print_result, say
 from jaxmodels.engine.adapters import OfferedAdapter, adapted_model, open_adapters
 from jaxmodels.engine.engine import LARGEST_BATCH
-from jaxmodels.engine.requests import Requests
+from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.tasks.embedding import is_reranker
 
 # A model that doesn't generate would ignore these.
 _ENGINE_FLAGS = (
@@ -128,10 +129,12 @@ def _check_model(
     tokenizer = loader.tokenizer
     loader.check_assistant()
     if isinstance(model, jm.CausalLM):
-        Requests(model, tokenizer, adapters).check_defaults()
+        RequestBuilder(model, tokenizer, adapters).check_defaults()
         if adapters:
             adapted_model(model, adapters)  # which fails if they don't fit the model
         return
+    if not is_reranker(model):
+        jm.embed(model, tokenizer, [], progress=False)  # which refuses a model that gives none
     for name in _ENGINE_FLAGS:
         if getattr(args, name):
             flag = "--" + name.replace("_", "-")

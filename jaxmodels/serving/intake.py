@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from jaxmodels.engine.grammar import Constraint, grammar_for, has_grammar, vocabulary_of
 from jaxmodels.engine.options import Options, TooLong
 from jaxmodels.engine.prompts import text_ids
-from jaxmodels.engine.requests import Request, Requests
+from jaxmodels.engine.requests import Request, RequestBuilder
 from jaxmodels.errors import JaxModelsError, Json, require_utf8
 from jaxmodels.modeling.vision import chats_with_images
 from jaxmodels.serving.errors import ApiError, blaming, schema_field
@@ -50,16 +50,16 @@ def require_short(texts: Collection[str], max_length: int) -> None:
 class Intake:
     """For an engine that runs `batch_size` sequences. It owns the sandboxes, until `close`."""
 
-    def __init__(self, requests: Requests, batch_size: int) -> None:
-        self._requests = requests
-        self._vocab_size = requests.model.config.vocab_size
+    def __init__(self, builder: RequestBuilder, batch_size: int) -> None:
+        self._builder = builder
+        self._vocab_size = builder.model.config.vocab_size
         # Most of the cores, and some of the event loop's threads, are left for the other work.
         cores = os.cpu_count() or 1
         cpu_turns = asyncio.Semaphore(min(max(cores // 4, 2), 8))
-        self._pictures = Pictures(cpu_turns) if chats_with_images(requests.model) else None
+        self._pictures = Pictures(cpu_turns) if chats_with_images(builder.model) else None
         vocabularies = {
             adapter: vocabulary_of(self.tokenizer_for(adapter), self._vocab_size)
-            for adapter in (None, *requests.adapters)
+            for adapter in (None, *builder.adapters)
         }
         # Two more than can run, so that the next ones are compiled by the time there is room.
         self._grammars = Grammars(vocabularies, batch_size + 2, cpu_turns)
@@ -70,7 +70,7 @@ class Intake:
             self._pictures.close()
 
     def tokenizer_for(self, adapter: str | None) -> "PreTrainedTokenizerBase":
-        return self._requests.tokenizer_for(adapter)
+        return self._builder.tokenizer_for(adapter)
 
     def speller(self, adapter: str | None) -> Spell:
         return self._grammars.token_bytes(adapter).__getitem__
@@ -111,7 +111,7 @@ class Intake:
         with blaming("messages"):
             await self._check_pictures(messages)
             name = "The conversation"
-            return await asyncio.to_thread(self._requests.request, name, messages, options)
+            return await asyncio.to_thread(self._builder.request, name, messages, options)
 
     async def _check_pictures(self, messages: list[Message]) -> None:
         """Replace each picture's bytes with a file that is known to decode."""
@@ -144,12 +144,12 @@ class Intake:
             continue_final_message=False,
         )
         if options.default_new_tokens is None:  # a reply may then run to the end of the context
-            options = replace(options, default_new_tokens=self._requests.max_length)
+            options = replace(options, default_new_tokens=self._builder.max_length)
         with blaming("messages"):
             messages = checked_messages(body.messages)
             template_inputs = [messages, tools, body.chat_template_kwargs]
             text = json.dumps(template_inputs, ensure_ascii=False, default=lambda picture: "")
-            require_short([text], self._requests.max_length)
+            require_short([text], self._builder.max_length)
         return options, messages
 
     def _completion_requests(self, body: CompletionBody, adapter: str | None) -> list[Request]:
@@ -170,13 +170,13 @@ class Intake:
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
             with blaming("prompt"):
                 ids = self._prompt_ids(name, prompt, adapter)
-                request = self._requests.request(name, ids, options)
+                request = self._builder.request(name, ids, options)
             requests.append(replace(request, continues=True))
         return requests
 
     def _prompt_ids(self, name: str, prompt: object, adapter: str | None) -> list[int]:
         """A text is tokenized here, since the library would look for a file of that name."""
-        max_length = self._requests.max_length
+        max_length = self._builder.max_length
         if isinstance(prompt, str):
             require_short([prompt], max_length)
             return text_ids(name, prompt, self.tokenizer_for(adapter))
@@ -208,13 +208,13 @@ class Intake:
                 self.speller(adapter)  # which raises if the reply couldn't spell its tokens
         with blaming("stop"):  # the body's types have already settled every other option
             _check_stop_strings(body.stop or [])
-            return self._requests.options(given, secrets.randbits(32))
+            return self._builder.options(given, secrets.randbits(32))
 
     def _temperature(self, body: GenerationBody, adapter: str | None) -> float:
         """As in OpenAI's API, a reply is sampled, unless the checkpoint says that it isn't."""
         if body.temperature is not None:
             return body.temperature
-        defaults = self._requests.defaults(adapter)
+        defaults = self._builder.defaults(adapter)
         asks_to_sample = (body.top_p, body.top_k, body.min_p) != (None, None, None)
         if defaults.get("do_sample") is False and not asks_to_sample:
             return 0.0

@@ -175,7 +175,7 @@ class ChatReply(Reply[ChatBody]):
         if not self.body.logprobs:
             return None
         tokens = scored_tokens(result.token_ids, result.logprobs, result.top_logprobs)
-        eos_ids = self.requests[index].options.sampling.eos_token_id
+        eos_ids = self.requests[index].options.sampling.eos_ids
         return chat_logprobs(self._speller(), tokens, eos_ids)
 
 

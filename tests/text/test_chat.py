@@ -5,8 +5,8 @@ import re
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.engine.completion import Row
-from jaxmodels.engine.requests import Requests
+from jaxmodels.engine.requests import RequestBuilder
+from jaxmodels.engine.sequence import Sequence
 from jaxmodels.text.chat import ChatEncoder
 from jaxmodels.text.conversation import Conversation
 from tests.common import SIZES, byte_tokenizer
@@ -32,18 +32,18 @@ ROME = '{"name": "weather", "arguments": {"city": "Rome"}}'
 
 
 def prompt(tokenizer, messages, **options):
-    return Requests(MODEL, tokenizer).prepare([messages], options)[0].prompt.ids
+    return RequestBuilder(MODEL, tokenizer).prepare([messages], options)[0].prompt.ids
 
 
 def reply(tokenizer, text, messages=None, **options):
     """The completion of a model that writes `text`, whose last token is its EOS."""
     ids = tokenizer.encode("<s>" + text, add_special_tokens=False)[1:]
     options = {"tools": TOOLS, "eos_token_id": ids[-1], **options}
-    (request,) = Requests(MODEL, tokenizer).prepare([messages or [user("Rome?")]], options)
-    row = Row(request, tokenizer)
+    (request,) = RequestBuilder(MODEL, tokenizer).prepare([messages or [user("Rome?")]], options)
+    row = Sequence(request, tokenizer)
     for id in ids:
         if row.finish_reason is None:
-            row.append(id, None)
+            row.append(id)
     return row.completion()
 
 
@@ -192,7 +192,7 @@ def test_calls_that_are_not_json_need_a_response_template():
 )
 def test_a_prompt_knows_the_token_that_will_end_its_answer(name, end):
     tokenizer = tokenizer_for(FAMILIES[name])
-    (request,) = Requests(MODEL, tokenizer).prepare([[user("Hi")]], {})
+    (request,) = RequestBuilder(MODEL, tokenizer).prepare([[user("Hi")]], {})
     assert request.prompt.chat.turn_end == tokenizer.convert_tokens_to_ids(end)
 
 

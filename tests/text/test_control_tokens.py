@@ -6,7 +6,7 @@ import transformers
 
 import jaxmodels as jm
 from jaxmodels.data.causal import CausalExamples
-from jaxmodels.engine.requests import Requests
+from jaxmodels.engine.requests import RequestBuilder
 from tests.common import SIZES
 from tests.text.templates import (
     FAMILIES,
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def prompt(tokenizer, messages, **options):
-    return Requests(MODEL, tokenizer).prepare([messages], options)[0].prompt.ids
+    return RequestBuilder(MODEL, tokenizer).prepare([messages], options)[0].prompt.ids
 
 
 def added_in(tokenizer, ids):

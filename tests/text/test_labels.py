@@ -11,7 +11,7 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.data.causal import CausalExamples
 from jaxmodels.data.preferences import PreferenceExamples
-from jaxmodels.engine.requests import Requests
+from jaxmodels.engine.requests import RequestBuilder
 from tests.common import SIZES, SMOL
 from tests.text.templates import (
     FAMILIES,
@@ -88,7 +88,7 @@ def random_conversation(rng, family):
 
 def check_random_conversations(family, tokenizer, count):
     rng, maker = random.Random(0), CausalExamples(MODEL, tokenizer, 2048)
-    requests = Requests(MODEL, tokenizer)
+    requests = RequestBuilder(MODEL, tokenizer)
     for _ in range(count):
         messages, tools = random_conversation(rng, family)
         turns = list(turns_in(maker.encode({"messages": messages, "tools": tools})))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.engine.completion import Row
-from jaxmodels.engine.requests import Requests
+from jaxmodels.engine.requests import RequestBuilder
+from jaxmodels.engine.sequence import Sequence
 from jaxmodels.text.replies import ContentStream
 from tests.common import SIZES
 from tests.text.templates import FAMILIES, TOOLS, assistant, call, tokenizer_for, user
@@ -19,13 +19,14 @@ TWO_TOOLS = [{"type": "function", "function": each} for each in TWO_TOOLS]
 
 def random_reply(tokenizer, seed, **options):
     """As a model would write it that draws evenly from whatever the grammar allows."""
-    (request,) = Requests(MODEL, tokenizer).prepare([[user("?")]], {"tools": TWO_TOOLS} | options)
-    rng, row = np.random.default_rng(seed), Row(request, tokenizer)
-    constraint = request.constraint.started(tokenizer)
+    (request,) = RequestBuilder(MODEL, tokenizer).prepare(
+        [[user("?")]], {"tools": TWO_TOOLS} | options
+    )
+    rng, row = np.random.default_rng(seed), Sequence(request, tokenizer)
     while not row.finish_reason:
-        allowed = np.unpackbits(constraint.allowed([]), bitorder="little")
+        allowed = np.unpackbits(row.constraint.allowed([]), bitorder="little")
         token = int(rng.choice(np.flatnonzero(allowed)))
-        row.append(token, None, is_complete=constraint.advance(token))
+        row.append(token)
     return row.completion()
 
 
@@ -57,12 +58,16 @@ def test_streamed_content_joins_to_the_messages_and_holds_no_call(name, calls):
     answer = family.answer(assistant(text, tool_calls=[{**c, "id": "abcde1234"} for c in calls]))
     *ids, end = tokenizer.encode(answer, add_special_tokens=False)
     options = {"tools": TOOLS, "eos_token_id": end}
-    (request,) = Requests(MODEL, tokenizer).prepare([[user("?")]], options)
-    row, stream, pieces = Row(request, tokenizer), ContentStream(tokenizer, request.prompt.chat), []
+    (request,) = RequestBuilder(MODEL, tokenizer).prepare([[user("?")]], options)
+    row, stream, pieces = (
+        Sequence(request, tokenizer),
+        ContentStream(tokenizer, request.prompt.chat),
+        [],
+    )
     for token in ids:
-        row.append(token, None)
-        pieces.append(stream.add([token], row.take_text()))
-    row.append(end, None)
+        row.append(token)
+        pieces.append(stream.add([token], row.take_update().text))
+    row.append(end)
     message = row.completion().message
     assert len(message.get("tool_calls", [])) == len(calls)
     assert "".join(pieces) + stream.rest(message) == message["content"]
