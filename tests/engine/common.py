@@ -4,6 +4,10 @@ from contextlib import contextmanager
 
 import jax
 
+from jaxmodels.engine.engine import Engine
+from jaxmodels.engine.resizing_engine import ResizingEngine
+from jaxmodels.engine.schedule import StepShapes
+
 
 def finish(engine):
     """The last update of each request, by id. Its earlier ones must add up to it."""
@@ -47,3 +51,18 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+def few_step_shapes(engine, model):
+    """In place of an engine's `_step_shapes`, so that it compiles three programs and not twenty."""
+    prefills = [(8, 32)]
+    if model.layout.shards("stage") > 1:  # a pipeline cuts a single row in another way
+        prefills.append((1, 32))
+    return StepShapes.of(prefills, [max(8, engine._batch_per_replica)])
+
+
+def compile_few_programs(patch):
+    """For engines and generators that are made while `patch`, a `MonkeyPatch`, lasts."""
+    for cls in (Engine, ResizingEngine):
+        patch.setattr(cls, "_step_shapes", few_step_shapes)
+    patch.setattr("jaxmodels.engine.engine._max_multi_step", lambda model: 0)

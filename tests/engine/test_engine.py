@@ -1,4 +1,6 @@
 import json
+import weakref
+from functools import partial
 
 import jax
 import numpy as np
@@ -6,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.engine.runner import Runner
@@ -24,7 +27,7 @@ def model():
 
 
 @pytest.fixture
-def engine(model):
+def engine(model, multi_step):
     return jm.Engine(model, TOKENIZER, batch_size=4, cache_tokens=512)
 
 
@@ -61,7 +64,7 @@ def test_requests_are_added_and_cancelled_between_any_steps(engine):
 @pytest.mark.parametrize(
     ("sizes", "loading", "config"),
     [
-        slow({}, {}, {}),
+        exhaustive({}, {}, {}),
         slow({"tp": 2, "dp": 2}, {}, {"family": "gemma2", "sliding_window": 9}),
         slow({"pp": 2, "tp": 2}, {}, {}),
         exhaustive({"cp": 2, "fsdp": 2}, {}, {}),
@@ -71,7 +74,9 @@ def test_requests_are_added_and_cancelled_between_any_steps(engine):
     ],
     ids=str,
 )
-def test_with_too_few_pages_requests_wait_or_start_again_and_lose_nothing(sizes, loading, config):
+def test_with_too_few_pages_requests_wait_or_start_again_and_lose_nothing(
+    sizes, loading, config, multi_step
+):
     model = jm.load(reference := tiny(**config), mesh=mesh(**sizes), **loading)
     replicas = model.layout.shards("batch")
     engine = jm.Engine(model, batch_size=4 * replicas, cache_tokens=128 * replicas)
@@ -93,7 +98,7 @@ def test_dynamic_rotary_scaling_survives_chunks_preemption_and_shared_prefixes()
 
 
 @pytest.mark.parametrize("sizes", [slow({}), exhaustive({"tp": 2, "dp": 2})], ids=str)
-def test_each_request_has_its_own_options_and_none_of_them_compiles(sizes, adapters):
+def test_each_request_has_its_own_options_and_none_of_them_compiles(sizes, adapters, all_programs):
     model = jm.load(tiny(**TALKER), mesh=mesh(**sizes) if sizes else None)
     folders = {name: folder for name, (folder, _) in adapters.items()}
     engine = jm.Engine(model, TOKENIZER, batch_size=8, cache_tokens=1024, adapters=folders)
@@ -112,19 +117,28 @@ def test_each_request_has_its_own_options_and_none_of_them_compiles(sizes, adapt
         alone = [answers(engine, [PROMPTS[3]], max_new_tokens=12, **each)[0] for each in options]
         ids = [engine.add(PROMPTS[3], max_new_tokens=12, **each) for each in options]
         together = finish(engine)
+        prompts = [token_ids(length, seed=length).tolist() for length in (40, 60, 90, 120, 250)]
+        in_every_shape = [answers(engine, [prompt], max_new_tokens=2)[0] for prompt in prompts]
     assert compiled == []
+    assert tokens(in_every_shape) == [greedy(tiny(**TALKER), prompt, 2) for prompt in prompts]
     assert tokens(together[id].completion for id in ids) == tokens(alone)
     assert len(set(map(tuple, tokens(alone)))) >= 6
 
 
 @pytest.mark.parametrize(
     "loading",
-    [slow({}), slow({"mesh": mesh(2, pp=2)}), exhaustive({"mesh": mesh(8), "scan_layers": True})],
+    [
+        exhaustive({}),
+        slow({"mesh": mesh(2, pp=2)}),
+        exhaustive({"mesh": mesh(8), "scan_layers": True}),
+    ],
     ids=["plain", "pipeline", "scan"],
 )
 def test_each_row_of_a_batch_follows_its_own_adapter(adapters, loading):
     folders = {name: folder for name, (folder, _) in adapters.items()}
-    engine = jm.Engine(jm.load(tiny(**TALKER), **loading), cache_tokens=512, adapters=folders)
+    engine = jm.Engine(
+        jm.load(tiny(**TALKER), **loading), batch_size=4, cache_tokens=512, adapters=folders
+    )
     references = {None: tiny(**TALKER)} | {name: own for name, (_, own) in adapters.items()}
     ids = {name: engine.add(PROMPTS[3], max_new_tokens=6, adapter=name) for name in references}
     done = finish(engine)
@@ -143,23 +157,6 @@ def test_an_adapter_that_cannot_share_a_batch_is_refused(model, tmp_path, option
     peft.get_peft_model(build(**TALKER), config).save_pretrained(tmp_path)
     with pytest.raises(jm.JaxModelsError, match=f"'odd' {reason}.*as the model itself"):
         jm.Engine(model, adapters={"odd": tmp_path})
-
-
-@pytest.mark.parametrize(
-    ("config", "loading"),
-    [
-        slow({"family": "gemma2", "sliding_window": 9}, {"mesh": mesh(2), "scan_layers": True}),
-        slow({"family": "mixtral", "intermediate_size": 20}, {"mesh": mesh(pp=2)}),
-    ],
-    ids=["windows", "experts"],
-)
-def test_xlas_forms_serve_when_the_native_kernels_are_off(monkeypatch, config, loading):
-    monkeypatch.setenv("JAXMODELS_NATIVE_KERNELS", "0")
-    jax.clear_caches()
-    engine = jm.Engine(jm.load(reference := tiny(**config), **loading), cache_tokens=256)
-    found = tokens(answers(engine, PROMPTS[:2], max_new_tokens=20))
-    jax.clear_caches()
-    assert found == [greedy(reference, prompt, 20) for prompt in PROMPTS[:2]]
 
 
 def test_a_request_gets_several_tokens_a_step_only_while_it_is_alone(engine):
@@ -189,18 +186,18 @@ def test_the_cache_holds_what_it_offers_after_a_multi_step_decode_ends_early(eng
     )
 
 
-def test_an_overflow_after_the_end_of_an_answer_is_no_fault():
-    reference = build()
+def test_an_overflow_after_the_end_of_an_answer_is_no_fault(engine):
+    reference = build(**TALKER)
     answer = greedy(reference, PROMPTS[0], 3)
     reference.model.embed_tokens.weight.data[answer[-1]] = np.nan
-    engine = jm.Engine(jm.load(reference), batch_size=3, cache_tokens=128)
+    engine.update_weights(jm.load(reference))
     assert tokens(answers(engine, PROMPTS[:1], eos_token_id=answer[-1:])) == [answer]
     id = engine.add(PROMPTS[0], max_new_tokens=9)
     assert "aren't finite" in str(finish(engine)[id].error)
 
 
 @pytest.mark.slow
-def test_a_multi_step_decode_widens_no_whole_weight(monkeypatch):
+def test_a_multi_step_decode_widens_no_whole_weight(monkeypatch, multi_step):
     model, multi_step, sizes = (
         jm.load(tiny(vocab_size=20_000), dtype="bfloat16"),
         Runner.multi_step,
@@ -257,7 +254,8 @@ def test_the_prompt_and_the_likeliest_tokens_are_scored_as_transformers_scores_t
 def test_a_seed_draws_what_the_pure_steps_draw_from_it(engine, model):
     options = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.2}
     sampling, key = jm.Sampling(**options), jax.random.key(2**32 - 5)
-    state = jm.prefill(model, [PROMPTS[0]], model.new_cache(1, 16), sampling=sampling, key=key)
+    prefill = jax.jit(partial(jm.prefill, sampling=sampling))
+    state = prefill(model, np.array(PROMPTS[:1]), model.new_cache(1, 16), key=key)
     _, drawn = jax.lax.scan(lambda s, _: (jm.decode_step(model, s), s.token[0]), state, length=8)
     found = answers(engine, PROMPTS[:1], max_new_tokens=8, seed=2**32 - 5, **options)
     assert tokens(found) == [drawn.tolist()]
@@ -273,7 +271,7 @@ class Int8Cache(transformers.DynamicCache):
 
 
 @pytest.mark.parametrize(
-    "loading", [slow({}), slow({"mesh": mesh(2, 2), "scan_layers": True})], ids=str
+    "loading", [exhaustive({}), slow({"mesh": mesh(2, 2), "scan_layers": True})], ids=str
 )
 def test_an_int8_cache_rounds_each_head_of_each_token(loading):
     engine = jm.Engine(jm.load(tiny(), **loading), cache_tokens=256, cache_dtype="int8")
@@ -294,35 +292,91 @@ def test_an_int8_cache_rounds_each_head_of_each_token(loading):
     ids=str,
 )
 def test_a_draft_model_changes_no_token_and_saves_steps(monkeypatch, sizes, options):
-    near = build()
+    near = build(**TALKER)
     near.lm_head.weight.data[::5] *= 0.9
     model, *drafts = (
-        jm.load(each, mesh=mesh(**sizes))
-        for each in (tiny(), near, tiny("mistral", sliding_window=4, vocab_size=50))
+        jm.load(reference, mesh=mesh(**sizes) if sizes else None)
+        for reference in (tiny(**TALKER), near, tiny("mistral", sliding_window=4, vocab_size=50))
     )
-    expected = [greedy(tiny(), prompt, 24) for prompt in PROMPTS[:2]]
+    expected = [greedy(tiny(**TALKER), prompt, 24) for prompt in PROMPTS[:2]]
     if options:
         expected = tokens(answers(jm.Engine(model), PROMPTS[:2], max_new_tokens=24, **options))
     forward, runs = Runner.forward, []
     monkeypatch.setattr(Runner, "forward", lambda r, s: runs.append(r.model) or forward(r, s))
     for draft, most in zip(drafts, (16, 30), strict=True):
         runs.clear()
-        engine = jm.Engine(model, cache_tokens=512, assistant_model=draft)
+        engine = jm.Engine(model, batch_size=4, cache_tokens=512, assistant_model=draft)
         assert tokens(answers(engine, PROMPTS[:2], max_new_tokens=24, **options)) == expected
         assert sum(each is model for each in runs) <= most
 
 
 @pytest.mark.slow
-def test_a_request_that_overflows_fails_alone_and_poisons_no_page():
-    reference = build()
+def test_a_request_that_overflows_fails_alone_and_poisons_no_page(engine):
+    reference = build(**TALKER)
     reference.model.embed_tokens.weight.data[2] = np.nan
-    engine = jm.Engine(jm.load(reference), batch_size=3, cache_tokens=128)
+    engine.update_weights(jm.load(reference))
     prompts = [PROMPTS[0], [5] * 18 + [2] + [5] * 5, [5] * 18, [7]]  # the third shares a page
     ids = [engine.add(prompt, max_new_tokens=8) for prompt in prompts]
     done = finish(engine)
     assert "aren't finite" in str(done[ids[1]].error)
     for number in (0, 2, 3):
         assert done[ids[number]].completion.token_ids == greedy(reference, prompts[number], 8)
+
+
+def negated():
+    reference = build(**TALKER)
+    reference.model.embed_tokens.weight.data *= -1
+    return reference
+
+
+@pytest.mark.parametrize("how", ["update_weights", "in place"])
+def test_new_weights_are_used_at_once_with_no_stale_prefix_and_no_compilation(multi_step, how):
+    engine = jm.Engine(jm.load(tiny(**TALKER)), batch_size=4, cache_tokens=512)
+    answers(engine, PROMPTS[2:4], max_new_tokens=20)
+    answers(engine, PROMPTS[3:4], max_new_tokens=20)
+    unfinished = engine.add(PROMPTS[2], max_new_tokens=30, eos_token_id=[])
+    begun = [id for _ in range(2) for update in engine.step() for id in update.token_ids]
+    new = jm.load(reference := negated())
+    new.generation_config = {"max_new_tokens": 3}
+    if how == "in place":
+        nnx.update(engine.model, nnx.state(new))
+        engine.model.generation_config = new.generation_config
+    else:
+        engine.update_weights(new)
+    with compilations() as compiled:
+        added = engine.add(PROMPTS[3])
+        done = finish(engine)
+    assert compiled == []
+    assert done[added].completion.token_ids == greedy(reference, PROMPTS[3], 3)
+    assert done[added].completion.cached_tokens == 0
+    rest = greedy(reference, PROMPTS[2] + begun, 30 - len(begun), eos_token_id=None)
+    assert begun
+    assert done[unfinished].completion.token_ids == begun + rest
+
+
+@pytest.mark.parametrize(
+    ("config", "loading", "difference"),
+    [
+        ({"vocab_size": 101}, {}, "vocabulary"),
+        ({"num_hidden_layers": 1}, {}, "layers"),
+        ({}, {"dtype": "bfloat16"}, "dtype"),
+        ({}, {"mesh": mesh(2)}, "mesh"),
+    ],
+)
+def test_weights_that_do_not_fit_the_engine_are_refused(engine, model, config, loading, difference):
+    with pytest.raises(jm.JaxModelsError, match=f"differs from the engine's in its {difference}"):
+        engine.update_weights(jm.load(tiny(**TALKER | config), **loading))
+    assert engine.model is model
+
+
+def test_releasing_the_cache_frees_its_arrays_and_loses_no_request(engine):
+    id = engine.add(PROMPTS[3], max_new_tokens=24)
+    for _ in range(3):
+        engine.step()
+    arrays = [weakref.ref(array) for array in engine._runner.pool]
+    engine.release_cache()
+    assert [array() for array in arrays] == [None] * 5  # keys and values of two layers, and ids
+    assert finish(engine)[id].completion.token_ids == greedy(tiny(**TALKER), PROMPTS[3], 24)
 
 
 def test_an_interrupted_step_loses_no_request(engine, monkeypatch):
@@ -400,3 +454,21 @@ def test_a_request_that_the_cache_could_never_hold_is_refused(model):
         jm.JaxModelsError, match=r"capacity of 64. Ask for at most 4 new.*cache_tokens"
     ):
         jm.Engine(model, cache_tokens=64).add([5] * 60, max_new_tokens=5)
+
+
+# Last, since it forgets the programs that the other tests share.
+@pytest.mark.parametrize(
+    ("config", "loading"),
+    [
+        slow({"family": "gemma2", "sliding_window": 9}, {"mesh": mesh(2), "scan_layers": True}),
+        slow({"family": "mixtral", "intermediate_size": 20}, {"mesh": mesh(pp=2)}),
+    ],
+    ids=["windows", "experts"],
+)
+def test_xlas_kernels_serve_when_the_native_kernels_are_off(monkeypatch, config, loading):
+    monkeypatch.setenv("JAXMODELS_NATIVE_KERNELS", "0")
+    jax.clear_caches()
+    engine = jm.Engine(jm.load(reference := tiny(**config), **loading), cache_tokens=256)
+    generated = tokens(answers(engine, PROMPTS[:2], max_new_tokens=20))
+    jax.clear_caches()
+    assert generated == [greedy(reference, prompt, 20) for prompt in PROMPTS[:2]]

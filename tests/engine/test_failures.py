@@ -14,6 +14,7 @@ from jaxmodels.engine.runner import Runner
 from jaxmodels.engine.sampling import argmax
 from jaxmodels.engine.sequence import Sequence
 from tests.common import byte_tokenizer, mesh, token_ids
+from tests.engine.common import answers
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, tiny
 
@@ -109,8 +110,8 @@ def test_a_step_that_fails_once_through_no_requests_fault_ends_none(model, monke
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}], ids=str)
 def test_a_nan_ends_only_the_request_that_has_it(config, sizes, options):
     reference = build(**config)
-    answers = [greedy(reference, prompt, 10) for prompt in INNOCENT]
-    unused = set(greedy(reference, GUILTY, 8)) - {*np.concatenate([*INNOCENT, *answers])}
+    expected = [greedy(reference, prompt, 10) for prompt in INNOCENT]
+    unused = set(greedy(reference, GUILTY, 8)) - {*np.concatenate([*INNOCENT, *expected])}
     reference.model.embed_tokens.weight.data[min(unused)] = np.nan
     model = jm.load(reference, mesh=mesh(**sizes) if sizes else None)
     engine = jm.Engine(model, batch_size=3, cache_tokens=256)
@@ -124,8 +125,8 @@ def test_a_nan_in_a_draft_that_would_be_rejected_is_no_fault(monkeypatch):
     poisoned = min({*range(8, 50)} - {*expected})
     reference.model.embed_tokens.weight.data[poisoned] = np.nan
     monkeypatch.setattr("jaxmodels.engine.speculation.look_up_drafts", lambda *_: [poisoned])
-    generator = jm.Generator(jm.load(reference))
-    (result,) = generator.generate([GUILTY], max_new_tokens=10, prompt_lookup_num_tokens=1)
+    engine = jm.Engine(jm.load(reference), batch_size=3, cache_tokens=256)
+    (result,) = answers(engine, [GUILTY], max_new_tokens=10, prompt_lookup_num_tokens=1)
     assert result.token_ids == expected
 
 
@@ -158,8 +159,8 @@ def test_requests_that_fail_only_together_finish_after_a_few_failures(model, mon
         return len({span.sequence for span in step.rows if span}) > 1
 
     fail_when(monkeypatch, Runner, "_rows", is_crowded, MemoryError("no room"))
-    generator = jm.Generator(model)
-    results = generator.generate(INNOCENT, max_new_tokens=30, eos_token_id=[])
+    engine = jm.Engine(model, batch_size=3, cache_tokens=256)
+    results = answers(engine, INNOCENT, max_new_tokens=30, eos_token_id=[])
     expected = [greedy(tiny(**TALKER), prompt, 30, eos_token_id=None) for prompt in INNOCENT]
     assert [result.token_ids for result in results] == expected
     assert 1 <= caplog.text.count("no room") <= 4  # for trials of 2, 4, 8 and 16 tokens
@@ -168,7 +169,7 @@ def test_requests_that_fail_only_together_finish_after_a_few_failures(model, mon
 @pytest.mark.slow
 def test_a_request_is_not_blamed_for_the_last_step_of_one_that_was_cancelled(model, monkeypatch):
     fail_when(monkeypatch, Runner, "score", lambda *_: True, KeyError("oops"))
-    engine = jm.Engine(model, cache_tokens=256)
+    engine = jm.Engine(model, batch_size=3, cache_tokens=256)
     guilty = engine.add(GUILTY, prompt_logprobs=True)
     engine.step()  # which only queues its prefill
     engine.cancel(guilty)
@@ -185,14 +186,14 @@ def test_a_request_is_not_blamed_for_the_last_step_of_one_that_was_cancelled(mod
     ids=["multi-step", "assistant", "dp"],
 )
 def test_any_mix_of_faults_and_cancels_leaves_the_others_their_tokens(
-    monkeypatch, sizes, has_assistant
+    monkeypatch, sizes, has_assistant, all_programs
 ):
     """The cache is so small that requests preempt each other, and prompts share their starts."""
     poisoned, raising = 5, 6  # one token's embedding is NaN, and a step that has the other raises
     reference, rng = build(**TALKER), random.Random(0)
     prompts = [[9] * 20 + token_ids(length, seed=length).tolist() for length in range(1, 13)]
     prompts += [[9] * 20 + [bad] + [8] * after for bad in (poisoned, raising) for after in (0, 3)]
-    answers = [greedy(reference, prompt, 24, eos_token_id=None) for prompt in prompts]
+    expected = [greedy(reference, prompt, 24, eos_token_id=None) for prompt in prompts]
     reference.model.embed_tokens.weight.data[poisoned] = np.nan
 
     def has_raising_token(_, step):
@@ -221,7 +222,7 @@ def test_any_mix_of_faults_and_cancels_leaves_the_others_their_tokens(
 
     assert {*errors, *cancelled} == {*range(60)}
     for id, error in errors.items():
-        prompt, answer = prompts[chosen[id]], answers[chosen[id]]
+        prompt, answer = prompts[chosen[id]], expected[chosen[id]]
         if {poisoned, raising} & {*prompt, *answer[:-1]}:
             assert isinstance(error, NotFinite | KeyError)
         else:

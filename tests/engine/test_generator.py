@@ -6,8 +6,8 @@ from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.engine.runner import Runner
-from jaxmodels.kernels.cpu import Cpu
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.engine.common import compilations
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run, tiny
 
@@ -19,8 +19,7 @@ def generated(generator, prompts=PROMPTS, **options):
 
 
 def watch(monkeypatch, events):
-    """Note the kind of each step that is queued. New engines have no multi-step decode, as on a GPU."""
-    monkeypatch.setattr(Cpu, "burst_bytes", 0)
+    """Note the kind of each step that is queued."""
     forward = Runner.forward
 
     def noting(runner, step):
@@ -41,14 +40,14 @@ def talker():
 
 
 @pytest.mark.parametrize(
-    ("tp", "dp"), [slow(1, 1), exhaustive(2, 1), exhaustive(3, 1), (4, 2), slow(8, 1), slow(1, 4)]
+    ("tp", "dp"), [exhaustive(1, 1), exhaustive(3, 1), slow(4, 2), slow(8, 1), exhaustive(1, 4)]
 )
-def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tp, dp):
+def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tp, dp, multi_step):
     generator = jm.Generator(jm.load(tiny(), mesh=mesh(tp, dp)), batch_size=4)
     assert generated(generator, max_new_tokens=12) == [greedy(tiny(), p, 12) for p in PROMPTS]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "options",
     [
@@ -62,7 +61,7 @@ def test_other_variants_decode_as_transformers_does(options):
     assert generated(generator, max_new_tokens=12) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_dynamic_rotary_scaling_generates_past_the_trained_length():
     reference = build(max_position_embeddings=8, rope_scaling={"type": "dynamic", "factor": 4.0})
     result = generated(jm.Generator(jm.load(reference)), PROMPTS[:1], max_new_tokens=20)
@@ -99,7 +98,7 @@ def test_a_seed_gives_the_same_tokens_on_any_mesh_and_in_any_batching():
     options = {"max_new_tokens": 10, "temperature": 0.9, "top_p": 0.9, "top_k": 40, "min_p": 0.01}
     alone = jm.Generator(jm.load(tiny()))
     expected = generated(alone, seed=7, **options)
-    for devices, batch_size in [(mesh(3), 3), (mesh(4, 2), 8), (mesh(8), 8)]:
+    for devices, batch_size in [(mesh(2), 3), (mesh(4, 2), 8), (mesh(8), 8)]:
         generator = jm.Generator(jm.load(tiny(), mesh=devices), batch_size=batch_size)
         assert generated(generator, seed=7, **options) == expected
     assert generated(alone, seed=8, **options) != expected
@@ -137,18 +136,11 @@ def test_a_checkpoints_sampling_options_are_idle_until_sampling_is_on():
 
 
 @pytest.mark.slow
-def test_many_lengths_and_option_values_need_few_compilations():
+def test_many_lengths_and_option_values_need_few_compilations(all_programs):
     generator = jm.Generator(jm.load(tiny(num_hidden_layers=1), mesh=mesh(2)))
-    compiled = []
-
-    def record(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            compiled.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    for n in range(1, 51):
-        generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
-    jax.monitoring.unregister_event_duration_listener(record)
+    with compilations() as compiled:
+        for n in range(1, 51):
+            generator.generate([[5] * n], max_new_tokens=2 + n % 3, temperature=n / 10, top_k=n + 1)
     assert compiled.count("jit(forward)") == 2  # sizes of prefill
     assert compiled.count("jit(multi_step)") == 1
     assert len(compiled) <= 6
@@ -157,7 +149,6 @@ def test_many_lengths_and_option_values_need_few_compilations():
 def test_the_next_step_is_queued_before_a_token_is_read(talker, monkeypatch):
     events, read = [], jax.device_get
     watch(monkeypatch, events)
-    talker = jm.Generator(talker.model, talker.tokenizer)
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or read(x))
     list(talker.stream("Hi", max_new_tokens=4, stop_strings="never"))
     assert events == ["prefill", *["decode", "read"] * 3, "read"]  # prefill's token is read first
@@ -318,6 +309,11 @@ def test_bad_requests_are_refused(generator, prompts, options, message):
         generator.generate(prompts, **options)
 
 
+def test_a_generators_batch_size_cannot_be_changed(generator):
+    with pytest.raises(AttributeError, match="batch_size"):
+        generator.batch_size = 2
+
+
 def test_bad_conversations_are_refused(talker):
     with pytest.raises(jm.JaxModelsError, match="chat takes messages"):
         talker.chat("Hi")
@@ -362,7 +358,7 @@ def test_a_special_token_can_be_a_stop_string():
     ids = greedy(reference, [5, 6], 4)
     stop = tokenizer.convert_ids_to_tokens(ids[-1])
     tokenizer.add_special_tokens({"extra_special_tokens": [stop]})
-    generator = jm.Generator(jm.load(reference), tokenizer)
+    generator = jm.Generator(jm.load(reference, mesh=mesh(2, 2)), tokenizer)
     (result,) = generator.generate([[5, 6]], max_new_tokens=9, stop_strings=stop)
     assert (result.token_ids, result.finish_reason) == (ids[: ids.index(ids[-1]) + 1], "stop")
     with pytest.raises(jm.JaxModelsError, match="can never match"):

@@ -100,7 +100,9 @@ def test_a_system_prompt_is_reused_from_its_second_reuse_on(hybrid):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["length", "eos", "stop string"])
-def test_a_next_turn_restarts_from_a_state_that_has_seen_exactly_its_prefix(hybrid, ending):
+def test_a_next_turn_restarts_from_a_state_that_has_seen_exactly_its_prefix(
+    hybrid, ending, multi_step
+):
     engine, prompt = jm.Engine(hybrid, byte_tokenizer(), **SETTINGS), TEXT[:21]
     (whole,) = checked(engine, tiny(**HYBRID), [prompt], max_new_tokens=40)
     engine.release_cache()
@@ -137,7 +139,7 @@ def test_rejected_drafts_roll_back_in_the_model_and_in_its_assistant(
 
 
 @pytest.mark.slow
-def test_a_request_that_is_cancelled_or_not_finite_leaves_no_state_behind():
+def test_a_request_that_is_cancelled_or_not_finite_leaves_no_state_behind(multi_step):
     reference = build(**HYBRID)
     engine = jm.Engine(jm.load(reference), **SETTINGS)
     cancelled = engine.add(TEXT[:21], max_new_tokens=40, eos_token_id=[])
@@ -182,7 +184,7 @@ def test_a_generators_state_outlives_the_growth_of_its_cache():
 
 
 @pytest.mark.exhaustive
-def test_nothing_compiles_after_compile(hybrid):
+def test_nothing_compiles_after_compile(hybrid, all_programs):
     engine = jm.Engine(hybrid, **SETTINGS)
     engine.compile()
     prompts = [TEXT[:300], TEXT[:6] * 3, TEXT[:21], TEXT[:22]]

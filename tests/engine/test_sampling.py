@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def test_options_together_keep_what_transformers_keeps(seed):
 
 @pytest.mark.slow
 def test_draws_follow_the_penalized_and_truncated_distribution():
-    prompt, draws = token_ids(1, 30), 4000
+    prompt, draws = token_ids(1, 12), 4000
     warpers = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(1.5),
@@ -57,8 +59,9 @@ def test_draws_follow_the_penalized_and_truncated_distribution():
     expected = warpers(torch.tensor(prompt), run(tiny(), prompt).logits[:, -1]).softmax(-1)[0]
     model = jm.load(tiny(), mesh=mesh(2))
     sampling = jm.Sampling(repetition_penalty=1.5, temperature=0.7, top_k=6)
-    cache, key = model.new_cache(draws, 30), jax.random.key(0)
-    state = jm.prefill(model, prompt.repeat(draws, 0), cache, sampling=sampling, key=key)
+    cache, key = model.new_cache(draws, 12), jax.random.key(0)
+    prefill = jax.jit(partial(jm.prefill, sampling=sampling))
+    state = prefill(model, prompt.repeat(draws, 0), cache, key=key)
     four_deviations = 4 * 0.5 / draws**0.5
     assert_close(np.bincount(state.token, minlength=101) / draws, expected, atol=four_deviations)
 

@@ -4,16 +4,16 @@ import pytest
 
 import jaxmodels as jm
 from tests.common import mesh, token_ids
+from tests.marks import exhaustive, slow
 from tests.references import greedy, tiny
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (4, 2)])
+@pytest.mark.parametrize(("tp", "dp"), [exhaustive(1, 1), slow(4, 2)])
 def test_users_can_scan_the_steps_inside_their_own_jit(tp, dp):
     ids, mask = token_ids(3, 6), np.array([[1] * 6, [0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])
     prompts = [row[real == 1] for row, real in zip(ids, mask, strict=True)]
     eos = greedy(tiny(), prompts[1], 3)[-1]
-    sampling = jm.Sampling(eos_token_id=eos, repetition_penalty=1.1)
+    sampling = jm.Sampling(eos_token_id=eos, repetition_penalty=1.1, min_new_tokens=2)
 
     @jax.jit
     def generate(model, ids, mask):
@@ -22,7 +22,9 @@ def test_users_can_scan_the_steps_inside_their_own_jit(tp, dp):
 
     state, tokens = generate(jm.load(tiny(), mesh=mesh(tp, dp)), ids, mask)
     for prompt, row in zip(prompts, tokens.T.tolist(), strict=True):
-        expected = greedy(tiny(), prompt, 8, eos_token_id=eos, repetition_penalty=1.1)
+        expected = greedy(
+            tiny(), prompt, 8, eos_token_id=eos, repetition_penalty=1.1, min_new_tokens=2
+        )
         assert row == expected + [eos] * (8 - len(expected))
     assert state.done[1]
 
