@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Int
 
 T = TypeVar("T")
-Step = Callable[[jax.Array, T], T]
+Step = Callable[[jax.Array, T], T]  # from an index and a state to the next state
 _MOST_SIZES = 5  # each is compiled, in every layer
 
 
@@ -30,9 +30,11 @@ class Count(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """From `usual` to `most`, doubling, or in longer strides if that would give too many."""
-        strides = min(math.floor(math.log2(self.most / self.usual) + 0.5), _MOST_SIZES - 1)
-        smaller = (self.usual * (self.most / self.usual) ** (i / strides) for i in range(strides))
-        return [*map(round, smaller), self.most]
+        ratio = self.most / self.usual
+        doublings = math.floor(math.log2(ratio) + 0.5)
+        strides = min(doublings, _MOST_SIZES - 1)
+        smaller = [round(self.usual * ratio ** (stride / strides)) for stride in range(strides)]
+        return [*smaller, self.most]
 
 
 class Loop(Protocol):
@@ -66,4 +68,6 @@ def _largest_under_vmap(needed: jax.Array) -> jax.Array:
     return needed
 
 
-_largest_under_vmap.def_vmap(lambda _size, _mapped, x: (_largest_under_vmap(x.max()), False))
+@_largest_under_vmap.def_vmap
+def _largest_of_all(size: int, is_mapped: list[bool], needed: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest_under_vmap(needed.max()), False

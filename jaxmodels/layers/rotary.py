@@ -1,4 +1,8 @@
-"""Rotary position embeddings (Su et al., 2021), and the scalings that stretch them."""
+"""Rotary position embeddings (Su et al., 2021), and the scalings that stretch them.
+
+`Rotary` has a model's settings. Once in each pass it turns the positions into a `Rotation`, which
+every attention layer applies to its queries and keys.
+"""
 
 import math
 from dataclasses import dataclass, fields
@@ -13,7 +17,9 @@ from jaxtyping import Array, Float, Int
 from jaxmodels.errors import is_number, unknown
 from jaxmodels.pytrees import tuple_pytree
 
-_REQUIRED = {
+Heads = Float[Array, "batch seq kv_heads heads head_dim"]
+
+_REQUIRED_FIELDS = {  # by rope_type
     "default": (),
     "linear": ("factor",),
     "dynamic": ("factor",),
@@ -31,17 +37,21 @@ class Rotation(NamedTuple):
     cos: Float[Array, "batch seq pairs"]
     sin: Float[Array, "batch seq pairs"]
     query_scale: Float[Array, "batch seq"] | None
-    interleaved: bool
+    interleaved: bool  # as in `Rotary`
 
-    def __call__(self, x: Float[Array, "batch seq kv_heads heads head_dim"]) -> jax.Array:
+    def __call__(self, x: Heads) -> Heads:
         cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
         turning, still = jnp.split(x, [2 * cos.shape[-1]], axis=-1)
-        pair_shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        first, second = jnp.unstack(turning.reshape(*x.shape[:-1], *pair_shape), axis=axis)
-        turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis)
+        if self.interleaved:
+            pairs, pair_axis = turning.reshape(*x.shape[:-1], -1, 2), -1
+        else:
+            pairs, pair_axis = turning.reshape(*x.shape[:-1], 2, -1), -2
+        first, second = jnp.unstack(pairs, axis=pair_axis)
+        turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], pair_axis)
         return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), still], axis=-1)
 
-    def of_queries(self, q: jax.Array) -> jax.Array:
+    def of_queries(self, q: Heads) -> Heads:
+        """Rotated, and in some models lengthened by their position."""
         if self.query_scale is None:
             return self(q)
         return (self(q) * self.query_scale[:, :, None, None, None]).astype(q.dtype)
@@ -79,14 +89,17 @@ class Rotary:
         lengths: Int[Array, "batch seq"] | None = None,
     ) -> Rotation:
         """Some scalings depend on the text's `lengths`. By default, it ends with these tokens."""
-        lengths = _last_positions(positions, documents) + 1 if lengths is None else lengths
+        if lengths is None:
+            lengths = _last_positions(positions, documents) + 1
         angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths[..., None])
-        cos, sin = jnp.cos(angles) * self._amplitude, jnp.sin(angles) * self._amplitude
-        sin = -sin if self.clockwise else sin
-        scale = None
+        cos = jnp.cos(angles) * self._amplitude
+        sin = jnp.sin(angles) * self._amplitude
+        if self.clockwise:
+            sin = -sin
+        query_scale = None
         if self.query_growth:
-            scale = 1 + self.query_growth * jnp.log1p(positions // self._trained_length)
-        return Rotation(_computed_once(cos), _computed_once(sin), scale, self.interleaved)
+            query_scale = 1 + self.query_growth * jnp.log1p(positions // self._trained_length)
+        return Rotation(_computed_once(cos), _computed_once(sin), query_scale, self.interleaved)
 
     @property
     def context_length(self) -> int:
@@ -98,37 +111,47 @@ class Rotary:
     @property
     def stable_length(self) -> int:
         """Up to this length, a token's angles don't depend on how many tokens follow it."""
-        changes = self.rope_type in ("dynamic", "longrope")
-        return self._trained_length if changes else self.context_length
+        depends_on_length = self.rope_type in ("dynamic", "longrope")
+        return self._trained_length if depends_on_length else self.context_length
 
     def problems(self) -> list[str]:
-        kind, pairs = self.rope_type, self.head_dim // 2
-        if not isinstance(kind, str) or kind not in _REQUIRED:
-            return [unknown("rope_type", kind, _REQUIRED)]
-        found = [f"rope_type {kind!r} needs {n}" for n in _REQUIRED[kind] if not getattr(self, n)]
+        """What is wrong with these settings, a line for each."""
+        rope_type = self.rope_type
+        if not isinstance(rope_type, str) or rope_type not in _REQUIRED_FIELDS:
+            return [unknown("rope_type", rope_type, _REQUIRED_FIELDS)]
+        missing = [name for name in _REQUIRED_FIELDS[rope_type] if not getattr(self, name)]
+        problems = [f"rope_type {rope_type!r} needs {name}" for name in missing]
+        problems += self._problems_with_numbers()
+        if self.head_dim % 2:
+            problems.append(f"head_dim must be even for rotary embeddings, not {self.head_dim}")
+        if self.partial_rotary_factor != 1 and rope_type != "proportional":
+            problems.append("partial_rotary_factor is supported only with rope_type 'proportional'")
+        return problems
+
+    def _problems_with_numbers(self) -> list[str]:
+        problems, pairs = [], self.head_dim // 2
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             if name in ("interleaved", "rope_type", "truncate") or value == field.default:
                 continue
             if isinstance(field.default, tuple):
-                is_list = isinstance(value, tuple) and all(is_number(v, 1e-30) for v in value)
+                is_list = isinstance(value, tuple) and all(map(_is_positive, value))
                 if not is_list or len(value) != pairs:
-                    found.append(f"{name} must list {pairs} positive numbers, one for each pair")
-            elif not is_number(value, 1e-30):
-                found.append(f"{name} must be a positive number, not {value!r}")
-        if self.head_dim % 2:
-            found.append(f"head_dim must be even for rotary embeddings, not {self.head_dim}")
-        if self.partial_rotary_factor != 1 and kind != "proportional":
-            found.append("partial_rotary_factor is supported only with rope_type 'proportional'")
-        return found
+                    problems.append(f"{name} must list {pairs} positive numbers, one for each pair")
+            elif not _is_positive(value):
+                problems.append(f"{name} must be a positive number, not {value!r}")
+        return problems
 
     @property
     def _trained_length(self) -> int:
-        original = None if self.rope_type == "dynamic" else self.original_max_position_embeddings
-        return original or self.max_position_embeddings
+        """The context before any scaling. As in transformers, dynamic has no original length."""
+        if self.rope_type == "dynamic":
+            return self.max_position_embeddings
+        return self.original_max_position_embeddings or self.max_position_embeddings
 
     @property
     def _stretch(self) -> float:
+        """How many times longer the scaling makes the context."""
         return self.factor or self.max_position_embeddings / self._trained_length
 
     def _frequencies(self, lengths: jax.Array) -> jax.Array | np.ndarray:
@@ -159,10 +182,12 @@ class Rotary:
 
     def _yarn_band(self) -> tuple[float, float]:
         """The pairs that turn `beta_fast` and `beta_slow` times within the trained length."""
-        low, high = (
-            self.head_dim / 2 * math.log(self._trained_length / math.tau / turns, self.rope_theta)
-            for turns in (self.beta_fast, self.beta_slow)
-        )
+
+        def pair_that_makes(turns: float) -> float:
+            positions_per_radian = self._trained_length / math.tau / turns
+            return self.head_dim / 2 * math.log(positions_per_radian, self.rope_theta)
+
+        low, high = pair_that_makes(self.beta_fast), pair_that_makes(self.beta_slow)
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)
         return max(low, 0), min(high, self.head_dim - 1)
@@ -188,12 +213,18 @@ def _computed_once(x: jax.Array) -> jax.Array:
 
 
 def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Rises from 0 at `low` to 1 at `high`."""
     return np.clip((x - low) / (high - low or 1e-3), 0, 1)
+
+
+def _is_positive(value: object) -> bool:
+    return is_number(value, 1e-30)
 
 
 def _last_positions(positions: jax.Array, documents: jax.Array | None) -> jax.Array:
     """Of each row, or in packed rows of each token's own document."""
     if documents is None:
         return positions.max(axis=1, keepdims=True)
-    last = jax.vmap(partial(jax.ops.segment_max, num_segments=positions.shape[1] + 1))
-    return jnp.take_along_axis(last(positions, documents), documents, axis=1)
+    last_in_a_row = partial(jax.ops.segment_max, num_segments=positions.shape[1] + 1)
+    last_by_document = jax.vmap(last_in_a_row)(positions, documents)
+    return jnp.take_along_axis(last_by_document, documents, axis=1)

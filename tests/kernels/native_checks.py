@@ -26,15 +26,16 @@ def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=Fal
     """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes."""
     count = 1 if lone else int(rng.choice(ROWS))
     x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
-    x, numbers = jnp.asarray(x, dtype), rng.integers(-1, len(matrices) + 1, count, np.int32)
+    x, numbers = x.astype(jnp.dtype(dtype)), rng.integers(-1, len(matrices) + 1, count, np.int32)
+    matmul = jax.jit(partial(products.matmul, instruction_set))
     if lone or rng.random() < 0.5:
-        found, numbers = products.matmul(instruction_set, x, weight_of(0)), np.zeros(count, int)
+        product, numbers = np.asarray(matmul(x, weight_of(0))), np.zeros(count, int)
     else:
-        found = products.matmul(instruction_set, x, weight_of(slice(None)), numbers)
+        product = np.asarray(matmul(x, weight_of(slice(None)), numbers))
 
     def is_product(matrices, bound=2e-6):
-        own = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
-        return (np.abs(found - own.sum(axis=2)) <= bound * np.abs(own).sum(axis=2)).all()
+        terms = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
+        return (np.abs(product - terms.sum(axis=2)) <= bound * np.abs(terms).sum(axis=2)).all()
 
     if not rounds:
         assert is_product(matrices)
@@ -48,7 +49,7 @@ def check_plain(instruction_set, seed):
     rng = np.random.default_rng(seed)
     dtype = ["float32", "bfloat16", "float16"][seed % 3]
     shape = (rng.choice([3, 262, 1001]), 320) if (lone := seed >= 24) else rng.choice(SIZES, 2)
-    weight = jnp.asarray(rng.normal(size=(3, *shape)), dtype)
+    weight = rng.normal(size=(3, *shape)).astype(jnp.dtype(dtype))
     assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight), lone=lone)
 
 
@@ -73,9 +74,8 @@ def check_quantized(instruction_set, seed):
             else np.where(codes & 127 == 127, 0, codes).view(scheme.code_dtype)
         )
         levels = codes
-    arrays = {
-        "scales": jnp.asarray(rng.normal(size=(3, shards.groups, outputs)), scheme.scale_dtype)
-    }
+    scales = rng.normal(size=(3, shards.groups, outputs))
+    arrays = {"scales": scales.astype(jnp.dtype(scheme.scale_dtype))}
     if scheme.zero_points:
         arrays["zeros"] = rng.integers(-2, 3, arrays["scales"].shape, np.int8)
     spread = {name: np.float64(x).repeat(per_group, axis=1) for name, x in arrays.items()}

@@ -10,17 +10,20 @@ from jax.extend.core import subjaxprs
 
 import jaxmodels as jm
 from jaxmodels.modeling.storage import WeightStorage
+from jaxmodels.models.gpt_oss import GptOssConfig, GptOssForCausalLM
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
+from jaxmodels.models.modernbert import ModernBertConfig, ModernBertForMaskedLM
 from jaxmodels.planning import programs
 from jaxmodels.sharding.layout import DeviceType, Layout
 from tests.common import SIZES, assert_close, mesh, seeded, token_ids
+from tests.marks import exhaustive
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.wheel,
     pytest.mark.filterwarnings("error::DeprecationWarning"),
 ]
-CAUSAL, MASKED = "fmhaSoftmax", "fmhaScaleBiasSoftmax"  # cuDNN's kernels
+UNMASKED, MASKED = "fmhaSoftmax", "fmhaScaleBiasSoftmax"  # cuDNN's, by whether a mask is given
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +53,8 @@ def mixtral(quantize=None, **sizes):
 
 
 def primitives(jaxpr):
-    own = {equation.primitive.name for equation in jaxpr.eqns}
-    return own.union(*map(primitives, subjaxprs(jaxpr)))
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    return names.union(*map(primitives, subjaxprs(jaxpr)))
 
 
 def lowered(program):
@@ -67,7 +70,7 @@ def kernels_in(text):
 
 def test_training_uses_cudnn_with_no_mask():
     text = lowered(programs.train_step(llama(tp=4, dp=2), 2, 301))
-    assert kernels_in(text) == {CAUSAL, f"{CAUSAL}Backward"}
+    assert kernels_in(text) == {UNMASKED, f"{UNMASKED}Backward"}
 
 
 def test_the_gradient_of_a_packed_rows_mask_is_absent_or_for_half_as_many_queries():
@@ -79,11 +82,30 @@ def test_the_gradient_of_a_packed_rows_mask_is_absent_or_for_half_as_many_querie
     assert re.findall(r"<1x1x(\d+)x4096xbf16>", results) == expected
 
 
+@pytest.mark.parametrize("sizes", [{"tp": 2}, exhaustive({"cp": 2})], ids=str)
+def test_an_encoder_trains_on_cudnn_with_only_the_keys_near_its_window(sizes):
+    config = ModernBertConfig(num_hidden_layers=2)  # a global layer, and a local one
+    model = ModernBertForMaskedLM(config, rngs=None, mesh=mesh(**sizes), dtype="bfloat16")
+    text = lowered(programs.train_step(model, 1, 8192))
+    assert f"{MASKED}Backward" in kernels_in(text)
+    assert (f"{UNMASKED}Backward" in kernels_in(text)) == ("cp" not in sizes)
+    assert "x1x128x256xbf16>" in text  # a chunk's mask
+    assert "8192x8192" not in text
+
+
+def test_sinks_keep_cudnn_and_the_segmented_decode():
+    config = GptOssConfig(num_hidden_layers=1)
+    model = GptOssForCausalLM(config, rngs=None, mesh=mesh(tp=2), dtype="bfloat16")
+    text = lowered(programs.train_step(model, 1, 512))
+    assert kernels_in(text) == {UNMASKED, f"{UNMASKED}Backward"}
+    assert "@split_decode_attention" in lowered(programs.engine_step(model, (8, 1), 8, 1024))
+
+
 def test_prefill_and_a_decode_step_use_cudnn():
     model = llama(tp=4, dp=2)
-    assert kernels_in(lowered(programs.prefill(model, 2, 301))) == {CAUSAL, MASKED}
-    assert kernels_in(lowered(programs.chunked_prefill(model, 2, 4096))) == {CAUSAL, MASKED}
-    assert kernels_in(lowered(programs.decode_step(model, 2, 4096))) == {CAUSAL}
+    assert kernels_in(lowered(programs.prefill(model, 2, 301))) == {UNMASKED, MASKED}
+    assert kernels_in(lowered(programs.chunked_prefill(model, 2, 4096))) == {UNMASKED, MASKED}
+    assert kernels_in(lowered(programs.decode_step(model, 2, 4096))) == {UNMASKED}
 
 
 @pytest.mark.parametrize("model", [llama, gemma])
@@ -105,10 +127,8 @@ def test_experts_have_loops_of_known_lengths_or_none():
     assert "stablehlo.while" not in lowered(programs.engine_step(mixtral(), (64, 1), 64, 512))
 
 
-@pytest.mark.parametrize(
-    "sizes", [{}, pytest.param({"pp": 2, "ep": 2, "tp": 2}, marks=pytest.mark.exhaustive)], ids=str
-)
-def test_an_engine_in_the_gpus_forms_gives_a_forward_passs_log_probabilities(monkeypatch, sizes):
+@pytest.mark.parametrize("sizes", [{}, exhaustive({"pp": 2, "ep": 2, "tp": 2})], ids=str)
+def test_an_engine_on_the_gpus_kernels_gives_a_forward_passs_log_probabilities(monkeypatch, sizes):
     """They are plain XLA in float32, so a CPU can run them."""
     options = SIZES | {"max_position_embeddings": 2048, "num_experts": 4, "sliding_window": 700}
     config = MixtralConfig(**options).with_layers(sizes.get("pp", 1))

@@ -18,7 +18,7 @@ from jaxmodels.quantization.scheme import Scheme
 from jaxmodels.quantization.shards import InputShards
 from tests.common import assert_close, mesh, seeded_llama, token_ids
 from tests.kernels.native_checks import CHECKS
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 
 BEST, *OTHERS = build.usable_instruction_sets()
 SHOW = "from jaxmodels.kernels.native.build import native_kernels as n; print(n(), n())"
@@ -101,7 +101,7 @@ def test_many_threads_can_multiply_at_once():
 
 
 @pytest.mark.parametrize(
-    "sizes", [slow({}), slow({"tp": 3, "dp": 2}), slow({"pp": 2, "fsdp": 2})], ids=str
+    "sizes", [exhaustive({}), slow({"tp": 3, "dp": 2}), exhaustive({"pp": 2, "fsdp": 2})], ids=str
 )
 def test_a_model_gives_the_same_with_the_kernels_as_without(sizes, monkeypatch):
     model, ids = seeded_llama(mesh(**sizes) if sizes else None), token_ids(2, 3)
@@ -133,7 +133,13 @@ def test_a_model_gives_the_same_with_the_kernels_as_without(sizes, monkeypatch):
 
 @pytest.mark.slow
 def test_processes_that_start_together_build_one_library_that_later_ones_load(tmp_path):
-    start = partial(python, "-c", SHOW, XDG_CACHE_HOME=str(tmp_path))
+    """Their compiler waits until both have called it, and then copies a library that works."""
+    library = build._cached_library(build.compiler_flags(BEST), tmp_path)
+    (tmp_path / "calls").mkdir()
+    wait = 'touch "$1/$$"; while [ "$(ls "$1" | wc -l)" -lt 2 ]; do sleep 0.05; done'
+    script = f'{wait}; for last; do :; done; cp "$0" "${{last#-o}}"'
+    compiler = shlex.join(["timeout", "120", "sh", "-c", script, str(library), f"{tmp_path}/calls"])
+    start = partial(python, "-c", SHOW, XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
     with ThreadPoolExecutor(2) as threads:
         results = list(threads.map(lambda _: start(), range(2)))
     assert [each.stdout for each in [*results, start(CXX="false")]] == [f"{BEST} {BEST}\n"] * 3

@@ -7,8 +7,11 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.modeling.registry import registered_classes
+from jaxmodels.models.gpt_oss import GptOssForCausalLM
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
+from jaxmodels.models.modernbert import ModernBertConfig, ModernBertForMaskedLM
 from jaxmodels.planning import programs
+from tests.marks import exhaustive
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::DeprecationWarning")]
 DECODERS = [cls for cls in registered_classes() if issubclass(cls, jm.CausalLM)]
@@ -20,14 +23,27 @@ def kernels_in(program):
 
 
 @pytest.mark.wheel
-@pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v5p", "TPU v6 lite"])
+@pytest.mark.parametrize("kind", ["TPU v5p", exhaustive("TPU v5 lite"), exhaustive("TPU v6 lite")])
 def test_training_and_prefill_use_splash_attention(kind):
     assert_lowers(jm.Gemma2ForCausalLM, kind, 5001)
 
 
+@pytest.mark.wheel
+def test_sinks_keep_splash_attention():
+    assert_lowers(GptOssForCausalLM, "TPU v5p", 301)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("cls", DECODERS, ids=lambda cls: cls.__name__)
-def test_every_decoder_does(cls):
-    assert_lowers(cls, "TPU v5p", 301)
+def test_every_decoder_uses_splash_attention(cls):
+    assert_lowers(cls, "TPU v5p", 301, layers=2)
+
+
+@pytest.mark.wheel
+def test_an_encoder_trains_on_splash_attention():
+    config = ModernBertConfig(num_hidden_layers=2)  # a global layer, and a local one
+    names = kernels_in(programs.train_step(on_a_tpu(ModernBertForMaskedLM, config), 2, 8192))
+    assert sorted(name.split("_")[2] for name in names) == ["dkv", "dkv", "dq", "dq", "fwd", "fwd"]
 
 
 def on_a_tpu(cls, config):
@@ -69,14 +85,14 @@ def test_experts_use_the_grouped_matmul_and_every_axis_lowers():
     assert "@tpu_custom_call" in text
 
 
-def assert_lowers(cls, kind, length):
+def assert_lowers(cls, kind, length, layers=1):
     device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=1, platform="tpu")
     mesh = jax.sharding.AbstractMesh((2, 3), ("fsdp", "tp"), abstract_device=device)
-    config = cls.config_class(extra={"attn_pdrop": 0}).with_layers(1)  # dropout rules splash out
+    config = cls.config_class(extra={"attn_pdrop": 0}).with_layers(layers)  # dropout rules it out
     model = cls(config, rngs=None, mesh=mesh, dtype="bfloat16")
     training, prefill = (
         kernels_in(f(model, 2, length)) for f in (programs.train_step, programs.prefill)
     )
-    assert sorted(name.split("_")[2] for name in training) == ["dkv", "dq", "fwd"]
-    assert len(prefill) == 2  # for a first chunk, and for a later one
+    assert {name.split("_")[2] for name in training} == {"dkv", "dq", "fwd"}
+    assert len(prefill) in (2, 2 * layers)  # for a first chunk, and for a later one
     assert all(name.startswith("splash_mha") for name in training + prefill)

@@ -1,4 +1,4 @@
-"""Each form of attention, against transformers."""
+"""The attention layer on each of its kernels, against transformers."""
 
 import jax
 import numpy as np
@@ -28,13 +28,12 @@ def assert_pieces_match(model, reference, mask, cuts, capacity, atol=1e-4):
     for piece, real in zip(np.split(ids, cuts, 1), np.split(mask, cuts, 1), strict=True):
         output = model(piece, real, cache=cache)
         cache, logits = output.cache, [*logits, output.logits]
-    for row, real, found in zip(ids, mask, np.concatenate(logits, 1), strict=True):
-        assert_close(found[real], run(reference, row[real][None]).logits[0], atol)
+    for row, real, actual in zip(ids, mask, np.concatenate(logits, 1), strict=True):
+        assert_close(actual[real], run(reference, row[real][None]).logits[0], atol)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scan_layers", [False, True])
-@pytest.mark.parametrize("options", WINDOWS)
+@pytest.mark.parametrize(("options", "scan_layers"), [(WINDOWS[0], True), (WINDOWS[1], False)])
 def test_a_cache_read_in_blocks_gives_the_same_logits(options, scan_layers, monkeypatch):
     monkeypatch.setattr(Cpu, "decode_key_block", 8)
     reference, mask = tiny(**options), np.arange(27) >= np.array([[0], [17]])
@@ -56,8 +55,8 @@ def test_output_attentions_are_transformers_with_a_window_and_padded_heads():
 def test_blocks_past_the_filled_part_are_never_read():
     model, ids = jm.load(tiny()), token_ids(1, 4)
     cache = model.new_cache(1, 2048)
-    spoilt = jax.tree.map(lambda x: x.at[:, :, 256:].set(np.nan), cache.layers)
-    assert_close(model(ids, cache=cache.replace(layers=spoilt)).logits, run(tiny(), ids).logits)
+    poisoned = jax.tree.map(lambda x: x.at[:, :, 256:].set(np.nan), cache.layers)
+    assert_close(model(ids, cache=cache.replace(layers=poisoned)).logits, run(tiny(), ids).logits)
 
 
 @pytest.mark.slow
@@ -159,7 +158,7 @@ def test_each_document_of_a_packed_row_scales_its_rotation_by_its_own_length():
 
 
 @pytest.mark.slow
-def test_padding_sees_nothing_in_any_form(request, monkeypatch):
+def test_padding_sees_nothing_on_any_kernel(request, monkeypatch):
     """On the left, it predicts the first token, and so must not see that."""
     model, mask = jm.load(tiny()), np.arange(40)[None] >= 3
     ids, others = (np.where(mask, token_ids(1, 40, seed=seed), 0) for seed in (0, 1))

@@ -6,7 +6,8 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.kernels.attention.context_parallel import halves_of
 from jaxmodels.planning import programs
-from tests.common import assert_close, byte_tokenizer, mesh, seeded_llama, token_ids
+from tests.common import SIZES, assert_close, byte_tokenizer, mesh, seeded_llama, token_ids
+from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive
 from tests.references import greedy, run, tiny
 
@@ -29,12 +30,13 @@ def test_every_device_has_the_same_causal_work(devices):
         exhaustive({"cp": 2, "tp": 4}, {"rules": SEQUENCE_PARALLEL, "serialize": 2}),
     ],
 )
-def test_it_prefills_and_scores_with_a_window(sizes, options):
+def test_it_prefills_and_scores_with_a_window(sizes, options, monkeypatch):
+    compile_few_programs(monkeypatch)
     reference = tiny("mistral", vocab_size=259, sliding_window=7)
     model = jm.load(reference, mesh=mesh(**sizes), **options)
-    prompts = [token_ids(n, seed=n).tolist() for n in (300, 5)]  # the first takes two chunks
+    prompts = [token_ids(n, seed=n).tolist() for n in (300, 5)]  # the first takes several chunks
     results = jm.Generator(model).generate(prompts, max_new_tokens=4, prompt_lookup_num_tokens=2)
-    assert [each.token_ids for each in results] == [greedy(reference, p, 4) for p in prompts]
+    assert [result.token_ids for result in results] == [greedy(reference, p, 4) for p in prompts]
 
     (score,) = jm.score(model, tokenizer := byte_tokenizer(), "A dozen bytes")
     ids = tokenizer.encode("A dozen bytes")
@@ -59,7 +61,8 @@ def test_the_residual_stream_holds_only_its_share():
 @pytest.mark.slow
 def test_activations_fall_with_the_number_of_devices():
     def temporary(cp):
-        model = jm.LlamaForCausalLM(seeded_llama().config, rngs=None, mesh=mesh(cp=cp))
+        config = jm.LlamaConfig(**SIZES).with_layers(1)
+        model = jm.LlamaForCausalLM(config, rngs=None, mesh=mesh(cp=cp))
         step = programs.train_step(model, 1, 16384)
         return step.function.lower(*step.args).compile().memory_analysis().temp_size_in_bytes
 

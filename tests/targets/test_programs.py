@@ -11,6 +11,7 @@ import jaxmodels as jm
 from jaxmodels.modeling.registry import registered_classes
 from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
+from jaxmodels.models.modernbert import ModernBertConfig, ModernBertForMaskedLM
 from jaxmodels.planning import programs
 from jaxmodels.planning.topologies import absent_devices, has_compiler
 
@@ -45,6 +46,11 @@ def gemma(devices, **options):
     return placed(devices, jm.Gemma2ForCausalLM, jm.Gemma2Config(**SHALLOW), **options)
 
 
+def modernbert(devices, **options):
+    """An encoder, whose second layer has a two-sided window."""
+    return placed(devices, ModernBertForMaskedLM, ModernBertConfig(**SHALLOW), **options)
+
+
 def analyze(program):
     return jm.analyze(program.function, *program.args)
 
@@ -67,6 +73,7 @@ def sent(report, kind):
         (llama, packed_train_step),
         (gemma, programs.prefill),
         (gemma, programs.train_step),
+        (modernbert, programs.train_step),
     ],
 )
 def test_memory_grows_in_step_with_the_length(devices, model, program):

@@ -61,7 +61,9 @@ def attend(
         attended = _attend_to_stack(layout, scoring, q, stored, mask)
     else:
         attended = attend_to_rows(layout, scoring, q, stored, mask)
-    return attended if options.mask is not None else _zero_where_nothing_is_seen(attended, mask)
+    if options.mask is not None or mask.is_only_padding:  # then padding attends like any token
+        return attended
+    return _zero_where_nothing_is_seen(attended, mask)
 
 
 def _mask_of(visible: VisibleKeys, pattern: Pattern) -> Mask:

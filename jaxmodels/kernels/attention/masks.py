@@ -109,6 +109,12 @@ class Mask(NamedTuple):
     def is_over_cache(self) -> bool:
         return self.key_slots is None
 
+    @property
+    def is_only_padding(self) -> bool:
+        """Whether every query sees every real key, as in a plain encoder."""
+        is_limited = self.pattern.is_causal or self.pattern.window is not None
+        return self.is_band and not is_limited and self.segments is None
+
     def for_queries(self, ranges: KeyRanges) -> "Mask":
         """For some of the queries, over all the keys."""
         return self._replace(ranges=ranges, segments=None, is_band=False)
@@ -118,9 +124,12 @@ class Mask(NamedTuple):
             return self.key_slots
         return jnp.broadcast_to(jnp.arange(length), (len(self.ranges.first), length))
 
-    def dense(self, length: int) -> Bool[Array, "batch seq keys"]:
+    def dense(self, length: int) -> Bool[Array, "batch seq_or_1 keys"]:
         """Whether each query sees each of the `length` keys."""
-        return self.ranges.contain(self.slots_of_keys(length))
+        key_slots = self.slots_of_keys(length)
+        if self.is_only_padding:
+            return key_slots[:, None] != NO_SLOT
+        return self.ranges.contain(key_slots)
 
 
 def key_ranges(tokens: TokenSlots, pattern: Pattern) -> KeyRanges:

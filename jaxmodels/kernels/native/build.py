@@ -58,12 +58,18 @@ def cpu_features() -> set[str]:
     return set()
 
 
+def compiler_flags(instruction_set: str) -> tuple[str, ...]:
+    """Those that build the kernels for `instruction_set`."""
+    features = INSTRUCTION_SETS[instruction_set]
+    return *_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in features)
+
+
 @cache
-def load(instruction_set: str, *flags: str) -> None:
+def load(instruction_set: str, *extra_flags: str) -> None:
     """Register each handler as `jaxmodels_<handler>_<instruction set>`."""
-    flags += tuple(f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set])
+    flags = compiler_flags(instruction_set) + extra_flags
     with tempfile.TemporaryDirectory() as scratch:
-        library = ctypes.CDLL(str(_cached_library((*_FLAGS, *flags), Path(scratch))))
+        library = ctypes.CDLL(str(_cached_library(flags, Path(scratch))))
     for name in HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxmodels_{name}"))
         jax.ffi.register_ffi_target(f"jaxmodels_{name}_{instruction_set}", handler, platform="cpu")

@@ -1,4 +1,6 @@
-"""Each platform's forms, run on the CPU, against NumPy."""
+"""Each platform's kernels, run on the CPU, against NumPy."""
+
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +24,7 @@ every_platform = pytest.mark.parametrize("platform", PLATFORMS, ids=lambda p: p.
 
 
 @pytest.mark.parametrize(("name", "cls"), [("tpu", Tpu), ("gpu", Gpu), ("metal", Platform)])
-def test_the_meshs_devices_choose_the_forms_even_if_they_are_absent(name, cls):
+def test_the_meshs_devices_choose_the_kernels_even_if_they_are_absent(name, cls):
     device = jax.sharding.AbstractDevice(device_kind="x", num_cores=1, platform=name)
     mesh = jax.sharding.AbstractMesh((2,), ("tp",), abstract_device=device)
     assert type(platform_of(Layout.resolve(mesh, jm.Rules(), 1, 2))) is cls
@@ -36,32 +38,35 @@ def test_the_meshs_devices_choose_the_forms_even_if_they_are_absent(name, cls):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("count", [1, 3, 70])
 def test_a_matmul_is_the_exact_product(platform, dtype, count):
-    rows, matrix = (jnp.asarray(RNG.normal(size=(n, 24)), dtype) for n in (count, 10))
+    rows, matrix = (RNG.normal(size=(n, 24)).astype(jnp.dtype(dtype)) for n in (count, 10))
     product = platform.matmul(count, rows.dtype, jnp.float32, (1, 1))
     assert_close(jax.jit(product)(rows, matrix), np.float64(rows) @ np.float64(matrix).T, atol=1e-5)
+
+
+@cache
+def quantized_weight(quantize):
+    """A weight of 50 inputs and 603 outputs, and the rounded matrix that it stands for."""
+    model = jm.load(tiny(num_hidden_layers=1, hidden_size=603), quantize=quantize)
+    weight = model.model.layers[0].mlp.down_proj.weight.get_value()
+    return weight, model.state_dict()["model.layers.0.mlp.down_proj.weight"]
 
 
 @every_platform
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_quantized_matmul_is_the_product_with_the_rounded_weight(platform, quantize, count):
-    model = jm.load(tiny(num_hidden_layers=1), quantize=quantize)
-    weight, rows = (
-        model.model.layers[0].mlp.down_proj.weight.get_value(),
-        np.float32(RNG.normal(size=(count, 50))),
-    )
-    expected = rows @ model.state_dict()["model.layers.0.mlp.down_proj.weight"].T
-    assert_close(jax.jit(platform.quantized_matmul)(rows, weight), expected, atol=1e-5)
+    weight, matrix = quantized_weight(quantize)
+    rows = np.float32(RNG.normal(size=(count, 50)))
+    assert_close(jax.jit(platform.quantized_matmul)(rows, weight), rows @ matrix.T, atol=1e-5)
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_blocks_that_overlap_give_the_product_and_its_gradient(quantize):
-    model = jm.load(tiny(num_hidden_layers=1, hidden_size=603), quantize=quantize)
-    weight = model.model.layers[0].mlp.down_proj.weight.get_value()
-    matrix = model.state_dict()["model.layers.0.mlp.down_proj.weight"]
+    weight, matrix = quantized_weight(quantize)
     rows, gradient = (np.float32(RNG.normal(size=(70, n))) for n in (50, 603))
-    assert_close(blockwise_dot(rows, weight, jnp.float32), rows @ matrix.T, atol=1e-5)
-    assert_close(blockwise_transposed_dot(gradient, weight), gradient @ matrix, atol=1e-5)
+    product = jax.jit(blockwise_dot, static_argnums=2)(rows, weight, jnp.float32)
+    assert_close(product, rows @ matrix.T, atol=1e-5)
+    assert_close(jax.jit(blockwise_transposed_dot)(gradient, weight), gradient @ matrix, atol=1e-5)
 
 
 @every_platform
@@ -69,4 +74,4 @@ def test_an_update_is_made_only_if_its_condition_holds(platform):
     update_if = jax.jit(
         lambda flag, x: platform.update_if(flag, lambda x: {"a": 1 / x["a"]}, {"a": x})
     )
-    assert [float(update_if(*each)["a"]) for each in [(True, 4.0), (False, 0.0)]] == [0.25, 0]
+    assert [float(update_if(*args)["a"]) for args in [(True, 4.0), (False, 0.0)]] == [0.25, 0]
