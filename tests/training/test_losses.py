@@ -82,7 +82,7 @@ def torchs_in_batch_negatives(reference, ids):
 @pytest.mark.parametrize(
     ("sizes", "batch", "microbatches"),
     [
-        slow({"dp": 2}, {"input_ids": IDS[:3]}, [[0, 1, 2]]),
+        exhaustive({"dp": 2}, {"input_ids": IDS[:3]}, [[0, 1, 2]]),
         slow({"dp": 2}, {"input_ids": IDS}, [[0, 2, 4], [1, 3]]),
         exhaustive({"pp": 2, "dp": 2}, {"input_ids": IDS}, [[0, 1, 2, 3, 4]]),
         exhaustive({"fsdp": 2}, {"input_ids": IDS, "attention_mask": MASK}, [[0, 1, 3, 4]]),
@@ -153,7 +153,7 @@ def test_a_bound_model_is_an_argument_and_not_a_constant():
     assert list(map(id, jax.tree.leaves(state.objective))) == list(map(id, jax.tree.leaves(model)))
 
 
-@pytest.mark.parametrize("kind", [slow("all"), slow("lora"), exhaustive("mixture")])
+@pytest.mark.parametrize("kind", [exhaustive("all"), slow("lora"), exhaustive("mixture")])
 def test_dpo_has_trls_loss_and_gradients(kind, tmp_path):
     import datasets
     import trl

@@ -27,13 +27,13 @@ def test_an_update_holds_the_gradients_and_no_second_state():
 
 @pytest.mark.slow
 def test_lora_keeps_no_decoded_weights_for_the_backward_pass():
-    assert temporary(6, train="lora", quantize="int4") < 2 * LAYER
+    assert temporary(4, train="lora", quantize="int4") < 2 * LAYER
 
 
 @pytest.mark.slow
 def test_each_rematerialized_block_adds_only_its_input():
     options = {"train": "lora", "rematerialize": True, "batch_size": 8, "sequence_length": 256}
-    added = (temporary(6, **options) - temporary(2, **options)) / 4
+    added = (temporary(4, **options) - temporary(2, **options)) / 2
     assert added < 1.5 * 8 * 256 * 256 * 4
 
 

@@ -44,8 +44,8 @@ def test_an_epoch_has_every_example_once_and_whole_in_rows_that_are_nearly_full(
     ("family", "repeats", "sizes", "rematerialize"),  # a CPU has its own attention from 128 tokens
     [
         ("lfm2", 1, {}, False),  # whose convolutions must start anew with each example
-        ("llama", 10, {"cp": 2}, False),
-        ("llama", 5, {"pp": 2, "fsdp": 2}, True),
+        ("llama", 10, {"cp": 2}, True),
+        exhaustive("llama", 5, {"pp": 2, "fsdp": 2}, True),
         exhaustive("llama", 1, {}, False),
         exhaustive("llama", 5, {"tp": 3, "dp": 2}, False),
     ],

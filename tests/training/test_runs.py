@@ -141,14 +141,18 @@ main(sys.argv[2:])
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "kills",  # the moment of each, and the newest state that it leaves
+    [{"saving": "2", "finishing": "6"}, exhaustive({"saving": "2", "logging": "2"})],
+    ids=" ".join,
+)
 def test_after_each_kill_the_same_command_goes_on_to_the_same_weights(
-    files, unbroken, command, tmp_path
+    files, unbroken, command, tmp_path, kills
 ):
     arguments = [*files, f"--output={tmp_path / 'out'}", *FLAGS]
-    for moment, newest in [("saving", "2"), ("logging", "2"), ("finishing", "6")]:
+    for moment, newest in kills.items():
         process = subprocess.run(
             [sys.executable, "-c", KILLED, moment, "finetune", *arguments, "--dtype=float32"],
-            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
             capture_output=True,
             text=True,
         )
@@ -171,18 +175,22 @@ def interrupt_at(monkeypatch, step, signals=(signal.SIGINT,)):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "meshes",
+    [
+        ["--tp=4 --fsdp=2 --accumulate=2"],
+        exhaustive(["--tp=8", "--fsdp=5", "--tp=2 --fsdp=2 --accumulate=2"]),
+    ],
+    ids=", ".join,
+)
 def test_ctrl_c_saves_and_the_run_resumes_on_other_meshes(
-    files, unbroken, command, tmp_path, monkeypatch
+    files, unbroken, command, tmp_path, monkeypatch, meshes
 ):
     arguments = [*files, f"--output={tmp_path}", *FLAGS]
-    for step, flags in [
-        (1, ["--tp=8"]),
-        (2, ["--fsdp=5"]),
-        (3, ["--tp=2", "--fsdp=2", "--accumulate=2"]),
-    ]:
+    for step, flags in enumerate(["", *meshes], 1):
         interrupt_at(monkeypatch, step)
         with pytest.raises(SystemExit, match="130"):
-            command(*arguments, *flags)
+            command(*arguments, *flags.split())
         assert (tmp_path / "training-state" / str(step)).is_dir()
     with pytest.raises(
         jm.JaxModelsError, match=r"(?s)different run.*batch_size was 4.*data differ"
@@ -206,18 +214,23 @@ def mixture(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "meshes",
+    [
+        ["--pp=2 --ep=2", ""],
+        exhaustive(["--pp=2 --ep=2", "--cp=2 --tp=2 --sequence-parallel", "--pp=3"]),
+    ],
+    ids=", ".join,
+)
 def test_a_run_resumes_across_experts_contexts_and_pipelines(
-    files, mixture, command, tmp_path, monkeypatch
+    files, mixture, command, tmp_path, monkeypatch, meshes
 ):
     arguments = [mixture[0], files[1], f"--output={tmp_path}", *FLAGS]
-    for step, flags in [
-        (2, ["--pp=2", "--ep=2"]),
-        (3, ["--cp=2", "--tp=2", "--sequence-parallel"]),
-    ]:
+    for step, flags in enumerate(meshes[:-1], 2):
         interrupt_at(monkeypatch, step)
         with pytest.raises(SystemExit, match="130"):
-            command(*arguments, *flags)
-    command(*arguments, "--pp=3")
+            command(*arguments, *flags.split())
+    command(*arguments, *meshes[-1].split())
     assert_same_result(tmp_path, mixture[1], atol=2e-4)
 
 
@@ -314,12 +327,17 @@ write()
 def test_a_failed_save_is_one_line_and_a_cut_compilation_is_replaced(files, tmp_path):
     """The limit on a file's size also cuts off what goes into the compilation cache."""
 
+    cache_all = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
     def run(limit):
         arguments = ["finetune", *files, f"--output={tmp_path / 'out'}", "--steps=1"]
         command = ["bash", "-c", f'ulimit -f {limit}; exec "$@"', "-", sys.executable]
         return subprocess.run(
             [*command, "-m", "jaxmodels", *arguments, "--dtype=float32"],
-            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")},
+            env=os.environ | cache_all,
             capture_output=True,
             text=True,
         )
@@ -337,7 +355,7 @@ def test_a_failed_save_is_one_line_and_a_cut_compilation_is_replaced(files, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("train", ["all", "lora"])
+@pytest.mark.parametrize("train", [exhaustive("all"), "lora"])
 def test_a_base_model_tuned_on_chats_stops_at_the_end_of_a_turn(files, tmp_path, train):
     (tokenizer := byte_tokenizer()).add_special_tokens({"pad_token": "<pad>"})
     tokenizer.chat_template = tokenizer.chat_template.replace("</s>", "<pad>")  # whose id is 0
@@ -353,7 +371,7 @@ def test_a_base_model_tuned_on_chats_stops_at_the_end_of_a_turn(files, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("train", ["all", "lora"])
+@pytest.mark.parametrize("train", ["all", exhaustive("lora")])
 def test_preferences_train_by_dpo_against_the_starting_model(files, command, tmp_path, train):
     row = {"prompt": "Say ", "chosen": "yes", "rejected": "no, never"}
     (data := tmp_path / "a.jsonl").write_text(json.dumps(row))
@@ -552,13 +570,13 @@ print(json.dumps([share, [each.token_ids for each in results]]))
 """
 
 
-def in_two_processes(start, arguments, tmp_path):
+def in_two_processes(start, arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         hosts = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--hosts=2"]
     processes = [
         subprocess.Popen(
             [sys.executable, *start, *arguments, *hosts, f"--host-index={index}"],
-            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"},
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -574,11 +592,11 @@ def in_two_processes(start, arguments, tmp_path):
     return outputs
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [["--pp=2", "--ep=2"], exhaustive(["--ep=4"])], ids=" ".join)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [["--pp=2", "--ep=2"], ["--ep=4"]], ids=" ".join)
 def test_two_processes_share_out_stages_and_experts(files, mixture, flags, tmp_path):
     arguments = ["finetune", mixture[0], files[1], f"--output={tmp_path / 'out'}", *FLAGS, *flags]
-    in_two_processes(["-m", "jaxmodels"], [*arguments, "--dtype=float32"], tmp_path)
+    in_two_processes(["-m", "jaxmodels"], [*arguments, "--dtype=float32"])
     assert_same_result(tmp_path / "out", mixture[1], atol=2e-4)
 
 
@@ -586,7 +604,7 @@ def test_two_processes_share_out_stages_and_experts(files, mixture, flags, tmp_p
 def test_two_processes_load_generate_train_and_save_as_one_does(files, unbroken, tmp_path):
     arguments = ["finetune", *files, f"--output={tmp_path / 'out'}", *FLAGS, "--dtype=float32"]
     arguments += ["--tp=2", "--fsdp=2"]
-    outputs = in_two_processes(["-c", TWO_HOSTS], arguments, tmp_path)
+    outputs = in_two_processes(["-c", TWO_HOSTS], arguments)
     (first, ours), (second, theirs) = (json.loads(out.splitlines()[-1]) for out, _ in outputs)
     assert first + second == pytest.approx(1, abs=0.01)  # only the norms are read twice
     assert ours == theirs

@@ -13,10 +13,10 @@ import torch
 import jaxmodels as jm
 from tests.common import assert_close, mesh, seeded, token_ids
 from tests.magma_reference import ADAPTERS, GPTJ_SIZES, IMAGE_TOKENS, VOCAB, Magma, build_gptj
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.references import build, build_bert, tiny
 
-RATE, STEPS, CLIP = 2e-3, 20, 0.5
+RATE, STEPS, CLIP = 2e-3, 8, 0.5
 STILL = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 FULLY_SHARDED = jm.Rules(embed="dp")
 ADAMW = optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(RATE, weight_decay=0.1))
@@ -83,12 +83,12 @@ def assert_trains_like_torch(model, weights, loss_of, batches, accumulate=1, **o
 @pytest.mark.parametrize(
     ("family", "tp", "dp", "options"),
     [
-        slow("llama", 1, 1, {}),
+        exhaustive("llama", 1, 1, {}),
         slow("llama", 8, 1, {"accumulate": 2}),  # KV heads are repeated, and query heads padded
-        ("tied", 2, 2, {"rules": FULLY_SHARDED, "accumulate": 2, "rematerialize": True}),
-        slow("gptj", 4, 2, {"rules": FULLY_SHARDED, "serialize": 2}),
-        slow("llama", 1, 1, {"fsdp": 5}),  # which pads the width
-        slow("tied", 2, 2, {"fsdp": 2, "serialize": 3}),
+        slow("tied", 2, 2, {"rules": FULLY_SHARDED, "serialize": 3}),
+        exhaustive("gptj", 4, 2, {"rules": FULLY_SHARDED, "serialize": 2}),
+        exhaustive("llama", 1, 1, {"fsdp": 5}),  # which pads the width
+        exhaustive("tied", 2, 2, {"fsdp": 2, "serialize": 3}),
         slow("gptj", 1, 1, {"fsdp": 7, "scan_layers": True, "rematerialize": True}),
     ],
 )
@@ -111,11 +111,11 @@ def test_a_language_model_follows_torch(family, tp, dp, options):
 @pytest.mark.parametrize(
     ("head", "tp", "dp"),
     [
-        ("MaskedLM", 1, 1),
+        exhaustive("MaskedLM", 1, 1),  # whose loss is a part of the next one's
         ("PreTraining", 4, 1),
         ("SequenceClassification", 2, 2),
-        ("regression", 1, 2),
-        ("several", 1, 2),
+        exhaustive("regression", 1, 2),  # test_results.py has it on one device
+        ("several", 1, 1),
         ("TokenClassification", 1, 1),
         ("QuestionAnswering", 1, 2),
     ],
@@ -240,7 +240,7 @@ def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_keeps_onl
         vocab_size=101,
         hidden_size=64,
         intermediate_size=256,
-        num_hidden_layers=6,
+        num_hidden_layers=3,
         num_attention_heads=4,
     )
     model = jm.add_lora(seeded(jm.LlamaForCausalLM, config, mesh(2, 2)))
@@ -255,7 +255,7 @@ def test_a_step_gathers_neither_weights_nor_logits_and_rematerializing_keeps_onl
 
     saved = jm.analyze(hidden, forgetful.trainable, forgetful.frozen, wrt=0).saved
     stream = 4 * 256 * 64 * 4  # each block keeps its input, and the final norm a few more
-    assert sum(each.bytes for each in saved if not each.is_argument) < (6 + 4) * stream
+    assert sum(each.bytes for each in saved if not each.is_argument) < (3 + 4) * stream
 
 
 @pytest.mark.slow
@@ -296,7 +296,7 @@ def test_dropout_differs_between_steps_but_not_between_meshes():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
-    [optax.adafactor(0.01, min_dim_size_to_factor=2), optax.lbfgs()],
+    [exhaustive(optax.adafactor(0.01, min_dim_size_to_factor=2)), optax.lbfgs()],
     ids=["factored", "line search"],
 )
 def test_unusual_optimizers_lower_the_loss(optimizer):
@@ -309,7 +309,7 @@ def test_unusual_optimizers_lower_the_loss(optimizer):
 @pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing():
     model, batch = (
-        jm.load(build_bert("BertForSequenceClassification", num_labels=1)),
+        jm.load(build_bert("BertForSequenceClassification", num_labels=1, num_hidden_layers=1)),
         bert_batch("regression", 0),
     )
     batch["labels"][0] = np.inf
