@@ -6,7 +6,7 @@ import transformers
 
 import jaxmodels as jm
 from tests.common import assert_close, mesh
-from tests.marks import sweep
+from tests.marks import exhaustive
 from tests.references import run_on_text
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:.*doesn't use")]
@@ -27,9 +27,7 @@ def load(name):
 
 @pytest.mark.parametrize(
     ("name", "tp"),
-    sweep(
-        HEADS, [1, 2, 4, 5, 8], slow=[(BASE, 5), (NER, 2), (MINILM, 1), (MINILM, 8), (RANKER, 4)]
-    ),
+    [(MINILM, 8), (RANKER, 4), exhaustive(BASE, 5), exhaustive(NER, 2), exhaustive(MINILM, 1)],
 )
 def test_outputs_match(name, tp, record_property):
     architecture, fields = HEADS[name]
@@ -66,6 +64,7 @@ def test_entities_have_character_spans():
     assert [(e.label, e.start, e.end) for e in found] == [("PER", 0, 11), ("LOC", 20, 28)]
 
 
+@pytest.mark.exhaustive
 def test_an_answer_is_found_deep_in_a_long_context_or_declined():
     filler = "The weather was mild and the market was busy that day. "
     built = "The lighthouse was built by Robert Stevenson in 1810. "

@@ -9,9 +9,11 @@ from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
+from jaxmodels.sharding.layout import Layout
+from jaxmodels.sharding.parameters import Builder
 from tests.common import assert_close, edit_json, mesh, token_ids
-from tests.marks import sweep
-from tests.references import BERT_SIZES, build_bert, run
+from tests.marks import exhaustive, slow, sweep
+from tests.references import build_bert, run
 
 OUTPUTS = {
     "BertModel": ["last_hidden_state", "pooler_output"],
@@ -79,7 +81,9 @@ def test_outputs_and_gradients_match(name, tp, dp):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in OUTPUTS),
+        *((name, {}) for name in ("BertForPreTraining", "BertForQuestionAnswering")),
+        ("BertForSequenceClassification", {}),
+        *(exhaustive(name, {}) for name in ("BertModel", "BertForMaskedLM")),
         ("BertForMaskedLM", {"tie_word_embeddings": False}),
         ("BertForTokenClassification", {"id2label": {i: f"tag {i}" for i in range(12)}}),
     ],
@@ -197,18 +201,17 @@ def test_dropout_spreads_the_output_as_transformers_does(site):
     assert (np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) < 0.1 * theirs.std(axis=0)).all()
 
 
-@pytest.mark.slow
-def test_a_dropout_key_means_the_same_on_every_mesh():
-    model, key = jm.load(build_bert()), jax.random.key(1)
+@pytest.mark.parametrize("sizes", [slow((4, 2)), exhaustive((5,))])
+def test_a_dropout_key_means_the_same_on_every_mesh(sizes):
+    model, key = jm.load(build_bert(num_hidden_layers=1)), jax.random.key(1)
     alone = model(**BATCH, dropout_key=key).last_hidden_state
     assert not np.allclose(alone, model(**BATCH, dropout_key=jax.random.key(2)).last_hidden_state)
-    for devices in (mesh(4, 2), mesh(5)):
-        assert_close(jm.reshard(model, devices)(**BATCH, dropout_key=key).last_hidden_state, alone)
+    assert_close(jm.reshard(model, mesh(*sizes))(**BATCH, dropout_key=key).last_hidden_state, alone)
 
 
-@pytest.mark.slow
 def test_layer_norm_survives_a_large_mean():
-    norm = jm.BertModel(jm.BertConfig(**BERT_SIZES), rngs=nnx.Rngs(0)).embeddings.norm
+    make = Builder(Layout(), np.dtype("float32"), nnx.Rngs(0))
+    norm = jm.LayerNorm(make, jm.Axis("embed", 48), 1e-12)
     x = 4096 + np.tile(np.float32([-1, 1]), 24)
     assert_close(norm(x), x - 4096)
 

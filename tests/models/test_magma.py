@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import jaxmodels as jm
 from jaxmodels.cli import main
 from tests.common import assert_close, byte_tokenizer, mesh
+from tests.engine.common import compile_few_programs
 from tests.magma_reference import (
     ADAPTERS,
     GPTJ_SIZES,
@@ -25,6 +26,7 @@ from tests.magma_reference import (
     clip_resnet,
     photo,
 )
+from tests.marks import exhaustive, slow
 from tests.processes import python
 from tests.references import tiny
 
@@ -43,6 +45,13 @@ def load(files, **options):
     return jm.load_magma(*files, **{"lm_config": GPTJ_SIZES} | options)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _few_programs():
+    with pytest.MonkeyPatch.context() as patch:
+        compile_few_programs(patch)
+        yield
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     return reference_for().save(tmp_path_factory.mktemp("magma"))
@@ -53,9 +62,23 @@ def generator(files):
     return jm.Generator(load(files, mesh=mesh(2, 2)), TOKENIZER)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "tp"), [*zip(ADAPTERS, [1, 4, 3, 8, 2], strict=True)])
+@pytest.mark.parametrize(("name", "tp"), [slow("version 2", 4), slow("parallel", 3)])
+def test_the_other_kinds_of_adapter_give_the_references_logits(tmp_path, name, tp):
+    """Without an image, which would compile the ResNet again."""
+    reference = reference_for(name)
+    model = load(reference.save(tmp_path), mesh=mesh(tp))
+    assert_close(model([[7, 8, 9]]).logits[0], reference([[7, 8, 9]]))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "tp"),
+    [
+        slow("mixed", 2),
+        *map(exhaustive, ["version 1", "version 2", "parallel", "scaled"], [1, 4, 3, 8]),
+    ],
+)
 def test_the_prefix_logits_and_caption_are_the_references(tmp_path, name, tp):
     reference = reference_for(name)
     model, pixels = load(reference.save(tmp_path), mesh=mesh(tp)), clip_pixels(FIRST)[None]
@@ -150,7 +173,7 @@ def test_gradients_are_torchs_and_statistics_get_none(tmp_path):
     ("dtype", "vision_dtype", "expected"),
     [
         ("auto", None, ("float16", "float16")),
-        ("auto", "float32", ("float16", "float32")),
+        exhaustive("auto", "float32", ("float16", "float32")),
         ("float32", "bfloat16", ("float32", "bfloat16")),
     ],
 )
@@ -194,6 +217,11 @@ def test_sizes_that_the_tensors_contradict_are_listed_together(files):
     assert len(shallow.model.layers) == 1
 
 
+def test_an_option_that_would_be_ignored_is_refused(files):
+    with pytest.raises(jm.JaxModelsError, match="from config_yaml and lm_config alone"):
+        load(files, config=jm.MagmaConfig())
+
+
 def test_every_missing_and_unexpected_name_is_listed(tmp_path):
     missing = ["lm.transformer.h.1.mlp.1.adapter.2.bias", "image_prefix.enc.layer2.0.bn3.weight"]
     files = reference_for().save(tmp_path, drop=missing, surprise=torch.ones(1))
@@ -215,6 +243,7 @@ def test_adapters_that_only_the_yaml_has_can_be_fresh(files):
     assert np.abs(state["lm.transformer.h.1.attn.adapter.0.weight"]).max() == np.float32(2e-3)
 
 
+@pytest.mark.slow
 def test_an_array_of_two_axes_is_ids_or_a_grey_image_by_its_dtype(generator):
     grey = FIRST.convert("L")
     for prompt, parts in [

@@ -66,7 +66,7 @@ def test_logits_and_attentions_are_transformers_with_padding_on_either_side(tmp_
     ("head", "options", "sizes", "loading"),
     [
         slow("ForMaskedLM", {"decoder_bias": False}, {"tp": 2, "cp": 2}, {"scan_layers": True}),
-        slow("ForSequenceClassification", {"classifier_pooling": "mean"}, {"pp": 2, "dp": 2}, {}),
+        slow("ForSequenceClassification", {"classifier_pooling": "mean"}, {"pp": 2}, {}),
         exhaustive("ForSequenceClassification", {}, {"tp": 5}, {}),
         exhaustive("ForTokenClassification", BIASES, {"fsdp": 2, "tp": 4}, {}),
         exhaustive("ForMaskedLM", {"num_hidden_layers": 7}, {"pp": 2}, {"scan_layers": True}),

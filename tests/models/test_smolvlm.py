@@ -18,8 +18,11 @@ from PIL import Image
 import jaxmodels as jm
 from jaxmodels.cli import main
 from jaxmodels.engine.prompts import tokenize_prompt
+from jaxmodels.models.smolvlm.config import SmolVLMConfig
+from jaxmodels.models.smolvlm.model import SmolVLM
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
+from tests.engine.common import compile_few_programs
 from tests.examples import tokenized
 from tests.marks import exhaustive, slow
 from tests.references import randomized, tiny, with_weights_of
@@ -77,6 +80,13 @@ def greedy(messages, count=5, prepare=PROCESSOR):
 def encoded(image):
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_programs():
+    with pytest.MonkeyPatch.context() as patch:
+        compile_few_programs(patch)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -208,6 +218,13 @@ def test_files_that_do_not_fit_the_model_are_refused(saved, tmp_path):
             jm.load(tmp_path)
 
 
+def test_the_language_model_may_be_a_relative_of_llama():
+    config = reference().config.to_dict()
+    config["text_config"] |= {"model_type": "qwen3"}
+    model = SmolVLM(SmolVLMConfig.from_dict(config), rngs=None)
+    assert type(model.model).__name__ == "Qwen3Model"
+
+
 def test_the_processor_opens_a_saved_folder_with_its_settings_and_template(saved, tmp_path):
     """From the files of transformers 4, whose template wins over the tokenizer's."""
     old = shutil.copytree(saved, tmp_path / "old")
@@ -232,9 +249,10 @@ def test_a_mask_that_hides_part_of_a_tile_is_refused(generator):
         generator.model(**batch)
 
 
-@pytest.mark.parametrize("sizes", [slow((1,)), exhaustive((4, 2))])
+@pytest.mark.parametrize("sizes", [slow(()), exhaustive((4, 2))])
 def test_a_batch_of_chats_and_plain_prompts_is_continued_the_same(sizes, saved, tokenizer):
-    generator = jm.Generator(jm.load(saved, mesh=mesh(*sizes)), tokenizer, batch_size=2)
+    model = jm.load(saved, mesh=mesh(*sizes) if sizes else None)  # None shares the fixture's code
+    generator = jm.Generator(model, tokenizer, batch_size=2)
     chats = [CHATS[0][:3], CHATS[1][:1], CHATS[2][:1]]
     *answers, plain = generator.generate([*chats, [TALL, "is", WIDE]], max_new_tokens=5)
     assert [each.token_ids for each in answers] == list(map(greedy, chats))

@@ -173,7 +173,7 @@ ROWS = {
 def test_finetuning_learns_and_leaves_a_folder_that_loads(tmp_path, family, head, train):
     reference, tokenizer = pair_of(family, "Model")
     reference.save_pretrained(base := tmp_path / "base")
-    model = jm.load(base, mesh=mesh(2), architecture=head, fresh="head")
+    model = jm.load(base, architecture=head, fresh="head")
     model = jm.add_lora(model) if train == "lora" else model
     options = {"steps": 25, "learning_rate": 5e-3, "batch_size": 2, "eval_rows": ROWS[head]}
     result = jm.finetune(

@@ -10,8 +10,11 @@ import transformers
 import jaxmodels as jm
 from jaxmodels.modeling.pooling import PoolingHead
 from jaxmodels.tasks import batching, texts
+from jaxmodels.tasks.answering import _best_span
 from jaxmodels.tasks.classification import entities
+from jaxmodels.text.windows import Window
 from tests.common import assert_close, byte_tokenizer, mesh, seeded_llama
+from tests.marks import exhaustive
 from tests.references import build, build_bert, run_on_text, word_tokenizer, words
 from tests.text.templates import closing_with_eos
 
@@ -198,7 +201,7 @@ def test_tags_that_end_an_entity_do():
     assert [entity.text for entity in found] == ["a b", "c", "d", "e"]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 3, *map(exhaustive, [1, 2, 4])])
 def test_an_answer_is_the_best_span_of_any_window(seed):
     reference, tokenizer = build_bert("BertForQuestionAnswering"), word_tokenizer()
     letters = np.random.default_rng(seed).choice(list("abcdefgh"), 3 + 20 * seed).tolist()
@@ -219,6 +222,20 @@ def test_an_answer_is_the_best_span_of_any_window(seed):
     assert (found.start, found.end) == (2 * first, 2 * last + 1)
     assert found.text == " ".join(letters[first : last + 1])
     assert found.score == pytest.approx(score, abs=1e-4)
+
+
+def test_no_answer_wins_only_if_every_window_prefers_it():
+    window = Window([0] * 3, [0] * 3, context=slice(1, 3), skipped=0)
+
+    def best(*no_answer_logits, allow=True):
+        logits = [(np.float32([logit, 1, 0]),) * 2 for logit in no_answer_logits]
+        span = _best_span([window] * len(logits), logits, 2, allow)
+        return span.first, pytest.approx(span.probability)
+
+    e = np.e
+    assert best(3, 2) == (-1, (e**2 / (e**2 + e + 1)) ** 2)
+    assert best(0, 0) == (1, (e / (e + 2)) ** 2)
+    assert best(3, 0)[0] == best(3, 2, allow=False)[0] == 1
 
 
 @pytest.mark.parametrize(
