@@ -35,7 +35,12 @@ class Grouping(NamedTuple):
     """How a kernel has arranged rows that belong to different experts."""
 
     matmul: Callable[[Rows, Weights], Rows]  # each row times its expert's entry of the matrices
-    experts: RowExperts  # out of range for a row whose result is discarded
+    experts: RowExperts  # out of range for a row whose expert isn't on this device
+
+    def take(self, vectors: Float[Array, "experts ..."]) -> Float[Array, "rows ..."]:
+        """Each row's expert's entry, such as its bias. A row with no expert here gets zeros."""
+        entries = jnp.asarray(vectors).at[self.experts]
+        return entries.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 OneExpert = Callable[[Weights, Rows], Rows]  # takes one expert's weights, without the leading axis
@@ -124,15 +129,14 @@ def grouped_experts(
     gates: Gates,
     chosen: Choices,
 ) -> Rows:
-    """For a `kernel` that sorts the rows by expert itself, and skips those that have none here."""
+    """For a `kernel` that sorts the rows by expert itself. A row with none here gets zeros."""
     numbers = chosen.ravel().astype(jnp.int32)
 
     def matmul(x: Rows, matrices: Matrices | Quantized) -> Rows:
         return kernel(x, matrices, numbers).astype(x.dtype)
 
     results = experts(Grouping(matmul, numbers), weights, rows.repeat(chosen.shape[1], axis=0))
-    # A skipped row's products are zero, but its biases needn't be.
-    return _weighted_sum(results, jnp.where(_is_here(chosen, _num_experts(weights)), gates, 0))
+    return _weighted_sum(results, gates)
 
 
 def gathered_dot(rows: Rows, matrices: Matrices, numbers: RowExperts) -> jax.Array:

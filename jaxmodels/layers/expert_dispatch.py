@@ -214,7 +214,8 @@ def _all_experts(grouping: Grouping, experts: AnyFeedForward, rows: Rows) -> Row
     return grouped(rows[None])[0]
 
 
-@dataclass(frozen=True)
+@jax.tree_util.register_static  # so that the expert that holds it is still a pytree of arrays
+@dataclass(frozen=True, eq=False)
 class _GroupedLinear:
     """Stands in for the same `layer` of all experts. Each row gets that of its own expert."""
 
@@ -236,4 +237,4 @@ class _GroupedLinear:
             return y
         # In float32, since the gradient of an expert's bias is a sum over all its rows.
         biases = self.layer.bias[...].astype(jnp.float32)
-        return y + biases.take(self.grouping.experts, axis=0, mode="clip").astype(y.dtype)
+        return y + self.grouping.take(biases).astype(y.dtype)

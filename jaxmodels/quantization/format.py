@@ -116,10 +116,6 @@ class Quantized(struct.PyTreeNode, EncodedWeight):
         )
 
     @property
-    def shares(self) -> InputShards:
-        return self.shards
-
-    @property
     def scheme(self) -> Scheme:
         return self.shards.scheme
 

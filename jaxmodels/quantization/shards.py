@@ -162,6 +162,3 @@ class InputShards:
             return Span(0, 0)
         group = self.scheme.group(self.inputs)
         return Span(span.start // group, -(-span.stop // group))
-
-
-Shares = InputShards

@@ -31,8 +31,7 @@ def one(weights, rows):
 
 def together(grouping, weights, rows):
     up, down, bias = weights
-    biases = jnp.take(bias, grouping.experts, axis=0, mode="clip")
-    return grouping.matmul(jnp.tanh(grouping.matmul(rows, up)), down) + biases
+    return grouping.matmul(jnp.tanh(grouping.matmul(rows, up)), down) + grouping.take(bias)
 
 
 def skipping_matmul(rows, matrices, numbers):
@@ -94,7 +93,8 @@ def test_values_and_derivatives_are_torchs(kernel, expected):
 def test_sixteen_bit_weights_are_read_as_what_they_are(kernel):
     weights, rows = jax.tree.map(jnp.bfloat16, INPUTS[:2])
     exact = (torch.tensor(np.float32(x)) for x in (*weights, rows, INPUTS[2]))
-    assert_close(KERNELS[kernel](weights, rows, INPUTS[2], CHOSEN), in_torch(*exact), atol=0.03)
+    result = jax.jit(KERNELS[kernel])(weights, rows, INPUTS[2], CHOSEN)
+    assert_close(result, in_torch(*exact), atol=0.03)
 
 
 def test_the_work_follows_the_choices_and_not_the_number_of_experts():
@@ -107,22 +107,27 @@ def test_the_work_follows_the_choices_and_not_the_number_of_experts():
     chosen = np.int32([[7, 300]] * 5 + [[7, 20]])
     rows, gates = np.ones((6, 2), np.float32), np.ones((6, 2), np.float32)
     weights = np.arange(512.0)
-    jax.block_until_ready(experts.tiled_experts(Tiling(4), counting, weights, rows, gates, chosen))
+    tiled = jax.jit(partial(experts.tiled_experts, Tiling(4), counting))
+    jax.block_until_ready(tiled(weights, rows, gates, chosen))
     jax.effects_barrier()
     assert sorted(used) == [7, 7, 20, 300, 300]
+
+
+@jax.jit
+def scaled_in_a_padded_loop(*arguments):
+    return experts.tiled_experts(Tiling(4, padded_loop), jnp.multiply, *arguments)
 
 
 @pytest.mark.parametrize("loads", [(5, 5, 1), (9, 1, 1), (0, 11, 0)])
 def test_a_padded_loop_has_room_for_the_most_tiles_that_rows_can_fill(loads):
     chosen, gates = np.repeat(np.arange(3), loads)[:, None], np.ones((11, 1), np.float32)
     factors, rows = np.float32([2, 3, 5]), np.ones((11, 2), np.float32)
-    tiling = Tiling(4, padded_loop)
-    found = experts.tiled_experts(tiling, jnp.multiply, factors, rows, gates, chosen)
-    assert_close(found, factors[chosen] * rows)
+    assert_close(scaled_in_a_padded_loop(factors, rows, gates, chosen), factors[chosen] * rows)
 
 
 def test_the_load_balancing_loss_of_an_even_load_is_top_k():
     logits = np.float32([[[1, 1, 0, 0], [0, 0, 1, 1], [9, 8, 0, 0]]])
-    assert_close(jm.load_balancing_loss([logits], 2, [[1, 1, 0]]), 2)
+    loss = jax.jit(jm.load_balancing_loss, static_argnums=1)
+    assert_close(loss([logits], 2, np.int32([[1, 1, 0]])), 2)
     # With the third token, the first two experts get two thirds of the tokens and of the scores.
-    assert_close(jm.load_balancing_loss([logits], 2), 4 * (4 / 9 + 1 / 9), atol=1e-3)
+    assert_close(loss([logits], 2), 4 * (4 / 9 + 1 / 9), atol=1e-3)
