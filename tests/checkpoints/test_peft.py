@@ -9,7 +9,9 @@ import transformers
 
 import jaxmodels as jm
 from tests.common import assert_close, edit_json, mesh, token_ids
+from tests.engine.common import compile_few_programs
 from tests.magma_reference import build_gptj
+from tests.marks import exhaustive
 from tests.references import build, build_bert, greedy, run, tiny
 
 IDS = token_ids(2, 6)
@@ -25,28 +27,37 @@ def shaken(model):
     """As if trained: all that LoRA trains is moved."""
     trainable, frozen = jm.split_trainable(model)
     moved = {
-        name: x + 0.1 * jax.numpy.sin(37 * x + 1 + np.arange(x.shape[-1]))
-        for name, x in trainable.items()
+        name: jax.device_put(shake(np.asarray(x)), x.sharding) for name, x in trainable.items()
     }
-    return jm.reshard(
-        jm.join_trainable(moved, frozen), model.mesh
-    )  # which zeroes the padding again
+    # Resharding zeroes the padding again.
+    return jm.reshard(jm.join_trainable(moved, frozen), model.mesh)
+
+
+def shake(x):
+    return (x + 0.1 * np.sin(37 * x + 1 + np.arange(x.shape[-1]))).astype(x.dtype)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "tp", "options"),
     [
-        (build, 2, {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True}),
         (
             build,
             8,
-            {"target_modules": ["v_proj", "o_proj", "gate_proj"], "layers_to_transform": [1]},
+            {
+                "target_modules": ["v_proj", "o_proj", "gate_proj"],
+                "layers_to_transform": [1],
+                "use_rslora": True,
+            },
         ),
+        exhaustive(build, 2, {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
         (build_gptj, 4, {"target_modules": ["k_proj", "out_proj", "fc_in", "fc_out"]}),
     ],
 )
-def test_pefts_adapters_load_generate_merge_and_save_again(tmp_path, base, tp, options):
+def test_pefts_adapters_load_generate_merge_and_save_again(
+    tmp_path, base, tp, options, monkeypatch
+):
+    compile_few_programs(monkeypatch)
     base().save_pretrained(tmp_path / "base")
     original = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     reference = with_peft(original, task_type="CAUSAL_LM", **options)
@@ -97,7 +108,8 @@ def test_a_new_classifier_travels_with_berts_adapter(tmp_path):
     with pytest.raises(jm.JaxModelsError, match="target 'classifier'"):
         jm.add_lora(jm.merge_lora(scorer), targets=["classifier"])
     reference.save_pretrained(tmp_path / "theirs")
-    assert_close(jm.load(tmp_path / "theirs")(IDS).logits, run(reference, IDS).logits)
+    again = jm.load(tmp_path / "theirs", mesh=mesh(4))
+    np.testing.assert_equal(again.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(

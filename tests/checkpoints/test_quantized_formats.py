@@ -22,7 +22,8 @@ from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.memory import device_bytes
 from tests.checkpoints.quantized_files import awq, fp8, gptq, nf4, write
 from tests.common import assert_close, edit_json, mesh, token_ids
-from tests.marks import exhaustive, slow
+from tests.engine.common import compile_few_programs
+from tests.marks import exhaustive, slow, sweep
 from tests.references import greedy, randomized, run, tiny
 
 IDS = token_ids(2, 7)
@@ -82,7 +83,8 @@ def test_weights_are_what_the_format_says_on_any_mesh_and_survive_saving(name, t
         exhaustive("nf4", (5, 1, 1)),
     ],
 )
-def test_logits_and_text_are_those_of_the_decoded_weights(name, shape, tmp_path):
+def test_logits_and_text_are_those_of_the_decoded_weights(name, shape, tmp_path, monkeypatch):
+    compile_few_programs(monkeypatch)
     decoded = write(tmp_path, llama(), METHODS[name])
     model = jm.load(tmp_path, mesh=mesh(*shape))
     assert_close(model(IDS).logits, run(decoded, IDS).logits)
@@ -90,8 +92,14 @@ def test_logits_and_text_are_those_of_the_decoded_weights(name, shape, tmp_path)
     assert result.token_ids == greedy(decoded, IDS[0], 4)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi3"])
-@pytest.mark.parametrize("name", ["gptq, act-order", "nf4"])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    sweep(
+        ["gpt2", "gpt_neox", "phi3"],
+        ["gptq, act-order", "nf4"],
+        quick=[("gpt2", "nf4"), ("gpt_neox", "gptq, act-order"), ("phi3", "gptq, act-order")],
+    ),
+)
 def test_fused_interleaved_and_transposed_files_are_read_and_written(family, name, tmp_path):
     sizes = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2, "vocab_size": 99}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)

@@ -12,12 +12,23 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import DeviceType, Layout
 from jaxmodels.sharding.parameters import Builder
 from tests.common import assert_close, mesh, token_ids
+from tests.marks import sweep
 from tests.references import tiny
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(("width", "tp", "dp"), [(64, 1, 1), (7, 1, 1), (96, 2, 2), (36, 3, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "width", "tp", "dp"),
+    sweep(
+        ["bfloat16", "float16"],
+        [(64, 1, 1), (7, 1, 1), (96, 2, 2), (36, 3, 1)],
+        slow=[
+            ("bfloat16", 64, 1, 1),
+            ("float16", 7, 1, 1),
+            ("float16", 96, 2, 2),
+            ("bfloat16", 36, 3, 1),
+        ],
+    ),
+)
 def test_one_sixteen_bit_row_gives_the_exact_product_and_its_gradient(dtype, width, tp, dp):
     layout = Layout.resolve(mesh(tp, dp), jm.Rules(), 8, 1)
     make = Builder(layout, jnp.dtype(dtype), nnx.Rngs(0), stddev=1)

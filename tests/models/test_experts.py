@@ -9,6 +9,7 @@ import optax
 import peft
 import pytest
 import torch
+from flax import nnx
 
 import jaxmodels as jm
 from jaxmodels.cli import main
@@ -16,6 +17,7 @@ from jaxmodels.layers.dropout import with_dropout_key
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import with_value
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, randomized, read_by_transformers, run
 
@@ -31,15 +33,23 @@ MASK = np.int32(np.arange(9) < np.array([[9], [4], [6]]))
 
 
 def mixture(family="mixtral", **options):
-    return build(family, **SMALL | OPTIONS[family] | options)
+    """With one layer of experts. Qwen3-MoE has a dense one before it."""
+    layers = {"num_hidden_layers": 2 if family == "qwen3_moe" else 1}
+    return build(family, **SMALL | layers | OPTIONS[family] | options)
+
+
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    compile_few_programs(monkeypatch)
 
 
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("mixtral", {"ep": 2, "tp": 3}),
-        slow("granitemoe", {"ep": 7}),
-        slow("qwen3_moe", {"ep": 3, "fsdp": 2}),
+        slow("qwen3_moe", {"ep": 7}),  # some devices have only padding
+        exhaustive("mixtral", {"ep": 2, "tp": 3}),
+        exhaustive("granitemoe", {"ep": 7}),
+        exhaustive("qwen3_moe", {"ep": 3, "fsdp": 2}),
         exhaustive("olmoe", {"ep": 4, "dp": 2}),
     ],
 )
@@ -103,23 +113,33 @@ def test_the_filling_of_a_packed_row_is_no_part_of_the_load():
     assert_close(metrics["loss"], expected)
 
 
-@pytest.mark.slow
+QUANTIZED = [
+    ("mixtral", "int4", {"ep": 2, "tp": 2, "fsdp": 2}),
+    ("granitemoe", "int8", {"ep": 3, "pp": 2}),
+    ("qwen3_moe", "w4a16", {"tp": 3, "cp": 2}),
+]
+
+
 @pytest.mark.parametrize(
     ("family", "quantize", "sizes"),
-    [
-        ("mixtral", "int4", {"ep": 2, "tp": 2, "fsdp": 2}),
-        exhaustive("granitemoe", "int8", {"ep": 3, "pp": 2}),
-        exhaustive("qwen3_moe", "w4a16", {"tp": 3, "cp": 2}),
-    ],
+    [slow(*QUANTIZED[0]), *(exhaustive(*case) for case in QUANTIZED[1:])],
 )
 @pytest.mark.filterwarnings("ignore:Only jaxmodels can read")
-def test_quantized_experts_compute_save_and_train_lora(family, quantize, sizes, tmp_path):
-    reference = mixture(family)
+def test_quantized_experts_compute_and_are_saved(family, quantize, sizes, tmp_path):
+    reference = mixture(family, num_hidden_layers=2 if "pp" in sizes or "cp" in sizes else 1)
     model = jm.load(reference, mesh=mesh(**sizes), quantize=quantize)
     rounded = read_by_transformers(model, reference)
     assert_close(model(IDS).logits, run(rounded, IDS).logits)
     jm.save(model, tmp_path)
     jax.tree.map(np.testing.assert_array_equal, jm.load(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.exhaustive  # test_gpt_oss.py trains LoRA on quantized experts by default
+@pytest.mark.parametrize(("family", "quantize", "sizes"), QUANTIZED)
+def test_lora_trains_on_quantized_experts_as_on_the_rounded_weights(family, quantize, sizes):
+    reference = mixture(family, num_hidden_layers=2)
+    model = jm.load(reference, mesh=mesh(**sizes), quantize=quantize)
+    rounded = read_by_transformers(model, reference)
 
     def after_two_steps(model):
         state = jm.TrainState.create(jm.add_lora(model, rank=2), optax.sgd(1.0))
@@ -148,8 +168,10 @@ def test_lora_on_experts_goes_both_ways_with_peft(family, tmp_path):
     base = jm.load(mixture(family), mesh=mesh(ep=2, tp=2))
     jm.save_lora(adapted := jm.load_lora(base, tmp_path / "theirs"), tmp_path / "ours")
     assert_close(adapted(IDS).logits, logits)
-    assert_close(jm.merge_lora(adapted)(IDS).logits, logits)
-    assert_close(jm.load_lora(base, tmp_path / "ours")(IDS).logits, logits)
+    merged = read_by_transformers(jm.merge_lora(adapted), mixture(family))
+    assert_close(run(merged, IDS).logits.numpy(), logits)
+    reloaded = jm.load_lora(base, tmp_path / "ours")
+    np.testing.assert_equal(reloaded.state_dict(), adapted.state_dict())
     again = peft.PeftModel.from_pretrained(mixture(family), tmp_path / "ours")
     assert_close(run(again, IDS).logits.numpy(), logits)
 
@@ -160,7 +182,7 @@ def with_router(model, change):
     return model
 
 
-@pytest.mark.parametrize("gap", [slow(2e-5), slow(5e-5), exhaustive(1e-5)])
+@pytest.mark.parametrize("gap", [slow(2e-5), exhaustive(5e-5), exhaustive(1e-5)])
 def test_verify_tells_a_near_tie_from_a_fault(gap):
     """Two experts are a hair apart, and in our copy the other one is ahead."""
     reference = mixture(num_local_experts=3, num_experts_per_tok=1)
@@ -185,7 +207,7 @@ def test_verify_refuses_a_reference_with_more_routers():
 
 @pytest.mark.slow
 def test_inspect_shows_how_a_text_loads_the_experts(tmp_path, capsys):
-    (reference := mixture(vocab_size=259)).save_pretrained(tmp_path)
+    (reference := mixture(vocab_size=259, num_hidden_layers=2)).save_pretrained(tmp_path)
     (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
     arguments = ["inspect", str(tmp_path), "--experts=A dozen bytes", "--ep=2", "--dtype=float32"]
     main([*arguments, "--json"])
@@ -198,6 +220,17 @@ def test_inspect_shows_how_a_text_loads_the_experts(tmp_path, capsys):
     assert found["by_device"] == [[sum(each[:3]), sum(each[3:])] for each in counts]
     main(arguments)
     assert f"{max(counts[0]) / (2 * 14 / 5):.2f}" in capsys.readouterr().out.splitlines()[2]
+
+
+@pytest.mark.slow
+def test_flax_captures_a_mixtures_output_and_tabulates_it():
+    model = jm.load(reference := mixture())
+    expected = []
+    reference.model.layers[0].mlp.register_forward_hook(lambda *args: expected.append(args[2]))
+    run(reference, IDS)
+    _, captured = nnx.capture(model, nnx.Intermediate, method_outputs=nnx.Intermediate)(IDS)
+    assert_close(captured["model"]["layers"][0]["mlp"]["experts"]["__call__"][0], expected[0])
+    assert "Experts" in nnx.tabulate(model, IDS, console_kwargs={"width": 400})
 
 
 def test_mixtrals_jitter_is_for_training_alone():

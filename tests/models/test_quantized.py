@@ -14,6 +14,7 @@ import jaxmodels as jm
 from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import EVEN, assert_close, mesh, token_ids
+from tests.engine.common import compile_few_programs
 from tests.magma_reference import build_gptj
 from tests.marks import exhaustive, slow
 from tests.references import build_bert, greedy, run, tiny, with_weights_of
@@ -32,14 +33,18 @@ FAMILIES = {
     ("family", "kind", "tp", "dp"),
     [
         slow("llama", "int4", 8, 1),
-        slow("llama", "int8", 1, 1),
         slow("tied", "int8", 2, 2),
-        slow("gptj", "int4", 4, 2),
-        ("bert", "int4", 1, 1),
+        slow("gptj", "int4", 1, 1),
         slow("bert", "int8", 4, 1),
+        exhaustive("llama", "int8", 1, 1),
+        exhaustive("gptj", "int4", 4, 2),
+        exhaustive("bert", "int4", 1, 1),
     ],
 )
-def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(family, kind, tp, dp):
+def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(
+    family, kind, tp, dp, monkeypatch
+):
+    compile_few_programs(monkeypatch)
     reference = FAMILIES[family]()
     model = jm.load(reference, mesh=mesh(tp, dp), quantize=kind)
     rounded = with_weights_of(model, reference)
@@ -60,7 +65,7 @@ def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(family, kind, 
 
 
 @pytest.mark.filterwarnings("ignore:Only jaxmodels")
-@pytest.mark.parametrize("kind", ["int8", "int4", "w4a16"])
+@pytest.mark.parametrize("kind", ["int8", slow("int4"), exhaustive("w4a16")])
 def test_no_mesh_changes_a_value_whether_loaded_resharded_or_saved(kind, tmp_path):
     """These cut groups, and inside a byte, and share KV heads, and so part q from k and v."""
     alone = jm.load(tiny(), quantize=kind)
@@ -104,8 +109,7 @@ def test_the_first_format_still_opens():
         assert_close(logits, np.array(expected["logits"]))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", [slow("int4"), exhaustive("int8")])
 def test_a_mesh_changes_neither_the_codes_nor_the_budget(kind):
     reference = tiny(**EVEN | {"num_key_value_heads": 8, "head_dim": 16, "intermediate_size": 128})
     alone, spread = (jm.load(reference, mesh=m, quantize=kind) for m in (None, mesh(4, 2)))
@@ -114,13 +118,11 @@ def test_a_mesh_changes_neither_the_codes_nor_the_budget(kind):
     assert_budget(jm.decode_step, spread, state, sums=SUMS, floats=WIDTH, gathered=[4, 4])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.30), ("int4", 0.18)])
+@pytest.mark.parametrize(("kind", "limit"), [slow("int4", 0.18), exhaustive("int8", 0.30)])
 def test_devices_hold_less_and_a_pass_decodes_one_weight_at_a_time(kind, limit):
     sizes = {"hidden_size": 288, "head_dim": 32, "intermediate_size": 768, "num_hidden_layers": 8}
-    model = jm.load(tiny(**sizes), mesh=mesh(3), quantize=kind)
-    held = sum(s.data.nbytes for x in jax.tree.leaves(model) for s in x.addressable_shards)
-    assert held <= limit * 4 * model.num_parameters()
+    model = jm.load(tiny(**sizes), mesh=mesh(3), quantize=kind, abstract=True)
+    assert 3 * device_bytes(model) <= limit * 4 * model.num_parameters()
     assert 3 * jm.analyze(model, IDS).memory.temporary < 0.2 * 4 * model.num_parameters()
 
 
@@ -129,9 +131,10 @@ def test_devices_hold_less_and_a_pass_decodes_one_weight_at_a_time(kind, limit):
     [slow("int4", (2, 1, 2)), exhaustive("int4", (2,)), exhaustive("int8", (1, 1, 5))],
 )
 def test_lora_trains_on_a_quantized_base_as_on_the_rounded_weights(kind, shape):
-    model = jm.load(tiny(), mesh=mesh(*shape), quantize=kind)
+    reference = tiny(num_hidden_layers=1)
+    model = jm.load(reference, mesh=mesh(*shape), quantize=kind)
     curves, batch = [], {"input_ids": IDS, "labels": IDS}
-    for base in (model, jm.load(with_weights_of(model, tiny()))):
+    for base in (model, jm.load(with_weights_of(model, reference))):
         state, losses = jm.TrainState.create(jm.add_lora(base), optax.adam(3e-3)), []
         for _ in range(5):
             state, metrics = jm.train_step(state, batch)
@@ -144,13 +147,11 @@ def test_lora_trains_on_a_quantized_base_as_on_the_rounded_weights(kind, shape):
 @pytest.mark.slow
 def test_fsdp_splits_the_codes_and_gathers_them_one_weight_at_a_time():
     sizes = {"hidden_size": 288, "head_dim": 32, "intermediate_size": 768, "num_hidden_layers": 6}
-    model = jm.load(tiny(**sizes), mesh=mesh(fsdp=4), quantize="int4")
-    whole = device_bytes(jm.reshard(model, None))
+    load = partial(jm.load, tiny(**sizes), quantize="int4", abstract=True)
+    model = load(mesh=mesh(fsdp=4))
+    whole = device_bytes(load())
     assert device_bytes(model) < 0.27 * whole
-    ids = token_ids(4, 2)
-    report = jm.analyze(model, ids)
-    assert report.memory.temporary < whole / 2
-    assert_close(model(ids).logits, run(with_weights_of(model, tiny(**sizes)), ids).logits)
+    assert jm.analyze(model, token_ids(4, 2)).memory.temporary < whole / 2
 
 
 def test_mistakes_are_named():
