@@ -3,6 +3,7 @@
 .venv-gpu/bin/python -m benchmarks.plans --seed 0
 .venv-gpu/bin/python -m benchmarks.plans --whole
 .venv-gpu/bin/python -m benchmarks.plans --axes
+.venv-gpu/bin/python -m benchmarks.plans --blocks
 """
 
 import argparse
@@ -10,7 +11,9 @@ import random
 import statistics
 
 import jaxmodels as jm
+from jaxmodels.models.lfm2 import Lfm2Config
 from jaxmodels.models.mistral import MistralConfig
+from jaxmodels.models.modernbert import ModernBertConfig
 from jaxmodels.models.qwen3 import Qwen3Config
 from jaxmodels.planning.sources import model_spec
 
@@ -29,8 +32,15 @@ def llama_like(cls, width, inner, vocab, heads, kv_heads, layers, **more):
 
 
 BUILT_IN = ["llama-2-13b", "llama-3-8b", "llama-3-70b", "bert-large"]
+# Those that no workload is drawn from.
 OTHERS = {
-    n: model_spec(n, None).config for n in ("mixtral-8x7b", "qwen3-235b-a22b", "llama-3.1-8b")
+    name: model_spec(name, None).config
+    for name in ("mixtral-8x7b", "qwen3-235b-a22b", "llama-3.1-8b", "gpt-oss-20b")
+} | {
+    "lfm2": Lfm2Config(
+        hidden_size=2048, num_hidden_layers=16, full_attn_idxs=(2, 5, 8, 10, 12, 14)
+    ),
+    "modernbert-base": ModernBertConfig(),
 }
 MODELS = {name: model_spec(name, None).config for name in BUILT_IN} | {
     "smollm2-360m": llama_like(
@@ -91,6 +101,15 @@ ON_EVERY_AXIS = [
     ("llama-3-70b", 4, {"pp": 2, "tp": 4, "quantize": "int8"} | rows(8, 4096)),
     ("llama-3.1-8b", 32, {"cp": 4, "tp": 2} | REMATERIALIZED | rows(1, 131072)),
 ]
+ON_OTHER_BLOCKS = [
+    ("lfm2", 3, {"tp": 1} | rows(8, 4096)),
+    ("lfm2", 3, {"tp": 2} | ALL | rows(16, 4096)),
+    ("gpt-oss-20b", 2, {"ep": 2} | rows(8, 8192)),
+    ("gpt-oss-20b", 2, {"tp": 1, "train": "lora"} | rows(4, 4096)),
+    ("modernbert-base", 3, {"tp": 1} | rows(16, 8192)),
+    ("modernbert-base", 6, {"dp": 2} | ALL | rows(16, 8192)),
+    ("bert-large", 4, {"dp": 2} | ALL | rows(64, 512)),
+]
 
 
 def draw(rng):
@@ -98,14 +117,14 @@ def draw(rng):
     pick, name = rng.choice, rng.choice(list(MODELS))
     train = pick([None, None, "all", "all", "lora", "adapters" if name == "gpt-j-6b" else "lora"])
     quantize = None if train == "all" else pick([None, None, "int8", "int4"])
-    tp, copies = pick([(1, 1), (2, 1), (4, 1), (8, 1), (2, 2), (1, 4), (1, 8), (2, 4)])
+    tp, replicas = pick([(1, 1), (2, 1), (4, 1), (8, 1), (2, 2), (1, 4), (1, 8), (2, 4)])
     axis = pick(["dp", "fsdp", "fsdp"]) if train else "dp"
     longest = min(MODELS[name].max_position_embeddings, 4096 if train else 32768)
     options = {
         "hardware": pick(["h100x8", "h200x8", "a100-80gx8"]),
         "tp": tp,
-        axis: copies,
-        "batch_size": copies * pick([2, 4, 8]),
+        axis: replicas,
+        "batch_size": replicas * pick([2, 4, 8]),
         "sequence_length": pick([n for n in (128, 512, 1000, 2048, 4096, 32768) if n <= longest]),
         "dtype": pick(["bfloat16", "bfloat16", "bfloat16", "float32"]),
         "quantize": quantize,
@@ -116,27 +135,31 @@ def draw(rng):
     return name, pick([4, 6, 8]), options
 
 
+def shortened(name, layers):
+    return (MODELS | OTHERS)[name].with_layers(layers)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--whole", action="store_true", help="compile whole models, not draws")
     parser.add_argument("--axes", action="store_true", help="compile set cases for ep, cp and pp")
+    parser.add_argument("--blocks", action="store_true", help="compile other kinds of block")
     args = parser.parse_args()
     rng = random.Random(args.seed)
     workloads = [draw(rng) for _ in range(args.count)]
     if args.whole:
         workloads = [(name, MODELS[name].num_hidden_layers, options) for name, options in WHOLE]
-
-    if args.axes:
-        workloads = [(*case, {"hardware": "h100x8"} | options) for *case, options in ON_EVERY_AXIS]
+    if args.axes or args.blocks:
+        cases = ON_EVERY_AXIS if args.axes else ON_OTHER_BLOCKS
+        workloads = [(*case, {"hardware": "h100x8"} | options) for *case, options in cases]
 
     print("| model | layers | options | compiled GiB | total, as a ratio | temporaries alone |")
     print("| --- " * 6 + "|")
     ratios = []
     for name, layers, options in workloads:
-        config = (MODELS | OTHERS)[name].with_layers(layers)
-        plan = jm.plan(config, **{"dtype": "bfloat16"} | options, compile=True)
+        plan = jm.plan(shortened(name, layers), **{"dtype": "bfloat16"} | options, compile=True)
         exact = plan.weights + plan.cache + plan.optimizer_state
         ratios.append(plan.total / plan.compiled_total)
         temporaries = (plan.total - exact) / (plan.compiled_total - exact)

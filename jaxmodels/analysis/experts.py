@@ -87,7 +87,7 @@ def experts_in_order(model: Model) -> list[Experts]:
     """One for each item of a call's `router_logits`, however the model stores its blocks."""
     by_layer = {}
     for stack in find_nodes(model, BlockStack).values():
-        for block in stack.stored_blocks():
+        for block in stack.stored_blocks:
             for experts in find_nodes(block.module, Experts).values():
                 by_layer.update(dict.fromkeys(block.layers.places, experts))
     return [by_layer[layer] for layer in sorted(by_layer)]

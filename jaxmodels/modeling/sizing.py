@@ -49,7 +49,7 @@ class LayerSample:
 
     def blocks(self, model: Model) -> dict[int, nnx.Module]:
         """The blocks of a model with this config that stand for any, by their numbers."""
-        blocks = find_nodes(model, BlockStack)[self.path].single_blocks()
+        blocks = find_nodes(model, BlockStack)[self.path].single_blocks
         return {number: block for number, block in enumerate(blocks) if self.counts[number]}
 
     def _repeats(self, path: str) -> int:
@@ -60,7 +60,7 @@ class LayerSample:
 @lru_cache(maxsize=16)
 def sample_layers(cls: type[Model], config: Config) -> LayerSample:
     whole = outline_of(cls, config)
-    stacks = {path: stack.single_blocks() for path, stack in find_nodes(whole, BlockStack).items()}
+    stacks = {path: stack.single_blocks for path, stack in find_nodes(whole, BlockStack).items()}
     if not any(stacks.values()):  # a user's class may loop over its blocks itself
         return LayerSample(config, counts=(), path="", types=())
     # An image encoder has a stack too.
@@ -79,7 +79,7 @@ def _begins_the_same(whole: Model, path: str, depth: int) -> bool:
     """Whether the model of this `depth` is the `whole` one without its later blocks."""
 
     def structure(model: Model, block_count: int | None) -> tuple[Hashable, dict[str, Hashable]]:
-        blocks = find_nodes(model, BlockStack)[path].single_blocks()[:block_count]
+        blocks = find_nodes(model, BlockStack)[path].single_blocks[:block_count]
         params = named_params(model).items()
         others = {name: param.shape for name, param in params if not name.startswith(f"{path}.")}
         return jax.tree.structure(blocks), others

@@ -48,7 +48,7 @@ class _Gradients(NamedTuple):
 def _training_peak(sizes: ModelSizes, blocks: list[BlockMemory], total_gradients: int) -> float:
     """The backward pass frees what was saved as it makes gradients, so it peaks at one end."""
     work, gradients = sizes.work, _gradients(sizes, total_gradients)
-    saved = _saved_by_all_blocks(sizes, blocks)
+    saved = _saved_by_all_blocks(sizes, blocks) + _saved_outside_blocks(sizes)
     saved_by_one = max(block.saved() for block in blocks)
     backward = max(block.backward() for block in blocks)
 
@@ -72,6 +72,15 @@ def _saved_by_all_blocks(sizes: ModelSizes, blocks: list[BlockMemory]) -> float:
     if work.train == "adapters":  # no gradient goes back past the first adapter
         saved -= max(block.saved() for block in blocks)
     return saved
+
+
+def _saved_outside_blocks(sizes: ModelSizes) -> float:
+    """An encoder has norms after its embeddings and in its head, each beside a dense layer."""
+    if sizes.is_causal:
+        return 0
+    work = sizes.work
+    tokens = work.rows_on_a_device * work.length_on_a_device
+    return tokens * sizes.outer_norms * (FLOAT32 * sizes.width + sizes.stream_bytes)
 
 
 def _gradients(sizes: ModelSizes, total: int) -> _Gradients:

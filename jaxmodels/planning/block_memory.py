@@ -53,6 +53,9 @@ class BlockMemory:
             return self._saved_in_a_pipeline()
         # Each norm keeps its input, and so does each product whose weight or LoRA trains.
         per_token = block.stream_norms * self.stream / work.stream_shards
+        if not self.sizes.is_causal:  # in an encoder, a LayerNorm's is kept in float32
+            widening = (FLOAT32 - self.itemsize) * self.sizes.width
+            per_token += block.layer_norms * widening / work.stream_shards
         if work.train == "adapters":
             per_token += self.stream
         else:
@@ -125,6 +128,8 @@ class BlockMemory:
             values += attention.output_width
         if attention.normalizes_heads:
             values += projected
+        if self._has_local_keys(attention):
+            values += 2 * attention.key_value_width
         if self._is_chunked(attention):  # the queries and keys as they were before being cut up
             return self.itemsize * (values + attention.query_width + attention.key_width)
         if self._is_fused(attention) or self._is_context_parallel():
@@ -206,6 +211,12 @@ class BlockMemory:
         if self._is_fused(attention) or self.work.cp > 1:
             return False
         return self.work.sequence_length > QUERY_CHUNK
+
+    def _has_local_keys(self, attention: AttentionSizes) -> bool:
+        """With a two-sided window, each chunk of queries copies twice as many keys around it."""
+        if self.sizes.is_causal or attention.window is None:
+            return False
+        return 4 * attention.window < self.work.sequence_length
 
     def _is_context_parallel(self) -> bool:
         return self.sizes.is_causal and self.work.cp > 1

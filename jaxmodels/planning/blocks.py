@@ -43,6 +43,7 @@ class AttentionSizes(NamedTuple):
     key_dim: int
     value_dim: int
     window: int | None
+    chunk: int | None
     has_softcap: bool
     has_dropout: bool  # of its weights, in this workload
     normalizes_heads: bool
@@ -99,6 +100,7 @@ class BlockSizes(NamedTuple):
     others: list[SublayerSizes]
     adapters: int  # bottlenecks beside those sublayers, whose activations are too small to count
     stream_norms: int  # how many of its norms are as wide as the model
+    layer_norms: int  # how many of those also take the mean away
     is_quantized: bool
     sums: Sums
 
@@ -121,7 +123,6 @@ class BlockReader:
 
     def block(self, block: nnx.Module, layers: int, sums: Sums) -> BlockSizes:
         attentions, experts = find_nodes(block, Attention), find_nodes(block, Experts)
-        norms = find_nodes(block, (RMSNorm, LayerNorm)).values()
         return BlockSizes(
             layers=layers,
             matrices=self.matrices(block),
@@ -129,7 +130,8 @@ class BlockReader:
             experts=[self._experts(layer) for layer in experts.values()],
             others=self._other_sublayers(block, known=[*attentions, *experts]),
             adapters=len(find_nodes(block, Adapter)),
-            stream_norms=sum(norm.weight.axes == ("embed",) for norm in norms),
+            stream_norms=count_stream_norms(block, (RMSNorm, LayerNorm)),
+            layer_norms=count_stream_norms(block, LayerNorm),
             is_quantized=bool(find_nodes(block, Quantized)),
             sums=sums,
         )
@@ -149,8 +151,9 @@ class BlockReader:
             heads=self._width([attention.kv_heads, attention.heads]),
             kv_heads=self._width([attention.kv_heads]),
             key_dim=attention.head_dim,
-            value_dim=getattr(attention, "value_dim", attention.head_dim),
+            value_dim=attention.value_dim,
             window=attention.window,
+            chunk=attention.chunk,
             has_softcap=bool(attention.softcap),
             has_dropout=bool(self.trainable_ids and attention.dropout.rate),
             normalizes_heads=attention.q_norm is not None,
@@ -192,6 +195,10 @@ class BlockReader:
 
     def _width(self, axes: Iterable[Axis]) -> int:
         return math.prod(map(self.layout.share, axes))
+
+
+def count_stream_norms(module: nnx.Module, kind: type | tuple[type, ...]) -> int:
+    return sum(norm.weight.axes == ("embed",) for norm in find_nodes(module, kind).values())
 
 
 def _outside(nodes: Mapping[str, T], module_paths: Iterable[str]) -> dict[str, T]:

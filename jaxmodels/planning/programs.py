@@ -60,15 +60,17 @@ def engine_step(
     model: CausalLM, shape: tuple[int, int], sequences: int, length: int, *, int8: bool = False
 ) -> Program:
     """Its blocks, where each replica has a step of `shape` and room for `sequences` of `length`."""
-    (weights, structure), platform = jax.tree.flatten(model), platform_of(model.layout)
-    rows, width = model.layout.shards("batch") * shape[0], -(-length // platform.page_size)
-    (spec,) = pool_specs([model], sequences * width, sequences, int8=int8)
-    spec = replace(spec, table_width=width)
+    rows_on_a_replica, tokens = shape
+    rows = model.layout.shards("batch") * rows_on_a_replica
+    pages_of_a_row = -(-length // platform_of(model.layout).page_size)
+    (pool,) = pool_specs([model], sequences * pages_of_a_row, sequences, int8=int8)
+    pool = replace(pool, table_width=pages_of_a_row)
 
+    weights, structure = jax.tree.flatten(model)
+    step = abstract_rows(pool, rows, tokens)
     previous_tokens = jax.ShapeDtypeStruct((rows,), "int32", sharding=model.layout.sharding())
-    step = abstract_rows(spec, rows, shape[1])
-    arguments = weights, jax.tree.leaves(spec.abstract()), step, previous_tokens, None
-    return Program(compiled_programs(structure, None, spec, rows).forward, arguments)
+    arguments = weights, jax.tree.leaves(pool.abstract()), step, previous_tokens, None
+    return Program(compiled_programs(structure, None, pool, rows).forward, arguments)
 
 
 def prefill_chunk(rows: int, length: int) -> int:

@@ -1,16 +1,19 @@
 """The bytes that stay on a device. They are exact, since they come from the real declarations."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 from jaxtyping import PyTree
 
-from jaxmodels.engine.budget import pool_specs
+from jaxmodels.engine.budget import pool_specs, state_slot_count
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.reference import PREFILL_CHUNK
+from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.specs import SequenceStateSpec, StateSpec, TokenStateSpec
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.decoder import CausalLM, state_specs
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
 from jaxmodels.sharding.layout import Layout
@@ -57,24 +60,34 @@ def _weight_padding(model: Model, sample: LayerSample) -> int:
 
 def _cache_bytes(model: CausalLM, sample: LayerSample, work: Workload) -> tuple[int, int]:
     """What the layers' declared states take in an engine, and how much of that is padding."""
-    # Only its layers and its slots for per-sequence state are used. A plan doesn't round to pages.
-    (pool,) = pool_specs([model], 1, work.rows_on_a_device, int8=False)
+    state_slots = _state_slots(model, sample, work)
 
     def arrays(spec: StateSpec, layout: Layout) -> PyTree:
         if isinstance(spec, SequenceStateSpec):
-            return spec.abstract(layout, work.replicas * pool.state_slots)
+            return spec.abstract(layout, work.replicas * state_slots)
         assert isinstance(spec, TokenStateSpec)
         slots = spec.slots(work.sequence_length, spare=PREFILL_CHUNK)
         return spec.abstract(layout, work.batch_size, slots, model.dtype)
 
     total, padding = 0, 0.0
-    for spec in pool.layers:
+    for spec in state_specs(model.model):
         padded, unpadded = arrays(spec, model.layout), arrays(spec, Layout())
         size = sample.counts[spec.block] * device_bytes(padded)
         total += size
         if size:
             padding += size * (1 - _value_count(unpadded) / _value_count(padded))
     return total, round(padding)
+
+
+def _state_slots(model: CausalLM, sample: LayerSample, work: Workload) -> int:
+    """How many per-sequence states an engine keeps on each replica. That depends on all layers."""
+    specs = [spec for spec in state_specs(model.model) for _ in range(sample.counts[spec.block])]
+    if not has_sequence_state(specs):
+        return 0
+    sequences = work.rows_on_a_device
+    pages = sequences * -(-work.sequence_length // platform_of(model.layout).page_size)
+    (pool,) = pool_specs([model], pages, sequences, int8=False)
+    return state_slot_count([replace(pool, layers=tuple(specs), state_slots=0)], pages, sequences)
 
 
 def _value_count(arrays: PyTree) -> int:

@@ -3,6 +3,8 @@
 The step is one of training, one of decoding with a full cache, or an encoder's forward pass.
 """
 
+import math
+
 from jaxmodels.planning.blocks import AttentionSizes, BlockSizes
 from jaxmodels.planning.communication import traffic
 from jaxmodels.planning.hardware import GPUS_IN_A_HOST, Chip
@@ -62,7 +64,7 @@ def _mixing_terms(block: BlockSizes, sizes: ModelSizes) -> float:
 
 def _keys_seen(attention: AttentionSizes, sizes: ModelSizes) -> float:
     """By a query, on average."""
-    length = sizes.work.sequence_length
+    length = min(sizes.work.sequence_length, attention.chunk or math.inf)
     window = min(length, attention.window or length)
     if sizes.generates:
         return window

@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from jaxmodels.layers.head import Head
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.microbatches import chunk_count, microbatch_count
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.decoder import CausalLM, Decoder, without_head
 from jaxmodels.modeling.sizing import LayerSample
-from jaxmodels.planning.blocks import BlockReader, BlockSizes, Matrices
+from jaxmodels.planning.blocks import BlockReader, BlockSizes, Matrices, count_stream_norms
 from jaxmodels.planning.programs import prefill_chunk
 from jaxmodels.planning.sums import Sums, model_sums
 from jaxmodels.planning.workload import Workload
-from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
+from jaxmodels.sharding.parameters import Role, find_nodes, named_params, paths_with_role
 from jaxmodels.training.trainable import split_trainable
 
 
@@ -48,6 +50,7 @@ class ModelSizes:
     head: Matrices  # empty if the workload applies none
     has_tied_head: bool
     embedding_sums: Sums
+    outer_norms: int  # LayerNorms outside the blocks
     is_causal: bool
     generates: bool
     schedule: Schedule
@@ -65,6 +68,8 @@ class ModelSizes:
         ]
         generates = isinstance(model, CausalLM) and not work.train
         head: Head | None = getattr(model, "head", None) if generates or work.train else None
+        stacks = find_nodes(model, BlockStack).values()
+        norms_in_blocks = sum(count_stream_norms(stack, LayerNorm) for stack in stacks)
         filled = len(sample.types) / (work.pp * sum(sample.counts))
         return cls(
             work=work,
@@ -72,6 +77,7 @@ class ModelSizes:
             blocks=blocks,
             head=Matrices() if head is None else reader.matrices(head.table),
             has_tied_head=len(paths_with_role(model, Role.EMBEDDING)) == 1,
+            outer_norms=count_stream_norms(model, LayerNorm) - norms_in_blocks,
             embedding_sums=sums.outside_blocks,
             is_causal=isinstance(without_head(model), Decoder),
             generates=generates,

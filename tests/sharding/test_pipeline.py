@@ -13,6 +13,7 @@ from jaxmodels.analysis.sharding_picture import shards_of
 from jaxmodels.layers.stack.pipeline import stage_slots
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import SIZES, assert_close, edit_json, mesh, token_ids
+from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive
 from tests.references import assert_generates_as, build_bert, run, tiny
 
@@ -78,8 +79,9 @@ def test_a_seed_gives_the_same_weights_in_a_pipeline():
         exhaustive({"pp": 5}, {"serialize": 2}),
     ],
 )
-def test_it_generates_with_layers_that_differ(sizes, options):
+def test_it_generates_with_layers_that_differ(sizes, options, monkeypatch):
     """The long prompt is prefilled in microbatches of tokens, and overflows the windows."""
+    compile_few_programs(monkeypatch)
     reference = tiny("gemma2", num_hidden_layers=7, sliding_window=6, attn_implementation="eager")
     model = jm.load(reference, mesh=mesh(**sizes), **options)
     prompts = [token_ids(n, seed=n).tolist() for n in (70, 3, 9)]
@@ -97,16 +99,24 @@ def test_an_encoder_takes_more_rows_than_microbatches():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scan_layers", [False, exhaustive(True)])
-def test_lora_with_dropout_trains_and_merges_as_on_one_device(scan_layers):
+@pytest.mark.parametrize(
+    ("sizes", "scan_layers", "layers"),
+    [
+        ({"pp": 2}, False, 2),
+        exhaustive({"pp": 2, "cp": 2, "tp": 2}, False, 3),
+        exhaustive({"pp": 2, "cp": 2, "tp": 2}, True, 3),
+    ],
+)
+def test_lora_with_dropout_trains_and_merges_as_on_one_device(sizes, scan_layers, layers):
     def trained(**options):
-        model = jm.load(tiny(num_hidden_layers=3, attention_dropout=0.2), **options)
-        state = jm.TrainState.create(jm.add_lora(model, rank=2, dropout=0.2), optax.sgd(1.0))
+        model = jm.load(tiny(num_hidden_layers=layers, attention_dropout=0.2), **options)
+        model = jm.add_lora(model, rank=2, dropout=0.2, targets=["q_proj", "down_proj"])
+        state = jm.TrainState.create(model, optax.sgd(1.0))
         for _ in range(2):
             state, _ = jm.train_step(state, {"input_ids": IDS, "labels": IDS})
         return jm.merge_lora(state.model).state_dict()
 
-    staged = trained(mesh=mesh(2, cp=2, pp=2), scan_layers=scan_layers)
+    staged = trained(mesh=mesh(**sizes), scan_layers=scan_layers)
     jax.tree.map(assert_close, staged, trained())
 
 

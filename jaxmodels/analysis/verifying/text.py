@@ -40,6 +40,7 @@ def edges(model: Model, max_new_tokens: int) -> list[int]:
     platform = platform_of(model.layout)
     lengths: list[int | None] = [platform.query_chunk, MASK_CHUNK]
     lengths += [layer.window for layer in find_nodes(model, (Attention, TokenState)).values()]
+    lengths += [attention.chunk for attention in find_nodes(model, Attention).values()]
     if isinstance(model, CausalLM):
         lengths += [rows * tokens for rows, tokens in platform.prefill_shapes]
         lengths += [platform.page_size, model.model.cache_expires_at]
