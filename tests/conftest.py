@@ -103,20 +103,23 @@ def default_compiler(monkeypatch):
 
 @pytest.fixture
 def tabulate():
-    """`nnx.tabulate` copies inherited methods to each class, which breaks `nnx.capture`."""
+    """`nnx.tabulate` patches the classes, and doesn't leave them as they were."""
     from flax import nnx
 
-    names = {}
+    members = {}
 
     def tabulating(model, *args, **options):
         for _, module in nnx.iter_modules(model):
-            names.setdefault(type(module), set(vars(type(module))))
+            members.setdefault(type(module), dict(vars(type(module))))
         return nnx.tabulate(model, *args, **options)
 
     yield tabulating
-    for cls, before in names.items():
-        for name in set(vars(cls)) - before:
-            delattr(cls, name)
+    for cls, before in members.items():
+        for name, member in list(vars(cls).items()):
+            if name not in before:
+                delattr(cls, name)
+            elif member is not before[name]:
+                setattr(cls, name, before[name])
 
 
 @pytest.fixture

@@ -169,14 +169,14 @@ class Decoder(Model[C]):
     def _could_have_made(self, cache: Any) -> bool:
         if not isinstance(cache, Cache) or cache.layout != self.layout:
             return False
-        specs = self.layers.state_specs()
+        specs = self.layers.state_specs
         return cache.specs in (specs, _without_windows(specs))
 
 
 def state_specs(model: Decoder) -> tuple[StateSpec, ...]:
     """What a cache must hold for this model. It raises if a block has undeclared state."""
     require_cacheable(findings_of(model, _rotaries(model)))
-    return model.layers.state_specs()
+    return model.layers.state_specs
 
 
 def _without_windows(specs: tuple[StateSpec, ...]) -> tuple[StateSpec, ...]:
@@ -229,7 +229,7 @@ def _checked(model: Decoder, *arguments: Any) -> Inputs:
 
 
 def _require_only_attention(model: Decoder) -> None:
-    if has_sequence_state(model.layers.state_specs()):
+    if has_sequence_state(model.layers.state_specs):
         raise JaxModelsError(
             f"A {type(model).__name__} has recurrent layers, from which a 4-D attention_mask can't "
             "hide tokens. Pass a padding mask of shape (batch, seq), or position_ids to pack a row."

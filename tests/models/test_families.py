@@ -1,8 +1,10 @@
 """The contract, for every registered class, on meshes that divide nothing.
 
 A new family is tested by registering it. Its reference is transformers' class of the same name.
-By default, every language model is loaded and saved, and the families take turns at the other
-tests. `--exhaustive` runs every test on every class.
+Every language model is loaded and saved, generates through the engine, and trains on packed rows.
+Those with recurrent state take all the other tests too, and the rest take turns at them.
+`--exhaustive` runs every test on every class. Texts are longer than the windows, than the engine's
+pages and chunks, and than the blocks of the attention kernels.
 """
 
 import dataclasses
@@ -22,19 +24,21 @@ import transformers
 from safetensors.torch import load_file
 
 import jaxmodels as jm
-import tests.tutorial  # noqa: F401  # a user's class keeps the same contract
+import tests.tutorial  # noqa: F401  # users' classes keep the same contract
+from jaxmodels.engine.schedule import StepShapes
 from jaxmodels.modeling.registry import registered
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, mesh, seeded, token_ids
+from tests.engine.common import answers, compile_few_programs
 from tests.marks import exhaustive
-from tests.references import assert_generates_as, randomized, read_by_transformers, run
+from tests.references import randomized, read_by_transformers, run
 
 SIZES = {
     "vocab_size": 259,
     "hidden_size": 48,
     "num_attention_heads": 6,
-    "max_position_embeddings": 64,
+    "max_position_embeddings": 300,
     "bos_token_id": 1,
     "eos_token_id": None,
     "pad_token_id": 0,
@@ -61,11 +65,19 @@ OPTIONS = {
     **dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0),
     **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
     **dict.fromkeys(["dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"], 0.0),
+    "swiglu_limit": 1.0,
+    "local_attention": 6,
+    **dict.fromkeys(["cls_token_id", "sep_token_id"], 2),
+    "conv_bias": True,
+    "block_multiple_of": 5,
     "encoder_layers": (1, 1, 1, 1),
     "encoder_width": 2,
 }
 OUTPUTS = "logits prediction_logits seq_relationship_logits start_logits end_logits pooler_output"
 IDS, MESH = token_ids(3, 12), (4, 2)
+TEXT = token_ids(150).tolist()
+# Each test takes these in turn, so the families between them meet every axis in it.
+MESHES = [{"tp": 4, "dp": 2}, {"pp": 2, "tp": 2}, {"cp": 2, "tp": 2}, {"fsdp": 3, "tp": 2}]
 
 
 def class_of(key):
@@ -109,24 +121,57 @@ ENCODER_HEADS = [key for key in ENCODERS if class_of(key).task]
 LANGUAGE_MODELS = sorted({class_of(key): key for key in reversed(WITH_A_LANGUAGE_HEAD)}.values())
 
 
+def has_experts(key):
+    return hasattr(class_of(key).config_class, "num_experts")
+
+
+def settings_of(model_type):
+    """For transformers' config: small sizes, and every type of layer, in a pattern of two."""
+    usual = transformers.AutoConfig.for_model(model_type)
+    settings = {name: value for name, value in OPTIONS.items() if name in vars(usual)}
+    if hasattr(usual, "num_experts_per_tok"):  # torch's grouped matmul needs a multiple of four
+        settings["intermediate_size"] = 20
+    if "layer_types" in vars(usual):
+        first = "conv" if hasattr(usual, "conv_L_cache") else "sliding_attention"
+        settings["layer_types"] = [first, "full_attention"]
+    if getattr(usual, "attn_logit_softcapping", None):
+        settings["attn_logit_softcapping"] = 1.0
+    return SIZES | settings
+
+
+def is_recurrent(key):
+    usual = transformers.AutoConfig.for_model(key[0])
+    return hasattr(usual, "conv_L_cache") or hasattr(usual, "conv_kernel")
+
+
 def language_models(turn):
-    """By default, one in three."""
-    return cases(LANGUAGE_MODELS, LANGUAGE_MODELS[turn::3])
+    """By default, one in four, and all that have recurrent state."""
+    return cases(
+        LANGUAGE_MODELS, [*LANGUAGE_MODELS[turn::4], *filter(is_recurrent, LANGUAGE_MODELS)]
+    )
+
+
+def on_every_mesh(turn):
+    """Each language model on each mesh, scanned or not. By default, each on one or two of them."""
+    params = []
+    for index, key in enumerate(LANGUAGE_MODELS):
+        meshes = MESHES + [{"ep": 2, "tp": 3}] * has_experts(key)
+        for number, sizes in enumerate(meshes):
+            distance = (number - index - turn) % len(meshes)
+            is_default = distance == 0 or (distance == 2 and is_recurrent(key))
+            scan_layers = (index // len(meshes) + distance // 2 + distance + turn) % 2 == 0
+            name = "-".join([key[1], *sizes, *["scan"] * scan_layers])
+            make = pytest.param if is_default else exhaustive
+            params.append(make(key, sizes, scan_layers, id=name))
+    return pytest.mark.parametrize(("key", "sizes", "scan_layers"), params)
 
 
 def build(key, layers=2):
     model_type, name = key
-    usual = transformers.AutoConfig.for_model(model_type)
-    options = {name: value for name, value in OPTIONS.items() if hasattr(usual, name)}
-    if hasattr(usual, "num_experts_per_tok"):  # torch's grouped matmul needs a multiple of four
-        options["intermediate_size"] = 20
-    if hasattr(usual, "layer_types"):
-        options["layer_types"] = ["sliding_attention", "full_attention"] * (layers // 2)
-    if getattr(usual, "attn_logit_softcapping", None):
-        options["attn_logit_softcapping"] = 1.0
-    config = transformers.AutoConfig.for_model(
-        model_type, num_hidden_layers=layers, **json.loads(json.dumps(SIZES | options))
-    )
+    settings = json.loads(json.dumps(settings_of(model_type)))
+    if "layer_types" in settings:
+        settings["layer_types"] *= layers // 2
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **settings)
     config._attn_implementation = "eager"
     return randomized(getattr(transformers, name)(config))
 
@@ -144,10 +189,6 @@ def saved(tmp_path_factory):
     return save
 
 
-def has_experts(key):
-    return hasattr(class_of(key).config_class, "num_experts")
-
-
 def weights_of(model, reference):
     """A function of transformers' name for a weight, which may not be the one in its files."""
     if hasattr(model.config, "num_experts"):
@@ -158,19 +199,20 @@ def weights_of(model, reference):
     return lambda name: weights[plain(name)]
 
 
-def next_token_loss(reference):
-    return reference(torch.tensor(IDS), labels=torch.tensor(IDS)).loss
-
-
 @cases(CLASSES, WITH_A_LANGUAGE_HEAD + BARE_DECODERS[::5] + one_of_each_family(ENCODERS, 0))
 def test_it_loads_by_name_computes_the_same_and_saves_the_same(key, saved, tmp_path):
     reference, model = reference_of(key), jm.load(saved(key), mesh=mesh(*MESH))
     assert type(model) is class_of(key)
     ours, theirs = (
-        f(IDS, output_hidden_states=True) for f in (model, lambda *a, **k: run(reference, *a, **k))
+        model(IDS, output_hidden_states=True),
+        run(reference, IDS, output_hidden_states=True),
     )
-    for state, expected in zip(ours.hidden_states, theirs.hidden_states, strict=True):
+    assert len(ours.hidden_states) == len(theirs.hidden_states)
+    # In transformers, a model with no attention leaves out the embeddings and has the last twice.
+    skipped = int(not hasattr(theirs, "attentions"))
+    for state, expected in zip(ours.hidden_states[skipped:-1], theirs.hidden_states, strict=False):
         assert_close(state, expected)
+    assert_close(ours.hidden_states[-1], theirs.hidden_states[-1])
     for name in theirs.keys() & set(OUTPUTS.split()):
         assert_close(getattr(ours, name), theirs[name])
 
@@ -182,12 +224,81 @@ def test_it_loads_by_name_computes_the_same_and_saves_the_same(key, saved, tmp_p
     assert jm.load(tmp_path, abstract=True).config.to_dict() == model.config.to_dict()
 
 
+def assert_is_greedy(reference, prompt, completion):
+    """Each token and its probability are those of one whole pass."""
+    logits = run(reference, [prompt + completion.token_ids[:-1]], use_cache=False).logits
+    expected = logits[0, len(prompt) - 1 :].log_softmax(-1)
+    assert completion.token_ids == expected.argmax(-1).tolist()
+    assert_close(completion.logprobs, expected.amax(-1))
+
+
 @pytest.mark.slow
-@language_models(turn=0)
-def test_it_generates_and_scores_with_its_head(key, saved):
+@on_every_mesh(turn=0)
+def test_the_engine_chunks_preempts_reuses_and_drafts_without_a_trace(
+    key, sizes, scan_layers, monkeypatch
+):
+    compile_few_programs(monkeypatch)
+    monkeypatch.setattr(jm.Engine, "_step_shapes", lambda *_: StepShapes.of([(2, 16)], [8]))
+    reference = build(key, layers=4) if scan_layers else reference_of(key)
+    model = jm.load(reference, mesh=mesh(**sizes), scan_layers=scan_layers)
+    replicas = model.layout.shards("batch")
+    engine = jm.Engine(model, batch_size=2 * replicas, cache_tokens=128 * replicas)
+    options = {"eos_token_id": [], "logprobs": True, "prompt_lookup_num_tokens": 3}
+
+    # Two of these start together on each replica, and outgrow its cache.
+    prompts = [[3 + row, *TEXT[: 40 + row], *TEXT[:3]] for row in range(2 * replicas)]
+    completions = answers(engine, prompts, max_new_tokens=24, **options)
+    assert engine.load.preemptions > 0
+
+    answers(engine, [first_turn := TEXT[::-1][:70]], max_new_tokens=1)
+    prompts.append(first_turn + first_turn[:2])
+    completions += answers(engine, prompts[-1:], max_new_tokens=6, **options)
+    assert completions[-1].cached_tokens >= 64
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert_is_greedy(reference, prompt, completion)
+
+
+@pytest.mark.slow
+@on_every_mesh(turn=1)
+def test_a_packed_row_trains_as_its_documents_do_singly(key, sizes, scan_layers):
+    reference = build(key, layers=4 if scan_layers else 2)
+    reference.config.router_aux_loss_coef = 0.0  # which is over a batch, and not a document
+    model = jm.load(reference, mesh=mesh(**sizes), scan_layers=scan_layers)
+    documents = [TEXT[:131], TEXT[131:132], TEXT[132:]]
+    predicted = len(TEXT) - len(documents)
+    loss = 0
+    for ids in map(torch.tensor, documents):
+        logits = reference(ids[None], use_cache=False).logits[0]
+        loss += torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="sum") / predicted
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), lr=1).step()
+
+    positions = np.concatenate([np.arange(len(ids)) for ids in documents])[None]
+    labels = np.where(positions == 0, -100, TEXT)
+    batch = {"input_ids": np.array([TEXT]), "position_ids": positions, "labels": labels}
+    state = jm.TrainState.create(model, optax.sgd(1.0), rematerialize=scan_layers)
+    state, metrics = jm.train_step(state, batch)
+    assert_close(metrics["loss"], loss)
+    trained = weights_of(state.model, reference)
+    for name, weight in reference.named_parameters():
+        assert_close(trained(name), weight)
+
+
+@pytest.mark.slow
+@language_models(turn=3)
+def test_a_plain_cache_padding_and_scoring_give_a_whole_pass(key, saved):
     reference, model = reference_of(key), jm.load(saved(key), mesh=mesh(*MESH))
-    prompts = [token_ids(n, seed=n).tolist() for n in (14, 2, 7)]
-    assert_generates_as(reference, model, prompts, 8)
+    ids = np.array([TEXT[:40], TEXT[40:80]])
+    is_real = np.random.default_rng(0).random(ids.shape) < 0.7
+    cache, logits = model.new_cache(2, 40), []
+    for half in (slice(20), slice(20, None)):
+        output = model(ids[:, half], is_real[:, half], cache=cache)
+        cache = output.cache
+        logits.append(output.logits)
+    for row, real in enumerate(is_real):
+        assert_close(
+            np.hstack(logits)[row, real], run(reference, [ids[row, real].tolist()]).logits[0]
+        )
 
     (score,) = jm.score(model, tokenizer := byte_tokenizer(), "A dozen bytes")
     ids = tokenizer.encode("A dozen bytes")
@@ -196,41 +307,19 @@ def test_it_generates_and_scores_with_its_head(key, saved):
 
 
 @pytest.mark.slow
-@language_models(turn=1)
-def test_documents_that_share_a_row_do_not_see_each_other(key, saved):
-    positions = np.array([[*range(8), *range(3), 0]])
-    logits = jm.load(saved(key), mesh=mesh(*MESH))(IDS, position_ids=positions).logits
-    for span in np.split(np.arange(12), [8, 11]):
-        assert_close(logits[:, span], run(reference_of(key), IDS[:, span]).logits)
-
-
-@pytest.mark.slow
-@language_models(turn=2)
-def test_a_step_follows_its_gradient_with_scanned_and_rematerialized_layers(key, tmp_path):
-    reference = build(key, layers=4)  # so that a pattern of two comes round again
-    reference.save_pretrained(tmp_path)
-    (loss := next_token_loss(reference)).backward()
-    torch.optim.SGD(reference.parameters(), lr=1).step()
-    model = jm.load(tmp_path, mesh=mesh(2, 2), rules=jm.Rules(embed="dp"), scan_layers=True)
-    state = jm.TrainState.create(model, optax.sgd(1.0), rematerialize=True)
-    state, metrics = jm.train_step(state, {"input_ids": IDS, "labels": IDS})
-    assert_close(metrics["loss"], loss)
-    trained = weights_of(state.model, reference)
-    for name, weight in reference.named_parameters():
-        assert_close(trained(name), weight)
-
-
-@pytest.mark.slow
 @language_models(turn=0)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_goes_on_every_linear_layer_and_is_pefts(key, saved, tmp_path):
-    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules="all-linear", task_type="CAUSAL_LM")
+    targets = ["in_proj", "x_proj"] if key[0] == "mamba" else None  # peft refuses its others
+    config = peft.LoraConfig(
+        r=2, lora_alpha=3, target_modules=targets or "all-linear", task_type="CAUSAL_LM"
+    )
     theirs = randomized(peft.get_peft_model(build(key), config))
     theirs.save_pretrained(tmp_path / "theirs")
     base = jm.load(theirs.get_base_model().__class__.from_pretrained(saved(key)), mesh=mesh(*MESH))
     stored = load_file(tmp_path / "theirs" / "adapter_model.safetensors")
 
-    jm.save_lora(jm.add_lora(base, rank=2), tmp_path / "new")
+    jm.save_lora(jm.add_lora(base, rank=2, targets=targets), tmp_path / "new")
     new = load_file(tmp_path / "new" / "adapter_model.safetensors")
     if not has_experts(key):  # test_experts.py has the two ways in which peft stores theirs
         assert {n: x.shape for n, x in new.items()} == {n: x.shape for n, x in stored.items()}
@@ -254,7 +343,7 @@ def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
     for name, weight in rounded.named_parameters():
         error = np.abs(stored(name) - weight.detach().numpy()).max()
         is_large = weight.ndim >= 2 and len(weight) != SIZES["max_position_embeddings"]
-        is_large &= not name.endswith((".gate.weight", ".router.weight"))
+        is_large &= not re.search(r"\b(gate|router|conv|conv1d|dt_proj)\.weight|A_log|bias", name)
         assert 0 < error <= weight.abs().max() / 254 + 1e-7 if is_large else error == 0, name
         weight.data = torch.tensor(stored(name))
     assert_close(model(IDS).logits, run(rounded, IDS).logits)
@@ -266,8 +355,11 @@ def test_it_plans_its_real_buffers_and_verifies(key, saved):
     model = jm.load(saved(key), mesh=mesh(*MESH))
     plan = jm.plan(saved(key), tp=MESH[0], dp=MESH[1], batch_size=3, sequence_length=40)
     assert plan.weights == device_bytes(model)
-    assert plan.cache == device_bytes(model.new_cache(3, 40, sliding=False).layers)
-    result = jm.verify(model, saved(key), IDS[0], max_new_tokens=4)
+    one_for_each_row = device_bytes(model.new_cache(3, 40, sliding=False).layers)
+    # An engine has spare recurrent states, for drafts and for the prefix cache.
+    assert plan.cache > one_for_each_row if is_recurrent(key) else plan.cache == one_for_each_row
+    result = jm.verify(model, saved(key), max_new_tokens=4)
+    assert result.length > len(TEXT)
     assert result.passed, result
 
 
@@ -316,38 +408,28 @@ def test_a_class_that_transformers_lacks_is_on_any_mesh_what_it_is_on_one_device
     assert f"{model.num_parameters():,}" in repr(model)
 
 
-ON_LLAMA = ["phi3", "granite", "olmo2", "smollm3", "ministral", "smolvlm"]
-ON_LLAMA += ["mixture", "mixtral", "qwen3_moe", "olmoe"]
-ON_BERT = ["roberta", "distilbert", "mpnet"]
-# The starts of the paths in which each family may be named, without "models/".
-HOMES = {
-    r"gpt-?2": ["gpt2.py", "magma/loading.py"],  # for its tokenizer
-    r"gemma": ["gemma.py"],
-    r"llama(?!3)": ["llama/", *ON_LLAMA, "planning/plan.py", "cli/arguments.py"],  # as an example
-    r"neox|pythia": ["gpt_neox.py"],
-    r"phi-?[34]": ["phi3.py"],
-    r"granite": ["granite"],
-    r"olmo": ["olmo"],
-    r"mixtral": ["mixtral.py"],
-    r"smollm3": ["smollm3.py"],
-    r"ministral": ["ministral", "llama/"],
-    r"smolvlm|idefics": ["smolvlm"],
-    r"(?<![a-z])bert(?!_config\.json)": ["bert/", *ON_BERT],
-    r"roberta": ["bert/", "roberta", "mpnet"],  # MPNet numbers its positions as RoBERTa does
-    r"distilbert": ["bert/", "distilbert"],
-    r"mpnet": ["bert/", "mpnet"],
-    r"gpt-?j": ["gptj/", "magma/", "cli/arguments.py"],
-    r"magma": ["magma/", "gptj/", "cli/"],  # its flags, and the layout of its files
-    r"nanochat": [],
+# Outside models/, the only files that may name a family.
+MAY_NAME = {
+    "checkpoints/magma.py": r"magma|gpt",  # `jm.load_magma`
+    "checkpoints/migrations.py": r".",  # old files are those of particular families
+    "cli/": r"magma|gpt.?j|llama",  # MAGMA's flags, and examples in the help
+    "checkpoints/loading.py": r"gpt",  # what `jm.load` refuses
+    "data/padding.py": r"bert",  # the paper that it follows
+    "layers/adapter.py": r"magma",  # likewise
+    "planning/plan.py": r"llama",  # as an example
 }
 
 
-def test_no_source_file_names_a_family_but_its_own():
+def test_no_source_file_outside_models_names_a_family():
     package = Path(jm.__file__).parent
+    stems = {re.match(r"gpt.?\w|[a-z]+", model_type)[0] for model_type in registered()}
+    names = "|".join(stem.replace("_", ".?") for stem in stems - {"mamba", "smollm", "xlm"})
+    family = re.compile(rf"(?<![a-z])({names})(?!3[\"']|_config\.json)", re.IGNORECASE)
+    strays = []
     for path in package.rglob("*.py"):
-        name, text = path.relative_to(package).as_posix().removeprefix("models/"), path.read_text()
-        for family, homes in HOMES.items():
-            assert name.startswith(tuple(homes)) or not re.search(family, text, re.I), (
-                name,
-                family,
-            )
+        name = path.relative_to(package).as_posix()
+        allowed = [pattern for start, pattern in MAY_NAME.items() if name.startswith(start)]
+        for word in [] if name.startswith("models/") else set(family.findall(path.read_text())):
+            if not any(re.match(pattern, word, re.IGNORECASE) for pattern in allowed):
+                strays.append((name, word))
+    assert not strays

@@ -50,7 +50,10 @@ class StackOutput(NamedTuple):
 
 
 class BlockStack(Keyed, nnx.Module):
-    """Blocks that each map `(x, context, cache)` to `(x, cache)`, and any router logits."""
+    """Blocks that each map `(x, context, cache)` to `(x, cache)`, and any router logits.
+
+    All but the call are properties, since `nnx.tabulate` and `nnx.capture` trace public methods.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -70,9 +73,7 @@ class BlockStack(Keyed, nnx.Module):
         attentions = [weights.swapaxes(1, 2) for record in records for weights in record.attentions]
         new_states = []
         if has_cache:
-            new_states = [
-                (block_states[spec.block] or {})[spec.path] for spec in self.state_specs()
-            ]
+            new_states = [(block_states[spec.block] or {})[spec.path] for spec in self.state_specs]
         else:  # the keys were padded as the queries were
             attentions = [weights[..., :seq] for weights in attentions]
         return StackOutput(
@@ -86,10 +87,12 @@ class BlockStack(Keyed, nnx.Module):
         """Run all the blocks. The result has a record for each layer, in order."""
         raise NotImplementedError
 
+    @property
     def stored_blocks(self) -> list[StoredBlock]:
         """The blocks as they are kept."""
         raise NotImplementedError
 
+    @property
     def single_blocks(self) -> list[nnx.Module]:
         """Each stored block, declared as one layer. If it is stacked, its arrays still are."""
         raise NotImplementedError
@@ -101,23 +104,25 @@ class BlockStack(Keyed, nnx.Module):
     @property
     def blocks_per_device(self) -> int:
         """How many blocks a device runs: all of them, or in a pipeline one stage's."""
-        return sum(len(block.layers.numbers) for block in self.stored_blocks())
+        return sum(len(block.layers.numbers) for block in self.stored_blocks)
 
+    @property
     def state_specs(self) -> tuple[StateSpec, ...]:
         """What a cache must hold: an entry for each state that a stored block declares."""
         specs = []
-        for index, block in enumerate(self.stored_blocks()):
+        for index, block in enumerate(self.stored_blocks):
             # A parameter has its layers before its stages. A cache has them the other way round.
             stack = tuple(reversed(block.layers.axes))
             for path, state in find_nodes(block.module, State).items():
-                specs.append(replace(state.spec(), block=index, path=path, stack=stack))
+                if (spec := state.spec()) is not None:
+                    specs.append(replace(spec, block=index, path=path, stack=stack))
         return tuple(specs)
 
     def _by_block(self, states: Sequence[Entry] | None) -> list[BlockStates]:
         if states is None:
-            return [None for _ in self.stored_blocks()]
-        by_block: list[dict[str, Entry]] = [{} for _ in self.stored_blocks()]
-        for spec, entry in zip(self.state_specs(), states, strict=True):
+            return [None for _ in self.stored_blocks]
+        by_block: list[dict[str, Entry]] = [{} for _ in self.stored_blocks]
+        for spec, entry in zip(self.state_specs, states, strict=True):
             by_block[spec.block][spec.path] = entry
         return list(by_block)
 

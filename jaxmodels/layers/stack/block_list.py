@@ -22,14 +22,16 @@ class BlockList(BlockStack, nnx.List):
 
     def _run(self, x: Hidden, context: Context, states: list[BlockStates]) -> RunResult:
         run = partial(run_block, layout=self.layout, key=self.key, rematerialize=self.rematerialize)
-        return run_in_order(run, self.stored_blocks(), x, context, states)
+        return run_in_order(run, self.stored_blocks, x, context, states)
 
+    @property
     def stored_blocks(self) -> list[StoredBlock]:
         return [
             StoredBlock(str(number), block, Stack((), (number,)))
             for number, block in enumerate(self)
         ]
 
+    @property
     def single_blocks(self) -> list[nnx.Module]:
         return list(self)
 

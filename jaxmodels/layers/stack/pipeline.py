@@ -115,8 +115,8 @@ class PipelinedBlocks(StackedBlocks):
             return guard_gradient(self.layout, result, call, blocks, inputs, self.key, rows)
 
         if self.is_scanned:
-            return run_scanned(run, self.stored_blocks(), self.loop_sizes, x, context, states)
-        return run_in_order(run, self.stored_blocks(), x, context, states)
+            return run_scanned(run, self.stored_blocks, self.loop_sizes, x, context, states)
+        return run_in_order(run, self.stored_blocks, x, context, states)
 
 
 def pipelined(stack: BlockStack) -> BlockStack:

@@ -33,7 +33,7 @@ class ScannedBlocks(StackedBlocks):
     """Blocks whose parameters have a leading axis of layers, for `jax.lax.scan`."""
 
     def _run(self, x: Hidden, context: Context, states: list[BlockStates]) -> RunResult:
-        blocks = self.stored_blocks()
+        blocks = self.stored_blocks
         result = run_scanned(self._run_layer, blocks, self.loop_sizes, x, context, states)
         records = self._records_by_layer(result.records, lambda place, array: array[place])
         return result._replace(records=records)
@@ -49,7 +49,7 @@ class ScannedBlocks(StackedBlocks):
 
 def scanned(stack: BlockStack) -> BlockStack:
     """The abstract `stack`, with each repeating pattern of its blocks stored for one loop."""
-    stored = stack.stored_blocks()
+    stored = stack.stored_blocks
     if isinstance(stack, StackedBlocks):  # a pipeline, which stays one, with loops in its stages
         cls, modules = type(stack), [abstract_one_of(block.module) for block in stored]
     else:

@@ -30,14 +30,16 @@ class StackedBlocks(BlockStack):
         for index, (_, module) in enumerate(groups):
             setattr(self, _attribute(index), module)
 
+    @property
     def stored_blocks(self) -> list[StoredBlock]:
         return [
             StoredBlock(_attribute(index), getattr(self, _attribute(index)), layers)
             for index, layers in enumerate(self.stacks)
         ]
 
+    @property
     def single_blocks(self) -> list[nnx.Module]:
-        return [one_of(block.module) for block in self.stored_blocks()]
+        return [one_of(block.module) for block in self.stored_blocks]
 
     @property
     def is_scanned(self) -> bool:

@@ -73,7 +73,8 @@ class SequenceState(State):
         Args:
             step: Maps `(state, inputs)` to `(state, outputs)` for one token of each row, as for
                 `jax.lax.scan`. The state has the shape (batch, *axes). It may use the layer's
-                weights, but whatever differs between rows must come through `inputs`.
+                weights, but apply any `jm.Linear` before or after, and pass whatever differs
+                between rows through `inputs`.
             inputs: An array of shape (batch, seq, ...), or a tuple or dict of them.
             context: The block's.
             cache: The block's.

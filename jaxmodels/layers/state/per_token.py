@@ -10,7 +10,6 @@ may attend to. It needn't know which kind of cache is in use:
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.attention import (
@@ -70,12 +69,14 @@ class TokenState(State):
     ) -> tuple[VisibleKeys, BlockCache | None]:
         """Store the `new` tokens. Returns what they can attend to, and the updated cache."""
         if cache is None:
-            visible = VisibleKeys(new, context.tokens)
-        else:
-            visible, cache = self._store(new, context, cache)
-        if self.shared_as is not None:
-            self.shared = SharedKeys({self.shared_as: visible._replace(window=self.window)})
-        return visible, cache
+            return VisibleKeys(new, context.tokens), None
+        return self._store(new, context, cache)
+
+    def shared(self, visible: VisibleKeys) -> SharedKeys | None:
+        """What its layer must leave in an attribute, for later blocks to see the same keys."""
+        if self.shared_as is None:
+            return None
+        return SharedKeys({self.shared_as: visible._replace(window=self.window)})
 
     def _store(
         self, new: KeyValues, context: Context, cache: BlockCache
@@ -101,11 +102,14 @@ class TokenState(State):
         return visible, cache.with_entry(self.path, _all_layers(stored))
 
 
-class SharedTokenState(nnx.Module):
+class SharedTokenState(State):
     """The keys and values that an earlier block's `TokenState` has shared under this `name`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def spec(self) -> None:
+        return None
 
     def read(self, context: Context) -> VisibleKeys:
         """What this pass's tokens can attend to."""

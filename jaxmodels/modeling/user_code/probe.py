@@ -81,7 +81,7 @@ def _parts(model: nnx.Module, layout: Layout) -> Iterator[nnx.Module]:
     without_blocks.dtype = np.dtype("float32")  # type: ignore[attr-defined]
     yield without_blocks
     for stack in find_nodes(model, BlockStack).values():
-        yield from stack.single_blocks()
+        yield from stack.single_blocks
 
 
 def _in_plain_form(part: nnx.Module) -> nnx.Module:

@@ -133,7 +133,7 @@ class Trial:
         """A block's output for the token after a row's first half: in one call, and in two."""
         layout, (rows, length) = self.setting.layout, x.shape[:2]
         stack, half = BlockList([block], layout), length // 2
-        specs = stack.state_specs()
+        specs = stack.state_specs
         abstract = abstract_entries(layout, specs, rows, length, x.dtype)
         empty = jax.tree.map(lambda entry: jnp.zeros(entry.shape, entry.dtype), abstract)
         cache = Cache(empty, jnp.zeros(rows, jnp.int32), None, length, specs, layout)
