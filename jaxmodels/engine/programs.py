@@ -7,11 +7,10 @@ tokens a grammar allows. `multi_step` runs both in a loop, for a sequence that d
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxmodels.engine.options import MOST_TOP_LOGPROBS
@@ -30,6 +29,7 @@ from jaxmodels.modeling.decoder import CausalLM, state_specs
 from jaxmodels.sharding.hosts import spans_hosts
 
 Leaves = list[jax.Array]  # flattening a model or a pool at each step would take milliseconds
+Structure = Any  # a PyTreeDef, which JAX doesn't offer as a type
 PageTables = Int[Array, "batch windows width"]
 AllowedBits = UInt8[Array, "batch vocab/8"]
 AdapterRanks = Bool[Array, "adapters rank"]  # which ranks of the joined LoRA each adapter owns
@@ -82,7 +82,7 @@ class Programs(NamedTuple):
 
 
 @lru_cache(maxsize=32)  # so that engines for one architecture and mesh share their code
-def compiled_programs(model: PyTreeDef, head: PyTreeDef, spec: PoolSpec, max_rows: int) -> Programs:
+def compiled_programs(model: Structure, head: Structure, spec: PoolSpec, max_rows: int) -> Programs:
     """For a model and a head that have these structures, and steps of up to `max_rows` rows."""
     pool_of = partial(jax.tree.unflatten, jax.tree.structure(spec.abstract()))
 
@@ -127,7 +127,7 @@ def abstract_rows(spec: PoolSpec, rows: int, width: int) -> Rows:
 
 @lru_cache(maxsize=32)  # apart from the others, since the size of the pool doesn't change it
 def _compiled_sample(
-    head: PyTreeDef, page_size: int, max_rows: int, platform: Platform
+    head: Structure, page_size: int, max_rows: int, platform: Platform
 ) -> jax.stages.Wrapped:
     def sample(weights: Leaves, *arrays: jax.Array) -> Sampled:
         return _sample(head.unflatten(weights), *arrays, page_size=page_size, max_rows=max_rows)

@@ -178,9 +178,6 @@ class RequestBuilder:
         return adapter
 
 
-Requests = RequestBuilder
-
-
 def _stop_ids(
     stop_strings: tuple[str, ...], tokenizer: "PreTrainedTokenizerBase | None"
 ) -> tuple[int, ...]:

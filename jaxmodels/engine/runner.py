@@ -180,26 +180,26 @@ class Runner:
                 tables[row, index] = pages[0]
                 tables[row, index, first : first + len(pages)] = pages
         images = self._images(step, ids) if self.takes_images and step.is_prefill else None
-        state_slots = self._state_slots(step) if self.has_sequence_state else None
-        return Rows(*cast(list[jax.Array], [ids, scalars, tables, images]), state_slots)
+        slots = self._state_slots(step) if self.has_sequence_state else None
+        return Rows(_as_argument(ids), _as_argument(scalars), _as_argument(tables), images, slots)
 
     def _adapter_row(self, sequence: Sequence) -> int:
         if self._is_draft:
             return 0
         return self.weights.adapter_rows[sequence.request.options.adapter]
 
-    def _images(self, step: Step, ids: np.ndarray) -> np.ndarray:
+    def _images(self, step: Step, ids: np.ndarray) -> jax.Array:
         images = np.zeros((*ids.shape, self.model.config.hidden_size), self.model.dtype)
         for row, span in step.spans():
             for column in np.flatnonzero(ids[row] == IMAGE).tolist():
                 images[row, column] = span.sequence.encoded[span.start + column]
-        return images
+        return _as_argument(images)
 
     def _state_slots(self, step: Step) -> StateSlots:
         columns = np.zeros((3, len(step.rows), 1), np.int32)
         for row, span in step.spans():
             columns[:, row, 0] = span.source_slot, span.target_slot, span.start
-        sources, targets, starts = columns
+        sources, targets, starts = map(_as_argument, columns)
         # With one row on each replica, there is no order, and no need for another program.
         in_order = step.in_order and len(step.rows) > self.model.layout.shards("batch")
         return StateSlots(sources, targets, starts, in_order)
@@ -217,6 +217,11 @@ def logprob_of(sampled: Sampled, row: int, top: int) -> Logprob:
     """From results that are on the host."""
     value, *top_values = sampled.logprobs[row, : 1 + top].tolist()
     return Logprob(value, dict(zip(sampled.top_ids[row].tolist(), top_values, strict=False)))
+
+
+def _as_argument(array: np.ndarray) -> jax.Array:
+    """Only for the type checker. A program's call transfers it faster than `device_put` would."""
+    return cast(jax.Array, array)
 
 
 def _id_at(sequence: Sequence, position: int) -> int:

@@ -28,7 +28,7 @@ class Span(NamedTuple):
         """Cut into rows of up to `width` tokens, each of which goes on from the one before."""
         if self.stop - self.start <= width:
             return [self]
-        rows = []
+        rows: list[Span] = []
         for start in range(self.start, self.stop, width):
             source = self.target_slot if rows else self.source_slot
             stop = min(start + width, self.stop)

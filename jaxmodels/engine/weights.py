@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
-from jaxmodels.engine.programs import Leaves
+from jaxmodels.engine.programs import Leaves, Structure
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.decoder import CausalLM, context_length, stable_length, state_specs
@@ -27,8 +26,9 @@ class Weights:
         self.adapter_ranks: np.ndarray | None = None
         self.adapter_rows = {name: row for row, name in enumerate([None, *adapters])}
         self._adapters = adapters
-        leaves, self._model_structure = jax.tree.flatten(model)
-        self._bare_structure = jax.tree.structure(_without_generation_config(model))
+        leaves, structure = jax.tree.flatten(model)
+        self._model_structure: Structure = structure
+        self._bare_structure: Structure = jax.tree.structure(_without_generation_config(model))
         self._take(leaves, self._bare_structure)  # now, to refuse an adapter that doesn't fit
         self.drop()
 
@@ -58,7 +58,7 @@ class Weights:
         deleted = [leaf for leaf in self.leaves if leaf.is_deleted()]
         require_not_donated("This model's weights", deleted)
 
-    def _take(self, leaves: Leaves, structure: PyTreeDef) -> None:
+    def _take(self, leaves: Leaves, structure: Structure) -> None:
         require_not_donated("This model's weights", leaves)
         model_leaves, head = leaves, self.model.head
         if self._adapters:

@@ -342,6 +342,8 @@ def test_new_weights_are_used_at_once_with_no_stale_prefix_and_no_compilation(mu
         nnx.update(engine.model, nnx.state(new))
         engine.model.generation_config = new.generation_config
     else:
+        for array in jax.tree.leaves(engine.model):
+            array.delete()  # as a training step does, to which they are donated
         engine.update_weights(new)
     with compilations() as compiled:
         added = engine.add(PROMPTS[3])

@@ -74,7 +74,9 @@ def cached(completions):
     ],
     ids=str,
 )
-def test_chunks_preemption_drafts_and_shared_prefixes_lose_no_state(name, sizes, scan_layers):
+def test_chunks_preemption_drafts_and_shared_prefixes_lose_no_state(
+    name, sizes, scan_layers, multi_step
+):
     reference = reference_for(name)
     model = jm.load(reference, mesh=mesh(**sizes) if sizes else None, scan_layers=scan_layers)
     replicas = model.layout.shards("batch")
