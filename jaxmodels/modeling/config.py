@@ -79,7 +79,7 @@ class Config:
 
         Each given value has passed its type's check. No derived one is set until this returns.
         """
-        values = {}
+        values: JsonObject = {}
         if self.intermediate_size is None and type(self).intermediate_size is DERIVED:
             values["intermediate_size"] = 4 * self.hidden_size
         if self.num_key_value_heads is None:
@@ -191,10 +191,11 @@ class Config:
 def _complete_and_check(config: Config) -> list[str]:
     """Run the three steps that this module's docstring lists, and return every problem."""
     cls = type(config)
+    rules = field_rules(cls)
     awaited = [name for name in _derivable_names(cls) if getattr(config, name) is None]
     given = [name for name in _settable_names(cls) if name not in awaited]
     invalid = _type_problems(config, given)
-    if any(field_rules(cls)[name].limit is not None for name in invalid):
+    if any(rules[name].limit is not None for name in invalid):
         return list(invalid.values())  # all else is reckoned from the sizes
 
     # Defaults stand in for any other invalid values, so that the remaining checks can run.

@@ -12,7 +12,6 @@ to give it a default, and what its base class demands still holds.
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Literal, TypeVar, Union, get_args, get_origin
 
@@ -73,7 +72,6 @@ Settings = Annotated[Mapping[str, Json], Rule("a dict", lambda value: isinstance
 PerLayer = Annotated[tuple[_Item, ...], _PER_LAYER]
 
 
-@cache
 def field_rules(cls: type) -> dict[str, Rule]:
     """For each field that has one, the rule of the nearest class that states one."""
     rules = {}

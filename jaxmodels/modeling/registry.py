@@ -8,7 +8,7 @@ isn't known otherwise.
 
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache
 from importlib import import_module, metadata
 from typing import TypeVar
@@ -195,10 +195,11 @@ def _computes_as(parent_class: type[Model], model: Model) -> bool:
     child = type(model)(model.config, rngs=None)
     parent = parent_class(model.config, rngs=None)
     names = [name for name, value in vars(parent).items() if isinstance(value, nnx.Module)]
-    child_modules = [getattr(child, name, None) for name in (*names, "head")]
-    parent_modules = [getattr(parent, name, None) for name in (*names, "head")]
-    is_same = jax.tree.structure(child_modules) == jax.tree.structure(parent_modules)
-    return is_same and not overrides_its_call(model)
+
+    def structure(model: Model) -> Hashable:
+        return jax.tree.structure([getattr(model, name, None) for name in (*names, "head")])
+
+    return structure(child) == structure(parent) and not overrides_its_call(model)
 
 
 def file_hint(file_name: str) -> str | None:

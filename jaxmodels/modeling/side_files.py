@@ -6,10 +6,10 @@ They are static data of the model's pytree, as its config is. So they follow it 
 
 import zlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from jaxmodels.errors import Json
 from jaxmodels.modeling.frozen_json import FrozenJson
 
 
@@ -29,7 +29,8 @@ class SideWeights:
         return hash(self._checksums)
 
 
-SideFile = Json | SideWeights | bytes  # bytes, for a file that is only kept to be saved again
+# As its name tells: JSON, `SideWeights`, or the bytes of a file that is only kept to be saved again.
+SideFile = Any
 
 
 class SideFiles(Mapping[str, SideFile]):

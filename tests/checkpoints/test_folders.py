@@ -58,8 +58,11 @@ PATTERNS = {
         exhaustive(TIED, {"modules_to_save": ["lm_head"]}, {}),
         slow(TIED, {"resize": 110}, {}),
         exhaustive(TIED, {"modules_to_save": BOTH, "ensure_weight_tying": True}, {}),
-        slow({}, {"modules_to_save": ["input_layernorm", "k_proj"]}, {"scan_layers": True}),
-        slow({}, PATTERNS | {"use_rslora": True}, {"scan_layers": True}),
+        slow(
+            {},
+            PATTERNS | {"use_rslora": True, "modules_to_save": ["input_layernorm", "k_proj"]},
+            {"scan_layers": True},
+        ),
         slow({"attention_bias": True}, {"use_dora": True}, {"mesh": (2,)}),
         exhaustive({}, PATTERNS | {"use_dora": True}, {"mesh": (1, 1, 5), "scan_layers": True}),
         exhaustive({}, PATTERNS | {"use_dora": True}, {"mesh": (8,)}),
@@ -71,8 +74,8 @@ def test_an_adapter_gives_pefts_logits_merges_and_goes_back(tmp_path, sizes, opt
     expected, how = run(reference, IDS).logits, how | {"mesh": mesh(*how.get("mesh", ()))}
     model = jm.load(tmp_path / "theirs", **how)
     assert_close(model(IDS).logits, expected)
-    outline = jm.load(tmp_path / "theirs", abstract=True, **how)
-    assert jax.tree.structure(outline) == jax.tree.structure(model)
+    abstract = jm.load(tmp_path / "theirs", abstract=True, **how)
+    assert jax.tree.structure(abstract) == jax.tree.structure(model)
 
     plain = jm.load(tmp_path / "base")
     adapter = Adapter.open(Folder.find(tmp_path / "theirs"))

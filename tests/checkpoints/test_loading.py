@@ -1,6 +1,7 @@
 import json
 import os
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -56,6 +57,17 @@ for progress in (True, False):
     print("Loading weights: 100%" in shown.getvalue())
 """
     assert python(code, str(folder)).split() == ["True", "False"]
+
+
+def test_equal_loads_share_compiled_code_and_each_keeps_its_generation_config(folder):
+    traces = []
+    returned = jax.jit(lambda model: traces.append(1) or model)
+    first, second = jm.load(folder), jm.load(folder)
+    returned(first), returned(second)
+    assert len(traces) == 1
+    second.generation_config = {"top_k": 3}
+    assert returned(second).generation_config == {"top_k": 3}
+    assert "top_k" not in returned(first).generation_config
 
 
 def test_the_index_decides_between_stale_copies(sharded):

@@ -13,6 +13,7 @@ import torch
 import jaxmodels as jm
 from jaxmodels.checkpoints.torch_file import read_torch
 from tests.common import assert_close, token_ids
+from tests.marks import exhaustive, slow
 from tests.processes import python
 from tests.references import build_bert, run, tiny
 
@@ -160,12 +161,17 @@ def test_sizes_that_lie_and_files_cut_anywhere_are_refused(tmp_path):
     assert set(rest) == {"refused"}
 
 
-@pytest.mark.slow
-@both_formats
-def test_damage_is_refused_or_harmless(tmp_path, is_zip):
-    data = saved(random_views(1), is_zip)
-    sound, *rest = outcomes([data, *(damaged(data, seed) for seed in range(800))], tmp_path)
-    assert sound.isdigit()
-    assert all(each == "refused" or each.isdigit() for each in rest)
-    if is_zip:  # only this format has checksums, which catch a changed value
-        assert set(rest) == {"refused", sound}
+@pytest.mark.parametrize("count", [slow(200), exhaustive(800)])
+def test_damage_is_refused_or_harmless(tmp_path, count):
+    files = []
+    for is_zip in (True, False):
+        data = saved(random_views(1), is_zip)
+        files += [data, *(damaged(data, seed) for seed in range(count))]
+    results = outcomes(files, tmp_path)
+    sound_zip, *damaged_zips = results[: count + 1]
+    sound_legacy = results[count + 1]
+    assert sound_zip.isdigit()
+    assert sound_legacy.isdigit()
+    assert all(result == "refused" or result.isdigit() for result in results)
+    # Only the zip format has checksums, which catch a changed value.
+    assert set(damaged_zips) == {"refused", sound_zip}

@@ -29,7 +29,7 @@ def serialize_embeddings(model: M, factor: int) -> M:
 
 def plain_layers(model: M) -> M:
     """A copy of `model` with each serialized layer turned back into an ordinary one."""
-    return map_nodes(lambda _, layer: layer.to_model(), model, SerializedLinear | Split)
+    return map_nodes(lambda _, layer: layer.to_model(), model, (SerializedLinear, Split))
 
 
 def serialized_embeddings(model: nnx.Module) -> dict[str, SerializedEmbedding]:
