@@ -27,7 +27,7 @@ def start_devices(args: Namespace) -> Mesh:
     if jax.config.values["jax_num_cpu_devices"] < devices_per_host:
         emulate_devices(devices_per_host)
 
-    mesh = make_mesh(**sizes)
+    mesh = make_mesh(**sizes, devices=None)
     if jax.process_count() > 1 and mesh.size < jax.device_count():
         raise JaxModelsError(f"{_MESH_SIZE} must be {jax.device_count()}, to use every host.")
     if jax.process_index() > 0:  # all hosts have the same results, so only the first prints them

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import jaxmodels as jm
 from jaxmodels.cli.loading import ModelLoader, json_flag
@@ -16,6 +17,8 @@ from jaxmodels.engine.prompts import Prompt
 from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, JsonObject, require_int
 from jaxmodels.images import open_image
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.decoder import require_language_head
 from jaxmodels.modeling.vision import CAPTION_REQUEST, chats_with_images, image_message
 from jaxmodels.text.conversation import Message
 
@@ -101,11 +104,10 @@ class _Session:
     def load_generator(self, prompts: Sequence[Prompt]) -> jm.Generator:
         """Check that these prompts can be answered, and then fetch the weights."""
         loader = self._loader
-        RequestBuilder(loader.abstract_model, loader.tokenizer).prepare(
-            list(prompts), self._options
-        )
+        builder = RequestBuilder(_as_causal_lm(loader.abstract_model), loader.tokenizer)
+        builder.prepare(list(prompts), self._options)
         return jm.Generator(
-            loader.load(),
+            _as_causal_lm(loader.load()),
             loader.tokenizer,
             batch_size=self._args.batch_size,
             assistant_model=loader.load_assistant(),
@@ -181,6 +183,11 @@ def _generation_options(args: Namespace) -> JsonObject:
     options["json_schema"] = schema
     Options.resolve(options, {})
     return options
+
+
+def _as_causal_lm(model: Model) -> jm.CausalLM:
+    require_language_head(model)
+    return cast(jm.CausalLM, model)
 
 
 def _opening_messages(args: Namespace) -> list[Message]:

@@ -55,7 +55,8 @@ def _analyze_gradient(model: Model, input_ids: jax.ShapeDtypeStruct) -> Report:
         """A stand-in that every output feeds."""
         assert callable(self)
         outputs = jax.tree.leaves(self(input_ids))
-        return sum(jnp.square(output).mean(dtype=jnp.float32) for output in outputs)
+        first, *others = (jnp.square(output).mean(dtype=jnp.float32) for output in outputs)
+        return sum(others, start=first)
 
     return jm.analyze(jax.grad(loss), model, input_ids)
 

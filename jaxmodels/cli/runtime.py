@@ -13,10 +13,8 @@ from typing import Any
 
 import jax
 
-from jaxmodels.cli.output import for_terminal, say  # noqa: F401  # TEMPORARY
 from jaxmodels.locations.home import cache_folder
 
-_keep_compilations = None  # TEMPORARY
 _UNREADABLE_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(.+?)'")
 
 

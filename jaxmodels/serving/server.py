@@ -9,7 +9,6 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import jax
@@ -25,7 +24,7 @@ from jaxmodels.serving.embeddings import Embeddings
 from jaxmodels.serving.intake import Intake
 from jaxmodels.serving.metrics import Metrics
 from jaxmodels.serving.reranking import Reranking
-from jaxmodels.serving.worker import Stop, Worker
+from jaxmodels.serving.worker import Result, Stop, Worker
 from jaxmodels.tasks.embedding import is_reranker
 from jaxmodels.text.special_tokens import SpecialTokens
 
@@ -119,9 +118,12 @@ class Server:
         """Run the HTTP server on this event loop, and the worker on a thread beside it."""
         loop = asyncio.get_running_loop()
 
+        def deliver(results: list[Result]) -> None:
+            loop.call_soon_threadsafe(dispatcher.deliver, results)
+
         def work() -> None:
             try:
-                self._worker.run(partial(loop.call_soon_threadsafe, dispatcher.deliver))
+                self._worker.run(deliver)
             except Exception as error:
                 http.should_exit = True
                 loop.call_soon_threadsafe(dispatcher.fail, error)

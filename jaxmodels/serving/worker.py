@@ -56,7 +56,7 @@ class Result(NamedTuple):
     value: Update | list[np.ndarray] | Exception  # of `Generate`, of `Encode`, or of either
 
 
-Deliver = Callable[[list[Result]], object]
+Deliver = Callable[[list[Result]], None]
 
 
 class Worker:

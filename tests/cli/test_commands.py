@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,8 +11,10 @@ import pytest
 from jaxmodels.cli import main
 from jaxmodels.kernels import cpu
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.locations.home import cache_folder
 from jaxmodels.sharding.layout import DeviceType
 from tests.common import byte_tokenizer, edit_json
+from tests.engine.common import compile_few_programs
 from tests.references import greedy, tiny, word_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -27,6 +30,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def command(model, capsys, monkeypatch):
+    compile_few_programs(monkeypatch)
 
     def run(name, *args, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
@@ -48,9 +52,9 @@ def token_ids(output):
 @pytest.mark.slow
 def test_the_chat_template_is_applied_unless_raw(command):
     answer = TOKENIZER.decode(expected("user: Hi</s>assistant: "), skip_special_tokens=True)
-    assert command("generate", "Hi", "--tp=2") == answer + "\n"
+    assert command("generate", "Hi") == answer + "\n"
     assert token_ids(command("generate", "Hi", "--raw", "--json")) == [expected("Hi")]
-    output = command("generate", "Hi", "Bye", "--system=Rhyme", "--json", "--dp=2")
+    output = command("generate", "Hi", "Bye", "--system=Rhyme", "--json", "--dp=2", "--tp=2")
     prompts = [f"system: Rhyme</s>user: {text}</s>assistant: " for text in ("Hi", "Bye")]
     assert token_ids(output) == list(map(expected, prompts))
 
@@ -116,7 +120,10 @@ def test_a_mistake_exits_2_before_any_weight_is_loaded(command, capsys, monkeypa
 
 @pytest.mark.slow
 def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model, tmp_path):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    (tmp_path / "jaxmodels").mkdir()
+    for kernels in cache_folder().glob("*.so"):  # which would take longer to build than all else
+        shutil.copy(kernels, tmp_path / "jaxmodels")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
     environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     environment |= {"JAX_LOG_COMPILES": "1"}
     args = [
@@ -126,14 +133,15 @@ def test_the_command_says_what_it_chose_and_a_second_run_compiles_nothing(model,
         "generate",
         model,
         "Hi",
-        "--tp=4",
-        "--max-new-tokens=3",
+        "--raw",
+        "--tp=2",
+        "--max-new-tokens=1",
     ]
     first, second = (
         subprocess.run(args, env=environment, capture_output=True, text=True, check=True)
         for _ in range(2)
     )
-    assert "emulating 4 devices" in first.stderr
+    assert "emulating 2 devices" in first.stderr
     assert "Choose another with --dtype" in first.stderr
     assert first.stdout == second.stdout
     assert "cache hit" not in first.stderr

@@ -56,10 +56,23 @@ class Server:
         return self.wait_until(lambda m: m["free_pages"] == m["pages"] and not m["waiting"])
 
 
+# A server compiles every shape of step before it is ready, and most tests don't depend on which.
+WITH_FEW_SHAPES = """
+from jaxmodels.cli import main
+from jaxmodels.engine.engine import Engine
+from tests.engine.common import few_step_shapes
+
+Engine._step_shapes = few_step_shapes
+main()
+"""
+
+
 @contextmanager
-def started(model, *flags, **variables):
-    command = [sys.executable, "-m", "jaxmodels", "serve", str(model), "--port=0", *flags]
+def started(model, *flags, few_shapes=False, **variables):
+    program = ["-c", WITH_FEW_SHAPES] if few_shapes else ["-m", "jaxmodels"]
+    command = [sys.executable, *program, "serve", str(model), "--port=0", *flags]
     options = {"env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
+    options["cwd"] = Path(__file__).parents[2]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stderr=log, **options) as process,
@@ -72,7 +85,8 @@ def started(model, *flags, **variables):
 
 
 @contextmanager
-def serving(model, *flags, key=None):
+def serving(model, *flags, key=None, few_shapes=False):
     keys = [f"--api-key={key}"] if key else []
-    with started(model, "--dtype=float32", "--name=tiny", *keys, *flags) as process:
+    flags = ["--dtype=float32", "--name=tiny", *keys, *flags]
+    with started(model, *flags, few_shapes=few_shapes) as process:
         yield Server(process, key)

@@ -69,9 +69,10 @@ def test_the_first_of_two_hosts_takes_requests_and_both_step(talker):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--hosts=2"]
     flags += ["--tp=2", "--dp=2", "--dtype=float32", "--name=tiny", "--cache-tokens=1024"]
+    flags += ["--batch-size=4"]
     with (
-        started(talker, *flags, "--host-index=0", JAX_PLATFORMS="cpu") as first,
-        started(talker, *flags, "--host-index=1", JAX_PLATFORMS="cpu") as second,
+        started(talker, *flags, "--host-index=0", few_shapes=True, JAX_PLATFORMS="cpu") as first,
+        started(talker, *flags, "--host-index=1", few_shapes=True, JAX_PLATFORMS="cpu") as second,
     ):
         server, prompts = Server(first, None), ["One", "Two, and more than a page of it", "3"]
         create = server.client.completions.create

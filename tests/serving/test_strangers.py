@@ -30,7 +30,8 @@ PYTHON_WORDS = re.compile(
 def server(tmp_path_factory):
     smolvlm.reference().save_pretrained(folder := tmp_path_factory.mktemp("model"))
     smolvlm.processor().save_pretrained(folder)
-    with serving(folder, f"--batch-size={BATCH}", "--cache-tokens=1024") as running:
+    flags = [f"--batch-size={BATCH}", "--cache-tokens=1024"]
+    with serving(folder, *flags, few_shapes=True) as running:
         yield running
         assert "Traceback" not in running.process.errors()
 
