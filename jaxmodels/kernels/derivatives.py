@@ -103,7 +103,8 @@ def _with_own_gradient_jvp(
     arrays, structure = jax.tree.flatten(_Operands(result, primals, residuals, tangents[0]))
     pull_back = partial(with_plain_derivatives, kernel_backward, plain_backward)
     tangent = _tangent_p.bind(*arrays, linear_map=_LinearMap(structure, push_forward, pull_back))
-    return _differentiated_as(plain, result, primals), jax.tree.structure(result).unflatten(tangent)
+    result_structure = jax.tree.structure(result)
+    return _differentiated_as(plain, result, primals), jax.tree.unflatten(result_structure, tangent)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -166,6 +166,9 @@ class Attention(nnx.Module):
             queries = self._prepare_queries(queries, context)
             new = self._prepare_keys_and_values(keys, values, context)
             visible, cache = self.state.update(new, context, cache)
+            shared = self.state.shared(visible)
+            if shared is not None:  # the stack hands these to the later blocks
+                self.shared_keys = shared
 
         attended = self.attend(queries, visible, context)
 

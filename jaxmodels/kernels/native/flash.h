@@ -3,7 +3,7 @@
 // A task has a strip of queries, one in each lane, and goes through the keys that they see. For the
 // gradients of keys and values, the two sides trade places. So no two tasks add to one sum.
 //
-// Every token has a `Range`: a query that of the slots it sees, and a key just its own slot. A query
+// Every token has a `Range`: a query that of the slots it sees, and a key just its slot. A query
 // and a key meet where those overlap, which is the same test from either side.
 #pragma once
 
