@@ -22,7 +22,7 @@ from jaxmodels.layers.serialized.chunking import Chunking
 from jaxmodels.layers.serialized.layer_types import output_dims
 from jaxmodels.layers.serialized.split import Split
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.file_layout import FileTensor, file_layout
+from jaxmodels.modeling.file_layout import FileTensor, Member, file_layout
 from jaxmodels.sharding.layout import STACKING_AXES, Layout, Name, pad_to
 from jaxmodels.sharding.parameters import find_nodes, map_nodes, named_params
 from jaxmodels.sharding.tensors import named_parts
@@ -146,7 +146,7 @@ def _tensors_that_train(model: Model, trained_parts: Set[str]) -> dict[str, File
             continue
         for part_name, (part, _) in tensor.members.items():
             if part_name in trained_parts:
-                alone = {part_name: (part, lambda array: array)}
+                alone = {part_name: Member(part, lambda array: array)}
                 tensors[part_name] = FileTensor(part.file_shape, alone)
     return tensors
 
