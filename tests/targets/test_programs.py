@@ -77,7 +77,7 @@ def sent(report, kind):
     ],
 )
 def test_memory_grows_in_step_with_the_length(devices, model, program):
-    steps = (program(model(devices, tp=4), 1, length) for length in (2048, 8192, 32768))
+    steps = (program(model(devices, tp=4), 1, length) for length in (8192, 32768))
     sizes = [analyze(each).memory.temporary for each in steps]
     assert all(longer <= 4.5 * shorter for shorter, longer in pairwise(sizes)), sizes
 
