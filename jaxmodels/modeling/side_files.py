@@ -29,7 +29,7 @@ class SideWeights:
         return hash(self._checksums)
 
 
-# As its name tells: JSON, `SideWeights`, or the bytes of a file that is only kept to be saved again.
+# As its name tells: JSON, `SideWeights`, or the bytes of a file that is kept only for saving.
 SideFile = Any
 
 
