@@ -88,7 +88,8 @@ def load_magma(
     config = original.config_of(settings, language, vision_dtype)
     opened = _open_original(checkpoint, folder, config)
     if not _is_on_disk(checkpoint):  # so that a bad option doesn't come to light after a download
-        load(opened, **options | {"abstract": True})
+        without_weights: dict[str, Any] = options | {"abstract": True}
+        load(opened, **without_weights)
 
     shapes = opened.weights().shapes
     if check_config:

@@ -5,10 +5,13 @@ three steps: call the encoder, `transform` its hidden states, and project them t
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmodels.layers.embedding import Embedding
@@ -111,6 +114,8 @@ class MaskedLM(EncoderWithHead[E]):
 
 class SequenceClassifier(EncoderWithHead[E]):
     """An encoder with `logits` over `config.labels` for each row, from its `classifier`."""
+
+    classifier: Callable[[Hidden, DTypeLike], jax.Array]  # by default, a `jm.Linear`
 
     task = tasks.SequenceClassification()
 

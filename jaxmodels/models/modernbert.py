@@ -21,6 +21,7 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden, activate
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.modeling.decoder_config import FULL, SLIDING, AttentionType, RotaryConfig
 from jaxmodels.modeling.encoder import Encoder, PerToken, TokenMask
 from jaxmodels.modeling.encoder_config import EncoderConfig
@@ -176,9 +177,8 @@ class ModernBertModel(Encoder[ModernBertConfig]):
         self.embed_norm = layer_norm(make, config)
         self.embed_dropout = Dropout(config.embedding_dropout)
         self.rotary = config.rotary
-        self.layers = nnx.List(
-            ModernBertBlock(make, config, layer) for layer in range(config.num_hidden_layers)
-        )
+        blocks = [ModernBertBlock(make, config, layer) for layer in range(config.num_hidden_layers)]
+        self.layers = BlockList(blocks, make.layout)
         self.norm = layer_norm(make, config)
 
     def embed_sequence(self, embeds: Hidden, positions: PerToken, token_types: PerToken) -> Hidden:

@@ -150,15 +150,22 @@ def _whole_words(context: str, encoding: Encoding, first: int, last: int) -> tup
 
     For sentencepiece, a word is all that lies between spaces, which can be a sentence of Chinese.
     """
-    offsets = encoding.token_to_chars(first)[0], encoding.token_to_chars(last)[1]
-    start, end = without_blanks(context, *offsets)
-    lowest, _ = encoding.word_to_chars(encoding.token_to_word(first), 1)
-    _, highest = encoding.word_to_chars(encoding.token_to_word(last), 1)
+    offsets, word_ids = encoding.offsets, encoding.word_ids
+    start, end = without_blanks(context, offsets[first][0], offsets[last][1])
+    lowest, _ = _word_span(encoding, word_ids[first])
+    _, highest = _word_span(encoding, word_ids[last])
     while start > lowest and all(map(_joins, context[start - 1 : start + 1])):
         start -= 1
     while end < highest and all(map(_joins, context[end - 1 : end + 1])):
         end += 1
     return start, end
+
+
+def _word_span(encoding: Encoding, word_id: int | None) -> tuple[int, int]:
+    """The characters of one of the context's words."""
+    span = None if word_id is None else encoding.word_to_chars(word_id, 1)
+    assert span is not None  # every token of the context is in a word
+    return span
 
 
 def _joins(character: str) -> bool:

@@ -130,4 +130,4 @@ def _filled(
 def _spelling(backend: Tokenizer, token_id: int) -> str:
     """As it would stand in the mask's place, without the marks of BPE or sentencepiece."""
     decoded = backend.decode([token_id], skip_special_tokens=False)
-    return decoded.strip() or backend.id_to_token(token_id)
+    return decoded.strip() or backend.id_to_token(token_id) or ""

@@ -222,6 +222,14 @@ def test_an_option_that_would_be_ignored_is_refused(files):
         load(files, config=jm.MagmaConfig())
 
 
+def test_a_bad_option_is_refused_before_a_remote_file_is_fetched(files, monkeypatch):
+    monkeypatch.setattr("jaxmodels.checkpoints.magma._is_on_disk", lambda source: False)
+    assert load(files, abstract=True).config.encoder_width < 96  # so the file was read after all
+    monkeypatch.setattr("jaxmodels.checkpoints.magma.read_weights", None)
+    with pytest.raises(jm.JaxModelsError, match="'int3' isn't supported"):
+        load(files, quantize="int3")
+
+
 def test_every_missing_and_unexpected_name_is_listed(tmp_path):
     missing = ["lm.transformer.h.1.mlp.1.adapter.2.bias", "image_prefix.enc.layer2.0.bn3.weight"]
     files = reference_for().save(tmp_path, drop=missing, surprise=torch.ones(1))

@@ -40,7 +40,7 @@ class PreTraining(tasks.MaskedToken):
 
     def check_labels(
         self, model: "BertForPreTraining", name: str, labels: ArrayLike, rows: int, seq: int
-    ) -> jax.Array:
+    ) -> tasks.Labels:
         if name == "next_sentence_label":
             return tasks.class_labels(name, labels, [rows], 2)
         return super().check_labels(model, name, labels, rows, seq)

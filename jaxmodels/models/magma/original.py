@@ -38,9 +38,10 @@ def config_of(
     rate = settings.get("image_embed_dropout_prob", 0.0)
     if isinstance(rate, str) and re.fullmatch(r"\d+e-\d+", rate):  # PyYAML wants a dot in a float
         rate = float(rate)
+    inherited = language_model_fields(language)
+    inherited["adapter_config"] = settings.get("adapter_config") or {}
     return MagmaConfig(
-        **language_model_fields(language)
-        | {"adapter_config": settings.get("adapter_config") or {}},
+        **inherited,
         **_named_encoder(settings)._asdict(),
         use_image_embed_layernorm=settings.get("use_image_embed_layernorm", False),
         image_embed_dropout_prob=rate,
