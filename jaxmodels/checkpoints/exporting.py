@@ -63,7 +63,7 @@ def export(
     checkpoint, tensors, new_paths = read_checkpoint(
         checkpoint, wanted_dtype, None, head_from_adapter
     )
-    model = checkpoint.plain_outline(dtype=checkpoint.dtype)
+    model = checkpoint.plain_outline(dtype=str(checkpoint.dtype))
     tensors |= initial_tensors(model, new_paths, seed=0)
     if adapter:
         model, tensors = _merged(adapter, model, tensors)

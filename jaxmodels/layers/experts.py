@@ -192,7 +192,7 @@ class Jitter(Dropout):
     """In training, multiplies each input by a random factor within `rate` of one."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.is_on:
+        if self.key is None or not self.rate:
             return x
         noise = partial(jax.random.uniform, minval=1 - self.rate, maxval=1 + self.rate)
         return x * draws(noise, self.key, x.shape, self.rows).astype(x.dtype)

@@ -97,6 +97,7 @@ class LoraLinear(Linear):
         """A x. As in peft, each projection drops other values of the input that they share."""
         if not self.dropout.is_on:
             return matmul(x, self.lora_A, self.layout, x.dtype)
+        assert self.dropout.key is not None
         _, inputs = self.lora_A.declaration.groups
         true_shape = (*x.shape[:2], *(axis.size for axis in inputs))
         is_fused = self._fused_axis() is not None

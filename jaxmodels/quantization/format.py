@@ -218,8 +218,8 @@ class Quantized(struct.PyTreeNode, EncodedWeight):
     def filled(self, sources: Sources) -> "Quantized":
         reader = _Reader(self, sources)
         return self.replace(
-            by_input={name: reader.load(name, spec) for name, spec in self.by_input.items()},
-            by_output={name: reader.load(name, spec) for name, spec in self.by_output.items()},
+            by_input={name: reader.load(name) for name in self.by_input},
+            by_output={name: reader.load(name) for name in self.by_output},
         )
 
     def tensor(self, part: Part) -> QuantizedTensor:
@@ -262,7 +262,9 @@ class _Reader:
         self.by_output: dict[StackIndex, list[Arrays]] = {}
         self.by_input: dict[StackIndex, Arrays] = {}
 
-    def load(self, name: str, spec: jax.Array) -> jax.Array:
+    def load(self, name: str) -> jax.Array:
+        like = (self.weight.by_output | self.weight.by_input)[name]
+        spec = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding)
         array = assemble(spec, partial(self._read_stack, name, spec.dtype))
         for module in self.by_output.values():
             for arrays in module:
