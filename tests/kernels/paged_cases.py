@@ -35,7 +35,8 @@ def stored_as(dtype, heads):
     """What a pool holds for float32 `heads`, and the numbers that this stands for."""
     if dtype == "int8":
         step = np.abs(heads).max(axis=-1, keepdims=True) / 127
-        return Int8Heads.of(heads), np.round(heads / step) * step
+        codes = np.round(heads / step)  # not by `Int8Heads.of`, which may break a tie otherwise
+        return Int8Heads(np.int8(codes), step), codes * step
     if dtype == "bfloat16 bits":
         rounded = heads.astype(jnp.bfloat16)
         return rounded.view(BFLOAT16_BITS), np.float32(rounded)

@@ -12,6 +12,7 @@ from jaxmodels.kernels.attention.interface import Problem
 from jaxmodels.kernels.attention.plain import dense_attention
 from jaxmodels.kernels.attention.split_decode import split_decode_attention
 from jaxmodels.kernels.loops import Count, padded_loop, with_enough_room
+from jaxmodels.kernels.paged import Int8Heads
 from tests.common import assert_close
 from tests.kernels.paged_cases import assert_attends, case
 
@@ -36,6 +37,12 @@ SPLIT_DECODE = partial(split_decode_attention, 8)
 )
 def test_xlas_kernels(kernel, options):
     assert_attends(KERNELS[kernel], **options)
+
+
+def test_eight_bit_heads_round_to_the_nearest_127th_of_their_largest():
+    codes, scales = jax.jit(Int8Heads.of)(np.float32([[-254, 3.2, 100.9], [0, 0, 0]]))
+    assert codes.tolist() == [[-127, 2, 50], [0, 0, 0]]
+    assert_close(scales, [[2], [0]], 1e-6)
 
 
 def test_pages_that_are_not_filled_are_not_read():
