@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import cast
 
 import jax
 from jax.extend import core, source_info_util
@@ -58,7 +59,7 @@ def saved_tensors(
     for variable, origin in zip(jaxpr.outvars, origins, strict=True):
         if origin is None:  # a literal, which is compiled in
             continue
-        aval = variable.aval
+        aval = _array_type(variable)
         saved[origin] = SavedTensor(
             shape=aval.shape,
             dtype=str(aval.dtype),
@@ -107,8 +108,12 @@ def _origins(jaxpr: core.Jaxpr, arguments: Sequence[_Origin | None]) -> list[_Or
     return read(jaxpr.outvars)
 
 
+def _array_type(variable: core.Var | core.Literal) -> jax.core.ShapedArray:
+    return cast(jax.core.ShapedArray, variable.aval)
+
+
 def _changes_nothing(equation: core.JaxprEqn) -> bool:
     if equation.primitive.name not in _MAY_CHANGE_NOTHING:
         return False
-    before, after = equation.invars[0].aval, equation.outvars[0].aval
+    before, after = _array_type(equation.invars[0]), _array_type(equation.outvars[0])
     return (before.size, before.dtype) == (after.size, after.dtype)

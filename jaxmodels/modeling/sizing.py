@@ -5,7 +5,7 @@
 """
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -78,7 +78,7 @@ def sample_layers(cls: type[Model], config: Config) -> LayerSample:
 def _begins_the_same(whole: Model, path: str, depth: int) -> bool:
     """Whether the model of this `depth` is the `whole` one without its later blocks."""
 
-    def structure(model: Model, block_count: int | None) -> tuple[Hashable, dict[str, Hashable]]:
+    def structure(model: Model, block_count: int | None) -> object:
         blocks = find_nodes(model, BlockStack)[path].single_blocks[:block_count]
         params = named_params(model).items()
         others = {name: param.shape for name, param in params if not name.startswith(f"{path}.")}

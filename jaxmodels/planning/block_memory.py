@@ -110,7 +110,7 @@ class BlockMemory:
         outputs = self.itemsize * attention.output_width
         key_values = self.itemsize * attention.key_value_width
         if self._is_fused(attention):
-            total = queries + outputs + key_values + (3 if self.work.tp > 1 else 2) * stream
+            total: float = queries + outputs + key_values + (3 if self.work.tp > 1 else 2) * stream
             if self.sizes.generates:
                 # The kernel takes a later chunk's mask spelt out, and the cache in its own layout.
                 total += self.itemsize * length + key_values * length / self.tokens

@@ -33,6 +33,7 @@ class Program(NamedTuple):
     def compiled_bytes(self) -> int:
         """What each device holds at the peak, by the compiler's own plan."""
         memory = self.function.lower(*self.args).compile().memory_analysis()
+        assert memory is not None
         # The compiler drops a weight that the program doesn't use, but the device still holds it.
         arrays = [leaf for leaf in jax.tree.leaves(self.args) if hasattr(leaf, "dtype")]
         arguments = max(memory.argument_size_in_bytes, device_bytes(arrays))

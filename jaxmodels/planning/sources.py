@@ -82,6 +82,7 @@ def _of_preset(name: str) -> ModelSpec | None:
 
 
 def _of_checkpoint(source: PlanSource, revision: str | None) -> ModelSpec:
+    assert not isinstance(source, Config | Model)
     try:
         checkpoint = open_checkpoint(source, revision)
     except JaxModelsError as error:

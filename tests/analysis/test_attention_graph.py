@@ -49,9 +49,9 @@ def test_it_has_four_matmuls_and_one_normalization(report):
         {"softmax()": 1, "normalize()": 1},
         dot_general=4,  # qkv, scores, weighted values, output
         split=1,  # into q, k and v
-        add=6,  # the qkv, output and norm biases; the mask; the residual; epsilon
+        add=7,  # the qkv, output and norm biases; the mask; the residual; epsilon; a last slot
         mul=4,  # the scores' scale; the norm's square, reciprocal deviation and scale
-        sub=2,  # the softmax's maximum; the norm's mean
+        sub=3,  # the softmax's maximum; the norm's mean; that slot, which is an integer
         div=3,  # the softmax's sum; the norm's two means
         reduce_sum=3,  # the same three
         reduce_max=1,
