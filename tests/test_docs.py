@@ -22,7 +22,6 @@ import pytest
 
 from jaxmodels.cli import main
 from jaxmodels.cli.arguments import parse
-from tests.engine.common import compile_few_programs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -60,10 +59,8 @@ def without_trailing_spaces(text):
 
 
 @pytest.mark.parametrize("page", [with_marks(p) for p in PAGES if blocks(p, "python", "console")])
-def test_the_examples_on_a_page_print_what_it_shows(page, tmp_path, monkeypatch, request):
+def test_the_examples_on_a_page_print_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if not request.config.option.exhaustive:  # pages with the same model then share all programs
-        compile_few_programs(monkeypatch)
     # A command would otherwise change this for the rest of the process.
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     for line, run, shown in examples(page):

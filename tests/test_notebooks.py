@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 import jaxmodels as jm
-from tests.engine.common import compile_few_programs
 
 plt = pytest.importorskip("matplotlib.pyplot")
 
@@ -101,7 +100,6 @@ def _devices_as_in_a_new_kernel(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.* holds tensors that the model doesn't use")
 def test_a_notebook_runs_top_to_bottom_and_draws_a_figure(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    compile_few_programs(monkeypatch)
     plt.switch_backend("agg")
     namespace = {"__name__": "__main__"}
     figures = [
