@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.kernels.attention import MASKED, TokenSlots, VisibleKeys
@@ -44,18 +45,20 @@ class Context(NamedTuple):
 
     tokens: TokenSlots  # which are padding, and where each stands in its text
     rotations: tuple[Rotation, ...] = ()  # one for each of the model's rotary embeddings
-    mask: ScoreBias | None = None  # a caller's, which alone then says what each token sees
-    bias: ScoreBias | None = None  # a model's, such as for relative positions, beside any mask
+    mask: ScoreBias | None = None  # a caller's 4-D mask, which replaces the usual masking
+    bias: ScoreBias | None = None  # the model's, as for relative positions, added beside any mask
 
+    # From `embed_for_layers`. `for_layer` turns the first into the second.
     all_layer_inputs: Float[Array, "batch seq layers ..."] | None = None
     layer_input: Float[Array, "batch seq ..."] | None = None
-    shared_keys: dict[str, VisibleKeys] | None = None  # that earlier blocks have shared, by name
+    shared_keys: dict[str, VisibleKeys] | None = None  # those of earlier blocks, by `shared_as`
 
     # Only in an engine's step.
-    page_tables: dict[int, PageTable] | None = None  # by window
+    page_tables: dict[int, PageTable] | None = None  # by the window of the layers that use each
     state_slots: StateSlots | None = None
-    adapter_ranks: Bool[Array, "batch 1 rank"] | None = None  # those of a LoRA that each row uses
+    adapter_ranks: Bool[Array, "batch 1 rank"] | None = None  # which LoRA ranks each row uses
 
+    # Static under jit, so they must stay the last three fields.
     is_causal: bool = True
     padding_is_last: bool = False  # whether it is certain that no real token follows padding
     output_attentions: bool = False
@@ -68,26 +71,27 @@ class Context(NamedTuple):
         return cls(tokens, is_causal=is_causal, padding_is_last=True)
 
     def padded_to(self, length: int, *, has_cache: bool) -> "Context":
-        """For rows that are filled up to `length` with tokens that nothing sees."""
+        """This context, for rows that have been lengthened to `length` with padding."""
         seq = self.tokens.slots.shape[1]
 
         def lengthen(array: jax.Array) -> jax.Array:
             return pad_to(array, [len(array), length])
 
-        tokens = jax.tree.map(lengthen, self.tokens)
-        next_slot = (self.tokens.slots + self.tokens.token_mask)[:, -1:]
-        slots = jnp.where(jnp.arange(length) < seq, tokens.slots, next_slot)
-
         def lengthen_bias(bias: ScoreBias) -> ScoreBias:
-            if bias.shape[2] > 1:
+            if bias.shape[2] > 1:  # it has a row for each query
                 bias = pad_to(bias, [*bias.shape[:2], length])
             if has_cache:  # the keys are then the cache's slots, whose number doesn't change
                 return bias
-            # The new keys count even less than masked ones, which may be all that a query has.
+            # Score the added keys below masked ones, so that a query whose keys are all masked
+            # still gives them no weight.
             bias = jnp.broadcast_to(bias, (*bias.shape[:3], seq))
             margins = [(0, 0), (0, 0), (0, 0), (0, length - seq)]
             return jnp.pad(bias, margins, constant_values=2 * MASKED)
 
+        tokens = jax.tree.map(lengthen, self.tokens)
+        # The added tokens stand where the row's next real token would.
+        next_slot = (self.tokens.slots + self.tokens.token_mask)[:, -1:]
+        slots = jnp.where(jnp.arange(length) < seq, tokens.slots, next_slot)
         return self._replace(
             tokens=tokens._replace(slots=slots),
             rotations=jax.tree.map(lengthen, self.rotations),
@@ -97,19 +101,19 @@ class Context(NamedTuple):
         )
 
     def only_where(self, is_real: Bool[Array, "..."]) -> "Context":
-        """With every token made padding, except where `is_real`, which broadcasts to them."""
+        """This context, with padding wherever `is_real`, broadcast to (batch, seq), is false."""
         token_mask = self.tokens.token_mask & is_real
         return self._replace(tokens=self.tokens._replace(token_mask=token_mask))
 
-    def for_layer(self, layer: Int[Array, ""]) -> "Context":
-        """As the block with this number sees it."""
+    def for_layer(self, layer: Int[Array | np.ndarray, ""]) -> "Context":
+        """This context as one layer sees it: with its `layer_input`, if there is one."""
         if self.all_layer_inputs is None:
             return self
         layer_input = jnp.take(self.all_layer_inputs, layer, axis=2, mode="clip")
         return self._replace(all_layer_inputs=None, layer_input=layer_input)
 
     def with_shared_keys(self, shared_keys: dict[str, VisibleKeys]) -> "Context":
-        """For the blocks after one that has shared these."""
+        """This context, for the blocks after one that has shared these keys."""
         if not shared_keys:
             return self
         return self._replace(shared_keys=(self.shared_keys or {}) | shared_keys)

@@ -23,19 +23,19 @@ from jaxmodels.sharding.tokens import constrain_stream, sequence_multiple
 class StoredBlock(NamedTuple):
     """A module that holds the weights of one layer or, along leading axes, of several like ones."""
 
-    name: str  # of its attribute in the stack
+    name: str  # the attribute of the `BlockStack` that holds it
     module: nnx.Module
     layers: Stack  # those leading axes, and which layer is at each place along them
 
     @property
     def layer_numbers(self) -> np.ndarray:
-        """In the shape of its leading axes. A place that holds no layer has -1."""
+        """The layer at each place along the leading axes, or -1 where a place is empty."""
         numbers = [-1 if number is None else number for number in self.layers.numbers]
         return np.array(numbers, np.int32).reshape([axis.size for axis in self.layers.axes])
 
 
 class RunResult(NamedTuple):
-    """What a runner returns."""
+    """What comes of running several stored blocks in turn."""
 
     x: Hidden
     states: list[BlockStates]  # for each stored block
@@ -50,36 +50,39 @@ class StackOutput(NamedTuple):
 
 
 class BlockStack(Keyed, nnx.Module):
-    """Blocks that each map `(x, context, cache)` to `(x, cache)`, and any router logits.
+    """A model's blocks, called as one. Subclasses decide how they are stored and run.
 
-    All but the call are properties, since `nnx.tabulate` and `nnx.capture` trace public methods.
+    A block maps `(x, context, cache)` to `(x, cache)`, or with experts to `(x, cache, logits)`.
+
+    The accessors are properties, since `nnx.tabulate` and `nnx.capture` trace every public method.
     """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.rematerialize = False  # whether the backward pass computes each block again
-        self.key = nnx.data(None)  # for dropout
+        # Both are as `Keyed` describes them, and None unless dropout is on.
+        self.key = nnx.data(None)
         self.rows = nnx.data(None)
 
     def __call__(
         self, x: Hidden, context: Context, states: Sequence[Entry] | None = None
     ) -> StackOutput:
-        """`states` are the entries of a cache, in the order of `state_specs`."""
-        seq, has_cache = x.shape[1], states is not None
-        x, context = _with_even_sequence(self.layout, x, context, has_cache=has_cache)
-        x, block_states, records = self._run(x, context, self._by_block(states))
+        """Run every layer. `states` are a cache's entries, in the order of `state_specs`."""
+        seq = x.shape[1]
+        has_cache = states is not None
+        x, context = _padded_for_sharding(self.layout, x, context, has_cache=has_cache)
 
-        x, records = jax.tree.map(lambda array: array[:, :seq], (x, records))
+        x, block_states, records = self._run(x, context, self._states_by_block(states))
+
+        x, records = jax.tree.map(lambda array: array[:, :seq], (x, records))  # without the padding
         attentions = [weights.swapaxes(1, 2) for record in records for weights in record.attentions]
-        new_states = []
-        if has_cache:
-            new_states = [(block_states[spec.block] or {})[spec.path] for spec in self.state_specs]
-        else:  # the keys were padded as the queries were
+        if not has_cache:  # the keys are then the same tokens as the queries, and were padded too
             attentions = [weights[..., :seq] for weights in attentions]
+        router_logits = [record.router_logits for record in records]
         return StackOutput(
             hidden_states=[*(record.block_input for record in records), x],
-            states=tuple(new_states),
-            router_logits=tuple(r.router_logits for r in records if r.router_logits is not None),
+            states=self._states_in_cache_order(block_states) if has_cache else (),
+            router_logits=tuple(logits for logits in router_logits if logits is not None),
             attentions=tuple(attentions),
         )
 
@@ -89,12 +92,15 @@ class BlockStack(Keyed, nnx.Module):
 
     @property
     def stored_blocks(self) -> list[StoredBlock]:
-        """The blocks as they are kept."""
+        """The modules that hold the weights, in the order in which they run."""
         raise NotImplementedError
 
     @property
     def single_blocks(self) -> list[nnx.Module]:
-        """Each stored block, declared as one layer. If it is stacked, its arrays still are."""
+        """The stored blocks, with each parameter's declaration describing a single layer.
+
+        This is for inspecting a block, and not for calling it: stacked arrays stay stacked.
+        """
         raise NotImplementedError
 
     @property
@@ -111,14 +117,16 @@ class BlockStack(Keyed, nnx.Module):
         """What a cache must hold: an entry for each state that a stored block declares."""
         specs = []
         for index, block in enumerate(self.stored_blocks):
-            # A parameter has its layers before its stages. A cache has them the other way round.
+            # A parameter's leading axes are (layers, stages), and a cache's are (stages, layers).
             stack = tuple(reversed(block.layers.axes))
             for path, state in find_nodes(block.module, State).items():
-                if (spec := state.spec()) is not None:
+                spec = state.spec()
+                if spec is not None:
                     specs.append(replace(spec, block=index, path=path, stack=stack))
         return tuple(specs)
 
-    def _by_block(self, states: Sequence[Entry] | None) -> list[BlockStates]:
+    def _states_by_block(self, states: Sequence[Entry] | None) -> list[BlockStates]:
+        """From a cache's flat list of entries to a dict of them for each stored block."""
         if states is None:
             return [None for _ in self.stored_blocks]
         by_block: list[dict[str, Entry]] = [{} for _ in self.stored_blocks]
@@ -126,9 +134,18 @@ class BlockStack(Keyed, nnx.Module):
             by_block[spec.block][spec.path] = entry
         return list(by_block)
 
+    def _states_in_cache_order(self, by_block: Sequence[BlockStates]) -> tuple[Entry, ...]:
+        """The inverse of `_states_by_block`, when there is a cache."""
+        entries = []
+        for spec in self.state_specs:
+            block_states = by_block[spec.block]
+            assert block_states is not None
+            entries.append(block_states[spec.path])
+        return tuple(entries)
+
 
 def block_types(blocks: Sequence[nnx.Module]) -> list[int]:
-    """For each block, the number of the first that has the same modules and settings."""
+    """A label for each block, equal for like blocks: the number of the first block like it."""
     first_of_type: dict[object, int] = {}
     return [
         first_of_type.setdefault(jax.tree.structure(block), number)
@@ -137,15 +154,15 @@ def block_types(blocks: Sequence[nnx.Module]) -> list[int]:
 
 
 def block_projections(model: nnx.Module) -> set[str]:
-    """The paths of the weights in its blocks that quantization and LoRA take."""
+    """The paths of the projections in the model's blocks, which quantization and LoRA apply to."""
     stacks = tuple(f"{path}." for path in find_nodes(model, BlockStack))
     return {path for path in paths_with_role(model, Role.PROJECTION) if path.startswith(stacks)}
 
 
-def _with_even_sequence(
+def _padded_for_sharding(
     layout: Layout, x: Hidden, context: Context, *, has_cache: bool
 ) -> tuple[Hidden, Context]:
-    """With tokens added at the end, which nothing sees, so that the sequence can be split."""
+    """Add masked tokens at the end, until the sequence divides among the devices that split it."""
     seq, multiple = x.shape[1], sequence_multiple(layout)
     if multiple == 1 or seq == 1:
         return x, context

@@ -27,7 +27,7 @@ class BlockList(BlockStack, nnx.List):
     @property
     def stored_blocks(self) -> list[StoredBlock]:
         return [
-            StoredBlock(str(number), block, Stack((), (number,)))
+            StoredBlock(str(number), block, Stack(axes=(), numbers=(number,)))
             for number, block in enumerate(self)
         ]
 
@@ -53,7 +53,7 @@ def run_in_order(
     """Run each stored block once. The result has a record for each."""
     new_states, records = [], []
     for block, block_states in zip(blocks, states, strict=True):
-        inputs = BlockInputs(x, context, block_states, block.layer_numbers)  # type: ignore[arg-type]
+        inputs = BlockInputs(x, context, block_states, block.layer_numbers)
         result = run(f"layers.{block.name}", block.module, inputs)
         new_states.append(result.states)
         records.append(result.record(x))

@@ -1,9 +1,14 @@
-"""Calling one block: giving it its state, and collecting what it returns and what it sows."""
+"""Calling one block: giving it its state, and collecting what it returns and what it sows.
+
+`call_block` is the pure function that does so. `run_block` wraps it in what a stack needs: a
+dropout key, `jax.jit`, rematerialization and a named scope.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -21,15 +26,20 @@ from jaxmodels.layers.state.specs import Entry
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import copied, find_nodes, map_nodes
 
-BlockStates = dict[str, Entry] | None  # a block's entries of a cache, by path, if there is a cache
+# One block's entries of a cache, by the path of each state in the block. None without a cache.
+BlockStates = dict[str, Entry] | None
+LayerNumber = Int[Array | np.ndarray, ""]
 
 
 class BlockInputs(NamedTuple):
+    """All that a call of a block depends on, apart from its weights."""
+
     x: Hidden
     context: Context
     states: BlockStates
-    layer: Int[Array, ""]  # its number in the model
-    scan_index: Int[Array, ""] | None = None  # its place among the layers in `states`, in a scan
+    layer: LayerNumber  # an array, so that like blocks share one trace
+    # Under a scan, `states` holds all the loop's layers, and this says which is the block's.
+    scan_index: Int[Array, ""] | None = None
 
 
 class Record(NamedTuple):
@@ -41,11 +51,13 @@ class Record(NamedTuple):
 
 
 class BlockResult(NamedTuple):
+    """What a block returned, and what its layers left for the stack to collect."""
+
     x: Hidden
     states: BlockStates
     router_logits: Float[Array, "batch seq experts"] | None
     attentions: tuple[Float[Array, "batch seq heads keys"], ...]
-    shared_keys: dict[str, VisibleKeys]
+    shared_keys: dict[str, VisibleKeys]  # for later blocks to attend to, by name
 
     def record(self, block_input: Hidden) -> Record:
         return Record(block_input, self.router_logits, self.attentions)
@@ -64,10 +76,11 @@ def run_block(
     key: Key,
     rematerialize: bool,
 ) -> BlockResult:
-    """Call one of several like blocks. They are traced once, however many there are."""
+    """Call `block` in a scope called `name`. Like blocks are traced once, however many run."""
     keyed = with_layer_key(block, key, inputs.layer)
-    # `nnx.capture` can wrap a block's methods, which a trace from before wouldn't show.
-    call = call_block if sown_in(block) else jitted_call_block
+    # Under `nnx.capture`, jit would reuse a trace from before the block's methods were wrapped.
+    is_capturing = bool(sown_in(block))
+    call = call_block if is_capturing else jitted_call_block
     if rematerialize:
         call = rematerialized(call, layout)
     with jax.named_scope(name):
@@ -79,7 +92,7 @@ def run_block(
 def run_module(
     name: str, module: nnx.Module, x: jax.Array, *, layout: Layout, rematerialize: bool
 ) -> jax.Array:
-    """The same for one of several like modules that take no context, as an image encoder has."""
+    """As `run_block`, for a module that maps `x` to `y`, such as an image encoder's block."""
     call = _call_module if sown_in(module) else _jitted_call_module
     if rematerialize:
         call = rematerialized(call, layout)
@@ -90,7 +103,7 @@ def run_module(
 
 
 def with_layer_key(
-    block: nnx.Module, key: Key, layer: Int[Array, ""], rows: jax.Array | None = None
+    block: nnx.Module, key: Key, layer: LayerNumber, rows: jax.Array | None = None
 ) -> nnx.Module:
     """`block`, with dropout keys that depend on its number but not on how it is stored."""
     if key is None:
@@ -99,29 +112,23 @@ def with_layer_key(
 
 
 def call_block(block: nnx.Module, inputs: BlockInputs) -> tuple[BlockResult, Sown]:
-    """A pure function of its arguments, which any transformation can take."""
+    """Call `block` without changing it, so that any JAX transformation can wrap this."""
     context = inputs.context.for_layer(inputs.layer)
-    # This makes a copy, which the block is free to sow into.
-    block = map_nodes(lambda path, state: state.at(path), block, State)
-    if (ranks := context.adapter_ranks) is not None:
-        block = map_nodes(lambda _, layer: layer.using(ranks), block, Switchable)
+    block = _prepared_copy(block, context)
     cache = None if inputs.states is None else BlockCache(inputs.states, inputs.scan_index)
 
-    returned = block(inputs.x, context, cache)  # type: ignore[operator]
+    returned = cast(Callable[..., object], block)(inputs.x, context, cache)
 
     name = type(block).__name__
     if not (isinstance(returned, tuple | list) and len(returned) in (2, 3)):
         raise JaxModelsError(f"A {name} must return its output and its cache, as (x, cache).")
-    shared_keys: dict[str, VisibleKeys] = {}
-    for shared in find_nodes(block, SharedKeys).values():
-        shared_keys |= shared.get_value()
     attentions = find_nodes(block, AttentionWeights).values()
     result = BlockResult(
         x=returned[0],
         states=_updated_states(name, inputs.states, returned[1]),
         router_logits=returned[2] if len(returned) == 3 else None,
         attentions=tuple(weights.get_value() for weights in attentions),
-        shared_keys=shared_keys,
+        shared_keys=_keys_shared_by(block),
     )
     return result, sown_in(block)
 
@@ -129,11 +136,29 @@ def call_block(block: nnx.Module, inputs: BlockInputs) -> tuple[BlockResult, Sow
 jitted_call_block = jax.jit(call_block)
 
 
+def _prepared_copy(block: nnx.Module, context: Context) -> nnx.Module:
+    """A copy to sow into, whose states know their paths, and whose LoRA knows each row's ranks."""
+    block = map_nodes(lambda path, state: state.at(path), block, State)
+    ranks = context.adapter_ranks
+    if ranks is not None:
+        block = map_nodes(lambda _, layer: layer.using(ranks), block, Switchable)
+    return block
+
+
+def _keys_shared_by(block: nnx.Module) -> dict[str, VisibleKeys]:
+    shared_keys: dict[str, VisibleKeys] = {}
+    for variable in find_nodes(block, SharedKeys).values():
+        shared_keys |= variable.get_value()
+    return shared_keys
+
+
 def _updated_states(block_name: str, states: BlockStates, returned: object) -> BlockStates:
+    """The entries of the cache that a block `returned`, which must have updated all `states`."""
     if not states:
         return states
     updated = returned.updated if isinstance(returned, BlockCache) else frozenset()
-    if stale := sorted(states.keys() - updated):
+    stale = sorted(states.keys() - updated)
+    if stale:
         raise JaxModelsError(
             f"A {block_name} must return the new cache that its layers return, each having been "
             f"given the cache from the one before. Its result lacks {' and '.join(stale)}."
@@ -144,7 +169,8 @@ def _updated_states(block_name: str, states: BlockStates, returned: object) -> B
 
 def _call_module(module: nnx.Module, x: jax.Array) -> tuple[jax.Array, Sown]:
     module = copied(module)  # sowing changes it, and a backward pass may call this again
-    return module(x), sown_in(module)  # type: ignore[operator]
+    y = cast(Callable[[jax.Array], jax.Array], module)(x)
+    return y, sown_in(module)
 
 
 _jitted_call_module = jax.jit(_call_module)

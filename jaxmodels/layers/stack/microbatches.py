@@ -1,4 +1,7 @@
-"""How a pipeline cuts a batch into the microbatches that follow one another through its stages."""
+"""How a pipeline cuts a batch into the microbatches that follow one another through its stages.
+
+`microbatches_for` chooses between `RowGroups` and `TokenSpans`, which have the same methods.
+"""
 
 from dataclasses import dataclass
 
@@ -21,19 +24,24 @@ def microbatch_count(rows_per_device: int, stages: int) -> int:
 
 
 def chunk_count(seq: int, stages: int, multiple: int = 1) -> int:
-    """Into how many spans of tokens a prefill is cut. Their length is a `multiple`."""
-    most = min(_MICROBATCHES_PER_STAGE * stages, seq // (FEW_QUERIES + 1))
-    return max((n for n in range(2, most + 1) if seq % (n * multiple) == 0), default=1)
+    """Into how many spans of tokens a prefill is cut. `multiple` divides their length."""
+    shortest_span = FEW_QUERIES + 1  # attention treats anything shorter as a decode step
+    most = min(_MICROBATCHES_PER_STAGE * stages, seq // shortest_span)
+    even_counts = [count for count in range(2, most + 1) if seq % (count * multiple) == 0]
+    return max(even_counts, default=1)
 
 
 def microbatches_for(layout: Layout, context: Context, *, has_cache: bool) -> "Microbatches":
-    """Rows, unless each has its own part of a cache, which would have to be cut up with them."""
+    """Groups of rows where that is possible, and otherwise spans of tokens.
+
+    A plain cache has a row for each row of the batch, so grouping rows would cut it up too.
+    """
     batch, seq = context.tokens.slots.shape
     stages, rows_per_device = layout.shards("stage"), batch // layout.shards("batch")
     rows_share_a_pool = context.page_tables is not None and rows_per_device > 1
     if not has_cache or rows_share_a_pool:
         return RowGroups(layout, batch, microbatch_count(rows_per_device, stages))
-    if context.mask is not None or context.bias is not None:
+    if context.mask is not None or context.bias is not None:  # `TokenSpans.cut` can't cut those
         return TokenSpans(batch, count=1)
     return TokenSpans(batch, chunk_count(seq, stages, sequence_multiple(layout)))
 
@@ -47,7 +55,11 @@ class RowGroups:
     count: int
 
     def cut(self, array: jax.Array) -> jax.Array:
-        """With a first axis of microbatches. Copies of a replica's last row fill the last."""
+        """From (batch, ...) to (count, rows, ...).
+
+        Each data-parallel replica gives every microbatch an equal number of its rows. If those
+        don't divide evenly, it repeats its last row as filler.
+        """
         is_shared_by_all_rows = array.shape[:1] != (self.batch,)
         if self.count == 1 or is_shared_by_all_rows:
             return jnp.broadcast_to(array, (self.count, *array.shape))
@@ -86,8 +98,8 @@ class TokenSpans:
     count: int
 
     def cut(self, array: jax.Array) -> jax.Array:
-        """With a first axis of microbatches."""
-        if self.count == 1 or array.shape[1] == 1:  # or all of a row's tokens share it
+        """From (batch, seq, ...) to (count, batch, seq // count, ...)."""
+        if self.count == 1 or array.shape[1] == 1:  # the second has one value for a whole row
             return jnp.broadcast_to(array, (self.count, *array.shape))
         return array.reshape(len(array), self.count, -1, *array.shape[2:]).swapaxes(0, 1)
 

@@ -1,18 +1,27 @@
 """Pipeline parallelism (Huang et al., 2019) as one program, which all the stages run in step.
 
 Weights and activations have a leading axis of stages. At each tick, every stage takes a microbatch
-through its blocks and hands it to the next.
+through its blocks and hands it to the next. With three stages and the microbatches A to D:
+
+    tick      0  1  2  3  4  5
+    stage 0   A  B  C  D  .  .
+    stage 1   .  A  B  C  D  .
+    stage 2   .  .  A  B  C  D
+
+Since the stages run one program, they have the same sequence of blocks. A position in that
+sequence is a *slot*: one stored block, which holds a different layer's weights on each stage.
 """
 
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from functools import cache, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.matmul import PRODUCT
@@ -33,7 +42,7 @@ from jaxmodels.layers.stack.microbatches import Microbatches, microbatches_for
 from jaxmodels.layers.stack.rematerialization import rematerialized
 from jaxmodels.layers.stack.scan import run_scanned
 from jaxmodels.layers.stack.split_convolution import guard_gradient
-from jaxmodels.layers.stack.stacked import StackedBlocks
+from jaxmodels.layers.stack.stacked import LikeLayers, StackedBlocks
 from jaxmodels.layers.state.per_token import SharedTokenState
 from jaxmodels.sharding.layout import Layout, over_stages
 from jaxmodels.sharding.parameters import Stack, find_nodes
@@ -41,11 +50,22 @@ from jaxmodels.sharding.stacking import joined, one_of
 from jaxmodels.sharding.tokens import sequence_name
 
 RowNumbers = Int[Array, "stages rows"]  # where the rows on each stage are in the whole batch
-Carry = tuple[jax.Array, list[BlockStates]]  # each stage's last output, and the cache's entries
+
+
+class _Carry(NamedTuple):
+    """What one tick leaves for the next."""
+
+    outputs: Float[Array, "stages rows seq width"]
+    states: list[BlockStates]
+
+
+class _TickResult(NamedTuple):
+    outputs: Float[Array, "stages rows seq width"]
+    records: list[Record]
 
 
 class PipelinedBlocks(StackedBlocks):
-    """Blocks whose parameters have an axis of stages, and if it is scanned one of layers before."""
+    """Blocks whose parameters lead with (stages,), or under `scan_layers` (layers, stages)."""
 
     @property
     def blocks_per_device(self) -> int:
@@ -57,7 +77,7 @@ class PipelinedBlocks(StackedBlocks):
         outputs, states, records = self._run_ticks(microbatches, x, context, states)
 
         def of_layer(place: tuple[int, ...], ticks: jax.Array) -> jax.Array:
-            *scan_index, stage = place
+            *scan_index, stage = place  # there is a `scan_index` only under `scan_layers`
             return _from_stage(microbatches, ticks[:, *scan_index], stage)
 
         x = _from_stage(microbatches, outputs, self.layout.shards("stage") - 1)
@@ -66,13 +86,16 @@ class PipelinedBlocks(StackedBlocks):
     def _run_ticks(
         self, microbatches: Microbatches, x: Hidden, context: Context, states: list[BlockStates]
     ) -> RunResult:
-        """The result has every stage's output and records, at every tick."""
-        layout, stage_count = self.layout, self.layout.shards("stage")
-        has_cache = any(states)
+        """Run the whole schedule. The result's `x` and records lead with an axis of ticks."""
+        layout = self.layout
+        stage_count = layout.shards("stage")
+        writes_state = any(states)
         inputs, contexts = jax.tree.map(microbatches.cut, (x, context))
-        row_numbers, is_real_row = microbatches.row_numbers(), microbatches.is_real_row()
+        row_numbers = microbatches.row_numbers()
+        is_real_row = microbatches.is_real_row()
         axes = "stage", "batch", sequence_name(layout, inputs.shape[2], residual=True)
-        # With a copy for each stage, their gradients are summed once, and not at each tick.
+        # Copy the inputs to every stage here, so that their gradients are summed over the stages
+        # once, and not at each tick.
         inputs = layout.constrain(inputs[:, None].repeat(stage_count, axis=1), None, *axes)
         stages = layout.constrain(jnp.arange(stage_count), "stage")
 
@@ -80,28 +103,33 @@ class PipelinedBlocks(StackedBlocks):
             pairs = [(stage, stage + 1) for stage in range(stage_count - 1)]
             return jax.lax.ppermute(output, layout.mesh_axes("stage"), pairs)
 
-        def tick(carry: Carry, time: jax.Array) -> tuple[Carry, tuple[jax.Array, list[Record]]]:
-            outputs, states = carry
-            # Stage `s` is on microbatch `time - s`. An idle stage works on a real microbatch too,
-            # since zeros could give a norm NaN, but writes nothing to its cache.
-            is_busy = (time >= stages) & (time - stages < microbatches.count)
-            turns = (time - stages).clip(0, microbatches.count - 1)
-            context = jax.tree.map(lambda array: array[turns], contexts)
-            if has_cache:
-                context = context.only_where((is_busy[:, None] & is_real_row[turns])[..., None])
+        hand_on = layout.on_each_device(to_next_stage, [axes], axes, check_vma=True)
 
-            received = layout.on_each_device(to_next_stage, [axes], axes, check_vma=True)(outputs)
-            fresh = inputs[jnp.minimum(time, microbatches.count - 1)]
-            x = jnp.where((is_busy & (stages > 0))[:, None, None, None], received, fresh)
+        def tick(carry: _Carry, time: jax.Array) -> tuple[_Carry, _TickResult]:
+            # Stage `s` is on microbatch `time - s`. An idle stage works on a real microbatch too,
+            # since zeros could give a norm NaN.
+            is_busy = (time >= stages) & (time - stages < microbatches.count)
+            microbatch_of_stage = (time - stages).clip(0, microbatches.count - 1)
+            context = jax.tree.map(lambda array: array[microbatch_of_stage], contexts)
+            if writes_state:  # idle stages and filler rows become padding, which is never stored
+                may_write = is_busy[:, None] & is_real_row[microbatch_of_stage]
+                context = context.only_where(may_write[..., None])
+
+            # The first stage, and any idle one, start from the stack's input.
+            received = hand_on(carry.outputs)
+            stack_input = inputs[jnp.minimum(time, microbatches.count - 1)]
+            takes_received = is_busy & (stages > 0)
+            x = jnp.where(takes_received[:, None, None, None], received, stack_input)
             x = layout.constrain(x, *axes)
-            result = self._run_stages(x, context, states, row_numbers[turns])
+
+            result = self._run_stages(x, context, carry.states, row_numbers[microbatch_of_stage])
             outputs = layout.constrain(result.x, *axes)
-            return (outputs, result.states), (outputs, result.records)
+            return _Carry(outputs, result.states), _TickResult(outputs, result.records)
 
         no_outputs = layout.constrain(jnp.zeros(inputs.shape[1:], x.dtype), *axes)
         times = jnp.arange(microbatches.count + stage_count - 1)
-        (_, states), (outputs, records) = jax.lax.scan(tick, (no_outputs, states), times)
-        return RunResult(outputs, states, records)
+        last, ticks = jax.lax.scan(tick, _Carry(no_outputs, states), times)
+        return RunResult(ticks.outputs, last.states, ticks.records)
 
     def _run_stages(
         self, x: jax.Array, context: Context, states: list[BlockStates], rows: RowNumbers
@@ -120,7 +148,7 @@ class PipelinedBlocks(StackedBlocks):
 
 
 def pipelined(stack: BlockStack) -> BlockStack:
-    """`stack`, with its blocks shared out among the stages of its mesh, if that has several."""
+    """`stack`, with its blocks divided among the stages of its mesh, if that has several."""
     layout, stage_count = stack.layout, stack.layout.shards("stage")
     if stage_count == 1 or not isinstance(stack, BlockList) or not len(stack):
         return stack
@@ -129,28 +157,36 @@ def pipelined(stack: BlockStack) -> BlockStack:
             "This model has layers that read an earlier layer's keys, which under pp would be on "
             f"another stage. On the same devices, use pp=1 and {stage_count} times the tp or fsdp."
         )
-    slots = [Stack.along("stage", slot) for slot in stage_slots(block_types(stack), stage_count)]
-    return PipelinedBlocks(layout, [(slot, joined(stack, slot, layout)) for slot in slots])
+    groups = []
+    for layer_on_each_stage in stage_slots(block_types(stack), stage_count):
+        layers = Stack.along("stage", layer_on_each_stage)
+        groups.append(LikeLayers(layers, joined(stack, layers, layout)))
+    return PipelinedBlocks(layout, groups)
 
 
 def stage_slots(types: Sequence[int], stages: int) -> list[tuple[int | None, ...]]:
-    """For each block that a stage runs, the layer that it is on each stage.
+    """For each slot, the layer that it holds on each stage. `types` are from `block_types`.
 
-    Stages have the same types of block in the same order. One that has fewer layers, or others,
-    leaves some slots empty.
+    A stage that has fewer layers than another, or layers of other types, leaves slots empty. Five
+    like layers on three stages give `[(0, 2, 4), (1, 3, None)]`.
     """
     stage_layers = [layers.tolist() for layers in np.array_split(np.arange(len(types)), stages)]
-    slot_types = reduce(_merged, ([types[layer] for layer in layers] for layers in stage_layers))
+    stage_types = [[types[layer] for layer in layers] for layers in stage_layers]
+    slot_types = reduce(_common_supersequence, stage_types)
 
     def fill_slots(layers: list[int]) -> list[int | None]:
-        remaining, slots = list(layers), list[int | None]()
+        """Put each of one stage's layers in the next slot of its type."""
+        remaining = list(layers)
+        slots: list[int | None] = []
         for slot_type in slot_types:
-            fits = remaining and types[remaining[0]] == slot_type
-            slots.append(remaining.pop(0) if fits else None)
+            if remaining and types[remaining[0]] == slot_type:
+                slots.append(remaining.pop(0))
+            else:
+                slots.append(None)
         return slots
 
     slots = zip(*map(fill_slots, stage_layers), strict=True)
-    return [slot for slot in slots if slot.count(None) < stages]
+    return [slot for slot in slots if any(layer is not None for layer in slot)]
 
 
 def require_stages(layers: int, stages: int) -> None:
@@ -164,8 +200,9 @@ def require_stages(layers: int, stages: int) -> None:
 
 @cache
 def _on_every_stage(layout: Layout, rematerialize: bool) -> Callable[..., BlockResult]:
-    """Calls one block on each stage. The block and its inputs have an axis of stages."""
-    # A cache has its stages after its rows.
+    """A function that calls one slot's block on all the stages, by mapping over their axis."""
+    # Which axis of each field is that of the stages. A cache has it after its rows. `vmap` wants
+    # these numbers in the same named tuples as the arrays, which mypy can't know.
     input_axes = BlockInputs(x=0, context=0, states=1, layer=0, scan_index=None)  # type: ignore[arg-type]
     result_axes = BlockResult(x=0, states=1, router_logits=0, attentions=0, shared_keys=0)  # type: ignore[arg-type]
 
@@ -182,7 +219,8 @@ def _on_every_stage(layout: Layout, rematerialize: bool) -> Callable[..., BlockR
 
     if rematerialize:
         return rematerialized(call, layout)
-    # From a loop, XLA keeps every step of a norm or an activation: over twice the memory.
+    # Keep only matrix products for the backward pass. Within a loop, XLA would otherwise keep each
+    # intermediate value of the norms and activations too, which takes over twice the memory.
     only_products = jax.checkpoint_policies.save_only_these_names(PRODUCT)
     return jax.checkpoint(call, policy=only_products, prevent_cse=False)
 
@@ -196,18 +234,21 @@ def _on_one_stage(block: nnx.Module, inputs: BlockInputs, key: Key, rows: jax.Ar
             "jm.reshard the model to a mesh without pp."
         )
     holds_a_layer = inputs.layer >= 0  # an empty slot passes its input on
-    return result._replace(x=jnp.where(holds_a_layer, result.x.astype(inputs.x.dtype), inputs.x))
+    x = jnp.where(holds_a_layer, result.x.astype(inputs.x.dtype), inputs.x)
+    return result._replace(x=x)
 
 
 def _from_stage(microbatches: Microbatches, ticks: jax.Array, stage: int) -> jax.Array:
-    """One stage's whole batch, on every stage. `ticks` has the shape (ticks, stages, ...)."""
+    """What one stage computed for the whole batch, from an array of (ticks, stages, ...)."""
     while_busy = ticks[stage : stage + microbatches.count]
     is_this_stage = (jnp.arange(ticks.shape[1]) == stage).reshape(-1, *[1] * (ticks.ndim - 2))
-    return microbatches.join(jax.lax.reduce_sum(jnp.where(is_this_stage, while_busy, 0), (1,)))
+    # The sum over stages, of which all the others are zero, gives every stage the result.
+    of_this_stage = jax.lax.reduce_sum(jnp.where(is_this_stage, while_busy, 0), (1,))
+    return microbatches.join(of_this_stage)
 
 
-def _merged(first: list[int], second: list[int]) -> list[int]:
-    """A short list that has both within it, in order."""
+def _common_supersequence(first: list[int], second: list[int]) -> list[int]:
+    """A short list from which either can be had by leaving items out."""
     merged = []
     changes = SequenceMatcher(None, first, second, autojunk=False).get_opcodes()
     for change, first_start, first_stop, second_start, second_stop in changes:

@@ -17,7 +17,10 @@ Function = Callable[..., PyTree]
 
 
 def rematerialized(function: Callable[..., T], layout: Layout) -> Callable[..., T]:
-    """As `jax.checkpoint`, but in the form with which the platform's compiler saves the memory."""
+    """As `jax.checkpoint`, but the platform says how to keep the recomputation apart.
+
+    Each compiler needs different barriers, or it keeps the activations all the same.
+    """
     return partial(_call, platform_of(layout), function)
 
 
@@ -27,13 +30,13 @@ def _call(platform: Platform, function: Function, *inputs: PyTree) -> PyTree:
 
 
 def _forward(platform: Platform, function: Function, *inputs: PyTree) -> tuple[PyTree, PyTree]:
-    return function(*inputs), inputs
+    return function(*inputs), inputs  # the backward pass is left only the inputs
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _backward(platform: Platform, function: Function, inputs: PyTree, gradients: PyTree) -> PyTree:
     def pull_back(inputs: PyTree, gradients: PyTree) -> PyTree:
-        with keep_gathered(True):
+        with keep_gathered(True):  # under fsdp, gather the weights once for both passes
             _, vjp = jax.vjp(function, *inputs)
             input_gradients = vjp(gradients)
         return jax.tree.map(_none_for_integers, input_gradients)

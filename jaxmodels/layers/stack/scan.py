@@ -1,4 +1,9 @@
-"""`scan_layers`: a loop for each repeating pattern of blocks, so that depth compiles once."""
+"""`scan_layers`: a loop for each repeating pattern of blocks, so that depth compiles once.
+
+Blocks of the types A B A B A B C become two loops. The first has the pattern (A, B) and three
+iterations, and the second has (C,) and one. Each place in a pattern is one stored block, whose
+weights are stacked over the iterations.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -21,12 +26,13 @@ from jaxmodels.layers.stack.call import (
     RunBlock,
     run_block,
 )
-from jaxmodels.layers.stack.stacked import Group, StackedBlocks
+from jaxmodels.layers.stack.stacked import LikeLayers, StackedBlocks
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Stack
 from jaxmodels.sharding.stacking import abstract_one_of, one_of, stacked
 
-Pattern = list[range]  # for each of its places, the blocks that stand there as it repeats
+# For each place in a pattern, the blocks that stand there: A B A B A B is [0, 2, 4] and [1, 3, 5].
+Pattern = list[range]
 
 
 class ScannedBlocks(StackedBlocks):
@@ -39,6 +45,7 @@ class ScannedBlocks(StackedBlocks):
         return result._replace(records=records)
 
     def _run_layer(self, name: str, sliced: nnx.Module, inputs: BlockInputs) -> BlockResult:
+        """`sliced` is a stored block, of whose weights the loop has taken one layer's."""
         block = one_of(sliced)
         result = run_block(
             name, block, inputs, layout=self.layout, key=self.key, rematerialize=self.rematerialize
@@ -51,18 +58,21 @@ def scanned(stack: BlockStack) -> BlockStack:
     """The abstract `stack`, with each repeating pattern of its blocks stored for one loop."""
     stored = stack.stored_blocks
     if isinstance(stack, StackedBlocks):  # a pipeline, which stays one, with loops in its stages
-        cls, modules = type(stack), [abstract_one_of(block.module) for block in stored]
+        cls = type(stack)
+        modules = [abstract_one_of(block.module) for block in stored]
     else:
-        cls, modules = ScannedBlocks, [block.module for block in stored]
+        cls = ScannedBlocks
+        modules = [block.module for block in stored]
 
     patterns = list(_repeating_patterns(block_types(modules)))
-    groups: list[Group] = []
+    groups = []
     for pattern in patterns:
         for indices in pattern:
-            axes = Axis("layer", len(indices)), *stored[0].layers.axes
+            stage_axes = stored[0].layers.axes  # none, unless it is a pipeline
+            axes = Axis("layer", len(indices)), *stage_axes
             numbers = tuple(number for index in indices for number in stored[index].layers.numbers)
             layers = Stack(axes, numbers)
-            groups.append((layers, stacked(modules[indices[0]], layers, stack.layout)))
+            groups.append(LikeLayers(layers, stacked(modules[indices[0]], layers, stack.layout)))
     return cls(stack.layout, groups, loop_sizes=tuple(map(len, patterns)))
 
 
@@ -86,15 +96,20 @@ def run_scanned(
     return RunResult(x, new_states, records)
 
 
-class _Turn(NamedTuple):
-    """What differs between the turns of a loop, with an item for each block of its pattern."""
-
-    index: jax.Array
-    layers: list[jax.Array]
-    modules: list[nnx.Module]
+class _Carry(NamedTuple):
+    x: Hidden
+    states: list[BlockStates]  # carried whole and updated in place. As outputs they would be copied
 
 
-class _TurnResult(NamedTuple):
+class _Iteration(NamedTuple):
+    """What differs between the iterations of a loop."""
+
+    scan_index: jax.Array
+    layers: list[jax.Array]  # the layer's number, for each place in the pattern
+    modules: list[nnx.Module]  # and its weights
+
+
+class _IterationResult(NamedTuple):
     records: list[Record]
     sown: list[Sown]
     shared_keys: dict[str, VisibleKeys]
@@ -107,29 +122,32 @@ def _run_loop(
     context: Context,
     states: Sequence[BlockStates],
 ) -> tuple[RunResult, dict[str, VisibleKeys]]:
-    Carry = tuple[Hidden, list[BlockStates]]  # as a loop's output, the states would be copied
+    """Run one loop, whose pattern is `blocks`. Also returns the keys that they have shared."""
 
-    def run_pattern(carry: Carry, turn: _Turn) -> tuple[Carry, _TurnResult]:
-        x, states = carry
+    def run_pattern(carry: _Carry, iteration: _Iteration) -> tuple[_Carry, _IterationResult]:
+        x = carry.x
         new_states, records, shared_keys = [], [], {}
-        for module, layer, block_states in zip(turn.modules, turn.layers, states, strict=True):
-            inputs = BlockInputs(x, context, block_states, layer, turn.index)
+        places = zip(iteration.modules, iteration.layers, carry.states, strict=True)
+        for module, layer, block_states in places:
+            inputs = BlockInputs(x, context, block_states, layer, iteration.scan_index)
             result = run("layers.each", module, inputs)
             new_states.append(result.states)
             records.append(result.record(x))
             shared_keys |= result.shared_keys
             x = result.x.astype(x.dtype)  # a loop's carry keeps its dtype
-        sown = [sown_in(module) for module in turn.modules]
-        return (x, new_states), _TurnResult(records, sown, shared_keys)
+        sown = [sown_in(module) for module in iteration.modules]
+        return _Carry(x, new_states), _IterationResult(records, sown, shared_keys)
 
     layers = [jnp.asarray(block.layer_numbers) for block in blocks]
-    turns = _Turn(jnp.arange(len(layers[0])), layers, [block.module for block in blocks])
-    (x, new_states), results = jax.lax.scan(run_pattern, (x, list(states)), turns)
-    for block, sown in zip(blocks, results.sown, strict=True):
-        keep_sown(block.module, sown)
-    # Only one block shares keys under a name. So it is like no other, and has a loop to itself.
+    modules = [block.module for block in blocks]
+    iterations = _Iteration(jnp.arange(len(layers[0])), layers, modules)
+    last, results = jax.lax.scan(run_pattern, _Carry(x, list(states)), iterations)
+    for module, sown in zip(modules, results.sown, strict=True):
+        keep_sown(module, sown)
+    # A block that shares keys has a name that no other shares under. So no block is like it, and
+    # its loop has just one iteration.
     shared_keys = jax.tree.map(lambda array: array[0], results.shared_keys)
-    return RunResult(x, new_states, results.records), shared_keys
+    return RunResult(last.x, last.states, results.records), shared_keys
 
 
 def _repeating_patterns(types: Sequence[int]) -> Iterator[Pattern]:

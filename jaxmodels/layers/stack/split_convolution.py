@@ -20,7 +20,10 @@ T = TypeVar("T")
 def guard_gradient(
     layout: Layout, result: T, call: Callable[..., object], block: object, *inputs: object
 ) -> T:
-    """`result`, which came from `call(block, *inputs)`. A wrong gradient of it raises."""
+    """Return `result`, which came from `call(block, *inputs)`, with its values unchanged.
+
+    If that call has such a convolution, then taking the gradient of `result` raises.
+    """
     if jax.__version_info__ >= (0, 12) or not _has_copies_of_spans(layout):
         return result
     if not _convolves(jax.make_jaxpr(call)(block, *inputs).jaxpr):
@@ -29,6 +32,7 @@ def guard_gradient(
 
 
 def _has_copies_of_spans(layout: Layout) -> bool:
+    """Whether a row's tokens are split, but over fewer devices than work on that row."""
     if layout.mesh is None:
         return False
     devices_of_a_row = layout.mesh.size // layout.shards("batch")

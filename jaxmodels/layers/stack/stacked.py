@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 from flax import nnx
@@ -14,21 +14,31 @@ from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Stack
 from jaxmodels.sharding.stacking import one_of
 
-Group = tuple[Stack, nnx.Module]  # some like layers, and the module that holds all their weights
+
+class LikeLayers(NamedTuple):
+    """Some layers that have like blocks, and the one module that holds all their weights."""
+
+    layers: Stack
+    module: nnx.Module
 
 
 class StackedBlocks(BlockStack):
-    """What a scan and a pipeline share. Its modules are called `each`, `each_1`, `each_2`..."""
+    """The base of a scan and a pipeline. Its stored blocks are `each`, `each_1`, `each_2`...
+
+    Attributes:
+        stacks: For each stored block, the layers that it holds.
+        loop_sizes: For each loop of a scan, how many stored blocks its body runs. With (2, 1), one
+            loop alternates `each` and `each_1`, and a second runs `each_2`. Empty without a scan.
+    """
 
     def __init__(
-        self, layout: Layout, groups: Sequence[Group], loop_sizes: tuple[int, ...] = ()
+        self, layout: Layout, groups: Sequence[LikeLayers], loop_sizes: tuple[int, ...] = ()
     ) -> None:
         super().__init__(layout)
-        self.stacks = tuple(layers for layers, _ in groups)
-        # If it is scanned, how many of the modules each loop takes turns with.
+        self.stacks = tuple(group.layers for group in groups)
         self.loop_sizes = loop_sizes
-        for index, (_, module) in enumerate(groups):
-            setattr(self, _attribute(index), module)
+        for index, group in enumerate(groups):
+            setattr(self, _attribute(index), group.module)
 
     @property
     def stored_blocks(self) -> list[StoredBlock]:
@@ -48,12 +58,14 @@ class StackedBlocks(BlockStack):
     def _records_by_layer(
         self, records: Sequence[Record], take: Callable[[tuple[int, ...], jax.Array], jax.Array]
     ) -> list[Record]:
-        """From each module's record to each layer's. `take` gets a layer's place, and an array."""
-        by_number = {
-            number: jax.tree.map(partial(take, place), record)
-            for layers, record in zip(self.stacks, records, strict=True)
-            for number, place in layers.places.items()
-        }
+        """From a record for each stored block to a record for each layer, in order.
+
+        `take(place, array)` picks out of a stored block's array the layer at `place` in its stack.
+        """
+        by_number = {}
+        for layers, record in zip(self.stacks, records, strict=True):
+            for number, place in layers.places.items():
+                by_number[number] = jax.tree.map(partial(take, place), record)
         return [by_number[number] for number in sorted(by_number)]
 
     def __getitem__(self, index: object) -> NoReturn:

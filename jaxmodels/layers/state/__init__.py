@@ -8,4 +8,10 @@ A layer declares its state as it declares a parameter, by named axes and a lifet
 
 Each that keeps anything gives a `StateSpec`. Caches, the engine's pool, their shardings and plans
 are all derived from those specs, and know nothing else about a model's layers.
+
+    specs.py                        the shapes of one state's arrays, which are its *entry*
+    base.py                         `State`, and `BlockCache`: the entries that one block is handed
+    per_token.py, per_sequence.py   how a layer reads and writes its entry
+    cache.py                        `Cache`: all the entries, with a row for each row of the batch
+    paged.py                        `Pool`: the same for the engine, shared among its requests
 """

@@ -20,9 +20,10 @@ class BlockCache(NamedTuple):
     """One block's part of a cache. Each of its layers returns a new one, with its own update."""
 
     entries: dict[str, Entry]  # by the path of each state within the block
-    # Under a scan the entries hold all its layers, since taking one out would copy it.
+    # Under a scan, each entry holds all the loop's layers, and this says which is the block's.
+    # Slicing that layer out would copy it.
     scan_index: Int[Array, ""] | None = None
-    updated: frozenset[str] = frozenset()
+    updated: frozenset[str] = frozenset()  # the paths that have been written in this pass
 
     def with_entry(self, path: str, entry: Entry) -> "BlockCache":
         if path in self.updated:
@@ -40,7 +41,7 @@ class State:
     no module, since `nnx.tabulate` and `nnx.capture` would then trace each of its methods.
     """
 
-    path = ""  # within its block, which says so just before each call
+    path = ""  # of its attribute within the block. The stack sets it, by `at`, for each call
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)

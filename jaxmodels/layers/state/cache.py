@@ -50,7 +50,7 @@ class Cache(struct.PyTreeNode):
 def empty_cache(
     layout: Layout, specs: Sequence[StateSpec], batch: int, capacity: int, dtype: np.dtype
 ) -> Cache:
-    """For a model that computes in `dtype`."""
+    """A cache of zeros, already sharded, for a model that computes in `dtype`."""
     abstract = abstract_entries(layout, specs, batch, capacity, dtype)
     leaves, structure = jax.tree.flatten(abstract)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
@@ -82,9 +82,10 @@ def advanced(cache: Cache, layers: tuple[Entry, ...], lengths: Int[Array, " batc
         return cache
     if has_sequence_state(cache.specs):
         return cache.replace(min_lengths=lengths)
-    # A full ring has one token more than the next query needs.
-    is_full = lengths > narrowest_window(cache.specs)
-    min_lengths = jnp.maximum(cache.min_lengths, jnp.where(is_full, lengths - 1, 0))
+    # A sliding layer that has begun to overwrite its tokens can go back by only one: it holds a
+    # whole window, and the next token needs one fewer than that.
+    has_overwritten = lengths > narrowest_window(cache.specs)
+    min_lengths = jnp.maximum(cache.min_lengths, jnp.where(has_overwritten, lengths - 1, 0))
     return cache.replace(min_lengths=cache.layout.constrain(min_lengths, "batch"))
 
 
@@ -108,7 +109,7 @@ def _abstract_entry(
     if isinstance(spec, TokenStateSpec):
         return spec.abstract(layout, batch, spec.slots(capacity), token_dtype)
     assert isinstance(spec, SequenceStateSpec)
-    return spec.abstract(layout, batch)  # type: ignore[return-value]
+    return spec.abstract(layout, batch)
 
 
 def _zeros(shapes: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> list[jax.Array]:

@@ -7,6 +7,7 @@ lies in slots, each of which holds the state of every such layer after some toke
 
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ class PoolSpec:
     layers: tuple[StateSpec, ...]
     dtype: np.dtype  # of the keys and values, which may be int8 or BFLOAT16_BITS
     page_size: int
-    pages: tuple[tuple[int, int], ...]  # each window, NO_WINDOW first, with its pages on a replica
+    pages: tuple[tuple[int, int], ...]  # (window, how many pages a replica has), NO_WINDOW first
     table_width: int  # the pages of the longest sequence
     state_slots: int = 0  # how many per-sequence states a replica has room for
 
@@ -53,11 +54,11 @@ class PoolSpec:
         """A pool that has only shapes and shardings."""
         shape = self.layout.shards("batch"), self.slots(NO_WINDOW)
         ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.layout.sharding("batch"))
-        return Pool(tuple(map(self._abstract_entry, self.layers)), ids, self)  # type: ignore[arg-type]
+        return Pool(tuple(map(self._abstract_entry, self.layers)), cast(jax.Array, ids), self)
 
     def _abstract_entry(self, spec: StateSpec) -> Entry:
         if isinstance(spec, SequenceStateSpec):
-            return spec.abstract_pool(self.layout, self.state_slots)  # type: ignore[return-value]
+            return spec.abstract_pool(self.layout, self.state_slots)
         assert isinstance(spec, TokenStateSpec)
         replicas = self.layout.shards("batch")
         key_values = spec.abstract(self.layout, replicas, self.slots(spec.window), self.dtype)
@@ -66,18 +67,21 @@ class PoolSpec:
 
         def with_scales(codes: jax.ShapeDtypeStruct) -> Int8Heads:
             scales = codes.update(shape=(*codes.shape[:-1], 1), dtype=jnp.float32)
-            return Int8Heads(codes, scales)  # type: ignore[arg-type]
+            return Int8Heads(cast(jax.Array, codes), cast(jax.Array, scales))
 
         return jax.tree.map(with_scales, key_values)
 
 
 class Pool(struct.PyTreeNode):
+    """The arrays that an engine keeps on its devices between steps."""
+
     layers: tuple[Entry, ...]
-    ids: Int[Array, "replicas slots"]  # of the tokens, in the pages of NO_WINDOW, for penalties
+    # Each cached token's id, for repetition penalties. It is paged as a NO_WINDOW layer is.
+    ids: Int[Array, "replicas slots"]
     spec: PoolSpec = struct.field(pytree_node=False)
 
     def holding(self, layers: tuple[Entry, ...], ids: jax.Array) -> "Pool":
-        """With the shardings that a new one has, so that nothing is compiled again."""
+        """This pool with new contents, sharded as ever, so that no step compiles again."""
         return constrain_like(Pool(layers, ids, self.spec), self.spec.abstract())
 
 
@@ -98,11 +102,11 @@ def new_pool(spec: PoolSpec, smaller: list[jax.Array], beside: jax.Array) -> lis
 class PagedCache(Cache):
     """The pool, as one step's rows see it. Row `i` begins after `lengths[i]` of its tokens.
 
-    A request may have several rows in a step. The later see the earlier, since a layer writes all
-    their keys before it reads any, and takes its per-sequence state through them in order.
+    A request may have several rows in a step. Its later rows see its earlier ones, since a layer
+    writes all the rows' keys before it reads any, and advances per-sequence state row by row.
     """
 
     tables: dict[int, PageTable]  # by window, since a sliding layer gives its old pages back
-    rotary_lengths: Int[Array, " batch"]  # of the text that each row is a chunk of
-    adapter_ranks: Bool[Array, "batch 1 rank"] | None  # those of a LoRA that each row uses
+    rotary_lengths: Int[Array, " batch"]  # the length of the whole text that each row is a chunk of
+    adapter_ranks: Bool[Array, "batch 1 rank"] | None  # which LoRA ranks each row uses
     state_slots: StateSlots | None = None  # for a model that has per-sequence state

@@ -97,7 +97,7 @@ class SequenceState(State):
         token_mask = context.tokens.token_mask
         if context.padding_is_last or token_mask.shape[1] == 1:
             outputs, cache = self._advance(function, inputs, context, cache)
-        else:
+        else:  # move each row's padding to its end, and put the outputs back in order afterwards
             real_first = jnp.argsort(~token_mask, axis=1)
             inputs = _reordered(inputs, real_first)
             context = context._replace(tokens=_reordered(context.tokens, real_first))
@@ -109,7 +109,7 @@ class SequenceState(State):
     def _advance(
         self, function: Advance, inputs: Arrays, context: Context, cache: BlockCache | None
     ) -> tuple[Arrays, BlockCache | None]:
-        """For rows whose padding is all at the end."""
+        """`advance`, for rows whose padding is all at the end."""
         rows = _Rows(inputs, _chunk_of(context), context.tokens.slots[:, 0])
         advance_rows = partial(self._advance_rows, function)
         if cache is None:
@@ -119,7 +119,7 @@ class SequenceState(State):
 
         entry = cache.entries[self.path]
         assert isinstance(entry, jax.Array)
-        # With an axis of layers, whether or not a scan has given it one.
+        # Without a scan, treat the entry as a stack of one layer, so that one path serves both.
         states = entry[:, None] if cache.scan_index is None else entry
         layer = jnp.int32(0) if cache.scan_index is None else cache.scan_index
         if context.state_slots is None:
@@ -136,8 +136,8 @@ class SequenceState(State):
     def _advance_rows(
         self, function: Advance, stored: jax.Array, rows: "_Rows"
     ) -> tuple[jax.Array, Arrays]:
-        """From each row's state as a cache has it to its next, and the outputs."""
-        # What a slot holds at the start of a text is left over from another.
+        """Take each row's `stored` state through its tokens. Returns new states, and outputs."""
+        # A text starts from zeros, whatever an earlier text has left in the cache.
         state = _select(rows.starts > 0, stored, 0).astype(self.state_dtype)
         state = self.layout.constrain(state, "batch", *self._axis_names)
         new_state, outputs = function(state, rows.inputs, rows.chunk)
@@ -151,9 +151,19 @@ class SequenceState(State):
 
 
 class _Rows(NamedTuple):
+    """The rows of a batch, with their padding at the end."""
+
     inputs: Arrays
     chunk: Chunk
     starts: Int[Array, " batch"]  # how many tokens of its text come before each row
+
+
+class _PoolRows(NamedTuple):
+    """Rows, with the slots of the pool that each reads its state from and writes it to."""
+
+    rows: _Rows
+    sources: Int[Array, " batch"]
+    targets: Int[Array, " batch"]
 
 
 def _advance_in_pool(
@@ -165,8 +175,10 @@ def _advance_in_pool(
 ) -> tuple[jax.Array, Arrays]:
     """The new `pool`, of shape (replicas, layers, slots, ...), and the outputs of the rows."""
     replicas, _, slot_count = pool.shape[:3]
-    # A pipeline cuts a row into spans, of which all but the first go on from its target.
-    sources = jnp.where(rows.starts > slots.starts[:, 0], slots.targets[:, 0], slots.sources[:, 0])
+    # A pipeline cuts a row into spans. Each but the first goes on from what the one before wrote.
+    is_later_span = rows.starts > slots.starts[:, 0]
+    sources = jnp.where(is_later_span, slots.targets[:, 0], slots.sources[:, 0])
+    # A row of padding gets a target past the end, so that its write is dropped.
     targets = jnp.where(rows.chunk.lengths > 0, slots.targets[:, 0], slot_count)
 
     def by_replica(array: jax.Array) -> jax.Array:
@@ -178,18 +190,15 @@ def _advance_in_pool(
     def write(states: jax.Array, targets: jax.Array, new_states: jax.Array) -> jax.Array:
         return states.at[layer, targets].set(new_states, mode="drop")
 
-    def advance_together(
-        pool: jax.Array, batch: tuple[_Rows, jax.Array, jax.Array]
-    ) -> tuple[jax.Array, Arrays]:
-        rows, sources, targets = batch
-        states = jax.lax.collapse(jax.vmap(read)(pool, by_replica(sources)), 0, 2)
-        new_states, outputs = advance_rows(states, rows)
-        return jax.vmap(write)(pool, by_replica(targets), by_replica(new_states)), outputs
+    def advance_together(pool: jax.Array, batch: _PoolRows) -> tuple[jax.Array, Arrays]:
+        states = jax.lax.collapse(jax.vmap(read)(pool, by_replica(batch.sources)), 0, 2)
+        new_states, outputs = advance_rows(states, batch.rows)
+        return jax.vmap(write)(pool, by_replica(batch.targets), by_replica(new_states)), outputs
 
-    batch = rows, sources, targets
+    batch = _PoolRows(rows, sources, targets)
     if not slots.in_order or len(sources) == replicas:
         return advance_together(pool, batch)
-    # Each turn takes the next row of every replica.
+    # A row may need what the row before it writes, so each turn takes one row of every replica.
     turns = jax.tree.map(lambda array: by_replica(array).swapaxes(0, 1), batch)
     pool, outputs = jax.lax.scan(advance_together, pool, turns)
     return pool, jax.tree.map(lambda array: jax.lax.collapse(array.swapaxes(0, 1), 0, 2), outputs)

@@ -34,7 +34,7 @@ Stored = KeyValues | StackedLayer  # one layer's keys and values, where a cache 
 
 
 class TokenState(State):
-    """Keys and values for each token, or with a `window` for at least that many of the last.
+    """Keys and values for every token, or with a `window`, for at least the last that many.
 
     With a `shared_as` name, the `SharedTokenState` of that name in any later block reads them too.
     """
@@ -73,7 +73,10 @@ class TokenState(State):
         return self._store(new, context, cache)
 
     def shared(self, visible: VisibleKeys) -> SharedKeys | None:
-        """What its layer must leave in an attribute, for later blocks to see the same keys."""
+        """With a `shared_as` name, a variable that offers `visible` to later blocks.
+
+        The layer assigns it to any attribute of its own, where the stack finds it.
+        """
         if self.shared_as is None:
             return None
         return SharedKeys({self.shared_as: visible._replace(window=self.window)})
@@ -88,7 +91,8 @@ class TokenState(State):
         assert isinstance(entry, KeyValues)
         stored = entry if cache.scan_index is None else StackedLayer(entry, cache.scan_index)
 
-        # A caller who has a column for each slot needs them in order. It can't have filled a ring.
+        # A caller's mask, and attention weights, have a column for each slot, so they need token
+        # `n` in slot `n`. A ring is then written as a plain cache, and must not have wrapped yet.
         needs_order = context.mask is not None or context.output_attentions
         if context.page_tables is not None:
             table = context.page_tables[self.window or NO_WINDOW]
@@ -138,10 +142,12 @@ def _write(layout: Layout, stored: Stored, new: KeyValues, tokens: TokenSlots) -
 def _write_in_stack(
     layout: Layout, stored: StackedLayer, new: KeyValues, slots: jax.Array
 ) -> StackedLayer:
+    """`_write` under a scan, into one layer of the stacked entry, in place."""
+
     def write_row(
         stack: jax.Array, rows: jax.Array, slots: jax.Array, layer: jax.Array
     ) -> jax.Array:
-        # Mapped over heads, which come after the layers, the CPU backend would transpose the stack.
+        # Index the heads. With a `vmap` over them, the CPU backend would transpose the whole stack.
         heads = jnp.arange(len(rows))[:, None]
         return stack.at[layer[0], heads, slots].set(rows.astype(stack.dtype), mode="drop")
 
@@ -161,17 +167,18 @@ def _write_in_stack(
 def _write_ring(
     layout: Layout, ring: Stored, new: KeyValues, tokens: TokenSlots
 ) -> tuple[Stored, VisibleKeys]:
-    """The updated ring, and what to attend to as if it were a plain cache."""
+    """Write to a ring. Returns it, and the visible keys, numbered as in a plain cache."""
     window, seq = ring.length, new.length
-    end = (tokens.slots + tokens.token_mask)[:, -1:]
-    is_kept = tokens.token_mask & (tokens.slots >= end - window)
+    new_lengths = (tokens.slots + tokens.token_mask)[:, -1:]
+    is_kept = tokens.token_mask & (tokens.slots >= new_lengths - window)
     ring_slots = TokenSlots(is_kept, tokens.slots % window)
-    if seq == 1:  # it sees all that the ring holds, and the order of keys makes no difference
+    if seq == 1:  # one token sees all that the ring holds, so the order of keys is no matter
         ring = _write(layout, ring, new, ring_slots)
         as_last = tokens._replace(slots=jnp.minimum(tokens.slots, window - 1))
         return ring, VisibleKeys(new, as_last, ring)
 
-    # The first of several tokens needs keys that the last overwrites, so unroll the old ring.
+    # The first of several tokens needs keys that the last overwrites. So they attend to a copy of
+    # the old ring, unrolled from its oldest token, with the new tokens written after it.
     oldest = jnp.maximum(tokens.slots[:, :1] - window, 0)
     order = ((oldest + jnp.arange(window + seq)) % window)[:, None, :, None]
     # Without the barriers, a GPU's compiler unrolls or copies every layer's ring at the start.
@@ -191,6 +198,7 @@ def _write_pages(
     pool_keys = _all_layers(stored).keys
 
     def as_in_pool(heads: jax.Array) -> jax.Array | Int8Heads:
+        """From (batch, kv_heads, seq, channels) to the pool's rows, and the pool's dtype."""
         _, kv_heads, _, channels = heads.shape
         joined = heads.swapaxes(1, 2).reshape(replicas, -1, kv_heads, channels).swapaxes(1, 2)
         if isinstance(pool_keys, Int8Heads):

@@ -1,7 +1,7 @@
 """The arrays that a cache holds for one layer's state: their axes, shapes and shardings."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -20,16 +20,17 @@ class StateSpec:
 
     block: int = 0  # which of the stored blocks has this state
     path: str = ""  # and where in that block
-    # If the block is stored for several layers, its axes of stages and then of a scan's layers.
+    # Under `pp` an axis of stages, and then under `scan_layers` an axis of layers.
     stack: tuple[Axis, ...] = ()
 
     def _array(
         self, layout: Layout, batch: int, axes: tuple[Axis, ...], dtype: np.dtype
-    ) -> jax.ShapeDtypeStruct:
+    ) -> jax.Array:
+        """An abstract array. It is typed as a real one, whose place it takes in an `Entry`."""
         axes = (Axis("batch", batch), *self.stack, *axes)
         shape = tuple(layout.padded(axis) for axis in axes)
         sharding = layout.sharding(*(axis.name for axis in axes))
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class TokenStateSpec(StateSpec):
     kv_heads: int
     key_dim: int
     value_dim: int
-    window: int | None = None  # if it keeps no more tokens than that
+    window: int | None = None  # for a sliding layer, which keeps only this many of the last tokens
 
     def slots(self, capacity: int, spare: int = 0) -> int:
         """How many tokens it keeps of `capacity`.
@@ -53,12 +54,12 @@ class TokenStateSpec(StateSpec):
     def abstract(self, layout: Layout, batch: int, slots: int, dtype: np.dtype) -> KeyValues:
         """The shapes and shardings of its arrays, with room for `slots` tokens in each row."""
 
-        def array(channels: int) -> jax.ShapeDtypeStruct:
+        def array(channels: int) -> jax.Array:
             kv_heads = Axis("kv_heads", self.kv_heads)
             axes = kv_heads, Axis("slot", slots), Axis("head_dim", channels)
             return self._array(layout, batch, axes, dtype)
 
-        return jax.tree.map(array, KeyValues(self.key_dim, self.value_dim))  # type: ignore[arg-type]
+        return KeyValues(array(self.key_dim), array(self.value_dim))
 
     @property
     def axis_names(self) -> tuple[str | None, ...]:
@@ -72,11 +73,11 @@ class SequenceStateSpec(StateSpec):
     axes: tuple[Axis, ...]
     dtype: np.dtype  # in a cache, which may be wider than the layer's
 
-    def abstract(self, layout: Layout, batch: int) -> jax.ShapeDtypeStruct:
+    def abstract(self, layout: Layout, batch: int) -> jax.Array:
         """The shape and sharding of its array in a cache with a state for each row."""
         return self._array(layout, batch, self.axes, self.dtype)
 
-    def abstract_pool(self, layout: Layout, slots: int) -> jax.ShapeDtypeStruct:
+    def abstract_pool(self, layout: Layout, slots: int) -> jax.Array:
         """The same in an engine's pool, with `slots` states on each data-parallel replica."""
         axes = Axis("slot", slots), *self.axes
         return self._array(layout, layout.shards("batch"), axes, self.dtype)
@@ -85,9 +86,9 @@ class SequenceStateSpec(StateSpec):
 def constrain_like(tree: T, abstract: T) -> T:
     """Pin each array of `tree` to the sharding of its counterpart in `abstract`."""
 
-    def constrain(array: jax.Array, model: jax.ShapeDtypeStruct) -> jax.Array:
-        if model.sharding is None:
+    def constrain(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        if wanted.sharding is None:
             return array
-        return jax.lax.with_sharding_constraint(array, model.sharding)
+        return jax.lax.with_sharding_constraint(array, wanted.sharding)
 
     return jax.tree.map(constrain, tree, abstract)
