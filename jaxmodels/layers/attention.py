@@ -5,9 +5,12 @@ A call goes through four steps. A variant is a subclass that overrides one or tw
 1. `project` makes the queries, keys and values, which are then normalized and rotated.
 2. The layer's `state` stores the keys and values, and returns all that the queries may see.
 3. `attend` weighs the values.
-4. `o_proj` joins the heads. `mix_tokens` is everything before that.
+4. `o_proj` joins the heads.
 
-Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head.
+`mix_tokens` runs the first three, so start reading there.
+
+Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head. Where the devices
+don't divide those axes, they are padded with heads whose weights are zero.
 """
 
 import jax
@@ -172,10 +175,11 @@ class Attention(nnx.Module):
 
         attended = self.attend(queries, visible, context)
 
-        if attended.weights is not None:
-            weights = attended.weights[:, :, : self.kv_heads.size, : self.heads.size]
-            self.weights = AttentionWeights(jax.lax.collapse(weights, 2, 4).astype(queries.dtype))
-        # A padded query head still averages real values, which would give o_proj a gradient.
+        if attended.weights is not None:  # the stack collects these, for `output_attentions`
+            of_real_heads = attended.weights[:, :, : self.kv_heads.size, : self.heads.size]
+            ungrouped = jax.lax.collapse(of_real_heads, 2, 4)
+            self.weights = AttentionWeights(ungrouped.astype(queries.dtype))
+        # Zero the padded query heads. They average real values, and would give o_proj a gradient.
         output = self.layout.mask_padding(attended.values, self.heads, 3)
         return self.layout.constrain(output, *SPLIT_HEAD_AXES), cache
 
@@ -186,6 +190,7 @@ class Attention(nnx.Module):
             outputs = [self.kv_heads, *heads, Axis("head_dim", channels)]
             return Linear(make, [embed], outputs, bias=bias)
 
+        # As many projections as can be are fused into one matrix product.
         if isinstance(self.state, SharedTokenState):
             self.q_proj = projection(self.heads)
         elif self.value_dim != self.head_dim:
@@ -244,6 +249,7 @@ class Attention(nnx.Module):
         values = self._clipped(values)
         if context.rotations and self.rotary is not None:
             keys = context.rotations[self.rotary](keys)
+        # From (batch, seq, kv_heads, 1, channels) to a cache's (batch, kv_heads, seq, channels).
         return KeyValues(keys.squeeze(3).swapaxes(1, 2), values.squeeze(3).swapaxes(1, 2))
 
     def _clipped(self, heads: Heads) -> Heads:
@@ -252,7 +258,8 @@ class Attention(nnx.Module):
     def _read_shared_keys(self, state: SharedTokenState, context: Context) -> VisibleKeys:
         visible = state.read(context)
         keys, values = visible.new
-        shared = visible.window, keys.shape[1], keys.shape[3], values.shape[3]
+        _, kv_heads, _, key_dim = keys.shape
+        shared = visible.window, kv_heads, key_dim, values.shape[-1]
         needed = self.window, self.layout.padded(self.kv_heads), self.head_dim, self.value_dim
         if shared != needed:  # a cache keeps only the sharing layer's window
             raise JaxModelsError(
@@ -262,7 +269,10 @@ class Attention(nnx.Module):
         return visible
 
     def _drop_weights(self, weights: Scores, first_query: jax.Array) -> Scores:
-        """A key for each head: the draws then stay on its device, and don't depend on padding."""
+        """Apply dropout to the weights of the chunk of queries that begins at `first_query`.
+
+        Each head has its own random key, so its draws stay on its device, whatever the padding.
+        """
         assert self.dropout.key is not None
         chunk_key = jax.random.fold_in(self.dropout.key, first_query)
 
@@ -275,7 +285,7 @@ class Attention(nnx.Module):
         return jax.vmap(drop_group, (1, 0), 1)(weights, kv_head * self.heads.size + head)
 
     def _in_groups(self, bias: ScoreBias) -> Bias:
-        """With its axis of heads cut into (kv_heads, heads). KV heads may come padded already."""
+        """`bias`, with its heads as a padded (kv_heads, heads). KV heads may come padded."""
         if bias.shape[1] == 1:
             return bias[:, None]
         grouped = bias.reshape(len(bias), -1, self.heads.size, *bias.shape[2:])

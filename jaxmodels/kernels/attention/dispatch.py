@@ -1,7 +1,14 @@
 """`attend`, the one call by which every layer attends.
 
 It turns the tokens and the pattern into a mask, asks the mesh's platform for a kernel that supports
-that mask, and runs the kernel on each device.
+that mask, and runs the kernel on each device. There are five paths, and the first that applies is
+taken:
+
+    _attend_explicitly   a 4-D mask, a bias, dropout or returned weights, which need every score
+    _attend_to_pages     an engine's paged cache
+    _attend_in_shards    context parallelism, where `cp` splits each row's tokens
+    _attend_to_stack     the cache of a scan, which holds all its layers in one array
+    attend_to_rows       everything else
 """
 
 from dataclasses import replace
@@ -55,13 +62,14 @@ def attend(
         attended = _attend_explicitly(layout, options, scoring, q, unstacked(stored), mask)
     elif visible.table is not None:
         attended = _attend_to_pages(layout, scoring, q, stored, mask, visible.table)
-    elif visible.source is None and _splits_into_halves(layout, q.shape[1]):
+    elif visible.source is None and _is_context_parallel(layout, q.shape[1]):
         attended = _attend_in_shards(layout, scoring, q, unstacked(stored), mask)
     elif isinstance(stored, StackedLayer):
         attended = _attend_to_stack(layout, scoring, q, stored, mask)
     else:
         attended = attend_to_rows(layout, scoring, q, stored, mask)
-    if options.mask is not None or mask.is_only_padding:  # then padding attends like any token
+    # Under a caller's mask, or in a plain encoder, a padded query sees keys too.
+    if options.mask is not None or mask.is_only_padding:
         return attended
     return _zero_where_nothing_is_seen(attended, mask)
 
@@ -104,7 +112,7 @@ def _attend_explicitly(
 def attend_to_rows(
     layout: Layout, scoring: Scoring, q: Heads, kv: KeyValues, mask: Mask
 ) -> Attended:
-    """With whole rows on each device."""
+    """The usual path: each device has whole rows, and runs the platform's kernel on them."""
     problem = _problem(scoring, q, kv, mask, rows=_rows_per_device(layout, q))
     kernel = platform_of(layout).attention_kernel(problem)
     if kernel is dense_attention:  # the only one that XLA's partitioner splits well by itself
@@ -155,10 +163,10 @@ def _attend_to_pages(
         problem = _problem(scoring, q, pool, mask, rows=len(q))
         return platform.paged_attention_kernel(problem, cached)(scoring, q, cached, mask)
 
-    split = sequence_name(layout, q.shape[1])
-    query_axes = ("batch", split, "kv_heads", "heads")
+    sequence_axis = sequence_name(layout, q.shape[1])
+    query_axes = ("batch", sequence_axis, "kv_heads", "heads")
     pool_axes = STACKED_KV_AXES if isinstance(stored, StackedLayer) else KV_AXES
-    axes = [query_axes, ("batch", split), pool_axes, (None,), ("batch",)]
+    axes = [query_axes, ("batch", sequence_axis), pool_axes, (None,), ("batch",)]
     sharded = layout.on_each_device(attend_locally, axes, query_axes)
     if isinstance(stored, StackedLayer):
         return sharded(q, mask, stored.stack, stored.layer[None], table)
@@ -166,7 +174,11 @@ def _attend_to_pages(
 
 
 def _zero_where_nothing_is_seen(attended: Attended, mask: Mask) -> Attended:
-    """Kernels leave different values at padding. On the left, that predicts a row's first token."""
+    """Zero the result of each query that sees no key, as padding does.
+
+    Kernels leave different values there, and with left padding the last of them predicts the
+    row's first real token.
+    """
     is_empty = mask.ranges.is_empty[:, :, None, None]
     values, log_sum_exp, weights = attended
     return Attended(
@@ -194,7 +206,10 @@ def _rows_per_device(layout: Layout, q: Heads) -> int:
     return -(-len(q) // layout.shards("batch"))
 
 
-def _splits_into_halves(layout: Layout, seq: int) -> bool:
-    """Whether `cp` gives each device two equal pieces of a row. A decode step's row stays whole."""
+def _is_context_parallel(layout: Layout, seq: int) -> bool:
+    """Whether a row divides into the two equal pieces that each device of `cp` takes.
+
+    A decode step's row doesn't, and stays whole.
+    """
     shards = layout.shards("sequence")
     return shards > 1 and seq % (2 * shards) == 0

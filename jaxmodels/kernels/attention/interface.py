@@ -22,9 +22,11 @@ SPLIT_HEAD_AXES = ("batch", "sequence", "kv_heads", "heads")  # where `cp` split
 KV_AXES = ("batch", "kv_heads", None, "head_dim")
 STACKED_KV_AXES = ("batch", "layer", "kv_heads", None, "head_dim")
 
-QUERY_CHUNK = 512  # queries that attend at once, where their scores are written out
-MASK_CHUNK = 2048  # queries that attend at once, where only their mask is written out
-FEW_QUERIES = 31  # in each row. With no more, as in a decode step, reading the cache takes the time
+# How many queries attend at once, to bound the memory.
+QUERY_CHUNK = 512  # in a kernel that holds all their scores
+MASK_CHUNK = 2048  # in one that holds only their mask
+# Up to this many queries in a row, as in a decode step, the time goes on reading the cache.
+FEW_QUERIES = 31
 
 
 @tuple_pytree()
@@ -77,12 +79,12 @@ class VisibleKeys(NamedTuple):
     For cross-attention, make one: `VisibleKeys(key_values, context.tokens, source=tokens)`.
     """
 
-    new: KeyValues  # of this call's tokens, or of `source`
-    tokens: TokenSlots  # those of the queries. With a cache, numbered as its slots are
-    cached: KeyValues | StackedLayer | None = None  # it already holds `new`
-    table: PageTable | None = None  # if `cached` is a pool of pages
-    source: TokenSlots | None = None  # the other sequence that `new` is of, which is seen whole
-    window: int | None = None  # of the layer that stored them
+    new: KeyValues  # of this call's tokens, or in cross-attention of `source`
+    tokens: TokenSlots  # the queries' tokens. With a cache, their slots are numbered as the cache's
+    cached: KeyValues | StackedLayer | None = None  # the cache's, with `new` already written in
+    table: PageTable | None = None  # where each row's tokens are, if `cached` is a pool of pages
+    source: TokenSlots | None = None  # in cross-attention, the other sequence, which is seen whole
+    window: int | None = None  # for shared keys, that of the layer that stored them
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Attended(NamedTuple):
         return self._replace(values=values, weights=weights)
 
 
-# Runs on one device. What it gives a query that sees nothing is finite, but unspecified.
+# A kernel runs on one device. For a query that sees nothing, it may return any finite values.
 Kernel = Callable[[Scoring, Heads, KeyValues, Mask], Attended]
 
 
