@@ -8,7 +8,12 @@
 4. While the device works on those, the host reads the tokens of the step before.
 5. The runner queues the sampler, now that the host knows which tokens each grammar allows.
 
-After any failure the engine restarts: it empties the cache, and sequences compute theirs again.
+So one step is usually *queued*: the device has it, and the host hasn't read its results. A sequence
+that decodes alone may get a *multi-step decode*, in which the device samples several tokens before
+the host reads any.
+
+After a failure in work that sequences share, the engine *restarts*: it empties the cache, and
+sequences compute theirs again. To find the one at fault, it puts each *on trial*, to run alone.
 """
 
 import logging
@@ -60,6 +65,8 @@ _log = logging.getLogger(__name__)
 
 
 class Load(NamedTuple):
+    """How busy an engine is: its requests, its cache's pages, and its preemptions so far."""
+
     waiting: int
     running: int
     pages: int
@@ -73,7 +80,7 @@ class _QueuedStep(NamedTuple):
     step: Step
     is_finite: jax.Array  # for each row
     sampled: Sampled | None  # None if no row reaches the end of its text
-    hidden: jax.Array | None = None  # to score prompts with
+    hidden: jax.Array | None = None  # every token's last hidden state, for `prompt_logprobs`
 
 
 class Engine:
@@ -132,6 +139,8 @@ class Engine:
         self._max_multi_step = _max_multi_step(model) if assistant_model is None else 0
         self._specs = self._first_pool_specs(cache_tokens)  # one for each of `_runners`
         self._queued: _QueuedStep | None = None
+        # Whether the runners must take their models' arrays again before the next step. They drop
+        # them while idle, and the user may have changed them in place.
         self._must_hold_weights = False
 
         # The host's side.
@@ -244,45 +253,55 @@ class Engine:
     # One step
 
     def _advance(self) -> None:
-        if self._needs_newest_tokens():
+        """Plan a step and queue it, and read the step before."""
+        if self._must_read_before_planning():
             self._read_queued_step()
-        if not self._runner.pool:  # what was read has caused a restart
+        if self._has_just_restarted:
             return
         self._renew_expired_rotations()
         multi_step = 0 if self._queued else self._multi_step_length()
         step = self._scheduler.next_step(self._propose_drafts, multi_step)
-        if step is None:
+        if step is None:  # nothing more can be planned until the host has the queued tokens
             self._read_queued_step()
-        elif step.is_multi_step:
+            return
+        if step.is_multi_step:
             self._queue_multi_step(step)
-        elif self._encode(step):
+            return
+        can_still_run = self._encode_images(step)
+        if can_still_run:
             self._queue(step)
 
-    def _needs_newest_tokens(self) -> bool:
-        """Drafts and multi-step decodes follow from them, so the device must wait for the host."""
+    @property
+    def _has_just_restarted(self) -> bool:
+        """Whether the pool is gone, as after reading a NaN. The next `step` makes a new one."""
+        return not self._runner.pool
+
+    def _must_read_before_planning(self) -> bool:
+        """Drafts and multi-step decodes are planned from the newest tokens, so can't run ahead."""
         was_multi_step = self._queued is not None and self._queued.step.is_multi_step
         if was_multi_step or self._multi_step_length():
             return True
         return any(map(self._speculates, self._scheduler.running))
 
-    def _encode(self, step: Step) -> bool:
-        """Encode the images that `step` reaches. Returns whether it can still run."""
+    def _encode_images(self, step: Step) -> bool:
+        """Encode the images that `step` reaches. If one fails, drop the step and return False."""
         if not step.is_prefill or not isinstance(self.model, VisionLanguageModel):
             return True
         chunks = chunks_to_encode(step)
         for sequence, chunk in chunks.items():
             with self._failing_alone(sequence):
                 encode(self.model, sequence, chunk)
-        if all(map(self._is_unfinished, chunks)):
+        if all(self._is_unfinished(sequence) for sequence in chunks):
             return True
         self._restart()  # since the scheduler has already counted this step as run
         return False
 
     def _queue(self, step: Step) -> None:
+        """Queue the blocks, read the step before while they run, and then queue the sampler."""
         self._drafter.run_assistant(self._scheduler, step)
         forwarded = self._runner.forward(step)
         self._read_queued_step()
-        if not self._runner.pool:  # what was read has caused a restart
+        if self._has_just_restarted:
             return
         inputs = self._sampler_inputs(step)
         sampled = None if inputs is None else self._runner.sample(forwarded, inputs)
@@ -292,17 +311,22 @@ class Engine:
         _, first_span = next(step.spans())
         ending_ids = first_span.sequence.request.options.ending_ids
         inputs = self._sampler_inputs(step) or SamplerInputs.greedy(len(step.rows))
-        self._queued = _QueuedStep(step, *self._runner.multi_step(step, inputs, ending_ids))
+        is_finite, sampled = self._runner.multi_step(step, inputs, ending_ids)
+        self._queued = _QueuedStep(step, is_finite, sampled)
 
     def _sampler_inputs(self, step: Step) -> SamplerInputs | None:
-        """For the rows that reach the end of their texts, or None if none does."""
-        inputs, has_any = SamplerInputs.greedy(len(step.rows)), False
+        """The options and allowed tokens of each row that needs a token, or None if none does.
+
+        Those are the rows that reach the end of their texts. Each sequence is told its row.
+        """
+        inputs = SamplerInputs.greedy(len(step.rows))
+        any_row_samples = False
         vocab_size = self.model.config.vocab_size
         for row, span in step.spans():
             sequence = span.sequence
             if not sequence.pending or span.stop < len(sequence.tokens):
                 continue
-            has_any = True
+            any_row_samples = True
             sequence.pending_row = row
             answer_length = span.stop - sequence.prompt_length
             inputs.options[row] = sequence.request.row_options._replace(answer_length=answer_length)
@@ -310,15 +334,16 @@ class Engine:
                 mask = sequence.allowed_tokens(answer_length, vocab_size)
                 if mask is not None:
                     inputs.masks[row] = mask
-        return inputs if has_any else None
+        return inputs if any_row_samples else None
 
     # Reading a step's results
 
     def _read_queued_step(self) -> None:
-        """Wait for it, and give each sequence its tokens."""
+        """Wait for the queued step, if there is one, and give each sequence its tokens."""
         if self._queued is None:
             return
-        queued, self._queued = self._queued, None
+        queued = self._queued
+        self._queued = None
         is_finite, sampled = to_host((queued.is_finite, queued.sampled))
         if queued.step.is_prefill:
             self._score_prompts(queued)
@@ -332,13 +357,15 @@ class Engine:
                 not_finite.append(sequence)
             elif span.is_awaited:
                 with self._failing_alone(sequence):
-                    self._accept(sequence, queued.step, sampled, row)
+                    self._append_token(sequence, queued.step, sampled, row)
         if not_finite:
             self._recover_from_nan(not_finite)
 
-    def _accept(self, sequence: Sequence, step: Step, sampled: Sampled, row: int) -> None:
-        options, token = sequence.request.options, int(sampled.tokens[row])
-        if token == NO_TOKEN:
+    def _append_token(self, sequence: Sequence, step: Step, sampled: Sampled, row: int) -> None:
+        """Give `sequence` the token that was sampled in `row`, which may end it."""
+        options = sequence.request.options
+        token = int(sampled.tokens[row])
+        if token == NO_TOKEN:  # the sampler's answer to logits that aren't finite
             raise NotFinite
         logprob = None
         if options.sampling.logprobs:
@@ -347,23 +374,27 @@ class Engine:
         if sequence.finish_reason is None:
             self._with_new_tokens[sequence] = None
             return
+        # The device leaves a multi-step decode early at those ending ids that it was given.
         if step.is_multi_step and token in options.ending_ids[:MAX_ENDING_IDS]:
             sequence.skip_unread_rows()
         self._end(sequence, sequence.take_update())
 
     def _score_prompts(self, queued: _QueuedStep) -> None:
-        """For the requests that have asked for `prompt_logprobs`."""
-        hidden, rows = queued.hidden, self._replicas * self._shapes.decodes[-1]
+        """Record the prompt's log-probabilities, for requests that ask for `prompt_logprobs`."""
+        hidden = queued.hidden
+        sampler_rows = self._replicas * self._shapes.decodes[-1]  # a shape that decoding compiles
         for row, span in queued.step.spans():
             request = span.sequence.request
             if not request.options.prompt_logprobs:
                 continue
             next_ids = request.prompt.ids[span.start + 1 : span.stop + 1]
-            if next_ids:
-                hidden = on_host = to_host(hidden)
-                top = request.options.top_logprobs
-                logprobs = self._runner.score(on_host[row], next_ids, rows, top)
-                span.sequence.prompt_logprobs.update(enumerate(logprobs, span.start + 1))
+            if not next_ids:
+                continue
+            on_host = to_host(hidden)
+            hidden = on_host  # so that it is fetched once, and only if a request needs it
+            top = request.options.top_logprobs
+            logprobs = self._runner.score(on_host[row], next_ids, sampler_rows, top)
+            span.sequence.prompt_logprobs.update(enumerate(logprobs, span.start + 1))
 
     def _take_updates(self) -> list[Update]:
         updates = []
@@ -386,9 +417,12 @@ class Engine:
             return 0
         (sequence,) = decoding
         if len(self._sequences) > 1 or sequence.constraint is not None:
-            return 1  # as a multi-step decode all the same, which spares compiling another program
+            # The host must look after each token, to start other requests or to advance a grammar.
+            # A multi-step decode of one token spares compiling the usual decode program.
+            return 1
         length = min(self._max_multi_step, 1 + self._tokens_until_expiry(sequence))
-        if sequence.request.options.stop_strings:  # tokens after one of those are wasted
+        if sequence.request.options.stop_strings:
+            # Only the host sees a stop string, so bound the waste to an eighth of the answer.
             length = min(length, 1 + sequence.answer_length // 8)
         return length
 
@@ -400,8 +434,11 @@ class Engine:
             return []
         return self._drafter.propose(sequence)[: self._tokens_until_expiry(sequence)]
 
+    # Some rotary scalings change every token's rotation once a text passes a certain length, the
+    # model's `cache_expires_at`. The keys that were cached before that are then wrong.
+
     def _tokens_until_expiry(self, sequence: Sequence) -> int:
-        """How many it can gain before it passes the model's `cache_expires_at`."""
+        """How many tokens `sequence` can gain before it passes `cache_expires_at`."""
         limit = self.model.model.cache_expires_at
         if limit is None or sequence.length > limit:
             return sequence.max_length
@@ -413,7 +450,8 @@ class Engine:
         if limit is None:
             return
         for sequence in self._sequences.values():
-            if sequence.rotary_length <= limit < sequence.length < sequence.max_length:
+            has_just_passed = sequence.rotary_length <= limit < sequence.length
+            if has_just_passed and sequence.length < sequence.max_length:
                 if sequence.replica is not None:
                     self._scheduler.preempt(sequence)
                 sequence.renew_rotation(limit + 1)
@@ -451,13 +489,14 @@ class Engine:
         self._end(sequence, Update(id=sequence.id, token_ids=[], text="", error=error))
 
     def _failing_alone(self, sequence: Sequence) -> AbstractContextManager[None]:
-        """For work on one sequence, whose errors can only be that one's."""
+        """An error within this block isn't raised. It ends `sequence`, and no other."""
         return on_error(partial(self._fail, sequence))
 
     def _recover_from_nan(self, not_finite: list[Sequence]) -> None:
         """Empty the cache, since a NaN in a page would get through its next owner's mask."""
         sequence = not_finite[0]
-        # The NaN may have come from another's prefix, or from a draft that would be rejected.
+        # Of several sequences, one may have passed its NaN to the rest through a shared prefix.
+        # And a draft's NaN is no fault of its sequence. In both cases, only a trial can tell.
         is_at_fault = len(not_finite) == 1 and not self._speculates(sequence)
         if is_at_fault and self._is_unfinished(sequence):
             self._fail(sequence, NotFinite())
@@ -473,7 +512,8 @@ class Engine:
             self._restart()
             self._fail(on_trial, error)
             return
-        # Even one that is alone gets a trial, since the cause may be another that has just left.
+        # Suspect the running sequences, and the next to be admitted. Even one that is alone gets
+        # a trial, since the cause may be another that has just left.
         involved = {*self._scheduler.running, *islice(self._scheduler.waiting, 1)}
         unfinished = list(self._sequences.values())
         suspects = [sequence for sequence in unfinished if sequence in involved] or unfinished
@@ -484,7 +524,8 @@ class Engine:
 
     def _restart(self) -> None:
         """Drop the cache and any queued step. Unfinished requests compute theirs again."""
-        on_trial, preemptions = self._suspects.on_trial, self._scheduler.preemptions
+        on_trial = self._suspects.on_trial  # it goes first, into a batch of one
+        preemptions = self._scheduler.preemptions
         self._scheduler = self._new_scheduler(self.batch_size if on_trial is None else 1)
         self._scheduler.preemptions = preemptions
         self._queued = None
@@ -509,19 +550,21 @@ class Engine:
             with jax.set_mesh(None):  # an ambient Explicit mesh would clash with the model's
                 if self._must_hold_weights:
                     self._hold_weights()
-                if self._suspects.end_trial(self._is_unfinished):
+                trial_has_ended = self._suspects.end_trial(self._is_unfinished)
+                if trial_has_ended:
                     self._restart()
                 for runner, spec in zip(self._runners, self._specs, strict=True):
                     runner.allocate(spec)
                 yield
-        except BaseException:  # such as Ctrl-C, which may leave the books half written
+        except BaseException:  # such as Ctrl-C, which may leave the scheduler's state half updated
             self._restart()
             raise
 
     def _hold_weights(self) -> None:
-        """If a model was updated in place, the cache is of its old weights, and must go."""
+        """Have each runner take its model's arrays. If those have changed, the cache is stale."""
         for runner in self._runners:
-            if runner.weights.hold():
+            have_changed = runner.weights.hold()
+            if have_changed:
                 self._restart()
         self._must_hold_weights = False
 
@@ -542,6 +585,7 @@ class Engine:
         return RecurrentMemory(pages, spec.page_size, spec.state_slots, prefix_cache=prefix_cache)
 
     def _first_pool_specs(self, cache_tokens: int | None) -> list[PoolSpec]:
+        """The sizes that the pools start with. Only a `ResizingEngine` changes them later."""
         models = [runner.model for runner in self._runners]
         pages = choose_pages(models, cache_tokens, self._batch_per_replica, int8=self._is_int8)
         return pool_specs(models, pages, self._batch_per_replica, int8=self._is_int8)
@@ -557,7 +601,7 @@ class Engine:
         return StepShapes.of(prefills, decodes=[*powers_of_two, max_rows])
 
     def _steps_of_padding(self, runner: Runner) -> Iterator[Step]:
-        """One for each program that `runner` may need."""
+        """A step that has only padding, for each program that `runner` may need."""
         first_pages = dict.fromkeys(self._specs[0].windows, 0)
         page_copies = (PageCopy(0, first_pages, first_pages),)
         for rows, width in self._shapes.prefills:
@@ -589,8 +633,9 @@ def _check_settings(batch_size: int, cache_tokens: int | None, cache_dtype: str 
 
 
 def _max_multi_step(model: CausalLM) -> int:
-    """The most tokens that a sequence which decodes alone gets from one step, or 0 for just one."""
+    """The most tokens in a multi-step decode, or 0 if this model is never to have one."""
     if model.layout.shards("batch") > 1:
         return 0
+    # Each token reads all the weights once, and the platform says how many bytes a step may read.
     weight_reads = -(-platform_of(model.layout).burst_bytes // device_bytes(model))
     return min(weight_reads, MULTI_STEP_ROWS)

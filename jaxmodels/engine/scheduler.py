@@ -6,6 +6,11 @@ the oldest always has what it needs.
 
 This is plain Python that knows nothing of models. `add` sequences, call `next_step` for work to
 run, append the tokens that it gives to the sequences, and `remove` those that are over.
+
+A step is a grid of *rows*, with the same number on each data-parallel replica. A decode's row is
+one token, and a prefill's is up to `width` tokens of one prompt. A *chunk* is all that one prefill
+takes of a prompt, and a *span* is a run of its tokens. Steps are planned before earlier ones have
+been read, so a sequence's `computed` and `pending` count work that is only queued.
 """
 
 from collections import Counter, deque
@@ -18,17 +23,23 @@ from jaxmodels.engine.sequence import Sequence
 ProposeDrafts = Callable[[Sequence], list[int]]
 
 
-class _Prefill:
+class _PrefillPlan:
     """A prefill step while it is being planned."""
 
     def __init__(self, replicas: int, rows: int) -> None:
-        self.rows_left = [rows] * replicas
+        self.rows_left = [rows] * replicas  # on each replica
         self.spans: list[Span] = []
         self.page_copies: list[PageCopy] = []
 
 
 class Scheduler:
-    """There is one of `memories` for each data-parallel replica. `batch_size` counts them all."""
+    """Plans steps, and decides which sequences have room in the cache.
+
+    Args:
+        memories: The bookkeeping of each data-parallel replica's cache.
+        batch_size: The most sequences that run at once, on all the replicas together.
+        shapes: The sizes that a step may have.
+    """
 
     def __init__(self, memories: list[PageMemory], batch_size: int, shapes: StepShapes) -> None:
         self.memories = memories
@@ -52,6 +63,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence, waiting or running, and give back its memory."""
         if sequence.replica is None:
             self.waiting.remove(sequence)
             return
@@ -66,24 +78,27 @@ class Scheduler:
         self.preemptions += 1
 
     def next_step(self, propose: ProposeDrafts | None = None, multi_step: int = 0) -> Step | None:
-        """Plan a step, if there is work. Sequences count as advanced by it, except for drafts.
+        """Plan a step, or return None if there is no work.
 
-        With `multi_step`, the only sequence that is decoding gets up to that many tokens. Those,
-        like the results of drafts, must be appended before the next step is planned.
+        Sequences count as advanced by it at once, except by drafts, which may yet be rejected.
+        After a step with drafts or `multi_step`, append its tokens before planning another.
+
+        Args:
+            propose: Gives a sequence's drafts: guesses at its next tokens, for the step to check.
+            multi_step: If not 0, the only sequence that is decoding gets up to this many tokens.
         """
         for memory in self.memories:
             memory.begin_step()
 
-        def decode() -> Step | None:
-            return self._multi_step_decode(multi_step) if multi_step else self._decode(propose)
-
-        first, second = (decode, self._prefill) if self._was_prefill else (self._prefill, decode)
-        step = first() or second()
+        if self._was_prefill:
+            step = self._plan_decode(propose, multi_step) or self._plan_prefill()
+        else:
+            step = self._plan_prefill() or self._plan_decode(propose, multi_step)
         self._was_prefill = step is not None and step.is_prefill
         return step
 
     def decode_step(self, spans: list[Span], *, in_order: bool = False) -> Step:
-        """The smallest that has a row for each of `spans`, which are of one token."""
+        """The smallest decode step that has a row for each of `spans`, which are of one token."""
         rows = self._rows_by_replica(spans, width=1)
         needed = max(map(len, rows))
         count = next(count for count in self.shapes.decodes if count >= needed)
@@ -91,7 +106,10 @@ class Scheduler:
 
     # Decoding
 
-    def _decode(self, propose: ProposeDrafts | None) -> Step | None:
+    def _plan_decode(self, propose: ProposeDrafts | None, multi_step: int) -> Step | None:
+        """A row for each decoding sequence's newest token, and one for each of its drafts."""
+        if multi_step:
+            return self._plan_multi_step(multi_step)
         sequences = [sequence for sequence in self.decoding if self._reserve_or_preempt(sequence)]
         if not sequences:
             return None
@@ -109,33 +127,38 @@ class Scheduler:
 
     def _assign_drafts(self, sequences: list[Sequence], propose: ProposeDrafts) -> None:
         """The sequences on a replica share its spare rows equally."""
-        neighbours = Counter(sequence.replica for sequence in sequences)
+        sequences_on_replica = Counter(sequence.replica for sequence in sequences)
         for sequence in sequences:
             drafts = propose(sequence)
             if not drafts:
                 continue
             memory = self._memory_of(sequence)
-            rows = min(self.shapes.decodes[-1], memory.spans_left) // neighbours[sequence.replica]
+            rows_on_replica = min(self.shapes.decodes[-1], memory.spans_left)
+            rows = rows_on_replica // sequences_on_replica[sequence.replica]
             rows = min(rows, sequence.max_length - sequence.length)
-            drafts = drafts[: rows - 1]
+            drafts = drafts[: rows - 1]  # its first row is for its newest token
             if drafts and memory.reserve(sequence, sequence.length + len(drafts)):
                 sequence.drafts = drafts
 
-    def _multi_step_decode(self, max_tokens: int) -> Step | None:
+    def _plan_multi_step(self, max_tokens: int) -> Step | None:
         (sequence,) = self.decoding
         if not self._reserve_or_preempt(sequence):
             return None
-        memory, start = self._memory_of(sequence), sequence.computed
+        memory = self._memory_of(sequence)
+        start = sequence.computed
         count = min(max_tokens, sequence.max_length - sequence.length)
         if not memory.reserve(sequence, start + count):
-            count = 1
+            count = 1  # whose page is reserved already
         rows = memory.span(sequence, start, start + count).in_rows_of(1)
         sequence.computed += count
         sequence.pending += count
         return Step(_padded([rows], MULTI_STEP_ROWS), width=1, is_multi_step=True)
 
     def _reserve_or_preempt(self, sequence: Sequence) -> bool:
-        """Find a page for its next token, by preempting newer sequences or else itself."""
+        """Find a page for a sequence's next token, by preempting the newest on its replica.
+
+        Returns False if the sequence is preempted itself, now or by an earlier call.
+        """
         while sequence.replica is not None:
             if self.memories[sequence.replica].reserve(sequence, sequence.length):
                 return True
@@ -145,9 +168,10 @@ class Scheduler:
 
     # Prefilling
 
-    def _prefill(self) -> Step | None:
+    def _plan_prefill(self) -> Step | None:
         """Go on with the prompts that have begun, and then start waiting ones while they fit."""
-        prefill = _Prefill(len(self.memories), self.shapes.prefills[-1].rows)
+        # Fill the largest shape, and afterwards take the smallest that holds the result.
+        prefill = _PrefillPlan(len(self.memories), self.shapes.prefills[-1].rows)
         for sequence in self.running:
             if sequence.computed < sequence.length and not sequence.is_decoding:
                 self._add_chunk(prefill, sequence)
@@ -158,32 +182,37 @@ class Scheduler:
         if not prefill.spans:
             return None
 
-        for shape in self.shapes.prefills:  # the last is the one that was planned for
+        for shape in self.shapes.prefills:
             rows = self._rows_by_replica(prefill.spans, shape.width)
             if max(map(len, rows)) <= shape.rows:
                 break
         page_copies = tuple(prefill.page_copies)
         return Step(_padded(rows, shape.rows), shape.width, page_copies, in_order=True)
 
-    def _add_chunk(self, prefill: _Prefill, sequence: Sequence) -> None:
-        """As much of its text as the rows that are left on its replica can take."""
-        replica, memory = sequence.replica, self._memory_of(sequence)
+    def _add_chunk(self, prefill: _PrefillPlan, sequence: Sequence) -> None:
+        """Add as much of a sequence's text as fits the rows that are left on its replica."""
+        memory = self._memory_of(sequence)
+        replica = sequence.replica
         assert replica is not None
         width = self.shapes.prefills[-1].width
         stops = _span_stops(sequence, prefill.rows_left[replica], width)[: memory.spans_left]
         if not stops or not memory.reserve(sequence, stops[-1]):
-            prefill.rows_left[replica] = 0  # or newer prompts would take what it is waiting for
+            # Close the replica for this step, or newer prompts would take the pages it waits for.
+            prefill.rows_left[replica] = 0
             return
         for stop in stops:
             prefill.spans.append(memory.span(sequence, sequence.computed, stop))
-            prefill.rows_left[replica] -= -(-(stop - sequence.computed) // width)
+            prefill.rows_left[replica] -= _rows_for(stop - sequence.computed, width)
             sequence.computed = stop
-        sequence.pending = int(sequence.computed == len(sequence.tokens))
+        is_last_chunk = sequence.computed == len(sequence.tokens)
+        sequence.pending = 1 if is_last_chunk else 0  # the last chunk samples a token
         memory.publish(sequence)  # even the later rows of this step can share these pages
 
-    def _admit(self, prefill: _Prefill, sequence: Sequence) -> bool:
-        """Start it on the replica that has least to do, given how much of it each has cached."""
-        if sequence.pending or len(self.running) >= self.batch_size:
+    def _admit(self, prefill: _PrefillPlan, sequence: Sequence) -> bool:
+        """Start a waiting sequence on the best replica that has room. Returns whether one had."""
+        if sequence.pending:  # it was preempted, and the host has yet to read its newest token
+            return False
+        if len(self.running) >= self.batch_size:
             return False
         loads = Counter(other.replica for other in self.running)
         max_load = self.batch_size / len(self.memories)
@@ -194,19 +223,22 @@ class Scheduler:
         }
 
         def work(replica: int) -> int:
+            """In tokens: a chunk for each running sequence, less what is cached of the new one."""
             return loads[replica] * self.shapes.chunk - prefixes[replica].length
 
         for replica in sorted(prefixes, key=work):
             memory, prefix = self.memories[replica], prefixes[replica]
-            # With a spare page for each of its neighbours, it isn't preempted at once.
+            # Leave a spare page for each sequence there, or their next tokens would preempt it.
             if memory.admit(sequence, prefix, self.shapes.chunk, spare=loads[replica]):
                 self._start(prefill, sequence, replica, prefix)
                 return True
         return False
 
-    def _start(self, prefill: _Prefill, sequence: Sequence, replica: int, prefix: Prefix) -> None:
+    def _start(
+        self, prefill: _PrefillPlan, sequence: Sequence, replica: int, prefix: Prefix
+    ) -> None:
         sequence.replica = replica
-        if sequence.cached_tokens is None:
+        if sequence.cached_tokens is None:  # report its first start, and none after a preemption
             sequence.cached_tokens = prefix.length
         if prefix.partial_page:  # it will write to that page, so it needs its own
             self.memories[replica].reserve(sequence, prefix.length)
@@ -226,18 +258,28 @@ class Scheduler:
 
 
 def _span_stops(sequence: Sequence, rows: int, width: int) -> list[int]:
-    """Where the spans of its next chunk end. A snapshot ends a span, and so a row, early."""
-    stops, start = [], sequence.computed
+    """Where the spans of a sequence's next chunk end, if it may have `rows` rows of `width`.
+
+    Usually there is one span. But a snapshot of recurrent state can be taken only at the end of a
+    row, so each one ends a span.
+    """
+    stops = []
+    start = sequence.computed
     for boundary in (*sequence.snapshot_lengths, len(sequence.tokens)):
         stop = min(boundary, start + rows * width)
         if stop > start:
             stops.append(stop)
-            rows -= -(-(stop - start) // width)
+            rows -= _rows_for(stop - start, width)
             start = stop
     return stops
 
 
+def _rows_for(tokens: int, width: int) -> int:
+    return -(-tokens // width)
+
+
 def _padded(rows_by_replica: list[list[Span]], count: int) -> list[Span | None]:
+    """Each replica's rows in turn, filled up to `count` with None."""
     padded: list[Span | None] = []
     for rows in rows_by_replica:
         padded += rows
