@@ -96,13 +96,14 @@ def finetune(
     """
     reporter = Reporter(progress, callback)
     settings = Settings.of(options)
-    train = options.get("train")  # whose default depends on the model
+    train = options.get("train")  # None if it wasn't given: the default depends on the model
     rows = Rows.of(rows)
     if eval_rows is not None:
         eval_rows = Rows.of(eval_rows, "Evaluation row")
     if base_model is not None:
         resolve(base_model)  # so that a scheme which nothing serves is refused now
 
+    # Settle which model trains, and which of its weights. Until `source.load()`, it is abstract.
     base_name = BaseName(base_model, revision)
     if is_name(model):
         named = NamedModel.open(model, revision, load, reporter)
@@ -122,11 +123,11 @@ def finetune(
     folder = None if output is None else OutputFolder(output, source.abstract.mesh)
     with (
         nullcontext() if folder is None else closing(folder),
-        jax.set_mesh(None),
+        jax.set_mesh(None),  # the caller's ambient mesh might clash with the model's
         explaining_memory("Take each batch in parts with --accumulate, or lower --batch-size"),
     ):
         run = Run(source.abstract, tokenizer, rows, eval_rows, settings, folder, reporter)
-        # In one expression, so that weights loaded here are freed once the state has its copy.
+        # No variable holds the loaded model, so its weights are freed once the state has its copy.
         state = run.initial_state(source.load())
         trained = run.trained_model(run.train(state))
         if folder is not None:

@@ -93,6 +93,7 @@ class Run:
     def initial_state(self, model: Model) -> TrainState:
         """The newest state in the output folder, or else the state before the first step."""
         if self.output is not None:
+            # This refuses to resume a run that began from other weights.
             self.output.identify(weights_identity(model, self.output.saved_run))
         optimizer = self.settings.make_optimizer(self.steps, model)
         if self.rules.optimizer_sees_stored_arrays:
@@ -112,7 +113,7 @@ class Run:
 
     def train(self, state: TrainState) -> TrainState:
         """Take the steps that are left. Step n is the nth update, and its batch is number n - 1."""
-        done = int(state.step)
+        done = int(state.step)  # more than 0 if the run was resumed
         if done > self.steps:
             raise JaxModelsError(f"The saved run has taken {done} steps, more than {self.steps}.")
         if done == self.steps:
@@ -127,10 +128,11 @@ class Run:
             return self._loop(state, done, interrupts)
 
     def trained_model(self, state: TrainState) -> Model:
-        """The model in `state`, set to stop at the tokens that its data taught as ends."""
+        """The model in `state`, set to stop generating at the tokens that end its data's turns."""
         model = state.model
         special_ids = set(self.tokenizer.added_tokens_decoder)
-        if generation_config := stopping_at(model, self.data.tokens.turn_ends, special_ids):
+        generation_config = stopping_at(model, self.data.tokens.turn_ends, special_ids)
+        if generation_config:
             model.generation_config = generation_config
         self.objective.finish(model, self.data.batching)
         return model
@@ -138,6 +140,7 @@ class Run:
     # The loop.
 
     def _loop(self, state: TrainState, done: int, interrupts: list[int]) -> TrainState:
+        """Take the steps after `done`. A signal that arrives meanwhile is added to `interrupts`."""
         eval_every = self.settings.eval_every or self.data.steps_per_epoch
         batch = self.data.batch(done)
         with progress_bar("Training", self.steps, self.reporter.progress, " steps", done) as bar:
@@ -148,7 +151,9 @@ class Run:
                 state, metrics = train_step(state, batch, accumulate=self.settings.accumulate)
                 batch = self.data.batch(step)  # the next step's, made while the devices work
                 if not metrics.pop("finite"):  # this waits for the devices
-                    self._give_up(state, f"The loss or its gradient isn't finite at step {step}.")
+                    self._fail_as_non_finite(
+                        state, f"The loss or its gradient isn't finite at step {step}."
+                    )
 
                 speed = token_count / (time.perf_counter() - started)
                 self._log_step(step, metrics, speed)
@@ -160,8 +165,8 @@ class Run:
                     self._evaluate(state, step)
                 if is_last:
                     self._check_last_update(state)
-                if self._any_host_has(interrupts):
-                    self._stop(state)
+                if self._is_any_host_interrupted(interrupts):
+                    self._save_and_stop(state)
                 if step % self.settings.save_every == 0 or is_last:
                     self._save(state)
         return state
@@ -172,7 +177,7 @@ class Run:
         batches = (self.held_out.batch(index) for index in range(self.held_out.steps_per_epoch))
         means = self._measure(state, batches)
         if not math.isfinite(means["loss"]):
-            self._give_up(state, f"The held-out loss isn't finite after step {step}.")
+            self._fail_as_non_finite(state, f"The held-out loss isn't finite after step {step}.")
         self._log({"step": step} | {f"eval_{name}": mean for name, mean in means.items()})
         summary = ", ".join(f"{name} {mean:.4f}" for name, mean in means.items())
         self.reporter.say(f"Step {step}, held out: {summary}")
@@ -186,24 +191,29 @@ class Run:
 
     # Ending early.
 
-    def _any_host_has(self, interrupts: list[int]) -> bool:
+    def _is_any_host_interrupted(self, interrupts: list[int]) -> bool:
         """All hosts must stop at the same step, whichever of them got the signal."""
         if spans_hosts(self.mesh):
             return any(from_every_host(len(interrupts)))
         return bool(interrupts)
 
-    def _stop(self, state: TrainState) -> NoReturn:
+    def _save_and_stop(self, state: TrainState) -> NoReturn:
         self._save(state)
         self.reporter.say(f"Stopping. {self._what_is_saved()}The same command resumes the run.")
         raise KeyboardInterrupt
 
     def _check_last_update(self, state: TrainState) -> None:
         """A step notices if the one before ruined the weights, but no step follows the last."""
-        was_evaluated = self.held_out.row_count > 0
-        if not (_has_finite_norm(state.trainable) if was_evaluated else self._is_sound(state)):
-            self._give_up(state, f"The model's numbers aren't finite after step {self.steps}.")
+        if self.held_out.row_count:  # the evaluation has just shown that the loss is finite
+            is_sound = bool(_has_finite_norm(state.trainable))
+        else:
+            is_sound = self._is_sound(state)
+        if not is_sound:
+            self._fail_as_non_finite(
+                state, f"The model's numbers aren't finite after step {self.steps}."
+            )
 
-    def _give_up(self, state: TrainState, reason: str) -> NoReturn:
+    def _fail_as_non_finite(self, state: TrainState, reason: str) -> NoReturn:
         """End a run whose numbers aren't finite, and leave the newest state that is sound."""
         step = int(state.step)
         if self.output is not None and step > 0:
@@ -257,8 +267,10 @@ class Run:
     # Setting up.
 
     def _now_on_first_host(self) -> datetime:
-        now = datetime.now().timetuple()[:6]
-        return datetime(*(from_every_host(now)[0] if spans_hosts(self.mesh) else now))
+        now = datetime.now().timetuple()[:6]  # from the year to the second
+        if spans_hosts(self.mesh):
+            now = from_every_host(now)[0]
+        return datetime(*now)
 
     def _check_schedule(self) -> None:
         if self.settings.eval_every and not self.held_out.row_count:
@@ -272,6 +284,7 @@ class Run:
         """Refuse to resume a run that differs from this one. The weights are compared later."""
         identity = setup_identity(model, self.settings, self.objective, self.data)
         saved = output.saved_run
+        # One difference is allowed: tokens that differ only by a fault of release 0.1.
         if (
             saved is not None
             and saved["data"] != identity["data"]

@@ -60,13 +60,18 @@ def train_step(
 
     # The caller's ambient mesh might clash with the model's.
     with nullcontext() if is_traced else jax.set_mesh(None):
-        batch = {name: _off_explicit_axes(x, state.frozen.layout) for name, x in batch.items()}
+        layout = state.frozen.layout
+        batch = {name: _off_explicit_axes(array, layout) for name, array in batch.items()}
         next_state, metrics = compiled_step(*step_arguments(state, batch, accumulate))
     return next_state.replace(frozen=state.frozen, objective=state.objective), metrics
 
 
 class StepArguments(NamedTuple):
-    """Only `state` is donated. What doesn't change is shared with the caller's models."""
+    """The arguments of `compiled_step`.
+
+    `state` is donated, so it has only what a step changes. The frozen weights and the objective
+    go beside it, since they may share arrays with models that the caller still uses.
+    """
 
     state: TrainState
     frozen: Model
@@ -83,6 +88,7 @@ def step_arguments(state: TrainState, batch: Batch, accumulate: int) -> StepArgu
 def compiled_step(
     state: TrainState, frozen: Model, batch: Batch, accumulate: int, objective: Objective
 ) -> tuple[TrainState, Metrics]:
+    """Returns `state` after the update, or as it was if the loss or a gradient isn't finite."""
     step_key = jax.random.fold_in(jax.random.key(state.seed), state.step)
     batch_loss = _BatchLoss(objective, frozen, batch, jax.random.split(step_key, accumulate))
     grads, sums = batch_loss.gradients(state.trainable)
@@ -91,6 +97,7 @@ def compiled_step(
 
     def update(state: TrainState) -> TrainState:
         optimizer = on_stored_arrays(state.optimizer, state.trainable, frozen)
+        # Optimizers that search along a line, such as L-BFGS, take these. Others ignore them.
         for_line_searches = {"value": metrics["loss"], "grad": grads, "value_fn": batch_loss.value}
         updates, opt_state = optimizer.update(
             grads, state.opt_state, state.trainable, **for_line_searches
@@ -112,7 +119,9 @@ class _BatchLoss:
         self.objective = objective
         self.frozen = frozen
         self.keys = keys
+        # Each group stacks the microbatches of one shape. There are two if the split is uneven.
         self.groups = objective.microbatches(frozen, batch, len(keys))
+        # What the summed loss is divided by, such as the count of labels, if that is known now.
         self.known_weights = objective.known_weights(frozen, batch)
 
     def value(self, trainable: Weights) -> jax.Array:
@@ -129,6 +138,7 @@ class _BatchLoss:
     def _of_microbatch(
         self, trainable: Weights, microbatch: Microbatches, key: jax.Array
     ) -> tuple[jax.Array, LossSums]:
+        """This microbatch's part of the batch's mean, or its plain sum without `known_weights`."""
         model = join_trainable(trainable, self.frozen)
         sums = self.objective.sums(model, microbatch.batch, microbatch.row_mask, key)
         if self.known_weights is None:
@@ -136,6 +146,7 @@ class _BatchLoss:
         return (sums.losses / as_divisor(self.known_weights)).sum(), sums
 
     def _sum_over_microbatches(self, function: Callable[[Microbatches, jax.Array], T]) -> T:
+        """The sum of `function(microbatch, key)`, by one scan for each group."""
         first_microbatch = jax.tree.map(lambda stacked: stacked[0], self.groups[0])
         if len(self.keys) == 1:
             return function(first_microbatch, self.keys[0])
@@ -154,7 +165,10 @@ class _BatchLoss:
 
 
 def _with_zero_padding(frozen: Model, weights: Weights) -> Weights:
-    """No file has a weight's padding, so that mustn't learn, nor count in a norm."""
+    """Zero the padding that makes a weight divide among devices.
+
+    A saved model doesn't have that padding, so it must not learn, nor count in a norm.
+    """
     params = named_params(frozen)
     return {
         path: with_zero_padding(array, params[path].declaration, frozen.layout)

@@ -40,6 +40,12 @@ class LossSums(NamedTuple):
     """A loss and its metrics as sums, which add up over microbatches, batches and devices.
 
     Most losses have one term. A head with two kinds of label has a term for each.
+
+    Attributes:
+        losses: Each term's weighted sum.
+        weights: What each sum is divided by to give a mean, such as the count of its labels.
+            These are not the model's weights.
+        metrics: Weighted sums too, by name.
     """
 
     losses: Float[Array, " terms"]
@@ -114,11 +120,16 @@ class Objective(struct.PyTreeNode):
         """The batch as arrays. By default it has the model's inputs, and any other numbers."""
         if not (hasattr(batch, "keys") and "input_ids" in batch):
             raise JaxModelsError("A batch must be a dict with input_ids, whatever else it has.")
-        arrays = {n: x if isinstance(x, jax.Array) else np.asarray(x) for n, x in batch.items()}
-        inputs = {n: x for n, x in model.check_batch(arrays).items() if x is not None}
+        arrays = {
+            name: value if isinstance(value, jax.Array) else np.asarray(value)
+            for name, value in batch.items()
+        }
+        checked = model.check_batch(arrays)
+        inputs = {name: array for name, array in checked.items() if array is not None}
         rows = len(inputs["input_ids"])
         for name, array in arrays.items():
-            if name not in inputs and (array.shape[:1] != (rows,) or array.dtype.kind in "OSU"):
+            is_numeric = array.dtype.kind not in "OSU"  # objects, bytes and strings
+            if name not in inputs and not (is_numeric and array.shape[:1] == (rows,)):
                 raise JaxModelsError(f"{name} must be numbers, with a first axis of {rows} rows.")
         arrays |= inputs
         return without_blank_rows(arrays) if self.compares_rows else arrays
@@ -148,7 +159,7 @@ class Objective(struct.PyTreeNode):
     # Results.
 
     def require_measurable(self, model: Model) -> None:
-        """Raise if `jm.evaluate` can't measure this model, which it knows no earlier state of."""
+        """Raise if `jm.evaluate` can't measure this model, without the one that it began as."""
 
     def derived_metrics(self, model: Model, means: Mapping[str, float]) -> dict[str, float]:
         """What `jm.evaluate` reports beside the means over all rows."""

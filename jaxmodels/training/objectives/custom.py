@@ -52,13 +52,17 @@ class BoundFunction(struct.PyTreeNode):
 
 
 class CustomLoss(Objective):
-    """The function is given no row mask, so it must never see filler: it may compare its rows."""
+    """The objective for a user's function.
+
+    That function gets no row mask and may compare rows, so it is never given a filler row.
+    """
 
     compares_rows: ClassVar[bool] = True
 
     function: BoundFunction
-    reference: Reference  # for any of our losses that the function calls
-    # Whose rows it trains on. In a user's own loop there are only batches.
+    reference: Reference  # in case the function calls one of our losses, such as `dpo_loss`
+    # The objective that the rows would have had, which still makes their examples. It is None in
+    # a user's own loop, which has batches and no rows.
     replaced: Objective | None = struct.field(pytree_node=False, default=None)
 
     @classmethod

@@ -71,6 +71,7 @@ class Dpo(Objective):
     def start(self, model: Model, trainable: Weights, frozen: Model) -> Self:
         trains_only_lora = all(map(is_lora, trainable)) and not model.modules_to_save
         if self.reference.model is None and not trains_only_lora:
+            # The base's weights are about to change, so keep the whole model as it is now.
             return self.replace(reference=Reference(model))
         return self.replace(reference=self.reference.remembering_lora(trainable, frozen))
 
@@ -132,7 +133,7 @@ def dpo_loss(
     reference_logprobs = _answer_logprobs(fixed, fixed.model(ids, mask), labels)
 
     rewards = beta * (policy_logprobs - reference_logprobs)
-    margin = rewards[0::2] - rewards[1::2]
+    margin = rewards[0::2] - rewards[1::2]  # chosen less rejected
     losses = -jax.nn.log_sigmoid(margin)
     if balancing_weight:
         assert output.router_logits is not None
@@ -143,9 +144,12 @@ def dpo_loss(
 
 
 def _fixed_reference(policy: Model, reference: Model | None) -> CausalLM:
-    """Without gradients, and in the policy's dtype, or rounding alone would make the two differ."""
+    """The reference, without gradients and in the policy's dtype.
+
+    In another dtype, rounding alone would make the two models differ.
+    """
     if reference is None:
-        reference = default_reference()
+        reference = default_reference()  # the run's, if a user's own loss has called `dpo_loss`
     if reference is None:
         reference = _base_of(policy)
     require_language_head(reference)

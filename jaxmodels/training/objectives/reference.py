@@ -33,7 +33,11 @@ class Reference(struct.PyTreeNode):
     keeps_lora: bool = struct.field(pytree_node=False, default=True)
 
     def remembering_lora(self, trainable: Weights, frozen: Model) -> Self:
-        """With a copy of `trainable`, if the model has LoRA and isn't itself without that."""
+        """This reference, with a copy of `trainable` as its `initial_weights` if it needs them.
+
+        It needs them where switching LoRA off wouldn't give the model that training begins with:
+        when the LoRA has been trained before, or isn't exactly what trains.
+        """
         if self.model is not None or not self.keeps_lora or not lora_layers(frozen):
             return self
         if _is_only_new_lora(trainable, frozen):

@@ -29,9 +29,10 @@ from jaxmodels.training.trainable import Weights
 
 
 class Supervised(Objective):
-    """A filler row needs no mask here, since all its labels are ignored."""
+    """The loss of the model's own head. It needs no row mask: a filler row has no labels."""
 
-    # Whether a classifier with one output learns labels that are all 0 or 1 as verdicts.
+    # Whether a classifier with one output, whose labels are all 0 or 1, learns them by binary
+    # cross-entropy, and not as a regression.
     allows_binary_labels: bool = struct.field(pytree_node=False, default=True)
 
     @classmethod
@@ -47,14 +48,15 @@ class Supervised(Objective):
         return CausalExamples if predicts_next_token(model) else EncoderExamples
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
-        is_binary = self.allows_binary_labels and may_be_binary(model) and _are_verdicts(tokens)
-        return replace(requested, binary_labels=is_binary)
+        can_be_binary = self.allows_binary_labels and may_be_binary(model)
+        return replace(requested, binary_labels=can_be_binary and _all_labels_are_binary(tokens))
 
     def check_batch(self, model: Model, batch: Batch) -> Batch:
         """Shapes are always checked, and values where they are on the host."""
         task = task_of(model)
         _require_keys(model, batch, needed=["input_ids", *task.labels])
-        arrays = {n: x for n, x in model.check_batch(batch).items() if x is not None}
+        checked = model.check_batch(batch)
+        arrays = {name: array for name, array in checked.items() if array is not None}
         rows, length = arrays["input_ids"].shape
         for name in task.labels:
             arrays[name] = task.check_labels(model, name, batch[name], rows, length)
@@ -94,7 +96,8 @@ class Supervised(Objective):
 
 def _require_head(model: Model) -> None:
     task_of(model)  # which raises if there is none
-    if hasattr(model, "head"):  # the loss then applies that itself, a piece at a time
+    # The loss applies a language model's head itself, so it would skip a user's override.
+    if hasattr(model, "head"):
         require_no_override(model)
 
 
@@ -107,7 +110,7 @@ def _require_keys(model: Model, batch: Batch, needed: list[str]) -> None:
         raise JaxModelsError(f"This isn't a batch for a {type(model).__name__}:", problems)
 
 
-def _are_verdicts(tokens: TokenFile) -> bool:
+def _all_labels_are_binary(tokens: TokenFile) -> bool:
     """Whether there is only 0 and 1 to learn, as for a reranker."""
     examples = (example for row in range(len(tokens)) for example in tokens[row])
     return all(example["labels"] in (0, 1, IGNORED) for example in examples)
