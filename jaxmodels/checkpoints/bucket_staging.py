@@ -1,8 +1,9 @@
 """Replacing a model's files in a bucket all together, though a bucket can rename nothing.
 
-1. The new files are uploaded to a hidden folder. Until then and meanwhile, the old model stands.
+1. The new files are uploaded to a hidden folder. Meanwhile, readers get the old model.
 2. One small file, the commit, records them. From then on, `model_files` gives the new model.
-3. They are copied into place, with the marker absent, so other programs find no mixture.
+3. They are copied into place. The marker, such as config.json, is deleted first and copied last,
+   so other programs find no mixture of old and new files.
 4. The commit is deleted, and then the hidden folder.
 
 Whoever saves next finishes a commit that a killed process left.
@@ -58,6 +59,7 @@ class Commit:
         return cls(**entries)
 
     def staged_files(self, folder: BucketPath) -> dict[str, BucketFile]:
+        """The files in the hidden folder, by name. Raises unless they are all still there."""
         stage = folder / self.stage
         files = {name: BucketFile(stage / name, info) for name, info in stage.files().items()}
         if files.keys() == set(self.added):
@@ -75,9 +77,13 @@ class Commit:
 
 
 def model_files(folder: BucketPath) -> dict[str, BucketFile]:
-    """The files of the last save that was committed, and the folder's others, two levels deep."""
+    """The folder's files, two levels deep, as they will be once any commit has been finished."""
     listed = folder.files(depth=2)
-    files = {name: BucketFile(folder / name, listed[name]) for name in listed if name[0] != "."}
+    files = {
+        name: BucketFile(folder / name, info)
+        for name, info in listed.items()
+        if not name.startswith(".")
+    }
     commit = Commit.read(folder)
     if commit is None:
         if COMMIT in listed:  # a save ended meanwhile, so the listing is of no one model
@@ -105,7 +111,7 @@ class BucketStage(Stage):
 
 @contextmanager
 def staged_in_bucket(folder: BucketPath, marker: str, outdated: Sequence[str]) -> Iterator[Stage]:
-    """As `staged_on_disk`."""
+    """Yield an empty stage, and if all goes well commit its files, as `staged_on_disk` does."""
     hidden = f"{STAGE}/{uuid4().hex}"
     with saving_lock(folder) as lock, TemporaryDirectory() as scratch:
         _finish_earlier_save(folder, lock)
@@ -149,7 +155,7 @@ def _finish_earlier_save(folder: BucketPath, lock: Lock) -> None:
 
 
 def _matching(folder: BucketPath, patterns: Sequence[str]) -> list[str]:
-    """A pattern that names a subfolder takes the files in it."""
+    """The names of the files that match a pattern, or are in a subfolder that does."""
     return [
         name
         for name in folder.files(depth=2)
@@ -158,7 +164,7 @@ def _matching(folder: BucketPath, patterns: Sequence[str]) -> list[str]:
 
 
 def _move_into_place(folder: BucketPath, commit: Commit, lock: Lock) -> None:
-    """Doing this twice does no harm."""
+    """Steps 3 and 4. They can be repeated, so the next save can finish for a killed one."""
     markers = [name for name in commit.added if name in MARKERS]
     others = [name for name in commit.added if name not in MARKERS]
     for name in markers + commit.removed:

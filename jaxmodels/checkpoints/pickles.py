@@ -2,6 +2,9 @@
 
 Restricting `pickle.Unpickler` isn't enough for that. A few bytes can make it reserve gigabytes
 for its memo, or hash a tuple so deeply nested that the process dies.
+
+So `unpickle` is a small interpreter of its own for pickle's stack machine, with only the opcodes
+that a state dict needs. The source of `pickletools` documents each of them.
 """
 
 import pickletools
@@ -46,6 +49,7 @@ def unpickle(
     argument: Unpickled
     for opcode, argument, _ in islice(pickletools.genops(file), _MAX_STEPS):
         name = opcode.name
+        # First take the opcode's items off the stack, in the order in which they were pushed.
         if pickletools.markobject in opcode.stack_before:
             items = stack
             stack = below_marks.pop()
@@ -84,7 +88,7 @@ def unpickle(
                 stack.append(function(*arguments[:8]))  # no stand-in needs more
             case "BINPERSID":
                 stack.append(persistent(stack.pop()))
-            case "BUILD":
+            case "BUILD":  # it would set an object's attributes
                 stack.pop()
             case "PROTO" | "FRAME":
                 pass
@@ -96,7 +100,7 @@ def unpickle(
 
 
 def plain_dict(pairs: Unpickled = ()) -> dict[str, Unpickled]:
-    """Only the entries that have names. Hashing any other key could take without limit."""
+    """A dict of the pairs whose keys are strings. Hashing any other key could take for ever."""
     return {key: value for key, value in pairs if isinstance(key, str)}
 
 

@@ -1,6 +1,12 @@
 """Replacing a model's files in a folder all together, or not at all.
 
-This is how it is done on a disk, and what `bucket_staging.py` has in common with that.
+On a disk, a save does this while it holds the folder's lock:
+
+1. It writes the new files to a hidden subfolder, the *stage*.
+2. It moves the old files to another, the *backup*, and then the new ones into their place.
+3. It deletes the backup. An error before that moves everything back.
+
+`bucket_staging.py` does the same job for a bucket, and shares `Stage` and the markers.
 """
 
 import os
@@ -16,7 +22,8 @@ from jaxmodels.locations.paths import AnyPath
 STAGE = ".jaxmodels-new"
 BACKUP = ".jaxmodels-old"
 LOCK = ".jaxmodels-saving"
-# Of a model and of an adapter. One leaves first and arrives last, so no reader sees a mixture.
+# The files by which a reader knows that a folder holds a model, or an adapter. The old marker is
+# moved out first and the new one in last, so no reader sees a mixture of old and new files.
 MARKERS = ("config.json", "adapter_config.json")
 
 
@@ -27,6 +34,7 @@ class Stage:
         self.directory = directory
 
     def path(self, name: str) -> Path:
+        """Where to write the file `name`. Its subfolder is made if need be."""
         (self.directory / name).parent.mkdir(parents=True, exist_ok=True)
         return self.directory / name
 
@@ -34,7 +42,7 @@ class Stage:
         return sorted(path for path in self.directory.rglob("*") if path.is_file())
 
     def flush(self) -> None:
-        """Say that the files so far are whole."""
+        """Say that the files so far are whole. A bucket's stage then uploads them."""
 
 
 def markers_first(names: Iterable[str]) -> list[str]:
@@ -53,6 +61,7 @@ def saving_lock(folder: AnyPath) -> Iterator[Lock]:
 
 
 def require_same_kind(folder: AnyPath, marker: str) -> None:
+    """Refuse to save a model where an adapter is, or an adapter where a model is."""
     if any((folder / other).is_file() for other in MARKERS if other != marker):
         raise JaxModelsError(
             f"{folder} would hold both a whole model and a LoRA adapter, which loaders "
@@ -80,9 +89,7 @@ def staged_on_disk(folder: Path, marker: str, outdated: Sequence[str]) -> Iterat
         stage.directory.mkdir()
         try:
             yield stage
-            for file in stage.files():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+            _sync_to_disk(stage.files())
             _keep_neighbours(folder, stage.directory, outdated)
             lock.require_held()
             _swap(folder, stage.directory, backup, outdated)
@@ -95,7 +102,8 @@ def remove_from_disk(folder: Path, patterns: Sequence[str]) -> None:
     with saving_lock(folder):
         shutil.rmtree(folder / BACKUP, ignore_errors=True)
         if (folder / patterns[0]).exists():
-            for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+            paths = [path for pattern in patterns for path in folder.glob(pattern)]
+            for path in paths:
                 path.unlink()
 
 
@@ -114,6 +122,12 @@ def was_killed(folder: Path) -> bool:
     """Whether a save died while it swapped files, after it had moved old ones away."""
     has_marker = any((folder / marker).exists() for marker in MARKERS)
     return not has_marker and any((folder / BACKUP).glob("*"))
+
+
+def _sync_to_disk(files: Iterable[Path]) -> None:
+    for file in files:
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
 
 
 def _keep_neighbours(folder: Path, stage: Path, outdated: Sequence[str]) -> None:
@@ -144,7 +158,7 @@ def _swap(folder: Path, stage: Path, backup: Path, outdated: Sequence[str]) -> N
             source.rename(target)
     except BaseException:
         for source, target in reversed(begun):
-            if not os.path.lexists(source):
+            if not os.path.lexists(source):  # the last move may not have happened
                 target.rename(source)
         backup.rmdir()
         raise

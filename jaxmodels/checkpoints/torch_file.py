@@ -37,10 +37,16 @@ _DTYPES = {
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CHECKSUM_BLOCK = 2**20  # bytes
+_MAX_AXES = 32
+# Before each entry of a zip: a signature, 22 bytes, and the lengths of its name and extra field.
+_ZIP_ENTRY_HEADER = struct.Struct("<4s22xHH")
 
 
 def read_torch(path: Path) -> dict[str, Tensor]:
-    """The tensors of a state dict, bare or as DeepSpeed's `module`. Each is mapped while in use."""
+    """The tensors of a state dict, which may be under the key "module", as DeepSpeed saves it.
+
+    No tensor's data is read here. Each maps its part of the file when it is asked for.
+    """
     reader = _Reader(path)
     try:
         with path.open("rb") as file:
@@ -48,7 +54,7 @@ def read_torch(path: Path) -> dict[str, Tensor]:
             state = reader.read_zip(file) if is_zip else reader.read_legacy(file)
         if isinstance(state, dict) and isinstance(state.get("module"), dict):
             state = state["module"]
-        if not isinstance(state, dict) or not all(isinstance(x, _View) for x in state.values()):
+        if not _is_state_dict(state):
             raise JaxModelsError(f"{path.name} holds something other than a dict of named tensors")
         return {text(name): view.tensor() for name, view in state.items()}
     except (JaxModelsError, PermissionError):
@@ -56,6 +62,10 @@ def read_torch(path: Path) -> dict[str, Tensor]:
     except Exception as error:  # damaged bytes can raise nearly anything
         reason = str(error) if isinstance(error, Damage) else "it doesn't parse"
         raise _damaged(path, reason) from None
+
+
+def _is_state_dict(state: Unpickled) -> bool:
+    return isinstance(state, dict) and all(isinstance(value, _View) for value in state.values())
 
 
 def _damaged(path: Path, reason: str) -> JaxModelsError:
@@ -77,11 +87,13 @@ class _Storage:
         return self.count * self.dtype.itemsize
 
     def place(self, start: int, checksum: int = 0) -> None:
+        """Record where in the file the values begin."""
         if not 0 <= start <= self.path.stat().st_size - self.nbytes:
             raise Damage("a storage reaches past its end")
         self.start, self.checksum = start, checksum
 
     def map(self) -> np.ndarray:
+        """The storage's bytes, mapped from the file. The first call compares the checksum."""
         assert self.start is not None
         if self.checksum:
             if self._actual_checksum(self.start) != self.checksum:
@@ -108,13 +120,15 @@ class _View(NamedTuple):
 
     def tensor(self) -> Tensor:
         storage, offset, shape, strides = self
-        if max(len(shape), len(strides)) > 32 or storage.start is None:
+        if max(len(shape), len(strides)) > _MAX_AXES or storage.start is None:
             raise Damage("a tensor has no data")
         _require_sizes(offset, *shape, *strides)
         steps = zip(shape, strides, strict=True)
-        last = offset + sum((size - 1) * stride for size, stride in steps)
+        last_element = offset + sum((size - 1) * stride for size, stride in steps)
         # With strides of zero, a few bytes can claim to be any size.
-        if all(shape) and (last >= storage.count or math.prod(shape) > max(storage.count, 2**28)):
+        is_too_large = math.prod(shape) > max(storage.count, 2**28)
+        is_empty = 0 in shape
+        if not is_empty and (last_element >= storage.count or is_too_large):
             raise Damage("a tensor reaches outside its storage")
         return Tensor(tuple(shape), storage.dtype, self._read)
 
@@ -131,7 +145,7 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.storages: dict[str, _Storage] = {}
-        self.pairs_left = 10**6
+        self.pairs_left = 10**6  # how many more entries `_ordered_dict` will copy
 
     def read_zip(self, file: IO[bytes]) -> Unpickled:
         with zipfile.ZipFile(file) as archive:
@@ -145,7 +159,7 @@ class _Reader:
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise JaxModelsError(f"{self.path.name} has been compressed: use the original file")
             file.seek(entry.header_offset)
-            signature, *lengths = struct.unpack("<4s22xHH", file.read(30))
+            signature, *lengths = _ZIP_ENTRY_HEADER.unpack(file.read(_ZIP_ENTRY_HEADER.size))
             if signature != b"PK\3\4":
                 raise Damage(f"{name} isn't where it should be")
             file.seek(sum(lengths), io.SEEK_CUR)  # past the entry's name and extra field
@@ -187,6 +201,7 @@ class _Reader:
         return state
 
     def _resolve(self, module: str, name: str) -> Unpickled:
+        """The stand-in for `module.name`. That of a storage's class is the name of its dtype."""
         match module, name:
             case "collections", "OrderedDict":
                 return self._ordered_dict
@@ -206,13 +221,17 @@ class _Reader:
         )
 
     def _ordered_dict(self, pairs: Unpickled = ()) -> dict[str, Unpickled]:
-        """Python 2 passes the entries here. A file could have one long list copied many times."""
+        """Stands in for `OrderedDict`, to which Python 2's pickles pass all the entries.
+
+        Those are counted, since a small file could have one long list copied many times.
+        """
         self.pairs_left -= len(pairs)
         if self.pairs_left < 0:
             raise Damage("its pickle is too long")
         return plain_dict(pairs)
 
     def _storage(self, reference: Unpickled) -> _Storage:
+        """The storage that a pickle refers to. A `window` on another storage is refused."""
         _, dtype, key, _device, count, *window = reference[:6]
         _require_sizes(count)
         if text(dtype) not in _DTYPES.values() or any(bound is not None for bound in window):

@@ -60,6 +60,7 @@ class Preset(NamedTuple):
 class Model(Displayed, nnx.Module, Generic[C]):
     """A pure module: a pytree of weights whose call changes nothing."""
 
+    # What a family's class may set.
     config_class: ClassVar[type[Config]] = Config
     checkpoint_names: ClassVar[CheckpointNames] = CheckpointNames()
     task: ClassVar[Task | None] = None  # what its head predicts. A bare model has none
@@ -68,7 +69,9 @@ class Model(Displayed, nnx.Module, Generic[C]):
     training_defaults: ClassVar[Mapping[str, float]] = {}  # where its authors' recipe differs
     file_hints: ClassVar[Mapping[str, str]] = {}  # what to say of a file, by the end of its name
     side_file_names: ClassVar[tuple[str, ...]] = ()  # JSON files to read into `side_files`
-    modules_to_save: tuple[str, ...] = ()  # the paths that came whole with its LoRA adapter
+
+    # The paths of the modules that a loaded LoRA adapter replaced whole, as peft calls them.
+    modules_to_save: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -100,18 +103,20 @@ class Model(Displayed, nnx.Module, Generic[C]):
         self._side_files = SideFiles()
         self.declare(Builder(self.layout, self.dtype, rngs, config.initializer_range))
         self._check_declared()
-        _require_use_for_the_mesh(self)
+        _require_enough_layers_and_experts(self)
         if self.layout.shards("stage") > 1:
             self._pipeline_the_blocks()
 
     def _pipeline_the_blocks(self) -> None:
+        """Replace each stack of blocks, however deep within an attribute, with a pipeline."""
         for name, value in list(vars(self).items()):
             if find_nodes(value, BlockStack):
                 setattr(self, name, map_nodes(lambda _, stack: pipelined(stack), value, BlockStack))
 
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(getattr(type(self), name, None), property):
-            object.__setattr__(self, name, value)  # or Flax adds the name to the structure
+            # Call just the setter. Flax would also add the property's name to the pytree structure.
+            object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -123,7 +128,7 @@ class Model(Displayed, nnx.Module, Generic[C]):
         """Raise now for what `declare` left out, which would otherwise fail far from its cause."""
 
     def nested(self, cls: type[M], make: Builder, config: Config) -> M:
-        """Another model as a part of this one."""
+        """Build another model to be a part of this one, with the same mesh, rules and dtype."""
         return cls(config, rngs=make.rngs, mesh=self.mesh, rules=self.rules, dtype=self.dtype)
 
     def check_batch(self, batch: Batch) -> dict[str, Any]:
@@ -172,7 +177,8 @@ class Model(Displayed, nnx.Module, Generic[C]):
         return [summary(self)]
 
 
-def _require_use_for_the_mesh(model: Model) -> None:
+def _require_enough_layers_and_experts(model: Model) -> None:
+    """Refuse a mesh whose `pp` or `ep` axis this model has nothing to spread over."""
     require_stages(model.config.num_hidden_layers, model.layout.shards("stage"))
     ep = model.layout.shards("expert")
     if ep > 1 and not any("expert" in param.axes for param in named_params(model).values()):

@@ -3,6 +3,8 @@
 It has a token embedding, blocks of rotary attention and a gated feed-forward, and RMS norms. A
 family subclasses `StandardDecoder` and overrides `block`, to pass other options to `attention`,
 other sublayers to `PreNormBlock`, or to return a block of its own.
+
+Throughout, `make` is the `Builder` that creates parameters and places them on the mesh.
 """
 
 from collections.abc import Callable
@@ -23,7 +25,8 @@ from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
-# The modules have transformers' names already. Its old releases also stored these buffers.
+# The modules have transformers' names, so nothing is renamed. The leftovers are buffers that old
+# releases of transformers stored, and that loading skips.
 STANDARD_NAMES = CheckpointNames(
     leftovers=r"(rotary_emb\.inv_freq|position_ids|attn\.bias|attn\.masked_bias)$"
 )
@@ -31,7 +34,10 @@ STANDARD_NAMES = CheckpointNames(
 
 @dataclass(frozen=True, kw_only=True)
 class StandardConfig(DecoderConfig):
-    """What the parts in this module read. A family that lacks an option makes it `fixed`."""
+    """The fields that this module's parts read.
+
+    A family that lacks one of the options pins it, as in `mlp_bias: bool = fixed(False)`.
+    """
 
     attention_bias: bool = False
     mlp_bias: bool = False

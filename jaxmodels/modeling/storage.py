@@ -31,16 +31,20 @@ class WeightStorage:
             raise JaxModelsError(f"scan_layers must be True or False, not {self.scan_layers!r}.")
 
     def schemes(self, model: Model, stored: Schemes) -> Schemes:
-        """How each tensor of the abstract `model` is quantized. Its files have `stored` schemes."""
+        """How each tensor of the abstract `model` is to be quantized.
+
+        `stored` says how the checkpoint's tensors are quantized already, if any are.
+        """
         if self.quantize is None:
             return stored
         head = model.head.table.weight if hasattr(model, "head") else None
         wanted = schemes_for(model, self.quantize, block_projections(model), head)
-        paths = to_tensors(model).keys() & stored  # it may be just the first layers, for sizing
-        types = {stored[path].type for path in paths if stored[path] != wanted.get(path)}
-        if types:
+        # Only the tensors that `model` has: when it is being sized, it has just its first layers.
+        paths = to_tensors(model).keys() & stored
+        conflicting = {stored[path].type for path in paths if stored[path] != wanted.get(path)}
+        if conflicting:
             raise JaxModelsError(
-                f"These weights are already quantized, to {' and '.join(sorted(types))}, and "
+                f"These weights are already quantized, to {' and '.join(sorted(conflicting))}, and "
                 "rounding them again would add to the error. Leave out quantize."
             )
         return wanted

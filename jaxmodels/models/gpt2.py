@@ -28,6 +28,7 @@ class GPT2Config(Config):
     """The architecture, under transformers' common names. The defaults are the smallest GPT-2's."""
 
     tokenizer_class = "GPT2Tokenizer"
+    # Our fields, and what GPT-2's config.json calls them.
     json_names: ClassVar[Mapping[str, str]] = {
         "hidden_size": "n_embd",
         "intermediate_size": "n_inner",
@@ -57,6 +58,8 @@ class GPT2Config(Config):
             yield "add_cross_attention is set, but GPT-2 runs only as a decoder by itself"
 
 
+# GPT-2's files name most modules otherwise than ours, keep queries, keys and values in one
+# `c_attn`, and store linear weights as (inputs, outputs). Each rename is from our path to theirs.
 NAMES = CheckpointNames(
     prefix="transformer.",
     embedding="wte.weight",
@@ -120,8 +123,10 @@ class GPT2Model(Decoder[GPT2Config]):
         self.embed_tokens = Embedding(make, Axis("vocab", config.vocab_size), embed)
         self.wpe = Embedding(make, Axis("position", config.max_position_embeddings), embed)
         self.dropout = Dropout(config.dropout_rate("embd_pdrop", 0.1))
-        self.rotary = None
-        self.layers = nnx.List(GPT2Block(make, config, i) for i in range(config.num_hidden_layers))
+        self.rotary = None  # positions come from `wpe`
+        self.layers = nnx.List(
+            GPT2Block(make, config, layer) for layer in range(config.num_hidden_layers)
+        )
         self.norm = LayerNorm(make, embed, config.layer_norm_epsilon)
 
     def embed_sequence(self, embeds: Hidden, positions: jax.Array) -> Hidden:

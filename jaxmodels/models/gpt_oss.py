@@ -25,7 +25,8 @@ from jaxmodels.modeling.rope_formats import RopeFormat
 from jaxmodels.modeling.standard_decoder import StandardDecoder
 from jaxmodels.sharding.parameters import Builder
 
-# Files hold a layer's experts in four bare tensors, such as `down_proj` and `down_proj_bias`.
+# Files hold all of a layer's experts in four tensors: `gate_up_proj`, `down_proj` and a `_bias` of
+# each. Their names have no `.weight`, and the columns of `gate` and `up` alternate.
 NAMES = CheckpointNames(
     interleaved={"gate_up_proj": ("gate_proj", "up_proj")},
     transposed=("gate_up_proj", "down_proj"),
@@ -44,7 +45,7 @@ class GptOssConfig(MixtureConfig):
     Attributes:
         layer_types: By default, every other layer has the sliding window, from the first.
         swiglu_alpha: The slope of the sigmoid in the experts' activation.
-        swiglu_limit: The experts clamp their gate from above to this, and up on both sides.
+        swiglu_limit: The experts clamp `gate` to at most this, and `up` to within this of zero.
     """
 
     rope_format = RopeFormat(
@@ -102,13 +103,14 @@ class GptOssAttention(Attention):
             window=config.window(layer),
             dropout=config.dropout_rate("attention_dropout"),
         )
-        self.sinks = make.normal([self.kv_heads, self.heads])
+        self.sinks = make.normal([self.kv_heads, self.heads])  # one for each query head
 
     def attend(
         self, queries: Heads, visible: VisibleKeys, context: Context, *, log_sum_exp: bool = False
     ) -> Attended:
         attended = super().attend(queries, visible, context, log_sum_exp=True)
-        # The keys keep sum / (sum + exp(sink)) of the softmax, where sum is of exp(score).
+        # With Z the sum of exp(score), the sink scales every weight by Z / (Z + exp(sink)), which
+        # is sigmoid(log Z - sink).
         return attended.scaled(jax.nn.sigmoid(attended.log_sum_exp - self.sinks[...]))
 
 
@@ -161,7 +163,7 @@ class GptOssModel(StandardDecoder[GptOssConfig]):
         return MixtureBlock(make, config, self_attn, GptOssMixture(make, config))
 
 
-def _published(size: str, layers: int, experts: int) -> Preset:
+def _preset(size: str, layers: int, experts: int) -> Preset:
     in_mxfp4 = {"quantization_config": {"quant_method": "mxfp4"}}
     config = GptOssConfig(num_hidden_layers=layers, num_experts=experts, extra=in_mxfp4)
     return Preset(f"gpt-oss-{size}", config, "bfloat16", aliases=f"openai/gpt-oss-{size}")
@@ -174,4 +176,4 @@ class GptOssForCausalLM(CausalLM[GptOssConfig]):
     config_class = GptOssConfig
     decoder_class = GptOssModel
     checkpoint_names = NAMES
-    presets = (_published("20b", layers=24, experts=32), _published("120b", layers=36, experts=128))
+    presets = (_preset("20b", layers=24, experts=32), _preset("120b", layers=36, experts=128))

@@ -1,6 +1,7 @@
 """Llama (Touvron et al., 2023): pre-norm blocks of rotary attention and a gated feed-forward.
 
-So many families begin from it that its modules are in modeling/standard_decoder.py.
+This file has its config and its classes. Its block is `PreNormBlock` and its layers are declared by
+`StandardDecoder`, both in modeling/standard_decoder.py, since many families begin from them.
 """
 
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ class LlamaConfig(StandardConfig):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.model_type != type(self).model_type:  # it would run as a Llama all the same
+        if self.model_type != type(self).model_type:  # another family would silently run as Llama
             yield (
                 f"model_type must be {type(self).model_type!r}, not {self.model_type!r}. Llama's "
                 "relatives have classes of their own, such as jm.MistralConfig and jm.Qwen2Config"
@@ -50,6 +51,7 @@ def _preset(
 
 # The sizes of Meta's gated checkpoints, so that `jm.plan` needs no access to them.
 PRESETS = (
+    # name, dtype, width, mlp, layers, kv_heads, vocab, length
     _preset("llama-2-7b", "float16", 4096, 11008, 32, 32, 32000, 4096),
     _preset("llama-2-13b", "float16", 5120, 13824, 40, 40, 32000, 4096),
     _preset("llama-2-70b", "float16", 8192, 28672, 80, 8, 32000, 4096),

@@ -246,7 +246,7 @@ def _round_up(length: int, multiple: int) -> int:
 
 def _is_per_channel(value: Json, minimum: float = -math.inf) -> bool:
     values = value if isinstance(value, list | tuple) else [value] * 3
-    return len(values) == 3 and all(is_number(each, minimum) for each in values)
+    return len(values) == 3 and all(is_number(channel, minimum) for channel in values)
 
 
 def _without_nulls(entries: Json) -> Json:
