@@ -27,6 +27,8 @@ ONE_LAYER = {
 SMALLER = {
     "01_llama_on_a_mesh": {
         'dtype="float32")\ntokenizer': 'dtype="float32", scan_layers=True)\ntokenizer',
+        "jm.reshard(model,": "jm.reshard(jm.load(NAME, check_config=False, "
+        "config=model.config.with_layers(1)),",
         "max_new_tokens=64": "max_new_tokens=8",
     },
     "04_serialized_layers": {"[1, 2, 4, 8, 16, 32, 64, 128]": "[1, 8]"},

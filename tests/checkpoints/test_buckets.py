@@ -228,7 +228,7 @@ def test_a_living_run_keeps_its_folder_and_one_that_lost_it_writes_no_more(gs, m
             write(f"{gs}/.jaxmodels-training", b"another's token")
             first._lock._renewer.join(0.2)
         with pytest.raises(jm.JaxModelsError, match="Another process took over"):
-            first.save_model(model, None, None)
+            first.save_whole_model(model, None)
     assert names_in(gs) == [".jaxmodels-training"]
 
 

@@ -46,6 +46,7 @@ class PostNormConfig(EncoderConfig):
 
     @property
     def classifier_dropout_prob(self) -> float:
+        """The dropout before a classifier: `classifier_dropout`, or else the hidden layers'."""
         if self.classifier_dropout is None:
             return self.hidden_dropout_prob
         return self.classifier_dropout
