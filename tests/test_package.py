@@ -25,6 +25,7 @@ print(len(jax.devices("cpu")))
 
 
 def test_every_public_name_and_member_is_documented():
+    undocumented = set()
     for name in jm.__all__:
         value = getattr(jm, name)
         assert value.__doc__, name
@@ -32,8 +33,10 @@ def test_every_public_name_and_member_is_documented():
         for member, code in (each for cls in ours for each in vars(cls).items()):
             is_code = isinstance(code, property) or inspect.isroutine(code)
             is_field = member in getattr(value, "__dataclass_fields__", ())
-            if is_code and not is_field and not member.startswith("_"):
-                assert inspect.getdoc(getattr(value, member)), f"{name}.{member}"
+            is_public = is_code and not is_field and not member.startswith("_")
+            if is_public and not inspect.getdoc(getattr(value, member)):
+                undocumented.add(f"{name}.{member}")
+    assert not undocumented, " ".join(sorted(undocumented))
 
 
 @pytest.mark.slow

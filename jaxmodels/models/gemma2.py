@@ -114,6 +114,7 @@ class Gemma2Model(Decoder[Gemma2Config]):
         self.norm = gemma_norm(make, config, embed)
 
     def block(self, make: Builder, layer: int) -> GemmaBlock:
+        """Make the block of this layer."""
         config = self.config
         scale = config.query_pre_attn_scalar**-0.5
         softcap = config.attn_logit_softcapping

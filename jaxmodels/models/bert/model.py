@@ -105,6 +105,7 @@ class PostNormEncoder(Encoder[PostNormConfig]):
 
     @property
     def embed_tokens(self) -> Embedding:  # type: ignore[override]  # it is only ever read
+        """The token embeddings, under the name that decoders have for them."""
         return self.embeddings.word_embeddings
 
     def embed_sequence(self, embeds: Hidden, positions: PerToken, token_types: PerToken) -> Hidden:
