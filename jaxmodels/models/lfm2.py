@@ -120,7 +120,8 @@ class GatedShortConvolution(nnx.Module):
     def __call__(
         self, x: Hidden, context: Context, cache: BlockCache | None
     ) -> tuple[Hidden, BlockCache | None]:
-        input_gate, output_gate, signal = jnp.unstack(self.in_proj(x), axis=-1)
+        # Unstacked along the last axis, this fails in XLA's GPU compiler when FSDP rematerializes.
+        input_gate, output_gate, signal = jnp.unstack(jnp.moveaxis(self.in_proj(x), -1, 0))
         convolved, cache = self.conv(input_gate * signal, context, cache)
         return self.out_proj(output_gate * convolved), cache
 

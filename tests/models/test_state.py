@@ -41,6 +41,14 @@ def test_a_block_may_have_two_attentions_with_different_windows():
     assert_close(in_two_calls(model, IDS, 6), run(reference, IDS).last_hidden_state)
 
 
+def test_two_layers_cannot_share_their_keys_under_one_name():
+    model = seeded(jm.LlamaModel, CONFIG)
+    for block in model.layers:
+        block.self_attn.state.shared_as = "global"
+    with pytest.raises(jm.JaxModelsError, match="2 layers share their keys as 'global'"):
+        model(IDS)
+
+
 class WithOwnInput(nnx.Module):
     def __init__(self, block):
         self.block = block

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jaxmodels as jm
-from benchmarks.plans import MODELS, rows
+from benchmarks.plans import rows, shortened
 from jaxmodels.cli import main
 from jaxmodels.planning import compiling, plan
 from jaxmodels.planning.topologies import has_compiler
@@ -18,6 +18,7 @@ WORKLOADS = {
     "encoder": ("bert-large", 1, {"hardware": "a100-80gx2", "dp": 2} | rows(64, 512)),
     "training": ("qwen3-4b", 2, {"dp": 2, "train": "all", "accumulate": 2} | rows(32, 2048)),
     "lora": ("llama-2-13b", 2, {"tp": 2, "train": "lora"} | rows(4, 2048)),
+    "a convolution, rematerialized": ("lfm2", 1, {"fsdp": 2} | REMATERIALIZED | rows(16, 4096)),
     # Only with several layers does it show whether a block's arrays outlive its backward pass.
     "rematerialized, on 64 devices": (
         "llama-3-70b",
@@ -35,7 +36,7 @@ def test_the_estimate_is_within_15_percent_of_the_compiler(workload, monkeypatch
     monkeypatch.setattr(plan, "compiled_total", in_this_process)
     name, layers, options = WORKLOADS[workload]
     options = {"hardware": "h100x8", "dtype": "bfloat16"} | options
-    found = jm.plan(MODELS[name].with_layers(layers), **options, compile=True)
+    found = jm.plan(shortened(name, layers), **options, compile=True)
     assert found.total == pytest.approx(found.compiled_total, rel=0.15)
 
 

@@ -1,5 +1,6 @@
 """`BlockStack`: the one call through which a model runs its blocks, however they are stored."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,11 +10,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Keyed
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.stack.call import BlockStates, Record
 from jaxmodels.layers.state.base import State
+from jaxmodels.layers.state.per_token import TokenState
 from jaxmodels.layers.state.specs import Entry, StateSpec
 from jaxmodels.sharding.layout import Layout, pad_to
 from jaxmodels.sharding.parameters import Role, Stack, find_nodes, paths_with_role
@@ -68,6 +71,7 @@ class BlockStack(Keyed, nnx.Module):
         self, x: Hidden, context: Context, states: Sequence[Entry] | None = None
     ) -> StackOutput:
         """Run every layer. `states` are a cache's entries, in the order of `state_specs`."""
+        _require_one_source_for_shared_keys(self.stored_blocks)
         seq = x.shape[1]
         has_cache = states is not None
         x, context = _padded_for_sharding(self.layout, x, context, has_cache=has_cache)
@@ -142,6 +146,20 @@ class BlockStack(Keyed, nnx.Module):
             assert block_states is not None
             entries.append(block_states[spec.path])
         return tuple(entries)
+
+
+def _require_one_source_for_shared_keys(blocks: Sequence[StoredBlock]) -> None:
+    """A scan relies on this: a block that shares its keys is like no other."""
+    layers_by_name = Counter[str]()
+    for block in blocks:
+        for state in find_nodes(block.module, TokenState).values():
+            if state.shared_as is not None:
+                layers_by_name[state.shared_as] += len(block.layers.places)
+    for name, count in layers_by_name.items():
+        if count > 1:
+            raise JaxModelsError(
+                f"{count} layers share their keys as {name!r}. Give each a name of its own."
+            )
 
 
 def block_types(blocks: Sequence[nnx.Module]) -> list[int]:
