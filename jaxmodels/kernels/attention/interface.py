@@ -38,6 +38,7 @@ class KeyValues(NamedTuple):
 
     @property
     def length(self) -> int:
+        """How many tokens these are the keys and values of."""
         return self.keys.shape[-2]
 
     def block(self, start: jax.Array | int, size: int) -> "KeyValues":
