@@ -47,8 +47,8 @@ from .layers.serialized.split import SplitProjection as SplitProjection
 from .layers.state.per_sequence import SequenceState as SequenceState
 from .lora.adapt import add_lora as add_lora
 from .lora.adapt import merge_lora as merge_lora
+from .modeling.causal_lm import CausalLM as CausalLM
 from .modeling.config import Config as Config
-from .modeling.decoder import CausalLM as CausalLM
 from .modeling.decoder import Decoder as Decoder
 from .modeling.decoder_config import DecoderConfig as DecoderConfig
 from .modeling.decoder_config import RotaryConfig as RotaryConfig

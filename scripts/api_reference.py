@@ -26,14 +26,14 @@ result, which you don't import yourself.
 """
 # Each title, with a pattern for the modules that it covers. The first that matches is taken.
 SECTIONS = {
-    "Loading and saving": r"checkpoints\.(?!peft)|images|models\.\w+\.loading",
+    "Loading and saving": r"checkpoints\.(?!peft)|images",
     "Meshes and sharding": r"sharding\.",
     "Generation": r"engine\.",
     "Scoring and encoder tasks": r"tasks\.",
     "Training": r"training\.",
     "LoRA": r"lora\.|checkpoints\.peft",
     "Planning, verifying and analysis": r"planning\.|analysis\.",
-    "Base classes": r"models\.(base|config|decoder|encoder|names|outputs|registry|vision)",
+    "Base classes": r"modeling\.",
     "Model families": r"models\.",
     "Serialized layers": r"layers\.serialized\.",
     "Layers": r"layers\.|kernels\.",

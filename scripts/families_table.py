@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.registry import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"

@@ -91,6 +91,19 @@ def _forget_compiled_code():
     jax.clear_caches()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _few_programs(request):
+    """An engine compiles three programs and not twenty, except beside real weights or devices."""
+    from tests.engine.common import compile_few_programs
+
+    items = [item for item in request.session.items if item.path == request.path]
+    is_real = request.path.parent.name in ("hardware", "targets")
+    with pytest.MonkeyPatch.context() as patch:
+        if not (is_real or any(item.get_closest_marker("hub") for item in items)):
+            compile_few_programs(patch)
+        yield
+
+
 @pytest.fixture
 def default_compiler(monkeypatch):
     """For the processes that a test starts. This one keeps the flags that it has."""

@@ -10,7 +10,7 @@ from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.layers.experts import Experts
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.modeling.base import Model, require_model
-from jaxmodels.modeling.decoder import without_head
+from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
 from jaxmodels.sharding.parameters import find_nodes

@@ -63,7 +63,7 @@ def export(
     checkpoint, tensors, new_paths = read_checkpoint(
         checkpoint, wanted_dtype, None, head_from_adapter
     )
-    model = checkpoint.plain_outline(dtype=str(checkpoint.dtype))
+    model = checkpoint.unquantized_abstract_model(dtype=str(checkpoint.dtype))
     tensors |= initial_tensors(model, new_paths, seed=0)
     if adapter:
         model, tensors = _merged(adapter, model, tensors)
@@ -75,7 +75,7 @@ def _check_before_download(
     checkpoint: Checkpoint, storage: WeightStorage, source: Location
 ) -> set[str]:
     """Raise for all that can fail without the weights. Return the paths of an adapter's head."""
-    model = checkpoint.plain_outline()
+    model = checkpoint.unquantized_abstract_model()
     stored_schemes = checkpoint.schemes(model)
     adapter = checkpoint.lora
     if adapter is None:

@@ -21,7 +21,7 @@ from jaxmodels.checkpoints.source import Checkpoint, Source, open_checkpoint
 from jaxmodels.errors import JaxModelsError, Json, require_seed, unknown
 from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.layers.serialized.swapping import in_pieces
-from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.frozen_json import frozen
@@ -121,7 +121,7 @@ def load(
     model = checkpoint.abstract_model(storage, mesh, rules, model_dtype)
     tensors = in_pieces(model, tensors) | initial_tensors(model, fresh_paths, seed)
     if storage.quantize:
-        unquantized = checkpoint.plain_outline(dtype=model_dtype)
+        unquantized = checkpoint.unquantized_abstract_model(dtype=model_dtype)
         tensors = quantized_tensors(unquantized, tensors, schemes_of(model))
     model = _filled(model, tensors, progress)
     return model if checkpoint.lora is None else checkpoint.lora.attach(model)
@@ -183,7 +183,7 @@ def read_checkpoint(
     if chosen is None:
         chosen = _automatic_cast(checkpoint, stored_dtype, is_quantized=bool(schemes_in(tensors)))
     model_dtype = stored_dtype if chosen is None else chosen
-    model = checkpoint.plain_outline(dtype=model_dtype)
+    model = checkpoint.unquantized_abstract_model(dtype=model_dtype)
     tensors = _cast(model, storable(model, tensors), casts_all=chosen is not None)
 
     schemes = schemes_in(tensors)
@@ -208,7 +208,7 @@ def _matched(checkpoint: Checkpoint, fresh: str | None) -> CheckpointTensors:
         )
         config = replace(config, tie_word_embeddings=False)
 
-    matched = match(outline_of(checkpoint.model_class, config), weights, names, fresh)
+    matched = match(build_abstract(checkpoint.model_class, config), weights, names, fresh)
     problems = weights.problems + matched.problems
     if problems:
         unused = _not_used(matched.unused + matched.other_heads)

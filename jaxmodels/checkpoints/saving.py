@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from jaxmodels.checkpoints.embedding_files import split_side_files
+from jaxmodels.checkpoints.generation_config import stopping_at
 from jaxmodels.checkpoints.matching import match
 from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS, MODELOPT_FILE
 from jaxmodels.checkpoints.quantized.writing import quantized_files
-from jaxmodels.checkpoints.stopping import stopping_at
 from jaxmodels.checkpoints.tokenizer import SavableTokenizer
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.checkpoints.writing import write_folder
@@ -18,7 +18,7 @@ from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import lora_layers, without_lora
-from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import (
     GENERATION_CONFIG,
     Model,
@@ -26,7 +26,7 @@ from jaxmodels.modeling.base import (
     main_dtype,
     require_weights,
 )
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.file_layout import file_layout
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import architecture
@@ -87,7 +87,7 @@ def require_savable(model: Model) -> None:
     """Refuse a model that its own config wouldn't load. An abstract one can be checked too."""
     names = model.checkpoint_names.to_write(model.config)
     weights = Weights(file_tensors(without_lora(model)))
-    as_configured = outline_of(type(model), model.config)
+    as_configured = build_abstract(type(model), model.config)
     matched = match(as_configured, weights, names, fresh=None)
     problems = matched.problems + [f"{name} has no place" for name in matched.unused]
     if not problems:

@@ -27,7 +27,7 @@ from jaxmodels.checkpoints.side_files import content, read_side_files
 from jaxmodels.checkpoints.weights import TransformersModel, Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.locations.paths import Location
-from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import DTYPES, GENERATION_CONFIG, Model
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.registry import file_hint, is_users_class, model_class, registered
@@ -106,14 +106,14 @@ class Checkpoint:
         dtype: DTypeLike = "float32",
     ) -> Model:
         """The model without its weights, which are quantized if the files or `storage` say so."""
-        model = self.plain_outline(mesh, rules, dtype)
+        model = self.unquantized_abstract_model(mesh, rules, dtype)
         return storage.of(model, self.schemes(model))
 
-    def plain_outline(
+    def unquantized_abstract_model(
         self, mesh: AnyMesh | None = None, rules: Rules | None = None, dtype: DTypeLike = "float32"
     ) -> Model:
         """The model without its weights, as if none were quantized."""
-        model = outline_of(self.model_class, self.config, mesh, rules, dtype)
+        model = build_abstract(self.model_class, self.config, mesh, rules, dtype)
         model.side_files = self.side_files
         return model
 

@@ -18,7 +18,7 @@ from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, JsonObject, require_int
 from jaxmodels.images import open_image
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import require_language_head
+from jaxmodels.modeling.causal_lm import require_language_head
 from jaxmodels.modeling.vision import CAPTION_REQUEST, chats_with_images, image_message
 from jaxmodels.text.conversation import Message
 

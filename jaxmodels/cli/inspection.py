@@ -12,7 +12,7 @@ from jaxmodels.cli.loading import ModelLoader
 from jaxmodels.cli.output import Report, print_report, say
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.causal_lm import context_length
 
 _DEFAULT_LENGTH = 128
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jaxmodels as jm
-from jaxmodels.checkpoints.stopping import generation_settings
+from jaxmodels.checkpoints.generation_config import generation_settings
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
 from jaxmodels.cli.devices import start_devices
 from jaxmodels.cli.output import say
@@ -17,7 +17,7 @@ from jaxmodels.cli.runtime import use_compilation_cache
 from jaxmodels.errors import JaxModelsError, JsonObject, decode_json
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import require_language_head
+from jaxmodels.modeling.causal_lm import require_language_head
 from jaxmodels.models.magma.original import TOKENIZER
 
 if TYPE_CHECKING:

@@ -233,7 +233,7 @@ class CausalExamples(ExampleMaker):
 
     @property
     def _model_takes_chats(self) -> bool:
-        return "chat" in task_of(self.model).row_forms
+        return "chat" in task_of(self.model).row_formats
 
     @property
     def _vision_model(self) -> VisionLanguageModel:

@@ -14,8 +14,8 @@ import numpy as np
 from jaxmodels.data.row_formats import Row, describe, format_of, refuse_unused_keys
 from jaxmodels.errors import JaxModelsError, Json, require_utf8
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.checks import check_token_ids
-from jaxmodels.modeling.decoder import context_length
 from jaxmodels.modeling.tasks import task_of
 from jaxmodels.text.tokenizing import plain_backend
 
@@ -65,7 +65,7 @@ class ExampleMaker:
     @cached_property
     def formats(self) -> list[str]:
         """The row formats that it takes. By default, those that the model's head learns from."""
-        return list(task_of(self.model).row_forms)
+        return list(task_of(self.model).row_formats)
 
     def encode(self, row: Json) -> list[Example]:
         """The examples in one row, or an error that says what is wrong with it."""

@@ -13,7 +13,7 @@ from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.switching import with_adapters
 from jaxmodels.modeling.base import GENERATION_CONFIG
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

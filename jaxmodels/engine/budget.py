@@ -19,7 +19,8 @@ from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.state.cache import has_sequence_state, windows_of
 from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 from jaxmodels.layers.state.specs import TokenStateSpec
-from jaxmodels.modeling.decoder import CausalLM, context_length, state_specs
+from jaxmodels.modeling.causal_lm import CausalLM, context_length
+from jaxmodels.modeling.decoder import state_specs
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.memory import device_bytes, free_memory
 

@@ -49,7 +49,8 @@ from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
-from jaxmodels.modeling.decoder import CausalLM, require_language_head, stable_length
+from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
+from jaxmodels.modeling.decoder import stable_length
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed, spans_hosts, to_host
@@ -637,5 +638,5 @@ def _max_multi_step(model: CausalLM) -> int:
     if model.layout.shards("batch") > 1:
         return 0
     # Each token reads all the weights once, and the platform says how many bytes a step may read.
-    weight_reads = -(-platform_of(model.layout).burst_bytes // device_bytes(model))
+    weight_reads = -(-platform_of(model.layout).multi_step_bytes // device_bytes(model))
     return min(weight_reads, MULTI_STEP_ROWS)

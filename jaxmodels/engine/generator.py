@@ -18,7 +18,7 @@ from jaxmodels.engine.resizing_engine import ResizingEngine
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed
 

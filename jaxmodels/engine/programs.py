@@ -19,13 +19,14 @@ from jaxmodels.engine.row_options import PackedOptions, RowCounts, is_all_greedy
 from jaxmodels.engine.sampling import NO_TOKEN, History, Scores, argmax, fold_in
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.layers.context import StateSlots
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import NO_WINDOW, PagedCache, Pool, PoolSpec
 from jaxmodels.layers.state.specs import TokenStateSpec
-from jaxmodels.modeling.decoder import CausalLM, state_specs
+from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.decoder import state_specs
 from jaxmodels.sharding.hosts import spans_hosts
 
 Leaves = list[jax.Array]  # flattening a model or a pool at each step would take milliseconds

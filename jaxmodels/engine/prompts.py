@@ -15,8 +15,8 @@ from jaxmodels.engine.options import OptionValues
 from jaxmodels.engine.prefix_pool import Token
 from jaxmodels.errors import JaxModelsError, Json, is_int, require_utf8
 from jaxmodels.images import ImageSource, image_digest, image_size, is_image
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.checks import check_token_ids
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.vision import (
     VisionLanguageModel,
     chats_with_images,

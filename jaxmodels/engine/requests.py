@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jaxmodels.checkpoints.stopping import generation_settings
+from jaxmodels.checkpoints.generation_config import generation_settings
 from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.defaults import default_options, require_supported
 from jaxmodels.engine.detokenizing import special_tokens
@@ -17,8 +17,8 @@ from jaxmodels.engine.options import Options, OptionValue, OptionValues, TooLong
 from jaxmodels.engine.prompts import Prompt, TokenizedPrompt, tokenize_prompt
 from jaxmodels.engine.row_options import RowOptions
 from jaxmodels.errors import JaxModelsError, JsonObject, unknown
+from jaxmodels.modeling.causal_lm import CausalLM, context_length, require_language_head
 from jaxmodels.modeling.checks import check_token_ids
-from jaxmodels.modeling.decoder import CausalLM, context_length, require_language_head
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,7 +7,7 @@ from jaxmodels.engine.options import DEFAULT_NEW_TOKENS
 from jaxmodels.engine.schedule import StepShapes
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 
 _MIN_TOKENS = 512
 

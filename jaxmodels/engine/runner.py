@@ -28,7 +28,7 @@ from jaxmodels.engine.weights import Weights
 from jaxmodels.layers.context import StateSlots
 from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import PoolSpec, new_pool
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.hosts import to_host
 

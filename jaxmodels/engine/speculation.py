@@ -14,7 +14,7 @@ from jaxmodels.engine.scheduler import Scheduler
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.modeling.base import require_weights
-from jaxmodels.modeling.decoder import CausalLM, require_language_head
+from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.sharding.hosts import to_host
 
 _UNWRITTEN = -1  # a draft that has a row, and that the assistant has yet to write

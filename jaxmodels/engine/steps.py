@@ -15,8 +15,8 @@ from jaxmodels.engine.sampling import NO_TOKEN, History, Sampler, Sampling, Scor
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.state.cache import Cache
+from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.checks import as_array, check_ids, check_token_ids
-from jaxmodels.modeling.decoder import CausalLM, require_language_head
 from jaxmodels.modeling.outputs import Output
 
 

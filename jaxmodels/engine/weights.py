@@ -9,8 +9,9 @@ import numpy as np
 from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
 from jaxmodels.engine.programs import Leaves, Structure
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.checks import require_not_donated
-from jaxmodels.modeling.decoder import CausalLM, context_length, stable_length, state_specs
+from jaxmodels.modeling.decoder import stable_length, state_specs
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.parameters import copied
 

@@ -28,7 +28,7 @@ from jaxmodels.kernels.experts import Matrices
 from jaxmodels.kernels.native import products as native_products
 from jaxmodels.kernels.native.build import cpu_features, native_kernels
 from jaxmodels.kernels.paged import BFLOAT16_BITS
-from jaxmodels.kernels.reference import (
+from jaxmodels.kernels.platform import (
     FEW_ROWS,
     CompilerOptions,
     ExpertsMatmul,
@@ -52,7 +52,7 @@ class Cpu(Platform):
     # It is at full speed with few tokens, and padding costs as much as they do.
     prefill_shapes = ((1, 32), (3, 16), (2, 32), (6, 16), (4, 32), (8, 32))
     page_size = 16
-    burst_bytes = 2**32  # about a sixth of a second
+    multi_step_bytes = 2**32  # about a sixth of a second
     paged_key_block = 64
     tokens_per_batch = 512  # it is fastest while a batch's activations fit its cache
     decode_key_block = 64

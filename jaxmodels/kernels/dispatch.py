@@ -2,7 +2,7 @@
 
 from jaxmodels.kernels.cpu import Cpu
 from jaxmodels.kernels.gpu import Gpu
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.kernels.tpu import Tpu
 from jaxmodels.sharding.layout import Layout
 

@@ -13,7 +13,7 @@ from jaxmodels.kernels.attention.split_decode import split_decode_attention
 from jaxmodels.kernels.dequantizing import strip_sums
 from jaxmodels.kernels.dot import Rows
 from jaxmodels.kernels.loops import Loop, padded_loop
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.quantization.format import Quantized
 
 _DECODE_SEGMENT = 256  # slots

@@ -76,7 +76,7 @@ def _needs_each_device(x: jax.Array, weight: Shards) -> bool:
     batch, seq = x.shape[:2]
     # With a split sequence, only each device can flatten its tokens: no sharding describes that.
     splits_sequence = sequence_name(layout, seq, residual=True) is not None
-    rows = layout.share(Axis("batch", batch)) * seq
+    rows = layout.shard_size(Axis("batch", batch)) * seq
     return weight.is_split or splits_sequence or platform_of(layout).matmul_kernel(rows) is not None
 
 

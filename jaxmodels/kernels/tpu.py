@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxmodels.kernels.attention import tpu_paged
 from jaxmodels.kernels.attention.interface import Kernel, Problem
 from jaxmodels.kernels.attention.paged import PagedKernel, PagedLayer
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 
 
 class Tpu(Platform):

@@ -99,7 +99,7 @@ class _StoredParam:
         if isinstance(self.value, Quantized):
             self.arrays = self.value.arrays
             self.axes = [("expert", *axes) for axes in self.value.array_axes]
-            self.local_outputs = tuple(map(layout.share, param.declaration.groups[0]))
+            self.local_outputs = tuple(map(layout.shard_size, param.declaration.groups[0]))
         else:
             self.shards = Shards.of(param, layout)
             self.arrays = [self.shards.array]
@@ -144,7 +144,7 @@ def _gather_tokens(layout: Layout, count: int, tokens: RoutedTokens) -> RoutedTo
     # The choices travel with their gates, as floats, which saves a collective.
     routing = jnp.stack([tokens.gates, tokens.chosen.astype(tokens.gates.dtype)], axis=-1)
     x, routing = jax.lax.all_gather((tokens.x, routing), ep_axes, tiled=True)
-    first_expert = jax.lax.axis_index(ep_axes) * layout.share(Axis("expert", count))
+    first_expert = jax.lax.axis_index(ep_axes) * layout.shard_size(Axis("expert", count))
     chosen = routing[..., 1].astype(tokens.chosen.dtype) - first_expert
     return RoutedTokens(x, routing[..., 0], chosen)
 
@@ -184,7 +184,7 @@ def _apply(
     if platform.has_grouped_matmul:
         # Without the checkpoint, the backward pass would keep `top_k` copies of every row.
         return jax.checkpoint(partial(ragged_experts, _all_experts))(*arguments)
-    if chosen.size <= layout.share(Axis("expert", count)):
+    if chosen.size <= layout.shard_size(Axis("expert", count)):
         return gathered_experts(platform.gathered_matmul, _all_experts, *arguments)
     if platform.batches_experts and len(rows) <= platform.smallest_expert_tile:
         return batched_experts(_all_experts, *arguments)

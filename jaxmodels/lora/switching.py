@@ -19,7 +19,7 @@ from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.lora.adapt import is_in_experts, is_lora, lora_modules, require_lora, with_lora
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
 from jaxmodels.modeling.base import M, Model
-from jaxmodels.modeling.decoder import without_head
+from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.sharding.parameters import find_nodes, map_nodes
 from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 

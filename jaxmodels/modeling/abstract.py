@@ -11,7 +11,7 @@ from jaxmodels.sharding.axes import AnyMesh, Rules
 from jaxmodels.sharding.parameters import copied
 
 
-def outline_of(
+def build_abstract(
     cls: type[M],
     config: Config,
     mesh: AnyMesh | None = None,

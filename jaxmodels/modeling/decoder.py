@@ -1,25 +1,24 @@
-"""The contract of a decoder-only model: embed, run the blocks, and apply a head.
+"""The contract of a decoder-only model: embed, run causal blocks, and normalize.
 
 A call, generation, the loss, scoring and plans all compose these same parts. So a family changes
 what it computes by changing a part, and never by overriding the call.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.layers.head import Head
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
-from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
@@ -42,16 +41,16 @@ from jaxmodels.modeling.checks import (
 )
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.modeling.outputs import Output
-from jaxmodels.modeling.tasks import Batch, NextToken, Task
+from jaxmodels.modeling.tasks import Batch
 from jaxmodels.modeling.user_code.probe import findings_of
 from jaxmodels.modeling.user_code.refusals import (
     nan_for_wrong_rows,
     require_cacheable,
-    require_no_override,
     require_right_results,
 )
-from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.parameters import Builder
+
+if TYPE_CHECKING:
+    from jaxmodels.modeling.classifier import DecoderClassifier
 
 
 class Decoder(Model[C]):
@@ -61,19 +60,28 @@ class Decoder(Model[C]):
         embed_tokens: A `jm.Embedding`.
         rotary: The config's, or a tuple of several, or None for no rotary embedding.
         layers: An `nnx.List` of blocks, each of which maps `(x, context, cache)` to `(x, cache)`.
-            One with a `jm.MixtureOfExperts` returns its router logits too.
+            One that has experts returns its router logits too.
         norm: Applied to the last block's output.
     """
 
     embed_tokens: Embedding
     rotary: Rotary | tuple[Rotary, ...] | None
-    layers: Any
-    norm: Any
+    norm: Callable[[Hidden], Hidden]
 
     input_names: ClassVar[tuple[str, ...]] = ("attention_mask", "position_ids")
-    Classifier: ClassVar[type[Any]]  # with a head for sequences, once the class is registered
+    Classifier: ClassVar[
+        type["DecoderClassifier"]
+    ]  # with a head for sequences, once the class is registered
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    if TYPE_CHECKING:  # a family assigns a list, which `__setattr__` makes a stack
+
+        @property
+        def layers(self) -> BlockStack: ...
+
+        @layers.setter
+        def layers(self, blocks: nnx.List | BlockStack) -> None: ...
+
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "layers" and not isinstance(self.layers, BlockStack):
             super().__setattr__(name, BlockList(self.layers, self.layout))
@@ -139,7 +147,10 @@ class Decoder(Model[C]):
             raise JaxModelsError(
                 "cache must come from this model's new_cache, or from a call to it."
             )
-        inputs = _checked(self, input_ids, attention_mask, position_ids, inputs_embeds, cache)
+        inputs = check_inputs(
+            self.config, input_ids, attention_mask, position_ids, inputs_embeds, cache
+        )
+        _check_against_model(self, inputs)
         if output_attentions and cache is not None:
             check_cache_keeps_all(cache, "The result of output_attentions")
         wanted = _Wanted(final_norm, output_hidden_states, output_attentions, output_router_logits)
@@ -159,14 +170,20 @@ class Decoder(Model[C]):
         specs = state_specs(self) if sliding else _without_windows(state_specs(self))
         return empty_cache(self.layout, specs, batch_size, capacity, self.dtype)
 
-    def check_batch(self, batch: Batch) -> dict[str, Any]:
-        inputs = _checked(self, batch["input_ids"], *map(batch.get, Decoder.input_names))
-        return {"input_ids": inputs.tokens} | {n: getattr(inputs, n) for n in Decoder.input_names}
+    def check_batch(self, batch: Batch) -> dict[str, jax.Array | None]:
+        mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+        inputs = check_inputs(self.config, batch["input_ids"], mask, positions)
+        _check_against_model(self, inputs)
+        return {
+            "input_ids": inputs.tokens,
+            "attention_mask": inputs.attention_mask,
+            "position_ids": inputs.position_ids,
+        }
 
     def _check_declared(self) -> None:
-        _require_attributes(self, Decoder, "embed_tokens", "rotary", "layers", "norm")
+        require_attributes(self, Decoder, "embed_tokens", "rotary", "layers", "norm")
 
-    def _could_have_made(self, cache: Any) -> bool:
+    def _could_have_made(self, cache: object) -> bool:
         if not isinstance(cache, Cache) or cache.layout != self.layout:
             return False
         specs = self.layers.state_specs
@@ -185,29 +202,25 @@ def _without_windows(specs: tuple[StateSpec, ...]) -> tuple[StateSpec, ...]:
     )
 
 
-def without_head(model: Model) -> Any:
-    return model.model if isinstance(model, CausalLM) else getattr(model, "base_model", model)
-
-
-def context_length(model: Model) -> int:
-    """The most tokens in a row that a model is meant for, with any rotary scaling."""
-    decoder = without_head(model)
-    rotaries = _rotaries(decoder) if isinstance(decoder, Decoder) else ()
-    return max((each.context_length for each in rotaries), default=model.config.max_sequence_length)
+def decoder_context_length(model: Decoder) -> int:
+    """The most tokens in a row that it is meant for, with any rotary scaling."""
+    lengths = (rotary.context_length for rotary in _rotaries(model))
+    return max(lengths, default=model.config.max_sequence_length)
 
 
 def stable_length(model: Decoder) -> int:
     """Up to this length, a token's keys don't depend on how many tokens follow it."""
-    return min((each.stable_length for each in _rotaries(model)), default=context_length(model))
+    lengths = (rotary.stable_length for rotary in _rotaries(model))
+    return min(lengths, default=decoder_context_length(model))
 
 
 def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
-    if (rotary := getattr(model, "rotary", None)) is None:
+    if model.rotary is None:
         return ()
-    return rotary if isinstance(rotary, tuple) else (rotary,)
+    return model.rotary if isinstance(model.rotary, tuple) else (model.rotary,)
 
 
-def _require_attributes(model: Model, base: type, *names: str) -> None:
+def require_attributes(model: Model, base: type, *names: str) -> None:
     missing = [f"self.{name}" for name in names if not hasattr(model, name)]
     if missing:
         raise JaxModelsError(
@@ -216,16 +229,15 @@ def _require_attributes(model: Model, base: type, *names: str) -> None:
         )
 
 
-def _checked(model: Decoder, *arguments: Any) -> Inputs:
-    inputs = check_inputs(model.config, *arguments)
+def _check_against_model(model: Decoder, inputs: Inputs) -> None:
+    """Refuse arguments that are well formed, but that this model's layers can't follow."""
     if model.rotary is None:
-        check_learned_positions(inputs, context_length(model))
+        check_learned_positions(inputs, decoder_context_length(model))
     if (limit := _cache_expiry(model, inputs.cache)) is not None:
         check_cache_expiry(inputs, limit)
     if inputs.attention_mask is not None and not inputs.has_padding_mask:
         _require_only_attention(model)
     require_right_results(findings_of(model, _rotaries(model)), model.layout, inputs)
-    return inputs
 
 
 def _require_only_attention(model: Decoder) -> None:
@@ -296,100 +308,3 @@ def _has_lost_tokens(
     if (limit := _cache_expiry(model, cache)) is not None:
         is_lost |= outgrows(cache.lengths, lengths, limit)
     return is_lost
-
-
-class CausalLM(Model[C]):
-    """A decoder with an output head. A family's `declare` sets these attributes.
-
-    To scale or soft-cap the logits, override `head`. Generation, training and scoring refuse a
-    subclass whose own `__call__` computes anything else, since they couldn't follow it.
-
-    Attributes:
-        model: A `jm.Decoder`, made with `self.nested`.
-        lm_head: A `jm.Embedding`, or None to tie the head to the decoder's embedding matrix.
-        lm_head_bias: Optionally, a parameter to add to the logits.
-    """
-
-    model: Decoder
-    lm_head: Embedding | None  # None when tied, so that the matrix is one leaf with one gradient
-
-    task: ClassVar[Task] = NextToken()
-    input_names: ClassVar[tuple[str, ...]] = Decoder.input_names
-    decoder_class: ClassVar[type[Decoder]] = Decoder
-
-    def declare(self, make: Builder) -> None:
-        """By default, a `decoder_class` and a head, which is tied if the config says so."""
-        config = self.config
-        vocab, embed = Axis("vocab", config.vocab_size), Axis("embed", config.hidden_size)
-        self.model = self.nested(self.decoder_class, make, config)
-        self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
-
-    def __call__(
-        self,
-        input_ids: ArrayLike | None = None,
-        attention_mask: ArrayLike | None = None,
-        position_ids: ArrayLike | None = None,
-        *,
-        inputs_embeds: ArrayLike | None = None,
-        cache: Cache | None = None,
-        output_hidden_states: bool = False,
-        output_attentions: bool = False,
-        output_router_logits: bool = False,
-        dropout_key: Key = None,
-    ) -> Output:
-        """Compute float32 logits, and all that the bare model does from the same arguments."""
-        check_dropout_key(dropout_key)
-        decoder = with_dropout_key(self.model, dropout_key)
-        output = decoder(
-            input_ids,
-            attention_mask,
-            position_ids,
-            inputs_embeds=inputs_embeds,
-            cache=cache,
-            output_hidden_states=output_hidden_states,
-            output_attentions=output_attentions,
-            output_router_logits=output_router_logits,
-        )
-        if decoder is not self.model:
-            keep_sown(self.model, sown_in(decoder))
-        return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))
-
-    @property
-    def head(self) -> Head:
-        """The output head, for `jm.serialized_cross_entropy` or to call on hidden states.
-
-        A subclass may return `super().head.replace(scale=..., softcap=...)`.
-        """
-        table = self.model.embed_tokens if self.lm_head is None else self.lm_head
-        return Head(table, getattr(self, "lm_head_bias", None), self.config.vocab_size)
-
-    def _check_declared(self) -> None:
-        name = type(self).__name__
-        if type(self).head is CausalLM.head:
-            _require_attributes(self, CausalLM, "model", "lm_head")
-        if isinstance(getattr(self, "lm_head", None), Linear):
-            raise JaxModelsError(
-                f"{name}'s lm_head must be a jm.Embedding, whose rows are the vocabulary."
-            )
-        if hasattr(self, "embed_ids") or hasattr(self, "embed_sequence"):
-            raise JaxModelsError(
-                f"Move embed_ids and embed_sequence from {name} to its jm.Decoder, which uses them."
-            )
-
-    def new_cache(self, batch_size: int, capacity: int, *, sliding: bool = True) -> Cache:
-        """An empty cache, as from `jm.Decoder.new_cache`."""
-        return self.model.new_cache(batch_size, capacity, sliding=sliding)
-
-    def check_batch(self, batch: Batch) -> dict[str, Any]:
-        return Decoder.check_batch(self.model, batch)
-
-
-def require_language_head(model: Model) -> None:
-    if not isinstance(model, CausalLM):
-        raise JaxModelsError(f"A {type(model).__name__} has no language head to predict tokens.")
-    require_no_override(model)
-
-
-@jax.jit
-def _logits(head: Head, x: Hidden) -> jax.Array:
-    return head(x)

@@ -18,9 +18,10 @@ from flax import nnx
 
 from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.classifier import DecoderClassifier, classifier_class, classifier_name
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.tasks import Task
 from jaxmodels.modeling.user_code.call import overrides_its_call
 from jaxmodels.modeling.user_code.detection import is_ours

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from jaxmodels.layers.stack.base import BlockStack, block_types
 from jaxmodels.layers.stack.pipeline import require_stages, stage_slots
-from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.config import Config
 from jaxmodels.sharding.memory import device_bytes
@@ -59,7 +59,7 @@ class LayerSample:
 
 @lru_cache(maxsize=16)
 def sample_layers(cls: type[Model], config: Config) -> LayerSample:
-    whole = outline_of(cls, config)
+    whole = build_abstract(cls, config)
     stacks = {path: stack.single_blocks for path, stack in find_nodes(whole, BlockStack).items()}
     if not any(stacks.values()):  # a user's class may loop over its blocks itself
         return LayerSample(config, counts=(), path="", types=())

@@ -24,7 +24,7 @@ from jaxmodels.modeling.outputs import Output
 
 if TYPE_CHECKING:
     from jaxmodels.modeling.base import Model
-    from jaxmodels.modeling.decoder import CausalLM
+    from jaxmodels.modeling.causal_lm import CausalLM
 
 # Arrays by transformers' names. Until a batch has been checked, they may be lists.
 Batch = Mapping[str, Any]
@@ -75,13 +75,13 @@ class Task(Generic[ModelT]):
     Attributes:
         head_name: For messages.
         peft_type: PEFT's `task_type` for it.
-        row_forms: The formats of rows that `jm.finetune` can teach it from.
+        row_formats: The formats of rows that `jm.finetune` can teach it from.
         labels: The keys of its labels in a batch.
     """
 
     head_name: ClassVar[str]
     peft_type: ClassVar[str | None] = None
-    row_forms: ClassVar[tuple[str, ...]] = ()
+    row_formats: ClassVar[tuple[str, ...]] = ()
     labels: ClassVar[tuple[str, ...]] = ("labels",)
 
     def check_labels(
@@ -104,7 +104,7 @@ class NextToken(Task[CausalLMT]):
 
     head_name = "language head"
     peft_type = "CAUSAL_LM"
-    row_forms: ClassVar[tuple[str, ...]] = ("text", "completion", "chat", "label", "tokenized")
+    row_formats: ClassVar[tuple[str, ...]] = ("text", "completion", "chat", "label", "tokenized")
 
     def check_labels(
         self, model: CausalLMT, name: str, labels: ArrayLike, rows: int, seq: int
@@ -143,7 +143,7 @@ class MaskedToken(Task[MaskedTokenModelT]):
     """The loss applies the model's `head` itself, so that the logits are never all in memory."""
 
     head_name = "masked-token head"
-    row_forms: ClassVar[tuple[str, ...]] = ("text",)
+    row_formats: ClassVar[tuple[str, ...]] = ("text",)
 
     def check_labels(
         self, model: MaskedTokenModelT, name: str, labels: ArrayLike, rows: int, seq: int
@@ -171,7 +171,7 @@ class SequenceClassification(Task[CallableModel]):
 
     head_name = "sequence classifier"
     peft_type = "SEQ_CLS"
-    row_forms = ("label",)
+    row_formats = ("label",)
 
     def check_labels(
         self, model: CallableModel, name: str, labels: ArrayLike, rows: int, seq: int
@@ -213,7 +213,7 @@ class SequenceClassification(Task[CallableModel]):
 class TokenClassification(Task[CallableModel]):
     head_name = "token classifier"
     peft_type = "TOKEN_CLS"
-    row_forms = ("tags",)
+    row_formats = ("tags",)
 
     def check_labels(
         self, model: CallableModel, name: str, labels: ArrayLike, rows: int, seq: int
@@ -230,7 +230,7 @@ class QuestionAnswering(Task[CallableModel]):
 
     head_name = "question-answering head"
     peft_type = "QUESTION_ANS"
-    row_forms = ("answer", "squad")
+    row_formats = ("answer", "squad")
     labels = ("start_positions", "end_positions")
 
     def check_labels(

@@ -17,8 +17,8 @@ from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.base import require_weights
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.checks import as_array, check_dropout_key, check_ids
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, NextToken, Task
 from jaxmodels.sharding.axes import Axis
@@ -49,7 +49,7 @@ class ImageSizes(Protocol):
 
 
 class Captioning(NextToken):
-    row_forms: ClassVar[tuple[str, ...]] = ("caption",)
+    row_formats: ClassVar[tuple[str, ...]] = ("caption",)
 
     def tokens(self, model: "VisionLanguageModel", batch: Batch, key: Key) -> dict[str, jax.Array]:
         if "pixel_values" not in batch:
@@ -61,7 +61,7 @@ class Captioning(NextToken):
 class ImagesAndText(Captioning):
     """For a model that also learns from texts, and from chats with or without images."""
 
-    row_forms = ("caption", *NextToken.row_forms)
+    row_formats = ("caption", *NextToken.row_formats)
 
 
 class VisionLanguageModel(CausalLM):
@@ -186,7 +186,8 @@ class VisionLanguageModel(CausalLM):
         arrays = super().check_batch(batch)
         pixels = _apply_pixel_mask(batch.get("pixel_values"), batch.get("pixel_attention_mask"))
         if pixels is not None:
-            arrays["pixel_values"] = _check_pixels_of_rows(self.config, arrays["input_ids"], pixels)
+            ids = check_ids(self.config, batch["input_ids"])
+            arrays["pixel_values"] = _check_pixels_of_rows(self.config, ids, pixels)
         return arrays
 
 

@@ -19,8 +19,9 @@ from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.state.base import BlockCache
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.decoder_config import global_every
 from jaxmodels.modeling.field_types import Positive
 from jaxmodels.modeling.registry import register

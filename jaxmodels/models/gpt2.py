@@ -14,8 +14,9 @@ from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.state.base import BlockCache
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.field_types import NonNegative
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register

@@ -19,7 +19,8 @@ from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.layers.state.base import BlockCache
-from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.decoder_config import RotaryConfig
 from jaxmodels.modeling.field_types import NonNegative
 from jaxmodels.modeling.names import CheckpointNames

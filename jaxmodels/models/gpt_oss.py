@@ -14,8 +14,8 @@ from jaxmodels.layers.context import Context
 from jaxmodels.layers.experts import Experts, RouterLogits, router_layer, top_experts
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden, Inner
 from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.decoder_config import AttentionType, global_every
 from jaxmodels.modeling.field_types import PerLayer, Positive
 from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig

@@ -12,8 +12,8 @@ from jaxmodels.layers.context import Context
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.state.base import BlockCache
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.field_types import Positive
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import (

@@ -20,8 +20,9 @@ from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.state.base import BlockCache
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import DERIVED, fixed
-from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.decoder_config import FULL, RotaryConfig
 from jaxmodels.modeling.field_types import Index, NonNegative, PerLayer, Positive, Size
 from jaxmodels.modeling.names import CheckpointNames

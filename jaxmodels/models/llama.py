@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import STANDARD_NAMES, StandardConfig, StandardDecoder
 

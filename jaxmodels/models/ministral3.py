@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from jaxmodels.errors import is_number
 from jaxmodels.layers.rotary import Rotary
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.rope_formats import ORIGINAL_LENGTH, RopeFormat
 from jaxmodels.modeling.standard_decoder import StandardConfig, StandardDecoder

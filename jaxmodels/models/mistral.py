@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxmodels.errors import JsonObject
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import STANDARD_NAMES, StandardConfig, StandardDecoder
 

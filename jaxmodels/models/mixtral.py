@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from jaxmodels.modeling.base import Preset
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.field_types import Rate
 from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register

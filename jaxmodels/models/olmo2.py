@@ -12,8 +12,8 @@ from jaxmodels.layers.context import Context
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.state.base import BlockCache
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import (
     StandardConfig,

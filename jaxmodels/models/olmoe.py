@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.field_types import NonNegative
 from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from jaxmodels.errors import Json, JsonObject, is_int
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.decoder_config import FULL, SLIDING
 from jaxmodels.modeling.field_types import MAX_COUNT
 from jaxmodels.modeling.registry import register

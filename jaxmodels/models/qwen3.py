@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import (
     STANDARD_NAMES,

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.base import Preset
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.field_types import Index, Size
 from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register

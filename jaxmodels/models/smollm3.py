@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxmodels.errors import JsonObject
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import DERIVED
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.decoder_config import FULL, SLIDING
 from jaxmodels.modeling.field_types import Size
 from jaxmodels.modeling.registry import register

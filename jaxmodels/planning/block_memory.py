@@ -5,7 +5,7 @@ Functions that end in `_per_token` give the bytes of one sublayer for one token.
 """
 
 from jaxmodels.kernels.attention import MASK_CHUNK, QUERY_CHUNK
-from jaxmodels.kernels.reference import PREFILL_KEY_BLOCK
+from jaxmodels.kernels.platform import PREFILL_KEY_BLOCK
 from jaxmodels.planning.blocks import AttentionSizes, BlockSizes, SublayerSizes
 from jaxmodels.planning.sizes import ModelSizes
 

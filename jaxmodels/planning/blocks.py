@@ -194,7 +194,7 @@ class BlockReader:
         )
 
     def _width(self, axes: Iterable[Axis]) -> int:
-        return math.prod(map(self.layout.share, axes))
+        return math.prod(map(self.layout.shard_size, axes))
 
 
 def count_stream_norms(module: nnx.Module, kind: type | tuple[type, ...]) -> int:

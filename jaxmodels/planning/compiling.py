@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.planning import programs
 from jaxmodels.planning.sources import ModelSpec
 from jaxmodels.planning.topologies import absent_devices, compiler_environment, require_compiler

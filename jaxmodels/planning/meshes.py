@@ -1,7 +1,7 @@
 """The meshes that a plan considers. Each is a dict of sizes by mesh axis."""
 
 from jaxmodels.layers.experts import Experts
-from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.sizing import sample_layers
 from jaxmodels.planning.sources import ModelSpec
@@ -29,7 +29,7 @@ def candidate_meshes(spec: ModelSpec, work: Workload, devices: int) -> list[Mesh
     for each token, and the second would leave devices idle.
     """
     sample = sample_layers(spec.model_class, spec.config)
-    experts = find_nodes(outline_of(spec.model_class, sample.config), Experts).values()
+    experts = find_nodes(build_abstract(spec.model_class, sample.config), Experts).values()
     largest_sizes = {
         "tp": devices,
         "fsdp": devices if work.train else 1,

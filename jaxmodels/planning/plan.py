@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from jaxmodels.checkpoints.loading import chosen_dtype
 from jaxmodels.display import byte_size, parse_size
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.modeling.abstract import outline_of
+from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.memory_advice import Options, advice
 from jaxmodels.modeling.sizing import sample_layers
 from jaxmodels.modeling.user_code.refusals import require_no_override
@@ -182,7 +182,7 @@ def _default_dtype(spec: ModelSpec, train: str | None) -> str:
 
 
 def _checked_length(spec: ModelSpec, length: int | None) -> int:
-    model = outline_of(spec.model_class, sample_layers(spec.model_class, spec.config).config)
+    model = build_abstract(spec.model_class, sample_layers(spec.model_class, spec.config).config)
     if hasattr(model, "head"):
         require_no_override(model)
     longest = context_length(model)

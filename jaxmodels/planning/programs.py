@@ -14,10 +14,10 @@ from jaxmodels.engine import steps
 from jaxmodels.engine.budget import pool_specs
 from jaxmodels.engine.programs import abstract_rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.reference import PREFILL_CHUNK
+from jaxmodels.kernels.platform import PREFILL_CHUNK
 from jaxmodels.layers.state.cache import Cache, abstract_entries
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.tasks import SequenceClassification, task_of
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.training.state import abstract_state

@@ -9,11 +9,12 @@ from jaxtyping import PyTree
 
 from jaxmodels.engine.budget import pool_specs, state_slot_count
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.reference import PREFILL_CHUNK
+from jaxmodels.kernels.platform import PREFILL_CHUNK
 from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.specs import SequenceStateSpec, StateSpec, TokenStateSpec
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import CausalLM, state_specs
+from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.decoder import state_specs
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
 from jaxmodels.sharding.layout import Layout

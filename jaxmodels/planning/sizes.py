@@ -8,7 +8,8 @@ from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.microbatches import chunk_count, microbatch_count
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import CausalLM, Decoder, without_head
+from jaxmodels.modeling.causal_lm import CausalLM, without_head
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.blocks import BlockReader, BlockSizes, Matrices, count_stream_norms
 from jaxmodels.planning.programs import prefill_chunk

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.causal_lm import context_length, without_head
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.decoder import context_length, without_head
 from jaxmodels.planning.workload import abstract_mesh
 from jaxmodels.sharding.all_reduces import AllReduce, needed_all_reduces
 

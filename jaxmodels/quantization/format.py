@@ -69,7 +69,7 @@ class Quantized(struct.PyTreeNode, EncodedWeight):
         output_names = weight.axes[: len(outputs)]
         input_names = weight.axes[len(outputs) :]
         padded_outputs, padded_inputs = (
-            tuple(layout.share(axis) * layout.shards(axis.name) for axis in axes)
+            tuple(layout.shard_size(axis) * layout.shards(axis.name) for axis in axes)
             for axes in (outputs, inputs)
         )
         true_inputs = [axis.size for axis in inputs]

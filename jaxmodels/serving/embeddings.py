@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, JsonObject, require_utf8
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import without_head
+from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.serving.encoder_route import EncoderRoute, Tokenized
 from jaxmodels.serving.errors import blaming
 from jaxmodels.serving.intake import require_short

@@ -111,7 +111,7 @@ class Layout:
         name = FSDP if isinstance(axis, GatheredAxis) else axis.name
         return axis.size + -axis.size % self.shards(name)
 
-    def share(self, axis: Axis) -> int:
+    def shard_size(self, axis: Axis) -> int:
         """How much of the axis each device works on, padding included."""
         return -(-axis.size // self.shards(axis.name))
 

@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Encoding
 
 from jaxmodels.errors import require_int
-from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.encoder_heads import QuestionAnswerer
 from jaxmodels.modeling.tasks import QuestionAnswering, require_task
 from jaxmodels.tasks.batching import Batch, Batcher, call

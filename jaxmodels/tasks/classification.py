@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Encoding
 
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.tasks import SequenceClassification, TokenClassification, require_task
 from jaxmodels.tasks.batching import Batch, Batcher, logits_of
 from jaxmodels.tasks.texts import Text, Texts, without_blanks

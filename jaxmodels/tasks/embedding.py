@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, normalizers
 
 from jaxmodels.checkpoints.embedding_recipe import Recipe, require_embedder
 from jaxmodels.modeling.base import Model, require_model
-from jaxmodels.modeling.decoder import context_length, without_head
+from jaxmodels.modeling.causal_lm import context_length, without_head
 from jaxmodels.modeling.pooling import PoolingHead, Vectors
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.tasks.batching import Batch, Batcher, call

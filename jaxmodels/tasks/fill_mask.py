@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from tokenizers import Encoding, Tokenizer
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.encoder_heads import MaskedLM
 from jaxmodels.modeling.tasks import MaskedToken, require_task
 from jaxmodels.modeling.user_code.refusals import require_no_override

@@ -12,7 +12,7 @@ from jaxmodels.checkpoints.embedding_files import MODULES, SETTINGS, TEXT_SETTIN
 from jaxmodels.checkpoints.embedding_recipe import Files, torch_activation
 from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import context_length
+from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.pooling import TORCH_ACTIVATIONS
 from jaxmodels.modeling.tasks import SequenceClassification, require_task
 from jaxmodels.tasks.batching import Batch, Batcher, logits_of

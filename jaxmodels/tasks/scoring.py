@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.layers.serialized.loss import serialized_cross_entropy
-from jaxmodels.modeling.decoder import CausalLM, context_length, require_language_head
+from jaxmodels.modeling.causal_lm import CausalLM, context_length, require_language_head
 from jaxmodels.progress import progress_bar
 from jaxmodels.tasks.batching import Batch, Batcher
 from jaxmodels.tasks.texts import Texts

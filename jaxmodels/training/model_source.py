@@ -171,7 +171,7 @@ class NamedModel:
 def _class_that_learns_from(row_format: str | None, model: Model) -> type[Model] | None:
     """The model's own class if that does, or else another of its family."""
     for cls in (type(model), *registered()[model.config.model_type].values()):
-        if cls.task is not None and row_format in cls.task.row_forms:
+        if cls.task is not None and row_format in cls.task.row_formats:
             return cls
     return None
 

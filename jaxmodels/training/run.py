@@ -20,8 +20,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxmodels.checkpoints.generation_config import stopping_at
 from jaxmodels.checkpoints.migrations import RunRules, was_tokenized_wrongly
-from jaxmodels.checkpoints.stopping import stopping_at
 from jaxmodels.data.rows import Rows
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.base import Model

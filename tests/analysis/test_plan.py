@@ -15,7 +15,7 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.checkpoints import memory_check
 from jaxmodels.cli import main
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.models.lfm2 import Lfm2Config, Lfm2ForCausalLM
 from jaxmodels.planning import programs
 from jaxmodels.sharding.memory import device_bytes

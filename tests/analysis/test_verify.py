@@ -16,7 +16,6 @@ from jaxmodels.layers.causal_convolution import CausalConvolution
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.models.mistral import MistralConfig, MistralForCausalLM
 from tests.common import EVEN, SIZES, assert_close, mesh
-from tests.engine.common import compile_few_programs
 from tests.magma_reference import build_gptj
 from tests.marks import exhaustive
 from tests.references import build, build_bert, run, tiny
@@ -27,11 +26,6 @@ SHORT = list(range(3, 15))
 
 def failures(result):
     return [name for name, check in result.checks.items() if not check.passed]
-
-
-@pytest.fixture(autouse=True)
-def _few_programs(monkeypatch):
-    compile_few_programs(monkeypatch)
 
 
 @pytest.fixture

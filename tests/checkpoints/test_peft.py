@@ -9,7 +9,6 @@ import transformers
 
 import jaxmodels as jm
 from tests.common import assert_close, edit_json, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.magma_reference import build_gptj
 from tests.marks import exhaustive
 from tests.references import build, build_bert, greedy, run, tiny
@@ -54,10 +53,7 @@ def shake(x):
         (build_gptj, 4, {"target_modules": ["k_proj", "out_proj", "fc_in", "fc_out"]}),
     ],
 )
-def test_pefts_adapters_load_generate_merge_and_save_again(
-    tmp_path, base, tp, options, monkeypatch
-):
-    compile_few_programs(monkeypatch)
+def test_pefts_adapters_load_generate_merge_and_save_again(tmp_path, base, tp, options):
     base().save_pretrained(tmp_path / "base")
     original = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     reference = with_peft(original, task_type="CAUSAL_LM", **options)

@@ -22,7 +22,6 @@ from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.memory import device_bytes
 from tests.checkpoints.quantized_files import awq, fp8, gptq, nf4, write
 from tests.common import assert_close, edit_json, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive, slow, sweep
 from tests.references import greedy, randomized, run, tiny
 
@@ -83,8 +82,7 @@ def test_weights_are_what_the_format_says_on_any_mesh_and_survive_saving(name, t
         exhaustive("nf4", (5, 1, 1)),
     ],
 )
-def test_logits_and_text_are_those_of_the_decoded_weights(name, shape, tmp_path, monkeypatch):
-    compile_few_programs(monkeypatch)
+def test_logits_and_text_are_those_of_the_decoded_weights(name, shape, tmp_path):
     decoded = write(tmp_path, llama(), METHODS[name])
     model = jm.load(tmp_path, mesh=mesh(*shape))
     assert_close(model(IDS).logits, run(decoded, IDS).logits)

@@ -14,7 +14,6 @@ from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.locations.home import cache_folder
 from jaxmodels.sharding.layout import DeviceType
 from tests.common import byte_tokenizer, edit_json
-from tests.engine.common import compile_few_programs
 from tests.references import greedy, tiny, word_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -30,7 +29,6 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def command(model, capsys, monkeypatch):
-    compile_few_programs(monkeypatch)
 
     def run(name, *args, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))

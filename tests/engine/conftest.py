@@ -4,17 +4,9 @@ import pytest
 
 from jaxmodels.engine import engine
 from jaxmodels.engine.resizing_engine import ResizingEngine
-from tests.engine.common import compile_few_programs
 
 MAX_MULTI_STEP = engine._max_multi_step
 STEP_SHAPES = {cls: cls._step_shapes for cls in (engine.Engine, ResizingEngine)}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _few_programs():
-    with pytest.MonkeyPatch.context() as patch:
-        compile_few_programs(patch)
-        yield
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from jaxmodels.kernels.native.build import SETTING
 from jaxmodels.sharding.layout import DeviceType, Layout
 from jaxmodels.sharding.tensors import fill, to_tensors
 from tests.common import seeded_llama
-from tests.engine.common import compile_few_programs
 
 PROMPT = [5, 17, 42, 8, 99, 3]
 
@@ -51,7 +50,6 @@ def engines_result(model, **options):
 )
 def test_bfloat16_values_beyond_float16s_range_survive_the_pages(monkeypatch, native, cache_dtype):
     monkeypatch.setenv(SETTING, native)
-    compile_few_programs(monkeypatch)
     jax.clear_caches()
     model = seeded_llama(dtype="bfloat16", num_hidden_layers=1)
     expected = engines_result(model, cache_dtype=cache_dtype)

@@ -12,7 +12,7 @@ from jaxmodels.kernels.cpu import Cpu
 from jaxmodels.kernels.dequantizing import blockwise_dot, blockwise_transposed_dot
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.gpu import Gpu
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.kernels.tpu import Tpu
 from jaxmodels.sharding.layout import DeviceType, Layout
 from tests.common import assert_close

@@ -17,7 +17,6 @@ from jaxmodels.layers.dropout import with_dropout_key
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import with_value
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, randomized, read_by_transformers, run
 
@@ -36,11 +35,6 @@ def mixture(family="mixtral", **options):
     """With one layer of experts. Qwen3-MoE has a dense one before it."""
     layers = {"num_hidden_layers": 2 if family == "qwen3_moe" else 1}
     return build(family, **SMALL | layers | OPTIONS[family] | options)
-
-
-@pytest.fixture(autouse=True)
-def few_programs(monkeypatch):
-    compile_few_programs(monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from jaxmodels.modeling.registry import registered
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, mesh, seeded, token_ids
-from tests.engine.common import answers, compile_few_programs
+from tests.engine.common import answers
 from tests.marks import exhaustive
 from tests.references import randomized, read_by_transformers, run
 
@@ -237,7 +237,6 @@ def assert_is_greedy(reference, prompt, completion):
 def test_the_engine_chunks_preempts_reuses_and_drafts_without_a_trace(
     key, sizes, scan_layers, monkeypatch
 ):
-    compile_few_programs(monkeypatch)
     monkeypatch.setattr(jm.Engine, "_step_shapes", lambda *_: StepShapes.of([(2, 16)], [8]))
     reference = build(key, layers=4) if scan_layers else reference_of(key)
     model = jm.load(reference, mesh=mesh(**sizes), scan_layers=scan_layers)

@@ -19,7 +19,6 @@ from jaxmodels.models.gpt_oss import GptOssForCausalLM
 from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, edit_json, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive, slow
 from tests.references import build, greedy, run
 
@@ -134,8 +133,7 @@ def test_mxfp4_computes_what_transformers_dequantized_model_does(mxfp4, sizes, s
 
 
 @pytest.mark.parametrize("sizes", [slow({}), exhaustive({"ep": 2, "tp": 3})], ids=str)
-def test_mxfp4_generates_transformers_tokens(mxfp4, sizes, monkeypatch):
-    compile_few_programs(monkeypatch)
+def test_mxfp4_generates_transformers_tokens(mxfp4, sizes):
     folder, reference = mxfp4
     generator = jm.Generator(jm.load(folder, mesh=mesh(**sizes)))
     (result,) = generator.generate([IDS[0].tolist()], max_new_tokens=8)

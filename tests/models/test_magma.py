@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 import jaxmodels as jm
 from jaxmodels.cli import main
 from tests.common import assert_close, byte_tokenizer, mesh
-from tests.engine.common import compile_few_programs
 from tests.magma_reference import (
     ADAPTERS,
     GPTJ_SIZES,
@@ -43,13 +42,6 @@ def ids(text):
 
 def load(files, **options):
     return jm.load_magma(*files, **{"lm_config": GPTJ_SIZES} | options)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _few_programs():
-    with pytest.MonkeyPatch.context() as patch:
-        compile_few_programs(patch)
-        yield
 
 
 @pytest.fixture(scope="module")

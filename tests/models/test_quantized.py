@@ -14,7 +14,6 @@ import jaxmodels as jm
 from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import EVEN, assert_close, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.magma_reference import build_gptj
 from tests.marks import exhaustive, slow
 from tests.references import build_bert, greedy, run, tiny, with_weights_of
@@ -41,10 +40,7 @@ FAMILIES = {
         exhaustive("bert", "int4", 1, 1),
     ],
 )
-def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(
-    family, kind, tp, dp, monkeypatch
-):
-    compile_few_programs(monkeypatch)
+def test_weights_are_rounded_by_half_a_step_and_the_rest_is_exact(family, kind, tp, dp):
     reference = FAMILIES[family]()
     model = jm.load(reference, mesh=mesh(tp, dp), quantize=kind)
     rounded = with_weights_of(model, reference)

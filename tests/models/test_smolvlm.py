@@ -22,7 +22,6 @@ from jaxmodels.models.smolvlm.config import SmolVLMConfig
 from jaxmodels.models.smolvlm.model import SmolVLM
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import assert_close, byte_tokenizer, edit_json, mesh
-from tests.engine.common import compile_few_programs
 from tests.examples import tokenized
 from tests.marks import exhaustive, slow
 from tests.references import randomized, tiny, with_weights_of
@@ -80,13 +79,6 @@ def greedy(messages, count=5, prepare=PROCESSOR):
 def encoded(image):
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _few_programs():
-    with pytest.MonkeyPatch.context() as patch:
-        compile_few_programs(patch)
-        yield
 
 
 @pytest.fixture(scope="module")

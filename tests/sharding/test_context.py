@@ -7,7 +7,6 @@ import jaxmodels as jm
 from jaxmodels.kernels.attention.context_parallel import halves_of
 from jaxmodels.planning import programs
 from tests.common import SIZES, assert_close, byte_tokenizer, mesh, seeded_llama, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive
 from tests.references import greedy, run, tiny
 
@@ -30,8 +29,7 @@ def test_every_device_has_the_same_causal_work(devices):
         exhaustive({"cp": 2, "tp": 4}, {"rules": SEQUENCE_PARALLEL, "serialize": 2}),
     ],
 )
-def test_it_prefills_and_scores_with_a_window(sizes, options, monkeypatch):
-    compile_few_programs(monkeypatch)
+def test_it_prefills_and_scores_with_a_window(sizes, options):
     reference = tiny("mistral", vocab_size=259, sliding_window=7)
     model = jm.load(reference, mesh=mesh(**sizes), **options)
     prompts = [token_ids(n, seed=n).tolist() for n in (300, 5)]  # the first takes several chunks

@@ -10,7 +10,6 @@ from flax import nnx
 import jaxmodels as jm
 from jaxmodels.modeling.base import Model
 from tests.common import assert_close, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive
 from tests.references import build, build_bert, greedy, run, tiny
 
@@ -57,8 +56,7 @@ def test_a_mesh_has_the_axis_only_if_it_is_asked_for():
 @pytest.mark.parametrize(
     ("sizes", "options"), [((1, 1, 7), {"serialize": 3}), exhaustive((2, 2, 2), {})]
 )
-def test_it_generates_the_references_tokens(sizes, options, monkeypatch):
-    compile_few_programs(monkeypatch)
+def test_it_generates_the_references_tokens(sizes, options):
     generator = jm.Generator(jm.load(tiny(), mesh=mesh(*sizes), **options))
     results = generator.generate(IDS.tolist(), max_new_tokens=5)
     assert [each.token_ids for each in results] == [greedy(tiny(), row, 5) for row in IDS]

@@ -8,7 +8,6 @@ from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.mesh import device_grid, mesh_shape
 from tests.common import assert_close, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive
 from tests.references import greedy, run, tiny
 
@@ -96,8 +95,7 @@ def test_any_explicit_mesh_works_through_the_rules(shape, rules):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tp", [2, exhaustive(8)])
-def test_explicitly_sharded_inputs_and_an_ambient_mesh_work(tp, monkeypatch):
-    compile_few_programs(monkeypatch)
+def test_explicitly_sharded_inputs_and_an_ambient_mesh_work(tp):
     explicit, ids = jax.make_mesh((8 // tp, tp), ("dp", "tp")), token_ids(4, 5)
     expected = run(tiny(), ids).logits
     placed = jax.device_put(ids, NamedSharding(explicit, PartitionSpec("dp")))

@@ -13,7 +13,6 @@ from jaxmodels.analysis.sharding_picture import shards_of
 from jaxmodels.layers.stack.pipeline import stage_slots
 from jaxmodels.sharding.memory import device_bytes
 from tests.common import SIZES, assert_close, edit_json, mesh, token_ids
-from tests.engine.common import compile_few_programs
 from tests.marks import exhaustive
 from tests.references import assert_generates_as, build_bert, run, tiny
 
@@ -79,9 +78,8 @@ def test_a_seed_gives_the_same_weights_in_a_pipeline():
         exhaustive({"pp": 5}, {"serialize": 2}),
     ],
 )
-def test_it_generates_with_layers_that_differ(sizes, options, monkeypatch):
+def test_it_generates_with_layers_that_differ(sizes, options):
     """The long prompt is prefilled in microbatches of tokens, and overflows the windows."""
-    compile_few_programs(monkeypatch)
     reference = tiny("gemma2", num_hidden_layers=7, sliding_window=6, attn_implementation="eager")
     model = jm.load(reference, mesh=mesh(**sizes), **options)
     prompts = [token_ids(n, seed=n).tolist() for n in (70, 3, 9)]

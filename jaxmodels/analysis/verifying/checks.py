@@ -14,7 +14,7 @@ from jaxmodels.display import byte_size
 from jaxmodels.engine.generator import Generator
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import CausalLM
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.sharding.all_reduces import AllReduce, needed_all_reduces
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.layout import Layout

@@ -14,7 +14,7 @@ from jaxmodels.analysis.experts import experts_in_order
 from jaxmodels.analysis.verifying.reference import ReferenceOutput, editing_routers, run_reference
 from jaxmodels.analysis.verifying.result import Check
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import without_head
+from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.sharding.hosts import to_host
 
 if TYPE_CHECKING:

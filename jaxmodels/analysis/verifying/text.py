@@ -14,8 +14,9 @@ from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.state.per_token import TokenState
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.checks import check_ids
-from jaxmodels.modeling.decoder import CausalLM, context_length, stable_length
+from jaxmodels.modeling.decoder import stable_length
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.parameters import find_nodes
 

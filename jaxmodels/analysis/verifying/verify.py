@@ -23,7 +23,7 @@ from jaxmodels.analysis.verifying.text import checked_text, edges
 from jaxmodels.errors import JaxModelsError, is_number, require_int
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model, require_weights
-from jaxmodels.modeling.decoder import CausalLM, require_language_head
+from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.summary import mesh_label
 from jaxmodels.modeling.vision import VisionLanguageModel

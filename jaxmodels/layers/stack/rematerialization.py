@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.reference import Platform
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.sharding.fsdp import keep_gathered
 from jaxmodels.sharding.layout import Layout
 

@@ -126,7 +126,8 @@ def _run_loop(
 
     def run_pattern(carry: _Carry, iteration: _Iteration) -> tuple[_Carry, _IterationResult]:
         x = carry.x
-        new_states, records, shared_keys = [], [], {}
+        new_states, records = [], []
+        shared_keys: dict[str, VisibleKeys] = {}
         places = zip(iteration.modules, iteration.layers, carry.states, strict=True)
         for module, layer, block_states in places:
             inputs = BlockInputs(x, context, block_states, layer, iteration.scan_index)

@@ -84,7 +84,7 @@ def advanced(cache: Cache, layers: tuple[Entry, ...], lengths: Int[Array, " batc
         return cache.replace(min_lengths=lengths)
     # A sliding layer that has begun to overwrite its tokens can go back by only one: it holds a
     # whole window, and the next token needs one fewer than that.
-    has_overwritten = lengths > narrowest_window(cache.specs)
+    has_overwritten = lengths > windows_of(cache.specs)[0]
     min_lengths = jnp.maximum(cache.min_lengths, jnp.where(has_overwritten, lengths - 1, 0))
     return cache.replace(min_lengths=cache.layout.constrain(min_lengths, "batch"))
 

@@ -122,12 +122,12 @@ class Trial:
         self, part: nnx.Module, tokens: jax.Array, mask: jax.Array, positions: jax.Array
     ) -> jax.Array:
         if isinstance(part, Model):
-            return part(tokens, mask, position_ids=positions).last_hidden_state  # type: ignore[operator]
+            return part(tokens, mask, position_ids=positions).last_hidden_state
         context = self._context(Inputs(tokens, mask, positions, cache=None))
         # With each token a document of its own, declared state has nothing to carry.
         documents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape[:2])
         context = context._replace(tokens=context.tokens._replace(documents=documents))
-        return part(tokens, context, None)[0]  # type: ignore[operator]
+        return part(tokens, context, None)[0]
 
     def _whole_and_resumed(self, block: nnx.Module, x: jax.Array) -> jax.Array:
         """A block's output for the token after a row's first half: in one call, and in two."""

@@ -35,7 +35,7 @@ class BertForMaskedLM(BertWithHead, PostNormMaskedLM):
 class PreTraining(tasks.MaskedToken):
     """Masked tokens, and whether a row's second sentence followed its first."""
 
-    row_forms = ()
+    row_formats = ()
     labels = ("labels", "next_sentence_label")
 
     def check_labels(

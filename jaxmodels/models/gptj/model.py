@@ -14,7 +14,8 @@ from jaxmodels.layers.feed_forward import FeedForward, Hidden
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.base import Preset
-from jaxmodels.modeling.decoder import CausalLM, Decoder
+from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.registry import register
 from jaxmodels.models.gptj.config import GPTJConfig
 from jaxmodels.models.gptj.names import NAMES

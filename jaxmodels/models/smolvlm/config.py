@@ -6,8 +6,8 @@ from functools import partial
 from typing import Literal, Self
 
 from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int, unknown
+from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import Config, fixed
-from jaxmodels.modeling.decoder import CausalLM
 from jaxmodels.modeling.decoder_config import DecoderConfig
 from jaxmodels.modeling.field_types import NonNegative, Size
 from jaxmodels.modeling.registry import model_class

@@ -16,7 +16,7 @@ from jaxmodels.layers.experts import load_balancing_loss
 from jaxmodels.layers.serialized.loss import IGNORED, next_token_losses
 from jaxmodels.lora.adapt import is_lora, lora_layers, without_lora
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.decoder import CausalLM, require_language_head
+from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, task_of
 from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
@@ -39,7 +39,7 @@ class Dpo(Objective):
 
     @classmethod
     def takes(cls, model: Model, row_format: str | None) -> bool:
-        return row_format == "preference" and "completion" in task_of(model).row_forms
+        return row_format == "preference" and "completion" in task_of(model).row_formats
 
     @classmethod
     def from_options(cls, options: Mapping[str, Json], rules: RunRules) -> Self:

@@ -69,7 +69,7 @@ class Platform:
     page_size: ClassVar[int] = 64  # tokens
     # A request that decodes alone gets several tokens a step, until it has read this much of the
     # weights. An accelerator has no use for that, since the host works beside it.
-    burst_bytes: ClassVar[int] = 0
+    multi_step_bytes: ClassVar[int] = 0
     tokens_per_batch: ClassVar[int] = 16384  # on each device, when encoding or scoring texts
     decode_key_block: ClassVar[int] = 8192  # slots of a cache that a decode step reads at once
     paged_key_block: ClassVar[int] = 512  # slots of each row that are gathered from pages at once
