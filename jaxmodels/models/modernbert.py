@@ -7,13 +7,13 @@ a rotary base of their own.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmodels.errors import JsonObject, is_int
+from jaxmodels.errors import Json, JsonObject, is_int
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout
@@ -32,7 +32,7 @@ from jaxmodels.modeling.encoder_heads import (
     SequenceClassifier,
     TokenClassifier,
 )
-from jaxmodels.modeling.field_types import Activation, NonNegative, PerLayer, Rate, Size
+from jaxmodels.modeling.field_types import Activation, NonNegative, PerLayer, Rate
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.registry import register
@@ -87,7 +87,7 @@ class ModernBertConfig(EncoderConfig, RotaryConfig):
     num_attention_heads: int = 12
     hidden_act: str = "gelu"
     max_position_embeddings: int = 8192
-    local_attention: Size = 128
+    local_attention: int = 128
     layer_types: PerLayer[AttentionType] | None = None
     norm_eps: NonNegative = 1e-5
     norm_bias: bool = False
@@ -104,6 +104,15 @@ class ModernBertConfig(EncoderConfig, RotaryConfig):
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 50283
 
+    @classmethod
+    def from_dict(cls, entries: Mapping[str, Json]) -> Self:
+        """Read the contents of a config.json, in which `sliding_window` is half the span."""
+        rest = dict(entries)
+        if is_int(reach := rest.get("sliding_window")):
+            rest["local_attention"] = 2 * reach
+            del rest["sliding_window"]
+        return super().from_dict(rest)
+
     def derived_values(self) -> JsonObject:
         values = super().derived_values()
         period = self.extra.get("global_attn_every_n_layers", 3)
@@ -116,6 +125,11 @@ class ModernBertConfig(EncoderConfig, RotaryConfig):
         yield from super().problems()
         if self.layer_types is None:
             yield "global_attn_every_n_layers must be a positive whole number"
+        elif SLIDING in self.layer_types and not is_int(self.local_attention, 1):
+            yield f"local_attention must be a positive whole number, not {self.local_attention!r}"
+        for layer_type, settings in self.rope_parameters.items():
+            if isinstance(settings, Mapping) and settings.get("rope_theta") is None:
+                yield f"the rope_theta of {layer_type} layers must be a number, not null"
 
 
 def layer_norm(make: Builder, config: ModernBertConfig) -> LayerNorm:

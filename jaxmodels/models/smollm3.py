@@ -42,7 +42,7 @@ class SmolLM3Config(StandardConfig):
     num_key_value_heads: int = 4
     max_position_embeddings: int = 32768
     no_rope_layers: tuple[Literal[0, 1], ...] = DERIVED  # may be longer than the model
-    no_rope_layer_interval: Size = 4
+    no_rope_layer_interval: Size | None = 4
     use_sliding_window: bool = False
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 128004
@@ -50,7 +50,7 @@ class SmolLM3Config(StandardConfig):
     eos_token_id: int | tuple[int, ...] | None = 128001
 
     def derived_values(self) -> JsonObject:
-        num_layers, period = self.num_hidden_layers, self.no_rope_layer_interval
+        num_layers, period = self.num_hidden_layers, self.no_rope_layer_interval or 4
         has_rope = self.no_rope_layers
         if has_rope is None:
             has_rope = [1 if (layer + 1) % period else 0 for layer in range(num_layers)]

@@ -23,7 +23,9 @@ def who_sees_whom(tokens, pattern):
 
     is_real, slots, documents, spans = tokens
     distance = slots[:, :, None] - slots[:, None]
-    sees = np.abs(distance) < (pattern.window or np.inf)
+    indices = np.arange(slots.shape[1])
+    in_row = indices[:, None] - indices + 0 * distance  # an encoder's window counts padding
+    sees = np.abs(distance if pattern.is_causal else in_row) < (pattern.window or np.inf)
     if pattern.is_causal:
         sees &= distance >= 0
     if spans is not None:

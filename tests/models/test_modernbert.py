@@ -99,6 +99,24 @@ def test_long_padded_rows_are_transformers_on_the_kernels_that_skip_hidden_keys(
 
 
 @pytest.mark.slow
+def test_padding_counts_in_a_window_and_in_the_loss_of_answers_as_in_transformers():
+    reference = build("ForQuestionAnswering")
+    reference.set_attn_implementation("sdpa")  # eager averages all keys for padding that sees none
+    mask = np.vstack([MASK[1:], [1] * 4 + [0] * 2 + [1] * 7])
+    output = jm.load(reference)(IDS, mask, position_ids=[range(13)])
+    expected = run(reference, IDS, mask)
+    assert_close(output.start_logits, expected.start_logits)
+
+
+def test_a_config_may_give_half_the_window_and_no_base_may_be_null():
+    theirs = transformers.ModernBertConfig.from_dict(entries := {"sliding_window": 32})
+    assert ModernBertConfig.from_dict(entries).local_attention == theirs.local_attention == 64
+    ModernBertConfig.from_dict({"local_attention": -1, "global_attn_every_n_layers": 1})
+    with pytest.raises(jm.JaxModelsError, match="rope_theta of sliding_attention layers"):
+        ModernBertConfig.from_dict({"local_rope_theta": None})
+
+
+@pytest.mark.slow
 def test_texts_that_share_a_row_do_not_see_each_other():
     reference = build("ForQuestionAnswering")
     output = jm.load(reference)(IDS[:1], position_ids=[[*range(8), *range(5)]])

@@ -82,6 +82,55 @@ def test_each_block_gets_its_own_input(sizes, scan_layers):
     assert_close(model(ids).last_hidden_state, run(reference, ids).last_hidden_state)
 
 
+def shifted(x):
+    return jnp.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1]
+
+
+class ShiftsItsOwnInput(nnx.Module):
+    def __call__(self, x, context, cache):
+        return x + shifted(context.layer_input), cache
+
+
+class ShiftsAfterSharedKeys(nnx.Module):
+    def __init__(self, make):
+        self.attn = jm.Attention(make, 72, num_heads=9, num_kv_heads=3, head_dim=8, keys_from="k")
+
+    def __call__(self, x, context, cache):
+        return shifted(x) + self.attn(x, context, cache)[0], cache
+
+
+class ShiftsWithPositiveWeights(nnx.Module):
+    def __init__(self, make):
+        self.variances = make.constant(1, [EMBED], [jm.Axis("rank", 4)])
+
+    def __call__(self, x, context, cache):
+        return x + shifted(x) * jnp.sqrt(self.variances[...]).sum(axis=-1), cache
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("block", "for_layers"),
+    [
+        (lambda make: ShiftsItsOwnInput(), lambda embeds: embeds),
+        (ShiftsAfterSharedKeys, lambda embeds: embeds),
+        (ShiftsWithPositiveWeights, lambda embeds: embeds),
+        (None, shifted),
+    ],
+)
+def test_undeclared_state_is_found_whatever_else_a_block_needs(block, for_layers):
+    class Mine(jm.LlamaModel):
+        def declare(self, make):
+            super().declare(make)
+            if block is not None:
+                self.layers[1] = block(make)
+
+        def embed_for_layers(self, ids, embeds):
+            return jnp.stack([for_layers(embeds)] * 2, axis=2)
+
+    with pytest.raises(jm.JaxModelsError, match="mixes tokens"):
+        Mine(CONFIG, rngs=None).new_cache(1, 8)
+
+
 def running_sum(state, x, chunk):
     """The faster form of `state += x`, which takes away what earlier documents have added."""
     x = jnp.where((jnp.arange(x.shape[1]) < chunk.lengths[:, None])[..., None], x, 0)
@@ -139,6 +188,9 @@ def test_a_recurrent_state_grows_with_its_cache_but_cannot_go_back(model):
     assert_close(hidden[0], by_hand(model, IDS)[0, 6:])
     assert np.isnan(hidden[1]).all()
 
+    later = model(IDS[:, :6], np.zeros((2, 6)), cache=cut_back).cache  # a call with only padding
+    assert np.isnan(model(IDS[:, 6:], cache=later).last_hidden_state[1]).all()
+
 
 def test_a_4d_mask_is_refused_by_a_recurrent_model(model):
     with pytest.raises(jm.JaxModelsError, match="has recurrent layers"):
@@ -153,10 +205,21 @@ def adds_the_padding(state, x, chunk):
     return running_sum(state, x, chunk._replace(lengths=chunk.lengths + x.shape[1]))
 
 
+def resumes_only_for_one_token(state, x, chunk):
+    return running_sum(state * (x.shape[1] == 1), x, chunk)
+
+
+def forgets_only_at_the_first_token(state, x, chunk):
+    state, sums = ignores_documents(state, x, chunk)
+    return state, jnp.where(chunk.is_first[..., None], x, sums)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (ignores_documents, "mixes tokens outside attention and declared state"),
+        slow(forgets_only_at_the_first_token, "mixes tokens outside attention and declared state"),
+        slow(resumes_only_for_one_token, "computes something else when it goes on from a cache"),
         (adds_the_padding, "computes something else when it goes on from a cache"),
         (lambda state, x, chunk: (x, x), r"a state of the shape that it was given, \(2, 72\)"),
     ],

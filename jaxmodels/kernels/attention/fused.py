@@ -56,7 +56,7 @@ class FusedAttention(ABC):
 
     @abstractmethod
     def banded(self, scoring: Scoring, q: Heads, kv: KeyValues, mask: Mask) -> Attended:
-        """With a built-in mask. `mask` is a band, and all the padding comes last."""
+        """With a built-in mask. `mask` is a band. Padding is last, but for a two-sided window."""
 
     @abstractmethod
     def masked(self, scoring: Scoring, q: Heads, kv: KeyValues, mask: Mask) -> Attended:
@@ -74,6 +74,8 @@ class FusedAttention(ABC):
 
     def _band(self, scoring: Scoring, q: Heads, kv: KeyValues, mask: Mask) -> Attended:
         """A built-in mask goes by index. With the padding moved last, that is the slot."""
+        if mask.pattern.has_two_sided_window:  # which itself goes by index
+            return self.banded(scoring, q, kv, mask)
         order = jnp.argsort(mask.slots_of_keys(kv.length) == NO_SLOT, axis=1)
         q, mask = jax.tree.map(lambda x: _reordered(x, order, 1), (q, mask))
         kv = jax.tree.map(lambda x: _reordered(x, order, 2), kv)

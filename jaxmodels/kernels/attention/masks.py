@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxmodels.pytrees import tuple_pytree
@@ -141,10 +142,12 @@ def key_ranges(tokens: TokenSlots, pattern: Pattern) -> KeyRanges:
     if not pattern.is_causal and pattern.window is None and segment is None:
         return KeyRanges(first, last)  # even padding sees the whole text, as in transformers
 
-    if pattern.window is not None:
-        reach = min(pattern.window - 1, 2**30)
-        first = jnp.maximum(first, slots - reach)
-        last = jnp.minimum(last, slots + reach)
+    has_keys = tokens.token_mask
+    if pattern.window is not None and pattern.is_causal:
+        first = jnp.maximum(first, slots - min(pattern.window - 1, 2**30))
+    elif pattern.window is not None:
+        first, last = _two_sided_window(tokens, pattern.window)
+        has_keys = first <= last  # padding too sees the text near it, as in transformers
     if tokens.spans is not None:
         span, is_in_span = _ranges_of_runs(tokens, tokens.spans), tokens.spans > 0
         first = jnp.where(is_in_span, jnp.minimum(first, span.first), first)
@@ -152,7 +155,16 @@ def key_ranges(tokens: TokenSlots, pattern: Pattern) -> KeyRanges:
     if segment is not None:
         first = jnp.maximum(first, segment.first)
         last = jnp.minimum(last, segment.last)
-    return KeyRanges(jnp.where(tokens.token_mask, first, 0), jnp.where(tokens.token_mask, last, -1))
+    return KeyRanges(jnp.where(has_keys, first, 0), jnp.where(has_keys, last, -1))
+
+
+def _two_sided_window(tokens: TokenSlots, window: int) -> KeyRanges:
+    """The real tokens near each. As in an encoder's positions, padding counts in the distance."""
+    seq = tokens.slots.shape[1]
+    indices, reach = np.arange(seq), min(window - 1, seq)
+    first = tokens.slots[:, np.maximum(indices - reach, 0)]
+    end = (tokens.slots + tokens.token_mask)[:, np.minimum(indices + reach, seq - 1)]
+    return KeyRanges(first, end - 1)
 
 
 def _segment_ranges(tokens: TokenSlots, pattern: Pattern) -> KeyRanges | None:

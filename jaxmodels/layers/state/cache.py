@@ -77,16 +77,20 @@ def abstract_entries(
 def advanced(cache: Cache, layers: tuple[Entry, ...], lengths: Int[Array, " batch"]) -> Cache:
     """`cache` after a pass that has written `layers`, and brought its rows to `lengths`."""
     lengths = cache.layout.constrain(lengths, "batch")
-    cache = cache.replace(layers=layers, lengths=lengths)
     if cache.min_lengths is None:
-        return cache
+        return cache.replace(layers=layers, lengths=lengths)
     if has_sequence_state(cache.specs):
-        return cache.replace(min_lengths=lengths)
-    # A sliding layer that has begun to overwrite its tokens can go back by only one: it holds a
-    # whole window, and the next token needs one fewer than that.
-    has_overwritten = lengths > windows_of(cache.specs)[0]
-    min_lengths = jnp.maximum(cache.min_lengths, jnp.where(has_overwritten, lengths - 1, 0))
-    return cache.replace(min_lengths=cache.layout.constrain(min_lengths, "batch"))
+        min_lengths = lengths
+    else:
+        # A sliding layer that has begun to overwrite its tokens can go back by only one: it holds
+        # a whole window, and the next token needs one fewer than that.
+        has_overwritten = lengths > windows_of(cache.specs)[0]
+        min_lengths = jnp.maximum(cache.min_lengths, jnp.where(has_overwritten, lengths - 1, 0))
+    # A row that was taken back too far stays wrong, however it grows afterwards.
+    went_too_far = cache.lengths < cache.min_lengths
+    min_lengths = jnp.where(went_too_far, jnp.iinfo(jnp.int32).max, min_lengths)
+    min_lengths = cache.layout.constrain(min_lengths, "batch")
+    return cache.replace(layers=layers, lengths=lengths, min_lengths=min_lengths)
 
 
 def windows_of(specs: Sequence[StateSpec]) -> list[int]:

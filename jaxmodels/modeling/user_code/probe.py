@@ -21,7 +21,7 @@ from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.user_code.detection import has_users_code
-from jaxmodels.modeling.user_code.trial import AbstractModule, Setting, Trial
+from jaxmodels.modeling.user_code.trial import AbstractModule, Setting, Trial, layer_inputs
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import copied, find_nodes, map_nodes
 
@@ -36,6 +36,7 @@ class Finding(NamedTuple):
     looks_ahead: bool = False  # it even mixes in later tokens, or other rows
     loses_state: bool = False  # in two calls with a cache, it computes something else than in one
     reads_padding: bool = False  # its result depends on how far a split axis is padded
+    failure: str | None = None  # why it couldn't be tried, if so
 
 
 def findings_of(model: Model, rotaries: tuple[Rotary, ...]) -> tuple[Finding, ...]:
@@ -69,7 +70,12 @@ def _findings(model: AbstractModule, setting: Setting) -> tuple[Finding, ...]:
     def probe_all() -> tuple[Finding, ...]:
         _is_probing.set(True)
         parts = [part for part in _parts(model.module(), setting.layout) if has_users_code(part)]
-        return tuple(_probe(AbstractModule.of(_in_plain_form(part)), setting) for part in parts)
+        ids = jax.ShapeDtypeStruct((setting.layout.shards("batch"), 1), np.int32)
+        for_layers = jax.eval_shape(layer_inputs, model.module(), ids)
+        complete = setting._replace(
+            layer_input_shape=None if for_layers is None else for_layers.shape[3:]
+        )
+        return tuple(_probe(AbstractModule.of(_in_plain_form(part)), complete) for part in parts)
 
     # Another thread is outside any trace and mesh that the caller is in, so it gets real values.
     with ThreadPoolExecutor(1) as thread:
@@ -109,9 +115,13 @@ def _probe(part: AbstractModule, setting: Setting) -> Finding:
         looks_ahead = trial.looks_ahead()
         mixes_tokens = looks_ahead or trial.mixes_tokens()
         finding = finding._replace(mixes_tokens=mixes_tokens, looks_ahead=looks_ahead)
-        finding = finding._replace(reads_padding=trial.reads_padding())
-        return finding._replace(loses_state=not mixes_tokens and trial.loses_state())
+        if not mixes_tokens:
+            faults = trial.state_faults()
+            finding = finding._replace(
+                mixes_tokens=faults.crosses_documents, loses_state=faults.loses_state
+            )
+        return finding._replace(reads_padding=trial.reads_padding())
     except jax.errors.JaxRuntimeError:  # such as a lack of memory, which says nothing of the part
         raise
-    except Exception:  # it doesn't take a block's arguments, and a real call will say why
-        return finding
+    except Exception as error:  # if that is the user's mistake, a real call will say more
+        return finding._replace(failure=str(error).partition("\n")[0])

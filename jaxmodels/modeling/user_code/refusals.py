@@ -1,5 +1,6 @@
 """Refusing the uses in which a user's class would give wrong results."""
 
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -40,6 +41,13 @@ def require_cacheable(findings: Sequence[Finding]) -> None:
             "Mix them with jm.Attention, jm.CausalConvolution or a jm.SequenceState.",
         )
     for finding in findings:
+        if finding.failure is not None:
+            warnings.warn(
+                f"Nothing has checked that {finding.class_name} mixes tokens only through declared "
+                "state, so compare a call that has a cache with one that hasn't, or run jm.verify. "
+                f"It couldn't be tried on made-up weights: {finding.failure:.200}",
+                stacklevel=2,
+            )
         if finding.loses_state:
             raise JaxModelsError(
                 f"{finding.class_name} computes something else when it goes on from a cache. A "

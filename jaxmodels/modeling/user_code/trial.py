@@ -11,11 +11,15 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import PyTreeDef
 
+from jaxmodels.kernels.attention import KeyValues, VisibleKeys
+from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.stack.base import StackOutput
 from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.layers.state.cache import Cache, abstract_entries
 from jaxmodels.layers.state.per_sequence import SequenceState
+from jaxmodels.layers.state.per_token import SharedTokenState
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.sharding.axes import Axis
@@ -28,6 +32,7 @@ _LENGTH = 64  # tokens in a row
 _SAME = 1e-5  # the relative difference between two runs of the same arithmetic
 _CLOSE = 1e-2  # and between two that add up in another order, perhaps in 16 bits
 _PADDED_BY_US = ("vocab", "expert")  # axes that only our own layers see
+_FIRST_CALL, _SECOND_CALL = 13, 9  # real tokens, in the calls that a text is cut into
 _NOISE = np.random.default_rng(0).uniform(-1, 1, 1009).astype(np.float32)
 
 
@@ -56,6 +61,12 @@ class Setting(NamedTuple):
     vocab_size: int
     max_length: int
     is_causal: bool
+    layer_input_shape: tuple[int, ...] | None = None  # for one token, if the blocks get one
+
+
+class StateFaults(NamedTuple):
+    crosses_documents: bool = False  # a document of a packed row sees the one before it
+    loses_state: bool = False  # a text that goes on from a cache gets another result
 
 
 class Trial:
@@ -81,7 +92,12 @@ class Trial:
         self.mask = (np.tri(length, dtype=bool) & in_one_text)[None, None]
         self.positions = np.arange(length, dtype=np.int32)[None] % setting.max_length
         self.run = self._compiled(self._masked_call)
-        self.result = self.run(self.tokens, self.mask, self.positions)
+        # NaN would hide any difference. It may come from a weight that is positive in a real model.
+        for self.noise in (_NOISE, np.abs(_NOISE)):
+            self.result = self.run(self.tokens, self.mask, self.positions)
+            if np.isfinite(self.result).all():
+                return
+        raise FloatingPointError("its result isn't finite")
 
     def looks_ahead(self) -> bool:
         is_early = np.arange(len(self.is_first_text)) < _LENGTH // 2 - 1
@@ -104,12 +120,15 @@ class Trial:
         run_wider = self._compiled(self._masked_call, extra_padding=True)
         return _differ(self.result, run_wider(self.tokens, self.mask, self.positions), _CLOSE)
 
-    def loses_state(self) -> bool:
-        """Whether a text goes on wrongly from the state that a padded call has left in a cache."""
+    def state_faults(self) -> StateFaults:
+        """For a block with per-sequence state, which a 4-D mask can't put to the test."""
         if not find_nodes(self.part.module(), SequenceState):
-            return False
-        whole, resumed = self._compiled(self._whole_and_resumed)(self.tokens)
-        return _differ(whole, resumed, _CLOSE)
+            return StateFaults()
+        whole, packed, resumed = self._compiled(self._whole_packed_and_resumed)(self.tokens)
+        return StateFaults(
+            crosses_documents=_differ(whole[:, :_SECOND_CALL], packed[:, :_SECOND_CALL], _CLOSE),
+            loses_state=_differ(whole[:, _FIRST_CALL:], resumed[:, _FIRST_CALL:], _CLOSE),
+        )
 
     def _depends_on_more_than(self, places: np.ndarray) -> bool:
         """Whether the result at these places of the first row changes with any other token."""
@@ -122,33 +141,59 @@ class Trial:
         self, part: nnx.Module, tokens: jax.Array, mask: jax.Array, positions: jax.Array
     ) -> jax.Array:
         if isinstance(part, Model):
-            return part(tokens, mask, position_ids=positions).last_hidden_state
-        context = self._context(Inputs(tokens, mask, positions, cache=None))
+            hidden = part(tokens, mask, position_ids=positions).last_hidden_state
+            if (for_layers := layer_inputs(part, tokens)) is None:
+                return hidden
+            return jnp.concatenate([hidden, for_layers.reshape(*tokens.shape, -1)], axis=-1)
+        context = self._context(part, Inputs(tokens, mask, positions, cache=None))
         # With each token a document of its own, declared state has nothing to carry.
         documents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape[:2])
         context = context._replace(tokens=context.tokens._replace(documents=documents))
-        return part(tokens, context, None)[0]
+        return part(tokens, context.for_layer(jnp.int32(0)), None)[0]
 
-    def _whole_and_resumed(self, block: nnx.Module, x: jax.Array) -> jax.Array:
-        """A block's output for the token after a row's first half: in one call, and in two."""
+    def _whole_packed_and_resumed(self, block: nnx.Module, x: jax.Array) -> jax.Array:
+        """What a block adds to the first tokens of `x`, computed in three ways."""
         layout, (rows, length) = self.setting.layout, x.shape[:2]
-        stack, half = BlockList([block], layout), length // 2
-        specs = stack.state_specs
-        abstract = abstract_entries(layout, specs, rows, length, x.dtype)
+        stack, count = BlockList([block], layout), _FIRST_CALL + _SECOND_CALL + 1
+
+        def run(inputs: Inputs) -> StackOutput:
+            states = None if inputs.cache is None else inputs.cache.layers
+            return stack(inputs.tokens, self._context(block, inputs), states)
+
+        whole = run(Inputs(x, None, None, None)).hidden_states[-1][:, :count]
+
+        # As the second document of a packed row, whose first is the end of `x`.
+        positions = np.concatenate([np.arange(_FIRST_CALL), np.arange(length - _FIRST_CALL)])
+        two_documents = Inputs(jnp.roll(x, _FIRST_CALL, axis=1), None, jnp.array([positions]), None)
+        packed = run(two_documents).hidden_states[-1][:, _FIRST_CALL : _FIRST_CALL + count]
+
+        # Through a cache: two calls that end in padding, and then a single token.
+        abstract = abstract_entries(layout, stack.state_specs, rows, length, x.dtype)
         empty = jax.tree.map(lambda entry: jnp.zeros(entry.shape, entry.dtype), abstract)
-        cache = Cache(empty, jnp.zeros(rows, jnp.int32), None, length, specs, layout)
+        cache = Cache(empty, jnp.zeros(rows, jnp.int32), None, length, stack.state_specs, layout)
+        start, pieces = 0, []
+        for real, width in [(_FIRST_CALL, length // 2), (_SECOND_CALL, length // 2), (1, 1)]:
+            is_real = jnp.broadcast_to(jnp.arange(width) < real, (rows, width))
+            output = run(Inputs(x[:, start : start + width], is_real, None, cache))
+            cache = cache.replace(layers=output.states, lengths=cache.lengths + real)
+            pieces.append(output.hidden_states[-1][:, :real])
+            start += real
+        return jnp.stack([whole, packed, jnp.hstack(pieces)]) - x[:, :count]
 
-        whole = stack(x, self._context(Inputs(x, None, None, None)))
-        is_real = jnp.broadcast_to(jnp.arange(length) < half, (rows, length))
-        first = stack(x, self._context(Inputs(x, is_real, None, cache)), empty)
-        token, cache = x[:, half, None], cache.replace(lengths=cache.lengths + half)
-        second = stack(token, self._context(Inputs(token, None, None, cache)), first.states)
-        outputs = jnp.stack([whole.hidden_states[-1][:, half], second.hidden_states[-1][:, 0]])
-        return outputs - x[:, half]  # what the block adds, which the residual would hide
-
-    def _context(self, inputs: Inputs) -> Context:
+    def _context(self, block: nnx.Module, inputs: Inputs) -> Context:
+        """With stand-ins for what the rest of the model would give this block."""
         context = inputs.causal_context(self.setting.rotaries)
-        return context._replace(is_causal=self.setting.is_causal)
+        context = context._replace(is_causal=self.setting.is_causal)
+        if (shape := self.setting.layer_input_shape) is not None:
+            x = inputs.tokens
+            channels = np.arange(math.prod(shape)) % x.shape[-1]
+            for_one_layer = x[..., channels].reshape(*x.shape[:2], 1, *shape)
+            context = context._replace(all_layer_inputs=for_one_layer)
+        for attention in find_nodes(block, Attention).values():
+            if isinstance(attention.state, SharedTokenState):
+                keys = _constant_keys(attention, context)
+                context = context.with_shared_keys({attention.state.name: keys})
+        return context
 
     def _compiled(
         self, function: Callable[..., jax.Array], *, extra_padding: bool = False
@@ -172,7 +217,21 @@ class Trial:
                 part = map_nodes(lambda _, state: _with_wider_axes(state), part, SequenceState)
             return function(part, *inputs)
 
-        return lambda *inputs: np.asarray(to_host(run(_NOISE, *inputs)), np.float32)
+        return lambda *inputs: np.asarray(to_host(run(self.noise, *inputs)), np.float32)
+
+
+def layer_inputs(model: nnx.Module, ids: jax.Array) -> jax.Array | None:
+    """What a decoder would give each of its blocks beside the hidden states, if anything."""
+    if not hasattr(model, "embed_for_layers"):
+        return None
+    return model.embed_for_layers(ids, model.embed_ids(ids))
+
+
+def _constant_keys(reader: Attention, context: Context) -> VisibleKeys:
+    rows, length = context.tokens.slots.shape
+    shape = rows, reader.layout.padded(reader.kv_heads), length
+    new = KeyValues(jnp.ones((*shape, reader.head_dim)), jnp.ones((*shape, reader.value_dim)))
+    return VisibleKeys(new, context.tokens, window=reader.window)
 
 
 def _weights(
@@ -206,4 +265,4 @@ def _is_padded(axis: Axis, layout: Layout) -> bool:
 
 
 def _differ(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
-    return bool(np.linalg.norm(first - second) > tolerance * np.linalg.norm(first))
+    return not np.linalg.norm(first - second) <= tolerance * np.linalg.norm(first)
