@@ -21,6 +21,7 @@ QUICK = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jm.emulate_devices(8)
+AS_USERS_RUN = {"hardware", "targets", "test_docs", "test_installed", "test_smollm2"}
 
 if find_spec("torch") is None:  # as on the newest Python, where the rest run against the wheel
     needs_dev_extra = re.compile(
@@ -93,13 +94,11 @@ def _forget_compiled_code():
 
 @pytest.fixture(autouse=True, scope="module")
 def _few_programs(request):
-    """An engine compiles three programs and not twenty, except beside real weights or devices."""
+    """An engine compiles three programs and not twenty, except in the tests of users' runs."""
     from tests.engine.common import compile_few_programs
 
-    items = [item for item in request.session.items if item.path == request.path]
-    is_real = request.path.parent.name in ("hardware", "targets")
     with pytest.MonkeyPatch.context() as patch:
-        if not (is_real or any(item.get_closest_marker("hub") for item in items)):
+        if not {request.path.parent.name, request.path.stem} & AS_USERS_RUN:
             compile_few_programs(patch)
         yield
 

@@ -56,7 +56,7 @@ def test_the_tokenizer_keeps_its_digit_rule(tokenizer):
 
 
 @pytest.mark.parametrize(
-    "load_tokenizer", [jm.load_tokenizer, transformers.AutoTokenizer.from_pretrained]
+    "load_tokenizer", [exhaustive(jm.load_tokenizer), transformers.AutoTokenizer.from_pretrained]
 )
 def test_saving_gives_back_the_published_files(tmp_path, load_tokenizer):
     model = jm.load(SMOL, mesh=mesh(4), revision="main")

@@ -66,7 +66,7 @@ def test_requests_are_added_and_cancelled_between_any_steps(engine):
     [
         exhaustive({}, {}, {}),
         slow({"tp": 2, "dp": 2}, {}, {"family": "gemma2", "sliding_window": 9}),
-        slow({"pp": 2, "tp": 2}, {}, {}),
+        exhaustive({"pp": 2, "tp": 2}, {}, {}),
         exhaustive({"cp": 2, "fsdp": 2}, {}, {}),
         exhaustive({"pp": 2, "dp": 2}, {"scan_layers": True}, {"num_hidden_layers": 5}),
         exhaustive({"tp": 3}, {"scan_layers": True}, {"family": "mistral", "sliding_window": 20}),

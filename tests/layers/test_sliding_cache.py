@@ -6,6 +6,7 @@ import pytest
 
 import jaxmodels as jm
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
+from tests.marks import exhaustive
 from tests.references import greedy, run, tiny
 
 WINDOW = 6
@@ -33,7 +34,7 @@ def test_a_window_layer_holds_only_its_window(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("scan_layers", "dp"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize(("scan_layers", "dp"), [exhaustive(False, 1), (True, 2)])
 def test_any_pieces_with_any_padding_give_the_whole_pass(scan_layers, dp):
     model, rng = (
         jm.load(gemma(), mesh=mesh(2, dp), scan_layers=scan_layers),
@@ -55,7 +56,7 @@ def test_any_pieces_with_any_padding_give_the_whole_pass(scan_layers, dp):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafts", [3, 20])
+@pytest.mark.parametrize("drafts", [exhaustive(3), 20])
 def test_rejected_drafts_leave_no_trace_in_sliding_layers(model, drafts):
     # Every pair of tokens is in the prompt, so each step has drafts, and most are wrong.
     answer = greedy(gemma(), start := token_ids(9).tolist(), 12)

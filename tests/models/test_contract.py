@@ -36,7 +36,7 @@ def test_a_seed_gives_the_same_weights_on_every_mesh(tmp_path):
 import sys, numpy as np, jaxmodels as jm
 from flax import nnx
 jm.emulate_devices(8)
-config = jm.LlamaConfig(**{SIZES}, initializer_range=0.5)
+config = jm.LlamaConfig(**{SIZES | {"num_hidden_layers": 1}}, initializer_range=0.5)
 for name, mesh in [("alone", None), ("spread", jm.make_mesh(tp=8))]:
     weights = jm.LlamaForCausalLM(config, rngs=nnx.Rngs(3), mesh=mesh).state_dict()
     np.savez(sys.argv[1] + "/" + name, **weights)

@@ -5,6 +5,7 @@ import pytest
 
 import jaxmodels as jm
 from tests.common import assert_close, mesh, token_ids
+from tests.marks import exhaustive, slow
 from tests.references import run, tiny
 
 LAYER_TYPES = ("conv", "conv", "full_attention") * 2
@@ -19,10 +20,10 @@ def reference():
 @pytest.mark.parametrize(
     ("sizes", "scan_layers"),
     [
-        ({"tp": 5}, False),
-        ({"dp": 2, "cp": 2, "tp": 2}, True),
-        ({"pp": 2, "dp": 2}, True),
-        ({"pp": 3}, False),
+        exhaustive({"tp": 5}, False),
+        exhaustive({"dp": 2, "cp": 2, "tp": 2}, True),
+        slow({"pp": 2, "dp": 2}, True),
+        exhaustive({"pp": 3}, False),
     ],
     ids=str,
 )

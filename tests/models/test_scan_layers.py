@@ -9,7 +9,7 @@ import jaxmodels as jm
 from jaxmodels.training.settings import Settings
 from tests.common import assert_close, mesh, token_ids
 from tests.magma_reference import build_gptj
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.models.test_quantized import with_weights_of
 from tests.references import build_bert, greedy, run, tiny
 from tests.sharding.test_budget import SUMS
@@ -61,7 +61,7 @@ def test_the_program_keeps_its_size_and_its_budget_at_any_depth():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [exhaustive(False), True])
 def test_training_gives_the_unstacked_model_s_weights(lora):
     weights = []
     for scan in (False, True):

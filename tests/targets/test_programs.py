@@ -14,6 +14,7 @@ from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
 from jaxmodels.models.modernbert import ModernBertConfig, ModernBertForMaskedLM
 from jaxmodels.planning import programs
 from jaxmodels.planning.topologies import absent_devices, has_compiler
+from tests.marks import exhaustive
 
 SHALLOW = {"num_hidden_layers": 2, "max_position_embeddings": 32768}
 WIDTH, INNER, VOCAB = 4096, 14336, 128256
@@ -68,12 +69,13 @@ def sent(report, kind):
 @pytest.mark.parametrize(
     ("model", "program"),
     [
-        (llama, programs.prefill),
-        (llama, programs.train_step),
+        exhaustive(llama, programs.prefill),
+        exhaustive(llama, programs.train_step),
         (llama, packed_train_step),
         (gemma, programs.prefill),
-        (gemma, programs.train_step),
-        (modernbert, programs.train_step),
+        exhaustive(gemma, programs.train_step),
+        (modernbert, programs.forward_pass),
+        exhaustive(modernbert, programs.train_step),
     ],
 )
 def test_memory_grows_in_step_with_the_length(devices, model, program):
@@ -89,7 +91,7 @@ def test_prefill_has_only_the_all_reduces_of_tensor_parallelism(devices):
     assert sum(each.bytes for each in report.collectives if each.kind != "all-reduce") <= 8 * 8
 
 
-@pytest.mark.parametrize(("rows", "tp", "dp"), [(1, 8, 1), (8, 4, 2)])
+@pytest.mark.parametrize(("rows", "tp", "dp"), [exhaustive(1, 8, 1), (8, 4, 2)])
 def test_a_decode_step_sends_one_token_for_each_row_and_no_weight(devices, rows, tp, dp):
     report = analyze(programs.decode_step(llama(devices, tp=tp, dp=dp), rows, 2048))
     report.assert_no_gathered_weights()
@@ -118,9 +120,16 @@ def test_an_engines_decode_step_reads_its_pages_in_place(devices, int8):
     assert [each.bytes for each in report.collectives] == [8 * WIDTH * 2] * SUMS
 
 
-@pytest.mark.parametrize("shape", [(8, 1), (16, 128), (1, 2048)], ids=str)
 @pytest.mark.parametrize(
-    ("model", "options"), [(gemma, {"tp": 2, "scan_layers": True}), (llama, {"tp": 2, "pp": 2})]
+    ("model", "options", "shape"),
+    [
+        (gemma, {"tp": 2, "scan_layers": True}, (8, 1)),
+        exhaustive(gemma, {"tp": 2, "scan_layers": True}, (16, 128)),
+        exhaustive(gemma, {"tp": 2, "scan_layers": True}, (1, 2048)),
+        exhaustive(llama, {"tp": 2, "pp": 2}, (8, 1)),
+        (llama, {"tp": 2, "pp": 2}, (16, 128)),
+        exhaustive(llama, {"tp": 2, "pp": 2}, (1, 2048)),
+    ],
 )
 def test_no_other_step_of_an_engine_copies_its_pool(devices, model, options, shape):
     length = 2 * max(shape[1], 512)  # a longer one has more sizes of work to compile
@@ -142,7 +151,7 @@ def test_adamw_holds_its_state_once(devices):
     report.assert_memory(max_bytes=16 * model.num_parameters() // 2)
 
 
-@pytest.mark.parametrize(("fsdp", "rematerialize"), [(8, False), (6, True)])
+@pytest.mark.parametrize(("fsdp", "rematerialize"), [exhaustive(8, False), (6, True)])
 def test_fsdp_gathers_each_weight_twice_and_scatters_its_gradient(devices, fsdp, rematerialize):
     model = llama(devices, fsdp=fsdp)
     report = analyze(programs.train_step(model, fsdp, 128, rematerialize=rematerialize))
@@ -199,7 +208,7 @@ def test_frozen_experts_get_no_gradient(devices):
     assert analyze(step).memory.temporary < 4 * 2 * INNER * WIDTH * 2  # one layer's gate and up
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", [exhaustive("int8"), "int4"])
 @pytest.mark.parametrize(
     "program",
     [
