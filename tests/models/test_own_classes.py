@@ -274,6 +274,6 @@ def test_finetune_checks_its_rows_before_it_calls_for_weights(tmp_path):
 
     with pytest.raises(jm.JaxModelsError, match="Row 1 needs a text"):
         jm.finetune(load, byte_tokenizer(), [{"text": 1}])
-    with pytest.raises(jm.JaxModelsError, match="needs an output, and train="lora""):
+    with pytest.raises(jm.JaxModelsError, match="needs an output, and train="):
         jm.finetune(load, byte_tokenizer(), [{"text": "a"}], merge=True)
     assert calls == [True, True]
