@@ -39,6 +39,7 @@ SECTIONS = {
     "Layers": r"layers\.|kernels\.",
     "Everything else": r"",
 }
+OPAQUE = ("BlockCache", "State")  # users only pass these on, or never meet them
 
 
 def page() -> str:
@@ -69,7 +70,7 @@ def entries() -> tuple[Any, ...]:
     def order(value: Any) -> tuple:
         return not is_public(value), value.__module__, definition(value).lineno
 
-    return tuple(sorted(set(found), key=order))
+    return tuple(sorted({value for value in found if value.__name__ not in OPAQUE}, key=order))
 
 
 def result_types(annotation: Any) -> Iterator[type]:
@@ -116,7 +117,12 @@ def parsed(module: str) -> ast.Module:
 
 def methods_of(value: Any) -> list[ast.FunctionDef]:
     body = definition(value).body if inspect.isclass(value) else []
-    return [node for node in body if isinstance(node, ast.FunctionDef)]
+    functions = [node for node in body if isinstance(node, ast.FunctionDef)]
+    return [node for node in functions if not is_setter(node)]
+
+
+def is_setter(node: ast.FunctionDef) -> bool:
+    return any(ast.unparse(decorator).endswith(".setter") for decorator in node.decorator_list)
 
 
 def members(value: Any) -> list[ast.FunctionDef]:

@@ -108,9 +108,8 @@ class ModernBertConfig(EncoderConfig, RotaryConfig):
     def from_dict(cls, entries: Mapping[str, Json]) -> Self:
         """Read the contents of a config.json, in which `sliding_window` is half the span."""
         rest = dict(entries)
-        if is_int(reach := rest.get("sliding_window")):
-            rest["local_attention"] = 2 * reach
-            del rest["sliding_window"]
+        if is_int(rest.get("sliding_window")):
+            rest["local_attention"] = 2 * rest.pop("sliding_window")
         return super().from_dict(rest)
 
     def derived_values(self) -> JsonObject:

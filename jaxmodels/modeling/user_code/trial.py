@@ -222,7 +222,7 @@ class Trial:
 
 def layer_inputs(model: nnx.Module, ids: jax.Array) -> jax.Array | None:
     """What a decoder would give each of its blocks beside the hidden states, if anything."""
-    if not hasattr(model, "embed_for_layers"):
+    if not (hasattr(model, "embed_for_layers") and hasattr(model, "embed_ids")):
         return None
     return model.embed_for_layers(ids, model.embed_ids(ids))
 
