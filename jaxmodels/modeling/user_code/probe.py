@@ -21,7 +21,7 @@ from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.user_code.detection import has_users_code
-from jaxmodels.modeling.user_code.trial import AbstractModule, Setting, Trial, layer_inputs
+from jaxmodels.modeling.user_code.trial import AbstractModule, Setting, Trial, layer_input_shape
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import copied, find_nodes, map_nodes
 
@@ -69,12 +69,10 @@ def _can_run(layout: Layout) -> bool:
 def _findings(model: AbstractModule, setting: Setting) -> tuple[Finding, ...]:
     def probe_all() -> tuple[Finding, ...]:
         _is_probing.set(True)
-        parts = [part for part in _parts(model.module(), setting.layout) if has_users_code(part)]
-        ids = jax.ShapeDtypeStruct((setting.layout.shards("batch"), 1), np.int32)
-        for_layers = jax.eval_shape(layer_inputs, model.module(), ids)
-        complete = setting._replace(
-            layer_input_shape=None if for_layers is None else for_layers.shape[3:]
-        )
+        layout = setting.layout
+        parts = [part for part in _parts(model.module(), layout) if has_users_code(part)]
+        shape = layer_input_shape(_in_plain_form(next(_parts(model.module(), layout))), layout)
+        complete = setting._replace(layer_input_shape=shape)
         return tuple(_probe(AbstractModule.of(_in_plain_form(part)), complete) for part in parts)
 
     # Another thread is outside any trace and mesh that the caller is in, so it gets real values.

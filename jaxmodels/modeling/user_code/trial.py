@@ -142,7 +142,7 @@ class Trial:
     ) -> jax.Array:
         if isinstance(part, Model):
             hidden = part(tokens, mask, position_ids=positions).last_hidden_state
-            if (for_layers := layer_inputs(part, tokens)) is None:
+            if (for_layers := _layer_inputs(part, tokens)) is None:
                 return hidden
             return jnp.concatenate([hidden, for_layers.reshape(*tokens.shape, -1)], axis=-1)
         context = self._context(part, Inputs(tokens, mask, positions, cache=None))
@@ -205,14 +205,8 @@ class Trial:
 
         @jax.jit
         def run(noise: jax.Array, *inputs: jax.Array) -> jax.Array:
-            def with_weights(_: str, variable: nnx.Variable) -> nnx.Variable:
-                if not hasattr(variable, "declaration"):
-                    return variable
-                weights = _weights(noise, variable.declaration, self.setting.layout, extra_padding)
-                return variable.declaration.holding(type(variable), weights)
-
-            part = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), self.part.module())
-            part = map_nodes(with_weights, part, nnx.Variable)
+            layout = self.setting.layout
+            part = _with_weights(self.part.module(), noise, layout, extra_padding=extra_padding)
             if extra_padding:
                 part = map_nodes(lambda _, state: _with_wider_axes(state), part, SequenceState)
             return function(part, *inputs)
@@ -220,7 +214,33 @@ class Trial:
         return lambda *inputs: np.asarray(to_host(run(self.noise, *inputs)), np.float32)
 
 
-def layer_inputs(model: nnx.Module, ids: jax.Array) -> jax.Array | None:
+def layer_input_shape(model: nnx.Module, layout: Layout) -> tuple[int, ...] | None:
+    """That of one token's input to one block. The model's weights needn't have values."""
+
+    def for_one_token() -> jax.Array | None:
+        ids = jnp.zeros((layout.shards("batch"), 1), jnp.int32)
+        return _layer_inputs(_with_weights(model, jnp.asarray(_NOISE), layout), ids)
+
+    for_layers = jax.eval_shape(for_one_token)
+    return None if for_layers is None else for_layers.shape[3:]
+
+
+def _with_weights(
+    part: nnx.Module, noise: jax.Array, layout: Layout, *, extra_padding: bool = False
+) -> nnx.Module:
+    """An abstract `part`, with made-up values in every array."""
+
+    def fill(_: str, variable: nnx.Variable) -> nnx.Variable:
+        if not hasattr(variable, "declaration"):
+            return variable
+        weights = _weights(noise, variable.declaration, layout, extra_padding)
+        return variable.declaration.holding(type(variable), weights)
+
+    part = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), part)
+    return map_nodes(fill, part, nnx.Variable)
+
+
+def _layer_inputs(model: nnx.Module, ids: jax.Array) -> jax.Array | None:
     """What a decoder would give each of its blocks beside the hidden states, if anything."""
     if not (hasattr(model, "embed_for_layers") and hasattr(model, "embed_ids")):
         return None
