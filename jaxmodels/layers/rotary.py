@@ -207,6 +207,13 @@ class Rotary:
         return 1 + log_stretch / 10
 
 
+def as_rotaries(rotary: Rotary | tuple[Rotary, ...] | None) -> tuple[Rotary, ...]:
+    """A model's `rotary` attribute, which may hold none, one or several."""
+    if rotary is None:
+        return ()
+    return rotary if isinstance(rotary, tuple) else (rotary,)
+
+
 def _computed_once(x: jax.Array) -> jax.Array:
     """XLA would repeat the sines in each head of each layer, but it never repeats a matmul."""
     return jnp.matmul(x, np.eye(x.shape[-1], dtype=x.dtype), precision="highest")

@@ -207,6 +207,15 @@ def require_model(model: object) -> None:
         raise JaxModelsError(f"Expected a model from jm.load, not a {type(model).__name__}.")
 
 
+def require_attributes(model: Model, base: type, *names: str) -> None:
+    missing = [f"self.{name}" for name in names if not hasattr(model, name)]
+    if missing:
+        raise JaxModelsError(
+            f"{type(model).__name__}.declare must set {' and '.join(missing)}. "
+            f"help(jm.{base.__name__}) says what each is."
+        )
+
+
 def require_weights(model: Model) -> None:
     require_model(model)
     weights = jax.tree.leaves(model)

@@ -15,11 +15,11 @@ from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.state.cache import (
     Cache,
 )
-from jaxmodels.modeling.base import C, Model
+from jaxmodels.modeling.base import C, Model, require_attributes
 from jaxmodels.modeling.checks import (
     check_dropout_key,
 )
-from jaxmodels.modeling.decoder import Decoder, decoder_context_length, require_attributes
+from jaxmodels.modeling.decoder import Decoder, decoder_context_length
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, NextToken, Task
 from jaxmodels.modeling.user_code.refusals import (

@@ -19,7 +19,7 @@ from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
-from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.rotary import Rotary, as_rotaries
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.layers.state.cache import (
@@ -30,7 +30,7 @@ from jaxmodels.layers.state.cache import (
 )
 from jaxmodels.layers.state.paged import PagedCache
 from jaxmodels.layers.state.specs import StateSpec, TokenStateSpec
-from jaxmodels.modeling.base import C, Model, require_weights
+from jaxmodels.modeling.base import C, Model, require_attributes, require_weights
 from jaxmodels.modeling.checks import (
     check_cache_expiry,
     check_cache_keeps_all,
@@ -192,7 +192,7 @@ class Decoder(Model[C]):
 
 def state_specs(model: Decoder) -> tuple[StateSpec, ...]:
     """What a cache must hold for this model. It raises if a block has undeclared state."""
-    require_cacheable(findings_of(model, _rotaries(model)))
+    require_cacheable(findings_of(model, as_rotaries(model.rotary)))
     return model.layers.state_specs
 
 
@@ -204,29 +204,14 @@ def _without_windows(specs: tuple[StateSpec, ...]) -> tuple[StateSpec, ...]:
 
 def decoder_context_length(model: Decoder) -> int:
     """The most tokens in a row that it is meant for, with any rotary scaling."""
-    lengths = (rotary.context_length for rotary in _rotaries(model))
+    lengths = (rotary.context_length for rotary in as_rotaries(model.rotary))
     return max(lengths, default=model.config.max_sequence_length)
 
 
 def stable_length(model: Decoder) -> int:
     """Up to this length, a token's keys don't depend on how many tokens follow it."""
-    lengths = (rotary.stable_length for rotary in _rotaries(model))
+    lengths = (rotary.stable_length for rotary in as_rotaries(model.rotary))
     return min(lengths, default=decoder_context_length(model))
-
-
-def _rotaries(model: Decoder) -> tuple[Rotary, ...]:
-    if model.rotary is None:
-        return ()
-    return model.rotary if isinstance(model.rotary, tuple) else (model.rotary,)
-
-
-def require_attributes(model: Model, base: type, *names: str) -> None:
-    missing = [f"self.{name}" for name in names if not hasattr(model, name)]
-    if missing:
-        raise JaxModelsError(
-            f"{type(model).__name__}.declare must set {' and '.join(missing)}. "
-            f"help(jm.{base.__name__}) says what each is."
-        )
 
 
 def _check_against_model(model: Decoder, inputs: Inputs) -> None:
@@ -237,7 +222,7 @@ def _check_against_model(model: Decoder, inputs: Inputs) -> None:
         check_cache_expiry(inputs, limit)
     if inputs.attention_mask is not None and not inputs.has_padding_mask:
         _require_only_attention(model)
-    require_right_results(findings_of(model, _rotaries(model)), model.layout, inputs)
+    require_right_results(findings_of(model, as_rotaries(model.rotary)), model.layout, inputs)
 
 
 def _require_only_attention(model: Decoder) -> None:
@@ -271,7 +256,7 @@ def _forward(
 
     ids = padded.tokens if padded.tokens.ndim == 2 else None
     embeds = (padded.tokens if ids is None else model.embed_ids(ids)).astype(model.dtype)
-    context = padded.causal_context(_rotaries(model))._replace(
+    context = padded.causal_context(as_rotaries(model.rotary))._replace(
         all_layer_inputs=model.embed_for_layers(ids, embeds), output_attentions=wanted.attentions
     )
     x = model.embed_sequence(embeds, padded.positions)
@@ -280,7 +265,7 @@ def _forward(
     x = trim(model.norm(x) if wanted.final_norm else x)
 
     # Traced arguments can't be refused, so a row whose result would be wrong gets NaN.
-    x = nan_for_wrong_rows(x, findings_of(model, _rotaries(model)), inputs)
+    x = nan_for_wrong_rows(x, findings_of(model, as_rotaries(model.rotary)), inputs)
     if cache is not None:
         lengths = cache.lengths + inputs.token_mask.sum(axis=1, dtype=jnp.int32)
         x = jnp.where(_has_lost_tokens(model, cache, lengths)[:, None, None], jnp.nan, x)

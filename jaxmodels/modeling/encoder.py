@@ -20,10 +20,10 @@ from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
-from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.rotary import Rotary, as_rotaries
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
-from jaxmodels.modeling.base import Model, require_weights
+from jaxmodels.modeling.base import Model, require_attributes, require_weights
 from jaxmodels.modeling.checks import check_dropout_key
 from jaxmodels.modeling.encoder_config import EncoderConfig
 from jaxmodels.modeling.encoder_inputs import check_encoder_inputs, require_known_positions
@@ -171,12 +171,7 @@ class Encoder(EncoderModel[E]):
         return self
 
     def _check_declared(self) -> None:
-        missing = [f"self.{name}" for name in ("embed_tokens", "layers") if not hasattr(self, name)]
-        if missing:
-            raise JaxModelsError(
-                f"{type(self).__name__}.declare must set {' and '.join(missing)}. "
-                "help(jm.Encoder) says what each is."
-            )
+        require_attributes(self, Encoder, "embed_tokens", "layers")
 
     def _compute(self, inputs: Inputs, wanted: Wanted) -> Output:
         ids = inputs.tokens if inputs.tokens.ndim == 2 else None
@@ -193,7 +188,7 @@ class Encoder(EncoderModel[E]):
         *block_inputs, x = stack.hidden_states
         if self.norm is not None:
             x = self.norm(x)
-        x = nan_for_wrong_rows(x, findings_of(self, rotaries_of(self)), inputs)
+        x = nan_for_wrong_rows(x, findings_of(self, as_rotaries(self.rotary)), inputs)
 
         pooled = self.pool(first_token(x, token_mask))
         return Output(
@@ -210,12 +205,6 @@ def first_token(x: Hidden, token_mask: TokenMask) -> Float[Array, "batch 1 embed
     return jnp.take_along_axis(x, first[:, None, None], axis=1)
 
 
-def rotaries_of(encoder: Encoder) -> tuple[Rotary, ...]:
-    if encoder.rotary is None:
-        return ()
-    return encoder.rotary if isinstance(encoder.rotary, tuple) else (encoder.rotary,)
-
-
 def _checked(
     encoder: Encoder,
     input_ids: ArrayLike | None,
@@ -229,7 +218,7 @@ def _checked(
     )
     if encoder.rotary is None:
         require_known_positions(encoder.config, inputs)
-    require_right_results(findings_of(encoder, rotaries_of(encoder)), encoder.layout, inputs)
+    require_right_results(findings_of(encoder, as_rotaries(encoder.rotary)), encoder.layout, inputs)
     return inputs
 
 
@@ -266,7 +255,7 @@ def _context(encoder: Encoder, inputs: Inputs, positions: PerToken) -> Context:
 
     return Context(
         tokens=TokenSlots(inputs.token_mask, inputs.slots, documents),
-        rotations=tuple(rotary(positions, documents) for rotary in rotaries_of(encoder)),
+        rotations=tuple(rotary(positions, documents) for rotary in as_rotaries(encoder.rotary)),
         mask=inputs.score_mask,
         bias=encoder.attention_bias(shape[1]),
         is_causal=False,

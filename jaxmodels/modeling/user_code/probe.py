@@ -70,8 +70,9 @@ def _findings(model: AbstractModule, setting: Setting) -> tuple[Finding, ...]:
     def probe_all() -> tuple[Finding, ...]:
         _is_probing.set(True)
         layout = setting.layout
-        parts = [part for part in _parts(model.module(), layout) if has_users_code(part)]
-        shape = layer_input_shape(_in_plain_form(next(_parts(model.module(), layout))), layout)
+        without_blocks, *blocks = _parts(model.module(), layout)
+        parts = [part for part in (without_blocks, *blocks) if has_users_code(part)]
+        shape = layer_input_shape(_in_plain_form(without_blocks), layout)
         complete = setting._replace(layer_input_shape=shape)
         return tuple(_probe(AbstractModule.of(_in_plain_form(part)), complete) for part in parts)
 
