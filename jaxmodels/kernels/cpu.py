@@ -37,6 +37,7 @@ from jaxmodels.kernels.platform import (
     T,
     Weight,
 )
+from jaxmodels.kernels.state_space import StateSpaceKernel, chunked_state_space
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.memory import host_memory
 from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
@@ -46,6 +47,7 @@ Elementwise = Callable[[jax.Array], jax.Array]
 _NATIVE_ROWS = 256  # the most for which the native kernels take quantized weights and experts
 _FLASH_TOKENS = 128  # the fewest on a device that get native attention, as on a TPU
 _TRIANGULAR_TOKENS = 256  # with more, and no native attention, skipping hidden scores pays
+_STATE_SPACE_CHUNK = 64  # tokens. The work for each grows with the chunk
 
 
 class Cpu(Platform):
@@ -115,6 +117,9 @@ class Cpu(Platform):
         if instruction_set is None:
             return super().paged_attention_kernel(problem, cached)
         return partial(native_attention.paged_attention, instruction_set)
+
+    def state_space_kernel(self) -> StateSpaceKernel:
+        return partial(chunked_state_space, _STATE_SPACE_CHUNK)
 
     def rematerialized(self, backward: Callable[..., T], *args: PyTree) -> T:
         return _kept_apart(backward, *args)

@@ -36,6 +36,7 @@ from jaxmodels.kernels.derivatives import PyTree
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
 from jaxmodels.kernels.experts import Matrices, gathered_dot
 from jaxmodels.kernels.loops import Loop, exact_loop
+from jaxmodels.kernels.state_space import CHUNK, StateSpaceKernel, chunked_state_space
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import DeviceType
 
@@ -149,6 +150,10 @@ class Platform:
         return (
             partial(local_attention, chunked) if problem.pattern.has_two_sided_window else chunked
         )
+
+    def state_space_kernel(self) -> StateSpaceKernel:
+        """For Mamba-2's recurrence."""
+        return partial(chunked_state_space, CHUNK)
 
     def gathered_matmul(self, rows: Rows, matrices: Matrices, numbers: jax.Array) -> jax.Array:
         """Each row times its own expert's matrix, where there are no more rows than experts."""

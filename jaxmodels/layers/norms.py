@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxmodels.sharding.axes import Axis
@@ -37,6 +38,49 @@ class RMSNorm(nnx.Module):
         if self.zero_centered:
             weight = 1 + weight
         return (wide * scale * weight).astype(x.dtype)
+
+
+class GatedRMSNorm(nnx.Module):
+    """An RMS norm times the SiLU of a gate, as follows a recurrence. It has the gate's dtype.
+
+    Args:
+        make: The builder that `declare` was given.
+        axes: The last axes of its input, and those of its weight. The first may be split.
+        eps: Added to the mean square.
+        gate_first: Whether the gate applies before the norm, and not after it.
+        groups: Cuts the first of `axes` into this many equal spans, each normalized alone.
+    """
+
+    def __init__(
+        self, make: Builder, axes: Sequence[Axis], eps: float, *, gate_first: bool, groups: int = 1
+    ) -> None:
+        self.weight = make.constant(1, axes)
+        self.sizes = tuple(axis.size for axis in axes)  # without padding
+        self.eps = eps
+        self.gate_first = gate_first
+        self.groups = groups
+
+    def __call__(self, x: jax.Array, gate: jax.Array) -> jax.Array:
+        wide, opening = x.astype(jnp.float32), jax.nn.silu(gate.astype(jnp.float32))
+        if self.gate_first:
+            wide *= opening
+        mean_square = self._sum_in_groups(wide * wide) / (math.prod(self.sizes) // self.groups)
+        y = wide * jax.lax.rsqrt(mean_square + self.eps) * self.weight[...].astype(jnp.float32)
+        return (y if self.gate_first else y * opening).astype(gate.dtype)
+
+    def _sum_in_groups(self, x: jax.Array) -> jax.Array:
+        """Each value's sum over its group, in a shape that broadcasts against `x`."""
+        first = x.ndim - len(self.sizes)
+        if self.groups == 1:
+            return x.sum(axis=range(first, x.ndim), keepdims=True)
+        sums = x.sum(axis=range(first + 1, x.ndim))
+        if self.groups < self.sizes[0]:
+            # A reshape would cut across devices and padding. A masked sum is one small all-reduce.
+            group_of = np.arange(x.shape[first]) // (self.sizes[0] // self.groups)
+            is_member = group_of[:, None] == np.arange(self.groups)
+            by_group = jnp.where(is_member, sums[..., None], 0).sum(axis=-2, keepdims=True)
+            sums = jnp.where(is_member, by_group, 0).sum(axis=-1)
+        return jnp.expand_dims(sums, range(first + 1, x.ndim))
 
 
 class LayerNorm(nnx.Module):

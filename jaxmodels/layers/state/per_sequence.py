@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.context import Context, StateSlots
 from jaxmodels.layers.state.base import BlockCache, State
@@ -54,9 +54,20 @@ class SequenceState(State):
         make: The builder that `declare` was given.
         axes: Those of one sequence's state. They are split and padded as a parameter's are.
         dtype: What it is kept in, whatever the model computes in.
+        chunk_size: For `jm.plan`, how many tokens the function that `advance` is given takes at
+            once on an accelerator. Training then keeps a state for each chunk, and not each token.
     """
 
-    def __init__(self, make: Builder, axes: Sequence[Axis], dtype: DTypeLike = "float32") -> None:
+    def __init__(
+        self,
+        make: Builder,
+        axes: Sequence[Axis],
+        dtype: DTypeLike = "float32",
+        *,
+        chunk_size: int = 1,
+    ) -> None:
+        require_int("chunk_size", chunk_size, 1)
+        self.chunk_size = chunk_size
         self.layout = make.layout
         self.axes = axis_list(axes)
         self.state_dtype = jnp.dtype(dtype)
