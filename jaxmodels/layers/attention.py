@@ -164,24 +164,21 @@ class Attention(nnx.Module):
         if isinstance(self.state, SharedTokenState):
             queries = self._prepare_queries(self.q_proj(x), context)
             visible = self._read_shared_keys(self.state, context)
-        else:
-            queries, keys, values = self.project(x)
-            queries = self._prepare_queries(queries, context)
-            new = self._prepare_keys_and_values(keys, values, context)
-            visible, cache = self.state.update(new, context, cache)
-            shared = self.state.shared(visible)
-            if shared is not None:  # the stack hands these to the later blocks
-                self.shared_keys = shared
+            return self._head_outputs(queries, visible, context), cache
+        return self.mix_heads(*self.project(x), context, cache)
 
-        attended = self.attend(queries, visible, context)
-
-        if attended.weights is not None:  # the stack collects these, for `output_attentions`
-            of_real_heads = attended.weights[:, :, : self.kv_heads.size, : self.heads.size]
-            ungrouped = jax.lax.collapse(of_real_heads, 2, 4)
-            self.weights = AttentionWeights(ungrouped.astype(queries.dtype))
-        # Zero the padded query heads. They average real values, and would give o_proj a gradient.
-        output = self.layout.mask_padding(attended.values, self.heads, 3)
-        return self.layout.constrain(output, *SPLIT_HEAD_AXES), cache
+    def mix_heads(
+        self, queries: Heads, keys: Heads, values: Heads, context: Context, cache: BlockCache | None
+    ) -> tuple[Heads, BlockCache | None]:
+        """`mix_tokens` after `project`, for an override whose projections give more than those."""
+        assert isinstance(self.state, TokenState)
+        queries = self._prepare_queries(queries, context)
+        new = self._prepare_keys_and_values(keys, values, context)
+        visible, cache = self.state.update(new, context, cache)
+        shared = self.state.shared(visible)
+        if shared is not None:  # the stack hands these to the later blocks
+            self.shared_keys = shared
+        return self._head_outputs(queries, visible, context), cache
 
     def declare_projections(self, make: Builder, embed: Axis, *, bias: bool) -> None:
         """Make the layers that `project` uses. Override both for other kinds, such as a latent."""
@@ -233,6 +230,17 @@ class Attention(nnx.Module):
             returns_weights=context.output_attentions,
         )
         return attend(self.layout, queries, visible, scoring, pattern, options)
+
+    def _head_outputs(self, queries: Heads, visible: VisibleKeys, context: Context) -> Heads:
+        attended = self.attend(queries, visible, context)
+
+        if attended.weights is not None:  # the stack collects these, for `output_attentions`
+            of_real_heads = attended.weights[:, :, : self.kv_heads.size, : self.heads.size]
+            ungrouped = jax.lax.collapse(of_real_heads, 2, 4)
+            self.weights = AttentionWeights(ungrouped.astype(queries.dtype))
+        # Zero the padded query heads. They average real values, and would give o_proj a gradient.
+        output = self.layout.mask_padding(attended.values, self.heads, 3)
+        return self.layout.constrain(output, *SPLIT_HEAD_AXES)
 
     def _prepare_queries(self, queries: Heads, context: Context) -> Heads:
         if self.q_norm is not None:
