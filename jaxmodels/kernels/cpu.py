@@ -67,6 +67,8 @@ class Cpu(Platform):
     loss_branches = 8
     smallest_expert_tile = 1  # here even a few spare rows take time
     largest_expert_tile = 256
+    delta_rule_chunk = 32
+    delta_rule_span = 64  # so that its arrays stay in the cache
 
     def matmul(
         self, rows_per_device: int, given: np.dtype, wanted: DTypeLike, shards: tuple[int, int]

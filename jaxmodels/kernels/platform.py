@@ -31,6 +31,8 @@ from jaxmodels.kernels.attention.plain import (
     query_chunked_attention,
     skipping_attention,
 )
+from jaxmodels.kernels.delta_rule.chunked import chunked_delta_rule
+from jaxmodels.kernels.delta_rule.interface import DeltaRule, DeltaTokens
 from jaxmodels.kernels.dequantizing import blockwise_dot
 from jaxmodels.kernels.derivatives import PyTree
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
@@ -84,6 +86,8 @@ class Platform:
     batches_experts: ClassVar[bool] = False
     smallest_expert_tile: ClassVar[int] = 128  # rows
     largest_expert_tile: ClassVar[int] = 1024
+    delta_rule_chunk: ClassVar[int] = 64  # tokens
+    delta_rule_span: ClassVar[int] = 512  # tokens, whose chunks are prepared at once
     shares_host_memory: ClassVar[bool] = False
     memory_advice: ClassVar[str] = ""  # for a user whose model doesn't fit
 
@@ -154,6 +158,10 @@ class Platform:
     def state_space_kernel(self) -> StateSpaceKernel:
         """For Mamba-2's recurrence."""
         return partial(chunked_state_space, CHUNK)
+
+    def delta_rule_kernel(self, tokens: DeltaTokens) -> DeltaRule:
+        """For tokens of these shapes and dtypes, on one device."""
+        return partial(chunked_delta_rule, self.delta_rule_chunk, self.delta_rule_span)
 
     def gathered_matmul(self, rows: Rows, matrices: Matrices, numbers: jax.Array) -> jax.Array:
         """Each row times its own expert's matrix, where there are no more rows than experts."""

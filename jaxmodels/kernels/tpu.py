@@ -1,10 +1,14 @@
-"""The kernels and sizes for a TPU: XLA, with Pallas kernels for attention."""
+"""The kernels and sizes for a TPU: XLA, with Pallas kernels for attention and the delta rule."""
+
+from functools import partial
 
 import jax.numpy as jnp
 
 from jaxmodels.kernels.attention import tpu_paged
 from jaxmodels.kernels.attention.interface import Kernel, Problem
 from jaxmodels.kernels.attention.paged import PagedKernel, PagedLayer
+from jaxmodels.kernels.delta_rule import tpu as tpu_delta_rule
+from jaxmodels.kernels.delta_rule.interface import DeltaRule, DeltaTokens
 from jaxmodels.kernels.platform import Platform
 
 
@@ -31,3 +35,9 @@ class Tpu(Platform):
         if tpu_paged.can_attend(problem, cached):
             return tpu_paged.tpu_paged_attention
         return super().paged_attention_kernel(problem, cached)
+
+    def delta_rule_kernel(self, tokens: DeltaTokens) -> DeltaRule:
+        plain = super().delta_rule_kernel(tokens)
+        if tpu_delta_rule.can_run(tokens, self.device.kind):
+            return partial(tpu_delta_rule.tokamax_delta_rule, plain)
+        return plain

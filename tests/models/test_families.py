@@ -69,6 +69,10 @@ OPTIONS = {
     "local_attention": 6,
     **dict.fromkeys(["cls_token_id", "sep_token_id"], 2),
     "conv_bias": True,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
     "block_multiple_of": 5,
     "encoder_layers": (1, 1, 1, 1),
     "encoder_width": 2,
@@ -133,6 +137,8 @@ def settings_of(model_type):
         settings["intermediate_size"] = 20
     if "layer_types" in vars(usual):
         first = "conv" if hasattr(usual, "conv_L_cache") else "sliding_attention"
+        if "linear_attention" in (usual.layer_types or ()):
+            first = "linear_attention"
         settings["layer_types"] = [first, "full_attention"]
     if getattr(usual, "attn_logit_softcapping", None):
         settings["attn_logit_softcapping"] = 1.0
@@ -141,6 +147,8 @@ def settings_of(model_type):
 
 def is_recurrent(key):
     usual = transformers.AutoConfig.for_model(key[0])
+    if "linear_attention" in (getattr(usual, "layer_types", None) or ()):
+        return True
     return hasattr(usual, "conv_L_cache") or hasattr(usual, "conv_kernel")
 
 
