@@ -73,6 +73,10 @@ OPTIONS = {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 6,
     "linear_value_head_dim": 4,
+    **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_d_state", "ssm_state_size"], 6),
+    **dict.fromkeys(["shared_intermediate_size", "moe_shared_expert_intermediate_size"], 28),
+    "mamba_head_dim": 4,
+    "n_groups": 2,
     "block_multiple_of": 5,
     "encoder_layers": (1, 1, 1, 1),
     "encoder_width": 2,
@@ -140,6 +144,8 @@ def settings_of(model_type):
         if "linear_attention" in (usual.layer_types or ()):
             first = "linear_attention"
         settings["layer_types"] = [first, "full_attention"]
+    if "layers_block_type" in vars(usual):  # whose blocks have one sublayer each
+        settings["layer_types"] = ["linear_attention", "moe", "full_attention"]
     if getattr(usual, "attn_logit_softcapping", None):
         settings["attn_logit_softcapping"] = 1.0
     return SIZES | settings
@@ -317,7 +323,9 @@ def test_a_plain_cache_padding_and_scoring_give_a_whole_pass(key, saved):
 @language_models(turn=0)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_goes_on_every_linear_layer_and_is_pefts(key, saved, tmp_path):
-    targets = ["in_proj", "x_proj"] if key[0] == "mamba" else None  # peft refuses its others
+    # peft refuses "all-linear" for these, since it would take in out_proj.
+    named = {"mamba": ["in_proj", "x_proj"], "nemotron_h": ["in_proj", "q_proj", "o_proj"]}
+    targets = named.get(key[0])
     config = peft.LoraConfig(
         r=2, lora_alpha=3, target_modules=targets or "all-linear", task_type="CAUSAL_LM"
     )
