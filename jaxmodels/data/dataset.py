@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmodels.data.examples import Example
 from jaxmodels.data.packing import Packing, best_fit_decreasing, packed_batch, require_packable
-from jaxmodels.data.padding import HostBatch, padded_batch, padded_tiles, with_masked_tokens
+from jaxmodels.data.padding import HostBatch, padded_batch, with_masked_tokens
 from jaxmodels.data.token_file import TokenFile
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.modeling.base import Model
@@ -97,8 +97,10 @@ class Dataset:
         rows = [[self.tokens.example(index) for index in row] for row in self._rows_at(step)]
         size = self.batching.batch_size if self.batching.filler else len(rows)
         if self.batching.packing:
-            return packed_batch(rows, size, self.max_row_length)
-        return self._padded_batch([example for (example,) in rows], size, step)
+            batch = packed_batch(rows, size, self.max_row_length)
+        else:
+            batch = self._padded_batch([example for (example,) in rows], size, step)
+        return batch | self._images(rows, size)
 
     def count_tokens(self, step: int) -> int:
         """In that step's batch, without its padding."""
@@ -129,10 +131,6 @@ class Dataset:
         longest = max(len(example[name]) for example in examples for name in self.tokens.sequences)
         batch = padded_batch(examples, size, min(_bucket(longest), self.max_row_length))
 
-        if any("images" in example for example in examples):
-            model = cast(VisionLanguageModel, self._model)
-            tiles = [model.preprocess_images(example.get("images", ())) for example in examples]
-            batch["pixel_values"] = padded_tiles(tiles, size)
         if "maskable" in batch:
             rng = _rng(self.batching.seed, _Stream.MASKING, step)
             vocab_size = self._model.config.vocab_size
@@ -140,6 +138,13 @@ class Dataset:
         if "labels" in batch and batch["labels"].dtype.kind == "f":
             batch["labels"] = self._single_output_labels(batch["labels"])
         return batch
+
+    def _images(self, rows: list[list[Example]], size: int) -> HostBatch:
+        images = [[image for example in row for image in example.get("images", ())] for row in rows]
+        if not any(images):
+            return {}
+        model = cast(VisionLanguageModel, self._model)
+        return model.image_format.batch(model, images, size, is_packed=self.batching.packing)
 
     def _single_output_labels(self, scores: np.ndarray) -> np.ndarray:
         """A loss ignores -100 among whole numbers, and NaN among floats."""

@@ -32,8 +32,6 @@ def require_packable(model: Model, tokens: TokenFile) -> None:
         reason = f"a {type(model).__name__} would let them attend to each other"
     elif not predicts_next_token(model):
         reason = "a classifier has one label for each row"
-    elif tokens.images:
-        reason = "they have images"
     elif len(tokens.sequences) > 1:
         reason = "a preference's loss needs a row for each answer"
     else:

@@ -34,16 +34,6 @@ def padded_batch(examples: Sequence[Example], rows: int, length: int) -> HostBat
     return batch
 
 
-def padded_tiles(tiles_of_each_row: Sequence[np.ndarray], rows: int) -> np.ndarray:
-    """`pixel_values`: each row's tiles and then zeros. If no row has several, that axis goes."""
-    most_tiles = max(map(len, tiles_of_each_row))
-    tile_shape = tiles_of_each_row[0].shape[1:]
-    pixels = np.zeros((rows, most_tiles, *tile_shape), np.float32)
-    for row, tiles in enumerate(tiles_of_each_row):
-        pixels[row, : len(tiles)] = tiles
-    return pixels[:, 0] if most_tiles == 1 else pixels
-
-
 def with_masked_tokens(
     batch: HostBatch, mask_token_id: int, vocab_size: int, rng: np.random.RandomState
 ) -> HostBatch:

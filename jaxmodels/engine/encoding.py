@@ -4,10 +4,17 @@ The result belongs to the sequence, as its `encoded`. An input is encoded only w
 reaches it, so one that the prefix cache covers never is, and few are in memory at once.
 """
 
-from jaxmodels.engine.prompts import IMAGE, PlacedImage
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxmodels.engine.prompts import IMAGE, PlacedImage, TokenizedPrompt
 from jaxmodels.engine.schedule import Step
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.image_tokens import ImageTokens, grid_places, shift_after
+from jaxmodels.layers.rotary import has_sections
 from jaxmodels.modeling.vision import VisionLanguageModel
 
 
@@ -36,10 +43,50 @@ def encode(model: VisionLanguageModel, sequence: Sequence, chunk: range) -> None
             _encode_image(model, sequence, image)
 
 
+def image_tokens(model: VisionLanguageModel, step: Step, ids: np.ndarray) -> ImageTokens:
+    """For the decoder, in a prefill that has these `ids` and whose images have been encoded."""
+    mask = ids == IMAGE
+    features = np.zeros((*ids.shape, model.image_depth, model.config.hidden_size), model.dtype)
+    places = np.zeros((*ids.shape, 4), np.int32) if has_sections(model.model.rotary) else None
+    for row, span in step.spans():
+        for column in np.flatnonzero(mask[row]).tolist():
+            features[row, column] = span.sequence.encoded[span.start + column]
+        if places is not None:
+            _write_places(places[row], span.sequence.request.prompt, range(span.start, span.stop))
+    return ImageTokens(*cast(list[jax.Array], [mask, features, places]))
+
+
+def position_shift(prompt: TokenizedPrompt, start: int) -> int:
+    """How far the images that end before the token `start` have moved its position."""
+    grids = (
+        image.grid
+        for image in prompt.images
+        if image.grid is not None and _grid_span(prompt, image).stop <= start
+    )
+    return sum(shift_after(*grid) for grid in grids)
+
+
+def _write_places(places: np.ndarray, prompt: TokenizedPrompt, chunk: range) -> None:
+    for image in prompt.images:
+        assert image.grid is not None
+        span = _grid_span(prompt, image)
+        overlap = np.arange(max(span.start, chunk.start), min(span.stop, chunk.stop))
+        if len(overlap):
+            places[overlap - chunk.start] = grid_places(*image.grid)[overlap - span.start]
+
+
+def _grid_span(prompt: TokenizedPrompt, image: PlacedImage) -> range:
+    """Its own tokens, without the markers around them."""
+    assert image.grid is not None
+    start = prompt.ids.index(IMAGE, image.span.start)
+    return range(start, start + image.grid[0] * image.grid[1])
+
+
 def _encode_image(model: VisionLanguageModel, sequence: Sequence, image: PlacedImage) -> None:
     ids = sequence.request.prompt.ids
     positions = [position for position in image.span if ids[position] == IMAGE]
     try:
-        sequence.encoded.update(zip(positions, model.encode(image.source), strict=True))
+        features = model.image_format.encode(model, image.source)
+        sequence.encoded.update(zip(positions, features, strict=True))
     except ValueError as error:  # as when its file has gone or changed since
         raise JaxModelsError(f"An image can't be encoded: {error}") from error

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxmodels.engine.options import MOST_TOP_LOGPROBS
-from jaxmodels.engine.prompts import IMAGE
 from jaxmodels.engine.row_options import PackedOptions, RowCounts, is_all_greedy, unpack
 from jaxmodels.engine.sampling import NO_TOKEN, History, Scores, argmax, fold_in
 from jaxmodels.kernels.dispatch import platform_of
@@ -22,6 +21,7 @@ from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.platform import Platform
 from jaxmodels.layers.context import StateSlots
 from jaxmodels.layers.head import Head
+from jaxmodels.layers.image_tokens import ImageTokens
 from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import NO_WINDOW, PagedCache, Pool, PoolSpec
 from jaxmodels.layers.state.specs import TokenStateSpec
@@ -35,7 +35,7 @@ PageTables = Int[Array, "batch windows width"]
 AllowedBits = UInt8[Array, "batch vocab/8"]
 AdapterRanks = Bool[Array, "adapters rank"]  # which ranks of the joined LoRA each adapter owns
 
-# Besides IMAGE, these stand in for ids.
+# Besides `prompts.IMAGE`, these stand in for ids.
 PADDING = -1
 PREVIOUS = -3  # `PREVIOUS - row` is the token which that row sampled in the step before
 
@@ -44,9 +44,10 @@ class Rows(NamedTuple):
     """What the host knows of each row of a step. These are few arrays, since each takes time."""
 
     ids: Int[Array, "batch seq"]
-    scalars: Int[Array, "batch 3"]  # the tokens before it, its rotary length, and its adapter
+    # The tokens before it, its rotary length, its adapter, and how far images have shifted it.
+    scalars: Int[Array, "batch 4"]
     tables: PageTables
-    images: Float[Array, "batch seq embed"] | None = None  # their tokens, where `ids` has IMAGE
+    images: ImageTokens | None = None  # where `ids` has IMAGE
     state_slots: StateSlots | None = None
 
 
@@ -123,7 +124,7 @@ def abstract_rows(spec: PoolSpec, rows: int, width: int) -> Rows:
         in_order = width > 1 and rows > spec.layout.shards("batch")
         state_slots = StateSlots(column(1), column(1), column(1), in_order)
     tables = column(len(spec.windows), spec.table_width)
-    return Rows(column(width), column(3), tables, state_slots=state_slots)
+    return Rows(column(width), column(4), tables, state_slots=state_slots)
 
 
 @lru_cache(maxsize=32)  # apart from the others, since the size of the pool doesn't change it
@@ -152,7 +153,7 @@ def _forward(
     """`previous` has the tokens that the last step sampled."""
     layout = model.layout
     rows = jax.tree.map(lambda array: layout.constrain(array, "batch"), rows)
-    token_mask, is_image = rows.ids != PADDING, rows.ids == IMAGE
+    token_mask = rows.ids != PADDING
     from_previous = previous.take(PREVIOUS - rows.ids, mode="clip")
     ids = jnp.where(rows.ids <= PREVIOUS, from_previous, rows.ids)
     # A draft model may have fewer tokens than the model that it guesses for.
@@ -162,8 +163,7 @@ def _forward(
     if rows.images is None:
         output = model.model(valid_ids, token_mask, cache=cache)
     else:
-        embeds = jnp.where(is_image[..., None], rows.images, model.model.embed_ids(valid_ids))
-        output = model.model(None, token_mask, inputs_embeds=embeds, cache=cache)
+        output = model.model(valid_ids, token_mask, images=rows.images, cache=cache)
 
     hidden = output.last_hidden_state
     last_column = jnp.maximum(token_mask.sum(axis=1) - 1, 0)
@@ -181,7 +181,7 @@ def _forward(
 
 def _paged_cache(model: CausalLM, pool: Pool, rows: Rows, ranks: AdapterRanks | None) -> PagedCache:
     spec = pool.spec
-    starts, rotary_lengths, adapters = rows.scalars.T
+    starts, rotary_lengths, adapters, shifts = rows.scalars.T
     tables = {
         window: PageTable(rows.tables[:, index, None], spec.page_size)
         for index, window in enumerate(spec.windows)
@@ -197,6 +197,7 @@ def _paged_cache(model: CausalLM, pool: Pool, rows: Rows, ranks: AdapterRanks | 
         rotary_lengths=rotary_lengths,
         adapter_ranks=None if ranks is None else ranks[adapters, None],
         state_slots=rows.state_slots,
+        first_shifts=shifts,
     )
 
 

@@ -15,8 +15,10 @@ from jaxmodels.engine.options import OptionValues
 from jaxmodels.engine.prefix_pool import Token
 from jaxmodels.errors import JaxModelsError, Json, is_int, require_utf8
 from jaxmodels.images import ImageSource, image_digest, image_size, is_image
+from jaxmodels.layers.rotary import has_sections
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.checks import check_token_ids
+from jaxmodels.modeling.patches import PatchLanguageModel
 from jaxmodels.modeling.vision import (
     VisionLanguageModel,
     chats_with_images,
@@ -44,6 +46,7 @@ class PlacedImage(NamedTuple):
     source: ImageSource  # as it was given: the pixels of many would fill the memory
     span: range  # of its ids in the prompt
     fingerprint: bytes  # what tells its tokens from another's, since their ids are all alike
+    grid: tuple[int, int] | None = None  # its tokens' rows and columns, if positions follow those
 
 
 class TokenizedPrompt(NamedTuple):
@@ -158,7 +161,9 @@ def _tokenize_with_images(
             size = image_size(f"Image {len(tokenized.images) + 1} of {name.lower()}", item)
             if is_first:
                 tokenized.ids.extend(text_start(model, tokenizer))
-            _append_image(tokenized, model, item, model.image_ids(size, tokenizer))
+            before, after = model.image_frame
+            image_ids = [*before, *model.image_ids(size, tokenizer), *after]
+            _append_image(tokenized, model, item, image_ids)
         elif isinstance(item, str) and _looks_like_an_image(item):
             raise JaxModelsError(
                 f"{name} has the text {item!r}. For an image, pass Path(...) of a local file, or "
@@ -182,7 +187,10 @@ def _append_image(
     settings = [model.side_files.get(name) for name in model.side_file_names]
     fingerprint = hashlib.sha256(repr(settings).encode() + image_digest("An image", source))
     span = range(len(prompt.ids), len(prompt.ids) + len(image_ids))
-    prompt.images.append(PlacedImage(source, span, fingerprint.digest()))
+    grid = None
+    if isinstance(model, PatchLanguageModel) and has_sections(model.model.rotary):
+        grid = model.token_grid(image_size("An image", source))
+    prompt.images.append(PlacedImage(source, span, fingerprint.digest(), grid))
     prompt.ids.extend(IMAGE if id == model.config.image_token_id else id for id in image_ids)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.completion import Logprob
+from jaxmodels.engine.encoding import image_tokens, position_shift
 from jaxmodels.engine.programs import (
     PADDING,
     PREVIOUS,
@@ -168,18 +169,21 @@ class Runner:
     def _rows(self, step: Step) -> Rows:
         count, windows = len(step.rows), self._spec.windows
         ids = np.full((count, step.width), PADDING, np.int32)
-        scalars = np.zeros((count, 3), np.int32)
+        scalars = np.zeros((count, 4), np.int32)
         tables = self._empty_tables(count)
         for row, span in step.spans():
             sequence, positions = span.sequence, range(span.start, span.stop)
             ids[row, : len(positions)] = [_id_at(sequence, position) for position in positions]
-            scalars[row] = span.start, sequence.rotary_length, self._adapter_row(sequence)
+            shift = position_shift(sequence.request.prompt, span.start) if self.takes_images else 0
+            scalars[row] = span.start, sequence.rotary_length, self._adapter_row(sequence), shift
             for index, window in enumerate(windows):
                 pages, first = sequence.pages[window], sequence.first_page[window]
                 # Unused entries name a page of its own: a NaN in another's would get past the mask.
                 tables[row, index] = pages[0]
                 tables[row, index, first : first + len(pages)] = pages
-        images = self._images(step, ids) if self.takes_images and step.is_prefill else None
+        images = None
+        if self.takes_images and step.is_prefill:
+            images = image_tokens(cast(VisionLanguageModel, self.model), step, ids)
         slots = self._state_slots(step) if self.has_sequence_state else None
         return Rows(_as_argument(ids), _as_argument(scalars), _as_argument(tables), images, slots)
 
@@ -187,13 +191,6 @@ class Runner:
         if self._is_draft:
             return 0
         return self.weights.adapter_rows[sequence.request.options.adapter]
-
-    def _images(self, step: Step, ids: np.ndarray) -> jax.Array:
-        images = np.zeros((*ids.shape, self.model.config.hidden_size), self.model.dtype)
-        for row, span in step.spans():
-            for column in np.flatnonzero(ids[row] == IMAGE).tolist():
-                images[row, column] = span.sequence.encoded[span.start + column]
-        return _as_argument(images)
 
     def _state_slots(self, step: Step) -> StateSlots:
         columns = np.zeros((3, len(step.rows), 1), np.int32)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmodels.errors import is_number, unknown
+from jaxmodels.errors import is_int, is_number, unknown
 from jaxmodels.pytrees import tuple_pytree
 
 Heads = Float[Array, "batch seq kv_heads heads head_dim"]
@@ -38,6 +38,14 @@ class Rotation(NamedTuple):
     sin: Float[Array, "batch seq pairs"]
     query_scale: Float[Array, "batch seq"] | None
     interleaved: bool  # as in `Rotary`
+
+    @classmethod
+    def at(
+        cls, angles: Float[Array, "batch seq pairs"], *, interleaved: bool = False
+    ) -> "Rotation":
+        """For a layer that works out its own angles, as from a patch's row and column."""
+        cos, sin = _computed_once(jnp.cos(angles)), _computed_once(jnp.sin(angles))
+        return cls(cos, sin, None, interleaved)
 
     def __call__(self, x: Heads) -> Heads:
         cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
@@ -66,6 +74,8 @@ class Rotary:
     interleaved: bool  # whether pairs are neighbours, or one from each half of those channels
     clockwise: bool = False  # whether they turn the opposite way to the usual one
     query_growth: float = 0.0  # how fast queries lengthen past the trained length
+    # How many pairs follow a token's time, row and column, taking turns. See image_tokens.py.
+    sections: tuple[int, int, int] | None = None
     rope_type: str = "default"
     rope_theta: float = 10_000.0
     factor: float | None = None
@@ -87,11 +97,18 @@ class Rotary:
         positions: Int[Array, "batch seq"],
         documents: Int[Array, "batch seq"] | None = None,
         lengths: Int[Array, "batch seq"] | None = None,
+        offsets: Int[Array, "batch seq 3"] | None = None,
     ) -> Rotation:
-        """Some scalings depend on the text's `lengths`. By default, it ends with these tokens."""
+        """Some scalings depend on the text's `lengths`. By default, it ends with these tokens.
+
+        With `sections`, a token's time, row and column are its position plus its `offsets`.
+        """
         if lengths is None:
             lengths = _last_positions(positions, documents) + 1
-        angles = positions[..., None].astype(jnp.float32) * self._frequencies(lengths[..., None])
+        by_pair = positions[..., None]
+        if offsets is not None and self.sections is not None:
+            by_pair += offsets[..., _axis_of_each_pair(self.sections, self.head_dim // 2)]
+        angles = by_pair.astype(jnp.float32) * self._frequencies(lengths[..., None])
         cos = jnp.cos(angles) * self._amplitude
         sin = jnp.sin(angles) * self._amplitude
         if self.clockwise:
@@ -122,6 +139,8 @@ class Rotary:
         missing = [name for name in _REQUIRED_FIELDS[rope_type] if not getattr(self, name)]
         problems = [f"rope_type {rope_type!r} needs {name}" for name in missing]
         problems += self._problems_with_numbers()
+        if self.sections is not None and not _are_sections(self.sections):
+            problems.append(f"mrope_section must list three counts, not {self.sections!r}")
         if self.head_dim % 2:
             problems.append(f"head_dim must be even for rotary embeddings, not {self.head_dim}")
         if self.partial_rotary_factor != 1 and rope_type != "proportional":
@@ -132,7 +151,8 @@ class Rotary:
         problems, pairs = [], self.head_dim // 2
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
-            if name in ("interleaved", "rope_type", "truncate") or value == field.default:
+            is_no_number = name in ("interleaved", "sections", "rope_type", "truncate")
+            if is_no_number or value == field.default:
                 continue
             if isinstance(field.default, tuple):
                 is_list = isinstance(value, tuple) and all(map(_is_positive, value))
@@ -212,6 +232,21 @@ def as_rotaries(rotary: Rotary | tuple[Rotary, ...] | None) -> tuple[Rotary, ...
     if rotary is None:
         return ()
     return rotary if isinstance(rotary, tuple) else (rotary,)
+
+
+def has_sections(rotary: Rotary | tuple[Rotary, ...] | None) -> bool:
+    """Whether a model with this `rotary` gives an image's tokens positions on a grid."""
+    return any(member.sections is not None for member in as_rotaries(rotary))
+
+
+def _axis_of_each_pair(sections: tuple[int, int, int], pairs: int) -> np.ndarray:
+    """0 for time, 1 for the row and 2 for the column. Time has all that the others leave."""
+    turn, axis = np.divmod(np.arange(pairs), 3)
+    return np.where(turn < np.array(sections)[axis], axis, 0)
+
+
+def _are_sections(value: object) -> bool:
+    return isinstance(value, tuple) and len(value) == 3 and all(is_int(n, 0) for n in value)
 
 
 def _computed_once(x: jax.Array) -> jax.Array:

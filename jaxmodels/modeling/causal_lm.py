@@ -1,6 +1,6 @@
 """The contract of a language model: a `Decoder`, and a head from its hidden states to logits."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 from jaxtyping import ArrayLike
@@ -69,9 +69,8 @@ class CausalLM(Model[C]):
         dropout_key: Key = None,
     ) -> Output:
         """Compute float32 logits, and all that the bare model does from the same arguments."""
-        check_dropout_key(dropout_key)
-        decoder = with_dropout_key(self.model, dropout_key)
-        output = decoder(
+        return self._with_logits(
+            dropout_key,
             input_ids,
             attention_mask,
             position_ids,
@@ -81,6 +80,12 @@ class CausalLM(Model[C]):
             output_attentions=output_attentions,
             output_router_logits=output_router_logits,
         )
+
+    def _with_logits(self, dropout_key: Key, *args: Any, **options: Any) -> Output:
+        """Call the decoder with these arguments, and then the head."""
+        check_dropout_key(dropout_key)
+        decoder = with_dropout_key(self.model, dropout_key)
+        output = decoder(*args, **options)
         if decoder is not self.model:
             keep_sown(self.model, sown_in(decoder))
         return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))

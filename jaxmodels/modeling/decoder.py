@@ -18,8 +18,9 @@ from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.image_tokens import ImageTokens
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
-from jaxmodels.layers.rotary import Rotary, as_rotaries
+from jaxmodels.layers.rotary import Rotary, as_rotaries, has_sections
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
 from jaxmodels.layers.state.cache import (
@@ -27,6 +28,7 @@ from jaxmodels.layers.state.cache import (
     advanced,
     empty_cache,
     has_sequence_state,
+    with_shifts,
 )
 from jaxmodels.layers.state.paged import PagedCache
 from jaxmodels.layers.state.specs import StateSpec, TokenStateSpec
@@ -99,7 +101,8 @@ class Decoder(Model[C]):
     ) -> Float[Array, "batch seq layers ..."] | None:
         """Override this to give each block an input of its own, as its `context.layer_input`.
 
-        `ids` is None if the call had `inputs_embeds`.
+        `ids` is None if the call had `inputs_embeds`. Where `embeds` has an image's tokens, `ids`
+        has the id of padding.
         """
         return None
 
@@ -115,6 +118,7 @@ class Decoder(Model[C]):
         position_ids: ArrayLike | None = None,
         *,
         inputs_embeds: ArrayLike | None = None,
+        images: ImageTokens | None = None,
         cache: Cache | None = None,
         final_norm: bool = True,
         output_hidden_states: bool = False,
@@ -133,6 +137,7 @@ class Decoder(Model[C]):
                 mask and no cache, a row is packed: each position of 0 begins a new document,
                 which doesn't see those before it.
             inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
+            images: What an image model's tower has made, for the places that `input_ids` mark.
             cache: From `new_cache` or an earlier output. Under jit, overfilling it gives NaN.
             final_norm: Whether `last_hidden_state` goes through the final norm.
             output_hidden_states: Also return the input of each block, then `last_hidden_state`.
@@ -149,7 +154,7 @@ class Decoder(Model[C]):
             )
         inputs = check_inputs(
             self.config, input_ids, attention_mask, position_ids, inputs_embeds, cache
-        )
+        )._replace(images=images)
         _check_against_model(self, inputs)
         if output_attentions and cache is not None:
             check_cache_keeps_all(cache, "The result of output_attentions")
@@ -168,7 +173,10 @@ class Decoder(Model[C]):
         require_int("batch_size", batch_size, 1)
         require_int("capacity", capacity, 1)
         specs = state_specs(self) if sliding else _without_windows(state_specs(self))
-        return empty_cache(self.layout, specs, batch_size, capacity, self.dtype)
+        has_shifts = has_sections(self.rotary)
+        return empty_cache(
+            self.layout, specs, batch_size, capacity, self.dtype, has_shifts=has_shifts
+        )
 
     def check_batch(self, batch: Batch) -> dict[str, jax.Array | None]:
         mask, positions = batch.get("attention_mask"), batch.get("position_ids")
@@ -185,6 +193,8 @@ class Decoder(Model[C]):
 
     def _could_have_made(self, cache: object) -> bool:
         if not isinstance(cache, Cache) or cache.layout != self.layout:
+            return False
+        if has_sections(self.rotary) and cache.shifts is None and not isinstance(cache, PagedCache):
             return False
         specs = self.layers.state_specs
         return cache.specs in (specs, _without_windows(specs))
@@ -254,10 +264,9 @@ def _forward(
     padded, cache = inputs.padded(model.layout), inputs.cache
     trim = partial(model.layout.trim, batch=len(inputs.tokens))
 
-    ids = padded.tokens if padded.tokens.ndim == 2 else None
-    embeds = (padded.tokens if ids is None else model.embed_ids(ids)).astype(model.dtype)
+    embeds, layer_inputs = _embed(model, padded)
     context = padded.causal_context(as_rotaries(model.rotary))._replace(
-        all_layer_inputs=model.embed_for_layers(ids, embeds), output_attentions=wanted.attentions
+        all_layer_inputs=layer_inputs, output_attentions=wanted.attentions
     )
     x = model.embed_sequence(embeds, padded.positions)
     stack = model.layers(x, context, None if cache is None else cache.layers)
@@ -270,6 +279,8 @@ def _forward(
         lengths = cache.lengths + inputs.token_mask.sum(axis=1, dtype=jnp.int32)
         x = jnp.where(_has_lost_tokens(model, cache, lengths)[:, None, None], jnp.nan, x)
         cache = advanced(cache, stack.states, lengths)
+        if cache.shifts is not None and (grid := inputs.grid_positions) is not None:
+            cache = with_shifts(cache, grid.shifts, inputs.slots, inputs.token_mask)
 
     if wanted.router_logits and not stack.router_logits:
         raise JaxModelsError(f"A {type(model).__name__} has no experts, and so no router logits.")
@@ -281,6 +292,20 @@ def _forward(
         cache=cache,
     )
     return output, sown_in(model)
+
+
+def _embed(model: Decoder, inputs: Inputs) -> tuple[Hidden, jax.Array | None]:
+    """Each token's embedding, and the inputs of single layers."""
+    ids, images = inputs.tokens if inputs.tokens.ndim == 2 else None, inputs.images
+    embeds = (inputs.tokens if ids is None else model.embed_ids(ids)).astype(model.dtype)
+    if images is None:
+        return embeds, model.embed_for_layers(ids, embeds)
+    embeds = images.in_place_of(embeds)
+    if (layer_inputs := images.layer_inputs) is not None:
+        return embeds, layer_inputs
+    if ids is not None:
+        ids = jnp.where(images.mask, model.config.pad_token_id or 0, ids)
+    return embeds, model.embed_for_layers(ids, embeds)
 
 
 def _has_lost_tokens(

@@ -23,6 +23,8 @@ class RotaryConfig(Config):
     rope_format: ClassVar[RopeFormat | RopeByLayerType] = RopeFormat()
     # Whether the family can turn only the first `partial_rotary_factor` of a head's channels.
     partial_rotary: ClassVar[bool] = False
+    # For a family that gives an image's tokens three positions, the default of `mrope_section`.
+    multimodal_rotary: ClassVar[tuple[int, int, int] | None] = None
 
     rope_parameters: Settings = field(default_factory=FrozenJson)
 
@@ -76,7 +78,10 @@ class RotaryConfig(Config):
             interleaved=False,
             clockwise=False,
             query_growth=0.0,
+            sections=None,
         )
+        if self.multimodal_rotary is not None:
+            settings["sections"] = frozen(rope.get("mrope_section", self.multimodal_rotary))
         return Rotary(**settings)
 
     def _partial_factor_problem(self) -> str | None:

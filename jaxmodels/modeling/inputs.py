@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmodels.kernels.attention import MASKED, TokenSlots
 from jaxmodels.layers.context import Context, ScoreBias
-from jaxmodels.layers.rotary import Rotary
+from jaxmodels.layers.image_tokens import GridPositions, ImageTokens
+from jaxmodels.layers.rotary import Rotary, Rotation, has_sections
 from jaxmodels.layers.state.cache import Cache
 from jaxmodels.layers.state.paged import PagedCache
 from jaxmodels.pytrees import tuple_pytree
@@ -24,6 +25,7 @@ class Inputs(NamedTuple):
     position_ids: jax.Array | None
     cache: Cache | None
     token_type_ids: jax.Array | None = None
+    images: ImageTokens | None = None
 
     def padded(self, layout: Layout) -> "Inputs":
         """With rows of padding added, so that the batch divides over the mesh."""
@@ -39,8 +41,8 @@ class Inputs(NamedTuple):
         if self.cache is None:
             return padded
         # A cache's entries have those rows already.
-        lengths, min_lengths = jax.tree.map(add_rows, (self.cache.lengths, self.cache.min_lengths))
-        return padded._replace(cache=self.cache.replace(lengths=lengths, min_lengths=min_lengths))
+        counts = {name: getattr(self.cache, name) for name in ("lengths", "min_lengths", "shifts")}
+        return padded._replace(cache=self.cache.replace(**jax.tree.map(add_rows, counts)))
 
     @property
     def has_padding_mask(self) -> bool:
@@ -76,6 +78,17 @@ class Inputs(NamedTuple):
         return jnp.cumsum(self.positions == 0, axis=1, dtype=jnp.int32)
 
     @property
+    def grid_positions(self) -> GridPositions | None:
+        """For a rotary embedding with sections. None if no image can have come so far."""
+        first_shift = None if self.cache is None else self.cache.next_shift
+        places = None if self.images is None else self.images.places
+        if places is None:
+            if first_shift is None:
+                return None
+            places = jnp.zeros((*self.tokens.shape[:2], 4), jnp.int32)
+        return GridPositions.of(places, first_shift, self.documents)
+
+    @property
     def score_mask(self) -> ScoreBias | None:
         """The caller's 4-D mask, if there is one, as finite values to add to the scores."""
         mask = self.attention_mask
@@ -91,7 +104,7 @@ class Inputs(NamedTuple):
             return self._engine_context(rotaries, self.cache)
         return Context(
             tokens=TokenSlots(self.token_mask, self.slots, self.documents),
-            rotations=tuple(rotary(self.positions, self.documents) for rotary in rotaries),
+            rotations=self._rotations(rotaries),
             mask=self.score_mask,
             padding_is_last=not self.has_padding_mask,
         )
@@ -100,9 +113,18 @@ class Inputs(NamedTuple):
         lengths = jnp.maximum(cache.rotary_lengths[:, None], self.positions + 1)
         return Context(
             tokens=TokenSlots(self.token_mask, self.slots),
-            rotations=tuple(rotary(self.positions, lengths=lengths) for rotary in rotaries),
+            rotations=self._rotations(rotaries, lengths),
             page_tables=cache.tables,
             state_slots=cache.state_slots,
             adapter_ranks=cache.adapter_ranks,
             padding_is_last=True,
+        )
+
+    def _rotations(
+        self, rotaries: Sequence[Rotary], lengths: Int[Array, "batch seq"] | None = None
+    ) -> tuple[Rotation, ...]:
+        grid = self.grid_positions if has_sections(tuple(rotaries)) else None
+        offsets = None if grid is None else grid.offsets
+        return tuple(
+            rotary(self.positions, self.documents, lengths, offsets) for rotary in rotaries
         )

@@ -131,8 +131,8 @@ class NextToken(Task[CausalLMT]):
             loss += balancing_weight * imbalance * self.counts(batch)[0]
         return [Term(loss)]
 
-    def tokens(self, model: CausalLMT, batch: Batch, key: Key) -> dict[str, jax.Array]:
-        """The decoder's input: `input_ids`, or for a model that takes images, `inputs_embeds`."""
+    def tokens(self, model: CausalLMT, batch: Batch, key: Key) -> dict[str, Any]:
+        """The decoder's input: `input_ids`, and for a model that takes them, `images`."""
         return {"input_ids": batch["input_ids"]}
 
     def counts(self, batch: Batch) -> jax.Array:

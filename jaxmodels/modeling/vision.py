@@ -1,61 +1,54 @@
 """The one route by which images enter a language model: as tokens, in places that ids mark.
 
-An image becomes one square tile or several, and each tile a fixed number of tokens.
+The model's `image_format` makes arrays of images, and has its tower turn those into `ImageTokens`.
+The decoder takes those beside the ids, in a call, in the loss and in an engine alike.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
-from jaxmodels.errors import JaxModelsError, JsonObject
+from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 from jaxmodels.images import ImageSource, image_size
-from jaxmodels.layers.dropout import Key, with_dropout_key
+from jaxmodels.layers.dropout import Key
 from jaxmodels.layers.feed_forward import Hidden
+from jaxmodels.layers.image_tokens import ImageTokens
 from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.checks import as_array, check_dropout_key, check_ids
+from jaxmodels.modeling.image_formats import (
+    ImageFormat,
+    ImageInputs,
+    Images,
+    Pixels,
+    RowArrays,
+    Tiles,
+    check_tiles,
+    embed_tiles,
+)
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, NextToken, Task
-from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.hosts import to_host
-from jaxmodels.sharding.layout import pad_to
 from jaxmodels.text.tokenizing import opening_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Pixels = Float[Array, "tiles 3 size size"]
-Images = ImageSource | Iterable[ImageSource]
-
 CAPTION_REQUEST = "Describe this image."
-
-
-class ImageSizes(Protocol):
-    """What an image model's config has beside its language model's sizes."""
-
-    @property
-    def image_size(self) -> int: ...  # the side of a tile
-
-    @property
-    def tokens_per_image(self) -> int: ...  # of a tile
-
-    @property
-    def image_token_id(self) -> int: ...
 
 
 class Captioning(NextToken):
     row_formats: ClassVar[tuple[str, ...]] = ("caption",)
 
-    def tokens(self, model: "VisionLanguageModel", batch: Batch, key: Key) -> dict[str, jax.Array]:
-        if "pixel_values" not in batch:
-            return super().tokens(model, batch, key)
-        embeds = model.embed_inputs(batch["input_ids"], batch["pixel_values"], dropout_key=key)
-        return {"inputs_embeds": embeds}
+    def tokens(self, model: "VisionLanguageModel", batch: Batch, key: Key) -> dict[str, Any]:
+        inputs = super().tokens(model, batch, key)
+        if arrays := _check_images(model, batch["input_ids"], batch):
+            inputs["images"] = model.layout.run(_place, model, batch["input_ids"], arrays, key)
+        return inputs
 
 
 class ImagesAndText(Captioning):
@@ -67,23 +60,46 @@ class ImagesAndText(Captioning):
 class VisionLanguageModel(CausalLM):
     """A family implements `preprocess_images` and `encode_images`, and perhaps `image_ids`.
 
-    Its config has `image_token_id`, and a tile's `image_size` and `tokens_per_image`.
+    Its config has `image_token_id`, and a tile's `image_size` and `tokens_per_image`. For images of
+    any shape in place of tiles, it subclasses `PatchLanguageModel`.
 
     Attributes:
         image_placeholder: What its chat template writes for an image, which is the token
             `image_token_id`. None if its conversations hold no images.
+        image_input_names: What transformers' processor returns for images, if the format doesn't
+            take that as it is.
+        token_types_name: What that processor calls its array with a 1 for each token of an image.
+        images_are_embeddings: Whether the decoder needs nothing of an image but its embeddings.
     """
 
     task: ClassVar[Task] = Captioning()
-    input_names: ClassVar[tuple[str, ...]] = (
-        *CausalLM.input_names,
-        "pixel_values",
-        "pixel_attention_mask",
-    )
+    image_format: ClassVar[ImageFormat] = Tiles()
     image_placeholder: ClassVar[str | None] = None
+    image_input_names: ClassVar[tuple[str, ...]] = ()
+    token_types_name: ClassVar[str | None] = None
+    images_are_embeddings: ClassVar[bool] = True
 
-    def preprocess_images(self, images: Images) -> np.ndarray:
-        """The tiles of some paths, Pillow images or arrays, in order: (tiles, 3, size, size)."""
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = vars(cls).get("input_names", CausalLM.input_names)
+        names = [*own, *cls.image_input_names, *cls.image_format.input_names, cls.token_types_name]
+        cls.input_names = tuple(name for name in dict.fromkeys(names) if name is not None)
+
+    @property
+    def image_depth(self) -> int:
+        """How many vectors an image's token has: its embedding, and inputs of the first blocks."""
+        return 1
+
+    @property
+    def image_frame(self) -> tuple[list[int], list[int]]:
+        """The ids before and after an image that a chat template writes, for plain prompts."""
+        return [], []
+
+    def preprocess_images(self, images: Images) -> Any:
+        """The tiles of some paths, Pillow images or arrays, in order: (tiles, 3, size, size).
+
+        A model that has no tiles returns a dict of its call's arguments for those images.
+        """
         raise NotImplementedError
 
     def image_ids(
@@ -91,7 +107,7 @@ class VisionLanguageModel(CausalLM):
     ) -> list[int]:
         """What stands in `input_ids` for an image of this width and height.
 
-        That is `config.image_token_id` for each token of each tile, and any markers around them.
+        That is `config.image_token_id` for each of its tokens, and any markers around them.
         """
         return [self.config.image_token_id] * self.config.tokens_per_image
 
@@ -113,19 +129,26 @@ class VisionLanguageModel(CausalLM):
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         output_router_logits: bool = False,
+        **image_inputs: ArrayLike | None,
     ) -> Output:
-        """Compute logits as `jm.CausalLM` does. `pixel_values` go through `embed_inputs` first.
+        """Compute logits as `jm.CausalLM` does, from all that transformers' processor returns.
 
-        A `pixel_attention_mask` from transformers' processor must leave out only unused tiles.
-        As in transformers, `attentions` are the language model's.
+        A `pixel_attention_mask` must leave out only unused tiles. `position_ids` count tokens, even
+        for a model that gives an image's tokens rows and columns. As in transformers, `attentions`
+        are the language model's. Under jit, a row whose ids don't fit its images gives NaN.
         """
-        pixel_values = _apply_pixel_mask(pixel_values, pixel_attention_mask)
-        if pixel_values is not None:
+        image_inputs |= {"pixel_values": pixel_values, "pixel_attention_mask": pixel_attention_mask}
+        given = {name: value for name, value in image_inputs.items() if value is not None}
+        _require_known_inputs(self, given)
+        images = {}
+        if given:
             if input_ids is None or inputs_embeds is not None:
-                raise JaxModelsError("pixel_values go with input_ids, not with inputs_embeds.")
-            inputs_embeds = self.embed_inputs(input_ids, pixel_values, dropout_key=dropout_key)
-            input_ids = None
-        return super().__call__(
+                raise JaxModelsError(f"{' and '.join(given)} go with input_ids, not inputs_embeds.")
+            ids = check_ids(self.config, input_ids)
+            if arrays := _check_images(self, ids, given):
+                images["images"] = self._encoded(ids, arrays, dropout_key)
+        return self._with_logits(
+            dropout_key,
             input_ids,
             attention_mask,
             position_ids,
@@ -134,15 +157,17 @@ class VisionLanguageModel(CausalLM):
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
             output_router_logits=output_router_logits,
-            dropout_key=dropout_key,
+            **images,
         )
 
     def embed_images(self, pixel_values: ArrayLike, *, dropout_key: Key = None) -> Hidden:
         """The tokens of tiles from `preprocess_images`: (tiles, tokens_per_image, hidden_size)."""
         require_weights(self)
         check_dropout_key(dropout_key)
-        pixels = _check_pixels(self.config, pixel_values, "images")
-        return self.layout.run(_embed_images, self, pixels, dropout_key)
+        if not isinstance(self.image_format, Tiles):
+            raise JaxModelsError(f"A {type(self).__name__} has no tiles to embed. Call it whole.")
+        pixels = check_tiles(self, pixel_values, "images")
+        return self.layout.run(embed_tiles, self, pixels, dropout_key)
 
     def embed_inputs(
         self, input_ids: ArrayLike, pixel_values: ArrayLike, *, dropout_key: Key = None
@@ -156,39 +181,30 @@ class VisionLanguageModel(CausalLM):
                 takes its own in order, and may leave the last ones unused.
             dropout_key: A JAX random key turns on the dropout of the image encoder.
         """
-        require_weights(self)
-        check_dropout_key(dropout_key)
+        if not self.images_are_embeddings:
+            raise JaxModelsError(
+                f"A {type(self).__name__} needs more of an image than inputs_embeds can hold. "
+                "Call it with input_ids and pixel_values, and with a cache to go on from there."
+            )
         ids = check_ids(self.config, input_ids)
-        pixels = _check_pixels_of_rows(self.config, ids, pixel_values)
-        return self.layout.run(_embed_inputs, self, ids, pixels, dropout_key)
-
-    def encode(self, image: ImageSource) -> Float[np.ndarray, "tokens embed"]:
-        """The tokens of all of one image's tiles, on the host. This is how an engine gets them.
-
-        A fixed number of tiles run at a time, so that the encoder compiles only once.
-        """
-        tiles = self.preprocess_images([image])
-        tile_shape = tiles.shape[1:]
-        batch_size = self.layout.shards("batch")
-        tokens = []
-        for start in range(0, len(tiles), batch_size):
-            batch = tiles[start : start + batch_size]
-            filled_up = np.resize(batch, (batch_size, *tile_shape))
-            tokens.extend(to_host(self.embed_images(filled_up))[: len(batch)])
-        return np.concatenate(tokens)
+        arrays = self.image_format.check(self, ids, {"pixel_values": pixel_values})
+        return self.layout.run(_embed_inputs, self, ids, self._encoded(ids, arrays, dropout_key))
 
     def compile_encode(self) -> None:
-        """Compile what `encode` runs, so that the first image doesn't wait for that."""
-        size = self.config.image_size
-        self.embed_images(np.zeros((self.layout.shards("batch"), 3, size, size), np.float32))
+        """Compile the tower as an engine runs it, so that the first image doesn't wait for that."""
+        self.image_format.compile(self)
 
     def check_batch(self, batch: Batch) -> dict[str, jax.Array | None]:
+        """The inputs as checked arrays that each have the batch's rows, or as None."""
         arrays = super().check_batch(batch)
-        pixels = _apply_pixel_mask(batch.get("pixel_values"), batch.get("pixel_attention_mask"))
-        if pixels is not None:
-            ids = check_ids(self.config, batch["input_ids"])
-            arrays["pixel_values"] = _check_pixels_of_rows(self.config, ids, pixels)
-        return arrays
+        replaced = [name for name in batch if name in self.input_names and name not in arrays]
+        ids = check_ids(self.config, batch["input_ids"])
+        return arrays | dict.fromkeys(replaced) | _check_images(self, ids, batch)
+
+    def _encoded(self, ids: jax.Array, arrays: RowArrays, dropout_key: Key) -> ImageTokens:
+        require_weights(self)
+        check_dropout_key(dropout_key)
+        return self.layout.run(_place, self, ids, arrays, dropout_key)
 
 
 def chats_with_images(model: object) -> bool:
@@ -229,90 +245,46 @@ def expand_images(
     return [model.image_ids(next(sizes), tokenizer) if id == placeholder else [id] for id in ids]
 
 
+def _require_known_inputs(model: VisionLanguageModel, inputs: ImageInputs) -> None:
+    for name in inputs:
+        if "video" in name:
+            raise JaxModelsError(
+                f"Video isn't supported, and so {name} isn't. Pass frames as images."
+            )
+        if name not in model.input_names:
+            raise JaxModelsError(unknown("the argument", name, model.input_names))
+
+
+def _check_images(model: VisionLanguageModel, ids: jax.Array, inputs: ImageInputs) -> RowArrays:
+    """The images among `inputs` by row, or nothing if there are none."""
+    name = model.token_types_name
+    if name is not None and inputs.get(name) is not None:
+        _require_types_of_ids(model, ids, as_array(name, inputs[name], *ids.shape))
+    names = *model.image_input_names, *model.image_format.input_names
+    images = {key: inputs[key] for key in names if inputs.get(key) is not None}
+    return model.image_format.check(model, ids, images) if images else {}
+
+
+def _require_types_of_ids(model: VisionLanguageModel, ids: jax.Array, types: jax.Array) -> None:
+    """They aren't used, since the ids say the same."""
+    if isinstance(ids, jax.core.Tracer) or isinstance(types, jax.core.Tracer):
+        return
+    if not np.array_equal(to_host(types), to_host(ids) == model.config.image_token_id):
+        raise JaxModelsError(
+            f"{model.token_types_name} must be 1 at the id {model.config.image_token_id}, and 0 "
+            "elsewhere. Other types, such as those of video and audio, aren't supported."
+        )
+
+
 @jax.jit
-def _embed_images(model: VisionLanguageModel, pixels: Pixels, key: Key) -> Hidden:
-    layout = model.layout
-    count = len(pixels)
-    pixels = pad_to(pixels, [layout.padded(Axis("batch", count))])
-    tokens = with_dropout_key(model, key).encode_images(layout.constrain(pixels, "batch"))
-    return layout.trim(tokens.astype(model.dtype), count)
+def _place(
+    model: VisionLanguageModel, ids: Int[Array, "batch seq"], arrays: RowArrays, key: Key
+) -> ImageTokens:
+    return model.image_format.place(model, ids, arrays, key)
 
 
 @jax.jit
 def _embed_inputs(
-    model: VisionLanguageModel, ids: Int[Array, "batch seq"], pixels: jax.Array, key: Key
+    model: VisionLanguageModel, ids: Int[Array, "batch seq"], images: ImageTokens
 ) -> Hidden:
-    """The n-th place that `ids` mark in a row takes the n-th token of that row's tiles."""
-    image_tokens = _embed_rows(model, pixels.reshape(len(ids), -1, *pixels.shape[-3:]), key)
-    is_marked = (ids == model.config.image_token_id)[..., None]
-    marks_so_far = jnp.cumsum(is_marked, axis=1)
-    # A row that marks more places than its tiles fill reads NaN here.
-    placed = jnp.take_along_axis(image_tokens, jnp.maximum(marks_so_far - 1, 0), axis=1)
-    embeds = jnp.where(is_marked, placed, model.model.embed_ids(ids))
-    cuts_a_tile = marks_so_far[:, -1:] % model.config.tokens_per_image != 0
-    return jnp.where(cuts_a_tile, jnp.nan, embeds)
-
-
-def _embed_rows(
-    model: VisionLanguageModel, pixels: Float[Array, "batch tiles 3 size size"], key: Key
-) -> Hidden:
-    """One tile of each row at a time, since the encoder's memory for all of them could be vast."""
-    rows, tiles = pixels.shape[:2]
-    if tiles == 1:
-        return _embed_images(model, pixels[:, 0], key)
-
-    def embed_tile(pixels_and_key: tuple[Pixels, Key]) -> Hidden:
-        return _embed_images(model, *pixels_and_key)
-
-    keys = None if key is None else jax.random.split(key, tiles)
-    tokens = jax.lax.map(embed_tile, (pixels.swapaxes(0, 1), keys))
-    return tokens.swapaxes(0, 1).reshape(rows, -1, tokens.shape[-1])
-
-
-def _apply_pixel_mask(pixel_values: ArrayLike | None, mask: ArrayLike | None) -> ArrayLike | None:
-    """Accept a mask that hides only whole tiles of zeros, which rows leave unused anyway.
-
-    Any other is refused. Under jit, where it can't be, the tiles that it hides become NaN.
-    """
-    if mask is None:
-        return pixel_values
-    pixels = as_array("pixel_values", pixel_values, "batch", "tiles", 3, "size", "size")
-    is_shown = as_array("pixel_attention_mask", mask, *pixels.shape[:2], *pixels.shape[3:]) != 0
-    is_harmless = is_shown.all(axis=(2, 3)) | (pixels == 0).all(axis=(2, 3, 4))
-    if isinstance(is_harmless, jax.core.Tracer):
-        return jnp.where(is_harmless[..., None, None, None], pixels, jnp.nan)
-    if not is_harmless.all():
-        raise JaxModelsError("pixel_attention_mask may hide only whole tiles that are all zeros.")
-    return pixels
-
-
-def _check_pixels(config: ImageSizes, pixel_values: ArrayLike, *leading: str | int) -> jax.Array:
-    size = config.image_size
-    pixels = as_array("pixel_values", pixel_values, *leading, 3, size, size)
-    if not jnp.issubdtype(pixels.dtype, jnp.floating):
-        raise JaxModelsError(
-            f"pixel_values must be normalized floats, not {pixels.dtype}. "
-            "Make them with the model's preprocess_images."
-        )
-    return pixels
-
-
-def _check_pixels_of_rows(config: ImageSizes, ids: jax.Array, pixel_values: ArrayLike) -> jax.Array:
-    """One tile for each row or several, for which `ids` must mark the right number of places."""
-    if getattr(pixel_values, "ndim", 4) == 5:
-        pixels = _check_pixels(config, pixel_values, len(ids), "images")
-        tiles = pixels.shape[1]
-    else:
-        pixels = _check_pixels(config, pixel_values, len(ids))
-        tiles = 1
-    if isinstance(ids, jax.core.Tracer):
-        return pixels
-
-    marks = (np.asarray(ids) == config.image_token_id).sum(axis=1)
-    per_tile = config.tokens_per_image
-    if (marks % per_tile).any() or marks.max() != tiles * per_tile:
-        raise JaxModelsError(
-            f"input_ids must hold the id {config.image_token_id} {per_tile} times for each image "
-            f"or tile. Rows have up to {tiles}, but {marks.tolist()!s:.80} of those ids."
-        )
-    return pixels
+    return images.in_place_of(model.model.embed_ids(ids))

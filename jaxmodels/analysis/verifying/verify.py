@@ -78,7 +78,8 @@ def verify(
     batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every replica is checked
     pairs = _paired(model(batch, output_hidden_states=True), following(ids))
     if isinstance(model, VisionLanguageModel):
-        pairs = {"image encoder": _image_tokens(model, opened, len(batch))} | pairs
+        before_layers, after_layers = _image_pairs(model, opened, len(batch))
+        pairs = before_layers | pairs | after_layers
     errors = {name: pair.relative_error() for name, pair in pairs.items()}
     diverging = [name for name, error in errors.items() if not error <= tolerance]
 
@@ -180,14 +181,22 @@ def _by_layer(hidden_states: Sequence[T]) -> dict[str, T]:
     return {"embeddings": embeddings} | layers
 
 
-def _image_tokens(model: VisionLanguageModel, reference: "PreTrainedModel", rows: int) -> _Pair:
-    """Of a random tile. The reference's are what its first block reads in the tile's places."""
-    config = model.config
-    shape = 1, 3, config.image_size, config.image_size
-    tile = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
-    marks = [config.image_token_id] * config.tokens_per_image
-    expected = run_reference(reference, marks, pixel_values=tile[None]).hidden_states[0]
-    return _Pair(model.embed_images(tile.repeat(rows, axis=0)), expected)
+def _image_pairs(
+    model: VisionLanguageModel, reference: "PreTrainedModel", rows: int
+) -> tuple[dict[str, _Pair], dict[str, _Pair]]:
+    """What the first block reads for a random image, and the last block that it adds to."""
+    count, inputs = model.image_format.sample(model)
+    marks = [model.config.image_token_id] * count
+    if model.token_types_name is not None:
+        inputs[model.token_types_name] = np.ones((1, count), np.int64)
+    expected = run_reference(reference, marks, **inputs).hidden_states
+    checked = model.check_batch({"input_ids": [marks], **inputs})
+    batch = jax.tree.map(lambda array: np.repeat(array, rows, axis=0), checked)
+    actual = model(**batch, output_hidden_states=True).hidden_states
+    assert actual is not None
+    last = min(model.image_depth - 1, model.config.num_hidden_layers)
+    later = {"image in the layers": _Pair(actual[last], expected[last])} if last else {}
+    return {"image encoder": _Pair(actual[0], expected[0])}, later
 
 
 def _check_layers(errors: Mapping[str, float], diverging: list[str], tolerance: float) -> Check:

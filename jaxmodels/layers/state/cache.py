@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.state.specs import (
@@ -31,6 +31,8 @@ class Cache(struct.PyTreeNode):
         min_lengths: How far `lengths` may be lowered, or None for all the way. A sliding layer has
             overwritten its oldest tokens, and a recurrent state can't go back at all.
         capacity: The most tokens that a row can have.
+        shifts: If images take up fewer positions than tokens, by how much the position that
+            follows each token differs from the number of tokens.
     """
 
     layers: tuple[Entry, ...]
@@ -39,6 +41,15 @@ class Cache(struct.PyTreeNode):
     capacity: int = struct.field(pytree_node=False)
     specs: tuple[StateSpec, ...] = struct.field(pytree_node=False)
     layout: Layout = struct.field(pytree_node=False)
+    shifts: Int[Array, "batch capacity"] | None = struct.field(default=None, kw_only=True)
+
+    @property
+    def next_shift(self) -> Int[Array, " batch"] | None:
+        """That of the position of each row's next token."""
+        if self.shifts is None:
+            return None
+        last = jnp.take_along_axis(self.shifts, self.lengths[:, None] - 1, axis=1, mode="clip")
+        return jnp.where(self.lengths > 0, last[:, 0], 0)
 
     def grown(self, capacity: int) -> "Cache":
         """The same contents with room for `capacity` tokens in each row."""
@@ -48,7 +59,13 @@ class Cache(struct.PyTreeNode):
 
 
 def empty_cache(
-    layout: Layout, specs: Sequence[StateSpec], batch: int, capacity: int, dtype: np.dtype
+    layout: Layout,
+    specs: Sequence[StateSpec],
+    batch: int,
+    capacity: int,
+    dtype: np.dtype,
+    *,
+    has_shifts: bool = False,
 ) -> Cache:
     """A cache of zeros, already sharded, for a model that computes in `dtype`."""
     abstract = abstract_entries(layout, specs, batch, capacity, dtype)
@@ -56,14 +73,16 @@ def empty_cache(
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     zeros = jax.jit(_zeros, static_argnums=0, out_shardings=[leaf.sharding for leaf in leaves])
 
-    def zero_lengths() -> jax.Array:
-        return jax.device_put(np.zeros(batch, np.int32), layout.fitting((batch,), "batch"))
+    def zero_counts(*row_shape: int) -> jax.Array:
+        shape = batch, *row_shape
+        return jax.device_put(np.zeros(shape, np.int32), layout.fitting(shape, "batch"))
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # no ambient mesh
         layers = jax.tree.unflatten(structure, zeros(shapes))
         can_always_go_back = narrowest_window(specs) is None and not has_sequence_state(specs)
-        min_lengths = None if can_always_go_back else zero_lengths()
-        return Cache(layers, zero_lengths(), min_lengths, capacity, tuple(specs), layout)
+        min_lengths = None if can_always_go_back else zero_counts()
+        cache = Cache(layers, zero_counts(), min_lengths, capacity, tuple(specs), layout)
+        return cache.replace(shifts=zero_counts(capacity)) if has_shifts else cache
 
 
 def abstract_entries(
@@ -91,6 +110,22 @@ def advanced(cache: Cache, layers: tuple[Entry, ...], lengths: Int[Array, " batc
     min_lengths = jnp.where(went_too_far, jnp.iinfo(jnp.int32).max, min_lengths)
     min_lengths = cache.layout.constrain(min_lengths, "batch")
     return cache.replace(layers=layers, lengths=lengths, min_lengths=min_lengths)
+
+
+def with_shifts(
+    cache: Cache,
+    shifts: Int[Array, "batch seq"],
+    slots: Int[Array, "batch seq"],
+    token_mask: Bool[Array, "batch seq"],
+) -> Cache:
+    """`cache`, with the `shifts` that follow the tokens in these `slots`."""
+    assert cache.shifts is not None
+
+    def write(stored: jax.Array, slots: jax.Array, shifts: jax.Array) -> jax.Array:
+        return stored.at[slots].set(shifts, mode="drop")
+
+    stored = jax.vmap(write)(cache.shifts, jnp.where(token_mask, slots, cache.capacity), shifts)
+    return cache.replace(shifts=cache.layout.constrain(stored, "batch"))
 
 
 def windows_of(specs: Sequence[StateSpec]) -> list[int]:
@@ -126,4 +161,7 @@ def _grown(cache: Cache, capacity: int) -> Cache:
     batch, dtype = len(cache.lengths), np.dtype("float32")
     larger = abstract_entries(cache.layout, cache.specs, batch, capacity, dtype)
     layers = jax.tree.map(lambda array, wanted: pad_to(array, wanted.shape), cache.layers, larger)
-    return cache.replace(layers=constrain_like(layers, larger), capacity=capacity)
+    shifts = cache.shifts
+    if shifts is not None:
+        shifts = cache.layout.constrain(pad_to(shifts, [batch, capacity]), "batch")
+    return cache.replace(layers=constrain_like(layers, larger), capacity=capacity, shifts=shifts)

@@ -110,3 +110,8 @@ class PagedCache(Cache):
     rotary_lengths: Int[Array, " batch"]  # the length of the whole text that each row is a chunk of
     adapter_ranks: Bool[Array, "batch 1 rank"] | None  # which LoRA ranks each row uses
     state_slots: StateSlots | None = None  # for a model that has per-sequence state
+    first_shifts: Int[Array, " batch"] | None = None  # the host keeps these, in place of `shifts`
+
+    @property
+    def next_shift(self) -> Int[Array, " batch"] | None:
+        return self.first_shifts

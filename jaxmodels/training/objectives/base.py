@@ -127,9 +127,11 @@ class Objective(struct.PyTreeNode):
         checked = model.check_batch(arrays)
         inputs = {name: array for name, array in checked.items() if array is not None}
         rows = len(inputs["input_ids"])
+        # An input that the model has turned into others, such as a processor's images, is None.
+        arrays = {name: array for name, array in arrays.items() if name not in checked}
         for name, array in arrays.items():
             is_numeric = array.dtype.kind not in "OSU"  # objects, bytes and strings
-            if name not in inputs and not (is_numeric and array.shape[:1] == (rows,)):
+            if not (is_numeric and array.shape[:1] == (rows,)):
                 raise JaxModelsError(f"{name} must be numbers, with a first axis of {rows} rows.")
         arrays |= inputs
         return without_blank_rows(arrays) if self.compares_rows else arrays
