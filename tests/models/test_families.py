@@ -81,6 +81,25 @@ OPTIONS = {
     "encoder_layers": (1, 1, 1, 1),
     "encoder_width": 2,
 }
+# For a family whose published models switch on what its config leaves off.
+PUBLISHED = {
+    "deberta-v2": {
+        **dict.fromkeys(["relative_attention", "share_att_key"], True),
+        "pos_att_type": ["p2c", "c2p"],
+        "position_biased_input": False,
+        "position_buckets": 6,
+        "max_relative_positions": 10,
+        "norm_rel_ebd": "layer_norm",
+    },
+    "gemma4_text": {
+        **dict.fromkeys(["attention_k_eq_v", "use_double_wide_mlp", "enable_moe_block"], True),
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 2,
+        "hidden_size_per_layer_input": 4,
+        "vocab_size_per_layer_input": SIZES["vocab_size"],
+        "top_k_experts": 2,
+    },
+}
 OUTPUTS = "logits prediction_logits seq_relationship_logits start_logits end_logits pooler_output"
 IDS, MESH = token_ids(3, 12), (4, 2)
 TEXT = token_ids(150).tolist()
@@ -148,7 +167,7 @@ def settings_of(model_type):
         settings["layer_types"] = ["linear_attention", "moe", "full_attention"]
     if getattr(usual, "attn_logit_softcapping", None):
         settings["attn_logit_softcapping"] = 1.0
-    return SIZES | settings
+    return SIZES | settings | PUBLISHED.get(model_type, {})
 
 
 def is_recurrent(key):
@@ -183,6 +202,8 @@ def on_every_mesh(turn):
 def build(key, layers=2):
     model_type, name = key
     settings = json.loads(json.dumps(settings_of(model_type)))
+    if "hidden_size_per_layer_input" in settings:  # they all read the keys of two more before them
+        settings["num_kv_shared_layers"], layers = layers, layers + 2
     if "layer_types" in settings:
         settings["layer_types"] *= layers // 2
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **settings)
@@ -359,6 +380,7 @@ def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
         error = np.abs(stored(name) - weight.detach().numpy()).max()
         is_large = weight.ndim >= 2 and len(weight) != SIZES["max_position_embeddings"]
         is_large &= not re.search(r"\b(gate|router|conv|conv1d|dt_proj)\.weight|A_log|bias", name)
+        is_large &= not re.search(r"\b(router\.proj|per_layer_model_projection)\.", name)
         assert 0 < error <= weight.abs().max() / 254 + 1e-7 if is_large else error == 0, name
         weight.data = torch.tensor(stored(name))
     assert_close(model(IDS).logits, run(rounded, IDS).logits)
