@@ -143,7 +143,8 @@ class Decoder(Model[C]):
             output_hidden_states: Also return the input of each block, then `last_hidden_state`.
             output_attentions: Also return the weights of each attention, as (batch, heads, seq,
                 keys), with keys as for a 4-D mask. This rules the fused kernels out.
-            output_router_logits: Also return the scores of each layer that has experts.
+            output_router_logits: Also return the scores of each layer that has experts, and as
+                `chosen_experts` the numbers of those that each token went through.
             dropout_key: A JAX random key turns dropout on, the same way on every mesh.
         """
         require_weights(self)
@@ -266,7 +267,9 @@ def _forward(
 
     embeds, layer_inputs = _embed(model, padded)
     context = padded.causal_context(as_rotaries(model.rotary))._replace(
-        all_layer_inputs=layer_inputs, output_attentions=wanted.attentions
+        all_layer_inputs=layer_inputs,
+        output_attentions=wanted.attentions,
+        output_router_logits=wanted.router_logits,
     )
     x = model.embed_sequence(embeds, padded.positions)
     stack = model.layers(x, context, None if cache is None else cache.layers)
@@ -289,6 +292,7 @@ def _forward(
         hidden_states=(*map(trim, block_inputs), x) if wanted.hidden_states else None,
         attentions=tuple(map(trim, stack.attentions)) if wanted.attentions else None,
         router_logits=tuple(map(trim, stack.router_logits)) if wanted.router_logits else None,
+        chosen_experts=tuple(map(trim, stack.chosen_experts)) if wanted.router_logits else None,
         cache=cache,
     )
     return output, sown_in(model)
