@@ -114,15 +114,16 @@ def fp8(scales, activation_scheme="dynamic"):
     return packer, {"quant_method": "fp8", "activation_scheme": activation_scheme} | block
 
 
-def write(folder, reference, method):
-    """Save `reference` with its blocks quantized. Returns a copy with the decoded weights."""
+def write(folder, reference, method, within=""):
+    """Save `reference` with the blocks `within` a module quantized. Returns it decoded."""
     (packer, config), decoded = method, copy.deepcopy(reference)
-    reference.save_pretrained(folder)
+    reference.save_pretrained(folder, save_original_format=not within)
     tensors = transformers.modeling_utils.load_state_dict(str(folder / "model.safetensors"))
     tensors = {name: tensor.numpy().copy() for name, tensor in tensors.items()}
     for name, module in decoded.named_modules():
         is_transposed = isinstance(module, transformers.pytorch_utils.Conv1D)
-        if (is_transposed or isinstance(module, torch.nn.Linear)) and any(map(str.isdigit, name)):
+        is_in_a_block = within in name and any(map(str.isdigit, name))
+        if (is_transposed or isinstance(module, torch.nn.Linear)) and is_in_a_block:
             matrix = module.weight.data.T if is_transposed else module.weight.data
             own, values = packer(np.random.default_rng(zlib.crc32(name.encode())), (*matrix.shape,))
             matrix.copy_(torch.tensor(values))
