@@ -19,8 +19,8 @@ ImageSource = Any
 
 # What an `ImageFile` may be. For some other formats, Pillow runs a program.
 FILE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
-_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -47,7 +47,8 @@ def load_images(images: ImageSource | Iterable[ImageSource], size: int) -> np.nd
     require_int("size", size, 1)
     squares = [_centre_square(image, size) for image in open_images(images)]
     pixels = np.array(squares, np.float32).reshape(-1, size, size, 3) / 255
-    return np.moveaxis((pixels - _MEAN) / _DEVIATION, -1, 1)
+    mean, deviation = np.array([CLIP_MEAN, CLIP_DEVIATION], np.float32)
+    return np.moveaxis((pixels - mean) / deviation, -1, 1)
 
 
 def open_images(images: ImageSource | Iterable[ImageSource]) -> Iterator[Image.Image]:

@@ -138,8 +138,8 @@ class Patches(ImageFormat):
 class PatchLanguageModel(VisionLanguageModel):
     """A language model that reads each image at a size and in a shape of its own.
 
-    A family implements the members below, and `preprocess_images`, which returns a dict as
-    transformers' image processor does.
+    A family implements the members below but `token_budget`, and `preprocess_images`, which
+    returns a dict as transformers' image processor does.
     """
 
     image_format: ClassVar[ImageFormat] = Patches()
@@ -149,6 +149,11 @@ class PatchLanguageModel(VisionLanguageModel):
     def patch_shape(self) -> tuple[int, int]:
         """The patches of one token, and the values of one patch."""
         raise NotImplementedError
+
+    @property
+    def token_budget(self) -> int:
+        """If all its images have nearly the same number of tokens, the most that one has."""
+        return 1
 
     def token_grid(self, size: tuple[int, int]) -> tuple[int, int]:
         """The rows and columns of tokens for an image of this width and height."""
@@ -171,6 +176,17 @@ def as_patch_grid(pixels: Float[np.ndarray, "3 height width"], patch: int, merge
     return cut.transpose(1, 4, 2, 5, 0, 3, 6).reshape(rows, columns, merge**2, -1)
 
 
+def require_whole_tokens(size: tuple[int, int], side: int) -> tuple[int, int]:
+    """The rows and columns of tokens in an image that isn't scaled."""
+    width, height = size
+    if width % side or height % side:
+        raise JaxModelsError(
+            f"An image is {width:,} by {height:,} pixels, and without do_resize each side must be "
+            f"a multiple of {side}."
+        )
+    return height // side, width // side
+
+
 def _grid_of(model: PatchLanguageModel, image: ImageSource) -> PatchGrid:
     (grid,) = model.patch_grids(model.preprocess_images([image]))
     return grid
@@ -183,7 +199,8 @@ def _by_row(
     sizes_per_doubling: int = 2,
 ) -> RowArrays:
     counts = [sum(math.prod(grid.shape[:2]) for grid in grids) for grids in grids_of_each_row]
-    length = bucket(max(*counts, _FEWEST_TOKENS), sizes_per_doubling)
+    budget = model.token_budget
+    length = budget * bucket(-(-max(*counts, _FEWEST_TOKENS) // budget), sizes_per_doubling)
     patches = np.zeros((rows, length, *model.patch_shape), np.float32)
     places = np.zeros((rows, length, 4), np.int32)
     for row, grids in enumerate(grids_of_each_row):
