@@ -198,7 +198,7 @@ def test_files_that_do_not_fit_the_model_are_refused(saved, tmp_path):
         jm.load(tmp_path, abstract=True).preprocess_images(WIDE)
     with pytest.raises(jm.JaxModelsError, match=r"came without a preprocessor_config\.json"):
         jm.load(reference(), abstract=True).preprocess_images(WIDE)
-    with pytest.raises(jm.JaxModelsError, match="must have the tokens"):
+    with pytest.raises(jm.JaxModelsError, match="must have the token <image> with the id 259"):
         jm.load(saved, abstract=True).image_ids(WIDE.size, byte_tokenizer())
     for changes, message in [
         ({"scale_factor": 3}, "must divide the 4 patches"),
