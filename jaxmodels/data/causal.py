@@ -22,8 +22,10 @@ from jaxmodels.modeling.vision import (
     VisionLanguageModel,
     chats_with_images,
     expand_images,
+    ids_around_image,
     image_message,
     text_start,
+    with_image_margins,
 )
 from jaxmodels.text.chat import ChatEncoder, Transcript
 from jaxmodels.text.conversation import Conversation, Message
@@ -129,9 +131,12 @@ class CausalExamples(ExampleMaker):
             question = image_message([row["image"]], prompt or CAPTION_REQUEST)
             answer = {"role": "assistant", "content": caption.strip()}
             return self._chat({"messages": [question, answer]})
+        before, after = ids_around_image(self._vision_model, self.tokenizer, row["image"])
         prompt_ids = [
             *text_start(self._vision_model, self.tokenizer),
+            *before,
             self.config.image_token_id,
+            *after,
             *self._encode_without_opening(prompt),
         ]
         ids = self._with_eos(prompt_ids + self._encode_without_opening(caption))
@@ -147,6 +152,7 @@ class CausalExamples(ExampleMaker):
             row.get("chat_template_kwargs"),
             with_images=chats_with_images(self.model),
         )
+        conversation = with_image_margins(self.model, self.tokenizer, conversation)
         self._chats.require_known_roles(conversation)
         answers = _learned_answers(conversation.messages, first_learned)
         transcripts = self._chats.transcripts(conversation, answers, self.now)

@@ -21,6 +21,7 @@ from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 from jaxmodels.layers.state.specs import TokenStateSpec
 from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.decoder import state_specs
+from jaxmodels.modeling.vision import longest_bidirectional_span
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.memory import device_bytes, free_memory
 
@@ -43,6 +44,7 @@ def pool_specs(models: list[CausalLM], pages: int, sequences: int, *, int8: bool
     all_layers = [layer for layers in layers_by_model for layer in layers]
 
     chunk = max(rows * width for rows, width in platform.prefill_shapes)
+    chunk = max(chunk, longest_bidirectional_span(models[0]))
     pages_by_window = [(NO_WINDOW, pages)]
     for window in windows_of(all_layers):
         per_sequence = window_pages(window, chunk, platform.page_size) + 1

@@ -4,9 +4,8 @@ The result belongs to the sequence, as its `encoded`. An input is encoded only w
 reaches it, so one that the prefix cache covers never is, and few are in memory at once.
 """
 
-from typing import cast
+from typing import Any, cast
 
-import jax
 import numpy as np
 
 from jaxmodels.engine.prompts import IMAGE, PlacedImage, TokenizedPrompt
@@ -53,7 +52,8 @@ def image_tokens(model: VisionLanguageModel, step: Step, ids: np.ndarray) -> Ima
             features[row, column] = span.sequence.encoded[span.start + column]
         if places is not None:
             _write_places(places[row], span.sequence.request.prompt, range(span.start, span.stop))
-    return ImageTokens(*cast(list[jax.Array], [mask, features, places]))
+    ahead = _tokens_ahead(step) if step.sees_ahead else None
+    return ImageTokens(*cast(list[Any], [mask, features, places, ahead]))
 
 
 def position_shift(prompt: TokenizedPrompt, start: int) -> int:
@@ -64,6 +64,16 @@ def position_shift(prompt: TokenizedPrompt, start: int) -> int:
         if image.grid is not None and _grid_span(prompt, image).stop <= start
     )
     return sum(shift_after(*grid) for grid in grids)
+
+
+def _tokens_ahead(step: Step) -> np.ndarray:
+    """For each token, how many follow it in its bidirectional run."""
+    ahead = np.zeros((len(step.rows), step.width), np.int32)
+    for row, span in step.spans():
+        for run in span.sequence.request.prompt.bidirectional_runs:
+            overlap = np.arange(max(run.start, span.start), min(run.stop, span.stop))
+            ahead[row, overlap - span.start] = run[-1] - overlap
+    return ahead
 
 
 def _write_places(places: np.ndarray, prompt: TokenizedPrompt, chunk: range) -> None:

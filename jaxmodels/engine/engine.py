@@ -51,7 +51,7 @@ from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.decoder import stable_length
-from jaxmodels.modeling.vision import VisionLanguageModel
+from jaxmodels.modeling.vision import VisionLanguageModel, longest_bidirectional_span
 from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed, spans_hosts, to_host
 from jaxmodels.sharding.memory import device_bytes
@@ -132,7 +132,7 @@ class Engine:
         self._prefix_cache = prefix_cache
 
         # The devices' side.
-        self._shapes = self._step_shapes(model)
+        self._shapes = self._step_shapes(model).with_room_for(longest_bidirectional_span(model))
         max_rows = self._replicas * self._shapes.max_rows
         self._drafter = Drafter(model, assistant_model, num_assistant_tokens, max_rows)
         self._adapters = open_adapters(adapters)
@@ -607,6 +607,9 @@ class Engine:
         page_copies = (PageCopy(0, first_pages, first_pages),)
         for rows, width in self._shapes.prefills:
             yield Step([None] * (rows * self._replicas), width, page_copies, in_order=True)
+        if longest_bidirectional_span(runner.model):
+            for rows, width in self._shapes.all_prefills:
+                yield Step([None] * (rows * self._replicas), width, in_order=True, sees_ahead=True)
         for rows in self._shapes.decodes:
             yield Step([None] * (rows * self._replicas), width=1)
             if runner.has_sequence_state:  # whose drafts need a program of their own

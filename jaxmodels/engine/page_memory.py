@@ -51,7 +51,10 @@ class PageMemory:
     def lookup(self, sequence: Sequence) -> Prefix:
         """The longest cached prefix. It never has the last token, whose logits are needed."""
         may_reuse = self.prefix_cache and sequence.reuses_prefix
-        return self._paged_prefix(sequence, len(sequence.tokens) - 1 if may_reuse else 0)
+        prefix = self._paged_prefix(sequence, len(sequence.tokens) - 1 if may_reuse else 0)
+        while (cut := sequence.request.prompt.last_cut(prefix.length)) < prefix.length:
+            prefix = self._paged_prefix(sequence, cut)  # a picture is computed whole or not at all
+        return prefix
 
     def admit(self, sequence: Sequence, prefix: Prefix, chunk: int, spare: int) -> bool:
         """Start it after `prefix`, if its prompt fits in chunks with `spare` pages left over."""

@@ -7,6 +7,7 @@ is what an error calls the prompt.
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,9 @@ from jaxmodels.modeling.vision import (
     VisionLanguageModel,
     chats_with_images,
     expand_images,
+    ids_around_image,
     text_start,
+    with_image_margins,
 )
 from jaxmodels.text.chat import ChatEncoder, ChatPrompt
 from jaxmodels.text.conversation import Conversation
@@ -47,12 +50,22 @@ class PlacedImage(NamedTuple):
     span: range  # of its ids in the prompt
     fingerprint: bytes  # what tells its tokens from another's, since their ids are all alike
     grid: tuple[int, int] | None = None  # its tokens' rows and columns, if positions follow those
+    bidirectional_runs: tuple[range, ...] = ()  # of its tokens, which are computed in one step
 
 
 class TokenizedPrompt(NamedTuple):
     ids: list[int]
     images: list[PlacedImage]
     chat: ChatPrompt | None = None  # if the prompt is a conversation
+
+    @property
+    def bidirectional_runs(self) -> list[range]:
+        """The positions of each run of tokens that sees itself both ways."""
+        return [run for image in self.images for run in image.bidirectional_runs]
+
+    def last_cut(self, length: int) -> int:
+        """The longest prefix of up to `length` tokens that doesn't end within such a run."""
+        return next((run.start for run in self.bidirectional_runs if length in run), length)
 
     def cache_tokens(self) -> list[Token]:
         """As the prefix cache compares it: with each image's fingerprint in place of IMAGE."""
@@ -129,7 +142,7 @@ def _tokenize_chat(
     options: OptionValues,
 ) -> TokenizedPrompt:
     tokenizer = _require_tokenizer(name, tokenizer)
-    chat = _chat_prompt(messages, tokenizer, options, with_images=chats_with_images(model))
+    chat = _chat_prompt(messages, tokenizer, model, options, with_images=chats_with_images(model))
     ids = _checked_ids(name, chat.ids, model)
     images = chat.conversation.images
     if not images:
@@ -161,7 +174,7 @@ def _tokenize_with_images(
             size = image_size(f"Image {len(tokenized.images) + 1} of {name.lower()}", item)
             if is_first:
                 tokenized.ids.extend(text_start(model, tokenizer))
-            before, after = model.image_frame
+            before, after = ids_around_image(model, tokenizer, item)
             image_ids = [*before, *model.image_ids(size, tokenizer), *after]
             _append_image(tokenized, model, item, image_ids)
         elif isinstance(item, str) and _looks_like_an_image(item):
@@ -190,8 +203,15 @@ def _append_image(
     grid = None
     if isinstance(model, PatchLanguageModel) and has_sections(model.model.rotary):
         grid = model.token_grid(image_size("An image", source))
-    prompt.images.append(PlacedImage(source, span, fingerprint.digest(), grid))
     prompt.ids.extend(IMAGE if id == model.config.image_token_id else id for id in image_ids)
+    runs = _runs_of_image_tokens(prompt.ids, span) if model.bidirectional_span else ()
+    prompt.images.append(PlacedImage(source, span, fingerprint.digest(), grid, runs))
+
+
+def _runs_of_image_tokens(ids: list[int], span: range) -> tuple[range, ...]:
+    groups = groupby(span, key=lambda position: ids[position] == IMAGE)
+    runs = [list(positions) for is_image_token, positions in groups if is_image_token]
+    return tuple(range(run[0], run[-1] + 1) for run in runs)
 
 
 def _token_ids(
@@ -206,7 +226,7 @@ def _token_ids(
     if isinstance(text, str):
         return _checked_ids(name, text_ids(name, text, tokenizer, first=first), model)
     if is_conversation(text):
-        chat = _chat_prompt(text, _require_tokenizer(name, tokenizer), {}, with_images=False)
+        chat = _chat_prompt(text, _require_tokenizer(name, tokenizer), model, {}, with_images=False)
         return _checked_ids(name, chat.ids, model)
 
     ids = text.tolist() if hasattr(text, "tolist") else text
@@ -229,6 +249,7 @@ def _checked_ids(name: str, ids: Sequence[int], model: CausalLM) -> list[int]:
 def _chat_prompt(
     messages: Messages,
     tokenizer: "PreTrainedTokenizerBase",
+    model: CausalLM,
     options: OptionValues,
     *,
     with_images: bool,
@@ -236,6 +257,7 @@ def _chat_prompt(
     conversation = Conversation.parse(
         messages, options.get("tools"), options.get("chat_template_kwargs"), with_images=with_images
     )
+    conversation = with_image_margins(model, tokenizer, conversation)
     prompt = ChatEncoder(tokenizer).prompt(conversation, options.get("continue_final_message"))
     require_readable_calls(tokenizer, conversation)
     return prompt

@@ -24,6 +24,12 @@ class Span(NamedTuple):
         """Whether the token that is sampled after this span is its sequence's next."""
         return self.sequence.pending > 0 and self.stop == len(self.sequence.tokens)
 
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether it has tokens of a picture that see each other both ways."""
+        runs = self.sequence.request.prompt.bidirectional_runs
+        return any(run.start < self.stop and self.start < run.stop for run in runs)
+
     def in_rows_of(self, width: int) -> list["Span"]:
         """Cut into rows of up to `width` tokens, each of which goes on from the one before."""
         if self.stop - self.start <= width:
@@ -52,6 +58,7 @@ class Step(NamedTuple):
     page_copies: tuple[PageCopy, ...] = ()  # to make first
     in_order: bool = False  # whether a row may go on from the state that an earlier row leaves
     is_multi_step: bool = False  # whether each row runs on the token that the one before sampled
+    sees_ahead: bool = False  # whether any of its spans does
 
     @property
     def is_prefill(self) -> bool:
@@ -66,25 +73,43 @@ class PrefillShape(NamedTuple):
     rows: int
     width: int
 
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.width
+
 
 class StepShapes(NamedTuple):
     """The sizes that a step can have on each replica. Each is a program to compile."""
 
     prefills: list[PrefillShape]  # from the smallest
     decodes: list[int]  # rows, from the fewest
+    # Only for a picture that is longer than a chunk and can't be cut. From the smallest.
+    long_prefills: tuple[PrefillShape, ...] = ()
 
     @classmethod
     def of(cls, prefills: list[tuple[int, int]], decodes: list[int]) -> "StepShapes":
         shapes = [PrefillShape(rows, width) for rows, width in prefills]
-        shapes.sort(key=lambda shape: (shape.rows * shape.width, shape.rows))
+        shapes.sort(key=lambda shape: (shape.tokens, shape.rows))
         return cls(shapes, sorted(set(decodes)))
+
+    def with_room_for(self, picture: int) -> "StepShapes":
+        """With shapes for up to that many tokens that can't be cut, for half as many, and so on."""
+        width = self.prefills[-1].width
+        shapes: list[PrefillShape] = []
+        while picture > self.chunk:
+            shapes.insert(0, PrefillShape(-(-picture // width), width))
+            picture = -(-picture // 2)
+        return self._replace(long_prefills=tuple(shapes))
+
+    @property
+    def all_prefills(self) -> list[PrefillShape]:
+        return [*self.prefills, *self.long_prefills]
 
     @property
     def chunk(self) -> int:
-        """The most tokens that one replica prefills in a step."""
-        largest = self.prefills[-1]
-        return largest.rows * largest.width
+        """The most tokens that one replica prefills in a step, but for a longer picture."""
+        return self.prefills[-1].tokens
 
     @property
     def max_rows(self) -> int:
-        return max(*self.decodes, *(shape.rows for shape in self.prefills))
+        return max(*self.decodes, *(shape.rows for shape in self.all_prefills))

@@ -11,6 +11,9 @@ A step is a grid of *rows*, with the same number on each data-parallel replica. 
 one token, and a prefill's is up to `width` tokens of one prompt. A *chunk* is all that one prefill
 takes of a prompt, and a *span* is a run of its tokens. Steps are planned before earlier ones have
 been read, so a sequence's `computed` and `pending` count work that is only queued.
+
+Where a picture's tokens see each other both ways, no chunk ends within one. A picture that is
+longer than a chunk gets a larger step, with its replica to itself.
 """
 
 from collections import Counter, deque
@@ -182,12 +185,17 @@ class Scheduler:
         if not prefill.spans:
             return None
 
-        for shape in self.shapes.prefills:
+        for shape in self.shapes.all_prefills:
             rows = self._rows_by_replica(prefill.spans, shape.width)
             if max(map(len, rows)) <= shape.rows:
                 break
-        page_copies = tuple(prefill.page_copies)
-        return Step(_padded(rows, shape.rows), shape.width, page_copies, in_order=True)
+        return Step(
+            _padded(rows, shape.rows),
+            shape.width,
+            tuple(prefill.page_copies),
+            in_order=True,
+            sees_ahead=any(span.sees_ahead for span in prefill.spans),
+        )
 
     def _add_chunk(self, prefill: _PrefillPlan, sequence: Sequence) -> None:
         """Add as much of a sequence's text as fits the rows that are left on its replica."""
@@ -195,7 +203,7 @@ class Scheduler:
         replica = sequence.replica
         assert replica is not None
         width = self.shapes.prefills[-1].width
-        stops = _span_stops(sequence, prefill.rows_left[replica], width)[: memory.spans_left]
+        stops = self._chunk_stops(sequence, prefill.rows_left[replica])[: memory.spans_left]
         if not stops or not memory.reserve(sequence, stops[-1]):
             # Close the replica for this step, or newer prompts would take the pages it waits for.
             prefill.rows_left[replica] = 0
@@ -207,6 +215,17 @@ class Scheduler:
         is_last_chunk = sequence.computed == len(sequence.tokens)
         sequence.pending = 1 if is_last_chunk else 0  # the last chunk samples a token
         memory.publish(sequence)  # even the later rows of this step can share these pages
+        if not is_last_chunk or prefill.rows_left[replica] < 0:
+            prefill.rows_left[replica] = 0  # any rows that a picture has left are closed too
+
+    def _chunk_stops(self, sequence: Sequence, rows: int) -> list[int]:
+        """Where the spans of a sequence's next chunk end, if its replica has `rows` rows left."""
+        largest = self.shapes.prefills[-1]
+        if rows == largest.rows:
+            for run in sequence.request.prompt.bidirectional_runs:
+                if run.start == sequence.computed and len(run) > largest.tokens:
+                    return [run.stop]
+        return _span_stops(sequence, rows, largest.width)
 
     def _admit(self, prefill: _PrefillPlan, sequence: Sequence) -> bool:
         """Start a waiting sequence on the best replica that has room. Returns whether one had."""
@@ -226,10 +245,11 @@ class Scheduler:
             """In tokens: a chunk for each running sequence, less what is cached of the new one."""
             return loads[replica] * self.shapes.chunk - prefixes[replica].length
 
+        chunk = max([self.shapes.chunk, *map(len, sequence.request.prompt.bidirectional_runs)])
         for replica in sorted(prefixes, key=work):
             memory, prefix = self.memories[replica], prefixes[replica]
             # Leave a spare page for each sequence there, or their next tokens would preempt it.
-            if memory.admit(sequence, prefix, self.shapes.chunk, spare=loads[replica]):
+            if memory.admit(sequence, prefix, chunk, spare=loads[replica]):
                 self._start(prefill, sequence, replica, prefix)
                 return True
         return False
@@ -258,7 +278,7 @@ class Scheduler:
 
 
 def _span_stops(sequence: Sequence, rows: int, width: int) -> list[int]:
-    """Where the spans of a sequence's next chunk end, if it may have `rows` rows of `width`.
+    """Those of a usual chunk, which may have `rows` rows of `width`.
 
     Usually there is one span. But a snapshot of recurrent state can be taken only at the end of a
     row, so each one ends a span.
@@ -266,7 +286,7 @@ def _span_stops(sequence: Sequence, rows: int, width: int) -> list[int]:
     stops = []
     start = sequence.computed
     for boundary in (*sequence.snapshot_lengths, len(sequence.tokens)):
-        stop = min(boundary, start + rows * width)
+        stop = sequence.request.prompt.last_cut(min(boundary, start + rows * width))
         if stop > start:
             stops.append(stop)
             rows -= _rows_for(stop - start, width)

@@ -18,7 +18,7 @@ from jaxmodels.pytrees import tuple_pytree
 Count = TypeVar("Count", int, jax.Array)
 
 
-@tuple_pytree()
+@tuple_pytree(static=1)
 class ImageTokens(NamedTuple):
     """The images among a call's tokens.
 
@@ -27,11 +27,15 @@ class ImageTokens(NamedTuple):
         features: The first of each token's replaces its embedding. Any others are the
             `context.layer_input` of the first blocks, one for each.
         places: Each token's row and column, and its image's rows and columns. Zeros in a text.
+        ahead: As in `TokenSlots`. Only an engine gives it, since there an image takes several rows.
+        is_bidirectional: Whether each run of `mask` sees itself both ways.
     """
 
     mask: Bool[Array, "batch seq"]
     features: Float[Array, "batch seq depth embed"]
     places: Int[Array, "batch seq 4"] | None = None
+    ahead: Int[Array, "batch seq"] | None = None
+    is_bidirectional: bool = False
 
     def in_place_of(
         self, embeds: Float[Array, "batch seq embed"]

@@ -102,8 +102,11 @@ class Inputs(NamedTuple):
         """For a decoder that has these rotary embeddings."""
         if isinstance(self.cache, PagedCache):
             return self._engine_context(rotaries, self.cache)
+        tokens = TokenSlots(self.token_mask, self.slots, self.documents)
+        if self.images is not None and self.images.is_bidirectional:
+            tokens = tokens.with_spans(self.images.mask)
         return Context(
-            tokens=TokenSlots(self.token_mask, self.slots, self.documents),
+            tokens=tokens,
             rotations=self._rotations(rotaries),
             mask=self.score_mask,
             padding_is_last=not self.has_padding_mask,
@@ -111,8 +114,9 @@ class Inputs(NamedTuple):
 
     def _engine_context(self, rotaries: Sequence[Rotary], cache: PagedCache) -> Context:
         lengths = jnp.maximum(cache.rotary_lengths[:, None], self.positions + 1)
+        ahead = None if self.images is None else self.images.ahead
         return Context(
-            tokens=TokenSlots(self.token_mask, self.slots),
+            tokens=TokenSlots(self.token_mask, self.slots, ahead=ahead),
             rotations=self._rotations(rotaries, lengths),
             page_tables=cache.tables,
             state_slots=cache.state_slots,

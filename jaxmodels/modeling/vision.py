@@ -5,6 +5,7 @@ The decoder takes those beside the ids, in a call, in the loss and in an engine 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -33,6 +34,7 @@ from jaxmodels.modeling.image_formats import (
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, NextToken, Task
 from jaxmodels.sharding.hosts import to_host
+from jaxmodels.text.conversation import Conversation, ImageTexts
 from jaxmodels.text.tokenizing import opening_ids
 
 if TYPE_CHECKING:
@@ -64,8 +66,8 @@ class VisionLanguageModel(CausalLM):
     any shape in place of tiles, it subclasses `PatchLanguageModel`.
 
     Attributes:
-        image_placeholder: What its chat template writes for an image, which is the token
-            `image_token_id`. None if its conversations hold no images.
+        image_placeholder: What its chat template writes for an image. That is the token
+            `image_token_id`, unless it has `image_margins`. None if its chats hold no images.
         image_input_names: What transformers' processor returns for images, if the format doesn't
             take that as it is.
         token_types_name: What that processor calls its array with a 1 for each token of an image.
@@ -94,6 +96,15 @@ class VisionLanguageModel(CausalLM):
     def image_frame(self) -> tuple[list[int], list[int]]:
         """The ids before and after an image that a chat template writes, for plain prompts."""
         return [], []
+
+    @property
+    def bidirectional_span(self) -> int:
+        """If each run of an image's tokens sees itself both ways, the longest run. Otherwise 0."""
+        return 0
+
+    def image_margins(self, image: ImageSource) -> tuple[str, str]:
+        """The texts that transformers' processor puts before and after this image's `image_ids`."""
+        return "", ""
 
     def preprocess_images(self, images: Images) -> Any:
         """The tiles of some paths, Pillow images or arrays, in order: (tiles, 3, size, size).
@@ -211,6 +222,11 @@ def chats_with_images(model: object) -> bool:
     return getattr(model, "image_placeholder", None) is not None
 
 
+def longest_bidirectional_span(model: CausalLM) -> int:
+    """The most tokens that must be computed together, since they see each other. Usually 0."""
+    return model.bidirectional_span if isinstance(model, VisionLanguageModel) else 0
+
+
 def image_message(images: Sequence[ImageSource], text: str) -> JsonObject:
     """The user's message that shows some images and then says `text`."""
     shown = [{"type": "image", "image": image} for image in images]
@@ -224,6 +240,35 @@ def text_start(
     if tokenizer is None or not chats_with_images(model):
         return []
     return opening_ids(tokenizer)
+
+
+def with_image_margins(
+    model: CausalLM, tokenizer: "PreTrainedTokenizerBase", conversation: Conversation
+) -> Conversation:
+    """A conversation that is rendered with its images' margins, if they have any.
+
+    Those go into the text, since a token may span a margin and its neighbour.
+    """
+    if not isinstance(model, VisionLanguageModel) or model.image_placeholder is None:
+        return conversation
+    margins = [model.image_margins(image) for image in conversation.images]
+    if not any(map(any, margins)):
+        return conversation
+    token = tokenizer.convert_ids_to_tokens(model.config.image_token_id)
+    texts = tuple(f"{before}{token}{after}" for before, after in margins)
+    return conversation._replace(image_texts=ImageTexts(model.image_placeholder, texts))
+
+
+def ids_around_image(
+    model: VisionLanguageModel, tokenizer: "PreTrainedTokenizerBase | None", image: ImageSource
+) -> tuple[list[int], list[int]]:
+    """What precedes and follows its `image_ids` in a text that no chat template has written."""
+    before, after = model.image_frame
+    if tokenizer is None:  # a model that has margins refuses that in `image_ids`
+        return before, after
+    left, right = model.image_margins(image)
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    return [*encode(left), *before], [*after, *encode(right)]
 
 
 def expand_images(
@@ -280,7 +325,8 @@ def _require_types_of_ids(model: VisionLanguageModel, ids: jax.Array, types: jax
 def _place(
     model: VisionLanguageModel, ids: Int[Array, "batch seq"], arrays: RowArrays, key: Key
 ) -> ImageTokens:
-    return model.image_format.place(model, ids, arrays, key)
+    images = model.image_format.place(model, ids, arrays, key)
+    return images._replace(is_bidirectional=model.bidirectional_span > 0)
 
 
 @jax.jit

@@ -8,6 +8,7 @@ under all of its names. The functions below take `name`, such as "Message 3", fo
 import base64
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -39,6 +40,18 @@ _REFUSED_KEYS = {
 }
 
 
+class ImageTexts(NamedTuple):
+    """What a model's processor writes for each image, where the template has its `placeholder`."""
+
+    placeholder: str
+    texts: tuple[str, ...]
+
+    def written_into(self, rendered: str) -> str:
+        """A placeholder too many gets the last text again, so that a count still finds it."""
+        texts = iter(self.texts)
+        return re.sub(re.escape(self.placeholder), lambda _: next(texts, self.texts[-1]), rendered)
+
+
 class Conversation(NamedTuple):
     """Plain JSON values only, since a template is a program from someone else."""
 
@@ -46,6 +59,7 @@ class Conversation(NamedTuple):
     tools: list[Tool] | None
     variables: JsonObject  # transformers' `chat_template_kwargs`
     images: tuple[ImageSource, ...] = ()  # as they were given. A template sees only their places
+    image_texts: ImageTexts | None = None
 
     @classmethod
     def parse(

@@ -89,6 +89,8 @@ def bind_source(
         except Exception as error:  # a template is a program, and can raise anything
             raise JaxModelsError(f"The chat template refused these messages: {error}") from None
         require_utf8("The conversation", text)
+        if conversation.image_texts is not None:
+            text = conversation.image_texts.written_into(text)
         return text
 
     return render

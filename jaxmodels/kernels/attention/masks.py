@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxmodels.pytrees import tuple_pytree
 
@@ -28,8 +28,14 @@ class TokenSlots(NamedTuple):
     slots: Int[Array, "batch seq"]  # how many real tokens come before each, cached ones included
     # In a packed row, each run of equal numbers is a document, and sees no other.
     documents: Int[Array, "batch seq"] | None = None
-    # Each run of equal numbers above zero, such as a picture's tokens, sees itself both ways.
-    spans: Int[Array, "batch seq"] | None = None
+    # How many later tokens each sees too: the rest of its bidirectional span, such as a picture.
+    # In an engine's step, those may be in later rows. A window still limits how far back it sees.
+    ahead: Int[Array, "batch seq"] | None = None
+
+    def with_spans(self, is_in_span: Bool[Array, "batch seq"]) -> "TokenSlots":
+        """These tokens, where each run that `is_in_span` sees itself both ways."""
+        ahead = _ranges_of_runs(self, is_in_span).last - self.slots
+        return self._replace(ahead=jnp.where(is_in_span & self.token_mask, ahead, 0))
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Mask(NamedTuple):
         segment = _segment_ranges(tokens, pattern)
         segments = None if segment is None else segment.first
         ranges = key_ranges(tokens, pattern)
-        return cls(ranges, _key_slots(tokens), segments, pattern, is_band=tokens.spans is None)
+        return cls(ranges, _key_slots(tokens), segments, pattern, is_band=tokens.ahead is None)
 
     @classmethod
     def over_cache(cls, tokens: TokenSlots, pattern: Pattern) -> "Mask":
@@ -148,10 +154,8 @@ def key_ranges(tokens: TokenSlots, pattern: Pattern) -> KeyRanges:
     elif pattern.window is not None:
         first, last = _two_sided_window(tokens, pattern.window)
         has_keys = first <= last  # padding too sees the text near it, as in transformers
-    if tokens.spans is not None:
-        span, is_in_span = _ranges_of_runs(tokens, tokens.spans), tokens.spans > 0
-        first = jnp.where(is_in_span, jnp.minimum(first, span.first), first)
-        last = jnp.where(is_in_span, jnp.maximum(last, span.last), last)
+    if tokens.ahead is not None:
+        last = jnp.maximum(last, slots + tokens.ahead)
     if segment is not None:
         first = jnp.maximum(first, segment.first)
         last = jnp.minimum(last, segment.last)
@@ -177,7 +181,7 @@ def _segment_ranges(tokens: TokenSlots, pattern: Pattern) -> KeyRanges | None:
     return KeyRanges(first, jnp.minimum(first + pattern.chunk - 1, text_last))
 
 
-def _ranges_of_runs(tokens: TokenSlots, labels: Int[Array, "batch seq"]) -> KeyRanges:
+def _ranges_of_runs(tokens: TokenSlots, labels: Shaped[Array, "batch seq"]) -> KeyRanges:
     """The slots of the run of equal `labels` that each token is in."""
     changes = labels[:, 1:] != labels[:, :-1]
     starts_a_run = jnp.pad(changes, [(0, 0), (1, 0)], constant_values=True)

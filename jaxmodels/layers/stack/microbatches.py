@@ -38,6 +38,8 @@ def microbatches_for(layout: Layout, context: Context, *, has_cache: bool) -> "M
     """
     batch, seq = context.tokens.slots.shape
     stages, rows_per_device = layout.shards("stage"), batch // layout.shards("batch")
+    if has_cache and context.tokens.ahead is not None:
+        return TokenSpans(batch, count=1)  # no later microbatch would have written its keys yet
     rows_share_a_pool = context.page_tables is not None and rows_per_device > 1
     if not has_cache or rows_share_a_pool:
         return RowGroups(layout, batch, microbatch_count(rows_per_device, stages))
