@@ -26,6 +26,9 @@ def randomized(model):
             noise = torch.randn(weight.shape, generator=generator)
             weight.copy_(1 + 0.2 * noise if "norm.weight" in name.lower() else 0.15 * noise)
         for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):  # below zero, to show how a router masks groups
+                buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator) - 1)
+        for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5, generator=generator)
     return model.eval()

@@ -75,14 +75,33 @@ OPTIONS = {
     "linear_value_head_dim": 4,
     **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_d_state", "ssm_state_size"], 6),
     **dict.fromkeys(["shared_intermediate_size", "moe_shared_expert_intermediate_size"], 28),
+    "shared_expert_intermediate_size": 28,
     "mamba_head_dim": 4,
     "n_groups": 2,
     "block_multiple_of": 5,
     "encoder_layers": (1, 1, 1, 1),
     "encoder_width": 2,
 }
-# For a family whose published models switch on what its config leaves off.
+GROUPED_EXPERTS = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+# For a family whose published models switch on what its config leaves off, or has other sizes.
 PUBLISHED = {
+    "deepseek_v3": {
+        **GROUPED_EXPERTS,
+        "num_key_value_heads": SIZES["num_attention_heads"],
+        "kv_lora_rank": 14,
+        "q_lora_rank": 22,
+        "qk_rope_head_dim": OPTIONS["head_dim"],
+        "qk_nope_head_dim": 10,
+        "v_head_dim": 10,
+    },
+    "glm4_moe": GROUPED_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
+    "llama4_text": {
+        "layer_types": ["chunked_attention", "full_attention"],
+        "attention_chunk_size": 7,
+        "floor_scale": 5,
+        "interleave_moe_layer_step": 2,
+        "intermediate_size_mlp": 50,
+    },
     "deberta-v2": {
         **dict.fromkeys(["relative_attention", "share_att_key"], True),
         "pos_att_type": ["p2c", "c2p"],
@@ -112,8 +131,8 @@ def class_of(key):
 
 
 def has_a_reference(model_type, name):
-    """finetuneanon's GPT-J only borrows GPT-Neo's name."""
-    return hasattr(transformers, name) and model_type != "gpt_neo"
+    """finetuneanon's GPT-J only borrows GPT-Neo's name, and Kimi K2 has DeepSeek's classes."""
+    return hasattr(transformers, name) and model_type not in ("gpt_neo", "kimi_k2")
 
 
 def is_composite(model_type):
@@ -380,7 +399,7 @@ def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
         error = np.abs(stored(name) - weight.detach().numpy()).max()
         is_large = weight.ndim >= 2 and len(weight) != SIZES["max_position_embeddings"]
         is_large &= not re.search(r"\b(gate|router|conv|conv1d|dt_proj)\.weight|A_log|bias", name)
-        is_large &= not re.search(r"\b(router\.proj|per_layer_model_projection)\.", name)
+        is_large &= not re.search(r"\b(router\.proj|per_layer_model_projection|\w+expert_gate)\.", name)
         assert 0 < error <= weight.abs().max() / 254 + 1e-7 if is_large else error == 0, name
         weight.data = torch.tensor(stored(name))
     assert_close(model(IDS).logits, run(rounded, IDS).logits)
