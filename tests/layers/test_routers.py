@@ -1,4 +1,4 @@
-"""Routers and experts that no built-in family has, written around `jm.Experts` as a user would."""
+"""Other routers and experts than the usual, written around `jm.Experts` as a user would."""
 
 from functools import partial
 
