@@ -83,6 +83,12 @@ def pytest_runtest_setup(item):
         pytest.skip("scripts/test-wheel runs this")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _usual_allocator():
+    """CI gives pytest a faster one. Servers and commands have their memory tested without it."""
+    os.environ.pop("LD_PRELOAD", None)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_code():
     """Thousands of live executables exhaust the memory maps that Linux allows a process."""
