@@ -4,6 +4,7 @@ A message's content is a list of *parts*, such as {"type": "image", "path": ...}
 has no source is a *slot*, which an image from the column fills.
 """
 
+import re
 from collections.abc import Callable, Mapping
 
 from jaxmodels.data.row_formats import Row, format_of, is_empty
@@ -12,6 +13,7 @@ from jaxmodels.locations.paths import AnyPath, has_scheme
 from jaxmodels.text.conversation import IMAGE_SOURCES
 
 _SLOT = {"type": "image"}
+_USUAL_PLACEHOLDER = "<image>"  # in data sets, whichever model they are for
 _NOT_RELATIVE = ("~", "/", "data:")
 _KEYS_WITH_PATHS = {"image", "url", "path", "image_url"}
 _KEY_OF_MESSAGES = {"chat": "messages", "completion": "prompt"}
@@ -33,8 +35,8 @@ def with_paths_from(folder: AnyPath, row: JsonObject) -> JsonObject:
 def with_images_in_messages(row: Row, placeholder: str) -> Row:
     """A chat whose column `image` or `images` has been worked into its messages.
 
-    They go to the slots, or else to where a text spells `placeholder`, or else to the start of the
-    user's first message.
+    They go to the slots, or else to where a text spells "<image>" or the model's `placeholder`, or
+    else to the start of the user's first message.
     """
     row_format = format_of(row)
     column = next((name for name in ("images", "image") if not is_empty(row.get(name))), None)
@@ -80,13 +82,14 @@ def _count_slots(messages: list[Json]) -> int:
 
 
 def _with_slots_at(placeholder: str, message: Json) -> Json:
+    spelling = re.compile("|".join(map(re.escape, [placeholder, _USUAL_PLACEHOLDER])))
     parts = []
     for part in _parts_of(message):
         text = part.get("text") if isinstance(part, Mapping) else None
-        if not isinstance(text, str) or placeholder not in text:
+        if not isinstance(text, str) or not spelling.search(text):
             parts.append(part)
             continue
-        for index, piece in enumerate(text.split(placeholder)):
+        for index, piece in enumerate(spelling.split(text)):
             if index > 0:
                 parts.append(_SLOT)
             parts.append({**part, "text": piece})

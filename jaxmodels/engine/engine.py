@@ -226,7 +226,7 @@ class Engine:
                 for step in self._steps_of_padding(runner):
                     runner.compile(step)
             if isinstance(self.model, VisionLanguageModel):
-                self.model.compile_encode()
+                self.model.image_format.compile(self.model)
 
     def update_weights(self, model: CausalLM) -> None:
         """Go on with `model`, such as a training state's, and empty the cache.

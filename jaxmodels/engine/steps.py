@@ -18,6 +18,7 @@ from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.checks import as_array, check_ids, check_token_ids
 from jaxmodels.modeling.outputs import Output
+from jaxmodels.modeling.vision import images_for_decoder
 
 
 class DecodeState(struct.PyTreeNode):
@@ -52,6 +53,7 @@ def prefill(
     inputs_embeds: ArrayLike | None = None,
     sampling: Sampling | None = None,
     key: jax.Array | None = None,
+    **image_inputs: ArrayLike | None,
 ) -> DecodeState:
     """Run a batch of prompts into `cache`, and sample the first new token of each.
 
@@ -63,12 +65,14 @@ def prefill(
         inputs_embeds: To read in place of the ids' own, such as those of text with images.
         sampling: By default greedy, with no EOS. Under jit, close over it or make it static.
         key: A JAX random key, needed when the temperature is above 0.
+        **image_inputs: For a model that takes images, `pixel_values` and the like, as in its call.
     """
     sampling = Sampling() if sampling is None else sampling
     _check_arguments(model, cache, attention_mask, sampling, key)
     ids = check_ids(model.config, input_ids)
+    images = images_for_decoder(model, ids, inputs_embeds, image_inputs)
     if inputs_embeds is None:
-        output = model.model(ids, attention_mask, cache=cache)
+        output = model.model(ids, attention_mask, cache=cache, **images)
     else:
         as_array("inputs_embeds", inputs_embeds, *ids.shape, model.config.hidden_size)
         output = model.model(None, attention_mask, inputs_embeds=inputs_embeds, cache=cache)

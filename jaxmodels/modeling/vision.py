@@ -47,10 +47,7 @@ class Captioning(NextToken):
     row_formats: ClassVar[tuple[str, ...]] = ("caption",)
 
     def tokens(self, model: "VisionLanguageModel", batch: Batch, key: Key) -> dict[str, Any]:
-        inputs = super().tokens(model, batch, key)
-        if arrays := _check_images(model, batch["input_ids"], batch):
-            inputs["images"] = model.layout.run(_place, model, batch["input_ids"], arrays, key)
-        return inputs
+        return super().tokens(model, batch, key) | _encoded(model, batch["input_ids"], batch, key)
 
 
 class ImagesAndText(Captioning):
@@ -149,15 +146,7 @@ class VisionLanguageModel(CausalLM):
         are the language model's. Under jit, a row whose ids don't fit its images gives NaN.
         """
         image_inputs |= {"pixel_values": pixel_values, "pixel_attention_mask": pixel_attention_mask}
-        given = {name: value for name, value in image_inputs.items() if value is not None}
-        _require_known_inputs(self, given)
-        images = {}
-        if given:
-            if input_ids is None or inputs_embeds is not None:
-                raise JaxModelsError(f"{' and '.join(given)} go with input_ids, not inputs_embeds.")
-            ids = check_ids(self.config, input_ids)
-            if arrays := _check_images(self, ids, given):
-                images["images"] = self._encoded(ids, arrays, dropout_key)
+        images = images_for_decoder(self, input_ids, inputs_embeds, image_inputs, dropout_key)
         return self._with_logits(
             dropout_key,
             input_ids,
@@ -195,15 +184,14 @@ class VisionLanguageModel(CausalLM):
         if not self.images_are_embeddings:
             raise JaxModelsError(
                 f"A {type(self).__name__} needs more of an image than inputs_embeds can hold. "
-                "Call it with input_ids and pixel_values, and with a cache to go on from there."
+                "Pass the images' arrays beside input_ids, to its call or to jm.prefill."
             )
         ids = check_ids(self.config, input_ids)
+        require_weights(self)
+        check_dropout_key(dropout_key)
         arrays = self.image_format.check(self, ids, {"pixel_values": pixel_values})
-        return self.layout.run(_embed_inputs, self, ids, self._encoded(ids, arrays, dropout_key))
-
-    def compile_encode(self) -> None:
-        """Compile the tower as an engine runs it, so that the first image doesn't wait for that."""
-        self.image_format.compile(self)
+        images = self.layout.run(_place, self, ids, arrays, dropout_key)
+        return self.layout.run(_embed_inputs, self, ids, images)
 
     def check_batch(self, batch: Batch) -> dict[str, jax.Array | None]:
         """The inputs as checked arrays that each have the batch's rows, or as None."""
@@ -212,10 +200,32 @@ class VisionLanguageModel(CausalLM):
         ids = check_ids(self.config, batch["input_ids"])
         return arrays | dict.fromkeys(replaced) | _check_images(self, ids, batch)
 
-    def _encoded(self, ids: jax.Array, arrays: RowArrays, dropout_key: Key) -> ImageTokens:
-        require_weights(self)
-        check_dropout_key(dropout_key)
-        return self.layout.run(_place, self, ids, arrays, dropout_key)
+
+def images_for_decoder(
+    model: CausalLM,
+    input_ids: ArrayLike | None,
+    inputs_embeds: ArrayLike | None,
+    image_inputs: ImageInputs,
+    key: Key = None,
+) -> dict[str, Any]:
+    """The decoder's argument `images`, from a call's further ones. Empty if they hold none."""
+    given = {name: value for name, value in image_inputs.items() if value is not None}
+    if not given:
+        return {}
+    known = [name for name in model.input_names if name not in CausalLM.input_names]
+    for name in given:
+        if "video" in name:
+            raise JaxModelsError(
+                f"Video isn't supported, so leave out {name}. Pass frames as images."
+            )
+        if not isinstance(model, VisionLanguageModel):
+            raise JaxModelsError(f"There is no argument {name} for a model that takes no images.")
+        if name not in known:
+            raise JaxModelsError(unknown("the argument", name, known))
+    assert isinstance(model, VisionLanguageModel)
+    if input_ids is None or inputs_embeds is not None:
+        raise JaxModelsError(f"{' and '.join(given)} go with input_ids, not with inputs_embeds.")
+    return _encoded(model, check_ids(model.config, input_ids), given, key)
 
 
 def chats_with_images(model: object) -> bool:
@@ -290,14 +300,15 @@ def expand_images(
     return [model.image_ids(next(sizes), tokenizer) if id == placeholder else [id] for id in ids]
 
 
-def _require_known_inputs(model: VisionLanguageModel, inputs: ImageInputs) -> None:
-    for name in inputs:
-        if "video" in name:
-            raise JaxModelsError(
-                f"Video isn't supported, and so {name} isn't. Pass frames as images."
-            )
-        if name not in model.input_names:
-            raise JaxModelsError(unknown("the argument", name, model.input_names))
+def _encoded(
+    model: VisionLanguageModel, ids: jax.Array, inputs: ImageInputs, key: Key
+) -> dict[str, Any]:
+    arrays = _check_images(model, ids, inputs)
+    if not arrays:
+        return {}
+    require_weights(model)
+    check_dropout_key(key)
+    return {"images": model.layout.run(_place, model, ids, arrays, key)}
 
 
 def _check_images(model: VisionLanguageModel, ids: jax.Array, inputs: ImageInputs) -> RowArrays:
