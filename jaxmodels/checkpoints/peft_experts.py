@@ -1,6 +1,7 @@
 """LoRA on experts as peft stores it for transformers 5, where a layer's experts are one parameter.
 
 There A is (experts * rank, inputs), B is (outputs, rank * experts), and gate and up share them.
+Experts that have no gate have `up_proj` for their first parameter.
 We keep a pair for each expert, as peft did for transformers 4. `unpack_experts` converts to ours,
 and `pack_experts` back.
 """
@@ -20,13 +21,14 @@ from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import Tensor
 
-PARAMETERS = ("gate_up_proj", "down_proj", "gate.weight", "router.weight")  # that peft may target
+# The ends of the names of the parameters that peft may target.
+PARAMETERS = ("up_proj", "down_proj", "gate.weight", "router.weight")
 _PACKED = re.compile(
-    r"(?P<module>(?P<mixture>(?P<block>.*\.\d+)\.\w+)\.(?P<member>experts|gate|router)"
+    r"(?P<module>(?P<mixture>(?P<block>.*\.\d+)(\.\w+)?)\.(?P<member>experts|gate|router)"
     r"(\.base_layer)?)\.lora_A\.weight"
 )
-_EXPERTS_LAYER = re.compile(r"(?P<block>.*\.\d+)\.\w+\.experts\.\d+\.(?P<projection>\w+)")
-_ROUTER = re.compile(r"(?P<block>.*\.\d+)\.\w+\.\w+")
+_EXPERTS_LAYER = re.compile(r".*\.\d+(\.\w+)?\.experts\.\d+\.(?P<projection>\w+)")
+_WITHIN_A_BLOCK = re.compile(r"(?<=\d)\..*")
 
 
 class _Factors(NamedTuple):
@@ -55,23 +57,33 @@ class _Mixture:
         return len(self.projections["down_proj"])
 
     @property
+    def is_gated(self) -> bool:
+        return bool(self.projections["gate_proj"])
+
+    @property
+    def first_parameter(self) -> str:
+        return "gate_up_proj" if self.is_gated else "up_proj"
+
+    @property
     def fuses_gate_and_up(self) -> bool:
         return self.projections["gate_proj"] == self.projections["up_proj"]
 
-    def parameter_for(self, factors: _Factors) -> str | None:
+    def parameter_for(self, factors: _Factors, *, may_be_down: bool) -> str | None:
         """Which of transformers' two parameters these packed factors fit. peft doesn't say."""
         width, inner = self.down_shape
         down, up = factors.down.shape, factors.up.shape
         if not self.count or len(down) != 2 or down[0] % self.count or up[1:] != down[:1]:
             return None
-        by_shape = {(width, 2 * inner): "gate_up_proj", (inner, width): "down_proj"}
+        by_shape = {(width, 2 * inner if self.is_gated else inner): self.first_parameter}
+        if may_be_down or (inner, width) not in by_shape:  # square experts' have the same shape
+            by_shape[inner, width] = "down_proj"
         return by_shape.get((down[1], up[0]))
 
     def split(self, parameter: str, packed: _Factors) -> Iterator[tuple[str, _Factors]]:
         """The factors of each expert's modules."""
         inner = self.down_shape[1]
-        if parameter == "down_proj":
-            outputs = {"down_proj": slice(None)}
+        if parameter != "gate_up_proj":
+            outputs = {parameter: slice(None)}
         elif self.fuses_gate_and_up:
             outputs = {"gate_proj": slice(None)}
         else:
@@ -85,7 +97,10 @@ class _Mixture:
 
 
 def unpack_experts(
-    model: Model, names: CheckpointNames, tensors: Mapping[str, Tensor]
+    model: Model,
+    names: CheckpointNames,
+    tensors: Mapping[str, Tensor],
+    target_parameters: Sequence[str] = ("down_proj",),
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """An adapter's tensors under the names in `model`'s files, and each module's name in peft.
 
@@ -100,10 +115,12 @@ def unpack_experts(
             continue
         factors = _Factors.pop(result, match["module"])
         owner = f"{match['mixture']}.{match['member']}"
+        is_outermost = match["module"] == owner
+        targets_down = f".{owner}.down_proj".endswith(tuple(f".{t}" for t in target_parameters))
         if match["member"] != "experts":
             result |= factors.named(mixture.router)
             peft_names[mixture.router] = f"{owner}.weight"
-        elif parameter := mixture.parameter_for(factors):
+        elif parameter := mixture.parameter_for(factors, may_be_down=is_outermost and targets_down):
             for module, expert_factors in mixture.split(parameter, factors):
                 result |= expert_factors.named(module)
                 peft_names[module] = f"{owner}.{parameter}"
@@ -115,25 +132,31 @@ def unpack_experts(
 def pack_experts(
     model: Model, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """For files that stack their experts, whose LoRA peft reads in no other way.
+    """For experts that files stack or that have no gate, whose LoRA peft reads in no other way.
 
     It returns the adapter's tensors, and its `target_parameters`.
     """
     result = dict(tensors)
     targets = []
     for block, mixture in _mixtures(model).items():
-        if not mixture.fuses_gate_and_up:
-            continue  # then they aren't transformers' two parameters
+        is_stacked = bool(model.checkpoint_names.stacked) and mixture.fuses_gate_and_up
+        if mixture.is_gated and not is_stacked:
+            continue
         # In files the router may be nested deeper than in transformers' modules.
         mlp, router = mixture.router.removeprefix(f"{block}.").split(".")[:2]
         owner = f"{block}.{mlp}"
-        if f"{mixture.router}.lora_A.weight" in result:
+        if mixture.projections["down_proj"][0].startswith(f"{block}.experts."):
+            owner = block  # the router is then an ordinary layer beside them
+        elif f"{mixture.router}.lora_A.weight" in result:
             result |= _Factors.pop(result, mixture.router).named(f"{owner}.{router}")
             targets.append(f"{owner}.{router}.weight")
 
-        # peft wraps one parameter after another, so gate_up_proj ends up within down_proj.
+        # peft wraps one parameter after another, so the first ends up within down_proj.
         wrapper = f"{owner}.experts"
-        for parameter, projection in [("down_proj", "down_proj"), ("gate_up_proj", "gate_proj")]:
+        for parameter, projection in [
+            ("down_proj", "down_proj"),
+            (mixture.first_parameter, "up_proj"),
+        ]:
             modules = mixture.projections[projection]
             if modules and f"{modules[0]}.lora_A.weight" in result:
                 experts = [_Factors.pop(result, module) for module in modules]
@@ -152,19 +175,21 @@ def with_joined_experts(modules: list[str]) -> list[str]:
 
 
 def _mixtures(model: Model) -> dict[str, _Mixture]:
-    """By the path of the block, for each that has a router and experts."""
+    """By the block's name in files, for each that has a router and experts."""
     file_names = linear_modules(model)
     mixtures: dict[str, _Mixture] = defaultdict(_Mixture)
     for path, layer in find_nodes(model, Linear).items():
         for module, part in modules_in(path, layer).items():
+            mixture = mixtures[_WITHIN_A_BLOCK.sub("", file_names[module])]
             if match := _EXPERTS_LAYER.fullmatch(module):
-                mixture = mixtures[match["block"]]
                 mixture.projections[match["projection"]].append(file_names[module])
                 if match["projection"] == "down_proj":
                     mixture.down_shape = part.file_shape
-            elif "router" in layer.weight.axes and (match := _ROUTER.fullmatch(module)):
-                mixtures[match["block"]].router = file_names[module]
-    return {block: mixture for block, mixture in mixtures.items() if mixture.router}
+            elif "router" in layer.weight.axes:
+                mixture.router = file_names[module]
+    return {
+        block: mixture for block, mixture in mixtures.items() if mixture.router and mixture.count
+    }
 
 
 def _packed(experts: Sequence[_Factors]) -> _Factors:

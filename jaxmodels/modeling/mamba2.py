@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Final, Self
 
 from jaxmodels.errors import Json, JsonObject, is_int, is_number
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.field_types import MAX_COUNT, Rule
 
-MAMBA = "linear_attention"  # transformers' name for the type of any recurrent layer
+MAMBA: Final = "linear_attention"  # transformers' name for the type of any recurrent layer
 _NO_LIMITS = (0.0, math.inf)
 _INFINITY = {"__float__": "Infinity"}  # as transformers 5 writes it, since JSON has none
 _OLD_LAYER_TYPES = {"mamba": MAMBA, "attention": "full_attention"}

@@ -5,6 +5,7 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.models.lfm2 import Lfm2Config, Lfm2Model
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
+from jaxmodels.models.nemotron_h import NemotronHConfig, NemotronHModel
 from jaxmodels.planning import programs
 from tests.common import mesh, traffic
 from tests.marks import exhaustive, slow
@@ -53,10 +54,19 @@ def test_a_convolution_block_has_the_two_all_reduces_of_any_other():
     assert convolutions(tp=4) == {("all-reduce", "tp"): (1 + 2 * LAYERS) * STREAM}
 
 
-def test_under_cp_a_convolution_gathers_nothing():
-    sent = convolutions(cp=4)
-    assert {kind for kind, _ in sent} <= {"all-to-all", "collective-permute"}
-    assert sum(sent.values()) <= LAYERS * 4 * STREAM // 4  # a few times a device's own tokens
+def test_under_cp_a_convolution_sends_only_the_tokens_at_each_edge():
+    two_tokens = ROWS * 2 * (WIDTH * 4 + 1)  # each with whether it begins a document
+    assert convolutions(cp=4) == {("collective-permute", "cp"): LAYERS * two_tokens}
+
+
+@pytest.mark.parametrize(("groups", "small_sums"), [slow(4, 0), slow(1, 2 * 8 + 1)])
+def test_mamba2_adds_small_all_reduces_only_where_a_group_spans_devices(groups, small_sums):
+    """Those are of B and C, which have 8 channels each, and of the norm's sum of squares."""
+    sizes = {"mamba_num_heads": 8, "mamba_head_dim": 4, "ssm_state_size": 8, "n_groups": groups}
+    config = NemotronHConfig(**SIZES, **sizes, layer_types=("linear_attention",) * LAYERS)
+    model = NemotronHModel(config, rngs=None, mesh=mesh(tp=4))
+    sent = traffic(programs.forward_pass(model, ROWS, LENGTH))
+    assert sent == {("all-reduce", "tp"): STREAM + LAYERS * STREAM * (WIDTH + small_sums) // WIDTH}
 
 
 def test_sequence_parallelism_turns_each_all_reduce_into_its_two_halves():
