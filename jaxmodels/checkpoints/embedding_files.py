@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jaxmodels.checkpoints.folder import Folder, is_outside
 from jaxmodels.checkpoints.weights import read_weights
 from jaxmodels.errors import JaxModelsError, Json
-from jaxmodels.modeling.side_files import SideFile, SideWeights
+from jaxmodels.modeling.side_files import TOWERS, SideFile, SideWeights
 from jaxmodels.sharding.tensors import Tensor
 
 MODULES = "modules.json"
@@ -77,6 +77,6 @@ def split_side_files(
         if isinstance(contents, SideWeights):
             arrays = contents.arrays.items()
             shards[file] = {name: Tensor(x.shape, x.dtype, x.copy) for name, x in arrays}
-        elif file != _DOUBT:
+        elif file not in (_DOUBT, TOWERS):
             small_files[file] = contents
     return small_files, shards

@@ -23,6 +23,8 @@ _INHERITED_KEYS = (
 def generation_settings(config: Config, generation_config: Mapping[str, Json]) -> JsonObject:
     """The generation config's entries. Checkpoints older than that file have them in the config."""
     settings = dict(generation_config or config.extra)
+    if config.composite is not None and config.composite.entries.get("eos_token_id") is not None:
+        settings.setdefault("eos_token_id", config.composite.entries["eos_token_id"])
     settings.setdefault("eos_token_id", getattr(config, "eos_token_id", None))
     return settings
 

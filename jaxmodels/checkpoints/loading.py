@@ -25,6 +25,7 @@ from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import DTYPES, Model, float_dtype, main_dtype
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.frozen_json import frozen
+from jaxmodels.modeling.side_files import TOWERS
 from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.progress import progress_bar
 from jaxmodels.quantization.quantize import quantized_tensors, schemes_in, schemes_of
@@ -195,8 +196,9 @@ def _matched(checkpoint: Checkpoint, fresh: str | None) -> CheckpointTensors:
     """It raises unless the files have what the model needs, and little else."""
     family_names = checkpoint.model_class.checkpoint_names
     weights = checkpoint.weights()
-    weights = weights.unwrapped(family_names.to_read(weights.shapes))
-    names = family_names.to_read(weights.shapes)
+    composite = checkpoint.config.composite
+    weights = weights.unwrapped(family_names.to_read(weights.shapes).within(composite))
+    names = family_names.to_read(weights.shapes).within(composite)
     try:
         config = family_names.config_for(checkpoint.config, weights.shapes)
     except JaxModelsError as error:
@@ -215,6 +217,9 @@ def _matched(checkpoint: Checkpoint, fresh: str | None) -> CheckpointTensors:
         raise checkpoint.refusal(problems + unused, matched.advice)
     _refuse_or_warn_of_unused(checkpoint, matched)
     fresh_paths = [] if fresh is None else matched.absent.get(fresh, [])
+    if weights.towers is not None:
+        side_files = {**checkpoint.side_files, TOWERS: weights.towers}
+        checkpoint = replace(checkpoint, side_files=side_files)
     return CheckpointTensors(replace(checkpoint, config=config), matched.tensors, fresh_paths)
 
 

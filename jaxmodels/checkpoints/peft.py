@@ -28,7 +28,7 @@ from jaxmodels.lora import adapt as lora
 from jaxmodels.lora.layer import DoraLinear
 from jaxmodels.lora.merging import merged_tensor
 from jaxmodels.lora.replacing import vocabulary_paths, with_config, with_tensors
-from jaxmodels.modeling.base import GENERATION_CONFIG, M, Model, require_weights
+from jaxmodels.modeling.base import GENERATION_CONFIG, M, Model, names_in_files, require_weights
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.file_layout import FileTensor, file_layout
 from jaxmodels.modeling.names import CheckpointNames
@@ -111,10 +111,8 @@ def _tensors_to_save(model: Model) -> tuple[dict[str, Tensor], JsonObject]:
         if _is_lora(tensor) or tensor.members.keys() & trained_whole
     }
 
-    target_parameters: list[str] = []
     targets = _modules_with_lora(model, tensors)
-    if model.checkpoint_names.stacked:
-        tensors, target_parameters = pack_experts(model, tensors)
+    tensors, target_parameters = pack_experts(model, tensors)
     entries: JsonObject = {}
     if target_parameters:
         # A packed router may keep its name, but to peft it is a parameter and not a module.
@@ -141,6 +139,10 @@ def _modules_with_lora(model: Model, tensors: Mapping[str, Tensor]) -> list[str]
 
 def _shortest_targets(model: Model, targets: list[str]) -> list[str]:
     """The ends of the targets' names if those match nothing else, and otherwise the whole names."""
+    if any("language_model." in name for name in targets):
+        # Towers that we don't run have like endings, and transformers respells older files' names.
+        respelt = [re.sub(r"^language_model\.model\.", "model.language_model.", x) for x in targets]
+        return with_joined_experts(list(dict.fromkeys(targets + respelt)))
     endings = {lora.last_name(name) for name in targets}
     file_names = lora.linear_modules(model).values()
     matched = {name for name in file_names if lora.last_name(name) in endings}
@@ -283,8 +285,8 @@ class Adapter:
         names = _names(model)
         tensors = self.tensors
         scaling = Scaling(self.config)
-        if self.config.get("target_parameters"):
-            tensors, peft_names = unpack_experts(model, names, tensors)
+        if parameters := self.config.get("target_parameters"):
+            tensors, peft_names = unpack_experts(model, names, tensors, parameters)
             scaling = Scaling(self.config, peft_names)
         stored = {names.plain(name): tensor for name, tensor in tensors.items()}
 
@@ -389,8 +391,8 @@ def _plain_name(name: str) -> str:
 
 
 def _names(model: Model) -> CheckpointNames:
-    """peft names its tensors after the modules, however a checkpoint stacks those."""
-    return replace(model.checkpoint_names.to_write(model.config), stacked=())
+    """peft names its tensors after the modules, however files stack or rename those."""
+    return replace(names_in_files(model), stacked=(), final_renames={})
 
 
 def _layout(model: Model) -> dict[str, FileTensor]:

@@ -4,9 +4,12 @@ A file is eight bytes that give the header's length, the header in JSON, and the
 """
 
 import json
+import os
+import weakref
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,15 +57,58 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         dtype = jnp.dtype(_DTYPES[entry["dtype"]])
         shape = tuple(entry["shape"])
         offset = 8 + header_length + entry["data_offsets"][0]
-        tensors[name] = Tensor(shape, dtype, partial(_mapped, stamp, dtype, offset, shape))
+        tensors[name] = Tensor(shape, dtype, _Place(stamp, dtype, offset, shape))
     return tensors
 
 
-def _mapped(stamp: Stamp, dtype: np.dtype, offset: int, shape: tuple[int, ...]) -> np.ndarray:
-    try:
-        return np.memmap(stamp.path, dtype, "r", offset, shape)
-    finally:  # afterwards, since a mapping keeps the file that it opened
+class _Place(NamedTuple):
+    """Where a tensor is in a file. Calling it maps that tensor."""
+
+    stamp: Stamp
+    dtype: np.dtype
+    offset: int
+    shape: tuple[int, ...]
+
+    def __call__(self) -> np.ndarray:
+        try:
+            return np.memmap(self.stamp.path, self.dtype, "r", self.offset, self.shape)
+        finally:  # afterwards, since a mapping keeps the file that it opened
+            self.stamp.require_unchanged()
+
+
+def lasting(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The same tensors, to be read even after their files have been replaced or deleted.
+
+    A safetensors file is held open for that, which takes no memory. Other tensors are copied, and
+    so are all on Windows, where an open file couldn't be replaced.
+    """
+    held_open = cache(_OpenFile)
+    result = {}
+    for name, tensor in tensors.items():
+        place = tensor.read
+        if isinstance(place, _Place) and os.name == "posix":
+            read = partial(held_open(place.stamp).mapped, place)
+            result[name] = Tensor(tensor.shape, tensor.dtype, read)
+        else:
+            result[name] = tensor.in_memory()
+    return result
+
+
+class _OpenFile:
+    def __init__(self, stamp: Stamp) -> None:
+        self.file = stamp.path.open("rb")
+        weakref.finalize(self, self.file.close)
         stamp.require_unchanged()
+
+    def mapped(self, place: _Place) -> np.ndarray:
+        status = os.fstat(self.file.fileno())
+        if (status.st_size, status.st_mtime_ns) != place.stamp.size_and_time:
+            raise JaxModelsError(
+                f"{place.stamp.path} has been written to since the model was loaded, and it held "
+                "the parts that the model doesn't run. Load the model again, and give this one "
+                "its side_files."
+            )
+        return np.memmap(self.file, place.dtype, "r", place.offset, place.shape)
 
 
 def write_safetensors(

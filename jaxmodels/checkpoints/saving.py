@@ -10,6 +10,7 @@ from jaxmodels.checkpoints.matching import match
 from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS, MODELOPT_FILE
 from jaxmodels.checkpoints.quantized.writing import quantized_files
 from jaxmodels.checkpoints.tokenizer import SavableTokenizer
+from jaxmodels.checkpoints.towers import tower_tensors
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.checkpoints.writing import write_folder
 from jaxmodels.display import parse_size
@@ -24,6 +25,7 @@ from jaxmodels.modeling.base import (
     Model,
     file_tensors,
     main_dtype,
+    names_in_files,
     require_weights,
 )
 from jaxmodels.modeling.causal_lm import CausalLM
@@ -62,7 +64,8 @@ def save(
 
     A model already in the folder is replaced, and other files are left alone. If saving fails,
     the folder stays as it was. A quantized model stays quantized, in compressed-tensors' format
-    where that can hold it. One tensor at a time is in host memory.
+    where that can hold it. The parts of its checkpoint that it doesn't run are written too. One
+    tensor at a time is in host memory.
 
     Args:
         model: A model with weights.
@@ -124,7 +127,8 @@ def write_model(
     progress: bool,
 ) -> None:
     """`model` may be abstract, since `tensors` has its weights, by their paths."""
-    names = model.checkpoint_names.to_write(model.config)
+    is_quantized = bool(schemes_in(tensors))
+    names = names_in_files(model, is_quantized=is_quantized)
     reason = model.checkpoint_names.why_not_portable(model.config)
     if reason is not None:
         message = f"{reason}, so it refuses this folder, which only jm.load opens."
@@ -132,7 +136,8 @@ def write_model(
 
     stored = _as_in_files(model, names, tensors)
     config = _config_entries(model, stored)
-    if schemes_in(tensors):
+    stored |= tower_tensors(model, names, encoded=is_quantized)
+    if is_quantized:
         stored, config["quantization_config"] = quantized_files(stored, names)
     shards = _shards(stored, shard_size)
 
@@ -166,6 +171,8 @@ def _as_in_files(
 def _config_entries(model: Model, stored: Mapping[str, Tensor]) -> JsonObject:
     entries = model.config.to_dict()
     entries = {key: value for key, value in entries.items() if key not in CONFIG_KEYS}
+    if model.config.composite is not None:
+        entries = model.config.composite.around(entries)
     dtype = main_dtype(model.checkpoint_names, stored).name  # a user may have cast the weights
     return entries | {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
 

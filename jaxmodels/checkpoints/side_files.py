@@ -12,6 +12,12 @@ from jaxmodels.modeling.tasks import NextToken
 
 # These describe a file and not a model. `save` writes its own.
 _ABOUT_THE_FILE = ("architectures", "dtype", "torch_dtype", "transformers_version", *CONFIG_KEYS)
+# How a composite checkpoint's towers take their inputs.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def read_side_files(
@@ -33,6 +39,16 @@ def read_side_files(
                 files[name] = folder.json(name)
     with collecting(problems):
         files |= read_embedding_files(folder, has_head=task is not None)
+    return files
+
+
+def read_processor_files(folder: Folder, problems: list[str]) -> dict[str, SideFile]:
+    """For a model that doesn't run the towers, and keeps these only so that a save has them."""
+    files = {}
+    for name in _PROCESSOR_FILES:
+        with collecting(problems):
+            if name in folder.files:
+                files[name] = folder.path(name).read_bytes()
     return files
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from jax.typing import DTypeLike
@@ -23,14 +23,24 @@ from jaxmodels.checkpoints.quantized.reading import (
     refuse_modelopt,
     stated_schemes,
 )
-from jaxmodels.checkpoints.side_files import content, read_side_files
+from jaxmodels.checkpoints.side_files import content, read_processor_files, read_side_files
+from jaxmodels.checkpoints.towers import set_towers_aside
 from jaxmodels.checkpoints.weights import TransformersModel, Weights, folder_weights, live_weights
 from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import DTYPES, GENERATION_CONFIG, Model
+from jaxmodels.modeling.composite import TEXT_CONFIG
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.registry import file_hint, is_users_class, model_class, registered
+from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.modeling.registry import (
+    classes_for,
+    composite_of,
+    file_hint,
+    is_users_class,
+    model_class,
+    registered,
+)
 from jaxmodels.modeling.side_files import SideFile
 from jaxmodels.modeling.storage import PLAIN, WeightStorage
 from jaxmodels.modeling.tasks import SequenceClassification
@@ -55,6 +65,10 @@ class Checkpoint:
     # sentence-transformers saves the bare model, under a config that may still name a head.
     bare_class: type[Model] | None = None
     schemes: Callable[[Model], Schemes] = no_schemes  # of the weights that it stores quantized
+
+    @property
+    def names(self) -> CheckpointNames:
+        return _names(self.model_class, self.config)
 
     def with_adapters(self, adapters: Mapping[str, Json]) -> "Checkpoint":
         """With bottleneck adapters, for a family whose config has an `adapter_config`."""
@@ -92,7 +106,7 @@ class Checkpoint:
 
     def _without_tensors(self, names: Collection[str]) -> "Checkpoint":
         def remaining_weights() -> Weights:
-            weights = self.weights().unwrapped(self.model_class.checkpoint_names)
+            weights = self.weights().unwrapped(self.names)
             kept = {name: tensor for name, tensor in weights.tensors.items() if name not in names}
             return replace(weights, tensors=kept)
 
@@ -194,7 +208,11 @@ def _open_in_memory(
     generation_config = getattr(model, "generation_config", None)
     if generation_config is not None:
         side_files[GENERATION_CONFIG] = content(json.loads(generation_config.to_json_string()))
-    return Checkpoint(name, cls, config, side_files, None, lambda: live_weights(model))
+
+    def read_weights() -> Weights:
+        return set_towers_aside(live_weights(model), _names(cls, config), config, entries)
+
+    return Checkpoint(name, cls, config, side_files, None, read_weights)
 
 
 def _transformers_class(cls: type) -> type:
@@ -234,15 +252,18 @@ def _open_folder(folder: Folder, overrides: _Overrides) -> Checkpoint:
 
     problems: list[str] = []
     side_files = read_side_files(folder, cls, problems)
+    if config.composite is not None:
+        side_files |= read_processor_files(folder, problems)
     if problems and not folder.is_on_disk:
         raise refusal(folder.name, problems)
 
     def read_weights() -> Weights:
         with collecting(problems):
-            weights = folder_weights(folder)
+            names = _names(cls, config)
+            weights = set_towers_aside(folder_weights(folder), names, config, entries)
             method = quantization_method(entries)
             if method is not None:
-                weights = quantized_weights(method, weights, cls.checkpoint_names)
+                weights = replace(quantized_weights(method, weights, names), towers=weights.towers)
             return replace(weights, problems=problems + weights.problems)
         raise refusal(folder.name, problems)
 
@@ -256,6 +277,10 @@ def _open_folder(folder: Folder, overrides: _Overrides) -> Checkpoint:
         has_another_classifier=_has_another_classifier(entries, config.model_type, cls),
         schemes=stated_schemes(entries),
     )
+
+
+def _names(cls: type[Model], config: Config) -> CheckpointNames:
+    return cls.checkpoint_names.within(config.composite)
 
 
 def _config_entries(folder: Folder) -> JsonObject:
@@ -287,6 +312,8 @@ def _has_another_classifier(entries: JsonObject, model_type: str, cls: type[Mode
 
 def stated_dtype(entries: Mapping[str, Json]) -> str | None:
     stated = entries.get("dtype") or entries.get("torch_dtype")
+    if stated is None and isinstance(entries.get(TEXT_CONFIG), Mapping):
+        return stated_dtype(entries[TEXT_CONFIG])
     return stated if stated in DTYPES else None
 
 
@@ -341,13 +368,23 @@ def _class_for_adapter(entries: JsonObject, peft_type: str) -> type[Model]:
         base_class = model_class(entries | {"architectures": None})
         if not re.search(rf"'{entries['model_type']}For", str(entries["architectures"]), re.I):
             raise
-    for cls in (base_class, *registered()[entries["model_type"]].values()):
+    for cls in (base_class, *classes_for(entries).values()):
         if cls.task is not None and cls.task.peft_type == peft_type:
             return cls
     return base_class
 
 
 def _config_for(cls: type[Model], entries: JsonObject, given: Config | None) -> Config:
+    """A text model takes only its own part of a composite's config, and remembers the rest."""
+    composite = composite_of(entries)
+    if composite is None or TEXT_CONFIG in {field.name for field in fields(cls.config_class)}:
+        config = _own_config(cls, entries, given)  # one that is given may be another checkpoint's
+        return config if config.composite is None else replace(config, composite=None)
+    config = _own_config(cls, composite.text_entries(entries), given)
+    return replace(config, composite=composite.with_entries(content(entries)))
+
+
+def _own_config(cls: type[Model], entries: JsonObject, given: Config | None) -> Config:
     takes_any_config = cls.config_class is Config
     if given is None and takes_any_config:
         raise JaxModelsError(f"{cls.__name__} has no config_class to read it, so pass config=")

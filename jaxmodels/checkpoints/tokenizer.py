@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # A folder stands for the tokenizer in it, unread.
 SavableTokenizer: TypeAlias = "PreTrainedTokenizerBase | Folder"
 
-_SENTENCEPIECE = ("tokenizer.model", "sentencepiece.bpe.model")
+_SENTENCEPIECE = ("tokenizer.model", "sentencepiece.bpe.model", "spm.model")
 _VOCABULARIES = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # in transformers' processors, it wins over any other
 TOKENIZER_FILES = (

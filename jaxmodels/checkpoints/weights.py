@@ -1,7 +1,7 @@
 """Finding the weights in a folder or a live transformers model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -14,6 +14,7 @@ from jaxmodels.checkpoints.safetensors_file import read_safetensors
 from jaxmodels.checkpoints.torch_file import read_torch
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.names import CheckpointNames
+from jaxmodels.modeling.side_files import Towers
 from jaxmodels.sharding.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Weights:
     problems: list[str] = field(default_factory=list)
     # Names that a problem above already accounts for, so that they aren't called missing too.
     lost: set[str] = field(default_factory=set)
+    towers: Towers | None = None  # set aside, since the model doesn't run them
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -56,7 +58,8 @@ class Weights:
         """Without what a training wrapper put before every name, such as `module.`."""
         wrapper = _wrapper_prefix(list(self.shapes), names)
         tensors = {name.removeprefix(wrapper): tensor for name, tensor in self.tensors.items()}
-        return Weights(tensors, self.problems, {name.removeprefix(wrapper) for name in self.lost})
+        lost = {name.removeprefix(wrapper) for name in self.lost}
+        return replace(self, tensors=tensors, lost=lost)
 
 
 def _wrapper_prefix(stored: list[str], names: CheckpointNames) -> str:

@@ -14,7 +14,7 @@ from jaxmodels.layers.experts import NO_DROPOUT_IN_EXPERTS
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.stack.base import block_projections
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
-from jaxmodels.modeling.base import M, Model, require_model, require_weights
+from jaxmodels.modeling.base import M, Model, names_in_files, require_model, require_weights
 from jaxmodels.quantization.quantize import require_unquantized
 from jaxmodels.sharding.parameters import (
     Part,
@@ -48,7 +48,7 @@ def add_lora(
         rank: The width of the low-rank product.
         alpha: The product is scaled by `alpha / rank`. By default, twice the rank.
         targets: The ends of modules' names in transformers, such as ["q_proj", "v_proj"]. By
-            default, every linear layer in the blocks.
+            default, every linear layer in the blocks that peft allows it on.
         dropout: The rate for the input of the product, in training.
         seed: For the random half of each product.
     """
@@ -178,7 +178,7 @@ def with_lora_like(other: Model, model: M) -> M:
 
 def linear_modules(model: Model) -> dict[str, str]:
     """Each module by our name, with its name in files."""
-    names = model.checkpoint_names.to_write(model.config)
+    names = names_in_files(model)
     return {
         module: names.in_file(f"{module}.weight").removesuffix(".weight")
         for path, layer in find_nodes(model, Linear).items()
@@ -199,6 +199,7 @@ def _default_targets(model: Model) -> list[str]:
         for path, layer in find_nodes(model, Linear).items()
         if f"{path}.weight" in projections
         for module in modules_in(path, layer)
+        if last_name(module) not in model.checkpoint_names.refused_by_peft
     ]
 
 

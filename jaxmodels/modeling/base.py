@@ -188,6 +188,14 @@ def _require_enough_layers_and_experts(model: Model) -> None:
         )
 
 
+def names_in_files(model: Model, *, is_quantized: bool = False) -> CheckpointNames:
+    """Those that the model and its adapters are saved under."""
+    names = model.checkpoint_names.to_write(model.config)
+    if is_quantized and names.when_quantized is not None:
+        names = names.when_quantized
+    return names.within(model.config.composite)
+
+
 def file_tensors(model: Model) -> dict[str, Tensor]:
     """The model's tensors under the names that a checkpoint gives them."""
     model = plain_layers(model)

@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int
+from jaxmodels.modeling.composite import Composite
 from jaxmodels.modeling.field_types import Activation, Count, NonNegative, Size, field_rules
 from jaxmodels.modeling.frozen_json import FrozenJson, frozen
 from jaxmodels.modeling.labels import label_entries, label_problems, read_labels
@@ -67,6 +68,8 @@ class Config:
     tie_word_embeddings: bool = False
     # Entries of config.json that have no field, kept so that saving doesn't lose them.
     extra: Mapping[str, Json] = field(default_factory=FrozenJson, repr=False)
+    # The rest of the config.json, if this was its `text_config` and was opened alone.
+    composite: Composite | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         _assign(self, vars(self) | {"extra": dict(self.extra or {})})
@@ -233,7 +236,8 @@ def _default(spec: Field[Json]) -> Json:
 
 def _settable_names(cls: type[Config]) -> list[str]:
     """The fields that the constructor and config.json can set."""
-    return [spec.name for spec in fields(cls) if spec.init and spec.name != "extra"]
+    names = [spec.name for spec in fields(cls) if spec.init]
+    return [name for name in names if name not in ("extra", "composite")]
 
 
 def _required_names(cls: type[Config]) -> list[str]:

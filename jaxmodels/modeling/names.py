@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxmodels.errors import Json
+from jaxmodels.modeling.composite import Composite
 from jaxmodels.modeling.config import Config, Shapes
 
 
@@ -20,6 +21,10 @@ class CheckpointNames:
         embedding: The embedding matrix, without the prefix.
         head: The output head, which a tied model doesn't store.
         leftovers: A pattern for buffers that old files hold and nothing needs.
+        towers: A pattern for the tensors of parts that this class doesn't run, such as an audio
+            encoder. They stay off the devices, and saving writes them back.
+        extra_layers: The config's entry that counts any layers stored past the last, such as for
+            multi-token prediction. They are kept as towers are.
         renames: Patterns in our paths, and what files have in their place. Applied in order.
         fused: Modules that files have in place of several of ours, whose outputs follow one
             another, as in `{"qkv": ("q_proj", "k_proj", "v_proj")}`.
@@ -34,13 +39,17 @@ class CheckpointNames:
             untied model need.
         fresh: For each value of `jm.load`'s `fresh`, a pattern for the paths that it may create.
             Paths that match with the same text are created together or not at all.
+        refused_by_peft: Modules on which peft allows no LoRA, and which so get none by default.
         own_dtype: A pattern for tensors that don't follow the model's dtype.
+        when_quantized: The names that a quantized model is saved under, if those are others.
     """
 
     prefix: str = "model."
     embedding: str = "embed_tokens.weight"
     head: str = "lm_head.weight"
     leftovers: str = "$^"
+    towers: str = "$^"
+    extra_layers: str | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
     fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
     interleaved: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -50,7 +59,9 @@ class CheckpointNames:
     old_spellings: Mapping[str, str] = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)
     fresh: Mapping[str, str] = field(default_factory=dict)
+    refused_by_peft: Sequence[str] = ()
     own_dtype: str = "$^"
+    when_quantized: "CheckpointNames | None" = None
 
     def to_read(self, names: Collection[str]) -> "CheckpointNames":
         """For a family with several layouts, the one that a file with these `names` has."""
@@ -60,12 +71,30 @@ class CheckpointNames:
         """For a family with several layouts, the one that a model with this config is saved in."""
         return self
 
+    def within(self, composite: Composite | None) -> "CheckpointNames":
+        """Those of this language model as a part of such a checkpoint, if there is one."""
+        if composite is None:
+            return self
+        renames = {rf"^({re.escape(self.prefix)})?(?!lm_head\.|score\.)": composite.prefix}
+        if composite.prefix.endswith(f".{self.prefix}"):  # it holds the model with its head
+            renames[r"^lm_head\."] = f"{composite.prefix.removesuffix(self.prefix)}lm_head."
+        return replace(
+            self,
+            towers=f"{self.towers}|{composite.towers}",
+            renames={**self.renames, **renames},
+            old_spellings={r"^language_model\.(model\.)?": "", **self.old_spellings},
+        )
+
     def check_config(self, config: Config, stored: Mapping[str, Json]) -> None:
         """Raise if `config` can't describe the checkpoint whose config.json holds `stored`."""
 
     def config_for(self, config: Config, shapes: Shapes) -> Config:
         """`config`, with whatever only a checkpoint's tensors can tell."""
         return config
+
+    def towers_for(self, config: Config) -> str:
+        """`towers`, for a family in which the config decides what doesn't run."""
+        return self.towers
 
     def why_not_portable(self, config: Config) -> str | None:
         """The reason, if transformers has this family but can't run a model with this config."""

@@ -6,9 +6,11 @@ the entry-point group "jaxmodels.families", which is imported once a config asks
 isn't known otherwise.
 """
 
+import difflib
 import pkgutil
 import re
 from collections.abc import Hashable, Mapping
+from dataclasses import fields
 from functools import cache
 from importlib import import_module, metadata
 from typing import TypeVar
@@ -20,6 +22,7 @@ from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.classifier import DecoderClassifier, classifier_class, classifier_name
+from jaxmodels.modeling.composite import TEXT_CONFIG, Composite
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.tasks import Task
@@ -27,11 +30,15 @@ from jaxmodels.modeling.user_code.call import overrides_its_call
 from jaxmodels.modeling.user_code.detection import is_ours
 
 ENTRY_POINT_GROUP = "jaxmodels.families"
+_WRITING_ONE = "To write it yourself and add it with jm.register, see docs/own-model.md"
 
 T = TypeVar("T", bound=type[Model])
 Family = dict[str, type[Model]]  # the classes of one model_type, by their names in `architectures`
 
 _FAMILIES: dict[str, Family] = {}  # by model_type
+_COMPOSITES: dict[str, Composite] = {}  # likewise
+# By a model_type and a flag in its config, the classes that replace its family where that is set.
+_VARIANTS: dict[tuple[str, str], Family] = {}
 
 
 def register(cls: T, *, model_type: str | None = None, architecture: str | None = None) -> T:
@@ -68,6 +75,19 @@ def register(cls: T, *, model_type: str | None = None, architecture: str | None 
     return cls
 
 
+def register_variant(cls: type[Model], *, architecture: str, flag: str) -> None:
+    """For checkpoints that have another class's names, and only a true `flag` to tell them by."""
+    _VARIANTS.setdefault((cls.config_class.model_type, flag), {})[architecture] = cls
+
+
+def register_composite(composite: Composite) -> None:
+    """Let such checkpoints open with the classes of their language model.
+
+    A class that is registered for the whole, such as one that takes images, comes first.
+    """
+    _COMPOSITES[composite.model_type] = composite
+
+
 def _require_registrable(cls: object) -> None:
     if not (isinstance(cls, type) and issubclass(cls, Model)):
         raise JaxModelsError(f"Expected a model class, such as a jm.CausalLM's, not {cls!r:.60}.")
@@ -91,8 +111,19 @@ def registered() -> dict[str, Family]:
     return _FAMILIES
 
 
+def registered_composites() -> dict[str, Composite]:
+    _import_built_in_families()
+    return _COMPOSITES
+
+
+def composite_of(entries: Mapping[str, Json]) -> Composite | None:
+    """The kind of checkpoint that has this config.json, if it is a composite."""
+    return registered_composites().get(str(entries.get("model_type")))
+
+
 def registered_classes() -> list[type[Model]]:
     families = [family for _, family in sorted(registered().items())]
+    families += _VARIANTS.values()
     return list(dict.fromkeys(cls for family in families for cls in family.values()))
 
 
@@ -132,13 +163,41 @@ def model_class(entries: Mapping[str, Json]) -> type[Model]:
         raise JaxModelsError("There is no class for this config:", problems) from None
 
 
+def family_of(config: Config) -> Family:
+    """The classes that take this config, or one of its model_type."""
+    return _family(config.model_type, vars(config))
+
+
+def default_class(config: Config) -> type[Model]:
+    """The one to build for a config alone."""
+    family = family_of(config)
+    return _default_class(family) if family else model_class({"model_type": config.model_type})
+
+
+def _family(model_type: Json, entries: Mapping[str, Json]) -> Family:
+    family = registered().get(str(model_type), {})
+    for (variant_type, flag), variant in _VARIANTS.items():
+        if variant_type == model_type and entries.get(flag):
+            return variant
+    return family
+
+
+def classes_for(entries: Mapping[str, Json]) -> Family:
+    """All that can open a checkpoint with this config.json."""
+    family = _family(entries.get("model_type"), entries)
+    composite = composite_of(entries)
+    if composite is None:
+        return family
+    if entries.get("vision_config") is None:  # a class for the whole would have no tower to build
+        family = {}
+    text_family = registered()[composite.text_entries(entries)["model_type"]]
+    return {composite.architecture: _default_class(text_family)} | family | text_family
+
+
 def _known_class(entries: Mapping[str, Json]) -> type[Model]:
-    model_type, architectures = entries.get("model_type"), entries.get("architectures")
-    if not isinstance(model_type, str) or model_type not in registered():
-        # No guess at a typo: the names of quite different families are often a letter apart.
-        problem = unknown("model_type", model_type, sorted(registered()), guess=False)
-        raise JaxModelsError(f"{problem}, or add your own with jm.register")
-    family = registered()[model_type]
+    family, architectures = classes_for(entries), entries.get("architectures")
+    if not family:
+        raise JaxModelsError(_unknown_model_type(entries))
     if not architectures:
         return _default_class(family)
     name = str(architectures[0] if isinstance(architectures, list) else architectures)
@@ -147,7 +206,40 @@ def _known_class(entries: Mapping[str, Json]) -> type[Model]:
     for cls in family.values():
         if name.lower() in _spellings(cls):
             return cls
-    raise JaxModelsError(unknown("the architecture", name, family))
+    raise JaxModelsError(f"{unknown('the architecture', name, family)}. {_WRITING_ONE}")
+
+
+def _unknown_model_type(entries: Mapping[str, Json]) -> str:
+    model_type = entries.get("model_type")
+    known = sorted({*registered(), *registered_composites()})
+    # No guess at a typo: the names of quite different families are often a letter apart.
+    problem = unknown("model_type", model_type, known, guess=False)
+    if not isinstance(model_type, str):
+        return problem
+    nearest = _nearest_family(entries)
+    return f"{problem}. The nearest family is {nearest}, which is another model. {_WRITING_ONE}"
+
+
+def _nearest_family(entries: Mapping[str, Json]) -> str:
+    """A model_type to start from: one of the same series if there is one, with a like config."""
+    text = entries.get(TEXT_CONFIG)
+    keys = {*entries, *(text if isinstance(text, Mapping) else ())}
+    name = entries["model_type"].lower()
+
+    def nearness(model_type: str) -> tuple[bool, float]:
+        config_class = _default_class(registered()[model_type]).config_class
+        own_keys = {
+            config_class.json_names.get(field.name, field.name)
+            for field in fields(config_class)
+            if field.init
+        }
+        shared_keys = len(keys & own_keys) / len(keys | own_keys)
+        series = re.split(r"[^a-z]", model_type)[0]
+        if not name.startswith(series):
+            return False, shared_keys
+        return True, shared_keys + difflib.SequenceMatcher(None, name, model_type).ratio()
+
+    return max(sorted(name for name, family in registered().items() if family), key=nearness)
 
 
 def _default_class(family: Family) -> type[Model]:
@@ -158,7 +250,8 @@ def _default_class(family: Family) -> type[Model]:
 
 def _spellings(cls: type[Model]) -> set[str]:
     """Its names for any model type, since related ones borrow them, and their bare endings."""
-    names = [name for family in registered().values() for name in family if family[name] is cls]
+    families = [*registered().values(), *_VARIANTS.values()]
+    names = [name for family in families for name in family if family[name] is cls]
     endings = [re.sub(r"^.*?(?=For[A-Z]|Model$)", "", name) for name in names]
     return {name.lower() for name in names + endings}
 
@@ -181,8 +274,10 @@ def architecture(model: Model) -> str:
     A subclass that isn't registered takes its parent's, unless it computes something else.
     """
     cls = type(model)
-    family = registered().get(model.config.model_type, {})
+    family = family_of(model.config)
     names = {member: name for name, member in family.items()}
+    if model.config.composite is not None:  # it is saved with the other parts
+        names[_default_class(family)] = model.config.composite.architecture
     if cls in names:
         return names[cls]
     parent = next((base for base in cls.__mro__ if base in names), None)

@@ -13,7 +13,7 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.paths import has_scheme, resolve
 from jaxmodels.modeling.base import Model, Preset
 from jaxmodels.modeling.config import Config
-from jaxmodels.modeling.registry import model_class, registered_classes
+from jaxmodels.modeling.registry import default_class, registered_classes
 from jaxmodels.quantization.quantize import Schemes, quantization_of, schemes_of
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _without_a_checkpoint(source: PlanSource) -> ModelSpec | None:
     if isinstance(source, Model):
         return _of_model(source)
     if isinstance(source, Config):
-        cls = model_class({"model_type": source.model_type})
+        cls = default_class(source)
         return ModelSpec(type(source).__name__, cls, source, None)
     if not isinstance(source, str | os.PathLike):
         return None

@@ -48,6 +48,10 @@ class Tensor:
         """To be stored as `dtype`. Whoever reads it casts it, which needs no copy of the whole."""
         return replace(self, dtype=jnp.dtype(dtype))
 
+    def in_memory(self) -> "Tensor":
+        """A copy that no longer depends on where this one is read from."""
+        return Tensor(self.shape, self.dtype, np.array(self.read(), self.dtype).view)
+
     def part(self, shape: tuple[int, ...], view: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
         """The tensor of this `shape` that `view` picks out of this one."""
         return Tensor(shape, self.dtype, lambda: view(self.read()))

@@ -22,7 +22,7 @@ from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import add_lora, lora_layers
 from jaxmodels.modeling.base import Model, require_model, require_weights
-from jaxmodels.modeling.registry import registered
+from jaxmodels.modeling.registry import family_of
 from jaxmodels.modeling.tasks import predicts_next_token
 from jaxmodels.training.reporting import Reporter
 from jaxmodels.training.settings import Settings
@@ -170,7 +170,7 @@ class NamedModel:
 
 def _class_that_learns_from(row_format: str | None, model: Model) -> type[Model] | None:
     """The model's own class if that does, or else another of its family."""
-    for cls in (type(model), *registered()[model.config.model_type].values()):
+    for cls in (type(model), *family_of(model.config).values()):
         if cls.task is not None and row_format in cls.task.row_formats:
             return cls
     return None
