@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmodels.kernels.attention import MASKED, TokenSlots, VisibleKeys
+from jaxmodels.kernels.attention import MASKED, KeyValues, TokenSlots, VisibleKeys
 from jaxmodels.kernels.paged import PageTable
 from jaxmodels.layers.rotary import Rotation
 from jaxmodels.pytrees import tuple_pytree
@@ -35,7 +35,15 @@ class StateSlots(NamedTuple):
     in_order: bool
 
 
-@tuple_pytree(static=3)
+@tuple_pytree()
+class RelayedKeys(NamedTuple):
+    """In a pipeline, the new keys that a layer has shared, as they reach a later stage."""
+
+    new: KeyValues
+    is_from_earlier_stage: Bool[Array, ""]  # false up to the stage that has the layer
+
+
+@tuple_pytree(static=4)
 class Context(NamedTuple):
     """What the blocks of one forward pass share. A block passes it to its layers.
 
@@ -52,16 +60,19 @@ class Context(NamedTuple):
     all_layer_inputs: Float[Array, "batch seq layers ..."] | None = None
     layer_input: Float[Array, "batch seq ..."] | None = None
     shared_keys: dict[str, VisibleKeys] | None = None  # those of earlier blocks, by `shared_as`
+    relayed_keys: dict[str, RelayedKeys] | None = None  # likewise
+    common_input: Float[Array, "1 ..."] | None = None  # an encoder's, for all blocks and rows
 
     # Only in an engine's step.
     page_tables: dict[int, PageTable] | None = None  # by the window of the layers that use each
     state_slots: StateSlots | None = None
     adapter_ranks: Bool[Array, "batch 1 rank"] | None = None  # which LoRA ranks each row uses
 
-    # Static under jit, so they must stay the last three fields.
+    # Static under jit, so they must stay the last four fields.
     is_causal: bool = True
     padding_is_last: bool = False  # whether it is certain that no real token follows padding
     output_attentions: bool = False
+    output_router_logits: bool = False
 
     @classmethod
     def unpadded(cls, batch: int, seq: int, *, is_causal: bool) -> "Context":

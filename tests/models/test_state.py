@@ -82,6 +82,18 @@ def test_each_block_gets_its_own_input(sizes, scan_layers):
     assert_close(model(ids).last_hidden_state, run(reference, ids).last_hidden_state)
 
 
+def test_a_pipeline_refuses_a_reader_whose_slot_comes_before_its_keys():
+    class Mine(jm.LlamaModel):
+        def declare(self, make):
+            super().declare(make)
+            self.layers[1].self_attn.state.shared_as = "k"
+            self.layers[2] = ShiftsAfterSharedKeys(make)
+
+    # Only its first and last blocks are alike, so the reader's slot is before the first.
+    with pytest.raises(jm.JaxModelsError, match="before its stage has them"):
+        Mine(jm.LlamaConfig(**SIZES | {"num_hidden_layers": 4}), rngs=None, mesh=mesh(pp=2))
+
+
 def shifted(x):
     return jnp.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1]
 

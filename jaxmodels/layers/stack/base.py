@@ -8,9 +8,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.attention import VisibleKeys
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Keyed
 from jaxmodels.layers.feed_forward import Hidden
@@ -43,12 +44,14 @@ class RunResult(NamedTuple):
     x: Hidden
     states: list[BlockStates]  # for each stored block
     records: list[Record]
+    shared_keys: dict[str, VisibleKeys] | None = None  # all that they have shared, by name
 
 
 class StackOutput(NamedTuple):
     hidden_states: list[Hidden]  # each block's input, and then the last one's output
     states: tuple[Entry, ...]  # the cache's new entries
     router_logits: tuple[Float[Array, "batch seq experts"], ...]  # of the blocks that have experts
+    chosen_experts: tuple[Int[Array, "batch seq top_k"], ...]  # if the context asks for the logits
     attentions: tuple[Float[Array, "batch heads seq keys"], ...]  # if the context asks for them
 
 
@@ -76,7 +79,7 @@ class BlockStack(Keyed, nnx.Module):
         has_cache = states is not None
         x, context = _padded_for_sharding(self.layout, x, context, has_cache=has_cache)
 
-        x, block_states, records = self._run(x, context, self._states_by_block(states))
+        x, block_states, records, _ = self._run(x, context, self._states_by_block(states))
 
         x, records = jax.tree.map(lambda array: array[:, :seq], (x, records))  # without the padding
         attentions = [weights.swapaxes(1, 2) for record in records for weights in record.attentions]
@@ -87,6 +90,7 @@ class BlockStack(Keyed, nnx.Module):
             hidden_states=[*(record.block_input for record in records), x],
             states=self._states_in_cache_order(block_states) if has_cache else (),
             router_logits=tuple(logits for logits in router_logits if logits is not None),
+            chosen_experts=tuple(chosen for record in records for chosen in record.chosen_experts),
             attentions=tuple(attentions),
         )
 

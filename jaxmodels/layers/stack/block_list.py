@@ -59,4 +59,4 @@ def run_in_order(
         records.append(result.record(x))
         x = result.x
         context = context.with_shared_keys(result.shared_keys)
-    return RunResult(x, new_states, records)
+    return RunResult(x, new_states, records, context.shared_keys)

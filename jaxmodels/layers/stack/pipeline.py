@@ -39,13 +39,13 @@ from jaxmodels.layers.stack.call import (
     with_layer_key,
 )
 from jaxmodels.layers.stack.microbatches import Microbatches, microbatches_for
+from jaxmodels.layers.stack.relay import InTransit, KeyRelay
 from jaxmodels.layers.stack.rematerialization import rematerialized
 from jaxmodels.layers.stack.scan import run_scanned
 from jaxmodels.layers.stack.split_convolution import guard_gradient
 from jaxmodels.layers.stack.stacked import LikeLayers, StackedBlocks
-from jaxmodels.layers.state.per_token import SharedTokenState
-from jaxmodels.sharding.layout import Layout, over_stages
-from jaxmodels.sharding.parameters import Stack, find_nodes
+from jaxmodels.sharding.layout import Layout, Name, over_stages
+from jaxmodels.sharding.parameters import Stack
 from jaxmodels.sharding.stacking import joined, one_of
 from jaxmodels.sharding.tokens import sequence_name
 
@@ -57,6 +57,7 @@ class _Carry(NamedTuple):
 
     outputs: Float[Array, "stages rows seq width"]
     states: list[BlockStates]
+    shared_keys: InTransit
 
 
 class _TickResult(NamedTuple):
@@ -74,7 +75,7 @@ class PipelinedBlocks(StackedBlocks):
     def _run(self, x: Hidden, context: Context, states: list[BlockStates]) -> RunResult:
         has_cache = any(block_states is not None for block_states in states)
         microbatches = microbatches_for(self.layout, context, has_cache=has_cache)
-        outputs, states, records = self._run_ticks(microbatches, x, context, states)
+        outputs, states, records, _ = self._run_ticks(microbatches, x, context, states)
 
         def of_layer(place: tuple[int, ...], ticks: jax.Array) -> jax.Array:
             *scan_index, stage = place  # there is a `scan_index` only under `scan_layers`
@@ -103,7 +104,10 @@ class PipelinedBlocks(StackedBlocks):
             pairs = [(stage, stage + 1) for stage in range(stage_count - 1)]
             return jax.lax.ppermute(output, layout.mesh_axes("stage"), pairs)
 
-        hand_on = layout.on_each_device(to_next_stage, [axes], axes, check_vma=True)
+        def hand_on(array: jax.Array, axes: Sequence[Name]) -> jax.Array:
+            return layout.on_each_device(to_next_stage, [axes], axes, check_vma=True)(array)
+
+        relay = KeyRelay.of(layout, self.stored_blocks)
 
         def tick(carry: _Carry, time: jax.Array) -> tuple[_Carry, _TickResult]:
             # Stage `s` is on microbatch `time - s`. An idle stage works on a real microbatch too,
@@ -116,19 +120,22 @@ class PipelinedBlocks(StackedBlocks):
                 context = context.only_where(may_write[..., None])
 
             # The first stage, and any idle one, start from the stack's input.
-            received = hand_on(carry.outputs)
+            received = hand_on(carry.outputs, axes)
             stack_input = inputs[jnp.minimum(time, microbatches.count - 1)]
             takes_received = is_busy & (stages > 0)
             x = jnp.where(takes_received[:, None, None, None], received, stack_input)
             x = layout.constrain(x, *axes)
+            relayed_keys = relay.received(carry.shared_keys, stages, hand_on)
+            context = context._replace(relayed_keys=relayed_keys)
 
             result = self._run_stages(x, context, carry.states, row_numbers[microbatch_of_stage])
             outputs = layout.constrain(result.x, *axes)
-            return _Carry(outputs, result.states), _TickResult(outputs, result.records)
+            shared_keys = relay.to_send(result.shared_keys, x.dtype)
+            return _Carry(outputs, result.states, shared_keys), _TickResult(outputs, result.records)
 
         no_outputs = layout.constrain(jnp.zeros(inputs.shape[1:], x.dtype), *axes)
         times = jnp.arange(microbatches.count + stage_count - 1)
-        last, ticks = jax.lax.scan(tick, _Carry(no_outputs, states), times)
+        last, ticks = jax.lax.scan(tick, _Carry(no_outputs, states, relay.zeros(no_outputs)), times)
         return RunResult(ticks.outputs, last.states, ticks.records)
 
     def _run_stages(
@@ -152,16 +159,13 @@ def pipelined(stack: BlockStack) -> BlockStack:
     layout, stage_count = stack.layout, stack.layout.shards("stage")
     if stage_count == 1 or not isinstance(stack, BlockList) or not len(stack):
         return stack
-    if find_nodes(stack, SharedTokenState):
-        raise JaxModelsError(
-            "This model has layers that read an earlier layer's keys, which under pp would be on "
-            f"another stage. On the same devices, use pp=1 and {stage_count} times the tp or fsdp."
-        )
     groups = []
     for layer_on_each_stage in stage_slots(block_types(stack), stage_count):
         layers = Stack.along("stage", layer_on_each_stage)
         groups.append(LikeLayers(layers, joined(stack, layers, layout)))
-    return PipelinedBlocks(layout, groups)
+    pipeline = PipelinedBlocks(layout, groups)
+    KeyRelay.of(layout, pipeline.stored_blocks)  # to refuse now what a call would
+    return pipeline
 
 
 def stage_slots(types: Sequence[int], stages: int) -> list[tuple[int | None, ...]]:
@@ -204,7 +208,7 @@ def _on_every_stage(layout: Layout, rematerialize: bool) -> Callable[..., BlockR
     # Which axis of each field is that of the stages. A cache has it after its rows. `vmap` wants
     # these numbers in the same named tuples as the arrays, which mypy can't know.
     input_axes = BlockInputs(x=0, context=0, states=1, layer=0, scan_index=None)  # type: ignore[arg-type]
-    result_axes = BlockResult(x=0, states=1, router_logits=0, attentions=0, shared_keys=0)  # type: ignore[arg-type]
+    result_axes = BlockResult._make([0] * len(BlockResult._fields))._replace(states=1)  # type: ignore[arg-type]
 
     @jax.jit
     def call(blocks: nnx.Module, inputs: BlockInputs, key: Key, rows: RowNumbers) -> BlockResult:

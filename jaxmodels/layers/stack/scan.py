@@ -88,12 +88,12 @@ def run_scanned(
     new_states: list[BlockStates] = []
     records: list[Record] = []
     for start, stop in pairwise(accumulate(loop_sizes, initial=0)):
-        result, shared_keys = _run_loop(run, blocks[start:stop], x, context, states[start:stop])
+        result = _run_loop(run, blocks[start:stop], x, context, states[start:stop])
         new_states += result.states
         records += result.records
         x = result.x
-        context = context.with_shared_keys(shared_keys)
-    return RunResult(x, new_states, records)
+        context = context.with_shared_keys(result.shared_keys or {})
+    return RunResult(x, new_states, records, context.shared_keys)
 
 
 class _Carry(NamedTuple):
@@ -121,8 +121,8 @@ def _run_loop(
     x: Hidden,
     context: Context,
     states: Sequence[BlockStates],
-) -> tuple[RunResult, dict[str, VisibleKeys]]:
-    """Run one loop, whose pattern is `blocks`. Also returns the keys that they have shared."""
+) -> RunResult:
+    """Run one loop, whose pattern is `blocks`."""
 
     def run_pattern(carry: _Carry, iteration: _Iteration) -> tuple[_Carry, _IterationResult]:
         x = carry.x
@@ -148,7 +148,7 @@ def _run_loop(
     # A block that shares keys has a name that no other shares under. So no block is like it, and
     # its loop has just one iteration.
     shared_keys = jax.tree.map(lambda array: array[0], results.shared_keys)
-    return RunResult(last.x, last.states, results.records), shared_keys
+    return RunResult(last.x, last.states, results.records, shared_keys)
 
 
 def _repeating_patterns(types: Sequence[int]) -> Iterator[Pattern]:

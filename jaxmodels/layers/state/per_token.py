@@ -8,6 +8,8 @@ may attend to. It needn't know which kind of cache is in use:
 - An engine's pool keeps it where the row's page table says.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
@@ -68,6 +70,9 @@ class TokenState(State):
         self, new: KeyValues, context: Context, cache: BlockCache | None
     ) -> tuple[VisibleKeys, BlockCache | None]:
         """Store the `new` tokens. Returns what they can attend to, and the updated cache."""
+        if context.relayed_keys and self.shared_as in context.relayed_keys:
+            relayed, is_from_earlier_stage = context.relayed_keys[self.shared_as]
+            new = jax.tree.map(partial(jnp.where, is_from_earlier_stage), relayed, new)
         if cache is None:
             return VisibleKeys(new, context.tokens), None
         return self._store(new, context, cache)
