@@ -40,6 +40,12 @@ class RMSNorm(nnx.Module):
         return (wide * scale * weight).astype(x.dtype)
 
 
+def rms_normalize(x: jax.Array, eps: float) -> jax.Array:
+    """An RMS norm with no weight, over a last axis that isn't split."""
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(_mean(wide * wide) + eps)).astype(x.dtype)
+
+
 class GatedRMSNorm(nnx.Module):
     """An RMS norm times the SiLU of a gate, as follows a recurrence. It has the gate's dtype.
 

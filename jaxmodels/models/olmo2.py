@@ -52,8 +52,8 @@ def normalize_across_heads(make: Builder, attn: Attention, eps: float) -> None:
 class Olmo2Block(nnx.Module):
     """Attention and then feed-forward, each normalized and then added to the stream."""
 
-    def __init__(self, make: Builder, config: Olmo2Config, layer: int) -> None:
-        self.self_attn = attention(make, config, layer)
+    def __init__(self, make: Builder, config: StandardConfig, self_attn: Attention) -> None:
+        self.self_attn = self_attn
         normalize_across_heads(make, self.self_attn, config.rms_norm_eps)
         self.post_attention_layernorm = rms_norm(make, config)
         self.mlp = feed_forward(make, config)
@@ -74,7 +74,7 @@ class Olmo2Model(StandardDecoder[Olmo2Config]):
     config_class = Olmo2Config
 
     def block(self, make: Builder, layer: int) -> Olmo2Block:
-        return Olmo2Block(make, self.config, layer)
+        return Olmo2Block(make, self.config, attention(make, self.config, layer))
 
 
 @register
