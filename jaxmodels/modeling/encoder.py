@@ -161,6 +161,10 @@ class Encoder(EncoderModel[E]):
         """Override this to add a bias of shape (1, heads, seq, seq) to every layer's scores."""
         return None
 
+    def common_input(self) -> Float[Array, "1 ..."] | None:
+        """Override this to give every block the same array, as its `context.common_input`."""
+        return None
+
     def pool(self, first_token: Hidden) -> Float[Array, "batch 1 embed"] | None:
         """Override this to give a `pooler_output`, from each row's first real token."""
         return None
@@ -258,6 +262,7 @@ def _context(encoder: Encoder, inputs: Inputs, positions: PerToken) -> Context:
         rotations=tuple(rotary(positions, documents) for rotary in as_rotaries(encoder.rotary)),
         mask=inputs.score_mask,
         bias=encoder.attention_bias(shape[1]),
+        common_input=encoder.common_input(),
         is_causal=False,
         padding_is_last=not inputs.has_padding_mask,
     )

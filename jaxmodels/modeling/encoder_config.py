@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.config import Config, fixed
@@ -20,6 +20,8 @@ class EncoderConfig(Config):
     """
 
     is_causal = False
+    # Whether its tokenizer gives token types even to a model that was trained without them.
+    tokenizer_gives_types: ClassVar[bool] = False
 
     labels: tuple[str, ...] = ("LABEL_0", "LABEL_1")
     problem_type: str | None = None

@@ -19,7 +19,7 @@ def check_encoder_inputs(
     inputs_embeds: ArrayLike | None,
 ) -> Inputs:
     inputs = check_inputs(config, input_ids, attention_mask, position_ids, inputs_embeds)
-    if token_type_ids is None:
+    if token_type_ids is None or (config.tokenizer_gives_types and not config.type_vocab_size):
         return inputs
 
     batch, seq = inputs.tokens.shape[:2]

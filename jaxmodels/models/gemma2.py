@@ -66,7 +66,7 @@ class Gemma2Config(StandardConfig):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.extra.get("use_bidirectional_attention"):
-            yield "use_bidirectional_attention is set, but Gemma runs only as a decoder"
+            yield "use_bidirectional_attention is set, but this is the config of a decoder"
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Json]) -> Self:

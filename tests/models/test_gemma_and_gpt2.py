@@ -68,7 +68,7 @@ def test_gemma_3s_rotary_settings_are_read_in_transformers_4s_form(tmp_path):
         (jm.GPT2Config, {"add_cross_attention": True}, "only as a decoder"),
         (jm.GPT2Config, {"n_head": 7}, "must be a multiple of num_attention_heads"),
         (jm.Gemma2Config, {"final_logit_softcapping": 0}, "must be a positive number"),
-        (jm.Gemma3TextConfig, {"use_bidirectional_attention": True}, "only as a decoder"),
+        (jm.Gemma3TextConfig, {"use_bidirectional_attention": True}, "the config of a decoder"),
         (jm.Gemma3TextConfig, {"attn_logit_softcapping": 50}, "must be null"),
         (jm.Gemma3TextConfig, {"sliding_window_pattern": 0}, "sliding_window_pattern must"),
         (jm.Gemma3TextConfig, {"rope_parameters": {"rope_theta": 1e4}}, "a dict for each of"),
