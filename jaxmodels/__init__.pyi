@@ -106,6 +106,8 @@ from .tasks.embedding import embed as embed
 from .tasks.fill_mask import fill_mask as fill_mask
 from .tasks.reranking import rerank as rerank
 from .tasks.scoring import score as score
+from .text.replies.parsing import parse_reply as parse_reply
+from .text.replies.pieces import Piece as Piece
 from .training.evaluation import evaluate as evaluate
 from .training.finetune import finetune as finetune
 from .training.objectives.dpo import dpo_loss as dpo_loss

@@ -28,7 +28,7 @@ result, which you don't import yourself.
 SECTIONS = {
     "Loading and saving": r"checkpoints\.(?!peft)|images",
     "Meshes and sharding": r"sharding\.",
-    "Generation": r"engine\.",
+    "Generation": r"engine\.|text\.",
     "Scoring and encoder tasks": r"tasks\.",
     "Training": r"training\.",
     "LoRA": r"lora\.|checkpoints\.peft",

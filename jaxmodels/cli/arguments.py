@@ -56,7 +56,9 @@ def _parser() -> ArgumentParser:
     command("generate", "generation", _generate, "Answer a prompt, or continue it.")
     command("chat", "generation", _chat, "Talk to a model. /reset starts over; /quit leaves.")
     command("caption", "generation", _caption, "Describe images.")
-    command("serve", "serving", _serve, "Offer a model over HTTP, with OpenAI's API.")
+    command(
+        "serve", "serving", _serve, "Offer a model over HTTP, with OpenAI's and Anthropic's APIs."
+    )
     command("score", "tasks", _score, "Give texts' log-probability and perplexity.")
     command("embed", "tasks", _embed, "Turn texts into vectors.")
     command("fill-mask", "tasks", _fill_mask, "Guess the token at each [MASK].")
@@ -116,6 +118,7 @@ def _serve(parser: ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="that requests must send (default: $JAXMODELS_API_KEY)")
     add("--name", help="by which requests ask for the model (default: MODEL)")
     add("--adapter", action="append", default=[], metavar="NAME=FOLDER", help="a LoRA to offer too")
+    add("--adapter-folder", metavar="FOLDER", help="from which requests may load more adapters")
     add("--batch-size", type=int, metavar="N", help="requests at once (default: 16 for each --dp)")
     add("--max-queue", type=int, default=256, metavar="N", help="that may wait (default: 256)")
     add("--cache-tokens", type=int, metavar="N", help="the cache's size (default: by the memory)")
@@ -295,6 +298,7 @@ def _add_running_flags(parser: ArgumentParser) -> None:
     # The loader reads these too, though only some commands have flags for them.
     parser.set_defaults(preprocessor=None, generation_config=None, takes_magma_flags=False)
     parser.set_defaults(config=None, lm_config=None, vision_dtype=None, tokenizer=None)
+    parser.set_defaults(chat_template=None)
     add = parser.add_argument
     add("--serialize", type=int, metavar="N", help="keep the embedding and head in N pieces")
     add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
@@ -353,6 +357,10 @@ def _add_generation_flags(parser: ArgumentParser, *, system: bool) -> None:
     add("--presence-penalty", type=float, metavar="P", help="for tokens that the answer has")
     add("--frequency-penalty", type=float, metavar="P", help="for each time that it has them")
     add("--json-schema", metavar="JSON", help="answer with JSON that fits this schema")
+    add(
+        "--reasoning-effort", metavar="LEVEL", help="none, minimal, low, medium, high, xhigh or max"
+    )
+    add("--thinking-token-budget", type=int, metavar="N", help="close a thought after this many")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="end at this text")
     add("--eos-token-id", action="append", type=int, metavar="ID", help="end at this token")
@@ -368,6 +376,7 @@ def _add_generation_flags(parser: ArgumentParser, *, system: bool) -> None:
 
 
 def _add_decoding_flags(add: AddArgument) -> None:
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's")
     add("--generation-config", metavar="JSON", help="entries to change in generation_config.json")
     add("--assistant-model", metavar="MODEL", help="speculative decoding: a small one that drafts")
     add("--num-assistant-tokens", type=int, metavar="N", help="in each of its drafts (default: 3)")

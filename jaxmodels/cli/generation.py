@@ -3,8 +3,9 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import cast
 
@@ -13,7 +14,7 @@ from jaxmodels.cli.loading import ModelLoader, json_flag
 from jaxmodels.cli.output import for_terminal, print_result, say
 from jaxmodels.cli.texts import given_texts, read_text
 from jaxmodels.engine.options import OPTIONS, Options
-from jaxmodels.engine.prompts import Prompt
+from jaxmodels.engine.prompts import Prompt, is_conversation
 from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, JsonObject, require_int
 from jaxmodels.images import open_image
@@ -21,9 +22,11 @@ from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import require_language_head
 from jaxmodels.modeling.vision import CAPTION_REQUEST, chats_with_images, image_message
 from jaxmodels.text.conversation import Message
+from jaxmodels.text.replies.pieces import Piece
 
 _CAPTION_OPENING = "A picture of"  # for a model that continues a text, and doesn't chat
 _JSON_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "prompt_tokens", "cached_tokens")
+_CHAT_FIELDS = ("message", "reasoning_tokens")
 
 
 def generate(args: Namespace) -> None:
@@ -122,18 +125,22 @@ class _Session:
             return
         completions = generator.generate(prompts, **self._options)
         for title, completion in zip(titles, completions, strict=True):
-            self._print_completion(completion, f"--- {title} ---\n{completion.text}")
+            message = completion.message or {"content": completion.text}
+            if "reasoning_content" in message and not self._args.json:
+                say(f"--- {title}, thinking ---\n{message['reasoning_content']}")
+            self._print_completion(completion, f"--- {title} ---\n{message['content']}")
 
     def stream_answer(self, generator: jm.Generator, prompt: Prompt) -> jm.Completion:
         stream = generator.stream(prompt, **self._options)
         if not self._args.json:
-            for piece in stream:
-                print(for_terminal(piece, sys.stdout), end="", flush=True)
+            is_chat = is_conversation(prompt)
+            _print_pieces(stream.pieces() if is_chat else (Piece("content", t) for t in stream))
         self._print_completion(stream.completion, text="")  # which only ends the line
         return stream.completion
 
     def _print_completion(self, completion: jm.Completion, text: str) -> None:
-        print_result(self._args, {name: getattr(completion, name) for name in _JSON_FIELDS}, text)
+        names = _JSON_FIELDS if completion.message is None else _JSON_FIELDS + _CHAT_FIELDS
+        print_result(self._args, {name: getattr(completion, name) for name in names}, text)
         sys.stdout.flush()
         if completion.finish_reason == "length" and self._args.max_new_tokens is None:
             say(f"Cut off after {len(completion.token_ids)} tokens. See --max-new-tokens.")
@@ -170,6 +177,16 @@ class _Chat:
         completion = self._session.stream_answer(self._generator, [*self._messages, question])
         assert completion.message is not None
         self._messages += [question, completion.message]
+
+
+def _print_pieces(pieces: Iterable[Piece]) -> None:
+    """A thought goes to standard error, so that a pipe gets only the answer."""
+    for kind, run in groupby(pieces, lambda piece: piece.kind):
+        output = sys.stderr if kind == "reasoning" else sys.stdout
+        for piece in run:
+            print(for_terminal(piece.text, output), end="", file=output, flush=True)
+        if kind == "reasoning":
+            say("\n")
 
 
 def _generation_options(args: Namespace) -> JsonObject:

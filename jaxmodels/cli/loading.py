@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jaxmodels as jm
 from jaxmodels.checkpoints.generation_config import generation_settings
 from jaxmodels.checkpoints.tokenizer import has_tokenizer
+from jaxmodels.cli.chat_template import read_chat_template, require_usable_template
 from jaxmodels.cli.devices import start_devices
 from jaxmodels.cli.output import say
 from jaxmodels.cli.runtime import use_compilation_cache
@@ -19,6 +20,7 @@ from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import require_language_head
 from jaxmodels.models.magma.original import TOKENIZER
+from jaxmodels.text.template import replace_chat_template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,6 +47,19 @@ class ModelLoader:
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
+        tokenizer = self._own_tokenizer()
+        if self.chat_template is not None:
+            replace_chat_template(tokenizer, self.chat_template)
+            require_usable_template(tokenizer, f"--chat-template {self._args.chat_template}")
+        return tokenizer
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The text of --chat-template."""
+        path = self._args.chat_template
+        return None if path is None else read_chat_template(path)
+
+    def _own_tokenizer(self) -> "PreTrainedTokenizerBase":
         args = self._args
         if args.tokenizer is not None:
             return jm.load_tokenizer(args.tokenizer)

@@ -5,13 +5,14 @@ import socket
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 
 import jax
 
 import jaxmodels as jm
 from jaxmodels.cli.loading import ModelLoader
 from jaxmodels.cli.output import print_result, say
-from jaxmodels.engine.adapters import OfferedAdapter, adapted_model, open_adapters
+from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
 from jaxmodels.engine.engine import LARGEST_BATCH
 from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, require_int
@@ -20,6 +21,8 @@ from jaxmodels.tasks.embedding import is_reranker
 # A model that doesn't generate would ignore these.
 _ENGINE_FLAGS = (
     "adapter",
+    "adapter_folder",
+    "chat_template",
     "batch_size",
     "cache_tokens",
     "cache_dtype",
@@ -34,6 +37,7 @@ def serve(args: Namespace) -> None:
         raise JaxModelsError("serve needs Linux or macOS. On Windows, run it under WSL.")
     try:
         from jaxmodels.serving.access import is_loopback
+        from jaxmodels.serving.served_models import AdapterFolder
         from jaxmodels.serving.server import Server, listen
     except ModuleNotFoundError as error:
         raise JaxModelsError(f"serve needs {error.name}. Install jaxmodels' serve extra.") from None
@@ -43,8 +47,12 @@ def serve(args: Namespace) -> None:
     name = args.model if args.name is None else args.name
     _check_numbers(args)
     adapter_folders = _adapter_folders(args.adapter, name)
-    adapters = open_adapters(adapter_folders)
     loader = ModelLoader(args)
+    template = loader.chat_template
+    adapters = {name: OfferedAdapter(folder, template) for name, folder in adapter_folders.items()}
+    adapter_folder = None
+    if args.adapter_folder is not None:
+        adapter_folder = AdapterFolder(_existing_folder(args.adapter_folder), template)
     is_first_host = jax.process_index() == 0
     if is_first_host:
         listen(args.host, args.port).close()  # which fails if the port is in use
@@ -53,9 +61,9 @@ def serve(args: Namespace) -> None:
     model = loader.load()
     engine = None
     if isinstance(model, jm.CausalLM):
-        engine = _start_engine(args, loader, model, adapter_folders)
+        engine = _start_engine(args, loader, model, adapters)
     say("Compiling. The next start reuses the result.")
-    server = Server(model, loader.tokenizer, engine, [name, *adapters])
+    server = Server(model, loader.tokenizer, engine, [name, *adapters], adapter_folder)
     if not is_first_host:
         server.follow()
         return
@@ -66,7 +74,7 @@ def serve(args: Namespace) -> None:
 
 
 def _start_engine(
-    args: Namespace, loader: ModelLoader, model: jm.CausalLM, adapter_folders: dict[str, str]
+    args: Namespace, loader: ModelLoader, model: jm.CausalLM, adapters: Mapping[str, OfferedAdapter]
 ) -> jm.Engine:
     engine = jm.Engine(
         model,
@@ -75,7 +83,7 @@ def _start_engine(
         cache_tokens=args.cache_tokens,
         cache_dtype=args.cache_dtype,
         prefix_cache=not args.no_prefix_cache,
-        adapters=adapter_folders,
+        adapters=adapters,
         assistant_model=loader.load_assistant(),
         num_assistant_tokens=args.num_assistant_tokens,
     )
@@ -108,6 +116,13 @@ def _check_numbers(args: Namespace) -> None:
         require_int("--batch-size", args.batch_size, 1, LARGEST_BATCH)
     if args.cache_tokens is not None:
         require_int("--cache-tokens", args.cache_tokens, 1, 2**31 - 1)
+
+
+def _existing_folder(flag: str) -> Path:
+    path = os.path.realpath(os.path.expanduser(flag))
+    if not flag or not os.path.isdir(path):  # noqa: PTH112  # this one never raises
+        raise JaxModelsError(f"--adapter-folder must be a folder on this machine, not {flag!r}.")
+    return Path(path)
 
 
 def _adapter_folders(flags: list[str], model_name: str) -> dict[str, str]:

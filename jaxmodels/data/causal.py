@@ -234,7 +234,7 @@ class CausalExamples(ExampleMaker):
     def _possible_ends(self) -> set[int]:
         ends = [self.tokenizer.eos_token_id]
         with suppress(JaxModelsError):  # there may be no chat template
-            ends.append(self._chats.turn_end())
+            ends += self._chats.format().end_ids
         return {end for end in ends if end is not None}
 
     @property

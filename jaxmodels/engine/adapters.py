@@ -1,6 +1,7 @@
 """The LoRA adapters that an engine offers by name, each with the settings in its own folder."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,21 +15,31 @@ from jaxmodels.locations.paths import Location
 from jaxmodels.lora.switching import with_adapters
 from jaxmodels.modeling.base import GENERATION_CONFIG
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.sharding.tensors import Tensor
+from jaxmodels.text.template import replace_chat_template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class OfferedAdapter:
-    """An adapter's folder. Training may have taught it another EOS, or another chat template."""
+    """An adapter's folder. Training may have taught it another EOS, or another chat template.
 
-    def __init__(self, location: Location) -> None:
+    A `chat_template` takes the place of its own.
+    """
+
+    def __init__(self, location: Location, chat_template: str | None = None) -> None:
         self._location = location
+        self._chat_template = chat_template
         folder = Folder.find(location, None)
-        self.weights = Adapter.open(folder)
+        self.weights = _in_memory(Adapter.open(folder))
         self.generation_config: Mapping[str, Json] | None = None
         if GENERATION_CONFIG in folder.files:
             self.generation_config = folder.json(GENERATION_CONFIG)
+
+    def __reduce__(self) -> tuple[type, tuple[Location, str | None]]:
+        """Another host opens the folder itself."""
+        return OfferedAdapter, (self._location, self._chat_template)
 
     def tokenizer(self, base: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
         """The one saved with the adapter. Mostly that is a copy of `base`, which then serves."""
@@ -39,7 +50,12 @@ class OfferedAdapter:
 
     @cached_property
     def _saved_tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return load_tokenizer(self._location) if has_tokenizer(self._location, None) else None
+        if not has_tokenizer(self._location, None):
+            return None
+        tokenizer = load_tokenizer(self._location)
+        if self._chat_template is not None:
+            replace_chat_template(tokenizer, self._chat_template)
+        return tokenizer
 
 
 def open_adapters(
@@ -62,6 +78,17 @@ def adapted_model(
     """`model` with all the adapters side by side, and the table of which ranks each owns."""
     attached = {name: adapter.weights.attach(model) for name, adapter in adapters.items()}
     return with_adapters(model, attached)
+
+
+def _in_memory(adapter: Adapter) -> Adapter:
+    """An engine joins its adapters again when one is added, by when their files may be others."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        array = np.array(tensor.read())
+        return replace(tensor, read=lambda: array)
+
+    tensors = {name: copied(tensor) for name, tensor in adapter.tensors.items()}
+    return replace(adapter, tensors=tensors)
 
 
 def _definition(tokenizer: "PreTrainedTokenizerBase") -> list[object]:

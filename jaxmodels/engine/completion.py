@@ -1,9 +1,10 @@
 """What generation returns: a `Completion` for each prompt, and an engine's `Update`s on the way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from jaxmodels.errors import JsonObject
+from jaxmodels.text.replies.pieces import Piece
 
 FinishReason = Literal["eos", "stop", "length"]
 
@@ -20,14 +21,18 @@ class Completion:
     """What followed one prompt.
 
     Attributes:
-        text: Without special tokens, EOS or the stop string. None if there is no tokenizer.
+        text: Without special tokens, EOS or the stop string. None if there is no tokenizer. A
+            chat's has any thought and calls too, unless there is a `json_schema`.
         token_ids: The new tokens, up to and including the one that ended them.
         finish_reason: "eos" (or the end of a schema), "stop" (a stop string) or "length".
         logprobs: For each token, if asked for: under the model, before any sampling option.
         prompt_tokens: The length of the prompt.
         cached_tokens: How many of those were already in the cache.
-        message: After a conversation, the assistant's message to add to it. Its `content` is
-            without the tool calls. If a message was continued, this one replaces it.
+        message: After a conversation, the assistant's message to add to it. It has a `content`,
+            and any `reasoning_content` and `tool_calls`. If a message was continued, this one
+            replaces it.
+        reasoning_tokens: How many of the new tokens were a thought, with its marks.
+        stop_string: The one that ended it, if any did.
         top_logprobs: For each token, if asked for: the likeliest ids and their log-probabilities.
         prompt_logprobs: If asked for, those of the prompt's tokens after its first.
         prompt_top_logprobs: Their `top_logprobs`, if both were asked for.
@@ -40,6 +45,8 @@ class Completion:
     prompt_tokens: int
     cached_tokens: int
     message: JsonObject | None = None
+    reasoning_tokens: int = 0
+    stop_string: str | None = None
     top_logprobs: list[dict[int, float]] | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[dict[int, float]] | None = None
@@ -58,6 +65,7 @@ class Update:
         id: The number that `Engine.add` returned.
         token_ids: The new tokens. There may be several.
         text: What has become certain. The pieces join to exactly `completion.text`.
+        pieces: The same for a chat's `message`, as `jm.Piece`s.
         logprobs: For each of those tokens, if asked for.
         top_logprobs: Likewise.
         completion: The whole result, in a request's last update.
@@ -67,6 +75,7 @@ class Update:
     id: int
     token_ids: list[int]
     text: str
+    pieces: list[Piece] = field(default_factory=list)
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     completion: Completion | None = None

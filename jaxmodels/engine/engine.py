@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
-from jaxmodels.engine.adapters import open_adapters
+from jaxmodels.engine.adapters import OfferedAdapter, open_adapters
 from jaxmodels.engine.budget import choose_pages, pool_specs
 from jaxmodels.engine.completion import Update
 from jaxmodels.engine.encoding import chunks_to_encode, encode
@@ -116,7 +116,7 @@ class Engine:
         cache_tokens: int | None = None,
         cache_dtype: str | None = None,
         prefix_cache: bool = True,
-        adapters: Mapping[str, Location] | None = None,
+        adapters: Mapping[str, Location | OfferedAdapter] | None = None,
         assistant_model: CausalLM | None = None,
         num_assistant_tokens: int | None = None,
     ) -> None:
@@ -237,11 +237,27 @@ class Engine:
         require_weights(model)
         require_language_head(model)
         require_same_architecture(self.model, model)
-        with jax.set_mesh(None):
-            self._runner = Runner(model, self._runner.max_rows, self._adapters)
+        self._run_with(model, self._adapters)
         self._requests.model = model
-        self._must_hold_weights = True
-        self._restart()
+
+    def add_adapter(self, name: str, source: Location | OfferedAdapter) -> None:
+        """Offer one more of `adapters`. That empties the cache, and compiles the programs again.
+
+        Unfinished requests keep the tokens that they have. If it is refused, nothing changes.
+        """
+        if name in self._adapters:
+            raise JaxModelsError(f"There is already an adapter {name!r}. Remove that one first.")
+        adapters = self._adapters | open_adapters({name: source})
+        RequestBuilder(self.model, self.tokenizer, adapters).options({"adapter": name}, seed=0)
+        self._run_with(self.model, adapters)
+        self._requests.offer(name, adapters[name])
+
+    def remove_adapter(self, name: str) -> None:
+        """The opposite of `add_adapter`. No unfinished request may be using it."""
+        if any(other.request.options.adapter == name for other in self._sequences.values()):
+            raise JaxModelsError(f"A request is using the adapter {name!r}. Finish or cancel it.")
+        self._requests.withdraw(name)
+        self._run_with(self.model, dict(self._requests.adapters))
 
     def release_cache(self) -> None:
         """Give the cache's memory back to the devices, as for a training step.
@@ -331,6 +347,8 @@ class Engine:
             sequence.pending_row = row
             answer_length = span.stop - sequence.prompt_length
             inputs.options[row] = sequence.request.row_options._replace(answer_length=answer_length)
+            if bias := sequence.request.options.logit_bias:
+                inputs.biases[row] = bias
             with self._failing_alone(sequence):
                 mask = sequence.allowed_tokens(answer_length, vocab_size)
                 if mask is not None:
@@ -417,11 +435,11 @@ class Engine:
         if len(decoding) != 1 or self._speculates(decoding[0]):
             return 0
         (sequence,) = decoding
-        if len(self._sequences) > 1 or sequence.constraint is not None:
-            # The host must look after each token, to start other requests or to advance a grammar.
-            # A multi-step decode of one token spares compiling the usual decode program.
+        if len(self._sequences) > 1:
+            # The host must look after each token, to start other requests. A multi-step decode of
+            # one token spares compiling the usual decode program.
             return 1
-        length = min(self._max_multi_step, 1 + self._tokens_until_expiry(sequence))
+        length = min(self._max_multi_step, 1 + self._max_tokens_ahead(sequence))
         if sequence.request.options.stop_strings:
             # Only the host sees a stop string, so bound the waste to an eighth of the answer.
             length = min(length, 1 + sequence.answer_length // 8)
@@ -433,7 +451,11 @@ class Engine:
     def _propose_drafts(self, sequence: Sequence) -> list[int]:
         if not self._speculates(sequence):
             return []
-        return self._drafter.propose(sequence)[: self._tokens_until_expiry(sequence)]
+        return self._drafter.propose(sequence)[: self._max_tokens_ahead(sequence)]
+
+    def _max_tokens_ahead(self, sequence: Sequence) -> int:
+        """How many tokens one step may sample after the next."""
+        return min(sequence.tokens_foreseen - 1, self._tokens_until_expiry(sequence))
 
     # Some rotary scalings change every token's rotation once a text passes a certain length, the
     # model's `cache_expires_at`. The keys that were cached before that are then wrong.
@@ -560,6 +582,13 @@ class Engine:
         except BaseException:  # such as Ctrl-C, which may leave the scheduler's state half updated
             self._restart()
             raise
+
+    def _run_with(self, model: CausalLM, adapters: dict[str, OfferedAdapter]) -> None:
+        with jax.set_mesh(None):
+            self._runner = Runner(model, self._runner.max_rows, adapters)
+        self._adapters = adapters
+        self._must_hold_weights = True
+        self._restart()
 
     def _hold_weights(self) -> None:
         """Have each runner take its model's arrays. If those have changed, the cache is stale."""

@@ -21,6 +21,7 @@ from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.progress import showing_compilation
 from jaxmodels.sharding.hosts import shared_seed
+from jaxmodels.text.replies.pieces import Piece
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,6 +42,7 @@ class Stream(Iterator[str]):
     def __init__(self, updates: Iterator[_PlacedUpdate]) -> None:
         self._updates = updates
         self._unread: deque[str] = deque()
+        self._unread_pieces: deque[Piece] = deque()
         self._completion: Completion | None = None
 
     def __next__(self) -> str:
@@ -48,6 +50,12 @@ class Stream(Iterator[str]):
             if not self._take_update():
                 raise StopIteration
         return self._unread.popleft()
+
+    def pieces(self) -> Iterator[Piece]:
+        """For a chat, in place of the text: the thought, the content and the calls, told apart."""
+        while self._unread_pieces or self._take_update():
+            if self._unread_pieces:
+                yield self._unread_pieces.popleft()
 
     @property
     def completion(self) -> Completion:
@@ -64,6 +72,7 @@ class Stream(Iterator[str]):
         if placed is None:
             return False
         self._completion = placed.update.completion
+        self._unread_pieces += placed.update.pieces
         if placed.update.text:
             self._unread.append(placed.update.text)
         return True
@@ -105,6 +114,7 @@ class Generator:
     - `prompt_lookup_num_tokens`: speculative decoding, with drafts of this many tokens from
       earlier in the text. It is faster where an answer copies its prompt, and changes no token.
     - `presence_penalty`, `frequency_penalty`: from -2 to 2, as in OpenAI's API.
+    - `logit_bias`: a dict from up to 300 token ids to what is added to their logits, within ±100.
     - `top_logprobs`: also return this many of the likeliest tokens at each place, up to 20.
     - `prompt_logprobs`: whether to score the prompt's own tokens too.
     - `json_schema`: a dict. The text is then JSON that fits it, unless it is cut off.
@@ -115,7 +125,9 @@ class Generator:
 
     - `tools`: functions, or their JSON schemas. The reply's calls are in its `tool_calls`.
     - `tool_choice`: "required" or a tool's name makes the reply one valid call. "none" hides the
-      tools. The default is "auto".
+      tools. The default is "auto", under which a tool with `"strict": True` gets valid arguments.
+    - `reasoning_effort`: "none", "minimal", "low", "medium", "high", "xhigh" or "max".
+    - `thinking_token_budget`: after this many tokens, a thought is closed for the model.
     - `chat_template_kwargs`: variables for the template, like `{"enable_thinking": False}`.
     - `continue_final_message`: whether to go on with the last message instead of answering it.
       By default, only if that one is the assistant's.
@@ -193,7 +205,7 @@ class Generator:
         return Stream(self._run(requests, is_stream=True, is_chat=is_conversation(prompt)))
 
     def chat(self, messages: Messages, **options: OptionValue) -> Completion:
-        """The assistant's next turn, with any `tool_calls` that it makes.
+        """The assistant's next turn, whose `message` has its thought, its content and its calls.
 
         Pass the whole conversation each time. The part that it shares with the previous one is
         still in the cache, and isn't computed again.

@@ -4,21 +4,31 @@
 `_check_values` and a field in `Options`.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxmodels.engine.sampling import SAMPLING_OPTIONS, Sampling
-from jaxmodels.errors import JaxModelsError, Json, is_number, require_int, require_seed, unknown
+from jaxmodels.errors import (
+    JaxModelsError,
+    Json,
+    is_int,
+    is_number,
+    require_int,
+    require_seed,
+    unknown,
+)
+from jaxmodels.text.probes import EFFORTS
 
 OptionValue = Any  # as a caller or a generation config has it, before it is checked
 OptionValues = Mapping[str, OptionValue]
 
 DEFAULT_NEW_TOKENS = 256
 MOST_TOP_LOGPROBS = 20
+MOST_BIASES = 300
 _MAX_LOOKUP_TOKENS = 1024
 
-_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 _ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 OPTIONS = (
@@ -26,6 +36,7 @@ OPTIONS = (
     "do_sample",
     *SAMPLING_OPTIONS,
     *_PENALTIES,
+    "logit_bias",
     "stop_strings",
     "seed",
     "top_logprobs",
@@ -35,6 +46,7 @@ OPTIONS = (
     "prompt_lookup_num_tokens",
     *_CHAT_OPTIONS,
     "tool_choice",
+    "thinking_token_budget",
 )
 
 
@@ -49,6 +61,7 @@ class Options:
     sampling: Sampling
     presence_penalty: float
     frequency_penalty: float
+    logit_bias: Mapping[int, float]
     seed: int
     top_logprobs: int
     prompt_logprobs: bool
@@ -57,6 +70,7 @@ class Options:
 
     json_schema: Mapping[str, Json] | None
     tool_choice: str  # "auto", "none", "required", or the name of a tool
+    thinking_token_budget: int | None
     chat: OptionValues  # the options that only a conversation takes
 
     max_new_tokens: int | None  # as the caller asked: a prompt that leaves less room is an error
@@ -64,7 +78,7 @@ class Options:
     default_length: int | None  # the checkpoint's `max_length`, likewise
     has_default_eos: bool  # then a conversation's reply also ends where its template ends a turn
     stop_strings: tuple[str, ...]
-    stop_ids: tuple[int, ...] = ()  # the stop strings that are special tokens
+    stop_ids: Mapping[int, str] = field(default_factory=dict)  # those that are special tokens
 
     @classmethod
     def resolve(cls, given: OptionValues, defaults: OptionValues) -> "Options":
@@ -79,6 +93,7 @@ class Options:
             sampling=_sampling(given, merged),
             presence_penalty=merged.get("presence_penalty", 0.0),
             frequency_penalty=merged.get("frequency_penalty", 0.0),
+            logit_bias=_logit_bias(given.get("logit_bias", {})),
             seed=merged.get("seed", 0),
             top_logprobs=merged.get("top_logprobs", 0),
             prompt_logprobs=merged.get("prompt_logprobs", False),
@@ -86,6 +101,7 @@ class Options:
             adapter=given.get("adapter"),
             json_schema=given.get("json_schema"),
             tool_choice=given.get("tool_choice", "auto"),
+            thinking_token_budget=given.get("thinking_token_budget"),
             chat={name: given[name] for name in _CHAT_OPTIONS if name in given},
             max_new_tokens=given.get("max_new_tokens"),
             default_new_tokens=defaults.get("max_new_tokens"),
@@ -99,12 +115,12 @@ class Options:
         """The tokens that end a completion."""
         return [*self.sampling.eos_ids, *self.stop_ids]
 
-    def ending_turn_at(self, token: int) -> "Options":
-        """With one more EOS, unless the caller has said which those are."""
-        eos_ids = self.sampling.eos_ids
-        if token in eos_ids or not self.has_default_eos:
+    def ending_turn_at(self, tokens: Iterable[int]) -> "Options":
+        """With those as EOS too, unless the caller has said which those are."""
+        eos_ids = tuple(dict.fromkeys([*self.sampling.eos_ids, *tokens]))
+        if not self.has_default_eos:
             return self
-        return replace(self, sampling=replace(self.sampling, eos_token_id=(*eos_ids, token)))
+        return replace(self, sampling=replace(self.sampling, eos_token_id=eos_ids))
 
     def new_tokens_after(self, prompt_length: int, max_length: int) -> int:
         """The most tokens that an answer may have, if it and its prompt can have `max_length`."""
@@ -128,6 +144,9 @@ def _check_values(given: OptionValues, merged: OptionValues) -> None:
         ("top_logprobs", MOST_TOP_LOGPROBS),
     ]:
         require_int(name, merged.get(name, 0), 0, limit)
+    require_int("thinking_token_budget", given.get("thinking_token_budget", 0), 0)
+    if given.get("reasoning_effort", "none") not in EFFORTS:
+        raise JaxModelsError(unknown("The reasoning_effort", given["reasoning_effort"], EFFORTS))
     require_seed(merged.get("seed", 0))
     for name in _PENALTIES:
         if not is_number(merged.get(name, 0), -2, 2):
@@ -157,6 +176,19 @@ def _sampling(given: OptionValues, merged: OptionValues) -> Sampling:
     if merged.get("top_logprobs"):
         values["logprobs"] = True
     return Sampling(**values)
+
+
+def _logit_bias(value: OptionValue) -> dict[int, float]:
+    is_valid = isinstance(value, Mapping) and all(
+        is_int(id, 0) and is_number(bias, -100, 100) for id, bias in value.items()
+    )
+    if not is_valid:
+        raise JaxModelsError(
+            f"logit_bias must map token ids to numbers from -100 to 100, not {value!r:.60}."
+        )
+    if len(value) > MOST_BIASES:
+        raise JaxModelsError(f"logit_bias has {len(value):,} ids, and the limit is {MOST_BIASES}.")
+    return {int(id): float(bias) for id, bias in value.items()}
 
 
 def _stop_strings(value: OptionValue) -> tuple[str, ...]:

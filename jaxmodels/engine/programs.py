@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxmodels.engine.options import MOST_TOP_LOGPROBS
-from jaxmodels.engine.row_options import PackedOptions, RowCounts, is_all_greedy, unpack
+from jaxmodels.engine.row_options import PackedOptions, RowCounts, is_all_greedy, unpack, with_bias
 from jaxmodels.engine.sampling import NO_TOKEN, History, Scores, argmax, fold_in
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
@@ -246,7 +246,7 @@ def _sample(
     def with_options() -> jax.Array:
         bits = jnp.unpackbits(allowed, axis=1, count=head.vocab_size, bitorder="little")
         is_allowed = (bits != 0) | (counts.is_masked[:, None] == 0)
-        scores = head.unpad(logits)
+        scores = with_bias(head.unpad(logits), options)
         tokens = sampler.sample(scores, head, history=history, is_allowed=is_allowed, keys=keys)
         return layout.constrain(tokens)
 

@@ -30,7 +30,7 @@ from jaxmodels.modeling.vision import (
 )
 from jaxmodels.text.chat import ChatEncoder, ChatPrompt
 from jaxmodels.text.conversation import Conversation
-from jaxmodels.text.replies import require_readable_calls
+from jaxmodels.text.replies.parsing import require_readable_calls
 from jaxmodels.text.tokenizing import opening_ids, with_opening
 
 if TYPE_CHECKING:
@@ -258,8 +258,12 @@ def _chat_prompt(
         messages, options.get("tools"), options.get("chat_template_kwargs"), with_images=with_images
     )
     conversation = with_image_margins(model, tokenizer, conversation)
-    prompt = ChatEncoder(tokenizer).prompt(conversation, options.get("continue_final_message"))
-    require_readable_calls(tokenizer, conversation)
+    prompt = ChatEncoder(tokenizer).prompt(
+        conversation,
+        options.get("continue_final_message"),
+        reasoning_effort=options.get("reasoning_effort"),
+    )
+    require_readable_calls(tokenizer, prompt)
     return prompt
 
 

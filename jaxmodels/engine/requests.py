@@ -5,20 +5,23 @@ Building needs no weights, so a server does it beside the engine, and a command 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from jaxmodels.checkpoints.generation_config import generation_settings
 from jaxmodels.engine.adapters import OfferedAdapter
+from jaxmodels.engine.constraint import Constraint
 from jaxmodels.engine.defaults import default_options, require_supported
-from jaxmodels.engine.detokenizing import special_tokens
-from jaxmodels.engine.grammar import Constraint, grammar_for
+from jaxmodels.engine.grammar.replies import grammar_for
 from jaxmodels.engine.options import Options, OptionValue, OptionValues, TooLong
 from jaxmodels.engine.prompts import Prompt, TokenizedPrompt, tokenize_prompt
 from jaxmodels.engine.row_options import RowOptions
 from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 from jaxmodels.modeling.causal_lm import CausalLM, context_length, require_language_head
 from jaxmodels.modeling.checks import check_token_ids
+from jaxmodels.text.chat import ChatPrompt
+from jaxmodels.text.decoding import special_tokens
+from jaxmodels.text.tokenizing import encode_after
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,6 +38,8 @@ class Request:
     constraint: Constraint | None = None
     place: int = 0  # among prompts that share a seed, each of which draws differently
     cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
+    thinking_budget: int | None = None  # after this many tokens, a thought is closed
+    thought_closing_ids: tuple[int, ...] = ()  # with these
 
     @cached_property
     def row_options(self) -> RowOptions:
@@ -60,14 +65,22 @@ class RequestBuilder:
             raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
         self.model = model
         self.tokenizer = tokenizer
-        self.adapters = adapters or {}
-        self._adapter_tokenizers = {
-            name: None if tokenizer is None else adapter.tokenizer(tokenizer)
-            for name, adapter in self.adapters.items()
-        }
+        self.adapters: dict[str, OfferedAdapter] = {}
+        self._adapter_tokenizers: dict[str, PreTrainedTokenizerBase | None] = {}
+        for name, adapter in (adapters or {}).items():
+            self.offer(name, adapter)
         self.max_length = context_length(model)
         if cache_tokens is not None:
             self.max_length = min(self.max_length, cache_tokens)
+
+    def offer(self, name: str, adapter: OfferedAdapter) -> None:
+        tokenizer = self.tokenizer
+        self._adapter_tokenizers[name] = None if tokenizer is None else adapter.tokenizer(tokenizer)
+        self.adapters[name] = adapter
+
+    def withdraw(self, name: str) -> None:
+        self._require_adapter(name)
+        del self.adapters[name], self._adapter_tokenizers[name]
 
     def prepare(self, prompts: list[Prompt], given: OptionValues, seed: int = 0) -> list[Request]:
         """`seed` serves where neither the caller nor the checkpoint has one."""
@@ -92,16 +105,13 @@ class RequestBuilder:
             ) from None
         self._require_supported(adapter, is_sampling=options.sampling.temperature > 0)
         check_token_ids("eos_token_id", options.sampling.eos_ids, self.model.config.vocab_size)
+        check_token_ids("logit_bias", list(options.logit_bias), self.model.config.vocab_size)
         stop_ids = _stop_ids(options.stop_strings, self.tokenizer_for(adapter))
         return replace(options, stop_ids=stop_ids)
 
     def request(self, name: str, prompt: Prompt, options: Options) -> Request:
         """It has yet to be `constrained`. `name` is what errors call the prompt."""
-        chat_options = dict(options.chat)
-        if options.tool_choice == "none":
-            chat_options["tools"] = None
-        tokenizer = self.tokenizer_for(options.adapter)
-        tokenized = tokenize_prompt(name, prompt, tokenizer, self.model, chat_options)
+        tokenized = self.tokenized(name, prompt, options)
         if tokenized.images and options.prompt_logprobs:
             raise JaxModelsError(f"{name} has an image, whose tokens have no prompt_logprobs.")
         self._require_room(name, len(tokenized.ids), options.max_new_tokens or 1)
@@ -109,11 +119,22 @@ class RequestBuilder:
 
         chat = tokenized.chat
         if chat is None:
+            if options.thinking_token_budget is not None:
+                raise JaxModelsError(f"{name} isn't a list of messages, so it has no thought.")
             continues = isinstance(prompt, str) or bool(tokenized.images)
             return Request(tokenized, max_new_tokens, options, continues)
-        if chat.turn_end is not None and chat.turn_end < self.model.config.vocab_size:
-            options = options.ending_turn_at(chat.turn_end)
-        return Request(tokenized, max_new_tokens, options, continues=chat.continued is not None)
+        vocab_size = self.model.config.vocab_size
+        options = options.ending_turn_at(id for id in chat.format.end_ids if id < vocab_size)
+        request = Request(tokenized, max_new_tokens, options, continues=chat.continued is not None)
+        return self._with_thinking_budget(request, chat)
+
+    def tokenized(self, name: str, prompt: Prompt, options: Options) -> TokenizedPrompt:
+        """As a request would have it, however long it is."""
+        chat_options = dict(options.chat)
+        if options.tool_choice == "none":
+            chat_options["tools"] = None
+        tokenizer = self.tokenizer_for(options.adapter)
+        return tokenize_prompt(name, prompt, tokenizer, self.model, chat_options)
 
     def constrained(self, request: Request) -> Request:
         """With the grammar that its `json_schema` or `tool_choice` asks for, if any."""
@@ -139,6 +160,18 @@ class RequestBuilder:
         for adapter in (None, *self.adapters):
             self.options({"adapter": adapter}, seed=0)
             self._require_supported(adapter, is_sampling=True)
+
+    def _with_thinking_budget(self, request: Request, chat: ChatPrompt) -> Request:
+        """A budget that was asked for takes the place of the one that an effort comes to."""
+        budget = request.options.thinking_token_budget
+        if budget is None:
+            budget = chat.thinking_budget
+        tokenizer = self.tokenizer_for(request.options.adapter)
+        if budget is None or tokenizer is None:
+            return request
+        encode = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=False)
+        closing = encode_after(encode, "0", chat.format.spelled_thought.closing.rstrip()).ids
+        return replace(request, thinking_budget=budget, thought_closing_ids=tuple(closing))
 
     def _require_adapter(self, adapter: str | None) -> None:
         if adapter is None or adapter in self.adapters:
@@ -180,10 +213,10 @@ class RequestBuilder:
 
 def _stop_ids(
     stop_strings: tuple[str, ...], tokenizer: "PreTrainedTokenizerBase | None"
-) -> tuple[int, ...]:
+) -> dict[int, str]:
     """The text leaves special tokens out, so a stop string that is one must be matched by id."""
     if not stop_strings:
-        return ()
+        return {}
     if tokenizer is None:
         raise JaxModelsError("stop_strings are text, so the Generator needs a tokenizer.")
     special = special_tokens(tokenizer)
@@ -194,4 +227,4 @@ def _stop_ids(
                 f"The stop string {stop!r} can never match, since the special token "
                 f"{inside[0]!r} is left out of the text. Stop at that token alone."
             )
-    return tuple(special[stop] for stop in stop_strings if stop in special)
+    return {special[stop]: stop for stop in stop_strings if stop in special}

@@ -1,5 +1,6 @@
 """How the options of each row of a step reach the sampler: as one array, since each takes time."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -7,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
-from jaxmodels.engine.options import Options
-from jaxmodels.engine.sampling import Sampler
+from jaxmodels.engine.options import MOST_BIASES, Options
+from jaxmodels.engine.sampling import Sampler, Scores
 
 PackedOptions = UInt32[Array, "batch options"]
 
@@ -32,6 +33,7 @@ class RowOptions(NamedTuple):
     answer_length: int = 0
     is_masked: int = 0
     forced_id_plus_one: int = 0
+    is_biased: int = 0
 
     @classmethod
     def of(cls, options: Options, place: int, prompt_length: int) -> "RowOptions":
@@ -49,11 +51,13 @@ class RowOptions(NamedTuple):
             place=place,
             prompt_length=prompt_length,
             wants_logprobs=options.sampling.logprobs,
+            is_biased=bool(options.logit_bias),
         )
 
 
 GREEDY = RowOptions()
 _FLOATS = len(Sampler._fields)
+_SCALARS = len(RowOptions._fields)  # after those come the biased ids, and then their biases
 
 
 class RowCounts(NamedTuple):
@@ -66,21 +70,46 @@ class RowCounts(NamedTuple):
     answer_length: jax.Array  # how many new tokens come before the one to sample
     is_masked: jax.Array  # whether only some tokens are allowed
     forced_id_plus_one: jax.Array  # of a token that is only to be scored, or 0 to sample one
+    is_biased: jax.Array  # whether it has a `logit_bias`
 
 
-def pack(rows: list[RowOptions]) -> np.ndarray:
+def pack(rows: list[RowOptions], biases: Mapping[int, Mapping[int, float]]) -> np.ndarray:
+    """`biases` has the `logit_bias` of each row that has one."""
     table = np.array(rows, np.float64)
-    float_bits = table[:, :_FLOATS].astype(np.float32).view(np.uint32)
-    return np.hstack([float_bits, table[:, _FLOATS:].astype(np.uint32)])
+    packed = np.zeros((len(rows), _SCALARS + 2 * MOST_BIASES), np.uint32)
+    packed[:, :_FLOATS] = _float_bits(table[:, :_FLOATS])
+    packed[:, _FLOATS:_SCALARS] = table[:, _FLOATS:]
+    for row, bias in biases.items():
+        ids, values = packed[row, _SCALARS:].reshape(2, MOST_BIASES)
+        ids[: len(bias)] = list(bias)
+        values[: len(bias)] = _float_bits(np.array(list(bias.values())))
+    return packed
 
 
 def unpack(packed: PackedOptions) -> tuple[Sampler, RowCounts]:
     floats = jax.lax.bitcast_convert_type(packed[:, :_FLOATS], jnp.float32)
-    return Sampler(*floats.T[..., None]), RowCounts(*packed[:, _FLOATS:].T)
+    return Sampler(*floats.T[..., None]), RowCounts(*packed[:, _FLOATS:_SCALARS].T)
+
+
+def with_bias(logits: Scores, packed: PackedOptions) -> Scores:
+    """Each row's `logit_bias` is added. If no row has one, no work is done."""
+
+    @jax.vmap
+    def dense(ids: jax.Array, bits: jax.Array) -> jax.Array:
+        values = jax.lax.bitcast_convert_type(bits, jnp.float32)
+        return jnp.zeros(logits.shape[1], jnp.float32).at[ids].add(values)
+
+    ids, bits = jnp.split(packed[:, _SCALARS:], 2, axis=1)
+    is_biased = unpack(packed)[1].is_biased != 0
+    return jax.lax.cond(is_biased.any(), lambda: logits + dense(ids, bits), lambda: logits)
 
 
 def is_all_greedy(packed: PackedOptions) -> jax.Array:
     """Whether every row just takes its highest logit."""
     floats = jax.lax.bitcast_convert_type(packed[:, :_FLOATS], jnp.float32)
-    is_masked = packed[:, RowOptions._fields.index("is_masked")]
-    return (floats == 0).all() & (is_masked == 0).all()
+    _, counts = unpack(packed)
+    return (floats == 0).all() & ((counts.is_masked | counts.is_biased) == 0).all()
+
+
+def _float_bits(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.float32).view(np.uint32)

@@ -41,10 +41,11 @@ MAX_ENDING_IDS = 8
 class SamplerInputs(NamedTuple):
     options: list[RowOptions]  # for every row of a step
     masks: dict[int, np.ndarray]  # for the rows that have one: a bit for each allowed token
+    biases: dict[int, Mapping[int, float]]  # likewise, their `logit_bias`
 
     @classmethod
     def greedy(cls, rows: int) -> "SamplerInputs":
-        return cls([GREEDY] * rows, {})
+        return cls([GREEDY] * rows, {}, {})
 
 
 class Forwarded(NamedTuple):
@@ -164,7 +165,7 @@ class Runner:
         for row, mask in inputs.masks.items():
             allowed[row] = mask
             options[row] = options[row]._replace(is_masked=1)
-        return pack(options), allowed
+        return pack(options, inputs.biases), allowed
 
     def _rows(self, step: Step) -> Rows:
         count, windows = len(step.rows), self._spec.windows

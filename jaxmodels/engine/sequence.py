@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from jaxmodels.engine.chat_reply import ChatReply
 from jaxmodels.engine.completion import Completion, FinishReason, Logprob, Update
 from jaxmodels.engine.detokenizing import AnswerText
 from jaxmodels.engine.prefix_pool import Token
 from jaxmodels.engine.prompts import IMAGE
 from jaxmodels.engine.requests import Request
-from jaxmodels.errors import JsonObject
-from jaxmodels.text.replies import parse_reply
+from jaxmodels.text.replies.parsing import CONTEXT_TOKENS
+from jaxmodels.text.replies.pieces import joined_content
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_CONTEXT_TOKENS = 8  # of a prompt, behind which the first new tokens are decoded
 
 
 class Sequence:
@@ -52,9 +51,12 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.constraint = None
         self._text = None
+        self._reply = None
         if tokenizer is not None:
             context = _decoding_context(request)
             self._text = AnswerText(tokenizer, context, request.options.stop_strings)
+            if request.prompt.chat is not None:
+                self._reply = ChatReply(tokenizer, request)
             if request.constraint is not None:
                 self.constraint = request.constraint.started(tokenizer)
         self._reported = 0  # how many of the new tokens have been in an update
@@ -129,16 +131,38 @@ class Sequence:
         """The answer's tokens, from its `start`-th on."""
         return cast(list[int], self.tokens[self.prompt_length + start :])
 
+    @property
+    def tokens_foreseen(self) -> int:
+        """How many tokens the device may sample before the host must see them, to mask the next."""
+        if self.constraint is not None:
+            return 1
+        foreseen = None if self._reply is None else self._reply.tokens_foreseen
+        return self.max_length if foreseen is None else foreseen
+
     def allowed_tokens(self, number: int, vocab_size: int) -> np.ndarray | None:
         """A bit for each token that may be the answer's `number`-th, or None if any may."""
         options = self.request.options
+        mask = None
         if self.constraint is not None:
-            return self.constraint.allowed(options.sampling.eos_ids)
-        if number >= options.sampling.min_new_tokens:
-            return None
-        is_allowed = np.ones(vocab_size, bool)
-        is_allowed[options.ending_ids] = False
-        return np.packbits(is_allowed, bitorder="little")
+            mask = self.constraint.allowed(options.sampling.eos_ids)
+        elif not self._may_end(number):
+            is_allowed = np.ones(vocab_size, bool)
+            is_allowed[options.ending_ids] = False
+            mask = np.packbits(is_allowed, bitorder="little")
+
+        forced = None if self._reply is None else self._reply.forced_token
+        if forced is None:
+            return mask
+        only_forced = np.packbits(np.arange(vocab_size) == forced, bitorder="little")
+        # In the middle of a character, a grammar allows only the rest of that.
+        return only_forced if mask is None or (mask & only_forced).any() else mask
+
+    def _may_end(self, num_tokens: int) -> bool:
+        """Whether the answer is long enough once there are that many new tokens."""
+        minimum = self.request.options.sampling.min_new_tokens
+        if self._reply is None or not minimum:
+            return num_tokens >= minimum
+        return num_tokens - self._reply.tokens_before_answer >= minimum
 
     def append(self, token: int, logprob: Logprob | None = None) -> None:
         """Take the next pending token. It may set `finish_reason`."""
@@ -167,22 +191,44 @@ class Sequence:
             self.pending -= 1
 
     def _extend_text(self, token: int | None) -> None:
-        if self._text is None:
+        text, reply = self._text, self._reply
+        if text is None:
             return
-        may_stop = self.answer_length > self.request.options.sampling.min_new_tokens
-        self._text.extend(token, is_last=self.finish_reason is not None, may_stop=may_stop)
-        if self._text.is_stopped:
+        new_text = text.add(token)
+        if reply is not None and token is not None:
+            reply.add(token, new_text)
+        last_text = "" if self.finish_reason is None else text.flush()
+
+        if self.request.options.stop_strings and self._may_end(self.answer_length - 1):
+            text.cut_at_stop_string((lambda stop: 0) if reply is None else reply.earliest_start)
+        if text.stop_string is not None:
             self.finish_reason = "stop"
+        if reply is None:
+            return
+        if self.finish_reason is not None:
+            reply.finish(len(text.text), last_text)
+        elif self.request.options.stop_strings:
+            reply.settle(text.certain_length(is_last=False))
+
+    @property
+    def _text_is_content(self) -> bool:
+        """A schema promises that the text is JSON, so any thought is left out of it."""
+        return self._reply is not None and self.request.options.json_schema is not None
 
     def take_update(self) -> Update:
         """All that is new since the last call."""
         start, self._reported = self._reported, self.answer_length
         is_last = self.finish_reason is not None
         logprobs = self.logprobs[start:] if self.request.options.sampling.logprobs else None
+        text = "" if self._text is None else self._text.take_certain(is_last=is_last)
+        pieces = [] if self._reply is None else self._reply.parser.take_pieces()
+        if self._text_is_content:
+            text = joined_content(pieces)
         return Update(
             id=self.id,
             token_ids=self.new_ids(start),
-            text="" if self._text is None else self._text.take_certain(is_last=is_last),
+            text=text,
+            pieces=pieces,
             logprobs=_values(logprobs),
             top_logprobs=self._top(logprobs),
             completion=self.completion() if is_last else None,
@@ -195,14 +241,18 @@ class Sequence:
         prompt_logprobs = None
         if options.prompt_logprobs:
             prompt_logprobs = [logprob for _, logprob in sorted(self.prompt_logprobs.items())]
+        message = None if self._reply is None else self._reply.parser.message()
+        text = None if self._text is None else self._text.text
         return Completion(
-            text=None if self._text is None else self._text.text,
+            text=message["content"] if message and self._text_is_content else text,
             token_ids=self.new_ids(),
             finish_reason=self.finish_reason,
             logprobs=_values(logprobs),
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens or 0,
-            message=self._message(),
+            message=message,
+            reasoning_tokens=0 if self._reply is None else self._reply.reasoning_tokens,
+            stop_string=self._stop_string(),
             top_logprobs=self._top(logprobs),
             prompt_logprobs=_values(prompt_logprobs),
             prompt_top_logprobs=self._top(prompt_logprobs),
@@ -213,14 +263,9 @@ class Sequence:
             return None
         return [logprob.top for logprob in logprobs]
 
-    def _message(self) -> JsonObject | None:
-        chat, text = self.request.prompt.chat, self._text
-        if chat is None or text is None:
-            return None
-        ids = self.new_ids()
-        if ids[-1] in self.request.options.ending_ids:
-            ids.pop()
-        return parse_reply(text.tokenizer, chat, ids, text.text, text.cut_off)
+    def _stop_string(self) -> str | None:
+        in_text = None if self._text is None else self._text.stop_string
+        return self.request.options.stop_ids.get(self.new_ids()[-1], in_text)
 
 
 def _values(logprobs: list[Logprob] | None) -> list[float] | None:
@@ -231,4 +276,4 @@ def _decoding_context(request: Request) -> list[int]:
     """SentencePiece drops the space before a first token, which a continued text needs."""
     if not request.continues:
         return []
-    return [id for id in request.prompt.ids[-_CONTEXT_TOKENS:] if id != IMAGE]
+    return [id for id in request.prompt.ids[-CONTEXT_TOKENS:] if id != IMAGE]

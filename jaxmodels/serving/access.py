@@ -18,7 +18,7 @@ class Access:
 
     def check(self, request: Request) -> None:
         if self.api_key is not None and not _bears_key(request, self.api_key):
-            message = "Send this server's API key, as `Authorization: Bearer KEY`."
+            message = "Send this server's API key, as `Authorization: Bearer KEY` or `x-api-key`."
             raise ApiError(message, status=401, code="invalid_api_key")
         if "origin" in request.headers and request.method == "POST":
             self._check_web_page(request)
@@ -37,8 +37,8 @@ class Access:
 
 def _bears_key(request: Request, api_key: str) -> bool:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    is_right = secrets.compare_digest(key.encode("latin-1"), api_key.encode())
-    return is_right and scheme.lower() == "bearer"
+    keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    return any(secrets.compare_digest(key.encode("latin-1"), api_key.encode()) for key in keys)
 
 
 def is_loopback(host: str) -> bool:
@@ -56,5 +56,6 @@ def cache_salt(request: Request, client_salt: str | None) -> bytes:
     could read another's prompt from that, by guessing a token at a time.
     """
     address = request.client.host if request.client and client_salt is None else None
-    identity = [request.headers.get("authorization"), address, client_salt]
+    keys = [request.headers.get(name) for name in ("authorization", "x-api-key")]
+    identity = [*keys, address, client_salt]
     return hashlib.sha256(json.dumps(identity).encode()).digest()

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 
 from fastapi import Request, Response
@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from jaxmodels.errors import JsonObject
-from jaxmodels.serving.errors import ApiError, server_fault
+from jaxmodels.serving.errors import ApiError
 from jaxmodels.serving.protocol import MAX_BODY_BYTES
 
 _TIMEOUT_SECONDS = 30  # a client that stalls would keep its place, and hold up a shutdown
@@ -67,35 +67,23 @@ def json_response(body: JsonObject, status: int = 200) -> Response:
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events, one for each chunk in `first` and then in `rest`.
+    """Server-sent events. However the stream ends, `stop_work` is called."""
 
-    However the stream ends, `rest` is closed, which cancels its work.
-    """
-
-    def __init__(self, first: list[JsonObject], rest: AsyncGenerator[list[JsonObject]]) -> None:
-        self._rest = rest
+    def __init__(
+        self, events: AsyncIterator[str], stop_work: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._stop_work = stop_work
         headers = {"Cache-Control": "no-cache"}
-        super().__init__(self._events(first), headers=headers, media_type="text/event-stream")
+        super().__init__(events, headers=headers, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 await send(message)
 
-        with suppress(TimeoutError, ClientDisconnect):
-            async with aclosing(self._rest), while_connected(receive):
-                await self.stream_response(send_in_time)
-
-    async def _events(self, first: list[JsonObject]) -> AsyncGenerator[str]:
-        def events(chunks: list[JsonObject]) -> str:
-            return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-
         try:
-            yield events(first)
-            async for chunks in self._rest:
-                yield events(chunks)
-        except ApiError as error:
-            yield events([error.body])
-        except Exception as error:
-            yield events([server_fault(error).body])
-        yield "data: [DONE]\n\n"
+            with suppress(TimeoutError, ClientDisconnect):
+                async with while_connected(receive):
+                    await self.stream_response(send_in_time)
+        finally:
+            await self._stop_work()

@@ -11,11 +11,12 @@ from itertools import count
 
 import numpy as np
 
+from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.completion import Update
 from jaxmodels.engine.requests import Request
 from jaxmodels.serving.encoder_route import Tokenized
 from jaxmodels.serving.errors import ApiError, generation_failure, server_fault
-from jaxmodels.serving.worker import Cancel, Encode, Generate, Result, Worker
+from jaxmodels.serving.worker import Cancel, ChangeAdapter, Encode, Generate, Result, Work, Worker
 
 
 class Dispatcher:
@@ -69,6 +70,14 @@ class Dispatcher:
                 outputs[ticket] = value
         return [output for command in commands for output in outputs[command.ticket]]
 
+    async def change_adapter(self, name: str, adapter: OfferedAdapter | None) -> None:
+        """Add it, or for None, remove it. The engine's refusal is raised as it is."""
+        command = ChangeAdapter(next(self._new_tickets), name, adapter)
+        async with aclosing(self._results([command])) as results:
+            async for _, value in results:
+                if isinstance(value, Exception):
+                    raise value
+
     def deliver(self, results: list[Result]) -> None:
         """Pass on the worker's results. Those of cancelled work are dropped."""
         for result in results:
@@ -80,7 +89,7 @@ class Dispatcher:
         self.failure = error
         self.deliver([Result(ticket, error) for ticket in self._inboxes])
 
-    async def _results(self, commands: Sequence[Generate | Encode]) -> AsyncGenerator[Result]:
+    async def _results(self, commands: Sequence[Work]) -> AsyncGenerator[Result]:
         """Send the commands, and yield their results until every one has had its last."""
         inbox: asyncio.Queue[Result] = asyncio.Queue()
         unfinished = {command.ticket for command in commands}

@@ -1,19 +1,29 @@
-"""Failures, in the form that OpenAI's clients read.
+"""Failures, in the forms that OpenAI's and Anthropic's clients read.
 
 Raise an `ApiError` anywhere in a request's handling, and it becomes the response. Wrap calls into
 the library in `blaming(field)`, which turns their refusals into one.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from jaxmodels.engine.failures import NotFinite
+from jaxmodels.engine.grammar.replies import must_call_a_tool
 from jaxmodels.engine.matcher import SchemaError
 from jaxmodels.engine.options import Options, TooLong
 from jaxmodels.errors import JaxModelsError, JsonObject
 
 _log = logging.getLogger(__name__)
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    500: "api_error",
+}
 
 
 class ApiError(Exception):
@@ -24,6 +34,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.message = message if param is None else f"{param}: {message}"
+        self._reason = message
         self.param = param
         self.status = status
         self.code = code
@@ -38,6 +49,16 @@ class ApiError(Exception):
             kind = "invalid_request_error"
         fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": fields}
+
+    @property
+    def anthropic_body(self) -> JsonObject:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """For an API that has other names for the fields."""
+        param = self.param and names.get(self.param, self.param)
+        return ApiError(self._reason, param, self.status, self.code)
 
 
 @contextmanager
@@ -68,7 +89,8 @@ def server_fault(error: BaseException) -> ApiError:
 
 def schema_field(options: Options) -> str:
     """The field of the body that a request's grammar comes from."""
-    return "response_format" if options.tool_choice in ("auto", "none") else "tools"
+    is_from_tools = must_call_a_tool(options) or options.json_schema is None
+    return "tools" if is_from_tools else "response_format"
 
 
 def _refusal(error: JaxModelsError, param: str | None) -> ApiError:

@@ -42,11 +42,21 @@ class Grammars:
         cpu_turns: asyncio.Semaphore,
     ) -> None:
         distinct = list(dict.fromkeys(vocabularies.values()))
+        self._vocabularies = distinct
         self._vocabulary_index = {name: distinct.index(vocabularies[name]) for name in vocabularies}
         self._sandbox = Sandbox(partial(GrammarService, distinct), MEMORY_BYTES)
         self._alive = asyncio.Semaphore(max_alive)
         self._cpu_turns = cpu_turns
         self._token_bytes = self._spell_vocabularies(len(distinct))
+
+    def add_name(self, adapter: str, vocabulary: Vocabulary) -> None:
+        """The sandbox has only the vocabularies that it started with."""
+        if vocabulary not in self._vocabularies:
+            raise JaxModelsError(
+                "That adapter has other tokens than the model, so it can be served only by a "
+                "server that starts with it."
+            )
+        self._vocabulary_index[adapter] = self._vocabularies.index(vocabulary)
 
     def token_bytes(self, adapter: str | None) -> list[bytes]:
         """What each token spells, by its id."""

@@ -14,9 +14,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from jaxmodels.engine.grammar import Constraint, grammar_for, has_grammar, vocabulary_of
-from jaxmodels.engine.options import Options, TooLong
-from jaxmodels.engine.prompts import text_ids
+from jaxmodels.engine.adapters import OfferedAdapter
+from jaxmodels.engine.constraint import Constraint, vocabulary_of
+from jaxmodels.engine.grammar.replies import grammar_for, has_grammar
+from jaxmodels.engine.options import MOST_BIASES, Options, TooLong
+from jaxmodels.engine.prompts import IMAGE, text_ids
 from jaxmodels.engine.requests import Request, RequestBuilder
 from jaxmodels.errors import JaxModelsError, Json, require_utf8
 from jaxmodels.modeling.vision import chats_with_images
@@ -27,6 +29,7 @@ from jaxmodels.serving.messages import checked_messages, picture_parts
 from jaxmodels.serving.pictures import Pictures
 from jaxmodels.serving.protocol import ChatBody, CompletionBody, GenerationBody, ResponseFormat
 from jaxmodels.text.conversation import Message
+from jaxmodels.text.special_tokens import SpecialTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -47,10 +50,28 @@ def require_short(texts: Collection[str], max_length: int) -> None:
         raise TooLong(f"It has {size:,} characters, and the limit is {max_length:,} tokens.")
 
 
+def checked_ids(name: str, ids: object, vocab_size: int, max_length: int) -> list[int]:
+    if isinstance(ids, list) and len(ids) > max_length:
+        raise TooLong(f"{name} has {len(ids):,} tokens, and the limit is {max_length:,}.")
+    if not isinstance(ids, list) or any(type(id) is not int for id in ids):
+        raise JaxModelsError(f"{name} must be a string or a list of token ids.")
+    if not all(0 <= id < vocab_size for id in ids):
+        raise JaxModelsError(f"{name} has an id that isn't from 0 to {vocab_size - 1:,}.")
+    return ids
+
+
+def prepare_for_serving(tokenizer: "PreTrainedTokenizerBase", *, chats: bool) -> None:
+    tokenizer.split_special_tokens = False  # those of a raw prompt count, unlike a message's
+    tokenizer.encode("")  # its first call changes its settings, which threads can't do safely
+    if chats:
+        SpecialTokens(tokenizer).warm_up()
+
+
 class Intake:
     """For an engine that runs `batch_size` sequences. It owns the sandboxes, until `close`."""
 
     def __init__(self, builder: RequestBuilder, batch_size: int) -> None:
+        self.max_length = builder.max_length
         self._builder = builder
         self._vocab_size = builder.model.config.vocab_size
         # Most of the cores, and some of the event loop's threads, are left for the other work.
@@ -72,6 +93,16 @@ class Intake:
     def tokenizer_for(self, adapter: str | None) -> "PreTrainedTokenizerBase":
         return self._builder.tokenizer_for(adapter)
 
+    def prepare_for(self, name: str, adapter: OfferedAdapter) -> None:
+        """Refuse an adapter that is to be loaded, or get ready for its requests."""
+        builder = self._builder
+        trial = RequestBuilder(builder.model, builder.tokenizer, {name: adapter})
+        trial.check_defaults()
+        tokenizer = trial.tokenizer_for(name)
+        if tokenizer is not builder.tokenizer:
+            prepare_for_serving(tokenizer, chats=True)
+        self._grammars.add_name(name, vocabulary_of(tokenizer, self._vocab_size))
+
     def speller(self, adapter: str | None) -> Spell:
         return self._grammars.token_bytes(adapter).__getitem__
 
@@ -92,9 +123,18 @@ class Intake:
                 for place, request in enumerate(choices)
             ]
 
+    async def chat_tokens(self, body: ChatBody, adapter: str | None) -> list[int]:
+        """The prompt that this body would be answered after."""
+        options, messages = await self._chat(body, adapter)
+        with blaming("messages"):
+            tokenize = self._builder.tokenized
+            prompt = await asyncio.to_thread(tokenize, "The conversation", messages, options)
+        config = self._builder.model.config
+        return [config.image_token_id if id == IMAGE else id for id in prompt.ids]
+
     async def _constraint(self, request: Request, stack: AsyncExitStack) -> Constraint | None:
         options = request.options
-        if not has_grammar(options):
+        if not has_grammar(options, request.prompt.chat):
             return None
         with blaming(schema_field(options)):
             tokenizer = self.tokenizer_for(options.adapter)
@@ -105,13 +145,18 @@ class Intake:
             return Constraint(grammar, self._vocab_size, matcher)
 
     async def _chat_request(self, body: ChatBody, adapter: str | None) -> Request:
+        options, messages = await self._chat(body, adapter)
+        with blaming("messages"):
+            name = "The conversation"
+            return await asyncio.to_thread(self._builder.request, name, messages, options)
+
+    async def _chat(self, body: ChatBody, adapter: str | None) -> tuple[Options, list[Message]]:
         if not self.tokenizer_for(adapter).chat_template:
             raise ApiError("It has no chat template. Send a prompt to /v1/completions.", "model")
         options, messages = await asyncio.to_thread(self._checked_chat, body, adapter)
         with blaming("messages"):
             await self._check_pictures(messages)
-            name = "The conversation"
-            return await asyncio.to_thread(self._builder.request, name, messages, options)
+        return options, messages
 
     async def _check_pictures(self, messages: list[Message]) -> None:
         """Replace each picture's bytes with a file that is known to decode."""
@@ -141,7 +186,9 @@ class Intake:
             tools=tools,
             tool_choice=_tool_choice(body),
             chat_template_kwargs=body.chat_template_kwargs,
-            continue_final_message=False,
+            continue_final_message=body.continue_final_message,
+            reasoning_effort=body.reasoning_effort,
+            thinking_token_budget=body.thinking_token_budget,
         )
         if options.default_new_tokens is None:  # a reply may then run to the end of the context
             options = replace(options, default_new_tokens=self._builder.max_length)
@@ -180,13 +227,7 @@ class Intake:
         if isinstance(prompt, str):
             require_short([prompt], max_length)
             return text_ids(name, prompt, self.tokenizer_for(adapter))
-        if isinstance(prompt, list) and len(prompt) > max_length:
-            raise TooLong(f"{name} has {len(prompt):,} tokens, and the limit is {max_length:,}.")
-        if not isinstance(prompt, list) or any(type(id) is not int for id in prompt):
-            raise JaxModelsError(f"{name} must be a string or a list of token ids.")
-        if not all(0 <= id < self._vocab_size for id in prompt):
-            raise JaxModelsError(f"{name} has an id that isn't from 0 to {self._vocab_size - 1:,}.")
-        return prompt
+        return checked_ids(name, prompt, self._vocab_size, max_length)
 
     def _options(self, body: GenerationBody, adapter: str | None, **route_options: Json) -> Options:
         """What the client leaves out stays None, so that the checkpoint's setting holds."""
@@ -203,6 +244,12 @@ class Intake:
             "json_schema": _json_schema(body.response_format),
             "adapter": adapter,
         }
+        if body.logit_bias:
+            with blaming("logit_bias"):
+                ids = checked_ids(
+                    "It", list(map(int, body.logit_bias)), self._vocab_size, MOST_BIASES
+                )
+            given["logit_bias"] = dict(zip(ids, body.logit_bias.values(), strict=True))
         if given["logprobs"]:
             with blaming("logprobs"):
                 self.speller(adapter)  # which raises if the reply couldn't spell its tokens

@@ -1,9 +1,10 @@
 """A client's messages, made safe for a chat template: no part of one names a file or a URL."""
 
 import base64
+from contextlib import suppress
 
-from jaxmodels.errors import JaxModelsError, JsonObject, unknown
-from jaxmodels.text.conversation import ROLES, Message
+from jaxmodels.errors import JaxModelsError, Json, JsonObject, decode_json, unknown
+from jaxmodels.text.conversation import CACHE_HINTS, ROLES, Message
 
 Part = JsonObject  # of a content: a text or a picture
 
@@ -38,7 +39,22 @@ def _checked_message(name: str, message: Message) -> Message:
         raise JaxModelsError(f'{name} needs a "content", which is a string or a list of parts.')
     if isinstance(content, list):
         content = [_checked_part(name, role, part) for part in content]
+    message = {key: value for key, value in message.items() if key not in CACHE_HINTS}
+    if isinstance(message.get("tool_calls"), list):
+        message["tool_calls"] = [_with_readable_arguments(call) for call in message["tool_calls"]]
     return message | {"role": role, "content": content}
+
+
+def _with_readable_arguments(call: Json) -> Json:
+    """A call that was cut off comes back as it was sent, and a template needs an object."""
+    function = call.get("function") if isinstance(call, dict) else None
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    if not isinstance(arguments, str) or not arguments.startswith("{"):
+        return call
+    with suppress(ValueError):
+        decode_json(arguments)
+        return call
+    return call | {"function": call["function"] | {"arguments": {"invalid_json": arguments}}}
 
 
 def _checked_part(name: str, role: str, part: object) -> Part:
@@ -48,7 +64,7 @@ def _checked_part(name: str, role: str, part: object) -> Part:
         if role == "assistant":
             raise JaxModelsError(f"{name} is the assistant's, so it can't hold a picture.")
         return {"type": "image", "image": _inline_file(name, part.get("image_url"))}
-    keys = {key for key, value in part.items() if value is not None}
+    keys = {key for key, value in part.items() if value is not None} - {*CACHE_HINTS}
     if keys != {"type", "text"} or not isinstance(part["text"], str):
         raise JaxModelsError(
             f'{name} has a text part that isn\'t {{"type": "text", "text": "..."}}.'

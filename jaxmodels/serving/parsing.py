@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from jaxmodels.errors import Json, JsonObject, decode_json
 from jaxmodels.serving.errors import ApiError
-from jaxmodels.serving.protocol import IGNORED_FIELDS, OFF_VALUES, BodyT
+from jaxmodels.serving.protocol import BodyT
 
 # Parsing stops every other thread, and makes a hundred bytes of objects out of two of JSON.
 MAX_VALUES = 2_000_000
@@ -21,6 +21,9 @@ _REASONS = {
     "missing": "It is required",
     "model_type": "It must be an object",
     "dict_type": "It must be an object",
+    "model_attributes_type": "It must be an object",
+    "union_tag_invalid": "Its type must be one of {expected_tags}",
+    "union_tag_not_found": "It needs a type",
     "too_long": "It has {actual_length:,} items, and the limit is {max_length:,}",
     "too_short": "It must not be empty",
     "string_unicode": "It must be valid Unicode",
@@ -28,12 +31,10 @@ _REASONS = {
 
 
 def parse_body(body_class: type[BodyT], data: bytes) -> BodyT:
-    """A field that is null counts as absent."""
-    given = {
-        name: value
-        for name, value in _json_object(data).items()
-        if value is not None and name not in IGNORED_FIELDS and value != OFF_VALUES.get(name)
-    }
+    return validated(body_class, _json_object(data))
+
+
+def validated(body_class: type[BodyT], given: JsonObject) -> BodyT:
     try:
         return body_class.model_validate(given)
     except ValidationError as error:
@@ -89,8 +90,12 @@ def _first_problem(error: ValidationError, given: JsonObject) -> ApiError:
 def _path(problem: ErrorDetails, value: Json) -> list[str | int]:
     """The keys and indices that lead to it, without pydantic's names for the members of unions."""
     path: list[str | int] = []
+    tagged: Json = None
     for step in problem["loc"]:
         is_key = isinstance(value, dict) and step in value
+        if is_key and value is not tagged and value.get("type") == step:  # a union's, not a key
+            tagged = value
+            continue
         is_index = isinstance(value, list) and isinstance(step, int)
         if is_key or is_index:
             value = value[step]

@@ -21,12 +21,12 @@ from jaxmodels.serving.access import Access, is_loopback
 from jaxmodels.serving.app import Api
 from jaxmodels.serving.dispatcher import Dispatcher
 from jaxmodels.serving.embeddings import Embeddings
-from jaxmodels.serving.intake import Intake
+from jaxmodels.serving.intake import Intake, prepare_for_serving
 from jaxmodels.serving.metrics import Metrics
 from jaxmodels.serving.reranking import Reranking
+from jaxmodels.serving.served_models import AdapterFolder, ServedModels
 from jaxmodels.serving.worker import Result, Stop, Worker
 from jaxmodels.tasks.embedding import is_reranker
-from jaxmodels.text.special_tokens import SpecialTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -58,8 +58,11 @@ class Server:
         tokenizer: "PreTrainedTokenizerBase",
         engine: Engine | None,
         names: list[str],
+        adapter_folder: AdapterFolder | None = None,
     ) -> None:
-        _prepare_for_serving(tokenizer)
+        prepare_for_serving(tokenizer, chats=False)
+        self._tokenizer = tokenizer
+        self._adapter_folder = adapter_folder
         self._engine = engine
         self._names = names
         encoder_class = Reranking if is_reranker(model) else Embeddings
@@ -69,9 +72,7 @@ class Server:
         else:
             engine.compile()
             for adapter in (None, *names[1:]):
-                chat_tokenizer = requests_of(engine).tokenizer_for(adapter)
-                _prepare_for_serving(chat_tokenizer)
-                SpecialTokens(chat_tokenizer).warm_up()
+                prepare_for_serving(requests_of(engine).tokenizer_for(adapter), chats=True)
         self._worker = Worker(engine, self._encoder, jax.process_count())
 
     def follow(self) -> None:
@@ -97,7 +98,10 @@ class Server:
             batch_size = engine.batch_size
         dispatcher = Dispatcher(self._worker, capacity=batch_size + max_queue)
         access = Access(api_key, is_local=is_loopback(listener.getsockname()[0]))
-        api = Api(self._names, access, dispatcher, intake, self._encoder, Metrics(engine))
+        models = ServedModels(self._names, self._adapter_folder, dispatcher, intake)
+        api = Api(
+            models, self._tokenizer, access, dispatcher, intake, self._encoder, Metrics(engine)
+        )
         http = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off"))
         for number in _STOP_SIGNALS:  # uvicorn raises the signal again once it is done
             signal.signal(number, http.handle_exit)
@@ -136,8 +140,3 @@ class Server:
         finally:
             self._worker.send(Stop())
             await asyncio.to_thread(thread.join)
-
-
-def _prepare_for_serving(tokenizer: "PreTrainedTokenizerBase") -> None:
-    tokenizer.split_special_tokens = False  # those of a raw prompt count, unlike a message's
-    tokenizer.encode("")  # its first call changes its settings, which threads can't do safely

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.completion import Update
 from jaxmodels.engine.engine import Engine, submit
 from jaxmodels.engine.failures import on_error
@@ -39,6 +40,13 @@ class Encode:
 
 
 @dataclass(frozen=True)
+class ChangeAdapter:
+    ticket: int
+    name: str
+    adapter: OfferedAdapter | None  # None to remove it
+
+
+@dataclass(frozen=True)
 class Cancel:
     ticket: int
 
@@ -48,12 +56,13 @@ class Stop:
     pass
 
 
-Command = Generate | Encode | Cancel | Stop
+Work = Generate | Encode | ChangeAdapter
+Command = Work | Cancel | Stop
 
 
 class Result(NamedTuple):
     ticket: int
-    value: Update | list[np.ndarray] | Exception  # of `Generate`, of `Encode`, or of either
+    value: Update | list[np.ndarray] | Exception | None  # of `Generate`, of `Encode`, or of any
 
 
 Deliver = Callable[[list[Result]], None]
@@ -107,12 +116,17 @@ class Worker:
                 commands.append(self._commands.get_nowait())
         return commands
 
-    def _obey(self, command: Generate | Encode | Cancel, deliver: Deliver) -> None:
+    def _obey(self, command: Work | Cancel, deliver: Deliver) -> None:
         match command:
             case Generate(ticket, request):
                 assert self._generation is not None
                 with on_error(lambda error: deliver([Result(ticket, error)])):
                     self._generation.add(ticket, request)
+            case ChangeAdapter(ticket, name, adapter):
+                assert self._generation is not None
+                with on_error(lambda error: deliver([Result(ticket, error)])):
+                    self._generation.change_adapter(name, adapter)
+                    deliver([Result(ticket, None)])
             case Encode():
                 self._to_encode.append(command)
             case Cancel(ticket):
@@ -144,6 +158,13 @@ class _Generation:
 
     def add(self, ticket: int, request: Request) -> None:
         self._tickets[submit(self._engine, request)] = ticket
+
+    def change_adapter(self, name: str, adapter: OfferedAdapter | None) -> None:
+        if adapter is None:
+            self._engine.remove_adapter(name)
+        else:
+            self._engine.add_adapter(name, adapter)
+        self._engine.compile()
 
     def cancel(self, ticket: int) -> None:
         for request_id in [id for id in self._tickets if self._tickets[id] == ticket]:

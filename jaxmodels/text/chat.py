@@ -6,19 +6,25 @@ in the same way, so a model learns each answer after exactly the prompt that wil
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError, unknown
 from jaxmodels.text.conversation import IMAGE, ROLES, Conversation, ImageSource, Message
-from jaxmodels.text.probes import ProbeSetting, text_after_an_answer, text_of_a_reasoned_answer
+from jaxmodels.text.effort import Effort, resolve_effort
+from jaxmodels.text.fitting import fitted
+from jaxmodels.text.learned_turns import LearnedTurns
+from jaxmodels.text.probes import Probe, habits_of, thinking_controls
+from jaxmodels.text.replies.formats import Prompted, ReplyFormat, Thought
+from jaxmodels.text.replies.learning import learn_format
+from jaxmodels.text.replies.templated import stated_thought_marks
 from jaxmodels.text.special_tokens import SpecialTokens
-from jaxmodels.text.template import ChatTemplate
+from jaxmodels.text.template import ChatTemplate, Render
 from jaxmodels.text.tokenizing import encode_after
 from jaxmodels.text.turns import Turn, Turns
 
@@ -32,7 +38,9 @@ class ChatPrompt(NamedTuple):
     ids: list[int]
     conversation: Conversation
     continued: Message | None  # the last message, if the prompt ends inside it
-    turn_end: int | None = None  # the token with which the template would end the answer
+    format: ReplyFormat  # of the reply
+    prompted: Prompted  # how much of that reply's thought the prompt has written
+    thinking_budget: int | None = None  # that its reasoning effort comes to
 
 
 class Transcript(NamedTuple):
@@ -68,38 +76,55 @@ class ChatEncoder:
         self._tokens = SpecialTokens(tokenizer, backend)
         self._eos_token = tokenizer.eos_token
         self._encode = lru_cache(32)(self._tokens.encode)  # headers recur in every turn
+        stated_thought = stated_thought_marks(tokenizer)
+        learn = partial(
+            learn_format, tokens=self._tokens.control_tokens, stated_thought=stated_thought
+        )
+        self._learn = lru_cache(8)(learn)  # which spares comparing all those tokens for each chat
 
     def prompt(
-        self, conversation: Conversation, continue_final_message: bool | None = None
+        self,
+        conversation: Conversation,
+        continue_final_message: bool | None = None,
+        *,
+        reasoning_effort: str | None = None,
+        is_checked: bool = True,
     ) -> ChatPrompt:
-        """By default, the last message is continued if it is the assistant's."""
-        turns = self._turns(conversation, None)
-        self._warn_of_unknown_roles(conversation)
+        """By default, the last message is continued if it is the assistant's.
+
+        If `is_checked`, anything that the template would leave out is an error.
+        """
+        effort = self._effort(reasoning_effort, conversation)
+        conversation = conversation._replace(variables=effort.variables)
         last = conversation.messages[-1]
         if continue_final_message is None:
             continue_final_message = last["role"] == "assistant"
         if continue_final_message and conversation.images and IMAGE in last["content"]:
             raise JaxModelsError("The last message has an image, so it can't be continued.")
 
-        text = turns.continued_prompt() if continue_final_message else turns.next_prompt()
+        format = self.format(conversation)
+        escaped = self._tokens.escape(conversation)
+        render = self._render(escaped, format, None)
+        if is_checked:
+            self._warn_of_unknown_roles(conversation)
+        if continue_final_message:
+            text = Turns(escaped, render, _inline_thought(format)).continued_prompt()
+        elif is_checked:
+            text = Turns(escaped, render, _inline_thought(format)).next_prompt()
+        else:
+            text = render(escaped.messages, escaped.tools, True)
+
         ids = self._tokens.encode(text)
         if not ids:
             raise JaxModelsError("The conversation is empty once the chat template has written it.")
-        continued = last if continue_final_message else None
-        return ChatPrompt(ids, conversation, continued, self.turn_end(conversation))
+        if continue_final_message:
+            return ChatPrompt(ids, conversation, last, format, Prompted.NOTHING, effort.budget)
+        return ChatPrompt(ids, conversation, None, format, format.prompted(text), effort.budget)
 
-    def turn_end(self, conversation: Conversation = _NO_CONVERSATION) -> int | None:
-        """The special token that the template writes after an answer, if there is one.
-
-        The tools and variables of `conversation` may change which that is.
-        """
-        escaped = self._tokens.escape(conversation._replace(messages=[]))
-        try:
-            setting = ProbeSetting.of(self._template, escaped)
-        except JaxModelsError:  # rendering a real conversation will report it
-            return None
-        end = self._find_end_token(text_after_an_answer(setting))
-        return None if end is None else self._tokens.ids[end[0]]
+    def format(self, conversation: Conversation = _NO_CONVERSATION) -> ReplyFormat:
+        """Of the replies to this conversation, whose variables may change it."""
+        probe = Probe.of(self._template, conversation)
+        return self._learn(probe, with_tools=_involves_tools(conversation))
 
     def require_known_roles(self, conversation: Conversation) -> None:
         """Only the role "assistant" is learned, so an answer under any other would be lost."""
@@ -113,34 +138,39 @@ class ChatEncoder:
                 raise JaxModelsError(f'{problem}. If it is only context, give it "weight": 0.')
 
     def transcripts(
-        self, conversation: Conversation, answers: Iterable[int], now: datetime | None = None
+        self, conversation: Conversation, answers: Sequence[int], now: datetime | None = None
     ) -> list[Transcript]:
         """The messages at `answers`, in one transcript for as long as the past isn't rewritten."""
-        turns = self._turns(conversation, now)
-        drafts: list[_Draft] = []
         for index in answers:
             if _is_empty(conversation.messages[index]):
                 raise JaxModelsError(
                     f'Message {index + 1} is an empty answer. Give it a text, or "weight": 0.'
                 )
-            turn = turns.turn(index)
+        conversation = conversation._replace(variables=self._effort(None, conversation).variables)
+        format = self.format(conversation)
+        escaped = self._tokens.escape(conversation)
+        turns = LearnedTurns(escaped, self._render(escaped, format, now), _inline_thought(format))
+
+        drafts: list[_Draft] = []
+        for index, turn in zip(answers, turns.at(answers), strict=True):
             if not drafts or not drafts[-1].can_grow_into(turn.prompt):
                 drafts.append(_Draft())
-            self._add_turn(drafts[-1], turn, index)
-            drafts[-1].images = conversation.images_before(index)
+            self._add_turn(drafts[-1], turn, index, format)
+            if conversation.images:
+                drafts[-1].images = conversation.images_before(index)
 
         if drafts and not drafts[-1].is_closed:
             self._add_ending(drafts[-1], turns.whole(), conversation)
         return [Transcript(draft.ids, draft.turns, list(draft.images)) for draft in drafts]
 
-    def _add_turn(self, draft: _Draft, turn: Turn, index: int) -> None:
+    def _add_turn(self, draft: _Draft, turn: Turn, index: int, format: ReplyFormat) -> None:
         """Add the new part of the turn's prompt, and then its reply."""
         context = turn.prompt[len(draft.text) :]
         draft.ids += encode_after(self._encode, draft.end_token, context).ids
 
         # No token spans a special one, so only the text from the last of those can matter.
         text_before = "".join(self._tokens.special.split(draft.end_token + context)[-2:])
-        reply, end_token = self._reply_to_its_end(turn)
+        reply, end_token = self._reply_to_its_end(turn, format)
         encoded = encode_after(self._encode, text_before, reply)
         if encoded.ids[-1:] != [self._tokens.ids.get(end_token)]:
             raise JaxModelsError(
@@ -160,9 +190,17 @@ class ChatEncoder:
             draft.ids += encode_after(self._encode, draft.end_token, ending).ids
             draft.images = conversation.images
 
-    def _turns(self, conversation: Conversation, now: datetime | None) -> Turns:
-        escaped = self._tokens.escape(conversation)
-        return Turns(escaped, self._template.bind(escaped, now))
+    def _effort(self, effort: str | None, conversation: Conversation) -> Effort:
+        if effort is None and "enable_thinking" not in conversation.variables:
+            return Effort(conversation.variables, None)
+        controls = thinking_controls(Probe.of(self._template, conversation))
+        return resolve_effort(effort, conversation.variables, controls)
+
+    def _render(self, escaped: Conversation, format: ReplyFormat, now: datetime | None) -> Render:
+        render = self._template.bind(escaped, now)
+        if not _involves_tools(escaped):
+            return render
+        return fitted(render, habits_of(Probe.of(self._template, escaped)), format)
 
     def _warn_of_unknown_roles(self, conversation: Conversation) -> None:
         for role in sorted({message["role"] for message in conversation.messages}):
@@ -183,9 +221,12 @@ class ChatEncoder:
         except JaxModelsError:  # the template takes no answer there
             return False
 
-    def _reply_to_its_end(self, turn: Turn) -> tuple[str, str]:
+    def _reply_to_its_end(self, turn: Turn, format: ReplyFormat) -> tuple[str, str]:
         """The reply up to the token that ends it, and that token."""
-        end = self._find_end_token(turn.closing) or _last_match(self._tokens.added, turn.closing)
+        # Generation mustn't stop at a token that also closes a thought, which the answer follows.
+        specials = self._tokens.special.finditer(turn.closing)
+        end = next((token for token in specials if token[0] not in format.inner_tokens), None)
+        end = end or _last_match(self._tokens.added, turn.closing)
         if end is None:  # the template has only plain text there, at which nothing would stop
             if self._eos_token is None:
                 raise JaxModelsError("The tokenizer has no EOS token with which to end a turn.")
@@ -203,22 +244,15 @@ class ChatEncoder:
             f"Have it write {end[0]} there."
         )
 
-    def _find_end_token(self, closing: str) -> re.Match[str] | None:
-        """The first special token in `closing` that doesn't also close a thought.
 
-        Generation mustn't stop at one that does, since the answer follows the thought.
-        """
-        for token in self._tokens.special.finditer(closing):
-            if token[0] not in self._reasoned_answer:
-                return token
-        return None
+def _involves_tools(conversation: Conversation) -> bool:
+    has_calls = any("tool_calls" in message for message in conversation.messages)
+    return has_calls or bool(conversation.tools)
 
-    @cached_property
-    def _reasoned_answer(self) -> str:
-        try:
-            return text_of_a_reasoned_answer(ProbeSetting.of(self._template, _NO_CONVERSATION))
-        except JaxModelsError:  # the tokenizer has a template only for conversations with tools
-            return ""
+
+def _inline_thought(format: ReplyFormat) -> Thought | None:
+    """The marks with which a content may hold its own thought."""
+    return format.spelled_thought if format.channels is None else None
 
 
 def _is_empty(message: Message) -> bool:

@@ -26,7 +26,9 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 IMAGE = "\ufdd1"
 IMAGE_SOURCES = ("image", "url", "path", "base64")  # the keys under which a part may have one
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
-_CALL_KEYS = {"name", "arguments", "id", "type", "index"}
+_CALL_KEYS = {"name", "arguments", "id", "type", "index", "parsed_arguments"}
+# These only tell another server what to cache.
+CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 # A template would ignore these keys, though they are meant to change the result. With each fix.
 _REFUSED_KEYS = {
     **dict.fromkeys(_MEDIA_KEYS, "A message holds only text, or parts in its content."),
@@ -179,21 +181,24 @@ def _parse_content(name: str, content: object, images: list[ImageSource] | None)
             f"{name} needs a text as its content, not {_quoted(content):.40}. "
             "Write data as JSON text."
         )
-    text = ""
+    # As vLLM joins them. But the template of a model for images takes parts, and adds nothing.
+    between_texts = "\n" if images is None else ""
+    pieces = []
     for given in content:
         part = _without_none(given) if isinstance(given, Mapping) else {}
+        part = {key: value for key, value in part.items() if key not in CACHE_HINTS}
         if part.get("type") == "text" and isinstance(part.get("text"), str) and len(part) == 2:
-            text += part["text"]
+            pieces.append(part["text"])
         elif part.get("type") in ("image", "image_url") and images is not None:
             images.append(_parse_image(name, part))
-            text += IMAGE
+            pieces.append(IMAGE)
         else:
             image_example = "" if images is None else ' and {"type": "image", "path": "a.jpg"}'
             raise JaxModelsError(
                 f"{name} has the part {_quoted(given):.60}. With this model and role, it can "
                 f'hold only parts like {{"type": "text", "text": "Hi"}}{image_example}.'
             )
-    return text
+    return between_texts.join(pieces)
 
 
 def _parse_image(name: str, part: JsonObject) -> ImageSource:

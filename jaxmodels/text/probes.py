@@ -1,55 +1,149 @@
-"""Learning how a template ends an answer, by having it render a made-up exchange.
+"""Finding out what a chat template does, by having it render made-up exchanges.
 
-The result depends on the template, the tools and the variables, and not on the messages. So it is
-kept, and the chats that follow render no probe.
+The results depend on the template and its variables, and not on any chat's messages or tools. So
+they are kept, and the chats that follow render no probe.
 """
 
 import json
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from jaxmodels.errors import JaxModelsError
-from jaxmodels.text.conversation import REASONING_KEYS, Conversation
+from jaxmodels.errors import JaxModelsError, Json, JsonObject
+from jaxmodels.text.conversation import Conversation, Message, Tool, tool_call
 from jaxmodels.text.template import ChatTemplate, bind_source
-from jaxmodels.text.turns import Turns
 
-_KEPT_RESULTS = 16  # few, since a key holds its tools
+QUESTION = "Zq7question"  # a word that no template has of its own
+_QUESTION = {"role": "user", "content": QUESTION}
+_ANY_DAY = datetime(2025, 1, 1)
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_USUAL_EFFORTS = ("low", "medium", "high")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")
+_LONGEST_SETTING = 40  # a longer variable is a text for the model, such as a document
 
 
-class ProbeSetting(NamedTuple):
-    """All that a probe depends on. It is made of texts, so that it can be a cache's key."""
+class Probe(NamedTuple):
+    """A template with its settings. It is made of texts, so that it can be a cache's key."""
 
     source: str
-    inputs: str  # JSON of the template's defaults, the tools and the variables
+    defaults: str  # JSON
+    settings: str  # JSON of the variables that may change its format
 
     @classmethod
-    def of(cls, template: ChatTemplate, conversation: Conversation) -> "ProbeSetting":
-        inputs = [template.defaults, conversation.tools, conversation.variables]
-        return cls(template.source(conversation), json.dumps(inputs, default=str))
+    def of(cls, template: ChatTemplate, conversation: Conversation) -> "Probe":
+        source = template.source(conversation)
+        settings = {
+            name: value
+            for name, value in conversation.variables.items()
+            if name not in (*_THINKING_SWITCHES, *_EFFORT_VARIABLES)
+            and len(str(value)) <= _LONGEST_SETTING
+        }
+        return cls(source, json.dumps(template.defaults, default=str), json.dumps(settings))
+
+    def setting(self, **variables: Json) -> "Probe":
+        return self._replace(settings=json.dumps(json.loads(self.settings) | variables))
+
+    def thinking(self) -> "Probe":
+        """With thinking on, if that can be switched, so that the template shows its marks."""
+        switch = thinking_controls(self).switch
+        return self if switch is None else self.setting(**{switch: True})
+
+    def prompt(self, tools: list[Tool] | None = None) -> str | None:
+        return self.render([_QUESTION], tools, as_prompt=True)
+
+    def answer(self, fields: JsonObject, tools: list[Tool] | None = None) -> str | None:
+        return self.render([_QUESTION, {"role": "assistant", **fields}], tools)
+
+    def render(
+        self, messages: list[Message], tools: list[Tool] | None, *, as_prompt: bool = False
+    ) -> str | None:
+        """None if the template refuses."""
+        conversation = Conversation.parse(messages, tools, self.settings)
+        try:
+            render = bind_source(self.source, json.loads(self.defaults), conversation, _ANY_DAY)
+            return render(conversation.messages, conversation.tools, as_prompt)
+        except JaxModelsError:
+            return None
 
 
-@lru_cache(_KEPT_RESULTS)
-def text_after_an_answer(setting: ProbeSetting) -> str:
-    """What the template writes after the content of an answer, such as its end token."""
-    try:
-        return _exchange(setting, content=".").closing()
-    except JaxModelsError:  # the template may refuse so short a conversation
-        return ""
+def probe_tool(name: str, types: dict[str, str]) -> Tool:
+    properties = {key: {"type": type, "description": "A value."} for key, type in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    function = {"name": name, "description": "A tool.", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
-@lru_cache(_KEPT_RESULTS)
-def text_of_a_reasoned_answer(setting: ProbeSetting) -> str:
-    """What the template writes for an answer with reasoning, up to the end of its content."""
-    try:
-        turn = _exchange(setting, content=".", **dict.fromkeys(REASONING_KEYS, ".")).turn(1)
-    except JaxModelsError:  # the template may write no reasoning
-        return ""
-    return turn.reply.removesuffix(turn.closing)
+class ThinkingControls(NamedTuple):
+    """The variables by which a template lets its caller steer the thought."""
+
+    switch: str | None  # takes True or False
+    effort_variable: str | None
+    efforts: tuple[str, ...]  # those of `EFFORTS` that it knows
 
 
-def _exchange(setting: ProbeSetting, **answer: str) -> Turns:
-    """One question, and an answer with these fields."""
-    defaults, tools, variables = json.loads(setting.inputs)
-    messages = [{"role": "user", "content": "?"}, {"role": "assistant", **answer}]
-    conversation = Conversation(messages, tools, variables)
-    return Turns(conversation, bind_source(setting.source, defaults, conversation, None))
+@lru_cache(32)
+def thinking_controls(probe: Probe) -> ThinkingControls:
+    """A variable counts only if it changes the prompt. A template may use its name for more."""
+
+    def prompt(name: str, value: Json) -> str | None:
+        return probe.setting(**{name: value}).prompt()
+
+    switches = [name for name in _THINKING_SWITCHES if prompt(name, True) != prompt(name, False)]
+    switch = next(iter(switches), None)
+    if switch is not None:
+        probe = probe.setting(**{switch: True})
+    for name in _EFFORT_VARIABLES:
+        if QUESTION + "effort" in (prompt(name, QUESTION + "effort") or ""):  # it copies any word
+            return ThinkingControls(switch, name, _USUAL_EFFORTS)
+        named = [e for e in EFFORTS if f'"{e}"' in probe.source or f"'{e}'" in probe.source]
+        prompts = {effort: text for effort in named if (text := prompt(name, effort))}
+        if len(set(prompts.values())) > 1:
+            return ThinkingControls(switch, name, tuple(prompts))
+    return ThinkingControls(switch, None, ())
+
+
+class Habits(NamedTuple):
+    """What a template demands of the tools, calls and results that it is given."""
+
+    shows_tools: bool = False
+    takes_tools_in_system_message: bool = False  # as JSON text, under "tools"
+    needs_whole_tools: bool = False  # each with a description and parameters
+    needs_ids: bool = False  # in each call and each result
+    needs_short_ids: bool = False  # of nine letters and digits
+    takes_one_call: bool = False  # in a message
+    refuses_content_beside_thought: bool = False  # in a message with calls
+
+
+@lru_cache(32)
+def habits_of(probe: Probe) -> Habits:
+    names = [f"zq7_tool_{number}" for number in (1, 2)]
+    tools = [probe_tool(name, {"key": "string"}) for name in names]
+
+    def exchange(ids: list[str | None], **fields: str) -> str | None:
+        calls = [tool_call("zq7_tool_1", {"key": f"Zq7value{id}"}, id) for id in ids]
+        results = [{"role": "tool", "content": "A result.", "tool_call_id": id} for id in ids]
+        calling = {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+        return probe.render([_QUESTION, calling, *results], tools, as_prompt=True)
+
+    shows_tools = names[0] in (probe.prompt(tools) or "")
+    system = {"role": "system", "content": "", "tools": names[0]}
+    in_system_message = not shows_tools and names[0] in (
+        probe.render([system, _QUESTION], None, as_prompt=True) or ""
+    )
+    bare_tool = {"type": "function", "function": {"name": names[0]}}
+    first, second = "Zq7id0001", "Zq7id0002"
+    writes_calls = f"Zq7value{first}" in (exchange([first]) or "")
+    return Habits(
+        shows_tools=shows_tools or in_system_message,
+        takes_tools_in_system_message=in_system_message,
+        needs_whole_tools=shows_tools and probe.prompt([bare_tool]) is None,
+        needs_ids=writes_calls and exchange([None]) is None,
+        needs_short_ids=writes_calls and exchange(["call_" + first]) is None,
+        takes_one_call=writes_calls
+        and f"Zq7value{second}" not in (exchange([first, second]) or ""),
+        refuses_content_beside_thought=(
+            writes_calls and exchange([first], content="A text.", reasoning="A thought.") is None
+        ),
+    )

@@ -29,6 +29,12 @@ _REPLY_MARK = re.compile(r"(?i)[<\[◁].*(think|thought|(tool|function).?call|py
 _CHAT_MARK = re.compile(r"(?i)<[|\uff5c].+[|\uff5c]>|</?tool.*>")
 
 
+class ControlToken(NamedTuple):
+    id: int
+    text: str
+    is_special: bool  # then decoding leaves it out
+
+
 class SpecialTokens:
     """A tokenizer's added tokens. `escape` a conversation, render it, and `encode` the text.
 
@@ -44,8 +50,8 @@ class SpecialTokens:
         self._backend = None if tokenizer.split_special_tokens else backend
         self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
         self.ids = {token.content: id for id, token in self._added.items()}
-        self.special = _any_of(token.content for token in self._added.values() if token.special)
-        self.added = _any_of(token for token in self.ids if not token.isspace())
+        self.special = any_of(token.content for token in self._added.values() if token.special)
+        self.added = any_of(token for token in self.ids if not token.isspace())
 
     def escape(self, conversation: Conversation) -> Conversation:
         """The conversation with a stand-in for each control token that it may not hold."""
@@ -77,6 +83,13 @@ class SpecialTokens:
         self.encode("".join(map(_stand_in, self._control_ids)))
 
     @cached_property
+    def control_tokens(self) -> tuple[ControlToken, ...]:
+        return tuple(
+            ControlToken(id, self._added[id].content, self._added[id].special)
+            for id in sorted(self._control_ids)
+        )
+
+    @cached_property
     def _control_ids(self) -> frozenset[int]:
         listed = getattr(self._tokenizer, "chat_control_tokens", None) or ()
         templates = str(self._tokenizer.chat_template)
@@ -96,7 +109,7 @@ class SpecialTokens:
 
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
-        return _any_of(self._added[id].content for id in self._control_ids)
+        return any_of(self._added[id].content for id in self._control_ids)
 
     @cached_property
     def _framing_ids(self) -> frozenset[int]:
@@ -181,7 +194,7 @@ class SpecialTokens:
         """For a tokenizer without a backend, which encodes each text between added tokens alone."""
         if _STAND_IN_PREFIX not in text:
             return self._encode_plainly(text)
-        pieces = _any_of(self.ids).split(text)  # with added tokens at the odd places
+        pieces = any_of(self.ids).split(text)  # with added tokens at the odd places
         tokens = [None, *(self._added[self.ids[token]] for token in pieces[1::2]), None]
         ids = []
         for before, between, after in zip(tokens, pieces[::2], tokens[1:], strict=False):
@@ -228,7 +241,7 @@ def _stand_in(id: int) -> str:
     return f"{_STAND_IN_PREFIX}{id:08}"
 
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """A pattern with one group, so that `split` keeps the tokens. With none, it never matches."""
     longest_first = sorted(tokens, key=lambda token: (-len(token), token))
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -57,12 +57,21 @@ class ChatTemplate:
         return bind_source(self.source(conversation), self.defaults, conversation, now)
 
 
+def replace_chat_template(tokenizer: "PreTrainedTokenizerBase", source: str) -> None:
+    """Any response template describes what the old one wrote, so it goes too."""
+    tokenizer.chat_template = source
+    tokenizer.response_template = None
+
+
 def bind_source(
     source: str, defaults: JsonObject, conversation: Conversation, now: datetime | None
 ) -> Render:
     """`ChatTemplate.bind`, from the template's text and defaults in place of its tokenizer."""
     compiled = _compile(source)
-    unread = sorted(conversation.variables.keys() - compiled.settable_variables)
+    # Clients send that switch to any model, and one that has none answers as it always does.
+    unread = sorted(
+        conversation.variables.keys() - compiled.settable_variables - {"enable_thinking"}
+    )
     if unread:
         raise JaxModelsError(
             f"The chat template has no variable {unread[0]!r}, so it would have no effect. "

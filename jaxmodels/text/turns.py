@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.text.conversation import REASONING_KEYS, Conversation, Message, function_of
+from jaxmodels.text.replies.formats import Thought
 from jaxmodels.text.template import Render
 
 # Digits survive JSON, escaping and a change of case. Random ones are in nobody's text.
 _MARK_PREFIX = f"{secrets.randbits(64):020}"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})")
-_INLINE_THOUGHT = re.compile(r"(?s)(?P<thought>\s*(?:<think>)?+\s*\S.*?)(?P<rest>\s*</think>.*)")
 _TOOLS = -1  # in place of a message's index
 
 
@@ -37,9 +37,10 @@ class _Field(NamedTuple):
 
 
 class Turns:
-    """One conversation under one template."""
+    """One conversation under one template. An answer's content may begin with a `thought`."""
 
-    def __init__(self, conversation: Conversation, render: Render) -> None:
+    def __init__(self, conversation: Conversation, render: Render, thought: Thought | None) -> None:
+        self._thought = thought
         self._messages = conversation.messages
         self._tools = conversation.tools
         self._render_with_tools = render
@@ -55,12 +56,6 @@ class Turns:
 
     def whole(self) -> str:
         return self._render(self._messages)
-
-    def closing(self) -> str:
-        """What the template writes after the content of the last message."""
-        marked = self._render_marked(self._marked_messages)
-        self._require_message_shown(len(self._messages) - 1, marked)
-        return _after_last_mark(marked)
 
     def next_prompt(self) -> str:
         """The prompt for a new turn after the last message."""
@@ -183,24 +178,34 @@ class Turns:
         return self._render_with_tools(messages, self._marked_tools, as_prompt)
 
     def _mark_message(self, index: int, message: Message) -> Message:
-        content = self._mark_text(message["content"], index, "content")
-        has_thought = message["role"] == "assistant" and "</think>" in content
-        if has_thought and (split := _INLINE_THOUGHT.fullmatch(content)):
-            mark = self._new_mark(index, "reasoning", may_be_forgotten=True)
-            content = split["thought"] + mark + split["rest"]
+        """Many templates keep only an old answer's calls, or only its content, as models expect."""
+        has_calls = "tool_calls" in message
+        content = self._mark_text(message["content"], index, "content", may_be_forgotten=has_calls)
+        if message["role"] == "assistant":
+            content = self._mark_inline_thought(content, index)
         marked = message | {"content": content}
         if reasoning := message.get("reasoning_content"):
-            marked |= dict.fromkeys(REASONING_KEYS, self._mark_text(reasoning, index, "reasoning"))
+            reasoning = self._mark_text(reasoning, index, "reasoning", may_be_forgotten=True)
+            marked |= dict.fromkeys(REASONING_KEYS, reasoning)
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._mark_name(call, index, "tool calls") for call in calls]
         return marked
 
-    def _mark_text(self, text: str, index: int, name: str) -> str:
+    def _mark_inline_thought(self, content: str, index: int) -> str:
+        if self._thought is None:
+            return content
+        thought, closing, rest = content.partition(self._thought.closing.strip())
+        if not closing or thought.strip() in ("", self._thought.opening.strip()):
+            return content
+        return self._mark_text(thought, index, "reasoning", may_be_forgotten=True) + closing + rest
+
+    def _mark_text(self, text: str, index: int, name: str, *, may_be_forgotten: bool) -> str:
         """The mark goes before any spaces at the end, so that a template trims as it would have."""
         words = text.rstrip()
         if not words:
             return text
-        return words + self._new_mark(index, name) + text[len(words) :]
+        mark = self._new_mark(index, name, may_be_forgotten=may_be_forgotten)
+        return words + mark + text[len(words) :]
 
     def _mark_name(self, tool_or_call: JsonObject, index: int, name: str) -> JsonObject:
         function = function_of(tool_or_call)

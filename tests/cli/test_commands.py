@@ -58,6 +58,21 @@ def test_the_chat_template_is_applied_unless_raw(command):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.jinja", "a.json"])
+def test_a_thought_goes_to_standard_error_under_a_template_from_a_file(
+    model, name, tmp_path, capsys
+):
+    template = "{{ messages[0].content }}<think>"
+    text = json.dumps({"chat_template": template}) if "json" in name else template + "\r\n"
+    (tmp_path / name).write_text(text, encoding="utf-8-sig")
+    flags = ["--dtype=float32", "--max-new-tokens=6", f"--chat-template={tmp_path / name}"]
+    main(["generate", model, "Hi", *flags])
+    thought = TOKENIZER.decode(expected("Hi<think>"), skip_special_tokens=True).strip()
+    out, err = capsys.readouterr()
+    assert (out, thought in err) == ("\n", True)
+
+
+@pytest.mark.slow
 def test_a_draft_model_changes_no_token_and_a_schema_is_followed(command, model):
     output = command("generate", "Hi", "--raw", "--json", f"--assistant-model={model}")
     assert token_ids(output) == [expected("Hi")]
@@ -106,6 +121,9 @@ def test_chat_keeps_the_conversation_until_it_is_reset(command):
         (["Hi", "--temp=1"], "unrecognized arguments"),
         (["caf\udce9"], "Convert it to UTF-8"),
         ([" "], "is empty"),
+        (["Hi", "--reasoning-effort=great"], "choose from none"),
+        (["Hi", "--chat-template=missing.jinja"], "missing.jinja"),
+        (["Hi", f"--chat-template={os.path.dirname(os.__file__)}/this.py"], "can't write a chat"),  # noqa: PTH120
     ],
 )
 def test_a_mistake_exits_2_before_any_weight_is_loaded(command, capsys, monkeypatch, args, message):

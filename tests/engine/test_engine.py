@@ -109,6 +109,7 @@ def test_each_request_has_its_own_options_and_none_of_them_compiles(sizes, adapt
         {"temperature": 1.3, "seed": 2, "top_p": 0.7, "min_p": 0.05, "adapter": "b"},
         {"repetition_penalty": 1.5, "min_new_tokens": 9, "eos_token_id": list(range(100))},
         {"presence_penalty": 1.0, "frequency_penalty": -0.5, "top_logprobs": 3, "adapter": "a"},
+        {"logit_bias": {0: -1.0, 258: 2.0}},
         {"prompt_logprobs": True, "stop_strings": ["a", "b"]},
         {"json_schema": {"type": "array", "items": {"type": "boolean"}}},
         {"prompt_lookup_num_tokens": 4},
@@ -474,3 +475,19 @@ def test_xlas_kernels_serve_when_the_native_kernels_are_off(monkeypatch, config,
     generated = tokens(answers(engine, PROMPTS[:2], max_new_tokens=20))
     jax.clear_caches()
     assert generated == [greedy(reference, prompt, 20) for prompt in PROMPTS[:2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 4}], ids=["plain", "drafts"])
+def test_a_budget_closes_a_thought_at_its_token_though_steps_sample_several(
+    model, multi_step, options
+):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}<think>"
+    engine = jm.Engine(model, tokenizer, batch_size=4, cache_tokens=512)
+    prompt, closing = (tokenizer.encode(text) for text in ("abab<think>", "\n</think>"))
+    thought = greedy(tiny(**TALKER), prompt, 9) + closing
+    expected = thought + greedy(tiny(**TALKER), prompt + thought, 7)
+    options = options | {"thinking_token_budget": 9, "max_new_tokens": len(expected)}
+    (reply,) = answers(engine, [[{"role": "user", "content": "abab"}]], **options)
+    assert (reply.token_ids, reply.reasoning_tokens) == (expected, len(thought))

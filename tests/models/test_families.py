@@ -399,7 +399,9 @@ def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
         error = np.abs(stored(name) - weight.detach().numpy()).max()
         is_large = weight.ndim >= 2 and len(weight) != SIZES["max_position_embeddings"]
         is_large &= not re.search(r"\b(gate|router|conv|conv1d|dt_proj)\.weight|A_log|bias", name)
-        is_large &= not re.search(r"\b(router\.proj|per_layer_model_projection|\w+expert_gate)\.", name)
+        is_large &= not re.search(
+            r"\b(router\.proj|per_layer_model_projection|\w+expert_gate)\.", name
+        )
         assert 0 < error <= weight.abs().max() / 254 + 1e-7 if is_large else error == 0, name
         weight.data = torch.tensor(stored(name))
     assert_close(model(IDS).logits, run(rounded, IDS).logits)

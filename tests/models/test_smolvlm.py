@@ -319,12 +319,8 @@ def test_an_image_part_may_be_spelt_as_transformers_or_openai_spell_it(generator
 
 
 def test_a_reply_leaves_out_the_space_that_the_template_will_write_again(tokenizer):
-    from jaxmodels.text.chat import ChatEncoder
-    from jaxmodels.text.conversation import Conversation
-    from jaxmodels.text.replies import parse_reply
-
-    prompt = ChatEncoder(tokenizer).prompt(Conversation.parse([user("Hi")]))
-    assert parse_reply(tokenizer, prompt, [], "  Yes")["content"] == " Yes"
+    ids = tokenizer.encode("  Yes", add_special_tokens=False)
+    assert jm.parse_reply(tokenizer, [user("Hi")], ids)["content"] == " Yes"
 
 
 @pytest.mark.slow

@@ -68,8 +68,8 @@ main()
 
 
 @contextmanager
-def started(model, *flags, few_shapes=False, **variables):
-    program = ["-c", WITH_FEW_SHAPES] if few_shapes else ["-m", "jaxmodels"]
+def started(model, *flags, few_shapes=False, setup="", **variables):
+    program = ["-c", setup + WITH_FEW_SHAPES] if few_shapes else ["-m", "jaxmodels"]
     command = [sys.executable, *program, "serve", str(model), "--port=0", *flags]
     options = {"env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
     options["cwd"] = Path(__file__).parents[2]
@@ -85,8 +85,8 @@ def started(model, *flags, few_shapes=False, **variables):
 
 
 @contextmanager
-def serving(model, *flags, key=None, few_shapes=False):
+def serving(model, *flags, key=None, few_shapes=False, setup=""):
     keys = [f"--api-key={key}"] if key else []
     flags = ["--dtype=float32", "--name=tiny", *keys, *flags]
-    with started(model, *flags, few_shapes=few_shapes) as process:
+    with started(model, *flags, few_shapes=few_shapes, setup=setup) as process:
         yield Server(process, key)

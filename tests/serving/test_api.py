@@ -27,6 +27,7 @@ CONFIG = {"vocab_size": len(TOKENIZER), "eos_token_id": 1, "max_position_embeddi
 HELLO, GREEDY = [user("Hello")], {"model": "tiny", "temperature": 0}
 UNIT = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": UNIT}}]
+NO_THOUGHT = {"reasoning_effort": "none"}  # a random model would never end one
 BATCH, QUEUE, CACHE = 4, 12, 768
 
 
@@ -156,7 +157,7 @@ def test_a_completion_stops_at_a_string_and_streams_the_same_text(server):
 
 
 def test_a_required_tool_is_called_and_its_result_goes_back(chat):
-    options = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "seed": 0}
+    options = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "seed": 0} | NO_THOUGHT
     (choice,) = chat.create(**options, tool_choice="required").choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -167,9 +168,8 @@ def test_a_required_tool_is_called_and_its_result_goes_back(chat):
         each.choices[0].delta for each in chat.create(**options, tool_choice=named, stream=True)
     ]
     assert not any(delta.content for delta in deltas)
-    assert [each.function.arguments for d in deltas for each in d.tool_calls or ()] == [
-        call.function.arguments
-    ]
+    pieces = [each.function.arguments for d in deltas for each in d.tool_calls or ()]
+    assert "".join(pieces) == call.function.arguments
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "7"}
     reply = chat.create(messages=[*HELLO, choice.message, result], max_tokens=4, **GREEDY)
@@ -183,10 +183,10 @@ def test_a_response_format_gives_an_object_that_the_client_parses(chat):
         on: bool
         level: int = pydantic.Field(ge=0, le=9)
 
-    reply = chat.parse(model="tiny", messages=HELLO, response_format=Light)
+    reply = chat.parse(model="tiny", messages=HELLO, response_format=Light, **NO_THOUGHT)
     assert 0 <= reply.choices[0].message.parsed.level <= 9
     any_object = chat.create(
-        messages=HELLO, response_format={"type": "json_object"}, max_tokens=3, **GREEDY
+        messages=HELLO, response_format={"type": "json_object"}, max_tokens=3, **GREEDY | NO_THOUGHT
     )
     assert any_object.choices[0].message.content.startswith("{")
 
@@ -213,6 +213,43 @@ def test_a_decoders_embedding_is_its_last_state(server):
     reply = server.client.embeddings.create(model="tiny", input=texts)
     expected = [run(tiny(**CONFIG).model, [TOKENIZER.encode(t)])[0][0, -1] for t in texts]
     assert_close([each.embedding for each in reply.data], torch.stack(expected))
+
+
+def test_an_embedding_takes_token_ids_and_can_be_shortened(server):
+    ids = TOKENIZER.encode("Yes No")
+    start = run(tiny(**CONFIG).model, [ids])[0][0, -1, :8]
+    for given in ("Yes No", ids, [ids]):
+        (reply,) = server.client.embeddings.create(model="tiny", input=given, dimensions=8).data
+        assert_close(reply.embedding, start / start.norm())
+
+
+def test_a_logit_bias_is_transformers_sequence_bias(server):
+    ids = TOKENIZER.encode("Yes")
+    usual = greedy(tiny(**CONFIG), ids, 8)
+    bias = {usual[0]: -100.0, usual[2]: 0.3, 77: 1.5}
+    options = {"sequence_bias": {(id,): value for id, value in bias.items()}, "do_sample": False}
+    expected = tiny(**CONFIG).generate(torch.tensor([ids]), max_new_tokens=8, **options)
+    reply = server.client.completions.create(prompt=ids, max_tokens=8, logit_bias=bias, **GREEDY)
+    assert reply.choices[0].text == text_of(expected[0, len(ids) :]) != text_of(usual)
+
+
+def test_tokenize_gives_the_ids_that_a_prompt_or_a_chat_becomes(server):
+    def ask(path, **body):
+        return json.loads(server.send(path, body)[1])
+
+    ids = TOKENIZER.encode("Yes é")
+    spelled = TOKENIZER.convert_ids_to_tokens(ids)
+    expected = {"count": len(ids), "max_model_len": CACHE, "tokens": ids, "token_strs": spelled}
+    assert ask("/tokenize", prompt="Yes é", return_token_strs=True) == expected
+    assert ask("/tokenize", prompt="Yes é", add_special_tokens=False)["tokens"] == ids[1:]
+    assert ask("/tokenize", messages=HELLO)["tokens"] == chat_ids(HELLO)
+    assert ask("/detokenize", tokens=ids) == {"prompt": "<s>Yes é"}
+    assert server.send("/tokenize", {"prompt": "a"}, Authorization="")[0] == 401
+
+
+def test_adapters_cannot_be_changed_unless_the_operator_has_named_a_folder(server):
+    for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        assert server.send(path, {"lora_name": "tuned"})[0] == 403
 
 
 def test_special_tokens_stay_text_in_a_message_but_not_in_a_raw_prompt(server, chat):
@@ -261,8 +298,8 @@ BAD_CHATS = [
     ({"stop": [""]}, "stop"),
     ({"stop": "</s>a"}, "stop"),
     ({"stream_options": {"include_usage": True}}, "stream_options"),
-    ({"logit_bias": {"5": 100}}, "logit_bias"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    *(({"logit_bias": b}, "logit_bias") for b in ({"5": 101}, {"a": 1}, {"99999": 1}, [5])),
+    ({"reasoning_effort": "great"}, "reasoning_effort"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tool_choice": {"type": "function", "function": {"name": "none"}}}, "tool_choice"),
     ({"messages": [*HELLO, {"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "messages"),
@@ -282,8 +319,10 @@ BAD = [
     ),
     ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
     ("/v1/completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
-    *(("/v1/embeddings", {"input": each}, "input") for each in ("", [], [[5]], "Yes " * 9000)),
-    ("/v1/embeddings", {"input": "a", "dimensions": 8}, "dimensions"),
+    *(("/v1/embeddings", {"input": each}, "input") for each in ("", [], [[]], [-1], "Yes " * 9000)),
+    ("/v1/embeddings", {"input": "a", "dimensions": 800}, "dimensions"),
+    ("/tokenize", {"prompt": "a", "messages": HELLO}, "prompt"),
+    ("/detokenize", {"tokens": [10**6]}, "tokens"),
     *(("/v1/completions", each, None) for each in (b"{", b"[]", b"\xff", b"[" * 9999)),
 ]
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.engine.constraint import Constraint
 from jaxmodels.engine.engine import requests_of
 from jaxmodels.engine.failures import NotFinite
-from jaxmodels.engine.grammar import Constraint
 from jaxmodels.serving.errors import generation_failure
 from jaxmodels.serving.worker import Generate, Stop, Worker
 from tests.common import byte_tokenizer, seeded_llama

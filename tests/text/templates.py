@@ -115,6 +115,10 @@ QWEN = Family(
         + "<|im_end|>"
     ),
 )
+# The same, with a prompt that opens the thought.
+OPENS = (
+    QWEN.template + r"{{ '<think>\n' if add_generation_prompt and enable_thinking is not false }}"
+)
 
 # Folds the system text into the first question, renames the assistant, and knows no tools.
 GEMMA = Family(

@@ -161,9 +161,9 @@ def test_a_template_that_takes_arguments_as_text_gets_their_json(written):
     assert '<tool_call>\nweather{"hot": true}\n</tool_call>' in turn
 
 
-def test_parts_of_text_are_their_text():
+def test_parts_of_text_are_joined_by_a_newline():
     parts = [{"type": "text", "text": "Y", "image": None}, {"type": "text", "text": "es"}]
-    rows = [{"messages": [user(text), assistant(text)]} for text in (parts, "Yes")]
+    rows = [{"messages": [user(text), assistant(text)]} for text in (parts, "Y\nes")]
     np.testing.assert_equal(*(encode(tokenizer_for(GEMMA), row) for row in rows))
 
 
@@ -257,13 +257,8 @@ def test_odd_templates_teach_each_answer_and_one_end(template, answer, spaces):
             },
             "could never write that turn",
         ),
-        (lines("{{ m.content }}</s>", prompt="assistant:<think>"), {}, "could never write"),
+        (lines("{{ m.content }}</s>", prompt="assistant: So"), {}, "could never write"),
         (lines("{{ messages[0].content }}{{ m.content }}</s>"), {}, "writes earlier messages"),
-        (
-            lines("{{ m.content.split('</think>')[-1] }}</s>"),
-            [assistant("<think>A</think>B")],
-            "leaves out the reasoning",
-        ),
         ("{% if %}", {}, "can't be read"),
     ],
 )
@@ -273,6 +268,71 @@ def test_what_cannot_be_learned_rightly_is_refused_with_the_reason(template, row
     row = {"messages": [user("Hi"), *row]} if isinstance(row, list) else {"messages": HI} | row
     with pytest.raises(jm.JaxModelsError, match=reason):
         encode(tokenizer, row)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [
+        (assistant("<think>\nair\n</think>\n\nBlue."), "air\n</think>\n\nBlue.</s>"),
+        (assistant("Blue.", reasoning_content="air"), "air\n</think>\n\nBlue.</s>"),
+        (assistant("Blue."), "\n</think>\n\nBlue.</s>"),
+    ],
+)
+def test_a_thought_is_learned_though_the_template_opens_one_and_drops_them_all(answer, reply):
+    template = lines("{{ m.content.split('</think>')[-1] }}</s>", prompt="assistant:<think>\n")
+    tokenizer, messages = tokenizer_for(GRANITE, template), [user("A"), answer, user("B"), answer]
+    turns = list(turns_in(encode(tokenizer, {"messages": messages})))
+    assert [spelled(tokenizer, ids) for _, ids in turns] == [reply] * 2
+    assert [ids for ids, _ in turns] == [reference_prompt(tokenizer, messages[:n]) for n in (1, 3)]
+
+
+def long_chat(length, *, calls):
+    if not calls:
+        return [system("A")] + [
+            role(f"Yes {n}") for n in range(length) for role in (user, assistant)
+        ]
+    rounds = [[assistant("", tool_calls=[call(n=n)]), result(f"No {n}")] for n in range(length)]
+    return [user("A"), *(message for round in rounds for message in round), assistant("B")]
+
+
+@pytest.mark.parametrize(
+    ("family", "calls"), [(LLAMA, False), (GEMMA, False), (GRANITE, True), (MISTRAL, True)]
+)
+def test_a_chat_is_encoded_with_work_in_proportion_to_its_length(family, calls, monkeypatch):
+    rendered = []  # every text that a template writes is checked
+    monkeypatch.setattr(
+        "jaxmodels.text.template.require_utf8", lambda _, t: rendered.append(len(t))
+    )
+    tokenizer, tools = tokenizer_for(family), TOOLS if calls else None
+
+    def work(length):
+        rendered.clear()
+        messages = long_chat(length, calls=calls)
+        (example,) = encode(tokenizer, {"messages": messages, "tools": tools}, max_length=2048)
+        whole = tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+        assert example["input_ids"].tolist() == whole[:2048]
+        return sum(rendered)
+
+    work(1)  # the probes
+    assert work(160) < 4.5 * work(40)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        lines(
+            "{{ loop.index }}{{ m.content }}</s>", prompt="assistant:{{ messages | length + 1 }}"
+        ),
+        lines("{{ m.content }}{{ '!' if loop.index == 9 }}</s>"),
+        lines("{{ m.content if loop.revindex < 8 or not loop.first }}</s>"),
+    ],
+    ids=["numbered", "one odd turn", "forgets its start"],
+)
+def test_a_long_chat_is_exact_where_excerpts_of_it_would_mislead(template):
+    tokenizer, messages = tokenizer_for(GRANITE, template), long_chat(9, calls=False)
+    turns = list(turns_in(encode(tokenizer, {"messages": messages})))
+    prompts = [reference_prompt(tokenizer, messages[:n]) for n in range(2, len(messages), 2)]
+    assert [ids for ids, _ in turns] == prompts
 
 
 def test_turns_that_start_past_the_length_are_cut_with_the_row():

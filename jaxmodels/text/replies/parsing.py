@@ -1,0 +1,82 @@
+"""The parser for a prompt's reply, and `jm.parse_reply`, which runs one over all of its tokens."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from jaxmodels.errors import JaxModelsError, Json, is_int
+from jaxmodels.text.chat import ChatEncoder, ChatPrompt
+from jaxmodels.text.conversation import Conversation, Message
+from jaxmodels.text.decoding import IncrementalDecoder
+from jaxmodels.text.replies.pieces import ReplyParser
+from jaxmodels.text.replies.reading import FormatParser
+from jaxmodels.text.replies.templated import TemplateParser, response_template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+CONTEXT_TOKENS = 8  # of a prompt that a text goes on from, behind which that is decoded
+
+
+def parse_reply(
+    tokenizer: "PreTrainedTokenizerBase",
+    messages: Sequence[Mapping[str, Json]],
+    token_ids: Iterable[int],
+    tools: Sequence[object] | None = None,
+    *,
+    chat_template_kwargs: Mapping[str, Json] | None = None,
+    continue_final_message: bool | None = None,
+) -> Message:
+    """The assistant's message that these new tokens spell, as `Generator.chat` would give it.
+
+    It has a `content`, and `reasoning_content` and `tool_calls` if the reply has those.
+
+    Args:
+        tokenizer: Its `response_template` gives the format, or else its chat template does.
+        messages: The conversation that was answered. Its prompt may have opened a thought.
+        token_ids: What followed that prompt. The token that ends the turn may be there or not,
+            and whatever comes after it is left out.
+        tools: Those that were offered. Without any, no calls are read.
+        chat_template_kwargs: The variables that the prompt was written with.
+        continue_final_message: Whether the tokens go on with the last message. By default, only
+            if that one is the assistant's.
+    """
+    ids = _checked_ids(token_ids)
+    conversation = Conversation.parse(messages, tools, chat_template_kwargs, with_images=True)
+    prompt = ChatEncoder(tokenizer).prompt(conversation, continue_final_message, is_checked=False)
+    require_readable_calls(tokenizer, prompt)
+
+    parser = reply_parser(tokenizer, prompt)
+    context = [] if prompt.continued is None else prompt.ids[-CONTEXT_TOKENS:]
+    decoder = IncrementalDecoder(tokenizer, context)
+    end_ids = {*prompt.format.end_ids, tokenizer.eos_token_id}
+    for id in takewhile(lambda id: id not in end_ids, ids):
+        parser.add(id, decoder.add(id))
+    parser.finish(decoder.flush())
+    return parser.message()
+
+
+def reply_parser(tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt) -> ReplyParser:
+    tools = prompt.conversation.tools
+    if response_template(tokenizer) is not None:
+        return TemplateParser(tokenizer, prompt.ids, tools, prompt.continued)
+    return FormatParser(prompt.format, tools, prompt.prompted, prompt.continued)
+
+
+def require_readable_calls(tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt) -> None:
+    """Otherwise a reply that calls a tool would come back as one that doesn't, or as another."""
+    if prompt.conversation.tools and not prompt.format.calls and not response_template(tokenizer):
+        raise JaxModelsError(
+            "This chat template doesn't write tool calls in a way that can be read back. "
+            "Leave out the tools, or use another template.",
+            python_advice="Or give the tokenizer a response_template.",
+        )
+
+
+def _checked_ids(token_ids: Iterable[int]) -> list[int]:
+    ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    is_list = isinstance(ids, Iterable) and not isinstance(ids, str | bytes | Mapping)
+    ids = list(ids) if is_list else [None]
+    if not all(is_int(id, 0) for id in ids):
+        raise JaxModelsError(f"token_ids must be a list of one reply's ids, not {token_ids!r:.60}.")
+    return [int(id) for id in ids]
