@@ -1,0 +1,1 @@
+"""Qwen3-VL, whose vision tower and processor Qwen3.5 has too."""
