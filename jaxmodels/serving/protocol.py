@@ -48,7 +48,7 @@ class Strict(BaseModel):
 
 class Body(Strict):
     # These are for a provider's own bookkeeping or speed.
-    ignored = (
+    ignored: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "store", "service_tier", "prediction", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     )

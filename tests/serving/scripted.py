@@ -40,8 +40,8 @@ def install():
         mask = allowed_tokens(self, number, vocab_size)
         if not self.script:
             return mask
-        is_on_script = self.new_ids() == self.script[:number]
-        token = self.script[number] if is_on_script else self.end
+        is_on_script = self.new_ids() == self.script[: self.answer_length]
+        token = self.script[number] if is_on_script and number < len(self.script) else self.end
         only = np.packbits(np.arange(vocab_size) == token, bitorder="little")
         return only if mask is None or (mask & only).any() else mask
 

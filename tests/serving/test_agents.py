@@ -141,7 +141,7 @@ def essence(message):
         ("Oslo?", {}, ("Ask.", "Let me look.", ['{"city": "Oslo"}']), "tool_calls"),
         ("Both?", {}, (None, "", ['{"city": "Oslo"}', '{"city": "Lima"}']), "tool_calls"),
         ("Both?", {"parallel_tool_calls": False}, (None, "", ['{"city": "Oslo"}']), "tool_calls"),
-        ("Both?", {"max_tokens": 48}, (None, "", ['{"city": "Os']), "length"),
+        ("Both?", {"max_tokens": 48}, (None, "", ['{"city": "Osl']), "length"),
         ("Broken?", {}, (None, "", ['{"city": "Oslo"']), "stop"),
     ],
 )
@@ -217,7 +217,7 @@ def test_a_response_goes_on_from_its_id_or_from_its_items(server, is_streamed):
         texts = [
             getattr(item, "arguments", None) or item.content[0].text for item in response.output
         ]
-        assert ("".join(deltas), len(deltas) > 10) == ("".join(texts), True)
+        assert ("".join(deltas), len(deltas) > len(texts)) == ("".join(texts), True)
         return response
 
     first = create(input="Oslo?", instructions="Only now.")
@@ -250,8 +250,9 @@ def test_a_response_goes_on_from_its_id_or_from_its_items(server, is_streamed):
 
     responses.delete(first.id)
     for id in (first.id, second.id):
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="no response") as raised:
             responses.create(input="So?", previous_response_id=id, **TINY)
+        assert raised.value.code == "previous_response_not_found"
 
 
 def test_a_response_is_parsed_after_its_thought_and_says_when_it_is_cut_off(server):

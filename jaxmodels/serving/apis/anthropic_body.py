@@ -194,10 +194,8 @@ class MessagesBody(CountTokensBody):
 def _add_message(
     messages: Messages, role: str, content: str | list[_AnyBlock] | list[_Text]
 ) -> None:
-    blocks = content
-    if isinstance(blocks, str) or not blocks:
-        blocks = [_Text(type="text", text=blocks or "")]
-    for block in blocks:
+    blocks = [_Text(type="text", text=content)] if isinstance(content, str) else content
+    for block in blocks or [_Text(type="text", text="")]:
         match role, block:
             case "assistant", _Text(text=text):
                 messages.add_to_answer("content", text)

@@ -107,7 +107,7 @@ class ResponsesReply(Reply):
         if what == "grow":
             return [self._event(f"{name}.delta", **text_place, delta=text)]
         if what == "open":
-            empty = {"content": []} if has_part else {"arguments": ""}
+            empty: JsonObject = {"content": []} if has_part else {"arguments": ""}
             item = self._item(block) | empty | {"status": "in_progress"}
             events = [self._event("output_item.added", output_index=block.index, item=item)]
             if has_part:

@@ -34,7 +34,14 @@ _Content = str | list[Annotated[_Text | _Image, Field(discriminator="type")]]
 
 
 class _Item(Strict):
-    ignored = ("id", "status", "phase", "caller", "parsed_arguments", "encrypted_content")
+    ignored: ClassVar[tuple[str, ...]] = (
+        "id",
+        "status",
+        "phase",
+        "caller",
+        "parsed_arguments",
+        "encrypted_content",
+    )
 
 
 class _MessageItem(_Item):
@@ -92,7 +99,9 @@ class _SchemaFormat(JsonSchema):
 
 class _TextOptions(Strict):
     off_values = {"verbosity": "medium"}
-    format: _PlainFormat | _SchemaFormat = Field(_PlainFormat(type="text"), discriminator="type")
+    format: _PlainFormat | _SchemaFormat = Field(
+        default=_PlainFormat(type="text"), discriminator="type"
+    )
 
 
 class _Reasoning(Strict):
