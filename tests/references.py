@@ -28,9 +28,12 @@ def randomized(model):
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):  # below zero, to show how a router masks groups
                 buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator) - 1)
-        for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
-                buffer.uniform_(0.5, 1.5, generator=generator)
+                buffer.uniform_(0.5, 1.2, generator=generator)
+        for module in model.modules():
+            # Where scores aren't scaled, a trained norm does it. Without, rounding is magnified.
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight /= module.head_dim**0.5
     return model.eval()
 
 

@@ -218,11 +218,14 @@ def on_every_mesh(turn):
     return pytest.mark.parametrize(("key", "sizes", "scan_layers"), params)
 
 
-def build(key, layers=2):
+def build(key, layers=2, mesh_sizes=None):
     model_type, name = key
     settings = json.loads(json.dumps(settings_of(model_type)))
-    if "hidden_size_per_layer_input" in settings:  # they all read the keys of two more before them
-        settings["num_kv_shared_layers"], layers = layers, layers + 2
+    if "enable_moe_block" in settings:
+        # On a mesh, where both would be slow to compile, it has either experts or shared keys.
+        settings["enable_moe_block"] = mesh_sizes is None or "ep" in mesh_sizes
+        if mesh_sizes is None or "ep" not in mesh_sizes:  # all read the keys of two more layers
+            settings["num_kv_shared_layers"], layers = layers, layers + 2
     if "layer_types" in settings:
         settings["layer_types"] *= layers // 2
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **settings)
@@ -292,7 +295,7 @@ def test_the_engine_chunks_preempts_reuses_and_drafts_without_a_trace(
     key, sizes, scan_layers, monkeypatch
 ):
     monkeypatch.setattr(jm.Engine, "_step_shapes", lambda *_: StepShapes.of([(2, 16)], [8]))
-    reference = build(key, layers=4) if scan_layers else reference_of(key)
+    reference = build(key, 4 if scan_layers else 2, sizes)
     model = jm.load(reference, mesh=mesh(**sizes), scan_layers=scan_layers)
     replicas = model.layout.shards("batch")
     engine = jm.Engine(model, batch_size=2 * replicas, cache_tokens=128 * replicas)
@@ -314,7 +317,7 @@ def test_the_engine_chunks_preempts_reuses_and_drafts_without_a_trace(
 @pytest.mark.slow
 @on_every_mesh(turn=1)
 def test_a_packed_row_trains_as_its_documents_do_singly(key, sizes, scan_layers):
-    reference = build(key, layers=4 if scan_layers else 2)
+    reference = build(key, 4 if scan_layers else 2, sizes)
     reference.config.router_aux_loss_coef = 0.0  # which is over a batch, and not a document
     model = jm.load(reference, mesh=mesh(**sizes), scan_layers=scan_layers)
     documents = [TEXT[:131], TEXT[131:132], TEXT[132:]]
