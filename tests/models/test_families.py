@@ -368,6 +368,8 @@ def test_a_plain_cache_padding_and_scoring_give_a_whole_pass(key, saved):
 def test_lora_goes_on_every_linear_layer_and_is_pefts(key, saved, tmp_path):
     # peft refuses "all-linear" for these, since it would take in out_proj.
     named = {"mamba": ["in_proj", "x_proj"], "nemotron_h": ["in_proj", "q_proj", "o_proj"]}
+    # Here it would take in the router, and then fail on what that returns.
+    named["llama4_text"] = ["q_proj", "o_proj", "gate_proj", "up_proj"]
     targets = named.get(key[0])
     config = peft.LoraConfig(
         r=2, lora_alpha=3, target_modules=targets or "all-linear", task_type="CAUSAL_LM"
