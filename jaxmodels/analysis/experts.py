@@ -8,7 +8,6 @@ from jaxtyping import ArrayLike
 from jaxmodels.display import Displayed, Table
 from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.layers.experts import Experts
-from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.modeling.base import Model, require_model
 from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.sharding.axes import Axis
@@ -62,16 +61,17 @@ def expert_load(
     if attention_mask is not None and np.ndim(attention_mask) != 2:
         raise JaxModelsError("attention_mask must be (batch, seq), with 0 for padding.")
     output = without_head(model)(input_ids, attention_mask, output_router_logits=True)
-    logits = np.stack(to_host(output.router_logits))  # (routers, batch, seq, experts)
-    is_token = np.ones(logits.shape[1:3], bool)
+    assert output.router_logits is not None
+    *tokens_shape, num_experts = output.router_logits[0].shape
+    choices = to_host(output.chosen_experts)
+    is_token = np.ones(tokens_shape, bool)
     if attention_mask is not None:
         is_token = np.asarray(attention_mask) != 0
 
-    axis, layout = Axis("expert", logits.shape[-1]), model.layout
-    counts = np.zeros((len(logits), layout.padded(axis)), np.int64)
-    for router, experts in enumerate(experts_in_order(model)):
-        ranked = np.argsort(-logits[router, is_token], kind="stable")
-        np.add.at(counts[router], ranked[:, : experts.top_k], 1)
+    axis, layout = Axis("expert", num_experts), model.layout
+    counts = np.zeros((len(choices), layout.padded(axis)), np.int64)
+    for router, chosen in enumerate(choices):
+        np.add.at(counts[router], chosen[is_token], 1)
     by_device = counts.reshape(len(counts), layout.shards("expert"), -1).sum(axis=2)
     tokens = int(is_token.sum())
     return ExpertLoad(tokens=tokens, counts=counts[:, : axis.size], by_device=by_device)
@@ -81,16 +81,6 @@ def require_experts(model: Model) -> None:
     require_model(model)
     if not find_nodes(model, Experts):
         raise JaxModelsError(f"A {type(model).__name__} has no experts.")
-
-
-def experts_in_order(model: Model) -> list[Experts]:
-    """One for each item of a call's `router_logits`, however the model stores its blocks."""
-    by_layer = {}
-    for stack in find_nodes(model, BlockStack).values():
-        for block in stack.stored_blocks:
-            for experts in find_nodes(block.module, Experts).values():
-                by_layer.update(dict.fromkeys(block.layers.places, experts))
-    return [by_layer[layer] for layer in sorted(by_layer)]
 
 
 def _peak_load(counts: np.ndarray) -> str:

@@ -43,7 +43,8 @@ class Gpu(Platform):
         return None
 
     def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
-        if problem.queries == 1:
+        # All heads share a latent, which is work for matrix products.
+        if problem.queries == 1 and not problem.scoring.is_latent:
             return partial(split_decode_attention, _DECODE_SEGMENT)
         return super().paged_attention_kernel(problem, cached)
 

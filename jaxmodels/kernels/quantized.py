@@ -21,6 +21,7 @@ from jaxmodels.sharding.tokens import sequence_name
 _FP8_LARGEST = 448.0
 _INT8_HALF_RANGE = 127.5
 _FLOAT32_EXPONENT_BITS = 0x7F800000
+_FLOAT32_MANTISSA_BITS = 0x007FFFFF
 _Saved = tuple[Rows, Quantized]  # none of the rows, for their dtype, and the weight
 
 
@@ -66,6 +67,9 @@ def _round_in_groups(x: Float[Array, "*tokens in"], weight: Quantized) -> jax.Ar
     else:
         largest_level = _FP8_LARGEST if is_fp8 else _INT8_HALF_RANGE
         scale = jnp.abs(groups).max(axis=-1, keepdims=True) / largest_level
+    if rounding.power_of_two:  # any bit of the mantissa carries into the exponent
+        carried = scale.view(jnp.int32) + _FLOAT32_MANTISSA_BITS
+        scale = (carried & _FLOAT32_EXPONENT_BITS).view(jnp.float32)
     scaled = groups / jnp.where(scale == 0, 1, scale)
     levels = _nearest_fp8(scaled) if is_fp8 else jnp.round(scaled).clip(-128, 127)
     return (levels * scale).reshape(*tokens, -1)[..., :inputs]

@@ -24,6 +24,7 @@ from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Dropout, draws
 from jaxmodels.layers.expert_dispatch import RoutedTokens, dispatch
 from jaxmodels.layers.feed_forward import AnyFeedForward, FeedForward, GatedFeedForward, Hidden
+from jaxmodels.layers.intermediates import ChosenExperts
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.quantization.format import Quantized
@@ -113,6 +114,8 @@ class Experts(nnx.Module):
         if any(dropout.is_on for dropout in find_nodes(self.each, Dropout).values()):
             raise JaxModelsError(NO_DROPOUT_IN_EXPERTS)
         _require_whole_groups(self)
+        if context.output_router_logits:  # the stack collects these
+            self.chosen = ChosenExperts(chosen)
         chosen = jnp.where(context.tokens.token_mask[..., None], chosen, -1)
         tokens = RoutedTokens(x, gates.astype(jnp.float32), chosen)
         return dispatch(self.layout, self.each, self.count, tokens, gate_inputs=self.gate_inputs)
@@ -175,11 +178,22 @@ class MixtureOfExperts(nnx.Module):
     @jax.named_scope("feed_forward")
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, RouterLogits]:
         x = self.jitter(x)
+        gates, chosen, logits = self._route(x)
+        return self.experts(x, gates, chosen, context), logits
+
+    @jax.named_scope("feed_forward")
+    def partial(self, x: Hidden, context: Context) -> tuple[PartialSum, RouterLogits]:
+        """The result before its all-reduce. Add a shared expert's, and then take `total()`."""
+        x = self.jitter(x)
+        gates, chosen, logits = self._route(x)
+        return self.experts.partial(x, gates, chosen, context), logits
+
+    def _route(self, x: Hidden) -> tuple[TokenGates, TokenChoices, RouterLogits]:
         logits = self.gate(x, jnp.float32)
         gates, chosen = top_experts(jax.nn.softmax(logits), self.top_k)
         if self.normalize:
             gates /= gates.sum(axis=-1, keepdims=True)
-        return self.experts(x, gates, chosen, context), logits
+        return gates, chosen, logits
 
 
 def router_layer(make: Builder, width: int, num_experts: int, *, bias: bool) -> Linear:

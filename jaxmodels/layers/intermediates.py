@@ -24,6 +24,10 @@ class AttentionWeights(ForTheStack):
     """Of shape (batch, seq, heads, keys), when the context asks for `output_attentions`."""
 
 
+class ChosenExperts(ForTheStack):
+    """Of shape (batch, seq, top_k), when the context asks for `output_router_logits`."""
+
+
 class SharedKeys(ForTheStack):
     """A dict from a name to the `VisibleKeys` that later blocks may read under that name."""
 

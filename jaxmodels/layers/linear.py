@@ -1,16 +1,26 @@
 """The one linear layer. Every projection is one, so that it can be quantized and take LoRA."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
 
 from jaxmodels.kernels.matmul import matmul, matmul_partial_sums
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis, gathered
 from jaxmodels.sharding.parameters import Builder, Role, copied
+
+
+class Factors(NamedTuple):
+    """The weight `matrix + up @ down`, as plain arrays. Their `embed` axes may be padded."""
+
+    matrix: Float[Array, "*outputs inputs"]
+    up: Float[Array, "*outputs rank"] | None = None
+    down: Float[Array, "rank inputs"] | None = None
+    ranks: Bool[Array, "batch 1 rank"] | None = None  # those that each row uses, if not all
 
 
 class Linear(nnx.Module):
@@ -38,6 +48,11 @@ class Linear(nnx.Module):
         terms = {spread_over: matmul_partial_sums(x, self.weight, self.layout)}
         bias = 0 if self.bias is None else self.bias[...]
         return PartialSum(terms, bias, self.layout, x.dtype)
+
+    @property
+    def factors(self) -> Factors:
+        """For a caller that multiplies by the weight in another way. A quantized one is decoded."""
+        return Factors(self.weight[...])
 
 
 class Switchable:

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxmodels.kernels.dot import precision_for
 from jaxmodels.kernels.matmul import matmul
 from jaxmodels.layers.dropout import Dropout, dropout, named_key
-from jaxmodels.layers.linear import Linear
+from jaxmodels.layers.linear import Factors, Linear
 from jaxmodels.layers.partial_sums import PartialSum
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder, with_value
@@ -73,6 +73,10 @@ class LoraLinear(Linear):
 
     def partial(self, x: jax.Array) -> PartialSum:
         return super().partial(x) + self._change(x, x.dtype)
+
+    @property
+    def factors(self) -> Factors:
+        return Factors(self.weight[...], self._scaled_b()[...], self.lora_A[...])
 
     def base(self) -> Linear:
         """The layer without LoRA, with the same arrays."""
@@ -167,6 +171,10 @@ class DoraLinear(LoraLinear):
         y = super().partial(x)
         scale, shift = self._rescaling(y.shape[2:])
         return y * scale + shift
+
+    @property
+    def factors(self) -> Factors:
+        return Factors(self._whole_weight())
 
     def _whole_weight(self) -> jax.Array:
         scale = self._row_scales()

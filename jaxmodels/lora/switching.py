@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.layers.linear import Switchable
+from jaxmodels.layers.linear import Factors, Switchable
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.lora.adapt import is_in_experts, is_lora, lora_modules, require_lora, with_lora
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
@@ -33,6 +33,10 @@ class SwitchedLoraLinear(Switchable, LoraLinear):
         self.lora_A = layer.lora_A
         self.lora_B = layer.lora_B
         self.ranks = nnx.data(None)
+
+    @property
+    def factors(self) -> Factors:
+        return super().factors._replace(ranks=self.ranks)
 
     def _times_a(self, x: jax.Array) -> jax.Array:
         assert self.ranks is not None  # the stack calls `using` first

@@ -5,7 +5,7 @@ A family subclasses `MixtureConfig` and has its `StandardDecoder.block` return a
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from flax import nnx
@@ -109,23 +109,35 @@ class MixtureBlock(nnx.Module):
         return x + transformed, cache, router_logits
 
 
+@dataclass(frozen=True, kw_only=True)
 class MixtureNames(CheckpointNames):
-    """A family's own layout, or the one in which transformers 5 holds all experts in two arrays."""
+    """A family's own layout, or the one in which transformers 5 holds all experts in two arrays.
+
+    Attributes:
+        beside_joined_experts: The `renames`, `fused`, `stacked` and `old_spellings` that still
+            hold in that second layout. By default all do, so set it if yours respell the experts.
+    """
+
+    beside_joined_experts: CheckpointNames | None = None
 
     def to_read(self, names: Collection[str]) -> CheckpointNames:
         joined = next((name for name in names if name.endswith(".experts.gate_up_proj")), None)
         if joined is None:
             return self
         mlp_name = joined.split(".")[-3]
-        return CheckpointNames(
+        others = self.beside_joined_experts or self
+        return replace(
+            self,
             renames={
+                **others.renames,
                 # Only the experts' gate and up are fused, and a dense layer's stay apart.
                 r"(\.experts\.\d+\.)(gate|up)_proj": r"\1\2_half",
                 r"\.mlp\.": f".{mlp_name}.",
             },
-            fused={"gate_up_proj": ("gate_half", "up_half")},
-            stacked=("experts",),
+            fused={**others.fused, "gate_up_proj": ("gate_half", "up_half")},
+            stacked=(*others.stacked, "experts"),
             old_spellings={
+                **others.old_spellings,
                 r"(\.experts\.\w+_proj)$": r"\1.weight",
                 r"\.router\.weight$": ".gate.weight",
             },

@@ -1,7 +1,7 @@
 """What a model returns."""
 
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.state.cache import Cache
@@ -21,3 +21,4 @@ class Output(struct.PyTreeNode):
     end_logits: Float[Array, "batch seq"] | None = None
     router_logits: tuple[Float[Array, "batch seq experts"], ...] | None = None
     attentions: tuple[Float[Array, "batch heads seq keys"], ...] | None = None
+    chosen_experts: tuple[Int[Array, "batch seq top_k"], ...] | None = None  # beside router_logits

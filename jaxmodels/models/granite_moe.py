@@ -10,6 +10,7 @@ from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.mixture import MixtureConfig, MixtureNames, softmax_mixture
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import attention, rms_norm
 from jaxmodels.models.granite import GraniteConfig, GraniteForCausalLM, GraniteModel, scaled
@@ -23,6 +24,7 @@ NAMES = MixtureNames(
     },
     fused={"input_linear": ("gate_proj", "up_proj")},
     stacked=("block_sparse_moe",),
+    beside_joined_experts=CheckpointNames(),
 )
 
 

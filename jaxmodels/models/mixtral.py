@@ -7,6 +7,7 @@ from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.field_types import Rate
 from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
+from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.rope_formats import RopeFormat
 from jaxmodels.modeling.standard_decoder import StandardDecoder, attention
@@ -18,7 +19,8 @@ NAMES = MixtureNames(
         r"\.gate_proj\.": ".w1.",
         r"\.down_proj\.": ".w2.",
         r"\.up_proj\.": ".w3.",
-    }
+    },
+    beside_joined_experts=CheckpointNames(),
 )
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.causal_lm import CausalLM
-from jaxmodels.modeling.field_types import Index, Size
-from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig, MixtureNames, softmax_mixture
+from jaxmodels.modeling.mixture import MixtureBlock, MixtureNames, softmax_mixture
 from jaxmodels.modeling.registry import register
 from jaxmodels.modeling.standard_decoder import (
     PreNormBlock,
@@ -16,36 +15,20 @@ from jaxmodels.modeling.standard_decoder import (
     attention,
     feed_forward,
 )
+from jaxmodels.models.qwen2_moe import QwenMoeConfig
 from jaxmodels.sharding.parameters import Builder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3MoeConfig(MixtureConfig):
-    """The architecture, under transformers' names. The defaults are transformers' too.
-
-    Attributes:
-        moe_intermediate_size: The width of an expert. `intermediate_size` is a dense layer's.
-        decoder_sparse_step: Every so many layers, one has experts.
-        mlp_only_layers: Those that are dense all the same.
-    """
-
-    json_names: ClassVar[Mapping[str, str]] = {}
+class Qwen3MoeConfig(QwenMoeConfig):
+    """The architecture, under transformers' names. The defaults are transformers' too."""
 
     model_type: str = "qwen3_moe"
-    vocab_size: int = 151936
-    hidden_size: int = 2048
     intermediate_size: int = 6144
-    moe_intermediate_size: Size = 768
-    num_hidden_layers: int = 24
+    moe_intermediate_size: int = 768
     num_key_value_heads: int = 4
-    max_position_embeddings: int = 32768
     num_experts: int = 128
     num_experts_per_tok: int = 8
-    norm_topk_prob: bool = False
-    decoder_sparse_step: Size = 1
-    mlp_only_layers: tuple[Index, ...] | None = ()
-    bos_token_id: int | None = None
-    eos_token_id: int | tuple[int, ...] | None = None
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Json]) -> Self:
@@ -56,14 +39,6 @@ class Qwen3MoeConfig(MixtureConfig):
 
     def to_dict(self) -> JsonObject:
         return super().to_dict() | {"use_sliding_window": self.sliding_window is not None}
-
-    @property
-    def expert_width(self) -> int:
-        return self.moe_intermediate_size
-
-    def has_experts(self, layer: int) -> bool:
-        is_dense = layer in (self.mlp_only_layers or ())
-        return not is_dense and (layer + 1) % self.decoder_sparse_step == 0
 
 
 @register

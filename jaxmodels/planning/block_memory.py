@@ -123,7 +123,7 @@ class BlockMemory:
 
     def _attention_saved_per_token(self, attention: AttentionSizes) -> float:
         projected = attention.query_width + attention.key_value_width
-        values = projected + attention.output_width
+        values = projected + attention.output_width + 2 * attention.bottlenecks
         if self.work.train != "adapters":  # the input of the output projection
             values += attention.output_width
         if attention.normalizes_heads:
@@ -168,7 +168,8 @@ class BlockMemory:
         total = self.itemsize * values
         if sublayer.activation in _KEEP_A_TANH:
             total += (FLOAT32 + self.itemsize * sublayer.is_gated) * sublayer.inner_width
-        return total + FLOAT32 * sublayer.recurrent_state  # a scan keeps each token's state
+        # A scan keeps the state before each of its steps.
+        return total + FLOAT32 * sublayer.recurrent_state / sublayer.chunk_size
 
     def _other_backward_per_token(self, sublayer: SublayerSizes) -> float:
         total = self.itemsize * (sublayer.up_width + sublayer.inner_width) + self.stream

@@ -16,6 +16,8 @@ from jaxmodels.layers.adapter import Adapter
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.causal_convolution import CausalConvolution
 from jaxmodels.layers.experts import Experts
+from jaxmodels.layers.latent_attention import LatentAttention
+from jaxmodels.layers.mamba2 import Mamba2
 from jaxmodels.layers.norms import LayerNorm, RMSNorm
 from jaxmodels.layers.state.per_sequence import SequenceState
 from jaxmodels.planning.sums import Sums
@@ -47,6 +49,7 @@ class AttentionSizes(NamedTuple):
     has_softcap: bool
     has_dropout: bool  # of its weights, in this workload
     normalizes_heads: bool
+    bottlenecks: int = 0  # the width of any that its projections go through
 
     @property
     def query_width(self) -> int:
@@ -84,6 +87,8 @@ class SublayerSizes(NamedTuple):
     activation: str
     convolved_width: int
     recurrent_state: int  # the values that its recurrences carry from each token to the next
+    chunk_size: int  # how many tokens they take at once
+    chunk_scores: int  # the scores that a token has within its chunk, if they are Mamba-2's
 
     @property
     def is_gated(self) -> bool:
@@ -117,7 +122,8 @@ class BlockSizes(NamedTuple):
 class BlockReader:
     """Reads the sizes of blocks on one layout. `trainable` has the weights that train."""
 
-    def __init__(self, layout: Layout, trainable: Iterable[nnx.Param]) -> None:
+    def __init__(self, layout: Layout, trainable: Iterable[nnx.Param], *, has_cache: bool) -> None:
+        self.has_cache = has_cache
         self.layout = layout
         self.trainable_ids = {id(param) for param in trainable}
 
@@ -130,7 +136,8 @@ class BlockReader:
             experts=[self._experts(layer) for layer in experts.values()],
             others=self._other_sublayers(block, known=[*attentions, *experts]),
             adapters=len(find_nodes(block, Adapter)),
-            stream_norms=count_stream_norms(block, (RMSNorm, LayerNorm)),
+            stream_norms=count_stream_norms(block, (RMSNorm, LayerNorm))
+            - sum(count_stream_norms(attention, RMSNorm) for attention in attentions.values()),
             layer_norms=count_stream_norms(block, LayerNorm),
             is_quantized=bool(find_nodes(block, Quantized)),
             sums=sums,
@@ -147,7 +154,7 @@ class BlockReader:
         )
 
     def _attention(self, attention: Attention) -> AttentionSizes:
-        return AttentionSizes(
+        sizes = AttentionSizes(
             heads=self._width([attention.kv_heads, attention.heads]),
             kv_heads=self._width([attention.kv_heads]),
             key_dim=attention.head_dim,
@@ -158,6 +165,13 @@ class BlockReader:
             has_dropout=bool(self.trainable_ids and attention.dropout.rate),
             normalizes_heads=attention.q_norm is not None,
         )
+        if not isinstance(attention, LatentAttention):
+            return sizes
+        query_rank, latent, rotary, *_ = attention.sizes
+        sizes = sizes._replace(bottlenecks=(query_rank or 0) + latent)
+        if self.has_cache:  # all heads then attend to the latents themselves
+            return sizes._replace(kv_heads=1, key_dim=latent + rotary, value_dim=latent)
+        return sizes
 
     def _experts(self, experts: Experts) -> ExpertSizes:
         inner_width = self._width([experts.inner_axis])
@@ -185,12 +199,16 @@ class BlockReader:
         recurrences = _outside(find_nodes(module, SequenceState), convolutions)
         channels = [layer.weight.declaration.groups[0] for layer in convolutions.values()]
         activation = getattr(module, "activation", "")
+        chunk_size = max((state.chunk_size for state in recurrences.values()), default=1)
+        heads = self._width(module.A_log.declaration.axes) if isinstance(module, Mamba2) else 0
         return SublayerSizes(
             up_width=up_width,
             inner_width=inner_width,
             activation=activation if isinstance(activation, str) else "",
             convolved_width=sum(map(self._width, channels)),
             recurrent_state=sum(self._width(state.axes) for state in recurrences.values()),
+            chunk_size=chunk_size,
+            chunk_scores=heads * chunk_size,
         )
 
     def _width(self, axes: Iterable[Axis]) -> int:

@@ -1,7 +1,10 @@
 """The sizes that one device works with, from which memory, traffic and speed are estimated."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
+
+import jax
 
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.norms import LayerNorm
@@ -51,6 +54,7 @@ class ModelSizes:
     head: Matrices  # empty if the workload applies none
     has_tied_head: bool
     embedding_sums: Sums
+    layer_inputs: int  # the values that a token has for all the layers, if each has its own
     outer_norms: int  # LayerNorms outside the blocks
     is_causal: bool
     generates: bool
@@ -61,13 +65,14 @@ class ModelSizes:
         """`model` has only the layers of the `sample`."""
         params = named_params(model)
         trainable = split_trainable(model, work.train)[0] if work.train else {}
-        reader = BlockReader(model.layout, [params[path] for path in trainable])
+        generates = isinstance(model, CausalLM) and not work.train
+        trained = [params[path] for path in trainable]
+        reader = BlockReader(model.layout, trained, has_cache=generates)
         sums = model_sums(type(model), sample.config, work.tp)
         blocks = [
             reader.block(block, sample.counts[number], sums.by_block.get(number, Sums()))
             for number, block in sample.blocks(model).items()
         ]
-        generates = isinstance(model, CausalLM) and not work.train
         head: Head | None = getattr(model, "head", None) if generates or work.train else None
         stacks = find_nodes(model, BlockStack).values()
         norms_in_blocks = sum(count_stream_norms(stack, LayerNorm) for stack in stacks)
@@ -79,6 +84,7 @@ class ModelSizes:
             head=Matrices() if head is None else reader.matrices(head.table),
             has_tied_head=len(paths_with_role(model, Role.EMBEDDING)) == 1,
             outer_norms=count_stream_norms(model, LayerNorm) - norms_in_blocks,
+            layer_inputs=len(sample.types) * _layer_input_width(without_head(model)),
             embedding_sums=sums.outside_blocks,
             is_causal=isinstance(without_head(model), Decoder),
             generates=generates,
@@ -117,6 +123,14 @@ class ModelSizes:
             largest=max(block.matrices.largest for block in self.blocks),
             stored_bytes=sum(block.layers * block.matrices.stored_bytes for block in self.blocks),
         )
+
+
+def _layer_input_width(model: Model) -> int:
+    if not isinstance(model, Decoder) or type(model).embed_for_layers is Decoder.embed_for_layers:
+        return 0
+    ids = jax.ShapeDtypeStruct((model.layout.shards("batch"), 1), "int32")
+    inputs = jax.eval_shape(lambda m, ids: m.embed_for_layers(ids, m.embed_ids(ids)), model, ids)
+    return 0 if inputs is None else math.prod(inputs.shape[3:])
 
 
 def _microbatches(work: Workload, *, generates: bool) -> int:

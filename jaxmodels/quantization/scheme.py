@@ -38,11 +38,13 @@ class Activations:
         type: "int8" or "fp8".
         group_size: How many inputs of a token share a scale. By default, all.
         static: Whether there is one stored `input_scale` in place of those scales.
+        power_of_two: Whether those scales are rounded up to a power of two.
     """
 
     type: str
     group_size: int | None = None
     static: bool = False
+    power_of_two: bool = False
 
 
 @dataclass(frozen=True)

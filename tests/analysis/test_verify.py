@@ -170,10 +170,23 @@ def test_a_class_of_the_users_own_loads_and_is_checked(folder):
         jm.verify(model, folder)
 
 
+@pytest.mark.slow
+def test_a_quantized_model_is_held_to_its_weights_and_then_to_the_usual_tolerance():
+    model = jm.load(tiny(), quantize="int8")
+    result = jm.verify(model, tiny(), SHORT, max_new_tokens=2)
+    assert result.passed, result
+    assert result.tolerance == 2e-4
+
+    other = build()
+    other.model.layers[1].mlp.up_proj.weight.data *= 1.2
+    result = jm.verify(model, other, SHORT, max_new_tokens=2)
+    assert failures(result) == ["weights"]
+    assert result.checks["weights"].detail.startswith("model.layers.1.mlp.up_proj.weight is off")
+
+
 def test_mistakes_are_named():
     model = jm.load(tiny())
     for mistake, message in [
-        (lambda: jm.verify(jm.load(tiny(), quantize="int8"), tiny()), "unquantized"),
         (lambda: jm.verify(jm.add_lora(model), tiny()), "Merge it"),
         (lambda: jm.verify(model, model), "transformers model"),
         (lambda: jm.verify(model, tiny(num_hidden_layers=1), SHORT), "other sizes"),

@@ -229,6 +229,8 @@ def test_compressed_tensors_give_transformers_logits_before_and_after_saving(nam
     jm.save(model, tmp_path / "out")
     for folder in ("in", "out"):
         reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        if (name, folder) == ("fp8, block", "out"):  # in the format "fp8", which a CPU only decodes
+            round_inputs(reference, 32, None)
         assert_close(model(IDS).logits, run(reference, IDS).logits)
 
 

@@ -129,6 +129,8 @@ def check_attention(instruction_set, seed):
         layer=rng.choice([None, 0, 1]),
         window=rng.choice([None, None, 1, 9, 70]),
         softcap=rng.choice([None, None, 2.0]),
+        is_latent=seed % 3 == 1,
+        query_heads=int(rng.choice([3, 3, 35])),
     )
 
 

@@ -53,10 +53,13 @@ def case(
     seed=0,
     softcap=None,
     log_sum_exp=True,
+    is_latent=False,
+    query_heads=HEADS,
+    span=None,  # each run of this many slots sees itself both ways, even past the last query
     **pattern,
 ):
     rng, length = np.random.default_rng(seed), PAGES_IN_A_ROW * page_size
-    scoring, pattern = Scoring(0.3, softcap, log_sum_exp), Pattern(**pattern)
+    scoring, pattern = Scoring(0.3, softcap, log_sum_exp, is_latent), Pattern(**pattern)
     pages = np.int32(rng.permutation(ROWS * PAGES_IN_A_ROW).reshape(ROWS, -1))
     layers = () if layer is None else (2,)
     pool, held = [], []
@@ -68,13 +71,16 @@ def case(
     starts = np.array([0, rng.integers(length - seq), length - seq])
     slots = np.int32(starts[:, None] + np.arange(seq))
     is_real = np.arange(seq) < np.array([[seq], [-(-seq // 2)], [seq]])
-    q = np.float32(rng.normal(size=(ROWS, seq, KV_HEADS, HEADS, head_dim)))
+    ahead = None if span is None else np.minimum(span - 1 - slots % span, length - 1 - slots)
+    if is_latent:
+        held[0] = np.concatenate(held, axis=-1)
+    q = np.float32(rng.normal(size=(ROWS, seq, KV_HEADS, query_heads, held[0].shape[-1])))
 
     expected = np.zeros((*q.shape[:-1], value_dim or head_dim))
     totals = np.zeros(q.shape[:-1])
     for (row, column), last in np.ndenumerate(slots):
         count = last % pattern.chunk + 1 if pattern.chunk else pattern.window or length
-        seen = np.arange(last + 1)[-count:]
+        seen = np.arange(max(last + 1 - count, 0), last + 1 + (ahead[row, column] if span else 0))
         in_pool = pages[row, seen // page_size] * page_size + seen % page_size
         keys, values = (x[:, in_pool] for x in held)
         scores = q[row, column] @ keys.swapaxes(1, 2) * scoring.scale
@@ -83,7 +89,8 @@ def case(
         expected[row, column] = weights / weights.sum(axis=-1, keepdims=True) @ values
     layer = None if layer is None else np.int32([layer])
     cached = PagedLayer(KeyValues(*pool), layer, PageTable(pages[:, None], page_size))
-    return Case(scoring, pattern, q, cached, TokenSlots(is_real, slots), expected, np.log(totals))
+    tokens = TokenSlots(is_real, slots, ahead=ahead)
+    return Case(scoring, pattern, q, cached, tokens, expected, np.log(totals))
 
 
 def assert_attends(kernel, atol=1e-5, **options):

@@ -32,6 +32,9 @@ SPLIT_DECODE = partial(split_decode_attention, 8)
         ("padded blockwise", {"seq": 3, "softcap": 2.0, "layer": 1, "chunk": 19}),
         ("gathered", {"seq": 3, "dtype": "int8", "layer": 1}),
         ("gathered", {"seq": 11, "window": 5}),
+        ("gathered", {"seq": 3, "window": 5, "span": 30}),
+        ("padded blockwise", {"seq": 3, "window": 5, "span": 30}),
+        ("padded blockwise", {"value_dim": 6, "is_latent": True}),
     ],
     ids=str,
 )

@@ -1,18 +1,19 @@
 """Running a checkpoint in transformers. This is the one module that imports torch."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxmodels.checkpoints.folder import local_folder
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.experts import Experts
-from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.base import Model, file_tensors
 from jaxmodels.modeling.registry import architecture
 from jaxmodels.sharding.parameters import find_nodes
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 ReferenceSource: TypeAlias = "str | os.PathLike[str] | PreTrainedModel"
-RouterEdit = Callable[[np.ndarray], np.ndarray]  # of a router's logits, of shape (seq, experts)
 
 
 class ReferenceOutput(NamedTuple):
@@ -71,17 +71,78 @@ def _load(source: str | os.PathLike[str], model: Model, revision: str | None) ->
     import transformers
 
     cls = reference_class(model)
-    options = {"attn_implementation": "eager"}  # its fused attention may leave out a soft cap
-    if find_nodes(model, Experts):  # and its grouped matmul refuses some widths
-        options["experts_implementation"] = "eager"
+    options = _plain_kernels(model)
     with local_folder(source) as location:
         try:
-            config = transformers.AutoConfig.from_pretrained(location, revision=revision)
-            if config.model_type != model.config.model_type:
-                raise ValueError(f"it would run it as {config.model_type}, which is another model")
+            entries, _ = transformers.PreTrainedConfig.get_config_dict(location, revision=revision)
+            if entries.get("model_type") in transformers.CONFIG_MAPPING:  # else it borrows a class
+                _require_same_type(model, location, revision)
             return cls.from_pretrained(location, revision=revision, dtype="float32", **options)
         except Exception as error:  # it raises many kinds
             raise JaxModelsError(f"transformers can't open {source}: {error}") from error
+
+
+def _plain_kernels(model: Model) -> dict[str, str]:
+    options = {"attn_implementation": "eager"}  # its fused attention may leave out a soft cap
+    if find_nodes(model, Experts):  # and its grouped matmul refuses some widths
+        options["experts_implementation"] = "eager"
+    return options
+
+
+def _require_same_type(
+    model: Model, location: str | os.PathLike[str], revision: str | None
+) -> None:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(location, revision=revision)
+    if model.config.model_type not in (config.model_type, config.get_text_config().model_type):
+        raise ValueError(f"it would run it as {config.model_type}, which is another model")
+
+
+class Reweighted(NamedTuple):
+    reference: "PreTrainedModel"
+    errors: dict[str, float]  # how far each weight has moved, relative to its length
+
+
+def with_weights_of(model: Model, reference: "PreTrainedModel") -> Reweighted:
+    """A model like `reference`, with the weights that the codes of `model` stand for."""
+    import torch
+
+    config = copy.deepcopy(reference.config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    stored = {
+        name: torch.tensor(np.asarray(tensor.read(), np.float32))
+        for name, tensor in file_tensors(model).items()
+    }
+    try:
+        reweighted, report = type(reference).from_pretrained(
+            None,
+            config=config,
+            state_dict=stored,
+            dtype="float32",
+            output_loading_info=True,
+            **_plain_kernels(model),
+        )
+    except RuntimeError as error:
+        raise JaxModelsError(
+            "The reference has other sizes than the model. Pass its source."
+        ) from error
+
+    run_reference(reference, [0])  # compressed-tensors decodes its weights in the first call
+    originals, errors = reference.state_dict(), {}
+    for name, weight in reweighted.state_dict().items():
+        if name in report["missing_keys"]:  # of a part that we don't run
+            continue
+        original = originals.get(name)
+        if original is None or original.shape != weight.shape or original.itemsize < 2:
+            raise JaxModelsError(
+                f"transformers keeps {name} encoded, so it can't be compared. Pass the checkpoint "
+                "as it was before it was quantized."
+            )
+        original = original.float().cpu()
+        errors[name] = float((weight - original).norm() / (original.norm() + 1e-30))
+    return Reweighted(reweighted, errors)
 
 
 def run_reference(
@@ -132,28 +193,61 @@ def _outermost_lists(module: "torch.nn.Module") -> Iterator["torch.nn.ModuleList
         yield from _outermost_lists(child)
 
 
-def editing_routers(
-    reference: "PreTrainedModel", edits: Sequence[RouterEdit]
-) -> AbstractContextManager[object]:
-    """Within it, each router chooses by what its edit makes of its logits, bias included."""
-    import torch
+class Routing(NamedTuple):
+    """One call of a router."""
+
+    logits: np.ndarray  # (seq, experts)
+    chosen: np.ndarray  # (seq, top_k)
+    output: object
+
+
+Route = Callable[[np.ndarray | None], Routing]  # calls a router again, with any logits for its own
+
+
+@contextmanager
+def steering_routers(
+    reference: "PreTrainedModel", steerings: Sequence[Callable[[Route], Routing]]
+) -> Iterator[None]:
+    """Within it, each router's result is that of the call which its steering returns."""
+
+    def hook(
+        steer: Callable[[Route], Routing],
+        router: "torch.nn.Module",
+        args: Sequence[object],
+        _: object,
+    ) -> object:
+        return steer(partial(_route, router, args)).output
 
     routers = [module for module in reference.modules() if type(module).__name__.endswith("Router")]
-    edit_of_weight = {id(router.weight): edit for router, edit in zip(routers, edits, strict=False)}
+    with ExitStack() as hooks:
+        for router, steer in zip(routers, steerings, strict=False):
+            hooks.callback(router.register_forward_hook(partial(hook, steer)).remove)
+        yield
 
-    # A router chooses in the call that makes its logits, so no module's hook comes between.
-    class Editing(torch.overrides.TorchFunctionMode):
+
+def _route(router: "torch.nn.Module", args: Sequence[object], logits: np.ndarray | None) -> Routing:
+    """Whatever a router returns, a product makes its logits, and its last `topk` chooses."""
+    import torch
+
+    seen: dict[str, np.ndarray] = {}
+
+    class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(
             self,
-            function: Callable[..., torch.Tensor],
+            function: Callable[..., Any],
             types: Sequence[type],
             args: Sequence[object] = (),
             kwargs: dict[str, object] | None = None,
-        ) -> torch.Tensor:
+        ) -> object:
             result = function(*args, **kwargs or {})
-            if function is not torch.nn.functional.linear or id(args[1]) not in edit_of_weight:
-                return result
-            edit = edit_of_weight[id(args[1])]
-            return result.new_tensor(edit(result.cpu().numpy()))
+            if function is torch.nn.functional.linear:
+                if logits is not None:
+                    result = result.new_tensor(logits).reshape(result.shape)
+                seen["logits"] = result.flatten(0, -2).cpu().numpy().copy()
+            elif function in (torch.topk, torch.Tensor.topk):
+                seen["chosen"] = result.indices.flatten(0, -2).cpu().numpy()
+            return result
 
-    return Editing()
+    with Watching():
+        output = router.forward(*args)
+    return Routing(seen["logits"], seen["chosen"], output)

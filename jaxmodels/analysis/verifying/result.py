@@ -27,6 +27,7 @@ class Verification(Displayed):
         tolerance: The most that those may be.
         first_divergence: The first that is over it, or None.
         checks: Whether each `passed`, with a `detail`: "layers", "replicas", "collectives",
+            "weights" if they are quantized,
             for a mixture of experts "routing", and for a language model "greedy text".
     """
 

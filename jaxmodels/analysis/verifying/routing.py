@@ -10,12 +10,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxmodels.analysis.experts import experts_in_order
-from jaxmodels.analysis.verifying.reference import ReferenceOutput, editing_routers, run_reference
+from jaxmodels.analysis.verifying.reference import (
+    ReferenceOutput,
+    Route,
+    Routing,
+    run_reference,
+    steering_routers,
+)
 from jaxmodels.analysis.verifying.result import Check
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.layers.experts import Experts
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.sharding.hosts import to_host
+from jaxmodels.sharding.parameters import find_nodes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -28,21 +36,21 @@ class FollowingReference:
         self.reference = reference
         self.model = model
         self.tolerance = tolerance
-        self.top_ks = [experts.top_k for experts in experts_in_order(model)]
         self.choices = 0
         self.ties = 0
         self.first_faulty_router: int | None = None
 
     def __call__(self, ids: list[int]) -> ReferenceOutput:
-        if not self.top_ks:
+        if not find_nodes(self.model, Experts):
             return run_reference(self.reference, ids)
         batch = np.tile(ids, (self.model.layout.shards("batch"), 1))
         output = without_head(self.model)(batch, output_router_logits=True)
-        edits = [
-            partial(self._break_ties, router, logits[0])
-            for router, logits in enumerate(to_host(output.router_logits))
+        routed = zip(to_host(output.router_logits), to_host(output.chosen_experts), strict=True)
+        steerings = [
+            partial(self._break_ties, router, logits[0], chosen[0])
+            for router, (logits, chosen) in enumerate(routed)
         ]
-        with editing_routers(self.reference, edits):
+        with steering_routers(self.reference, steerings):
             return run_reference(self.reference, ids)
 
     def check(self) -> Check:
@@ -55,26 +63,32 @@ class FollowingReference:
             return Check(True, f"{detail}, where the reference followed ours")
         return Check(True, f"all {self.choices} choices agree")
 
-    def _break_ties(self, router: int, logits: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        """The reference's `expected` logits, with our `logits` in their place at each near tie."""
-        top_k = self.top_ks[router]
-        chosen = _top_experts(logits, top_k)
-        differs = (chosen != _top_experts(expected, top_k)).any(axis=1)
-        error = np.linalg.norm(logits - expected, axis=1)
-        is_tie = differs & (error <= self.tolerance * np.linalg.norm(expected, axis=1))
+    def _break_ties(
+        self, router: int, logits: np.ndarray, chosen: np.ndarray, route: Route
+    ) -> Routing:
+        """A tie is where the logits agree, and the reference makes our choice when it has ours.
+
+        So this needn't know how a router chooses, and it catches a wrong bias or wrong groups.
+        """
+
+        def differs(routing: Routing) -> np.ndarray:
+            return (np.sort(routing.chosen) != np.sort(chosen)).any(axis=1)
+
+        expected = routing = route(None)
+        if expected.logits.shape != logits.shape or expected.chosen.shape != chosen.shape:
+            raise JaxModelsError("The reference has other experts than the model. Pass its source.")
+        error = np.linalg.norm(logits - expected.logits, axis=1)
+        is_near = error <= self.tolerance * np.linalg.norm(expected.logits, axis=1)
+        may_be_tie = differs(expected) & is_near
+        if may_be_tie.any():
+            # Our choices get a margin, so that the rounding of the reference can't undo them.
+            margins = np.zeros(logits.shape)
+            margin = 2e-6 * (1 + np.abs(logits).max(axis=1, keepdims=True))
+            np.put_along_axis(margins, chosen, margin, axis=1)
+            routing = route(np.where(may_be_tie[:, None], logits + margins, expected.logits))
 
         self.choices += len(logits)
-        self.ties += int(is_tie.sum())
-        if self.first_faulty_router is None and (differs & ~is_tie).any():
+        self.ties += int((may_be_tie & ~differs(routing)).sum())
+        if self.first_faulty_router is None and differs(routing).any():
             self.first_faulty_router = router
-
-        # Our choices get a margin, so that the rounding of the reference's softmax can't undo them.
-        margins = np.zeros(logits.shape)
-        margin = 2e-6 * (1 + np.abs(logits).max(axis=1, keepdims=True))
-        np.put_along_axis(margins, chosen, margin, axis=1)
-        return np.where(is_tie[:, None], logits + margins, expected)
-
-
-def _top_experts(logits: np.ndarray, top_k: int) -> np.ndarray:
-    """For each token, in the order of their numbers."""
-    return np.sort(np.argsort(-logits, kind="stable")[:, :top_k])
+        return routing

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxmodels.analysis.verifying.checks import check_collectives, check_greedy, check_replicas
+from jaxmodels.analysis.verifying.quantized import rounded_reference, without_rounded_activations
 from jaxmodels.analysis.verifying.reference import (
     ReferenceOutput,
     ReferenceSource,
@@ -27,7 +28,7 @@ from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.summary import mesh_label
 from jaxmodels.modeling.vision import VisionLanguageModel
-from jaxmodels.quantization.quantize import require_unquantized
+from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.hosts import to_host
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ def verify(
 
     Args:
         model: From `jm.load`, or of your own architecture.
-        reference: The hub name or folder that it came from, or a transformers model.
+        reference: The hub name or folder that it came from, or a transformers model. For a
+            quantized checkpoint that transformers can't decode here, give the unquantized one.
         input_ids: One row of tokens to run. By default, random ones: more than any of the model's
             windows and chunks of up to 4,096 tokens, if its positions allow.
         max_new_tokens: How many greedy tokens to compare, for a language model.
@@ -73,6 +75,10 @@ def verify(
     if tolerance is None:
         tolerance = _TOLERANCES[model.dtype.name]
     opened = open_reference(reference, model, revision)
+    checks = {}
+    if schemes_of(model):
+        opened, checks["weights"] = rounded_reference(model, opened)
+        model = without_rounded_activations(model)
     following = FollowingReference(opened, model, tolerance)
 
     batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every replica is checked
@@ -83,7 +89,7 @@ def verify(
     errors = {name: pair.relative_error() for name, pair in pairs.items()}
     diverging = [name for name, error in errors.items() if not error <= tolerance]
 
-    checks = {
+    checks |= {
         "layers": _check_layers(errors, diverging, tolerance),
         "replicas": check_replicas(model, {name: pair.actual for name, pair in pairs.items()}),
         "collectives": check_collectives(model, batch),
@@ -111,7 +117,6 @@ def check_request(
     model: Model, input_ids: Sequence[int] | None, max_new_tokens: int, tolerance: float | None
 ) -> list[int]:
     """The ids to run. This needs no weights."""
-    require_unquantized(model, "verified", "Verify it unquantized, and compare the two by score.")
     if lora_layers(model):
         raise JaxModelsError(
             "transformers has no LoRA. Merge it, save that, and verify the result."

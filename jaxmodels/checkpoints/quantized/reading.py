@@ -21,7 +21,7 @@ from jaxmodels.checkpoints.quantized.settings import Settings
 from jaxmodels.checkpoints.weights import Weights
 from jaxmodels.errors import JaxModelsError, Json, JsonObject, unknown
 from jaxmodels.layers.stack.base import block_projections
-from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.base import Model, names_in_files
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.quantize import Schemes, schemes_in
 from jaxmodels.quantization.tensor import QuantizedTensor, can_fuse
@@ -93,7 +93,7 @@ def no_schemes(model: Model) -> Schemes:
 
 
 def _expected_schemes(method: Method, model: Model) -> Schemes:
-    names = model.checkpoint_names.to_write(model.config)
+    names = names_in_files(model, is_quantized=True)
     projections = block_projections(model)
     schemes = {}
     for param_path, param in named_params(model).items():

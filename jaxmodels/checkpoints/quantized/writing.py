@@ -1,7 +1,7 @@
 """From quantized weights to a checkpoint's tensors and its `quantization_config`.
 
-MXFP4 is written as it was read. All else goes into compressed-tensors' format, or where that can't
-hold it, into our extension of that format.
+MXFP4 and FP8 in blocks are written as they are published. All else goes into compressed-tensors'
+format, or where that can't hold it, into our extension of that format.
 """
 
 import re
@@ -22,9 +22,10 @@ from jaxmodels.checkpoints.quantized.compressed_tensors import (
     CompressedTensors,
     Jaxmodels,
 )
+from jaxmodels.checkpoints.quantized.fp8 import block_fp8_files, is_in_blocks
 from jaxmodels.checkpoints.quantized.method import sign_bits
 from jaxmodels.checkpoints.quantized.mxfp4 import mxfp4_files
-from jaxmodels.errors import JsonObject
+from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.quantization.scheme import MXFP4, Scheme
 from jaxmodels.quantization.tensor import Arrays, QuantizedTensor, pack
@@ -48,6 +49,13 @@ def quantized_files(
     }
     if any(weight.scheme == MXFP4 for weight in weights.values()):
         return mxfp4_files(tensors)
+    first, *others = schemes = {weight.scheme for weight in weights.values()}
+    if not others and is_in_blocks(first):
+        return block_fp8_files(tensors, first, names.head)
+    if any(scheme.activations and scheme.activations.power_of_two for scheme in schemes):
+        raise JaxModelsError(
+            "A folder whose FP8 scales are powers of two can hold no other quantized weights."
+        )
 
     obstacle = next(_obstacles(weights, names), None)
     if obstacle:

@@ -56,6 +56,7 @@ def attend(
 ) -> Attended:
     """Each query's weighted sum of the values that it sees, in memory linear in the length."""
     mask = _mask_of(visible, pattern)
+    scoring = replace(scoring, is_latent=visible.is_latent)
     stored = visible.new if visible.cached is None else visible.cached
     if not options.is_empty:
         _check_options(options, visible, stored.length)

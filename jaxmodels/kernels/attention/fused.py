@@ -140,6 +140,9 @@ def with_equal_widths(
     kernel: Kernel, scoring: Scoring, q: Heads, kv: KeyValues, mask: Mask
 ) -> Attended:
     """Call `kernel` with the narrower of the keys and the values padded with zeros."""
+    if scoring.is_latent:
+        kv = kv._replace(keys=jnp.concatenate([kv.keys, kv.values], axis=-1))
+        scoring = replace(scoring, is_latent=False)
     value_dim = kv.values.shape[-1]
     width = max(q.shape[-1], value_dim)
     q, kv = jax.tree.map(lambda x: pad_to(x, [*x.shape[:-1], width]), (q, kv))

@@ -73,7 +73,7 @@ def unstacked(cached: KeyValues | StackedLayer) -> KeyValues:
     return cached.block(0, cached.length) if isinstance(cached, StackedLayer) else cached
 
 
-@tuple_pytree(static=1)
+@tuple_pytree(static=2)
 class VisibleKeys(NamedTuple):
     """All that a call's tokens can attend to, as their layer's `TokenState` returns it.
 
@@ -86,6 +86,7 @@ class VisibleKeys(NamedTuple):
     table: PageTable | None = None  # where each row's tokens are, if `cached` is a pool of pages
     source: TokenSlots | None = None  # in cross-attention, the other sequence, which is seen whole
     window: int | None = None  # for shared keys, that of the layer that stored them
+    is_latent: bool = False  # as in `Scoring`
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,9 @@ class Scoring:
     scale: float
     softcap: float | None = None
     returns_log_sum_exp: bool = False  # of the scores, beside the values
+    # Whether the values are also the later channels of the keys, as a latent is, and stored once.
+    # A query is then as wide as a key and a value together.
+    is_latent: bool = False
 
 
 @tuple_pytree()

@@ -25,7 +25,7 @@ def softmax_attention(
     dropout: Callable[[Scores], Scores] | None = None,
 ) -> Attended:
     """Over all the keys at once. The result has the weights."""
-    scores = _scores(scoring, q, kv.keys) + bias
+    scores = _scores(scoring, q, kv) + bias
     weights = softmax(scores)
     if dropout is not None:
         weights = dropout(weights)
@@ -49,7 +49,7 @@ class OnlineSoftmax(NamedTuple):
         return cls(zeros[..., :1] + MASKED, zeros[..., :1], zeros)
 
     def add(self, scoring: Scoring, q: Heads, block: KeyValues, is_seen: IsSeen) -> "OnlineSoftmax":
-        scores = _scores(scoring, q, block.keys) + as_bias(is_seen)
+        scores = _scores(scoring, q, block) + as_bias(is_seen)
         top = jax.lax.stop_gradient(jnp.maximum(self.top, scores.max(axis=-1, keepdims=True)))
         weights = jnp.exp(scores - top)
         shrink = jnp.exp(self.top - top)
@@ -88,8 +88,13 @@ def _softmax_jvp(primals: tuple[Scores], tangents: tuple[Scores]) -> tuple[Score
     return weights, weights * (tangent - (weights * tangent).sum(axis=-1, keepdims=True))
 
 
-def _scores(scoring: Scoring, q: Heads, keys: jax.Array) -> Scores:
-    products = _product(jnp.moveaxis(q, 1, 3), keys, summed_axis=3)
+def _scores(scoring: Scoring, q: Heads, kv: KeyValues) -> Scores:
+    q = jnp.moveaxis(q, 1, 3)
+    if scoring.is_latent:  # in two products, since joining the keys and values would copy them
+        for_keys, for_values = jnp.split(q, [kv.keys.shape[-1]], axis=-1)
+        products = _product(for_keys, kv.keys, 3) + _product(for_values, kv.values, 3)
+    else:
+        products = _product(q, kv.keys, summed_axis=3)
     return soft_cap(products * scoring.scale, scoring.softcap)
 
 

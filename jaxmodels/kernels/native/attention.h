@@ -7,7 +7,8 @@
 
 struct Scoring {
   float scale;
-  float softcap;  // 0 for none
+  float softcap;   // 0 for none
+  bool is_latent;  // whether a query goes on past the keys' channels, to score the values too
 };
 
 // The slots that a query sees. One that sees nothing has `last` below `first`.
@@ -88,35 +89,50 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
             const Scoring& scoring) {
   int count = queries.size();
   int key_vectors = ceil_div(keys.head_dim, LANES);
+  int latent_vectors = scoring.is_latent ? ceil_div(values.head_dim, LANES) : 0;
   int width = ceil_div(values.head_dim, COLUMNS) * COLUMNS;  // of a query's sums
-  float* sums = zeroed_scratch<Query>(count * (width + DEPTH) + DEPTH * key_vectors * LANES);
+  int block_size = DEPTH * std::max(key_vectors, latent_vectors) * LANES;
+  float* sums = zeroed_scratch<Query>(count * (width + DEPTH) + block_size);
   auto* scores = (Floats(*)[DEPTH / LANES])(sums + count * width);
   Floats* key_block = (Floats*)(scores + count);
 
-  std::vector<const float*> channels(count), weights(count);
+  std::vector<const float*> weights(count);
   int begin = INT32_MAX, end = 0;
   for (int i = 0; i < count; i++) {
-    channels[i] = queries[i].channels;
     weights[i] = (float*)scores[i];
     begin = std::min(begin, queries[i].sees.first);
     end = std::max(end, queries[i].sees.last + 1);
   }
 
+  // The products of a block of `pages` with each query's channels from `first` on.
+  auto score = [&](const Pages<Stored>& pages, int start, int depth, int first, auto adds) {
+    int vectors = ceil_div(pages.head_dim, LANES);
+    pages.read(start, depth, 0, vectors, key_block);
+    in_tiles(count, [&](auto size, int query) {
+      const float* channels[size];
+      for (int i = 0; i < size; i++) channels[i] = queries[query + i].channels + first;
+      for (int key = 0; key < depth; key += 4) {
+        const float* four_keys[4];
+        for (int i = 0; i < 4; i++) four_keys[i] = (float*)(key_block + (key + i) * vectors);
+        Prefetcher nothing{(uintptr_t)key_block, 0};
+        FourFloats products[size];
+        dot_tile<size>(channels, four_keys, pages.head_dim, nothing, products);
+        for (int i = 0; i < size; i++) {
+          float* four_scores = (float*)scores[query + i] + key;
+          if constexpr (decltype(adds)::value)
+            for (int at = 0; at < 4; at++) products[i][at] += four_scores[at];
+          store(four_scores, products[i]);
+        }
+      }
+    });
+  };
+
   keys.prefetch(begin, std::min(begin + DEPTH, end));
   for (int start = begin; start < end; start += DEPTH) {
     int depth = std::min(DEPTH, end - start);
     values.prefetch(start, start + depth);
-    keys.read(start, depth, 0, key_vectors, key_block);
-    in_tiles(count, [&](auto size, int query) {
-      for (int key = 0; key < depth; key += 4) {
-        const float* four_keys[4];
-        for (int i = 0; i < 4; i++) four_keys[i] = (float*)(key_block + (key + i) * key_vectors);
-        Prefetcher nothing{(uintptr_t)key_block, 0};
-        FourFloats products[size];
-        dot_tile<size>(&channels[query], four_keys, keys.head_dim, nothing, products);
-        for (int i = 0; i < size; i++) store((float*)scores[query + i] + key, products[i]);
-      }
-    });
+    score(keys, start, depth, 0, std::false_type());
+    if (scoring.is_latent) score(values, start, depth, keys.head_dim, std::true_type());
     keys.prefetch(start + depth, std::min(start + depth + DEPTH, end));
     for (int i = 0; i < count; i++) {
       float shrink = weigh(queries[i], scoring, start, scores[i]);

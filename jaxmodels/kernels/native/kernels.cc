@@ -22,6 +22,7 @@ constexpr int SLICES = 4, SLICE_WIDTH = 16384;  // see `one_row_product`
 constexpr int SMALLEST_TASK = 1 << 16;          // in multiplications
 constexpr int BAND_SUMS = 1 << 14;  // the most for quantized weights, so that they stay in a cache
 constexpr int QUERY_TOKENS = 32;    // that one task attends for
+constexpr int QUERY_HEADS = 32;     // likewise
 
 template <typename T>
 const T* data(const AnyBuffer& buffer) {
@@ -170,21 +171,26 @@ ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, 
 }
 
 // A task has some of one row's tokens, for one KV head. Queries that see nothing get zeros.
+// Those that are wider than the keys score a latent.
 ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers ranges,
                            Integers table, Integers layer, AnyBuffer keys, AnyBuffer values,
                            AnyBuffer key_scales, AnyBuffer value_scales, Result y,
                            Result log_sum_exp, float scale, float softcap, int32_t page_size) {
   int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2);
-  int chunks = ceil_div(seq, QUERY_TOKENS), tasks = rows * chunks * kv_heads;
+  // A KV head's queries are shared among tasks too, where they are very many, as a latent's are.
+  int chunks = ceil_div(seq, QUERY_TOKENS), parts = ceil_div(heads, QUERY_HEADS);
+  int tasks = rows * chunks * kv_heads * parts;
+  Scoring scoring{scale, softcap, size(q, 1) > size(keys, 1)};
   std::fill_n(y->typed_data(), y->element_count(), 0);
   std::fill_n(log_sum_exp->typed_data(), log_sum_exp->element_count(), 0);
 
-  auto queries_of = [&](int row, int chunk, int kv_head) {
+  auto queries_of = [&](int row, int chunk, int kv_head, int part) {
     std::vector<Query> queries;
+    int end = std::min(heads, (part + 1) * QUERY_HEADS);
     for (int at = chunk * QUERY_TOKENS; at < std::min(seq, (chunk + 1) * QUERY_TOKENS); at++) {
       Range sees = ((const Range*)ranges.typed_data())[row * seq + at];
       if (sees.is_empty()) continue;
-      for (int head = 0; head < heads; head++) {
+      for (int head = part * QUERY_HEADS; head < end; head++) {
         size_t query = ((size_t)(row * seq + at) * kv_heads + kv_head) * heads + head;
         queries.push_back({data<float>(q) + query * size(q, 1), sees,
                            y->typed_data() + query * size(*y, 1),
@@ -198,6 +204,8 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
     using Stored = decltype(stored);
     parallel_for({pool, devices}, tasks, [&](int task) {
       task = tasks - 1 - task;  // a prompt's later tokens take longer, so they start first
+      int part = task % parts;
+      task /= parts;
       int kv_head = task % kv_heads;
       int chunk = task / kv_heads % chunks;
       int row = task / kv_heads / chunks;
@@ -208,9 +216,9 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
                              scales.element_count() ? data<float>(scales) + first_slot : nullptr,
                              table.typed_data() + row * size(table, 1), page_size, head_dim};
       };
-      std::vector<Query> queries = queries_of(row, chunk, kv_head);
+      std::vector<Query> queries = queries_of(row, chunk, kv_head, part);
       if (!queries.empty())
-        attend(queries, pages(keys, key_scales), pages(values, value_scales), {scale, softcap});
+        attend(queries, pages(keys, key_scales), pages(values, value_scales), scoring);
     });
     return ffi::Error::Success();
   };
