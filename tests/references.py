@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -25,6 +26,11 @@ def randomized(model):
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             weight.copy_(1 + 0.2 * noise if "norm.weight" in name.lower() else 0.15 * noise)
+        # These add one themselves. At twice the scale, transformers' own two forms of the delta
+        # rule differ by more than the tests allow.
+        for module in model.modules():
+            if re.fullmatch(r"Qwen3(Next|_5|_5Moe)RMSNorm", type(module).__name__):
+                module.weight -= 1
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):  # below zero, to show how a router masks groups
                 buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator) - 1)

@@ -2,7 +2,7 @@
 
 A new family is tested by registering it. Its reference is transformers' class of the same name.
 Every language model is loaded and saved, generates through the engine, and trains on packed rows.
-Those with recurrent state take all the other tests too, and the rest take turns at them.
+The simplest with recurrent state take all the other tests too, and the rest take turns at them.
 `--exhaustive` runs every test on every class. Texts are longer than the windows, than the engine's
 pages and chunks, and than the blocks of the attention kernels.
 """
@@ -71,8 +71,8 @@ OPTIONS = {
     "conv_bias": True,
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
-    "linear_key_head_dim": 6,
-    "linear_value_head_dim": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
     **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_d_state", "ssm_state_size"], 6),
     **dict.fromkeys(["shared_intermediate_size", "moe_shared_expert_intermediate_size"], 28),
     "shared_expert_intermediate_size": 28,
@@ -196,10 +196,17 @@ def is_recurrent(key):
     return hasattr(usual, "conv_L_cache") or hasattr(usual, "conv_kernel")
 
 
+def takes_every_test(key):
+    """Those with recurrent state, except the hybrids, which take three times as long to compile."""
+    return is_recurrent(key) and "linear_attention" not in settings_of(key[0]).get(
+        "layer_types", ()
+    )
+
+
 def language_models(turn):
-    """By default, one in four, and all that have recurrent state."""
+    """By default, one in four, and those that take every test."""
     return cases(
-        LANGUAGE_MODELS, [*LANGUAGE_MODELS[turn::4], *filter(is_recurrent, LANGUAGE_MODELS)]
+        LANGUAGE_MODELS, [*LANGUAGE_MODELS[turn::4], *filter(takes_every_test, LANGUAGE_MODELS)]
     )
 
 
@@ -210,7 +217,7 @@ def on_every_mesh(turn):
         meshes = MESHES + [{"ep": 2, "tp": 3}] * has_experts(key)
         for number, sizes in enumerate(meshes):
             distance = (number - index - turn) % len(meshes)
-            is_default = distance == 0 or (distance == 2 and is_recurrent(key))
+            is_default = distance == 0 or (distance == 2 and takes_every_test(key))
             scan_layers = (index // len(meshes) + distance // 2 + distance + turn) % 2 == 0
             name = "-".join([key[1], *sizes, *["scan"] * scan_layers])
             make = pytest.param if is_default else exhaustive
