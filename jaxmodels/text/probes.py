@@ -45,10 +45,10 @@ class Probe(NamedTuple):
     def setting(self, **variables: Json) -> "Probe":
         return self._replace(settings=json.dumps(json.loads(self.settings) | variables))
 
-    def thinking(self) -> "Probe":
-        """With thinking on, if that can be switched, so that the template shows its marks."""
+    def thinking(self, *, is_on: bool) -> "Probe":
+        """As it is, if the template has no switch for that."""
         switch = thinking_controls(self).switch
-        return self if switch is None else self.setting(**{switch: True})
+        return self if switch is None else self.setting(**{switch: is_on})
 
     def prompt(self, tools: list[Tool] | None = None) -> str | None:
         return self.render([_QUESTION], tools, as_prompt=True)

@@ -122,7 +122,9 @@ def test_what_a_template_writes_parses_back_or_its_tools_are_refused(tags, names
     outcomes = {name: round_trips(name, tags) for name in names}
     refused = [name for name in names if outcomes[name] is False]
     num_rich = sum(outcome is not None for outcome in outcomes.values())
-    print(f"{num_rich - len(refused)} of {num_rich} round trip, of {len(names)} templates")
+    print(
+        f"{num_rich - len(refused)} of {num_rich} round trip, of {len(names)}. Refused: {refused}"
+    )
     assert num_rich > 50
     assert len(refused) <= 0.05 * num_rich, refused
 

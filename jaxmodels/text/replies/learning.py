@@ -40,7 +40,7 @@ def learn_format(
     with_tools: bool,
 ) -> ReplyFormat:
     """`stated_thought` has the marks from a response template, for a chat template with none."""
-    spelled = Samples.of(probe.thinking(), with_tools=with_tools)
+    spelled = Samples.of(probe, with_tools=with_tools)
     written = "".join(vars(spelled).values()) + "".join(stated_thought or ())
     marks = Marks(
         token for token in tokens if token.text in written or _ABOUT_REPLIES.search(token.text)
@@ -48,7 +48,7 @@ def learn_format(
     samples = spelled.map(marks.mark)
     spellings = [token.text for token in marks.tokens.values()]
 
-    thought = _written_thought(samples)
+    thought = _written_thought(samples) or _prompted_thought(samples)
     format = None if thought is None else _layout(samples, marks, thought)
     is_misread = format is not None and not _reads_back(format, samples, ["plain", "reasoned"])
     if format is None or is_misread:
@@ -91,6 +91,18 @@ def _written_thought(samples: Samples) -> Thought | None:
     else:
         closing = after.partition(CONTENT)[0] if CONTENT in after else ""
     return Thought(opening, closing, True) if opening.strip() and closing.strip() else None
+
+
+def _prompted_thought(samples: Samples) -> Thought | None:
+    """A prompt may end in an empty thought that answers lack, to tell the model not to think."""
+    prompt = samples.prompt_not_to_think
+    tags = list(TAG.finditer(prompt))[-2:]
+    if len(tags) < 2 or prompt[tags[1].end() :].strip():
+        return None
+    header = prompt[: tags[0].start()]
+    opening, closing = prompt[tags[0].start() : tags[1].start()], tags[1][0]
+    is_only_in_prompt = samples.plain.startswith(header + CONTENT)
+    return Thought(opening, "\n" + closing, True) if is_only_in_prompt else None
 
 
 def _usual_thought(

@@ -74,9 +74,9 @@ def require_readable_calls(tokenizer: "PreTrainedTokenizerBase", prompt: ChatPro
 
 
 def _checked_ids(token_ids: Iterable[int]) -> list[int]:
-    ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    is_list = isinstance(ids, Iterable) and not isinstance(ids, str | bytes | Mapping)
-    ids = list(ids) if is_list else [None]
-    if not all(is_int(id, 0) for id in ids):
+    given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    ids = list(given) if is_list else []
+    if not is_list or not all(is_int(id, 0) for id in ids):
         raise JaxModelsError(f"token_ids must be a list of one reply's ids, not {token_ids!r:.60}.")
     return [int(id) for id in ids]

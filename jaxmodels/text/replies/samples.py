@@ -60,6 +60,7 @@ class Samples:
     """What follows the question, for each of `ANSWERS`. It is empty if the template refused."""
 
     prompt: str
+    prompt_not_to_think: str
     plain: str
     reasoned: str
     call: str
@@ -77,10 +78,14 @@ class Samples:
             return (text or "").rpartition(QUESTION)[2]
 
         tools = TOOLS if with_tools else None
+        not_to_think = after_question(probe.thinking(is_on=False).prompt(tools))
+        probe = probe.thinking(is_on=True)  # so that the template shows its marks
         texts = {
             name: after_question(probe.answer(answer, tools)) for name, answer in ANSWERS.items()
         }
-        return cls(prompt=after_question(probe.prompt(tools)), **texts)
+        return cls(
+            prompt=after_question(probe.prompt(tools)), prompt_not_to_think=not_to_think, **texts
+        )
 
     def map(self, change: Callable[[str], str]) -> "Samples":
         changed = {field.name: change(getattr(self, field.name)) for field in fields(self)}
