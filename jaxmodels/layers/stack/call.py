@@ -17,7 +17,14 @@ from jaxmodels.kernels.attention import VisibleKeys
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.layers.intermediates import AttentionWeights, SharedKeys, Sown, keep_sown, sown_in
+from jaxmodels.layers.intermediates import (
+    AttentionWeights,
+    ChosenExperts,
+    SharedKeys,
+    Sown,
+    keep_sown,
+    sown_in,
+)
 from jaxmodels.layers.linear import Switchable
 from jaxmodels.layers.stack.rematerialization import rematerialized
 from jaxmodels.layers.stack.split_convolution import guard_gradient
@@ -47,6 +54,7 @@ class Record(NamedTuple):
 
     block_input: Hidden
     router_logits: Float[Array, "batch seq experts"] | None
+    chosen_experts: tuple[Int[Array, "batch seq top_k"], ...]
     attentions: tuple[Float[Array, "batch seq heads keys"], ...]
 
 
@@ -56,11 +64,12 @@ class BlockResult(NamedTuple):
     x: Hidden
     states: BlockStates
     router_logits: Float[Array, "batch seq experts"] | None
+    chosen_experts: tuple[Int[Array, "batch seq top_k"], ...]
     attentions: tuple[Float[Array, "batch seq heads keys"], ...]
     shared_keys: dict[str, VisibleKeys]  # for later blocks to attend to, by name
 
     def record(self, block_input: Hidden) -> Record:
-        return Record(block_input, self.router_logits, self.attentions)
+        return Record(block_input, self.router_logits, self.chosen_experts, self.attentions)
 
 
 # Runs a block, given the name of its scope in the compiled program.
@@ -123,10 +132,12 @@ def call_block(block: nnx.Module, inputs: BlockInputs) -> tuple[BlockResult, Sow
     if not (isinstance(returned, tuple | list) and len(returned) in (2, 3)):
         raise JaxModelsError(f"A {name} must return its output and its cache, as (x, cache).")
     attentions = find_nodes(block, AttentionWeights).values()
+    choices = find_nodes(block, ChosenExperts).values()
     result = BlockResult(
         x=returned[0],
         states=_updated_states(name, inputs.states, returned[1]),
         router_logits=returned[2] if len(returned) == 3 else None,
+        chosen_experts=tuple(chosen.get_value() for chosen in choices),
         attentions=tuple(weights.get_value() for weights in attentions),
         shared_keys=_keys_shared_by(block),
     )
