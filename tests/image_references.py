@@ -42,7 +42,7 @@ class Family:
     replacement: Callable[[dict, int], str]  # from the image processor's result, for its n-th image
     call_settings: dict = field(default_factory=dict)  # that the processor adds to `settings`
     token_types: str | None = None  # the name of the array that marks images' tokens
-    set_buffers: Callable = lambda model: None  # for stored numbers that aren't parameters
+    adjust: Callable = lambda model: None  # what `randomized` leaves out or gets wrong
 
     @cache  # noqa: B019
     def tokenizer(self):
@@ -63,7 +63,7 @@ class Family:
         config = transformers.AutoConfig.for_model(self.model_type, **entries)
         auto = transformers.AutoModelForImageTextToText
         model = randomized(auto.from_config(config, attn_implementation="eager"))
-        self.set_buffers(model)
+        self.adjust(model)
         # An answer that held this token would be taken for an image in the next whole pass.
         model.get_output_embeddings().weight.data[FIRST_SPECIAL] = 0
         return model
@@ -131,6 +131,13 @@ class Family:
         return total / count
 
 
+def _centre_the_norms(model):
+    """Qwen3.5 adds one to these. At twice the usual gain, attention would magnify each rounding."""
+    for module in model.modules():
+        if type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):
+            module.weight.data -= 1
+
+
 def _qwen(model_type, text, vision=()):
     tower = {
         "hidden_size": 40,
@@ -159,6 +166,7 @@ def _qwen(model_type, text, vision=()):
             "<|image_pad|>" * int(pixels["image_grid_thw"][n].prod() // 4)
         ),
         token_types="mm_token_type_ids",
+        adjust=_centre_the_norms,
     )
 
 
@@ -256,7 +264,7 @@ FAMILIES = [
             | {"vocab_size_per_layer_input": 263},
             "vision_config": _SMALL_TOWER
             | {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8}
-            | {"pooling_kernel_size": 2, "position_embedding_size": 140}
+            | {"num_hidden_layers": 1, "pooling_kernel_size": 2, "position_embedding_size": 140}
             | {"use_clipped_linears": True, "standardize": True},
             "image_token_id": 259,
             "boi_token_id": 260,
@@ -271,7 +279,7 @@ FAMILIES = [
             f"<|image>{'<|image|>' * int(pixels['num_soft_tokens_per_image'][n])}<image|>"
         ),
         token_types="mm_token_type_ids",
-        set_buffers=_set_gemma4_buffers,
+        adjust=_set_gemma4_buffers,
     ),
 ]
 

@@ -16,6 +16,7 @@ import peft
 import pytest
 import torch
 import transformers
+from flax import nnx
 from PIL import Image
 
 import jaxmodels as jm
@@ -41,8 +42,8 @@ MESHES = [{"tp": 4, "dp": 2}, {"pp": 2, "tp": 2}, {"cp": 2, "tp": 2}, {"fsdp": 3
 
 
 def families(turn=None):
-    """By default all, or on a given turn one in four."""
-    chosen = FAMILIES if turn is None else FAMILIES[turn::4]
+    """By default all, or the one whose turn it is."""
+    chosen = FAMILIES if turn is None else [FAMILIES[turn]]
     cases = [family if family in chosen else exhaustive(family) for family in FAMILIES]
     return pytest.mark.parametrize("family", cases, ids=lambda family: family.model_type)
 
@@ -157,7 +158,8 @@ def test_the_engine_chunks_preempts_reuses_and_drafts_without_a_trace(
     assert engine.load.preemptions > 0
 
     # The next turn's image follows one that is in the cache, and so isn't encoded again.
-    first_turn = [user(WIDE, "What is in this picture? Answer in a few words, please.")]
+    length = family.inputs([[user(WIDE)]])["input_ids"].shape[1]
+    first_turn = [user(WIDE, ("What is this? " * 6)[: 80 - length])]
     (first,) = answers(engine, [first_turn], max_new_tokens=1)
     chats.append([*first_turn, *CHATS[0][1:3]])
     completions += answers(engine, chats[-1:], max_new_tokens=6, **options)
@@ -215,7 +217,7 @@ def test_a_plain_cache_goes_on_after_an_image_under_jit(family, saved):
 def test_lora_is_pefts_in_the_tower_too_and_by_default_on_the_language_model(
     family, saved, tmp_path
 ):
-    config = peft.LoraConfig(r=2, lora_alpha=1, target_modules="all-linear")
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules="all-linear")
     randomized(peft.get_peft_model(family.build(), config)).save_pretrained(tmp_path / "theirs")
     expected = peft.PeftModel.from_pretrained(family.build(), tmp_path / "theirs")
     adapted = jm.load_lora(model := jm.load(saved(family)), tmp_path / "theirs")
@@ -233,11 +235,12 @@ def test_lora_is_pefts_in_the_tower_too_and_by_default_on_the_language_model(
 
 
 @pytest.mark.slow
-@families(turn=3)
+@families(turn=0)
 def test_it_plans_its_real_buffers_and_verifies(family, saved):
     model = jm.load(saved(family), mesh=mesh(4, 2))
     assert jm.plan(saved(family), tp=4, dp=2).weights == device_bytes(model)
-    assert jm.plan(saved(family), tp=4, dp=2, train="all").gradients == device_bytes(model)
+    trainable = device_bytes(nnx.state(model, nnx.Param))
+    assert jm.plan(saved(family), tp=4, dp=2, train="all").gradients == trainable
     result = jm.verify(model, saved(family), max_new_tokens=4)
     assert result.passed, result
 

@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
@@ -15,6 +16,7 @@ from jaxmodels.modeling.registry import model_class
 from jaxmodels.models.mistral3.model import Mistral3ForConditionalGeneration
 from jaxmodels.models.qwen3_5 import moe, text
 from jaxmodels.models.qwen3_vl.model import Qwen3VLForConditionalGeneration
+from tests.checkpoints.quantized_files import fp8, write
 from tests.common import assert_close, edit_json, mesh
 from tests.engine.common import compilations
 from tests.examples import tokenized
@@ -143,7 +145,7 @@ def test_a_data_set_may_mark_an_images_place_as_it_would_for_any_model(saved):
     assert example["input_ids"].tolist() == expected["input_ids"][0].tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_plain_prompt_gets_the_markers_that_a_template_would_write(saved):
     generator = jm.Generator(jm.load(saved(QWEN)), QWEN.tokenizer())
     (completion,) = generator.generate([TALL, WIDE, "is"], max_new_tokens=5, logprobs=True)
@@ -197,16 +199,35 @@ def test_images_of_many_sizes_compile_a_few_programs(saved):
     assert len(names) <= 3  # for 64, 96 and 128 tokens
 
 
+def as_mistral_publishes(name):
+    name = name.replace("model.language_model.", "language_model.model.").removeprefix("model.")
+    return f"language_model.{name}" if name.startswith("lm_head") else name
+
+
+def test_ministrals_fp8_loads_under_its_published_names(tmp_path):
+    decoded = write(tmp_path, MISTRAL.reference(), fp8("tensor", "static"), within="language_model")
+    tensors = {}
+    for name, tensor in safetensors.torch.load_file(tmp_path / "model.safetensors").items():
+        name = name.replace("weight_scale", "weight_scale_inv")
+        tensors[as_mistral_publishes(name.replace("input_scale", "activation_scale"))] = (
+            tensor.clone()
+        )
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    method = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    plain = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    edit_json(
+        tmp_path / "config.json", quantization_config=method | {"modules_to_not_convert": plain}
+    )
+    weights = jm.load(tmp_path, dtype="float32").state_dict()
+    jax.tree.map(assert_close, weights, dict(decoded.state_dict()))
+
+
 @pytest.mark.slow
 def test_mistrals_published_names_and_config_load_whole_and_for_text(saved, tmp_path):
     """They are those of transformers 4, which has no word on tying the head."""
 
-    def published(name):
-        name = name.replace("model.language_model.", "language_model.model.").removeprefix("model.")
-        return f"language_model.{name}" if name.startswith("lm_head") else name
-
     reference = MISTRAL.reference()
-    tensors = {published(name): x.numpy() for name, x in reference.state_dict().items()}
+    tensors = {as_mistral_publishes(name): x.numpy() for name, x in reference.state_dict().items()}
     MISTRAL.save(tmp_path)
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     edit_json(tmp_path / "config.json", drop=["tie_word_embeddings"])
