@@ -486,6 +486,7 @@ MAY_NAME = {
     "checkpoints/loading.py": r"gpt",  # what `jm.load` refuses
     "data/padding.py": r"bert",  # the paper that it follows
     "layers/adapter.py": r"magma",  # likewise
+    "kernels/delta_rule/tpu.py": r"kimi",  # the name of tokamax's function
     "planning/plan.py": r"llama",  # as an example
 }
 
