@@ -11,6 +11,7 @@ import random
 import statistics
 
 import jaxmodels as jm
+from jaxmodels.models.gemma4.config import Gemma4TextConfig
 from jaxmodels.models.lfm2 import Lfm2Config
 from jaxmodels.models.mistral import MistralConfig
 from jaxmodels.models.modernbert import ModernBertConfig
@@ -41,6 +42,16 @@ OTHERS = {
         hidden_size=2048, num_hidden_layers=16, full_attn_idxs=(2, 5, 8, 10, 12, 14)
     ),
     "modernbert-base": ModernBertConfig(),
+    # With fewer layers than the real one, so that a short run has some that read shared keys.
+    "gemma-4-e2b": Gemma4TextConfig(
+        hidden_size=1536,
+        intermediate_size=6144,
+        num_key_value_heads=1,
+        num_hidden_layers=8,
+        layer_types=("sliding_attention", "full_attention") * 4,
+        num_kv_shared_layers=6,
+        use_double_wide_mlp=True,
+    ),
 }
 MODELS = {name: model_spec(name, None).config for name in BUILT_IN} | {
     "smollm2-360m": llama_like(
@@ -106,6 +117,9 @@ ON_OTHER_BLOCKS = [
     ("lfm2", 3, {"tp": 2} | ALL | rows(16, 4096)),
     ("gpt-oss-20b", 2, {"ep": 2} | rows(8, 8192)),
     ("gpt-oss-20b", 2, {"tp": 1, "train": "lora"} | rows(4, 4096)),
+    ("gemma-4-e2b", 4, {"tp": 1} | rows(32, 32768)),
+    ("gemma-4-e2b", 8, {"tp": 1, "train": "lora"} | rows(8, 2048)),
+    ("gemma-4-e2b", 6, {"fsdp": 4} | REMATERIALIZED | rows(32, 4096)),
     ("modernbert-base", 3, {"tp": 1} | rows(16, 8192)),
     ("modernbert-base", 6, {"dp": 2} | ALL | rows(16, 8192)),
     ("bert-large", 4, {"dp": 2} | ALL | rows(64, 512)),

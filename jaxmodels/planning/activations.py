@@ -15,7 +15,7 @@ from jaxmodels.planning.sizes import ModelSizes
 def activation_bytes(sizes: ModelSizes, gradients: int, *, has_grouped_matmul: bool) -> int:
     """At the peak, beyond the `gradients`, whose room is free until the backward pass fills it."""
     blocks = [BlockMemory(block, sizes) for block in sizes.blocks]
-    buffers = _pipeline_buffers(sizes)
+    buffers = _pipeline_buffers(sizes) + _layer_inputs(sizes)
     if has_grouped_matmul:
         buffers += max(block.sorted_rows() for block in blocks)
     if sizes.work.train:
@@ -120,6 +120,14 @@ def _loss_work(sizes: ModelSizes) -> float:
     # The hidden states, their gradient so far, and one step's term of that.
     hidden = tokens * sizes.width * (work.itemsize + 2 * FLOAT32)
     return hidden + columns * (2 * FLOAT32 * tokens + sizes.stream_bytes)
+
+
+def _layer_inputs(sizes: ModelSizes) -> float:
+    """Those of all layers are made at once. Training also keeps their source and their gradient."""
+    tokens = sizes.tokens * sizes.schedule.microbatches
+    return (
+        tokens * sizes.layer_inputs * sizes.work.itemsize * (3 if sizes.work.train == "all" else 1)
+    )
 
 
 def _pipeline_buffers(sizes: ModelSizes) -> float:

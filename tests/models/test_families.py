@@ -114,7 +114,7 @@ PUBLISHED = {
         **dict.fromkeys(["attention_k_eq_v", "use_double_wide_mlp", "enable_moe_block"], True),
         "global_head_dim": 16,
         "num_global_key_value_heads": 2,
-        "hidden_size_per_layer_input": 4,
+        "hidden_size_per_layer_input": 20,  # after fewer, the norm magnifies rounding
         "vocab_size_per_layer_input": SIZES["vocab_size"],
         "top_k_experts": 2,
     },
