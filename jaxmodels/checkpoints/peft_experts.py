@@ -120,8 +120,10 @@ def unpack_experts(
         if match["member"] != "experts":
             result |= factors.named(mixture.router)
             peft_names[mixture.router] = f"{owner}.weight"
-        elif parameter := mixture.parameter_for(factors, may_be_down=is_outermost and targets_down):
-            for module, expert_factors in mixture.split(parameter, factors):
+            continue
+        packed = _transposed(factors, mixture.count) if names.peft_transposes_experts else factors
+        if parameter := mixture.parameter_for(packed, may_be_down=is_outermost and targets_down):
+            for module, expert_factors in mixture.split(parameter, packed):
                 result |= expert_factors.named(module)
                 peft_names[module] = f"{owner}.{parameter}"
         else:
@@ -160,7 +162,10 @@ def pack_experts(
             modules = mixture.projections[projection]
             if modules and f"{modules[0]}.lora_A.weight" in result:
                 experts = [_Factors.pop(result, module) for module in modules]
-                result |= _packed(experts).named(wrapper)
+                packed = _packed(experts)
+                if model.checkpoint_names.peft_transposes_experts:
+                    packed = _transposed(packed, len(experts))
+                result |= packed.named(wrapper)
                 targets.append(f"{owner}.experts.{parameter}")
                 wrapper += ".base_layer"
     return result, sorted(targets)
@@ -200,6 +205,20 @@ def _packed(experts: Sequence[_Factors]) -> _Factors:
         down=_stacked(downs, axis=0, shape=(len(experts) * rank, inputs)),
         up=_stacked(ups, axis=2, shape=(outputs, rank * len(experts))),
     )
+
+
+def _transposed(packed: _Factors, count: int) -> _Factors:
+    """The packed factors of each expert's transpose. Any that aren't `count` experts' are left."""
+    down, up = packed
+    if len(down.shape) != 2 or down.shape[0] % count or up.shape[1:] != down.shape[:1]:
+        return packed
+    rank = down.shape[0] // count
+
+    def reversed_axes(tensor: Tensor, axes: tuple[int, int, int]) -> Tensor:
+        shape = tensor.shape[::-1]
+        return tensor.part(shape, lambda array: array.reshape(axes).T.reshape(shape))
+
+    return _Factors(reversed_axes(up, (-1, rank, count)), reversed_axes(down, (count, rank, -1)))
 
 
 def _stacked(tensors: Sequence[Tensor], axis: int, shape: tuple[int, int]) -> Tensor:

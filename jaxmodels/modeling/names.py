@@ -41,6 +41,8 @@ class CheckpointNames:
             Paths that match with the same text are created together or not at all.
         refused_by_peft: Modules on which peft allows no LoRA, and which so get none by default.
         own_dtype: A pattern for tensors that don't follow the model's dtype.
+        peft_transposes_experts: Whether peft takes the experts' inputs for their outputs, as it
+            does where they are transposed and transformers' module doesn't say so.
         when_quantized: The names that a quantized model is saved under, if those are others.
     """
 
@@ -61,6 +63,7 @@ class CheckpointNames:
     fresh: Mapping[str, str] = field(default_factory=dict)
     refused_by_peft: Sequence[str] = ()
     own_dtype: str = "$^"
+    peft_transposes_experts: bool = False
     when_quantized: "CheckpointNames | None" = None
 
     def to_read(self, names: Collection[str]) -> "CheckpointNames":

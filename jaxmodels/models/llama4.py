@@ -146,6 +146,7 @@ NAMES = Llama4Names(
     transposed=("gate_up", "down"),
     stacked=("experts",),
     final_renames={r"(\.experts\.\w+)\.weight$": r"\1_proj"},
+    peft_transposes_experts=True,
     when_quantized=_SINGLE_EXPERTS,
 )
 
