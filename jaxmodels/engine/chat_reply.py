@@ -10,7 +10,7 @@ from jaxmodels.engine.requests import Request
 from jaxmodels.text.decoding import special_tokens
 from jaxmodels.text.replies.marks import leading_space
 from jaxmodels.text.replies.parsing import reply_parser
-from jaxmodels.text.replies.pieces import Phase
+from jaxmodels.text.replies.reading import FormatParser, Phase
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -36,13 +36,16 @@ class ChatReply:
         self._length = 0  # of the text
         self._answer_start = 0  # in the text
 
-        # The parser must never see the start of a stop string, so it gets only certain text. But
-        # whether a stop string counts depends on the newest token, so a second one looks ahead.
-        self.parser = reply_parser(tokenizer, chat)
-        self._scout = self.parser
+        self.parser = reply_parser(tokenizer, chat, has_grammar=request.constraint is not None)
+        # The parser must never see the start of a stop string, so it gets only certain text. And
+        # under a response template it may look far ahead. But where the thought ends must be known
+        # at once, so in those cases a second parser scouts for that.
         self._unsettled: deque[_Decoded] = deque()
+        if isinstance(self.parser, FormatParser) and not request.options.stop_strings:
+            self._scout = self.parser
+        else:
+            self._scout = FormatParser(chat.format, None, chat.prompted, chat.continued)
         if request.options.stop_strings:
-            self._scout = reply_parser(tokenizer, chat)
             self._special_ids = set(special_tokens(tokenizer).values())
 
         self._forced: deque[int] | None = None  # the rest of a closing that the budget has begun
@@ -78,8 +81,10 @@ class ChatReply:
         self._num_tokens += 1
         self._length += len(text)
         self._scout.add(token, text)
-        if self._scout is not self.parser:
+        if self._request.options.stop_strings:
             self._unsettled.append(_Decoded(token, text, self._length))
+        elif self._scout is not self.parser:
+            self.parser.add(token, text)
 
         if was_thinking or self._scout.phase is Phase.THOUGHT:
             self.reasoning_tokens += 1

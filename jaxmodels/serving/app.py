@@ -41,7 +41,12 @@ from jaxmodels.serving.protocol import (
     UnloadAdapterBody,
 )
 from jaxmodels.serving.served_models import ServedModels
-from jaxmodels.serving.tokenizing import prompt_tokens, text_reply, tokens_reply
+from jaxmodels.serving.tokenizing import (
+    prompt_tokens,
+    require_prompt_or_messages,
+    text_reply,
+    tokens_reply,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -220,7 +225,8 @@ class Api:
         chat = await asyncio.to_thread(body.chat_body)
         name = self.models.name_for(body.model)
         with self.models.using(name) as adapter, self.dispatcher.reserving(1, "model"):
-            ids = await self._require_intake().chat_tokens(chat, adapter)
+            async with while_connected(request.receive):
+                ids = await self._require_intake().chat_tokens(chat, adapter)
         return json_response({"input_tokens": len(ids)})
 
     async def _tokenize(self, request: Request) -> Response:
@@ -229,10 +235,10 @@ class Api:
         max_length = (self.intake or self.encoder).max_length
         with self.models.using(name) as adapter, self.dispatcher.reserving(1, "model"):
             tokenizer = self._tokenizer_for(adapter)
-            if (body.prompt is None) == (body.messages is None):
-                raise ApiError("Give either a prompt or messages.", "prompt")
+            require_prompt_or_messages(body)
             if body.messages is not None:
-                ids = await self._require_intake().chat_tokens(body.chat_body(), adapter)
+                async with while_connected(request.receive):
+                    ids = await self._require_intake().chat_tokens(body.chat_body(), adapter)
             else:
                 tokenize = partial(prompt_tokens, generates=self.intake is not None)
                 ids = await asyncio.to_thread(tokenize, body, tokenizer, max_length)

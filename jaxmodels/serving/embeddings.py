@@ -62,6 +62,8 @@ class Embeddings(EncoderRoute[EmbeddingBody]):
         """Token ids are taken as they are, with no special token or prompt added."""
         if not isinstance(text, str):
             ids = checked_ids(name, text, self._vocab_size, self.max_length)
+            if self._embedder.skipped_tokens:
+                raise JaxModelsError("This model leaves its prompt out of a vector, so send texts.")
             if not ids:
                 raise JaxModelsError(f"{name} is empty.")
             return Tokenized(ids, [0] * len(ids))

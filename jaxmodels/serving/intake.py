@@ -27,7 +27,13 @@ from jaxmodels.serving.grammars import Grammars
 from jaxmodels.serving.logprobs import Spell
 from jaxmodels.serving.messages import checked_messages, picture_parts
 from jaxmodels.serving.pictures import Pictures
-from jaxmodels.serving.protocol import ChatBody, CompletionBody, GenerationBody, ResponseFormat
+from jaxmodels.serving.protocol import (
+    CappedChatBody,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    ResponseFormat,
+)
 from jaxmodels.text.conversation import Message
 from jaxmodels.text.special_tokens import SpecialTokens
 
@@ -176,6 +182,10 @@ class Intake:
             raise ApiError("Special tokens can't be changed.", "chat_template_kwargs")
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
             raise ApiError("It differs from max_completion_tokens.", "max_tokens")
+        if body.add_generation_prompt is body.continue_final_message:
+            raise ApiError(
+                "It must be the opposite of continue_final_message.", "add_generation_prompt"
+            )
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
         options = self._options(
             body,
@@ -190,6 +200,8 @@ class Intake:
             reasoning_effort=body.reasoning_effort,
             thinking_token_budget=body.thinking_token_budget,
         )
+        if isinstance(body, CappedChatBody):  # a default gives way to the context
+            options = replace(options, max_new_tokens=None, default_new_tokens=body.max_tokens)
         if options.default_new_tokens is None:  # a reply may then run to the end of the context
             options = replace(options, default_new_tokens=self._builder.max_length)
         with blaming("messages"):

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from jaxmodels.engine.options import MOST_BIASES, MOST_TOP_LOGPROBS
 from jaxmodels.errors import Json, JsonObject
@@ -11,15 +12,29 @@ from jaxmodels.text.conversation import CACHE_HINTS
 
 MAX_BODY_BYTES = 16 * 2**20
 
+T = TypeVar("T")
+# Otherwise pydantic would describe every bad item, which takes gigabytes for a few megabytes.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
 BodyT = TypeVar("BodyT", bound="Strict")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 StopString = Annotated[str, Field(min_length=1, max_length=1000)]
-StopStrings = Annotated[list[StopString], Field(max_length=32)]
+StopStrings = Annotated[ListOf[StopString], Field(max_length=32)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """For an object's entries. pydantic's own limit comes after it has described each bad one."""
+
+    def check(given: object) -> object:
+        if isinstance(given, dict) and len(given) > limit:
+            raise PydanticCustomError("too_many", f"It has over {limit:,} entries")
+        return given
+
+    return BeforeValidator(check)
 
 
 class Strict(BaseModel):
@@ -62,8 +77,8 @@ class StreamOptions(Strict):
 
 
 class JsonSchema(Strict):
-    name: str = ""
-    description: str | None = None
+    name: Annotated[str, Field(max_length=200)] = ""
+    description: Annotated[str, Field(max_length=10_000)] | None = None
     strict: bool | None = None  # replies always follow the schema, so this changes nothing
     definition: JsonObject = Field(alias="schema")
 
@@ -85,7 +100,7 @@ class SampledBody(Body):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
-    logit_bias: dict[_TokenId, _Bias] = Field({}, max_length=MOST_BIASES)
+    logit_bias: Annotated[dict[_TokenId, _Bias], at_most(MOST_BIASES)] = {}
     min_tokens: Count | None = None
     ignore_eos: bool = False
     prompt_lookup_num_tokens: int | None = Field(None, ge=0, le=1024)
@@ -125,16 +140,21 @@ class Tool(Strict):
 
 
 class ChatBody(GenerationBody, ChatSettings):
-    messages: list[JsonObject] = Field(min_length=1, max_length=10_000)
+    messages: ListOf[JsonObject] = Field(min_length=1, max_length=10_000)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: list[Tool] = Field([], max_length=128)
+    tools: ListOf[Tool] = Field([], max_length=128)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # which goes without saying
+
+
+class CappedChatBody(ChatBody):
+    """For an API in which `max_tokens` is required, so that clients send it as a mere cap."""
 
 
 class CompletionBody(GenerationBody):
@@ -155,14 +175,14 @@ class EmbeddingBody(Body):
 
 
 class TokenizeBody(Body):
-    off_values = {"add_generation_prompt": True}
     prompt: str | None = None
     add_special_tokens: bool = True  # for a prompt. A template writes its own
-    messages: Annotated[list[JsonObject], Field(min_length=1, max_length=10_000)] | None = None
-    tools: list[Tool] = Field([], max_length=128)
+    messages: Annotated[ListOf[JsonObject], Field(min_length=1, max_length=10_000)] | None = None
+    tools: ListOf[Tool] = Field([], max_length=128)
     chat_template_kwargs: JsonObject = {}
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     return_token_strs: bool = False
 
     def chat_body(self) -> ChatBody:
@@ -171,7 +191,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[Count]
+    tokens: ListOf[Count]
 
 
 class UnloadAdapterBody(Strict):
@@ -188,7 +208,7 @@ class Document(Strict):
 
 class RerankBody(Body):
     query: str
-    documents: list[str | Document] = Field(min_length=1, max_length=2048)
+    documents: ListOf[str | Document] = Field(min_length=1, max_length=2048)
     top_n: Count = 0  # 0 for all
     return_documents: bool = True
 

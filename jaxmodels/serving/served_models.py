@@ -40,6 +40,7 @@ class ServedModels:
         self._intake = intake
         self._users: Counter[str] = Counter()  # the requests in progress, by their model's name
         self._user_has_left = asyncio.Event()
+        self._departing: set[str] = set()  # unloaded, but for the requests in progress
         self._changing = asyncio.Lock()
 
     def name_for(self, requested: str | None, param: str = "model") -> str:
@@ -64,7 +65,7 @@ class ServedModels:
     async def load(self, name: str, path: str) -> None:
         folder, intake = self._require_folder()
         async with self._changing:
-            if name in self.names:
+            if name in self.names or name in self._departing:
                 raise ApiError("That name is taken. Unload it first, or use another.", "lora_name")
             if len(self.names) > MOST_ADAPTERS:
                 raise ApiError(f"{MOST_ADAPTERS} adapters are loaded. Unload one.", "lora_name")
@@ -78,15 +79,17 @@ class ServedModels:
     async def unload(self, name: str) -> None:
         """New requests for it are refused at once, and those in progress finish first."""
         self._require_folder()
+        if self.name_for(name, "lora_name") == self.names[0]:
+            raise ApiError("That is the model itself, and not an adapter.", "lora_name")
+        self.names.remove(name)
+        self._departing.add(name)
+        while self._users[name]:
+            self._user_has_left.clear()
+            await self._user_has_left.wait()
         async with self._changing:
-            if self.name_for(name, "lora_name") == self.names[0]:
-                raise ApiError("That is the model itself, and not an adapter.", "lora_name")
-            self.names.remove(name)
-            while self._users[name]:
-                self._user_has_left.clear()
-                await self._user_has_left.wait()
             del self._users[name]
             await self._dispatcher.change_adapter(name, None)
+            self._departing.remove(name)
 
     def _require_folder(self) -> tuple[AdapterFolder, Intake]:
         if self._folder is None or self._intake is None:

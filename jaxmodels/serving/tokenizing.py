@@ -4,12 +4,20 @@ from typing import TYPE_CHECKING
 
 from jaxmodels.engine.prompts import text_ids
 from jaxmodels.errors import JaxModelsError, JsonObject, require_utf8
-from jaxmodels.serving.errors import blaming
+from jaxmodels.serving.errors import ApiError, blaming
 from jaxmodels.serving.intake import require_short
 from jaxmodels.serving.protocol import DetokenizeBody, TokenizeBody
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+def require_prompt_or_messages(body: TokenizeBody) -> None:
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError("Give either a prompt or messages.", "prompt")
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message"):
+        if body.prompt is not None and getattr(body, name):
+            raise ApiError("It is for messages, and not for a prompt.", name)
 
 
 def prompt_tokens(

@@ -162,9 +162,14 @@ class _Generation:
     def change_adapter(self, name: str, adapter: OfferedAdapter | None) -> None:
         if adapter is None:
             self._engine.remove_adapter(name)
-        else:
-            self._engine.add_adapter(name, adapter)
-        self._engine.compile()
+            self._engine.compile()
+            return
+        self._engine.add_adapter(name, adapter)
+        try:
+            self._engine.compile()
+        except Exception:  # as when it doesn't fit. Every other request would compute it too
+            self.change_adapter(name, None)
+            raise
 
     def cancel(self, ticket: int) -> None:
         for request_id in [id for id in self._tickets if self._tickets[id] == ticket]:

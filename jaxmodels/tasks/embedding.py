@@ -94,6 +94,7 @@ class Embedder:
         skipped = 0
         if not recipe.pools_prompt:
             skipped = _prompt_length(self._prompt, self.source.backend, tokenizer.all_special_ids)
+        self.skipped_tokens = skipped
         self.forward = partial(_embed, head=head, skipped=skipped)
 
     def prompted(self, text: str) -> str:

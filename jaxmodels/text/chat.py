@@ -58,12 +58,15 @@ class _Draft:
     ids: list[int] = field(default_factory=list)
     turns: list[range] = field(default_factory=list)
     images: tuple[ImageSource, ...] = ()
-    text: str = ""  # that `ids` spell
+    prompt: list[str] = field(default_factory=list)  # of the last turn, in pieces
+    reply: str = ""  # of that turn. With the prompt, it is what `ids` spell
     end_token: str = ""  # of the last turn
     is_closed: bool = False  # later prompts hold its last turn in other tokens
 
-    def can_grow_into(self, text: str) -> bool:
-        return not self.is_closed and text.startswith(self.text)
+    def rest_of(self, text: str, *, is_after_prompt: bool = False) -> str | None:
+        """What `text` adds to this, or None if it doesn't go on from it."""
+        known = self.reply if is_after_prompt else "".join(self.prompt) + self.reply
+        return text[len(known) :] if not self.is_closed and text.startswith(known) else None
 
 
 class ChatEncoder:
@@ -153,9 +156,12 @@ class ChatEncoder:
 
         drafts: list[_Draft] = []
         for index, turn in zip(answers, turns.at(answers), strict=True):
-            if not drafts or not drafts[-1].can_grow_into(turn.prompt):
+            last, extends = drafts[-1] if drafts else None, turn.extends_last_prompt
+            context = None if last is None else last.rest_of(turn.prompt, is_after_prompt=extends)
+            if context is None:
+                context = "".join(last.prompt if last and extends else ()) + turn.prompt
                 drafts.append(_Draft())
-            self._add_turn(drafts[-1], turn, index, format)
+            self._add_turn(drafts[-1], turn._replace(prompt=context), index, format)
             if conversation.images:
                 drafts[-1].images = conversation.images_before(index)
 
@@ -164,8 +170,8 @@ class ChatEncoder:
         return [Transcript(draft.ids, draft.turns, list(draft.images)) for draft in drafts]
 
     def _add_turn(self, draft: _Draft, turn: Turn, index: int, format: ReplyFormat) -> None:
-        """Add the new part of the turn's prompt, and then its reply."""
-        context = turn.prompt[len(draft.text) :]
+        """Add the turn's prompt, which is only the part that is new, and then its reply."""
+        context = turn.prompt
         draft.ids += encode_after(self._encode, draft.end_token, context).ids
 
         # No token spans a special one, so only the text from the last of those can matter.
@@ -179,14 +185,15 @@ class ChatEncoder:
             )
         draft.turns.append(range(len(draft.ids), len(draft.ids) + len(encoded.ids)))
         draft.ids += encoded.ids
-        draft.text = turn.prompt + reply
+        draft.prompt += [draft.reply, context]
+        draft.reply = reply
         draft.end_token = end_token
         draft.is_closed = not encoded.joins_cleanly
 
     def _add_ending(self, draft: _Draft, whole_text: str, conversation: Conversation) -> None:
         """Add what the template writes after the last answer, unless it rewrites the past."""
-        if draft.can_grow_into(whole_text):
-            ending = whole_text[len(draft.text) :]
+        ending = draft.rest_of(whole_text)
+        if ending is not None:
             draft.ids += encode_after(self._encode, draft.end_token, ending).ids
             draft.images = conversation.images
 

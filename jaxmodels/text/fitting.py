@@ -6,11 +6,12 @@ model. Only a conversation that the template would refuse or lose something of i
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import count, groupby
 
 from jaxmodels.text.conversation import REASONING_KEYS, Message, Tool, ToolCall, function_of
-from jaxmodels.text.probes import Habits
+from jaxmodels.text.probes import Habits, named_id
 from jaxmodels.text.replies.formats import CallSyntax, ReplyFormat, Slot
 from jaxmodels.text.template import Render
 
@@ -26,8 +27,9 @@ def fitted(render: Render, habits: Habits, format: ReplyFormat) -> Render:
         if tools and habits.takes_tools_in_system_message:
             messages = _with_tools_in_system_message(messages, tools)
             tools = None
-        if habits.needs_ids or habits.needs_short_ids:
-            messages = list(_with_ids(messages, must_be_short=habits.needs_short_ids))
+        messages = list(_with_results_in_order(messages))
+        if habits.needs_ids or habits.needs_short_ids or habits.names_calls_in_ids:
+            messages = list(_with_ids(messages, habits))
         if habits.refuses_content_beside_thought:
             messages = [*map(_with_content_in_thought, messages[:-1]), *messages[-1:]]
         if habits.takes_one_call:
@@ -53,27 +55,46 @@ def _with_tools_in_system_message(messages: list[Message], tools: list[Tool]) ->
     return [messages[0] | {"tools": text}, *messages[1:]]
 
 
-def _with_ids(messages: list[Message], *, must_be_short: bool) -> Iterator[Message]:
-    """Calls without an id get one, and results without one answer those in order."""
+def _with_results_in_order(messages: list[Message]) -> Iterator[Message]:
+    """Most templates write no ids, so a model takes the first result for that of the first call."""
+    ids: list[object] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        if not is_result:
+            ids = [call.get("id") for call in group[-1].get("tool_calls", ())]
+        else:
+            places = {str(id): place for place, id in enumerate(ids) if id is not None}
+            if all(str(result.get("tool_call_id")) in places for result in group):
+                group.sort(key=lambda result: places[str(result["tool_call_id"])])
+        yield from group
 
-    def fitting(id: object) -> object:
-        text = str(id)
-        if not must_be_short or (len(text) == _ID_LENGTH and text.isascii() and text.isalnum()):
-            return id
-        return hashlib.sha256(ascii(text).encode()).hexdigest()[:_ID_LENGTH]
 
-    unanswered: Iterator[object] = iter(())
-    for index, message in enumerate(messages):
+def _with_ids(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    """Each call gets an id that the template takes. Results without one answer those in order."""
+    numbers = count()
+
+    def fitting_id(call: ToolCall) -> str:
+        number = next(numbers)
+        if habits.names_calls_in_ids:
+            return named_id(call, number)
+        id = str(call.get("id", f"call_{number}"))
+        if habits.needs_short_ids and not (len(id) == _ID_LENGTH and id.isascii() and id.isalnum()):
+            return hashlib.sha256(ascii(id).encode()).hexdigest()[:_ID_LENGTH]
+        return id
+
+    new_ids: dict[str, str] = {}  # by the old ones
+    unanswered: Iterator[str] = iter(())
+    for message in messages:
         if "tool_calls" in message:
-            calls = [
-                call | {"id": fitting(call.get("id", f"call{index}x{number}"))}
-                for number, call in enumerate(message["tool_calls"])
-            ]
+            old_calls = message["tool_calls"]
+            calls = [call | {"id": fitting_id(call)} for call in old_calls]
+            pairs = zip(old_calls, calls, strict=True)
+            new_ids |= {str(old["id"]): new["id"] for old, new in pairs if "id" in old}
             unanswered = (call["id"] for call in calls)
             yield message | {"tool_calls": calls}
         elif message["role"] == "tool":
-            in_order = next(unanswered, "")
-            yield message | {"tool_call_id": fitting(message.get("tool_call_id", in_order))}
+            given = message.get("tool_call_id")
+            yield message | {"tool_call_id": new_ids.get(str(given), next(unanswered, given))}
         else:
             yield message
 
@@ -87,28 +108,23 @@ def _with_content_in_thought(message: Message) -> Message:
 
 def _with_one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Several calls and their results become a call, its result, the next call, and so on."""
-    runs = [list(run) for _, run in groupby(messages, lambda message: message["role"] == "tool")]
-    while runs:
-        *earlier, message = runs.pop(0)
-        yield from earlier
+    waiting = deque(messages)
+    while waiting:
+        message = waiting.popleft()
         calls = message.get("tool_calls", ())
-        if len(calls) < 2 or not runs:
+        if len(calls) < 2 or not waiting:
             yield message
             continue
-        results = runs.pop(0)
         for call in calls:
             yield message | {"tool_calls": [call]}
             message = {"role": "assistant", "content": ""}
-            yield from _take_result(call, results)
-        yield from results
+            if waiting and _may_answer(waiting[0], call):
+                yield waiting.popleft()
 
 
-def _take_result(call: ToolCall, results: list[Message]) -> list[Message]:
-    """Remove and return the first of them that answers this call, or that names no call."""
-    for index, result in enumerate(results):
-        if "id" not in call or result.get("tool_call_id", call["id"]) == call["id"]:
-            return [results.pop(index)]
-    return []
+def _may_answer(message: Message, call: ToolCall) -> bool:
+    ids = message.get("tool_call_id"), call.get("id")
+    return message["role"] == "tool" and (None in ids or ids[0] == ids[1])
 
 
 def _with_calls_in_content(message: Message, format: ReplyFormat) -> Message:

@@ -7,7 +7,7 @@ as the template doesn't rewrite its past.
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import count, pairwise
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.text.conversation import REASONING_KEYS, Conversation, Message, Tool
@@ -67,15 +67,18 @@ class LearnedTurns:
         with suppress(JaxModelsError):  # the whole rendering will report it, at the right message
             for turn in self._guesses(first, answers):
                 run.append(turn)  # those before an error are kept
-        if not run or run[-1] == self.turn(answers[len(run)]):
+        if not run:
+            return run
+        last_prompt = "".join(turn.prompt for turn in (first, *run))
+        if Turn(last_prompt, run[-1].reply, run[-1].closing) == self.turn(answers[len(run)]):
             return run
         return [self.turn(index) for index in answers[1 : 1 + len(run)]]
 
     def _guesses(self, first: Turn, answers: Sequence[int]) -> Iterator[Turn]:
         """An excerpt has the chat's opening, the answer before, and what follows that."""
         messages = self._conversation.messages
-        roles = [message["role"] for message in messages]
-        opening = messages[: roles.index("assistant", 1)]
+        first_answer = next(i for i in count(1) if messages[i]["role"] == "assistant")
+        opening = messages[:first_answer]
         opening_prompt = self._render(opening, self._conversation.tools, True)
 
         previous = first
@@ -84,7 +87,9 @@ class LearnedTurns:
             turn = self._of(excerpt).turn(len(excerpt) - 1)
             if not turn.prompt.startswith(opening_prompt + _without_closing(previous)):
                 return
-            previous = turn._replace(prompt=previous.prompt + turn.prompt[len(opening_prompt) :])
+            previous = turn._replace(
+                prompt=turn.prompt[len(opening_prompt) :], extends_last_prompt=True
+            )
             yield previous
 
     # Thoughts
@@ -102,7 +107,8 @@ class LearnedTurns:
         prompt = self._render(context, self._conversation.tools, True)
         _, prompted = thought.split_prompt(prompt)
         is_wanted = prompted is not Prompted.ALL if reasoning else prompted is not Prompted.NOTHING
-        if not is_wanted:
+        has_stray_marks = thought.opening.strip() in reasoning + answer["content"]
+        if not is_wanted or has_stray_marks:
             return None
 
         def render(messages: list[Message], tools: list[Tool] | None, as_prompt: bool) -> str:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jaxmodels.errors import JaxModelsError, Json, JsonObject
-from jaxmodels.text.conversation import Conversation, Message, Tool, tool_call
+from jaxmodels.text.conversation import Conversation, Message, Tool, ToolCall, tool_call
 from jaxmodels.text.template import ChatTemplate, bind_source
 
 QUESTION = "Zq7question"  # a word that no template has of its own
@@ -75,6 +75,11 @@ def probe_tool(name: str, types: dict[str, str]) -> Tool:
     return {"type": "function", "function": function}
 
 
+def named_id(call: ToolCall, suffix: object) -> str:
+    """The id that a model gives a call, if its template has no other place for the tool's name."""
+    return f"functions.{call['function']['name']}:{suffix}"
+
+
 class ThinkingControls(NamedTuple):
     """The variables by which a template lets its caller steer the thought."""
 
@@ -112,6 +117,7 @@ class Habits(NamedTuple):
     needs_whole_tools: bool = False  # each with a description and parameters
     needs_ids: bool = False  # in each call and each result
     needs_short_ids: bool = False  # of nine letters and digits
+    names_calls_in_ids: bool = False  # it writes only a call's id, which is `named_id`
     takes_one_call: bool = False  # in a message
     refuses_content_beside_thought: bool = False  # in a message with calls
 
@@ -135,12 +141,15 @@ def habits_of(probe: Probe) -> Habits:
     bare_tool = {"type": "function", "function": {"name": names[0]}}
     first, second = "Zq7id0001", "Zq7id0002"
     writes_calls = f"Zq7value{first}" in (exchange([first]) or "")
+    one_call = {"content": "", "tool_calls": [tool_call(names[0], {}, first)]}
+    written_call = probe.answer(one_call) or ""
     return Habits(
         shows_tools=shows_tools or in_system_message,
         takes_tools_in_system_message=in_system_message,
         needs_whole_tools=shows_tools and probe.prompt([bare_tool]) is None,
         needs_ids=writes_calls and exchange([None]) is None,
         needs_short_ids=writes_calls and exchange(["call_" + first]) is None,
+        names_calls_in_ids=first in written_call and names[0] not in written_call,
         takes_one_call=writes_calls
         and f"Zq7value{second}" not in (exchange([first, second]) or ""),
         refuses_content_beside_thought=(

@@ -26,6 +26,7 @@ class Turn(NamedTuple):
     prompt: str  # from which `chat` would generate this turn
     reply: str  # all that the template then writes
     closing: str  # what it writes after the content of a turn that makes no calls
+    extends_last_prompt: bool = False  # then `prompt` is only what it adds to the turn before's
 
 
 class _Field(NamedTuple):
@@ -194,10 +195,15 @@ class Turns:
     def _mark_inline_thought(self, content: str, index: int) -> str:
         if self._thought is None:
             return content
-        thought, closing, rest = content.partition(self._thought.closing.strip())
-        if not closing or thought.strip() in ("", self._thought.opening.strip()):
+        marks = self._thought.opening.strip(), self._thought.closing.strip()
+        if marks[1] not in content:
             return content
-        return self._mark_text(thought, index, "reasoning", may_be_forgotten=True) + closing + rest
+        # Templates keep what follows the last closing, which has its mark, and may lose the rest.
+        pieces = re.split(f"({'|'.join(map(re.escape, marks))})", content)
+        for place in range(0, len(pieces) - 1, 2):
+            name = "reasoning" if pieces[place + 1] == marks[1] else "text before a thought"
+            pieces[place] = self._mark_text(pieces[place], index, name, may_be_forgotten=True)
+        return "".join(pieces)
 
     def _mark_text(self, text: str, index: int, name: str, *, may_be_forgotten: bool) -> str:
         """The mark goes before any spaces at the end, so that a template trims as it would have."""

@@ -351,6 +351,35 @@ def test_a_message_says_why_it_has_stopped(claude):
     assert [model.id for model in claude.models.list()] == ["tiny"]
 
 
+def test_an_agents_large_cap_and_its_edits_that_change_nothing_are_accepted(server):
+    edits = [{"type": "clear_thinking_20251015", "keep": "all"}]
+    body = {
+        "messages": [user("a" * 2020)],
+        "max_tokens": 32000,
+        "context_management": {"edits": edits},
+    }
+    message = json.loads(server.send("/v1/messages?beta=true", body | {"ignore_eos": True})[1])
+    assert message["stop_reason"] == "model_context_window_exceeded"
+    assert message["usage"]["input_tokens"] + message["usage"]["output_tokens"] == 2048
+
+
+def test_a_list_of_bad_items_is_described_only_up_to_its_first():
+    from jaxmodels.serving.apis.anthropic_body import MessagesBody
+    from jaxmodels.serving.apis.responses_body import ResponsesBody
+    from jaxmodels.serving.protocol import ChatBody, DetokenizeBody
+
+    bad, entries = [-1] * 1000, dict.fromkeys(map(str, range(1000)), [])  # noqa: RUF024
+    for cls, body in [
+        (MessagesBody, {"messages": [user(bad), *bad], "system": bad, "tools": bad}),
+        (ResponsesBody, {"input": [user(bad), *bad], "include": bad, "metadata": entries}),
+        (ChatBody, {"messages": bad, "stop": bad, "tools": bad, "logit_bias": entries}),
+        (DetokenizeBody, {"tokens": bad}),
+    ]:
+        with pytest.raises(pydantic.ValidationError) as raised:
+            cls.model_validate(body)
+        assert raised.value.error_count() < 10
+
+
 def test_cached_tokens_are_counted_apart_for_a_client_that_asks_for_caching(claude):
     text = {"type": "text", "text": "Be brief. " * 9, "cache_control": {"type": "ephemeral"}}
     usages = [

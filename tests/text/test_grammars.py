@@ -97,6 +97,34 @@ def test_a_strict_tool_holds_with_tokens_that_span_the_formats_texts(name):
         scripted(tokenizer, family.answer(invalid), tools=TOOLS)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama3_2", '<think>Hm</think>\n{"name": "weather", "parameters": {"city": "Oslo"}}'),
+        ("llama3_2", "[A link](to) Oslo"),
+        (
+            "qwen3",
+            '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>\n\nAnd\n'
+            '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>',
+        ),
+        (
+            "qwen3_coder_v2",
+            "<tool_call>\n<function=now>\n<parameter=a-b>\nc\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("lfm2", '<|tool_call|>[weather(city="Oslo")]'),
+        ("gptoss", "<|channel|>commentary<|message|>Wait"),
+    ],
+    ids=["thought", "bracket", "text between", "odd key", "python", "remark"],
+)
+def test_a_strict_tool_leaves_a_model_its_other_habits(name, text):
+    tokenizer = tokenizer_of(name)
+    free = scripted(tokenizer, text + "</s>", tools=[tool("weather", **PARAMETERS), TOOLS[1]])
+    assert scripted(tokenizer, text + "</s>", tools=TOOLS).message == free.message
+    if '"Oslo"' in text:
+        with pytest.raises(NotAllowed):
+            scripted(tokenizer, text.replace("Oslo", "Rome") + "</s>", tools=TOOLS)
+
+
 def test_a_strict_tool_holds_under_a_header_in_the_models_own_order():
     tokenizer = tokenizer_of("gptoss")
     text = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary"

@@ -185,6 +185,68 @@ def test_any_reply_is_accepted_when_it_is_sent_back(name, ids):
     assert prompt.index("Rome") < prompt.index("Sunny") < prompt.index("Snowy")
 
 
+@pytest.mark.parametrize("name", ["qwen3", "llama3_2"])
+def test_results_are_shown_in_the_order_of_their_calls(name):
+    tokenizer = tokenizer_of(name)
+    calling = assistant("", tool_calls=[call("now", "a", n=1), call("now", "b", n=2)])
+    results = [result("First", tool_call_id="a"), result("Second", tool_call_id="b")]
+    prompts = [
+        started(tokenizer, [*QUESTION, calling, *each], tools=TOOLS).tokens
+        for each in (results, results[::-1])
+    ]
+    assert prompts[0] == prompts[1]
+    unanswered = started(tokenizer, [*QUESTION, calling, user("Stop.")], tools=TOOLS).tokens
+    assert '"n": 2' in tokenizer.decode(unanswered)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [
+        ("qwen3", "qwen3"),
+        ("qwen3_6", "qwen3_5"),
+        ("glm4moe", "glm4moe"),
+        ("llama3_2", "llama3"),
+        ("gptoss", "gptoss"),
+    ],
+)
+def test_a_published_response_template_gives_whole_calls_and_no_others(name, spec):
+    from trl import chat_template_utils
+
+    tokenizer = tokenizer_of.__wrapped__(name)
+    tokenizer.response_template = getattr(chat_template_utils, f"{spec}_template")
+    answer = assistant("", tool_calls=[call("get_weather", city="Rome", zip="00100")])
+    text = written(tokenizer, answer, TOOLS)
+    assert essence(scripted(tokenizer, text + "</s>", QUESTION, tools=TOOLS).message) == essence(
+        answer
+    )
+    cut = jm.parse_reply(tokenizer, QUESTION, ids_of(tokenizer, text.partition("100")[0]), TOOLS)
+    assert ("tool_calls" in cut, "Rome" in cut["content"]) == (False, True)
+
+
+def test_a_stop_string_leaves_the_newline_before_a_thought_alone():
+    text = "\n<think>air</think>\nBlue.\nMore"
+    completion = scripted(tokenizer_of("glm4moe"), text, stop_strings="\n")
+    assert completion.message == assistant("Blue.", reasoning_content="air")
+
+
+def test_an_argument_whose_closing_tag_is_forgotten_ends_at_the_next():
+    answer = assistant("", tool_calls=[call("get_weather", city="Rome", zip="1")])
+    text = written(tokenizer_of("qwen3_6"), answer, TOOLS).replace("</parameter>\n", "", 1)
+    assert essence(scripted(tokenizer_of("qwen3_6"), text, tools=TOOLS).message) == essence(answer)
+
+
+def test_a_name_that_the_format_cannot_hold_is_refused():
+    with pytest.raises(jm.JaxModelsError, match="'a/b' couldn't be read back"):
+        started(tokenizer_of("gptoss"), tools=[tool("a/b")])
+
+
+def test_training_refuses_a_text_that_the_template_would_lose_before_a_thought():
+    conversation = Conversation.parse([*QUESTION, assistant("Sure. <think>air</think>Blue.")])
+    with pytest.raises(jm.JaxModelsError, match="leaves out the text before a thought"):
+        ChatEncoder(tokenizer_of("qwen3_thinking_2507")).transcripts(conversation, [1])
+
+
 def pieces_after_cutting(prompt, marked, cuts):
     parser = FormatParser(prompt.format, TOOLS, prompt.prompted)
     pieces = []

@@ -160,6 +160,7 @@ def test_a_call_may_be_spelled_otherwise_than_its_template_spells_it(text):
         (QWEN, ROME),
         (LLAMA, '{"name": "Ann"}'),
         (LLAMA, f"{ROME} is how a call looks"),
+        (LLAMA, f"{ROME}, for example, is a call"),
     ],
     ids=lambda value: str(value)[-30:] if isinstance(value, str) else "",
 )
@@ -196,6 +197,16 @@ def test_a_calls_name_and_id_may_come_before_its_json():
     assert reply(tokenizer, text).message == assistant("Wait", tool_calls=calls)
 
 
+def test_a_template_may_name_a_call_only_in_its_id():
+    written = "'<tool_call>' + c.id + '<args>' + c.function.arguments | tojson + '</tool_call>'"
+    tokenizer = tokenizer_for(QWEN, writing_calls_as(written))
+    text = '<tool_call>functions.weather:0<args>{"city": "Rome"}</tool_call>'
+    for choice in ("auto", "required"):
+        message = reply(tokenizer, text + "</s>", tool_choice=choice).message
+        assert message["tool_calls"] == [{"id": "0"} | call(city="Rome")]
+    assert text in tokenizer.decode(started(tokenizer, [user("A"), message, result("B")]).tokens)
+
+
 NO_CALLS = re.sub(r"(?s)\{%- if m.tool_calls.*?endif %\}", "", GRANITE.template)
 TOOLS_IN_SYSTEM = NO_CALLS.replace("if tools", "if false").replace(
     "m.content", "m.content ~ m.tools"
@@ -230,6 +241,8 @@ def test_a_template_that_writes_no_calls_has_them_read_after_its_token_for_calls
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"enum": ["none", "low", None]}, "none", "none"),
+        ({"enum": ["None", "low", None]}, "None", "None"),
         ({"enum": [1, 2]}, "1", 1),
         ({"$ref": "#/$defs/code"}, "7", "7"),
         ({"type": "array"}, "['a', None]", ["a", None]),

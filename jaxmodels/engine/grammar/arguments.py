@@ -22,6 +22,7 @@ _ANNOTATIONS |= {"$schema", "$id", "$comment", "$defs", "definitions", "readOnly
 # These would be ignored by the rules here, so they are refused. Within JSON, llguidance decides.
 _UNFOLLOWED = {"not", "if", "allOf", "prefixItems", "contains", "uniqueItems", "propertyNames"}
 _UNFOLLOWED |= {"patternProperties", "minProperties", "maxProperties", "dependentRequired"}
+_UNFOLLOWED |= {"dependencies", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"}
 
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-][012][0-9]:[0-5][0-9])"
@@ -33,7 +34,7 @@ _FORMATS = {
     "email": r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@([A-Za-z0-9-]+\.)+[A-Za-z]{2,}",
     "uri": r"[a-z][a-z0-9+.-]*:[A-Za-z0-9._~:/?#@!$&()*+,;=%-]+",
 }
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+_ANY_KEY = r"""/[^\s<>"'=:,(){}\[\]]+/"""
 
 
 def parameters_of(tool: Schema) -> JsonObject:
@@ -138,10 +139,13 @@ class _Writer:
         if not isinstance(options, list) or (keyword == "allOf" and len(options) != 1):
             raise _unfollowed(f"this {keyword}")
         shared = {key: schema[key] for key in schema.keys() - _ANNOTATIONS - {keyword}}
+        options = [resolved(option, self._root) for option in options]
+        if any(option.get(key, shared[key]) != shared[key] for option in options for key in shared):
+            raise _unfollowed(f"a keyword both within its {keyword} and beside it")
         return [
             choice
             for option in options
-            for choice in self._choices({**shared, **resolved(option, self._root)}, depth + 1)
+            for choice in self._choices({**shared, **option}, depth + 1)
         ]
 
     def _value(self, schema: Json, syntax: Members) -> str:
@@ -202,6 +206,8 @@ class _Writer:
         body = _string_constraint(schema) or ANY_TEXT
         if all(isinstance(piece, str) for piece in pieces):
             body = without(rules.marks.spell(closing).strip(), body)
+            if isinstance(self._syntax, Tags):  # a parser takes that for a forgotten closing
+                body = without(rules.marks.spell(self._syntax.opening).strip(), body)
         return rules.sequence(pieces, after=body)
 
     def _tagged(self, key: str | None, schema: Json, syntax: Tags) -> str:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _GENERAL_CHOICES = ("auto", "none", "required")
 _GAP = r"/[ \n]{1,4}/?"  # between a thought and what follows it, or before a tag
-_ID = "/[a-zA-Z0-9]{9}/"
+_ID = "/[a-zA-Z0-9]{1,9}/"
 _FIRST_WORD = re.compile(r"[^\s>]*>?")
 
 
@@ -92,39 +92,53 @@ class _Reply:
         rest_of_thought = f"{self._text_until(thought.closing.strip())} {gap} {answer}"
         if self._prompted is Prompted.OPENING:
             return rest_of_thought
-        if self._prompted is Prompted.ALL or not thought.is_known:
+        # Beside a free text, any model may think, as it could without a grammar.
+        may_think = thought.is_known and self._prompted is Prompted.NOTHING
+        if not (may_think or self._is_free):
             return answer
         return f"{_GAP} {rules.literal(thought.opening.strip())} {rest_of_thought} | {answer}"
 
     def _answer(self) -> str:
         rules, format = self._rules, self._format
         if self._is_free:
-            return self._text_and_calls(format.calls[0])
+            return self._text_and_calls()
         answers = []
         if self._schema is not None:
             answers.append(f"{rules.literal(format.content_opening.strip())} {self._json()}")
-        if self._tools:
-            syntax = format.calls[0]
+        for syntax in self._syntaxes if self._tools else ():
             answers.append(f"{_GAP} {rules.literal(syntax.before.lstrip())} {self._calls(syntax)}")
         return either(answers)
 
-    def _text_and_calls(self, syntax: CallSyntax) -> str:
-        """Nothing that the parser would take for a call may pass as text."""
+    @property
+    def _syntaxes(self) -> list[CallSyntax]:
+        """The template's, or for one that writes no calls, the usual ones that have a tag."""
+        first, *others = self._format.calls
+        return [first, *(syntax for syntax in others if not syntax.is_bare)]
+
+    def _text_and_calls(self) -> str:
+        """Nothing that the parser would take for a call, or for a thought, may pass as text."""
         rules, format = self._rules, self._format
-        calls = self._calls(syntax)
-        starts = [opening_of(other).strip() for other in format.calls if other.is_bare]
-        banned_starts = [start for start in starts if start] + ["{", "["] * ("" in starts)
-        if format.thought.is_known:
-            banned_starts.append(rules.marks.spell(format.thought.opening.strip()))
-        before = syntax.before.strip()
-        if not syntax.is_bare:
-            text_and_opening = self._text_until(before, banned_starts)
-            # Without a closing tag, the parser would take more JSON for another call.
-            last_text = self._free_text(before) if TAG.search(syntax.after) else ""
-            only_text = self._free_text(before, banned_starts)
-            return f"{only_text} | {text_and_opening} {calls} {last_text}"
-        lead = f"{_GAP} {rules.unread_token()}"
-        return f"{self._free_text(None, banned_starts)} | {lead} {rules.literal(before)} {calls}"
+        banned_starts = [quoted(rules.marks.spell(format.thought.opening.strip()))]
+        for start in (opening_of(other).strip() for other in format.calls if other.is_bare):
+            banned_starts.append(quoted(start) if start else r"/(\[\s*)?\{/")
+        opening = rules.literal(format.content_opening.strip())
+        opening = opening and f"({opening})?"
+
+        first = self._syntaxes[0]
+        before = first.before.strip()
+        if first.is_bare:
+            bare = f"{_GAP} {rules.unread_token()} {rules.literal(before)} {self._calls(first)}"
+            return f"{opening} ({self._free_text(None, banned_starts)} | {bare})"
+
+        calls = {syntax: rules.rule(self._calls(syntax)) for syntax in self._syntaxes}
+
+        def text_and_calls(banned: list[str]) -> str:
+            return either(f"{self._text_until(s.before.strip(), banned)} {calls[s]}" for s in calls)
+
+        # Without a closing tag, the parser would take more JSON for another call.
+        more = f"{text_and_calls([])}* {self._free_text(before)}" if TAG.search(first.after) else ""
+        only_text = self._free_text(before, banned_starts)
+        return f"{opening} ({only_text} | {text_and_calls(banned_starts)} {more})"
 
     # A reply in parts, each with a header
 
@@ -133,6 +147,8 @@ class _Reply:
         ending = thought.closing.strip()
         next_part = f"{self._text_until(ending)} {rules.literal(channels.restart)}"
         headers = [rules.literal(header) for header in channels.content_headers]
+        if words := _channel_and_type(channels):  # a remark before a call is on the call's channel
+            headers.append(rules.literal(words[1] + words[3]))
 
         answers = []
         if self._schema is not None:
@@ -156,8 +172,7 @@ class _Reply:
         headers = [rules.sequence([*before, tool["name"], *after])]
 
         # Unlike their templates, models name the channel first, and put a token before the type.
-        words = re.fullmatch(rf"(\S+) (\w+)({TAG.pattern})", channels.call_header[1])
-        if words is not None:
+        if words := _channel_and_type(channels):
             channel, kind, end = words.groups()
             named = rules.sequence([*rules.split(channel), *before, tool["name"]])
             typed = f'" " {rules.unread_token()}'
@@ -173,7 +188,8 @@ class _Reply:
         call = rules.rule(either(self._call(syntax, tool) for tool in self._tools))
         spacing = syntax.before[len(syntax.before.rstrip()) :] if self._is_free else ""
         more = ""
-        if self._is_free and syntax.between is not None:
+        is_subsumed = syntax.closes_each_call and TAG.search(syntax.after)  # by text and calls
+        if self._is_free and syntax.between is not None and not is_subsumed:
             more = f"({rules.literal(syntax.between)} {call})*"
         return f"{rules.literal(spacing)} {call} {more} {rules.literal(syntax.after.rstrip())}"
 
@@ -206,7 +222,7 @@ class _Reply:
         return f"{self._free_text(literal, banned_starts)} {ended} {rules.sequence(rest)}"
 
     def _free_text(self, until: str | None, banned_starts: Iterable[str] = ()) -> str:
-        """Any text and tokens, in which the literal `until` doesn't begin."""
+        """Any text and tokens, without the literal `until`. `banned_starts` are terminals."""
         rules = self._rules
         trigger = None if until is None else self._trigger(until)[0]
         body = without(trigger, "/(?s:.+)/") if isinstance(trigger, str) else "/(?s:.+)/"
@@ -214,7 +230,7 @@ class _Reply:
         ends = [*self._format.end_ids, *([trigger] if isinstance(trigger, int) else [])]
         token = rules.other_tokens(but=ends)
         more = f"({token} {text}?)*" if token else ""
-        starts = list(map(quoted, banned_starts))
+        starts = list(banned_starts)
         if not starts:
             return rules.rule(f"{text}? {more}")
 
@@ -233,6 +249,12 @@ class _Reply:
         assert word is not None
         trigger = first if len(word[0]) < 4 else word[0]
         return trigger, [first[len(trigger) :], *rest]
+
+
+def _channel_and_type(channels: Channels) -> re.Match[str] | None:
+    """If a call's header ends like `<|channel|>commentary json<|message|>`, those three parts."""
+    after_name = "" if channels.call_header is None else channels.call_header[1]
+    return re.fullmatch(rf"(\S+) (\w+)({TAG.pattern})", after_name)
 
 
 def _tools(chat: ChatPrompt | None) -> list[Schema]:

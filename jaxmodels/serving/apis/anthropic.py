@@ -60,7 +60,9 @@ class MessagesReply(Reply):
         """A broken call's input lacks something, so the client is never told to run it."""
         completion = self.completions[0]
         if completion.finish_reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            is_at_cap = len(completion.token_ids) == self._body.max_tokens
+            reason = "max_tokens" if is_at_cap else "model_context_window_exceeded"
+            return {"stop_reason": reason, "stop_sequence": None}
         if self._blocks.has_only_whole_calls:
             return {"stop_reason": "tool_use", "stop_sequence": None}
         reason = "end_turn" if completion.stop_string is None else "stop_sequence"

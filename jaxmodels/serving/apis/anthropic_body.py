@@ -14,7 +14,16 @@ from jaxmodels.serving.apis.translation import (
     text_part,
 )
 from jaxmodels.serving.errors import ApiError
-from jaxmodels.serving.protocol import ChatBody, Count, Effort, StopStrings, Strict, ToolName
+from jaxmodels.serving.protocol import (
+    CappedChatBody,
+    ChatBody,
+    Count,
+    Effort,
+    ListOf,
+    StopStrings,
+    Strict,
+    ToolName,
+)
 
 
 class _Block(Strict):
@@ -68,7 +77,7 @@ class _ToolUse(_Block):
 class _ToolResult(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    content: str | ListOf[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
@@ -80,7 +89,7 @@ _AnyBlock = Annotated[
 
 class _Message(Strict):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_AnyBlock]
+    content: str | ListOf[_AnyBlock]
 
 
 class _Tool(_Block):
@@ -115,6 +124,17 @@ class _OutputConfig(Strict):
     format: _OutputFormat | None = None
 
 
+class _KeepThoughts(Strict):
+    type: str = Field(pattern=r"^clear_thinking_\d+$")
+    keep: Literal["all"]
+
+
+class _ContextManagement(Strict):
+    """Only edits that change nothing, which agents send unasked."""
+
+    edits: ListOf[_KeepThoughts] = []
+
+
 class CountTokensBody(TranslatedBody):
     ignored = (*TranslatedBody.ignored, "speed", "inference_geo")
     field_names: ClassVar[Mapping[str, str]] = {
@@ -123,14 +143,15 @@ class CountTokensBody(TranslatedBody):
         "reasoning_effort": "output_config",
     }
 
-    messages: list[_Message] = Field(min_length=1, max_length=10_000)
+    messages: ListOf[_Message] = Field(min_length=1, max_length=10_000)
     max_tokens: int | None = None
-    system: str | list[_Text] = ""
+    system: str | ListOf[_Text] = ""
     stop_sequences: StopStrings | None = None
-    tools: list[_Tool] = Field([], max_length=128)
+    tools: ListOf[_Tool] = Field([], max_length=128)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _ThinkingOptions | None = None
     output_config: _OutputConfig = _OutputConfig()
+    context_management: _ContextManagement | None = None
     cache_control: JsonObject | None = None
 
     @property
@@ -149,7 +170,8 @@ class CountTokensBody(TranslatedBody):
             _add_message(messages, message.role, message.content)
         format = self.output_config.format
         return self._chat_body(
-            messages=messages.all,
+            CappedChatBody,
+            messages=messages.all(),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             tools=[
@@ -192,7 +214,7 @@ class MessagesBody(CountTokensBody):
 
 
 def _add_message(
-    messages: Messages, role: str, content: str | list[_AnyBlock] | list[_Text]
+    messages: Messages, role: str, content: str | ListOf[_AnyBlock] | ListOf[_Text]
 ) -> None:
     blocks = [_Text(type="text", text=content)] if isinstance(content, str) else content
     for block in blocks or [_Text(type="text", text="")]:

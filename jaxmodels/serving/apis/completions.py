@@ -22,8 +22,11 @@ class ChoicesReply(Reply, Generic[BodyT]):
         super().__init__(generation, body.n)
         self.body: BodyT = body
         self._stream_options = body.stream_options or StreamOptions()
-        self._intake = generation.intake
-        self._adapter = self.requests[0].options.adapter
+        # Taken now, since the adapter may be unloaded before the whole reply is written.
+        adapter = self.requests[0].options.adapter
+        self._tokenizer = generation.intake.tokenizer_for(adapter)
+        wants_logprobs = self.requests[0].options.sampling.logprobs
+        self._spell = generation.intake.speller(adapter) if wants_logprobs else None
         self._header = {"id": self.id, "created": self.created, "model": self.model_name}
 
     def whole(self) -> JsonObject:
@@ -60,7 +63,8 @@ class ChoicesReply(Reply, Generic[BodyT]):
         return [header | {"choices": [blank | delta]} for delta in deltas]
 
     def _speller(self) -> Spell:
-        return self._intake.speller(self._adapter)
+        assert self._spell is not None
+        return self._spell
 
     @abstractmethod
     def _choice(self, index: int, completion: Completion) -> JsonObject:
@@ -123,9 +127,7 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         prompt = self.body.prompts[index // self.body.n]
         if isinstance(prompt, str):
             return prompt
-        return self._intake.tokenizer_for(self._adapter).decode(
-            prompt, clean_up_tokenization_spaces=False
-        )
+        return self._tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
 
     def _scored_prompt(self, index: int, completion: Completion) -> list[ScoredToken]:
         if completion.prompt_logprobs is None:

@@ -14,8 +14,19 @@ from jaxmodels.serving.apis.translation import (
     text_part,
 )
 from jaxmodels.serving.errors import ApiError
-from jaxmodels.serving.protocol import ChatBody, Effort, JsonSchema, Strict, ToolName
+from jaxmodels.serving.protocol import (
+    ChatBody,
+    Effort,
+    JsonSchema,
+    ListOf,
+    Strict,
+    ToolName,
+    at_most,
+)
 from jaxmodels.text.conversation import Message
+
+_MetadataKey = Annotated[str, Field(max_length=64)]
+_MetadataValue = Annotated[str, Field(max_length=512)]
 
 
 class _Text(Strict):
@@ -30,7 +41,7 @@ class _Image(Strict):
     detail: str = "auto"
 
 
-_Content = str | list[Annotated[_Text | _Image, Field(discriminator="type")]]
+_Content = str | ListOf[Annotated[_Text | _Image, Field(discriminator="type")]]
 
 
 class _Item(Strict):
@@ -52,8 +63,8 @@ class _MessageItem(_Item):
 
 class _ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: list[_Text] = []
-    summary: list[_Text] = []
+    content: ListOf[_Text] = []
+    summary: ListOf[_Text] = []
 
 
 class _CallItem(_Item):
@@ -120,18 +131,18 @@ class ResponsesBody(TranslatedBody):
         "reasoning_effort": "reasoning",
     }
 
-    input: str | Annotated[list[_AnyItem], Field(max_length=10_000)] = []
+    input: str | Annotated[ListOf[_AnyItem], Field(max_length=10_000)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1, lt=2**31)
-    tools: list[_Tool] = Field([], max_length=128)
+    tools: ListOf[_Tool] = Field([], max_length=128)
     tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions = _TextOptions()
     reasoning: _Reasoning = _Reasoning()
-    include: list[Literal["reasoning.encrypted_content"]] = []  # a thought comes back as text
+    include: ListOf[Literal["reasoning.encrypted_content"]] = []  # a thought comes back as text
     store: bool = True
-    metadata: dict[str, str] = Field({}, max_length=16)
+    metadata: Annotated[dict[_MetadataKey, _MetadataValue], at_most(16)] = {}
 
     @field_validator("input", mode="before")
     @classmethod
@@ -149,7 +160,7 @@ class ResponsesBody(TranslatedBody):
         else:
             for item in self.input:
                 _add_item(messages, item)
-        return messages.all
+        return messages.all()
 
     def chat_body(self, conversation: list[Message]) -> ChatBody:
         opening = Messages()
@@ -165,7 +176,8 @@ class ResponsesBody(TranslatedBody):
         format = self.text.format
         schema = {"schema": format.definition} if isinstance(format, _SchemaFormat) else None
         return self._chat_body(
-            messages=opening.all + conversation,
+            ChatBody,
+            messages=opening.all() + conversation,
             max_tokens=self.max_output_tokens,
             tools=[
                 function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools

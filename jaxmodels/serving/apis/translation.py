@@ -14,46 +14,55 @@ class TranslatedBody(SampledBody, ChatSettings):
     # Its own name for each field of a `ChatBody` that an error may blame, where they differ.
     field_names: ClassVar[Mapping[str, str]]
 
-    def _chat_body(self, **fields: object) -> ChatBody:
+    def _chat_body(self, body_class: type[ChatBody], **fields: object) -> ChatBody:
         """With the fields that every API has, and those of these that aren't None."""
         names = {*SampledBody.model_fields, *ChatSettings.model_fields}
         given = {name: value for name, value in fields.items() if value is not None}
-        return validated(ChatBody, self.model_dump(include=names) | given)
+        return validated(body_class, self.model_dump(include=names) | given)
 
 
 class Messages:
     """Chat messages, gathered from an API in which one turn is several items or blocks."""
 
     def __init__(self, earlier: list[Message] | None = None) -> None:
-        self.all = list(earlier or ())
+        self._earlier = earlier or []
+        self._new: list[Message] = []  # whose contents and thoughts are lists, joined at the end
+
+    def all(self) -> list[Message]:
+        return [*self._earlier, *map(_joined, self._new)]
 
     def add(self, role: str, content: str | list[JsonObject]) -> None:
         """Many templates take only one system message, and roles that take turns."""
-        parts = [text_part(content)] if isinstance(content, str) else content
-        if self.all and self.all[-1]["role"] == role:
-            parts = self.all.pop()["content"] + parts
-        self.all.append({"role": role, "content": joined_texts(parts)})
+        self._last(role)["content"] += _parts(content)
 
     def add_result(self, call_id: str, content: str | list[JsonObject]) -> None:
-        parts = [text_part(content)] if isinstance(content, str) else content
-        self.all.append({"role": "tool", "tool_call_id": call_id, "content": joined_texts(parts)})
+        self._new.append({"role": "tool", "tool_call_id": call_id, "content": _parts(content)})
 
     def add_to_answer(self, field: str, text: str) -> None:
         """Our own reply's texts already have the white space that was between them."""
-        answer = self._answer()
-        before = answer.get(field) or ""
-        needs_space = before and text and not text[0].isspace()
-        answer[field] = before + ("\n" if needs_space else "") + text
+        texts = self._last("assistant").setdefault(field, [])
+        if text:
+            texts.append("\n" + text if texts and not text[0].isspace() else text)
 
     def add_call(self, id: str, name: str, arguments: str | JsonObject) -> None:
-        answer = self._answer()
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        answer["tool_calls"] = [*answer.get("tool_calls", ()), call]
+        self._last("assistant").setdefault("tool_calls", []).append(call)
 
-    def _answer(self) -> Message:
-        if not self.all or self.all[-1]["role"] != "assistant":
-            self.all.append({"role": "assistant", "content": ""})
-        return self.all[-1]
+    def _last(self, role: str) -> Message:
+        if not self._new or self._new[-1]["role"] != role:
+            self._new.append({"role": role, "content": []})
+        return self._new[-1]
+
+
+def _parts(content: str | list[JsonObject]) -> list[JsonObject]:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
+def _joined(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message | {"content": _joined_texts(message["content"])}
+    fields = message.keys() & {"content", "reasoning_content"}
+    return message | {field: "".join(message[field]) for field in fields}
 
 
 def text_part(text: str) -> JsonObject:
@@ -64,7 +73,7 @@ def image_part(url: str, detail: str | None = None) -> JsonObject:
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
-def joined_texts(parts: list[JsonObject]) -> list[JsonObject]:
+def _joined_texts(parts: list[JsonObject]) -> list[JsonObject]:
     """Texts that follow each other are paragraphs, whatever the template does with parts."""
     joined: list[JsonObject] = []
     for is_text, run in groupby(parts, lambda part: part["type"] == "text"):

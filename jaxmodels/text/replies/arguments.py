@@ -137,7 +137,10 @@ class TagReader:
         return None if types is None else (types - _ONLY_STRING or types)
 
     def _text(self, value: "_RawValue") -> Reading[None]:
-        """A closing tag ends it only if the next tag follows, since a text may hold that tag."""
+        """A closing tag ends it only if the next tag follows, since a text may hold that tag.
+
+        Models sometimes forget the closing, so the opening of one of the tool's keys ends it too.
+        """
         cursor, syntax = self._cursor, self._syntax
         closing = syntax.closing
         wrapper = syntax.string_wrapper
@@ -145,12 +148,14 @@ class TagReader:
             closing = f"{wrapper[1]} {closing}"
         text = TrimmedText(value.add, drops_leading_space=False)
         endings = (f"{closing} {syntax.opening}", f"{closing} {syntax.end}")
-        ending = yield from cursor.until(endings, lambda more: text.add(self._marks.spell(more)))
+        next_keys = [syntax.opening + key + syntax.before_string for key in self._parameters]
+        literals = (*endings, *next_keys) if closing == syntax.closing else endings
+        ending = yield from cursor.until(literals, lambda more: text.add(self._marks.spell(more)))
         if ending is None:
             raise Malformed
         text.finish(without=leading_space(closing))
         cursor.position = cursor.literal_start
-        yield from cursor.expect(closing)
+        yield from cursor.take(closing)
 
 
 class _RawValue:

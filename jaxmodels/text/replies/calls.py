@@ -91,7 +91,7 @@ class CallReader:
     def _take_separator(self, syntax: CallSyntax) -> Reading[bool]:
         """Returns whether another call may follow, before the closing and a new opening."""
         between = syntax.between
-        if between is not None and not _closes_and_opens(syntax):
+        if between is not None and not syntax.closes_each_call:
             is_tagged = TAG.search(between) is not None
             if is_tagged or syntax.envelope is None:
                 return (yield from self._cursor.take(between)) is not None
@@ -110,11 +110,14 @@ class CallReader:
         """Otherwise this bare call was an example, in an answer about calls."""
         cursor = self._cursor
         end_of_call = cursor.position
-        yield from cursor.span(SPACE)
+        yield from cursor.take(",", ";", syntax.between or "")
+        is_followed_by_a_call = (yield from cursor.take("{", *self._tools)) is not None
+        if not is_followed_by_a_call:
+            yield from cursor.take_start_of(syntax.after or "]")
+            yield from cursor.span(SPACE)
         following = yield from cursor.peek()
-        followers = ",;]{<" + (syntax.between or "").strip()[:1] + syntax.after.strip()[:1]
         cursor.position = end_of_call
-        if following not in followers and not TAG.match(following):
+        if not (is_followed_by_a_call or following in ("", "<") or TAG.match(following)):
             raise Malformed
 
     def _give_up(self, syntax: CallSyntax, start: int) -> Reading[None]:
@@ -237,9 +240,3 @@ class CallReader:
         self._emit("call", name)
         self._emit("arguments", "{")
         return self._tools.get(name, {})
-
-
-def _closes_and_opens(syntax: CallSyntax) -> bool:
-    """Whether each call has an opening and a closing of its own."""
-    between = "".join((syntax.between or "").split())
-    return between == "".join((syntax.after + syntax.before).split())

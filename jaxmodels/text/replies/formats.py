@@ -116,6 +116,12 @@ class CallSyntax:
     envelope: Envelope | None = None
 
     @property
+    def closes_each_call(self) -> bool:
+        """Whether each call has an opening and a closing of its own."""
+        between = "".join((self.between or "").split())
+        return between == "".join((self.after + self.before).split())
+
+    @property
     def is_bare(self) -> bool:
         """With no tag to announce them, calls are the whole answer, and name the given tools."""
         return not TAG.search(self.before) and not self.before.lstrip().startswith("<")

@@ -19,6 +19,7 @@ from jaxmodels.text.replies.samples import (
     ANSWERS,
     CONTENT,
     SECOND_TOOL,
+    TEXT,
     THOUGHT,
     TOOL,
     TOOLS,
@@ -56,7 +57,8 @@ def learn_format(
         marked = Thought(marks.mark(thought.opening), marks.mark(thought.closing), thought.is_known)
         format = _layout(samples, marks, marked)
 
-    if TOOL in _replies(format, samples).call:
+    written_call = _replies(format, samples).call
+    if TOOL in written_call or TEXT in written_call:
         with_calls = _with_calls(format, samples)
         if not is_misread and with_calls.calls and _reads_back(with_calls, samples, ANSWERS):
             return with_calls

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from jaxmodels.errors import JaxModelsError, Json, is_int
 from jaxmodels.text.chat import ChatEncoder, ChatPrompt
-from jaxmodels.text.conversation import Conversation, Message
+from jaxmodels.text.conversation import Conversation, Message, function_of
 from jaxmodels.text.decoding import IncrementalDecoder
+from jaxmodels.text.replies.calls import NAME
 from jaxmodels.text.replies.pieces import ReplyParser
 from jaxmodels.text.replies.reading import FormatParser
 from jaxmodels.text.replies.templated import TemplateParser, response_template
@@ -49,28 +50,46 @@ def parse_reply(
     parser = reply_parser(tokenizer, prompt)
     context = [] if prompt.continued is None else prompt.ids[-CONTEXT_TOKENS:]
     decoder = IncrementalDecoder(tokenizer, context)
-    end_ids = {*prompt.format.end_ids, tokenizer.eos_token_id}
+    end_ids = _end_ids(tokenizer, prompt)
     for id in takewhile(lambda id: id not in end_ids, ids):
         parser.add(id, decoder.add(id))
     parser.finish(decoder.flush())
     return parser.message()
 
 
-def reply_parser(tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt) -> ReplyParser:
+def reply_parser(
+    tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt, *, has_grammar: bool = False
+) -> ReplyParser:
+    """A grammar allows calls in the learned format, so then that is the one to read them by."""
     tools = prompt.conversation.tools
-    if response_template(tokenizer) is not None:
-        return TemplateParser(tokenizer, prompt.ids, tools, prompt.continued)
+    if response_template(tokenizer) is not None and not (tools and has_grammar):
+        end_ids = _end_ids(tokenizer, prompt)
+        return TemplateParser(tokenizer, prompt.ids, end_ids, tools, prompt.continued)
     return FormatParser(prompt.format, tools, prompt.prompted, prompt.continued)
 
 
 def require_readable_calls(tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt) -> None:
     """Otherwise a reply that calls a tool would come back as one that doesn't, or as another."""
-    if prompt.conversation.tools and not prompt.format.calls and not response_template(tokenizer):
+    tools, format = prompt.conversation.tools, prompt.format
+    if not tools or response_template(tokenizer):
+        return
+    if not format.calls:
         raise JaxModelsError(
             "This chat template doesn't write tool calls in a way that can be read back. "
             "Leave out the tools, or use another template.",
             python_advice="Or give the tokenizer a response_template.",
         )
+    takes_any_name = format.calls[0].envelope is not None and format.channels is None
+    for name in (function_of(tool)["name"] for tool in tools):
+        if not takes_any_name and not NAME.fullmatch(name):
+            raise JaxModelsError(
+                f"A call of {name!r:.60} couldn't be read back in this model's format. "
+                "Give the tool a name of letters, digits, dots, hyphens and underscores."
+            )
+
+
+def _end_ids(tokenizer: "PreTrainedTokenizerBase", prompt: ChatPrompt) -> list[int]:
+    return [id for id in (*prompt.format.end_ids, tokenizer.eos_token_id) if id is not None]
 
 
 def _checked_ids(token_ids: Iterable[int]) -> list[int]:

@@ -3,7 +3,6 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from jaxmodels.text.conversation import Message, ToolCall, tool_call
@@ -19,28 +18,18 @@ class Piece(NamedTuple):
             "arguments", and then a "call_end". If it is cut off or goes wrong, the last is a
             "broken_call" instead, and its arguments don't join to valid JSON.
         text: For a "call", the tool's name. The "arguments" join to a JSON object, however the
-            model wrote them. A "call_end" has any id that the model gave, and a "broken_call" all
-            that it wrote for the call, which a message has in its content.
+            model wrote them. A "call_end" has any id that the model gave, and a "broken_call" the
+            text that it wrote for the call, which a message has in its content.
     """
 
     kind: PieceKind
     text: str
 
 
-class Phase(Enum):
-    """Where a reply has got to."""
-
-    START = auto()  # a thought may yet begin
-    THOUGHT = auto()
-    GAP = auto()  # in the white space or the headers before the answer
-    ANSWER = auto()  # in the content and the calls
-
-
 class ReplyParser(ABC):
     """Reads one reply, token by token. `start` is the message that the reply continues, if any."""
 
     def __init__(self, start: Message | None) -> None:
-        self.phase = Phase.START
         self._fields: Message = start or {"role": "assistant"}  # those that have no pieces
         self._pieces: list[Piece] = []
         self._taken = 0

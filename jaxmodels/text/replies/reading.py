@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from enum import Enum, auto
 from functools import partial
 
 from jaxmodels.text.conversation import Message, Tool
@@ -9,11 +10,20 @@ from jaxmodels.text.replies.calls import NAME, CallReader, opening_of
 from jaxmodels.text.replies.cursor import SPACE, Cursor, Reading
 from jaxmodels.text.replies.formats import CallSyntax, Channels, Prompted, ReplyFormat
 from jaxmodels.text.replies.marks import TAG, atoms, leading_space, split_first_atom
-from jaxmodels.text.replies.pieces import Phase, ReplyParser
+from jaxmodels.text.replies.pieces import ReplyParser
 from jaxmodels.text.replies.schemas import parameter_types
 from jaxmodels.text.replies.trimming import TrimmedText
 
 _LONGEST_HEADER = 300
+
+
+class Phase(Enum):
+    """Where a reply has got to."""
+
+    START = auto()  # a thought may yet begin
+    THOUGHT = auto()
+    GAP = auto()  # in the white space or the headers before the answer
+    ANSWER = auto()  # in the content and the calls
 
 
 class FormatParser(ReplyParser):
@@ -27,6 +37,7 @@ class FormatParser(ReplyParser):
         start: Message | None = None,
     ) -> None:
         super().__init__(start)
+        self.phase = Phase.START
         self._format = format
         self._marks = format.marks
         self._cursor = Cursor()
@@ -37,6 +48,7 @@ class FormatParser(ReplyParser):
         self._is_continued = start is not None
 
         self._syntaxes = format.calls if tools else ()
+        self._openings = tuple(opening_of(each) for each in self._syntaxes if not each.is_bare)
         types = parameter_types(tools or ())
         self._calls = CallReader(self._cursor, self._marks, types, self._emit, self._content)
 
@@ -105,7 +117,8 @@ class FormatParser(ReplyParser):
 
     def _before_the_answer(self, prompted: Prompted) -> Reading[None]:
         cursor, thought = self._cursor, self._format.thought
-        if prompted is Prompted.ALL:
+        # Where white space comes before a thought, it is no part of an answer either.
+        if prompted is Prompted.ALL or (thought.opening[0].isspace() and not self._is_continued):
             self.phase = Phase.GAP
         if prompted is Prompted.OPENING or (yield from cursor.take(thought.opening)):
             yield from self._thought_text()
@@ -131,7 +144,7 @@ class FormatParser(ReplyParser):
     def _answer(self) -> Reading[None]:
         cursor = self._cursor
         yield from self._any_calls(cursor.position, bare=True)
-        openings = tuple(opening_of(syntax) for syntax in self._syntaxes if not syntax.is_bare)
+        openings = self._openings
         closings = {
             split_first_atom(closing)[0]: closing
             for closing in self._format.content_closings
@@ -146,11 +159,16 @@ class FormatParser(ReplyParser):
                 self._add_content(cursor.text[start : cursor.position])
 
     def _closing(self, closing: str) -> Reading[None]:
-        yield from self._cursor.take_start_of(closing)
-        end = self._cursor.position
-        yield from self._cursor.span(SPACE)
-        if (yield from self._cursor.peek()):
-            self._cursor.position = end
+        """It is the content's end only if nothing follows it, other than a call."""
+        cursor = self._cursor
+        start = cursor.position
+        yield from cursor.take_start_of(closing)
+        end = cursor.position
+        yield from cursor.span(SPACE)
+        if (yield from cursor.peek()):
+            if (yield from cursor.take(*self._openings)) is None:
+                self._add_content(cursor.text[start:end])
+            cursor.position = end
 
     def _any_calls(self, start: int, *, bare: bool) -> Reading[bool]:
         """Try each syntax on the text from `start`. If none fits, the cursor hasn't moved."""
@@ -221,8 +239,10 @@ class FormatParser(ReplyParser):
         is_content = any(atoms(header) == atoms(known) for known in channels.content_headers)
         if is_content or atoms(header)[-1] != atoms(after)[-1]:
             return None
-        last_word = "".join(before.split()[-1:])
-        name = re.search(rf"{re.escape(last_word)}\s*({NAME.pattern})", header)
+        # Such as "to=" and "functions.", the second of which a model may leave out.
+        key, equals, namespace = "".join(before.split()[-1:]).rpartition("=")
+        pattern = rf"{re.escape(key + equals)}\s*(?:{re.escape(namespace)})?({NAME.pattern})"
+        name = re.search(pattern, header)
         return None if name is None else name[1]
 
     def _call_part(self, syntax: CallSyntax, name: str, start: int) -> Reading[None]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 
 from jaxmodels.errors import JsonObject
 from jaxmodels.text.conversation import Message, ToolCall, tool_call
-from jaxmodels.text.probes import QUESTION, Probe, probe_tool
+from jaxmodels.text.probes import QUESTION, Probe, habits_of, named_id, probe_tool
 
 # Words that no template has of its own.
 THOUGHT = "Zq7thought"
@@ -55,6 +55,11 @@ ANSWERS: dict[str, JsonObject] = {
 }
 
 
+def _with_named_ids(answer: Message) -> Message:
+    calls = [call | {"id": named_id(call, call["id"])} for call in answer.get("tool_calls", ())]
+    return answer | {"tool_calls": calls}
+
+
 @dataclass(frozen=True)
 class Samples:
     """What follows the question, for each of `ANSWERS`. It is empty if the template refused."""
@@ -80,9 +85,10 @@ class Samples:
         tools = TOOLS if with_tools else None
         not_to_think = after_question(probe.thinking(is_on=False).prompt(tools))
         probe = probe.thinking(is_on=True)  # so that the template shows its marks
-        texts = {
-            name: after_question(probe.answer(answer, tools)) for name, answer in ANSWERS.items()
-        }
+        answers = ANSWERS
+        if with_tools and habits_of(probe).names_calls_in_ids:
+            answers = {name: _with_named_ids(answer) for name, answer in ANSWERS.items()}
+        texts = {name: after_question(probe.answer(answers[name], tools)) for name in answers}
         return cls(
             prompt=after_question(probe.prompt(tools)), prompt_not_to_think=not_to_think, **texts
         )

@@ -55,16 +55,18 @@ def resolved(schema: Json, root: Json) -> Schema:
 
 def _types(parameter: Json, root: Json) -> Types:
     types: set[str] = set()
+    lists_a_word_for_null = False  # as a text, which then wins where there are no quotes
     unvisited = [parameter]
     for _ in range(_MOST_SUBSCHEMAS):
         if not unvisited:
-            return frozenset(types)
+            return frozenset(types - {"null"} if lists_a_word_for_null else types)
         schema = resolved(unvisited.pop(), root)
         if schema.get("nullable") is True:  # as transformers describes an optional parameter
             types.add("null")
         stated = schema.get("type")
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         alternatives = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+        lists_a_word_for_null |= isinstance(values, list) and ("None" in values or "null" in values)
         if isinstance(stated, str | list):
             types.update([stated] if isinstance(stated, str) else map(str, stated))
         elif isinstance(values, list):

@@ -1,13 +1,15 @@
 """Reading a reply by the tokenizer's `response_template`, with transformers' streaming parser."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+import regex
+
 from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.text.conversation import REASONING_KEYS, Message, Tool, function_of, tool_call
-from jaxmodels.text.replies.pieces import Phase, ReplyParser
+from jaxmodels.text.replies.pieces import ReplyParser
 from jaxmodels.text.replies.trimming import TrimmedText
 from jaxmodels.text.tokenizing import encode_after
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 Event = JsonObject  # a field's region has opened, grown or closed
 
 _HEADER_TOKENS = 256
+_CLOSING_TOKENS = 64
 
 
 def response_template(tokenizer: "PreTrainedTokenizerBase") -> JsonObject | None:
@@ -40,16 +43,23 @@ class TemplateParser(ReplyParser):
         self,
         tokenizer: "PreTrainedTokenizerBase",
         prompt_ids: list[int],
+        end_ids: Iterable[int],
         tools: list[Tool] | None,
         start: Message | None = None,
     ) -> None:
         super().__init__(start)
         self._tokenizer = tokenizer
+        self._end_ids = list(end_ids)
+        self._ids: list[int] = []
+        self._is_in_call = False
         self._specs: JsonObject = (response_template(tokenizer) or {}).get("fields", {})
         self._thought = TrimmedText(partial(self._emit, "reasoning"), drops_leading_space=True)
         self._content = TrimmedText(partial(self._emit, "content"), drops_leading_space=True)
         self._has_failed = False  # then the rest of the reply is content
         self._unparsed = ""  # the text since the last piece, for that case
+        self._region = (
+            ""  # the same for a field that doesn't stream, if the parser has held it back
+        )
         if start is None:  # only the assistant's header matters, and a prompt may be very long
             prompt_ids = prompt_ids[-_HEADER_TOKENS:]
         try:
@@ -69,18 +79,43 @@ class TemplateParser(ReplyParser):
         self.take_pieces()  # they are the prompt's
 
     def add(self, token: int, text: str) -> None:
-        self._feed(lambda: self._parser.feed([token]), text)
+        self._add_ids([token], text)
 
     def add_text(self, text: str) -> None:
         encode = partial(self._tokenizer.encode, add_special_tokens=False)
-        self._feed(lambda: self._parser.feed(encode_after(encode, "\n", text).ids), text)
+        self._add_ids(encode_after(encode, "\n", text).ids, text)
 
     def finish(self, text: str = "") -> None:
-        self._feed(lambda: self._parser.finalize()[1], text)
+        if self._is_in_call and not self._ends_a_call([]):
+            # A call may close with the token that ends the turn, which no parser is given.
+            self._add_ids([id for id in self._end_ids if self._ends_a_call([id])][:1], "")
+        self._feed(self._last_events, text)
         if not self._strips("content"):
             self._content.finish()
 
-    def _feed(self, step: Callable[[], list[Event]], text: str) -> None:
+    def _add_ids(self, ids: list[int], text: str) -> None:
+        self._ids += ids
+        self._feed(lambda: self._parser.feed(ids), text)
+
+    def _ends_a_call(self, more_ids: list[int]) -> bool:
+        """Whether the reply ends in a call's closing, with these after it."""
+        spec = self._specs["tool_calls"]
+        literals = [spec["close"]] if isinstance(spec.get("close"), str) else spec.get("close", ())
+        closing = spec.get("close_pattern") or "|".join(map(regex.escape, literals))
+        ending = self._tokenizer.decode(self._ids[-_CLOSING_TOKENS:] + more_ids)
+        return regex.search(rf"(?:{closing})\s*\Z", ending, regex.DOTALL) is not None
+
+    def _last_events(self) -> Iterator[Event]:
+        """transformers would take a call that was cut off for one with fewer arguments."""
+        _, events = self._parser.finalize()
+        yield from events[:-1]
+        for last in events[-1:]:
+            is_json = self._specs[last["field"]].get("content") == "json"  # whole if it parses
+            if last["field"] == "tool_calls" and not (is_json or self._ends_a_call([])):
+                raise ValueError("the call has no closing")
+            yield last
+
+    def _feed(self, step: Callable[[], Iterable[Event]], text: str) -> None:
         if self._has_failed:
             self._content.add(text)
             return
@@ -90,8 +125,7 @@ class TemplateParser(ReplyParser):
                 self._handle(event)
         except (ValueError, KeyError, RecursionError):  # such as a call that isn't valid JSON
             self._has_failed = True
-            self.phase = Phase.ANSWER
-            self._content.add(self._unparsed)
+            self._content.add(self._unparsed or self._region)
 
     def _handle(self, event: Event) -> None:
         field = event["field"]
@@ -101,24 +135,22 @@ class TemplateParser(ReplyParser):
         text = self._thought if is_thought else self._content
         streams = is_plain_text and (is_thought or field == "content")
 
+        if field == "tool_calls" and event["type"] != "region_chunk":
+            self._is_in_call = event["type"] == "region_open"
         if event["type"] == "region_open":
             if is_thought:
-                self.phase = Phase.THOUGHT
                 text.separate()
             if streams:
                 text.drops_leading_space = self._strips(field)
         elif event["type"] == "region_chunk":
-            if not is_thought and event["text"].strip():
-                self.phase = Phase.ANSWER
             if streams:
                 text.add(event["text"])
                 self._unparsed = self._unparsed.partition(event["text"])[2]
-        else:
-            if is_thought:
-                self.phase = Phase.GAP
-            if not streams:
-                self._take_value(field, event["value"])
-                self._unparsed = ""
+            else:
+                self._region += event["text"]
+        elif not streams:
+            self._take_value(field, event["value"])
+            self._unparsed = self._region = ""
 
     def _take_value(self, field: str, value: Json) -> None:
         if field in REASONING_KEYS:

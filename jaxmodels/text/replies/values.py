@@ -10,12 +10,19 @@ from jaxmodels.text.replies.cursor import SPACE, Cursor, Emit, Malformed, Readin
 from jaxmodels.text.replies.marks import MARK_RANGE, Marks
 from jaxmodels.text.replies.schemas import Types, type_name
 
-_MAX_DEPTH = 100
+_MAX_DEPTH = 80  # so that the call is within a request's limit when it comes back
 _QUOTES = ('"', "'")
 _SCALAR = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(?P<fraction>(\.\d+)?([eE][+-]?\d+)?)", re.ASCII)
 _BARE_KEY = re.compile(rf"[^:=,(){{}}\[\]\n\"'{MARK_RANGE}]*")
-_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_CONSTANTS = {
+    "true": True,
+    "false": False,
+    "null": None,
+    "True": True,
+    "False": False,
+    "None": None,
+}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}  # by the letter of the escape
 _HIGH_SURROGATES = range(0xD800, 0xDC00)
@@ -125,8 +132,8 @@ class Values:
 
 
 def scalar_of(word: str) -> Json:
-    if word.lower() in _CONSTANTS:
-        return _CONSTANTS[word.lower()]
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
     number = _NUMBER.fullmatch(word)
     if number is None or not math.isfinite(float(word)):
         raise Malformed
