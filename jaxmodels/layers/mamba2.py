@@ -27,7 +27,6 @@ from jaxmodels.layers.norms import GatedRMSNorm
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.layers.state.per_sequence import Chunk, SequenceState
 from jaxmodels.sharding.axes import Axis
-from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
 
 # For a family's `CheckpointNames`. In files each part is whole, and here it is cut into slices.
@@ -137,7 +136,10 @@ class Mamba2(nnx.Module):
         shares = self.layout.constrain(shares, "batch", "sequence")
         shares = shares.reshape(batch, seq, self.num_groups, slices_in_a_group, 2, -1)
         by_group = jax.lax.collapse(shares.swapaxes(3, 4), 3)
-        by_slice = pad_to(by_group.repeat(slices_in_a_group, axis=2), b_c.shape[:3])
+        # Each device then picks its slices' groups. For a repeat and a pad, XLA would send more.
+        group_of = np.arange(padded_slices) // slices_in_a_group
+        is_its_group = (group_of[:, None] == np.arange(self.num_groups))[..., None]
+        by_slice = jax.lax.reduce_sum(jnp.where(is_its_group, by_group[:, :, None], 0), (3,))
         return self.layout.constrain(by_slice, "batch", "sequence", "mlp")
 
 

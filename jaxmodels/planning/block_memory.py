@@ -71,6 +71,10 @@ class BlockMemory:
         # A loop over chunks of queries stacks its results, in arrays that all layers make early.
         for attention in filter(self._is_chunked, self.block.attentions):
             per_token += self.itemsize * (attention.query_width + attention.output_width)
+        for sublayer in self.block.others:
+            if sublayer.is_state_space:  # so does its loop: results, gradients and states
+                per_token += 2 * self.itemsize * sublayer.inner_width
+                per_token += FLOAT32 * sublayer.recurrent_state / sublayer.chunk_size
         return self.tokens * per_token
 
     def backward(self) -> float:
@@ -119,11 +123,13 @@ class BlockMemory:
             scores = attention.heads * min(length, QUERY_CHUNK) * (FLOAT32 + self.itemsize)
             return max(scores + queries, 2 * (queries + key_values)) + stream
         scores = attention.heads * min(length, PREFILL_KEY_BLOCK) * (FLOAT32 + self.cast)
+        if attention.latents and self.sizes.generates:  # two products, each of a part of a query
+            scores += attention.heads * min(length, PREFILL_KEY_BLOCK) * FLOAT32 + queries
         return scores + 2 * FLOAT32 * attention.output_width + queries + 2 * stream
 
     def _attention_saved_per_token(self, attention: AttentionSizes) -> float:
         projected = attention.query_width + attention.key_value_width
-        values = projected + attention.output_width + 2 * attention.bottlenecks
+        values = projected + attention.output_width + 2 * attention.latents
         if self.work.train != "adapters":  # the input of the output projection
             values += attention.output_width
         if attention.normalizes_heads:
@@ -131,7 +137,8 @@ class BlockMemory:
         if self._has_local_keys(attention):
             values += 2 * attention.key_value_width
         if self._is_chunked(attention):  # the queries and keys as they were before being cut up
-            return self.itemsize * (values + attention.query_width + attention.key_width)
+            uncut = 0 if attention.latents else attention.query_width + attention.key_width
+            return self.itemsize * (values + uncut)
         if self._is_fused(attention) or self._is_context_parallel():
             return self.itemsize * values
         softmax = FLOAT32 * (2 if attention.has_softcap else 1)
@@ -157,17 +164,23 @@ class BlockMemory:
         values = sublayer.up_width + sublayer.convolved_width
         if sublayer.is_gated:  # without a gate, the activation is part of a product
             values += sublayer.inner_width
-        return self.itemsize * values + 3 * self.stream
+        total = self.itemsize * values + 3 * self.stream
+        if sublayer.is_state_space:  # its input in chunks, and its output in float32
+            total += (self.itemsize + FLOAT32) * sublayer.inner_width
+        return total + self._chunk_scores_per_token(sublayer)
 
     def _other_saved_per_token(self, sublayer: SublayerSizes) -> float:
         values = sublayer.up_width + sublayer.convolved_width
         if self.work.train != "adapters":
             values += sublayer.inner_width
-        if sublayer.is_gated and self.work.train == "lora":  # its term stays apart from the base's
+        is_gated_feed_forward = sublayer.is_gated and not sublayer.is_state_space
+        if is_gated_feed_forward and self.work.train == "lora":  # its term stays apart
             values += sublayer.up_width + sublayer.inner_width
         total = self.itemsize * values
         if sublayer.activation in _KEEP_A_TANH:
             total += (FLOAT32 + self.itemsize * sublayer.is_gated) * sublayer.inner_width
+        if sublayer.is_state_space:  # its input in chunks, its output, and the gated norm's terms
+            total += 2 * (self.itemsize + FLOAT32) * sublayer.inner_width
         # A scan keeps the state before each of its steps.
         return total + FLOAT32 * sublayer.recurrent_state / sublayer.chunk_size
 
@@ -175,7 +188,13 @@ class BlockMemory:
         total = self.itemsize * (sublayer.up_width + sublayer.inner_width) + self.stream
         if self.block.is_quantized:  # the terms of a gradient add up in float32
             total += (FLOAT32 - self.itemsize) * sublayer.inner_width
-        return total
+        return total + 3 * self._chunk_scores_per_token(sublayer)
+
+    def _chunk_scores_per_token(self, sublayer: SublayerSizes) -> float:
+        """A row has those of one chunk at a time."""
+        length = self.tokens if self.sizes.generates else self.work.length_on_a_device
+        chunk = min(sublayer.chunk_size, length)
+        return FLOAT32 * sublayer.state_space_heads * chunk * chunk / length
 
     def _saved_in_a_pipeline(self) -> float:
         """A stage keeps only its input and the results of its products."""

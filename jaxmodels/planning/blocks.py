@@ -49,7 +49,7 @@ class AttentionSizes(NamedTuple):
     has_softcap: bool
     has_dropout: bool  # of its weights, in this workload
     normalizes_heads: bool
-    bottlenecks: int = 0  # the width of any that its projections go through
+    latents: int = 0  # the width of any that its queries, keys and values come from
 
     @property
     def query_width(self) -> int:
@@ -88,7 +88,11 @@ class SublayerSizes(NamedTuple):
     convolved_width: int
     recurrent_state: int  # the values that its recurrences carry from each token to the next
     chunk_size: int  # how many tokens they take at once
-    chunk_scores: int  # the scores that a token has within its chunk, if they are Mamba-2's
+    state_space_heads: int  # if it is a Mamba-2 layer
+
+    @property
+    def is_state_space(self) -> bool:
+        return self.state_space_heads > 0
 
     @property
     def is_gated(self) -> bool:
@@ -168,7 +172,7 @@ class BlockReader:
         if not isinstance(attention, LatentAttention):
             return sizes
         query_rank, latent, rotary, *_ = attention.sizes
-        sizes = sizes._replace(bottlenecks=(query_rank or 0) + latent)
+        sizes = sizes._replace(latents=(query_rank or 0) + latent)
         if self.has_cache:  # all heads then attend to the latents themselves
             return sizes._replace(kv_heads=1, key_dim=latent + rotary, value_dim=latent)
         return sizes
@@ -208,7 +212,7 @@ class BlockReader:
             convolved_width=sum(map(self._width, channels)),
             recurrent_state=sum(self._width(state.axes) for state in recurrences.values()),
             chunk_size=chunk_size,
-            chunk_scores=heads * chunk_size,
+            state_space_heads=heads,
         )
 
     def _width(self, axes: Iterable[Axis]) -> int:

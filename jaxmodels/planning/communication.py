@@ -71,9 +71,9 @@ def _cp_values(sizes: ModelSizes) -> float:
         for attention in block.attentions:
             values += block.layers * (cp * attention.key_value_width + attention.query_width)
         for sublayer in block.others:
-            # A convolution trades its shard of the tokens for one of the rows, and back again.
-            values += block.layers * 2 * sublayer.convolved_width
-            if sublayer.recurrent_state:  # it can't be split, so each device gathers all tokens
+            # Convolutions and Mamba-2 send only what is at a span's end, which is too little to
+            # count. Any other recurrence can't be split, so each device gathers all the tokens.
+            if sublayer.recurrent_state and not sublayer.is_state_space:
                 values += block.layers * cp * sublayer.up_width
     return values * _passes(sizes)
 

@@ -150,6 +150,17 @@ def test_a_published_nemotron_keeps_its_pattern_and_its_multi_token_prediction(t
     assert "Infinity" not in text  # which isn't JSON
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["dense granite", "dense nemotron"])
+def test_a_quantized_one_saves_for_transformers_and_for_us(variant, tmp_path):
+    model = jm.load(reference_of(variant), mesh=mesh(2), quantize="int8")
+    jm.save(model, tmp_path)
+    ids = IDS[:, :9]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(model(ids).logits, run(theirs, ids).logits)
+    assert_close(jm.load(tmp_path)(ids).logits, run(theirs, ids).logits)
+
+
 @pytest.mark.parametrize(
     ("variant", "parameters"),
     [

@@ -165,7 +165,11 @@ def _targets(modules: list[str], matrices: Collection[str], names: CheckpointNam
     """Patterns for just these among `matrices`: one for all layers, where they are alike."""
 
     def exactly(module: str) -> str:
-        return f"re:({re.escape(names.prefix)})?{re.escape(module.removeprefix(names.prefix))}$"
+        # transformers matches its own name for the module, and files may have another prefix.
+        plain = names.plain(module)
+        within = plain if module.endswith(plain) else module.removeprefix(names.prefix)
+        prefixes = dict.fromkeys([names.prefix, module.removesuffix(within) or names.prefix])
+        return f"re:({'|'.join(map(re.escape, prefixes))})?{re.escape(within)}$"
 
     def in_any_layer(module: str) -> str:
         return re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", exactly(module))
