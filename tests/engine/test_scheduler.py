@@ -1,20 +1,21 @@
 """The scheduler and the cache's bookkeeping, with dicts for a device and a hash for a model."""
 
 import random
+from itertools import groupby
 
 import pytest
 
 from jaxmodels.engine.options import Options
 from jaxmodels.engine.page_memory import PageMemory, window_pages
-from jaxmodels.engine.prompts import TokenizedPrompt
+from jaxmodels.engine.prompts import IMAGE, PlacedImage, TokenizedPrompt
 from jaxmodels.engine.recurrent_memory import RecurrentMemory
 from jaxmodels.engine.requests import Request
 from jaxmodels.engine.schedule import StepShapes
 from jaxmodels.engine.scheduler import Scheduler
 from jaxmodels.engine.sequence import Sequence
 
-PAGE, CHUNK = 4, 16
-SHAPES = StepShapes.of([(1, 8), (1, 16), (2, 8)], [1, 2, 8])
+PAGE, CHUNK, LONGEST_PICTURE = 4, 16, 35
+SHAPES = StepShapes.of([(1, 8), (1, 16), (2, 8)], [1, 2, 8]).with_room_for(LONGEST_PICTURE)
 
 
 def next_token(salt, tokens):
@@ -30,13 +31,33 @@ def continued(salt, prompt, max_length, eos=None):
     return tokens
 
 
+def with_pictures(prompt):
+    """Each run of equal bytes is a picture, whose tokens see each other both ways."""
+    ids, images = [], []
+    for token, group in groupby(prompt):
+        run = range(len(ids), len(ids) + len(list(group)))
+        if isinstance(token, bytes):
+            images.append(PlacedImage(None, run, token, bidirectional_runs=(run,)))
+        ids += [IMAGE if isinstance(token, bytes) else token] * len(run)
+    return TokenizedPrompt(ids, images)
+
+
 class Simulation:
     """A key or a state is the whole text up to its token, since a real one depends on all of it."""
 
     def __init__(
-        self, pages=100, windows=(), replicas=1, batch_size=4, prefix_cache=True, state_slots=0
+        self,
+        pages=100,
+        windows=(),
+        replicas=1,
+        batch_size=4,
+        prefix_cache=True,
+        state_slots=0,
+        longest_chunk=CHUNK,
     ):
-        sizes = {0: pages} | {w: min(pages, 2 * window_pages(w, CHUNK, PAGE)) for w in windows}
+        sizes = {0: pages} | {
+            w: min(pages, 2 * window_pages(w, longest_chunk, PAGE)) for w in windows
+        }
 
         def memory():
             if state_slots:
@@ -52,7 +73,7 @@ class Simulation:
 
     def add(self, prompt, count, salt=b"", eos=None):
         options = Options.resolve({"eos_token_id": eos}, {})
-        request = Request(TokenizedPrompt(list(prompt), []), count, options, False, cache_salt=salt)
+        request = Request(with_pictures(prompt), count, options, False, cache_salt=salt)
         sequence = Sequence(request)
         self.scheduler.add(sequence)
         self.unfinished.append(sequence)
@@ -110,6 +131,10 @@ class Simulation:
         assert all(row // rows_per_replica == span.sequence.replica for row, span in step.spans())
         spans = [span for _, span in step.spans()]
         self.log.append((step.width, sum(span.stop - span.start for span in spans)))
+        for sequence in {span.sequence for span in spans}:
+            positions = {p for s in spans if s.sequence is sequence for p in range(s.start, s.stop)}
+            for run in sequence.request.prompt.bidirectional_runs:
+                assert positions.isdisjoint(run) or (positions >= {*run} and step.sees_ahead)
         if not step.is_multi_step:
             return self.forward(spans, step.in_order)
         sampled = []
@@ -199,6 +224,39 @@ def test_every_row_reads_its_own_text_and_all_memory_comes_back(seed, is_recurre
         simulation.step(propose, multi_step)
     simulation.finish(propose=propose, multi_step=multi_step)
     assert all(sequence.tokens == tokens for sequence, tokens in expected.items())
+
+
+@pytest.mark.parametrize("state_slots", [0, 16])
+@pytest.mark.parametrize("seed", range(12))
+def test_no_chunk_prefix_or_preemption_cuts_a_picture(seed, state_slots):
+    rng = random.Random(seed)
+    simulation = Simulation(
+        pages=rng.choice([28, 40, 200]),
+        windows=rng.choice([(), (3,), (6, 13)]),
+        replicas=rng.choice([1, 1, 2]),
+        state_slots=state_slots,
+        longest_chunk=LONGEST_PICTURE,
+    )
+    pictures = [[bytes([length])] * length for length in (3, 9, CHUNK, 17, LONGEST_PICTURE)]
+    expected = {}
+    for _ in range(100):
+        if rng.random() < 0.3:
+            prompt = []
+            for picture in rng.choices(pictures, k=rng.randrange(3)):
+                prompt += [1] * rng.choice([1, 6]) + picture
+            sequence = simulation.add(prompt := [*prompt, 2], rng.randrange(1, 24))
+            expected[sequence] = continued(sequence.salt, prompt, sequence.max_length)
+        simulation.step()
+    simulation.finish()
+    assert all(sequence.tokens == tokens for sequence, tokens in expected.items())
+
+
+def test_a_picture_that_is_cached_only_in_part_is_computed_whole():
+    simulation, prompt = Simulation(pages=8), [1, 1, *[b"cat"] * 14, 2]
+    simulation.run_alone(prompt, 1)
+    assert simulation.run_alone(prompt, 1).cached_tokens == 16
+    simulation.run_alone([3] * 19, 1)  # which takes all but the first three pages
+    assert simulation.run_alone(prompt, 1).cached_tokens == 2
 
 
 def test_a_long_prompt_takes_turns_with_the_sequences_that_are_decoding():

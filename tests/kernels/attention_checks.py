@@ -83,9 +83,22 @@ def check_values_and_gradients(
 
 
 def check_with_cache(
-    kernel, scoring, pattern, seq, cached_counts, *, dtype="float32", head_dim=8, value_dim=None
+    kernel,
+    scoring,
+    pattern,
+    seq,
+    cached_counts,
+    *,
+    dtype="float32",
+    head_dim=8,
+    value_dim=None,
+    span=0,
 ):
-    """For each pair of counts of cached tokens. The first row's new ones start with padding."""
+    """For each pair of counts of cached tokens. The first row's new ones start with padding.
+
+    The last `span` new tokens see each other both ways.
+    """
+    ahead = np.int32(np.arange(seq)[::-1] * (np.arange(seq) >= seq - span))[None].repeat(2, axis=0)
     capacity = np.max(cached_counts) + seq + 3
     is_real = np.arange(seq) >= np.array([[seq // 4], [0]])
     qkv = draw(dtype, head_dim, seq, capacity, value_dim=value_dim)
@@ -97,10 +110,10 @@ def check_with_cache(
 
     for counts in cached_counts:
         slots = np.int32(np.array(counts)[:, None] + is_real.cumsum(axis=1) - is_real)
-        actual = np.asarray(attend(*qkv, TokenSlots(is_real, slots)))
+        actual = np.asarray(attend(*qkv, TokenSlots(is_real, slots, ahead=ahead if span else None)))
         query, key = slots[..., None], np.arange(capacity)
         chunk = pattern.chunk or capacity
-        sees = (key <= query) & (query - key < (pattern.window or capacity))
+        sees = (key <= query + ahead[..., None]) & (query - key < (pattern.window or capacity))
         sees &= key // chunk == query // chunk
         expected = attention_in_torch(scoring, *wide(qkv), sees)
         assert_near(actual[is_real], expected[is_real])

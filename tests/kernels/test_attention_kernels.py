@@ -19,7 +19,7 @@ from jaxmodels.kernels.native.build import native_kernels
 from jaxmodels.kernels.tpu import Tpu
 from jaxmodels.sharding.layout import DeviceType
 from tests.kernels import attention_checks as checks
-from tests.kernels.masks_by_hand import padded_rows, who_sees_whom
+from tests.kernels.masks_by_hand import padded_rows, runs, who_sees_whom
 from tests.marks import exhaustive, slow
 
 KERNELS = {
@@ -76,6 +76,11 @@ def test_ranges_of_slots_describe_every_pattern(rows):
         assert (np.asarray(mask) == who_sees_whom(tokens, pattern))[is_real].all(), pattern
 
 
+def test_a_token_of_a_span_sees_the_real_tokens_up_to_its_end():
+    marked = jax.jit(lambda tokens: tokens.with_spans(runs(90) % 2 == 1))(padded_rows(90))
+    np.testing.assert_array_equal(marked.ahead, padded_rows(90, spans=True).ahead)
+
+
 @pytest.mark.parametrize(
     ("kernel", "scoring", "pattern", "options"),
     [
@@ -128,6 +133,10 @@ def test_a_devices_part_of_the_queries_gets_torchs_values_and_gradients(kernel, 
         ("padded blockwise", PLAIN, CHUNKS, 21, {}),
         ("cudnn", SINK, WINDOW, 141, NARROW),
         ("cudnn decode", SINK, CAUSAL, 1, {}),
+        slow("blockwise", PLAIN, Pattern(window=5), 21, {"span": 12}),
+        slow("cudnn", PLAIN, Pattern(window=5), 141, {"span": 30}),
+        exhaustive("cudnn decode", PLAIN, CAUSAL, 21, {"span": 12}),
+        exhaustive("splash", PLAIN, Pattern(window=5), 141, {"span": 30}),
         ("cudnn decode", PLAIN, WINDOW, 1, {}),
         ("cudnn decode", PLAIN, CHUNKS, 5, {}),
         slow("splash", SINK, WINDOW, 141, {}),

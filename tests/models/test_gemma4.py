@@ -80,7 +80,7 @@ def test_the_published_form_loads_and_keeps_the_weights_that_no_layer_reads(tmp_
 @pytest.mark.parametrize(
     ("sizes", "scan_layers"),
     [
-        slow({"pp": 3}, False),
+        slow({"pp": 2}, False),
         exhaustive({"pp": 2, "cp": 2, "tp": 2}, True),
         exhaustive({"pp": 6}, False),
     ],

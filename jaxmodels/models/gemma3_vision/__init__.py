@@ -1,0 +1,1 @@
+"""Gemma 3 with images. Its language model is in gemma3.py."""
