@@ -20,6 +20,8 @@ IMAGE_ENCODER = r"(^|\.)visual\."
 class Qwen3_5TextConfig(QwenHybridConfig):
     """The architecture, under transformers' names. The defaults are Qwen3.5-9B's sizes."""
 
+    multimodal_rotary = (11, 11, 10)
+
     model_type: str = "qwen3_5_text"
     vocab_size: int = 248320
     intermediate_size: int = 12288
