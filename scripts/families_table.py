@@ -27,14 +27,17 @@ REAL_WEIGHTS = {
 
 
 def table() -> str:
-    lines = ["| `model_type` | `architectures` | tested on real weights |", "| --- | --- | --- |"]
+    lines = [
+        "| `model_type` | `architectures` | tested on |",
+        "| --- | --- | --- |",
+    ]
     for model_type, classes in sorted(registered().items()):
         # A user's or a test's own classes may be registered too.
         names = [name for name, cls in classes.items() if cls.__module__.startswith("jaxmodels.")]
         names.sort(key=lambda name: not issubclass(classes[name], CausalLM))
         if names:
             real = ", ".join(name.partition("/")[2] for name in REAL_WEIGHTS.get(model_type, ()))
-            lines.append(f"| `{model_type}` | {_listed(names)} | {real or 'no'} |")
+            lines.append(f"| `{model_type}` | {_listed(names)} | {real or 'seeded'} |")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -7,9 +7,9 @@ import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,7 +61,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-class _Place(NamedTuple):
+@dataclass(frozen=True)
+class _Place:
     """Where a tensor is in a file. Calling it maps that tensor."""
 
     stamp: Stamp

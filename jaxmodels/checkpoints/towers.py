@@ -78,7 +78,7 @@ def _tower_names(stored: Collection[str], names: CheckpointNames, config: Config
 def _in_extra_layers(stored: Collection[str], names: CheckpointNames, config: Config) -> set[str]:
     if names.extra_layers is None:
         return set()
-    count = getattr(config, names.extra_layers, config.extra.get(names.extra_layers))
+    count: Json = getattr(config, names.extra_layers, config.extra.get(names.extra_layers))
     numbers = {name: int(found[1]) for name in stored if (found := _LAYER.search(name))}
     first = config.num_hidden_layers
     # With more layers than that, the config is of a shorter model, and these are ordinary ones.

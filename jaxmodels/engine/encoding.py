@@ -4,7 +4,7 @@ The result belongs to the sequence, as its `encoded`. An input is encoded only w
 reaches it, so one that the prefix cache covers never is, and few are in memory at once.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +53,8 @@ def image_tokens(model: VisionLanguageModel, step: Step, ids: np.ndarray) -> Ima
         if places is not None:
             _write_places(places[row], span.sequence.request.prompt, range(span.start, span.stop))
     ahead = _tokens_ahead(step) if step.sees_ahead else None
-    return ImageTokens(*cast(list[Any], [mask, features, places, ahead]))
+    on_the_host: list[Any] = [mask, features, places, ahead]
+    return ImageTokens(*on_the_host)
 
 
 def position_shift(prompt: TokenizedPrompt, start: int) -> int:

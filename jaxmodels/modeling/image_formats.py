@@ -184,7 +184,7 @@ def require_concrete(*arrays: object) -> None:
         )
 
 
-def require_normalized(name: str, pixels: jax.Array) -> None:
+def require_normalized(name: str, pixels: jax.Array | np.ndarray) -> None:
     if not jnp.issubdtype(pixels.dtype, jnp.floating):
         raise JaxModelsError(
             f"{name} must be normalized floats, not {pixels.dtype}. "

@@ -75,9 +75,9 @@ def register(cls: T, *, model_type: str | None = None, architecture: str | None 
     return cls
 
 
-def register_variant(cls: type[Model], *, architecture: str, flag: str) -> None:
+def register_variant(cls: type[Model], *, model_type: str, architecture: str, flag: str) -> None:
     """For checkpoints that have another class's names, and only a true `flag` to tell them by."""
-    _VARIANTS.setdefault((cls.config_class.model_type, flag), {})[architecture] = cls
+    _VARIANTS.setdefault((model_type, flag), {})[architecture] = cls
 
 
 def register_composite(composite: Composite) -> None:

@@ -76,6 +76,25 @@ class RopeFormat:
         return None
 
 
+@dataclass(frozen=True, kw_only=True)
+class PartialRopeFormat(RopeFormat):
+    """Only a part of each head turns: `factor`, unless a file states another at its top level."""
+
+    factor: float
+
+    def pop(self, entries: JsonObject) -> Json:
+        if entries.get(PARTIAL_FACTOR, self.factor) is None:  # as transformers reads a null
+            entries[PARTIAL_FACTOR] = 1.0
+        return super().pop(entries)
+
+    def complete(self, given: Mapping[str, Json]) -> JsonObject:
+        return super().complete({PARTIAL_FACTOR: self.factor, **given})
+
+    def entries(self, rope: Mapping[str, Json]) -> JsonObject:
+        others = {name: value for name, value in rope.items() if name != PARTIAL_FACTOR}
+        return {PARTIAL_FACTOR: rope[PARTIAL_FACTOR]} | super().entries(others)
+
+
 @dataclass(frozen=True)
 class RopeByLayerType:
     """A rotary embedding for each layer type. `rope_parameters` then holds a dict for each.

@@ -18,7 +18,7 @@ from jaxmodels.layers.dropout import Key
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.image_tokens import ImageTokens
 from jaxmodels.layers.state.cache import Cache
-from jaxmodels.modeling.base import require_weights
+from jaxmodels.modeling.base import Model, require_weights
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.checks import as_array, check_dropout_key, check_ids
 from jaxmodels.modeling.image_formats import (
@@ -253,7 +253,7 @@ def text_start(
 
 
 def with_image_margins(
-    model: CausalLM, tokenizer: "PreTrainedTokenizerBase", conversation: Conversation
+    model: Model, tokenizer: "PreTrainedTokenizerBase", conversation: Conversation
 ) -> Conversation:
     """A conversation that is rendered with its images' margins, if they have any.
 

@@ -130,7 +130,12 @@ class Gemma3Encoder(Encoder[Gemma3EncoderConfig]):
         return self.embed_tokens(ids) * self.config.hidden_size**0.5
 
 
-register_variant(Gemma3Encoder, architecture="Gemma3TextModel", flag="use_bidirectional_attention")
+register_variant(
+    Gemma3Encoder,
+    model_type="gemma3_text",
+    architecture="Gemma3TextModel",
+    flag="use_bidirectional_attention",
+)
 register_composite(
     Composite(
         model_type="gemma3",

@@ -3,29 +3,16 @@
 Only half of a head's channels turn. The layer for multi-token prediction is kept but not run.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.mixture import MixtureBlock
 from jaxmodels.modeling.registry import register
-from jaxmodels.modeling.rope_formats import PARTIAL_FACTOR, RopeFormat
+from jaxmodels.modeling.rope_formats import PartialRopeFormat
 from jaxmodels.modeling.standard_decoder import PreNormBlock, StandardDecoder, attention
 from jaxmodels.models.deepseek_v3 import NAMES, DeepseekMixtureConfig, deepseek_block
 from jaxmodels.sharding.parameters import Builder
-
-
-class GlmRopeFormat(RopeFormat):
-    """Files state the part of a head that turns at their top level, and by default it is half."""
-
-    def complete(self, given: Mapping[str, Json]) -> JsonObject:
-        return super().complete({PARTIAL_FACTOR: 0.5, **given})
-
-    def entries(self, rope: Mapping[str, Json]) -> JsonObject:
-        others = {name: value for name, value in rope.items() if name != PARTIAL_FACTOR}
-        return {PARTIAL_FACTOR: rope[PARTIAL_FACTOR]} | super().entries(others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +24,7 @@ class Glm4MoeConfig(DeepseekMixtureConfig):
         use_qk_norm: Gives each query and key head an RMSNorm.
     """
 
-    rope_format = GlmRopeFormat()
+    rope_format = PartialRopeFormat(factor=0.5)
     partial_rotary = True
 
     model_type: str = "glm4_moe"

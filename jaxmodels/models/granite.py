@@ -4,6 +4,7 @@ They scale the embeddings, the attention scores, each sublayer's output and the 
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 from flax import nnx
@@ -72,7 +73,7 @@ class GraniteBlock(nnx.Module):
 class GraniteModel(StandardDecoder[GraniteConfig]):
     """Granite without a head: from tokens to hidden states."""
 
-    config_class = GraniteConfig
+    config_class: ClassVar[type[GraniteConfig]] = GraniteConfig
 
     def block(self, make: Builder, layer: int) -> nnx.Module:
         return GraniteBlock(make, self.config, layer)
@@ -86,7 +87,7 @@ class GraniteModel(StandardDecoder[GraniteConfig]):
 class GraniteForCausalLM(CausalLM[GraniteConfig]):
     """Granite as a language model. `model` is the bare `GraniteModel`."""
 
-    config_class = GraniteConfig
+    config_class: ClassVar[type[GraniteConfig]] = GraniteConfig
     decoder_class = GraniteModel
 
     @property

@@ -1,6 +1,6 @@
 """Qwen2 (Yang et al., 2024), which is also Qwen2.5: Llama with biases on q, k and v."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -38,21 +38,32 @@ class QwenConfig(StandardConfig):
     @classmethod
     def from_dict(cls, entries: Mapping[str, Json]) -> Self:
         """Read the contents of a config.json. Its window counts only with `use_sliding_window`."""
-        entries = {"sliding_window": 4096, **entries}
-        if not entries.pop("use_sliding_window", False):
-            entries["sliding_window"] = None
-        if entries["sliding_window"] is None:
-            entries["layer_types"] = None
-        elif entries.get("layer_types") is None:
-            entries["layer_types"] = _window_in_upper_layers(entries)
-        return super().from_dict(entries)
+        return super().from_dict(read_window(entries, _window_in_upper_layers))
 
     def to_dict(self) -> JsonObject:
-        layers = range(self.num_hidden_layers)
-        return super().to_dict() | {
-            "use_sliding_window": self.sliding_window is not None,
-            "layer_types": [SLIDING if self.window(layer) else FULL for layer in layers],
-        }
+        return super().to_dict() | window_entries(self)
+
+
+def read_window(
+    entries: Mapping[str, Json], older_layer_types: Callable[[JsonObject], list[str] | None]
+) -> JsonObject:
+    """`entries` with the window that is in use, and with `layer_types` where a file has none."""
+    entries = {"sliding_window": 4096, **entries}
+    if not entries.pop("use_sliding_window", False):
+        entries["sliding_window"] = None
+    if entries["sliding_window"] is None:
+        entries["layer_types"] = None
+    elif entries.get("layer_types") is None:
+        entries["layer_types"] = older_layer_types(entries)
+    return entries
+
+
+def window_entries(config: StandardConfig) -> JsonObject:
+    layers = range(config.num_hidden_layers)
+    return {
+        "use_sliding_window": config.sliding_window is not None,
+        "layer_types": [SLIDING if config.window(layer) else FULL for layer in layers],
+    }
 
 
 def _window_in_upper_layers(entries: Mapping[str, Json]) -> list[str] | None:

@@ -25,6 +25,7 @@ from jaxmodels.modeling.standard_decoder import (
     attention,
     feed_forward,
 )
+from jaxmodels.models.qwen2 import read_window, window_entries
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
 
@@ -79,21 +80,10 @@ class Qwen2MoeConfig(QwenMoeConfig):
     @classmethod
     def from_dict(cls, entries: Mapping[str, Json]) -> Self:
         """Read the contents of a config.json. Its window counts only with `use_sliding_window`."""
-        entries = {"sliding_window": 4096, **entries}
-        if not entries.pop("use_sliding_window", False):
-            entries["sliding_window"] = None
-        if entries["sliding_window"] is None:
-            entries["layer_types"] = None
-        elif entries.get("layer_types") is None:
-            entries["layer_types"] = _window_in_every_other_lower_layer(entries)
-        return super().from_dict(entries)
+        return super().from_dict(read_window(entries, _window_in_every_other_lower_layer))
 
     def to_dict(self) -> JsonObject:
-        layers = range(self.num_hidden_layers)
-        return super().to_dict() | {
-            "use_sliding_window": self.sliding_window is not None,
-            "layer_types": [SLIDING if self.window(layer) else FULL for layer in layers],
-        }
+        return super().to_dict() | window_entries(self)
 
 
 def _window_in_every_other_lower_layer(entries: Mapping[str, Json]) -> list[str] | None:

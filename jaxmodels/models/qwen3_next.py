@@ -5,7 +5,7 @@ and values for each token. The fourth has attention, whose output passes through
 Norms store their weights' differences from one. Qwen3.5 is built from the same parts.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmodels.errors import Json, JsonObject, is_int
+from jaxmodels.errors import JsonObject, is_int
 from jaxmodels.kernels.attention.interface import Heads
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.context import Context
@@ -30,7 +30,7 @@ from jaxmodels.modeling.decoder_config import FULL
 from jaxmodels.modeling.field_types import PerLayer, Size
 from jaxmodels.modeling.mixture import MixtureNames
 from jaxmodels.modeling.registry import register
-from jaxmodels.modeling.rope_formats import PARTIAL_FACTOR, RopeFormat
+from jaxmodels.modeling.rope_formats import PartialRopeFormat
 from jaxmodels.modeling.standard_decoder import StandardConfig, StandardDecoder, feed_forward
 from jaxmodels.models.qwen2_moe import QwenMoeConfig, SharedExpertMixture
 from jaxmodels.sharding.axes import Axis
@@ -38,22 +38,6 @@ from jaxmodels.sharding.parameters import Builder
 
 LINEAR = "linear_attention"
 MULTI_TOKEN_PREDICTION = r"^mtp\."
-
-
-class QuarterRopeFormat(RopeFormat):
-    """A quarter of each head turns, unless a file says otherwise."""
-
-    def pop(self, entries: JsonObject) -> Json:
-        if entries.get(PARTIAL_FACTOR, 0.25) is None:  # as transformers reads a null
-            entries[PARTIAL_FACTOR] = 1.0
-        return super().pop(entries)
-
-    def complete(self, given: Mapping[str, Json]) -> JsonObject:
-        return super().complete({PARTIAL_FACTOR: 0.25, **given})
-
-    def entries(self, rope: Mapping[str, Json]) -> JsonObject:
-        others = {name: value for name, value in rope.items() if name != PARTIAL_FACTOR}
-        return {PARTIAL_FACTOR: rope[PARTIAL_FACTOR]} | super().entries(others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +51,7 @@ class QwenHybridConfig(StandardConfig):
         linear_conv_kernel_dim: How many tokens its convolution spans.
     """
 
-    rope_format = QuarterRopeFormat()
+    rope_format = PartialRopeFormat(factor=0.25)
     partial_rotary = True
 
     num_attention_heads: int = 16
@@ -217,7 +201,7 @@ class QwenHybridModel(StandardDecoder[C]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3NextConfig(QwenHybridConfig, QwenMoeConfig):  # type: ignore[misc]
+class Qwen3NextConfig(QwenHybridConfig, QwenMoeConfig):
     """The architecture, under transformers' names. The defaults are Qwen3-Next-80B-A3B's sizes."""
 
     model_type: str = "qwen3_next"

@@ -53,6 +53,7 @@ def mixture(family="glm4_moe", **options):
         exhaustive(
             "glm4_moe", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0}}
         ),
+        slow("glm4_moe", {"partial_rotary_factor": None}),
         exhaustive("qwen2_moe", {"qkv_bias": False, "norm_topk_prob": True}),
         exhaustive("qwen2_moe", {"num_hidden_layers": 2, "decoder_sparse_step": 2}),
         slow("llama4_text", {"rope_parameters": SCOUTS_ROPE, "num_experts_per_tok": 1}),

@@ -68,7 +68,8 @@ class PanAndScan(ImageSettings[Gemma3Config]):
         """The tiles of an RGB image, as (tiles, 3, size, size)."""
         views = [image, *map(image.crop, self.crops(image.size))]
         tile = self.size["width"], self.size["height"]
-        return self.normalized(np.stack([view.resize(tile, self.resample) for view in views]))
+        tiles = [np.asarray(view.resize(tile, self.resample)) for view in views]
+        return self.normalized(np.stack(tiles))
 
     def problems(self, config: Gemma3Config) -> Iterator[str]:
         yield from super().problems(config)

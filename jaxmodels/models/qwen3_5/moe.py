@@ -16,7 +16,7 @@ from jaxmodels.sharding.parameters import Builder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3_5MoeTextConfig(text.Qwen3_5TextConfig, QwenMoeConfig):  # type: ignore[misc]
+class Qwen3_5MoeTextConfig(text.Qwen3_5TextConfig, QwenMoeConfig):
     """The architecture, under transformers' names. The defaults are Qwen3.5-35B-A3B's sizes."""
 
     model_type: str = "qwen3_5_moe_text"

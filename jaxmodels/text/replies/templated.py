@@ -57,9 +57,8 @@ class TemplateParser(ReplyParser):
         self._content = TrimmedText(partial(self._emit, "content"), drops_leading_space=True)
         self._has_failed = False  # then the rest of the reply is content
         self._unparsed = ""  # the text since the last piece, for that case
-        self._region = (
-            ""  # the same for a field that doesn't stream, if the parser has held it back
-        )
+        # The same for a field that doesn't stream, if the parser has held it back.
+        self._region = ""
         if start is None:  # only the assistant's header matters, and a prompt may be very long
             prompt_ids = prompt_ids[-_HEADER_TOKENS:]
         try:
