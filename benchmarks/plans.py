@@ -8,6 +8,7 @@
 
 import argparse
 import random
+import re
 import statistics
 
 import jaxmodels as jm
@@ -36,7 +37,10 @@ BUILT_IN = ["llama-2-13b", "llama-3-8b", "llama-3-70b", "bert-large"]
 # Those that no workload is drawn from.
 OTHERS = {
     name: model_spec(name, None).config
-    for name in ("mixtral-8x7b", "qwen3-235b-a22b", "llama-3.1-8b", "gpt-oss-20b")
+    for name in (
+        *("mixtral-8x7b", "qwen3-235b-a22b", "llama-3.1-8b", "gpt-oss-20b", "deepseek-v3"),
+        *("qwen3.5-27b", "granite-4.0-h-small", "nemotron-3-nano-30b-a3b"),
+    )
 } | {
     "lfm2": Lfm2Config(
         hidden_size=2048, num_hidden_layers=16, full_attn_idxs=(2, 5, 8, 10, 12, 14)
@@ -120,6 +124,14 @@ ON_OTHER_BLOCKS = [
     ("gemma-4-e2b", 4, {"tp": 1} | rows(32, 32768)),
     ("gemma-4-e2b", 8, {"tp": 1, "train": "lora"} | rows(8, 2048)),
     ("gemma-4-e2b", 6, {"fsdp": 4} | REMATERIALIZED | rows(32, 4096)),
+    ("deepseek-v3", 2, {"tp": 8} | rows(32, 32768)),
+    ("deepseek-v3", 2, {"tp": 4, "train": "lora"} | rows(4, 4096)),
+    ("qwen3.5-27b", 4, {"tp": 2} | rows(64, 4096)),
+    ("qwen3.5-27b", 4, {"tp": 2, "train": "lora"} | rows(4, 4096)),
+    ("qwen3.5-27b", 4, {"fsdp": 8} | REMATERIALIZED | rows(16, 8192)),
+    ("granite-4.0-h-small", 2, {"tp": 2} | rows(64, 4096)),
+    ("granite-4.0-h-small", 2, {"tp": 2, "train": "lora"} | rows(4, 4096)),
+    ("nemotron-3-nano-30b-a3b", 6, {"ep": 8} | REMATERIALIZED | rows(16, 8192)),
     ("modernbert-base", 3, {"tp": 1} | rows(16, 8192)),
     ("modernbert-base", 6, {"dp": 2} | ALL | rows(16, 8192)),
     ("bert-large", 4, {"dp": 2} | ALL | rows(64, 512)),
@@ -160,6 +172,7 @@ def main():
     parser.add_argument("--whole", action="store_true", help="compile whole models, not draws")
     parser.add_argument("--axes", action="store_true", help="compile set cases for ep, cp and pp")
     parser.add_argument("--blocks", action="store_true", help="compile other kinds of block")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the models to take, by name")
     args = parser.parse_args()
     rng = random.Random(args.seed)
     workloads = [draw(rng) for _ in range(args.count)]
@@ -172,7 +185,7 @@ def main():
     print("| model | layers | options | compiled GiB | total, as a ratio | temporaries alone |")
     print("| --- " * 6 + "|")
     ratios = []
-    for name, layers, options in workloads:
+    for name, layers, options in (each for each in workloads if re.search(args.only, each[0])):
         plan = jm.plan(shortened(name, layers), **{"dtype": "bfloat16"} | options, compile=True)
         exact = plan.weights + plan.cache + plan.optimizer_state
         ratios.append(plan.total / plan.compiled_total)

@@ -86,7 +86,7 @@ def _check_before_download(
     if any(scheme.activations for scheme in stored_schemes.values()):
         raise JaxModelsError(
             f"The base of {source} quantizes its activations, which a merged model wouldn't do. "
-            "Export the adapter on the original base."
+            "Export the adapter on the original base, or use it unmerged."
         )
     return head_paths
 

@@ -180,12 +180,12 @@ def read_checkpoint(
     if supplied:
         _require_supplied(checkpoint, fresh_paths, supplied)
 
-    stored_dtype = _stored_dtype(checkpoint, tensors)
+    stored_dtype, quantized = _stored_dtype(checkpoint, tensors), schemes_in(tensors)
     if chosen is None:
-        chosen = _automatic_cast(checkpoint, stored_dtype, is_quantized=bool(schemes_in(tensors)))
+        chosen = _automatic_cast(checkpoint, stored_dtype, is_quantized=bool(quantized))
     model_dtype = stored_dtype if chosen is None else chosen
     model = checkpoint.unquantized_abstract_model(dtype=model_dtype)
-    tensors = _cast(model, storable(model, tensors), casts_all=chosen is not None)
+    tensors = _cast(model, storable(model, tensors), quantized if chosen is None else tensors)
 
     schemes = schemes_in(tensors)
     checkpoint = replace(checkpoint, dtype=model_dtype.name, schemes=lambda _: schemes)
@@ -266,22 +266,21 @@ def _automatic_cast(
     stated = checkpoint.dtype
     if stated is None and stored.name not in DTYPES:
         return float_dtype("float32")
-    if is_quantized:
-        return float_dtype(stated or stored)
     if stated is None or stated == stored.name:
         return None
     # The config decides, as in transformers. Only float32 is sure to lose nothing.
-    if stated != "float32":
+    if stated != "float32" and not is_quantized:
         _warn(f"{checkpoint.name} stores {stored} weights, but its config asks for {stated}.")
     return float_dtype(stated)
 
 
-def _cast(model: Model, tensors: Mapping[str, Tensor], casts_all: bool) -> dict[str, Tensor]:
-    """`tensors` in the dtypes that `model` declares: all, or only those with one of their own."""
+def _cast(model: Model, tensors: Mapping[str, Tensor], paths: Collection[str]) -> dict[str, Tensor]:
+    """Those at `paths`, and any with a dtype of their own, get the dtype that `model` declares."""
     result = dict(tensors)
     for path, param in named_params(model).items():
-        if casts_all or model.checkpoint_names.has_own_dtype(path):
-            for name in tensors.keys() & named_parts(path, param):
+        parts = tensors.keys() & named_parts(path, param)
+        if any(name in paths for name in parts) or model.checkpoint_names.has_own_dtype(path):
+            for name in parts:
                 result[name] = tensors[name].astype(param.dtype)
     return result
 

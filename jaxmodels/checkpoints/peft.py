@@ -351,7 +351,8 @@ def _match(
             placed |= wanted.split(_at_common_rank(name, tensor, wanted.shape, scaling))
         else:
             problems.append(f"{name} has shape {tensor.shape}, not {shape}")
-    return placed, problems + [f"{name} has no place in this model" for name in unused]
+    strays = [name for name in unused if not names.is_never_read(name, adapted.config)]
+    return placed, problems + [f"{name} has no place in this model" for name in strays]
 
 
 def _stored_shape(name: str, shape: tuple[int, ...], scaling: Scaling) -> tuple[int, ...]:

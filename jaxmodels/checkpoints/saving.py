@@ -32,6 +32,7 @@ from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.file_layout import file_layout
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import architecture
+from jaxmodels.modeling.user_code.detection import is_ours
 from jaxmodels.quantization.quantize import schemes_in
 from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import Tensor, to_tensors
@@ -173,6 +174,8 @@ def _config_entries(model: Model, stored: Mapping[str, Tensor]) -> JsonObject:
     entries = {key: value for key, value in entries.items() if key not in CONFIG_KEYS}
     if model.config.composite is not None:
         entries = model.config.composite.around(entries)
+    if is_ours(type(model)):  # it names Python files that aren't saved. transformers has the class
+        entries.pop("auto_map", None)
     dtype = main_dtype(model.checkpoint_names, stored).name  # a user may have cast the weights
     return entries | {"architectures": [architecture(model)], "dtype": dtype, "torch_dtype": dtype}
 

@@ -123,6 +123,11 @@ def _has_vocabulary(folder: Folder) -> bool:
 
 def _require_readable_vocabulary(folder: Folder) -> None:
     vocabularies = folder.files.intersection(_VOCABULARIES)
+    if not vocabularies and "tiktoken.model" in folder.files:
+        raise JaxModelsError(
+            f"{folder.name} has only a tiktoken.model, whose rules for splitting text are in "
+            "Python code that isn't run. Put a tokenizer.json for it in the folder."
+        )
     if not vocabularies:
         raise JaxModelsError(
             f"{folder.name} has no tokenizer: expected one of {', '.join(_VOCABULARIES)}."

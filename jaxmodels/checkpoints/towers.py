@@ -29,9 +29,11 @@ def set_towers_aside(
     weights: Weights, names: CheckpointNames, config: Config, entries: Mapping[str, Json]
 ) -> Weights:
     """`weights` as the files have them, with the towers apart. `entries` are config.json's."""
-    in_towers = _tower_names(weights.tensors, names, config)
+    unwrapped = weights.unwrapped(names)
+    in_towers = _tower_names(unwrapped.tensors, names, config)
     if not in_towers:
         return weights
+    weights = unwrapped
     own = {name: tensor for name, tensor in weights.tensors.items() if name not in in_towers}
     kept = {name: tensor for name, tensor in weights.tensors.items() if name in in_towers}
     quantization = {key: entries[key] for key in CONFIG_KEYS if key in entries}

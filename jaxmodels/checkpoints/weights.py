@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -66,10 +67,10 @@ def _wrapper_prefix(stored: list[str], names: CheckpointNames) -> str:
     """It shows as whatever comes before the name that the embedding matrix should have."""
     if any(names.plain(name) == names.embedding for name in stored):
         return ""
-    for name in stored:
-        if name.endswith(f".{names.embedding}"):
-            wrapper = name.removesuffix(names.embedding).removesuffix(names.prefix)
-            if all(other.startswith(wrapper) for other in stored):
+    for name in (name for name in stored if name.endswith(f".{names.embedding}")):
+        for wrapper in accumulate(f"{part}." for part in name.split(".")):
+            is_embedding = names.plain(name.removeprefix(wrapper)) == names.embedding
+            if is_embedding and all(other.startswith(wrapper) for other in stored):
                 return wrapper
     return ""
 

@@ -130,13 +130,18 @@ class Mamba2(nnx.Module):
         slices_in_a_group = self.num_slices // self.num_groups
         if slices_in_a_group == 1:
             return b_c
-        # As a sum in which each slice fills its own place, this is an all-reduce like all of tp's.
+        # Gather (batch, seq, slices, share) on every device. As a sum in which each slice fills
+        # its own place, this is an all-reduce like all of tp's.
         is_its_place = np.eye(padded_slices, self.num_slices, dtype=bool)[..., None]
         shares = jax.lax.reduce_sum(jnp.where(is_its_place, b_c[:, :, :, None], 0), (2,))
         shares = self.layout.constrain(shares, "batch", "sequence")
+
+        # Join each group's shares of B, and then of C, to (batch, seq, groups, 2 * state_size).
         shares = shares.reshape(batch, seq, self.num_groups, slices_in_a_group, 2, -1)
         by_group = jax.lax.collapse(shares.swapaxes(3, 4), 3)
-        # Each device then picks its slices' groups. For a repeat and a pad, XLA would send more.
+
+        # Each slice picks its group, for (batch, seq, slices, 2 * state_size). For a repeat and a
+        # pad, XLA would send more.
         group_of = np.arange(padded_slices) // slices_in_a_group
         is_its_group = (group_of[:, None] == np.arange(self.num_groups))[..., None]
         by_slice = jax.lax.reduce_sum(jnp.where(is_its_group, by_group[:, :, None], 0), (3,))
@@ -144,7 +149,7 @@ class Mamba2(nnx.Module):
 
 
 def _num_slices(num_heads: int, num_groups: int, state_size: int, devices: int) -> int:
-    """The fewest that leave the busiest device as little as any number of equal slices can."""
+    """Into how many slices to cut the layer: the fewest that give a device the fewest heads."""
     most = math.gcd(num_heads // num_groups, state_size)
     options = [num_groups * cuts for cuts in range(1, most + 1) if most % cuts == 0]
     return min(options, key=lambda slices: -(-slices // devices) * (num_heads // slices))

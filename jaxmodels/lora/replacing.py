@@ -79,7 +79,10 @@ def with_tensors(model: M, tensors: Mapping[str, Tensor], base: Model) -> M:
             to_load |= {name: available[name] for name in parts}  # a parameter is loaded whole
         for name in parts.keys() & available:
             if available[name].shape != parts[name].file_shape:
-                raise JaxModelsError(f"This adapter changes the vocabulary, but lacks {name}.")
+                raise JaxModelsError(
+                    f"This adapter changes the vocabulary, but lacks {name}. Load it onto the "
+                    "base that it was trained on, saved after the tokens were added."
+                )
 
     # A replaced embedding matrix or head trains, so it is no longer quantized.
     plain_params = named_params(_abstract_like(model, model.config))

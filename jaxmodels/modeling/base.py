@@ -18,6 +18,7 @@ from jaxmodels.layers.serialized.swapping import plain_layers
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.pipeline import pipelined, require_stages
 from jaxmodels.modeling.checks import require_not_donated
+from jaxmodels.modeling.composite import Composite
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.file_layout import file_layout
 from jaxmodels.modeling.frozen_json import FrozenJson
@@ -196,10 +197,10 @@ def names_in_files(model: Model, *, is_quantized: bool = False) -> CheckpointNam
     return names.within(model.config.composite)
 
 
-def file_tensors(model: Model) -> dict[str, Tensor]:
-    """The model's tensors under the names that a checkpoint gives them."""
+def file_tensors(model: Model, composite: Composite | None = None) -> dict[str, Tensor]:
+    """The model's tensors under the names that its own checkpoint, or a `composite`, gives them."""
     model = plain_layers(model)
-    layout = file_layout(model, model.checkpoint_names.to_write(model.config))
+    layout = file_layout(model, model.checkpoint_names.to_write(model.config).within(composite))
     tensors = to_tensors(model)
     return {name: file_tensor.join(tensors) for name, file_tensor in layout.items()}
 

@@ -36,6 +36,14 @@ class Composite:
     prefix: str = "model.language_model."
     entries: Mapping[str, Json] = field(default_factory=FrozenJson)
 
+    def name_of_the_whole(self, text_architecture: str) -> str:
+        """What transformers calls the whole, when it has the head of this text class."""
+        stem = self.architecture.removesuffix("ForConditionalGeneration")
+        for ending in ("Model", "ForSequenceClassification"):
+            if text_architecture.endswith(ending):
+                return stem + ending
+        return self.architecture
+
     def text_entries(self, entries: Mapping[str, Json]) -> JsonObject:
         """The language model's config, from the contents of the whole config.json."""
         text = entries.get(TEXT_CONFIG)

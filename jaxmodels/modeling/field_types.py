@@ -60,6 +60,9 @@ _Item = TypeVar("_Item")
 
 Size = Annotated[int, _size_up_to(MAX_SIZE)]  # of an axis, a window or a period
 Count = Annotated[int, _size_up_to(MAX_COUNT)]  # of modules, such as layers or experts
+CountOrZero = Annotated[
+    int, Rule("a whole number of at least 0", lambda value: is_int(value, 0), limit=MAX_COUNT)
+]
 Index = Annotated[int, Rule("a whole number of at least 0", lambda value: is_int(value, 0))]
 Positive = Annotated[float, Rule("a positive number", lambda value: is_number(value, 1e-30))]
 NonNegative = Annotated[float, Rule("at least 0", lambda value: is_number(value, 0))]

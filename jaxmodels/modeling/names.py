@@ -130,6 +130,10 @@ class CheckpointNames:
         """Whether it keeps the dtype that it was declared with."""
         return re.search(self.own_dtype, name) is not None
 
+    def is_never_read(self, name: str, config: Config) -> bool:
+        """Whether this config leaves it without effect, also where the towers do run."""
+        return bool(re.search(self.towers_for(config), name)) and not re.search(self.towers, name)
+
     def is_leftover(self, name: str) -> bool:
         """Whether a file may hold it unused."""
         return re.search(self.leftovers, name) is not None

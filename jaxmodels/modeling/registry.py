@@ -191,7 +191,13 @@ def classes_for(entries: Mapping[str, Json]) -> Family:
     if entries.get("vision_config") is None:  # a class for the whole would have no tower to build
         family = {}
     text_family = registered()[composite.text_entries(entries)["model_type"]]
-    return {composite.architecture: _default_class(text_family)} | family | text_family
+    return _named_as_the_whole(text_family, composite) | family | text_family
+
+
+def _named_as_the_whole(text_family: Family, composite: Composite) -> Family:
+    """The built-in classes among these. A user's keeps its own name."""
+    built_in = {name: cls for name, cls in text_family.items() if is_ours(cls)}
+    return {composite.name_of_the_whole(name): cls for name, cls in built_in.items()}
 
 
 def _known_class(entries: Mapping[str, Json]) -> type[Model]:
@@ -277,7 +283,8 @@ def architecture(model: Model) -> str:
     family = family_of(model.config)
     names = {member: name for name, member in family.items()}
     if model.config.composite is not None:  # it is saved with the other parts
-        names[_default_class(family)] = model.config.composite.architecture
+        whole = _named_as_the_whole(family, model.config.composite)
+        names |= {member: name for name, member in whole.items()}
     if cls in names:
         return names[cls]
     parent = next((base for base in cls.__mro__ if base in names), None)

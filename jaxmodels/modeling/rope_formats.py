@@ -140,7 +140,7 @@ class RopeByLayerType:
         scalings = []
         for layer_type, rope_format in self.formats.items():
             of_this_type = rope_format.entries(rope[layer_type])
-            entries[rope_format.theta_key] = of_this_type[rope_format.theta_key]
+            entries.setdefault(rope_format.theta_key, of_this_type[rope_format.theta_key])
             if rope_format.takes_scaling:
                 scalings.append(of_this_type["rope_scaling"])
         # `rope_scaling` overrides each type that takes it, so it can hold only what they agree on.

@@ -70,6 +70,10 @@ class DeepseekMixtureConfig(MixtureConfig):
     router_aux_loss_coef: float = fixed(0.0)
     sliding_window: None = fixed(None)
 
+    @property
+    def expert_width(self) -> int:
+        return self.moe_intermediate_size
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         sizes = self.num_experts, self.num_experts_per_tok, self.n_group, self.topk_group
@@ -146,7 +150,7 @@ class DeepseekMixture(nnx.Module):
     """The experts that the router chose, plus the shared one."""
 
     def __init__(self, make: Builder, config: DeepseekMixtureConfig) -> None:
-        width, inner_width = config.hidden_size, config.moe_intermediate_size
+        width, inner_width = config.hidden_size, config.expert_width
         count, top_k = config.num_experts, config.num_experts_per_tok
         expert = partial(GatedFeedForward, width=width, activation=config.hidden_act, bias=False)
         self.gate = GroupedSigmoidRouter(

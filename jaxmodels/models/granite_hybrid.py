@@ -6,11 +6,11 @@ tell the order of the tokens, so the hybrids' attention has no position embeddin
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from flax import nnx
 
-from jaxmodels.errors import Json, JsonObject, is_int
+from jaxmodels.errors import Json, JsonObject
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.experts import RouterLogits
 from jaxmodels.layers.feed_forward import GatedFeedForward, Hidden
@@ -18,7 +18,7 @@ from jaxmodels.layers.mamba2 import FUSED, Mamba2
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.modeling.base import Preset
 from jaxmodels.modeling.config import DERIVED, fixed
-from jaxmodels.modeling.field_types import MAX_COUNT, PerLayer, Positive, Rule, Size
+from jaxmodels.modeling.field_types import CountOrZero, PerLayer, Positive, Size
 from jaxmodels.modeling.mamba2 import (
     MAMBA,
     KernelSize,
@@ -34,10 +34,6 @@ from jaxmodels.models import granite_moe
 from jaxmodels.models.granite import GraniteConfig, GraniteForCausalLM, GraniteModel, scaled
 from jaxmodels.sharding.parameters import Builder
 
-ExpertCount = Annotated[
-    int, Rule("a whole number of at least 0", lambda value: is_int(value, 0), limit=MAX_COUNT)
-]
-
 
 @dataclass(frozen=True, kw_only=True)
 class GraniteMoeHybridConfig(MixtureConfig, GraniteConfig, Mamba2Config):
@@ -52,8 +48,8 @@ class GraniteMoeHybridConfig(MixtureConfig, GraniteConfig, Mamba2Config):
 
     model_type: str = "granitemoehybrid"
     layer_types: PerLayer[Literal["linear_attention", "full_attention"]] = DERIVED  # type: ignore[assignment]
-    num_experts: ExpertCount = 8
-    num_experts_per_tok: ExpertCount = 2
+    num_experts: CountOrZero = 8
+    num_experts_per_tok: CountOrZero = 2
     shared_intermediate_size: Size = 1024
     position_embedding_type: Literal["rope", "nope"] | None = None
     rms_norm_eps: Positive = 1e-6

@@ -28,7 +28,7 @@ from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.composite import Composite
 from jaxmodels.modeling.config import Config, fixed
 from jaxmodels.modeling.decoder_config import FULL
-from jaxmodels.modeling.field_types import Index, NonNegative, PerLayer, Size
+from jaxmodels.modeling.field_types import CountOrZero, Index, NonNegative, PerLayer, Size
 from jaxmodels.modeling.mixture import MixtureBlock, MixtureConfig
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import register, register_composite
@@ -68,10 +68,10 @@ class Llama4TextConfig(MixtureConfig):
     head_dim: int = 128
     max_position_embeddings: int = 131072
     rms_norm_eps: float = 1e-5
-    num_experts: int = 16
-    num_experts_per_tok: int = 1
+    num_experts: CountOrZero = 16
+    num_experts_per_tok: CountOrZero = 1
     moe_layers: tuple[Index, ...] | None = None
-    interleave_moe_layer_step: Size = 1
+    interleave_moe_layer_step: CountOrZero = 1
     no_rope_layers: PerLayer[Literal[0, 1]] | None = None
     no_rope_layer_interval: Size = 4
     layer_types: PerLayer[LayerType] | None = None  # type: ignore[assignment]
@@ -93,8 +93,16 @@ class Llama4TextConfig(MixtureConfig):
             entries["attn_temperature_tuning"] = bool(entries["attn_temperature_tuning"])
         return super().from_dict(entries)
 
+    def derived_values(self) -> JsonObject:
+        return super().derived_values() | ({} if self.num_experts else {"num_experts_per_tok": 0})
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        layers = range(self.num_hidden_layers)
+        if self.moe_layers is None and not self.interleave_moe_layer_step:
+            yield "interleave_moe_layer_step must be positive, unless moe_layers is stated"
+        elif not self.num_experts_per_tok and any(map(self.has_experts, layers)):
+            yield "layers with experts need a positive num_local_experts and num_experts_per_tok"
         if self.attention_chunk_size is None and CHUNKED in (self.layer_types or ()):
             yield f"{CHUNKED} needs an attention_chunk_size"
         # We normalize before turning, which is the same only if turning keeps the length.

@@ -143,7 +143,7 @@ class NemotronHConfig(Mamba2Config):
         return super().from_dict(usual)
 
     def to_dict(self) -> JsonObject:
-        """With the layers as a pattern, which NVIDIA's own code reads too."""
+        """With the layers as a pattern, as they are published."""
         entries = super().to_dict()
         letters = {layer_type: letter for letter, layer_type in _TYPES.items()}
         pattern = "".join(letters[layer_type] for layer_type in entries.pop("layers_block_type"))

@@ -3,9 +3,11 @@
 Any rotary scaling is only for the global layers, since the others never see far.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
-from jaxmodels.errors import JsonObject
+from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder_config import FULL, SLIDING, global_every
@@ -15,9 +17,9 @@ from jaxmodels.modeling.standard_decoder import StandardConfig, StandardDecoder,
 from jaxmodels.models.olmo2 import Olmo2Block
 from jaxmodels.sharding.parameters import Builder
 
-# As in transformers, a top-level `rope_theta` goes to the first of these alone.
+THETA = 500_000.0
 ROPE_FORMAT = RopeByLayerType(
-    {FULL: RopeFormat(theta=500_000.0), SLIDING: RopeFormat(theta=500_000.0, takes_scaling=False)}
+    {FULL: RopeFormat(theta=THETA), SLIDING: RopeFormat(theta=THETA, takes_scaling=False)}
 )
 
 
@@ -39,6 +41,16 @@ class Olmo3Config(StandardConfig):
     pad_token_id: int | None = 1
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = 50279
+
+    @classmethod
+    def from_dict(cls, entries: Mapping[str, Json]) -> Self:
+        """transformers gives a top-level `rope_theta` to the global layers alone, by accident."""
+        if entries.get("rope_theta", THETA) != THETA and not entries.get("rope_parameters"):
+            raise JaxModelsError(
+                f"rope_theta={entries['rope_theta']!r} may or may not be for the sliding layers "
+                f"too. State it in rope_parameters, which has a dict for {FULL} and for {SLIDING}"
+            )
+        return super().from_dict(entries)
 
     def derived_values(self) -> JsonObject:
         values = super().derived_values()

@@ -94,6 +94,8 @@ class QwenHybridConfig(StandardConfig):
             yield "linear_conv_kernel_dim must be at least 2"
         if not self.extra.get("attn_output_gate", True):
             yield "attn_output_gate must be true: transformers' attention always has the gate"
+        if self.extra.get("output_gate_type", "silu") not in ("silu", "swish"):
+            yield "output_gate_type must be 'silu', which is all that transformers' delta rule has"
 
 
 C = TypeVar("C", bound=QwenHybridConfig)

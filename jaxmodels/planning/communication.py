@@ -111,9 +111,7 @@ def _gradient_bytes(sizes: ModelSizes) -> int:
 
 def _replicated_gradient_bytes(sizes: ModelSizes) -> int:
     """Of the weights that `dp`, `cp` or `ep` has replicas of, before FSDP splits them."""
-    work, total = sizes.work, _gradient_bytes(sizes)
-    if not sizes.has_tied_head:  # the embedding matrix has a gradient of its own
-        total += sizes.head.trained * FLOAT32
+    work, total = sizes.work, _gradient_bytes(sizes) + sizes.trained_in_embeddings * FLOAT32
     if work.dp > 1 or work.cp > 1:
         return total
     if work.ep == 1:

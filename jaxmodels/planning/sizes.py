@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import jax
+from flax import nnx
 
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.norms import LayerNorm
@@ -52,7 +53,7 @@ class ModelSizes:
     width: int  # of the residual stream
     blocks: list[BlockSizes]
     head: Matrices  # empty if the workload applies none
-    has_tied_head: bool
+    trained_in_embeddings: int  # the values, without those that the head shares
     embedding_sums: Sums
     layer_inputs: int  # the values that a token has for all the layers, if each has its own
     outer_norms: int  # LayerNorms outside the blocks
@@ -74,6 +75,8 @@ class ModelSizes:
             for number, block in sample.blocks(model).items()
         ]
         head: Head | None = getattr(model, "head", None) if generates or work.train else None
+        head_matrices = Matrices() if head is None else reader.matrices(head.table)
+        tables = [params[path] for path in paths_with_role(model, Role.EMBEDDING)]
         stacks = find_nodes(model, BlockStack).values()
         norms_in_blocks = sum(count_stream_norms(stack, LayerNorm) for stack in stacks)
         filled = len(sample.types) / (work.pp * sum(sample.counts))
@@ -81,8 +84,8 @@ class ModelSizes:
             work=work,
             width=model.config.hidden_size,
             blocks=blocks,
-            head=Matrices() if head is None else reader.matrices(head.table),
-            has_tied_head=len(paths_with_role(model, Role.EMBEDDING)) == 1,
+            head=head_matrices,
+            trained_in_embeddings=reader.matrices(nnx.List(tables)).trained - head_matrices.trained,
             outer_norms=count_stream_norms(model, LayerNorm) - norms_in_blocks,
             layer_inputs=len(sample.types) * _layer_input_width(without_head(model)),
             embedding_sums=sums.outside_blocks,

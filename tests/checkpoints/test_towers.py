@@ -194,6 +194,42 @@ def test_a_composites_text_model_takes_other_heads_and_is_quantized(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gemma3", exhaustive("gemma4")])
+@pytest.mark.parametrize(
+    "options", [{"architecture": "Model"}, {"architecture": "ForCausalLM", "quantize": "int8"}]
+)
+def test_a_composites_text_model_is_verified_against_the_whole(model_type, options, tmp_path):
+    composite(model_type, tmp_path)
+    result = jm.verify(jm.load(tmp_path, **options), tmp_path, input_ids=IDS[0].tolist())
+    assert result.passed, result
+
+
+@pytest.mark.parametrize("ending", ["Model", "ForSequenceClassification"])
+def test_a_composite_with_another_head_is_named_as_transformers_names_it(ending, tmp_path):
+    config = composite("gemma3", tmp_path / "base").config
+    reference = randomized(getattr(transformers, f"Gemma3{ending}")(config))
+    reference.save_pretrained(tmp_path / "theirs")
+    jm.save(model := jm.load(tmp_path / "theirs"), tmp_path / "ours")
+    output = "last_hidden_state" if ending == "Model" else "logits"
+    assert_close(getattr(model(IDS), output), run(reference, IDS)[output])
+
+    again = type(reference).from_pretrained(tmp_path / "ours")
+    assert again.config.architectures == [type(reference).__name__]
+    assert_same_tensors(again.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("architecture", [None, "ForCausalLM"])
+def test_a_training_wrappers_prefix_comes_off_the_towers_too(architecture, tmp_path):
+    composite("gemma4", folder := tmp_path / "model")
+    (folder / "preprocessor_config.json").unlink()
+    tensors = {name: tensor.clone() for name, tensor in stored(folder).items()}
+    wrapped = {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}
+    save_file(wrapped, folder / "model.safetensors", {"format": "pt"})
+    jm.save(jm.load(folder, architecture=architecture), tmp_path / "saved")
+    assert_same_tensors(stored(tmp_path / "saved"), tensors)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma4", exhaustive("gemma3")])
 def test_an_adapter_for_the_text_model_fits_the_whole_and_exports_with_its_towers(
     model_type, tmp_path

@@ -3,6 +3,7 @@
 import json
 
 import jax
+import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +15,7 @@ from jaxmodels.models.gemma4.text import Gemma4ForCausalLM
 from tests.checkpoints.quantized_files import fp8, write
 from tests.common import assert_close, edit_json, mesh, token_ids
 from tests.marks import exhaustive, slow
-from tests.references import build, run
+from tests.references import build, randomized, run
 
 IDS = token_ids(2, 12)
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -115,6 +116,30 @@ def test_experts_quantized_one_by_one_load_as_their_values(tmp_path):
     loaded = jm.load(tmp_path).state_dict()
     for name, weights in experts.items():
         assert_close(loaded[name], torch.stack(weights), atol=0)
+
+
+def test_a_plan_knows_that_fp8_leaves_both_embedding_matrices_alone():
+    entries = E2B | {"num_hidden_layers": 5, "num_kv_shared_layers": 0}
+    entries["layer_types"] = entries["layer_types"][:5]
+    in_fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    plan = jm.plan(Gemma4TextConfig.from_dict(entries | in_fp8), dtype="bfloat16")
+    in_tables = 262144 * (1536 + 5 * 256)
+    in_all = Gemma4ForCausalLM(Gemma4TextConfig.from_dict(entries), rngs=None).num_parameters()
+    assert plan.weights == pytest.approx(2 * in_tables + (in_all - in_tables), rel=0.02)
+
+
+@pytest.mark.slow
+def test_an_adapter_may_have_lora_for_the_keys_that_no_layer_reads(tmp_path):
+    options = SHARING | {"num_hidden_layers": 2, "layer_types": [FULL] * 2}
+    reference = gemma4(**options | {"num_kv_shared_layers": 1})
+    config = peft.LoraConfig(r=2, target_modules=["k_proj"], task_type="CAUSAL_LM")
+    (adapted := randomized(peft.get_peft_model(reference, config))).save_pretrained(tmp_path)
+    expected = run(adapted, IDS).logits
+    model = jm.load(adapted.unload())
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    unread = {name.replace("layers.0", "layers.1"): x.clone() for name, x in tensors.items()}
+    save_file(tensors | unread, file)
+    assert_close(jm.load_lora(model, tmp_path)(IDS).logits, expected)
 
 
 @pytest.mark.slow

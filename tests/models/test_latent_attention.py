@@ -156,7 +156,9 @@ def test_a_long_prompt_is_folded_under_context_parallelism():
 @pytest.mark.slow
 def test_kimi_k2_loads_as_it_is_published_and_saves_as_transformers_knows_it(tmp_path):
     yarn = YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-    config = dense(rope_parameters=yarn | {"rope_theta": 50000.0}).config
+    experts = {"first_k_dense_replace": 0, "n_routed_experts": 8, "moe_intermediate_size": 12}
+    experts |= {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    config = dense(rope_parameters=yarn | {"rope_theta": 50000.0}, **experts).config
     (reference := randomized(transformers.DeepseekV3ForCausalLM(config))).save_pretrained(tmp_path)
     edit_json(
         tmp_path / "config.json",
@@ -172,7 +174,14 @@ def test_kimi_k2_loads_as_it_is_published_and_saves_as_transformers_knows_it(tmp
     )
     model, expected = jm.load(tmp_path), run(reference, IDS).logits
     assert_close(model(IDS).logits, expected)
+    assert jm.verify(model, tmp_path, input_ids=IDS[0].tolist(), max_new_tokens=2).passed
+    (tmp_path / "tiktoken.model").write_text("IQ== 0\n")
+    with pytest.raises(jm.JaxModelsError, match=r"has only a tiktoken\.model"):
+        jm.load_tokenizer(tmp_path)
+
     jm.save(model, out := tmp_path / "out")
-    assert json.loads((out / "config.json").read_text())["model_type"] == "deepseek_v3"
+    entries = json.loads((out / "config.json").read_text())
+    assert entries["model_type"] == "deepseek_v3"
+    assert "auto_map" not in entries
     again = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert_close(run(again, IDS).logits.numpy(), expected)

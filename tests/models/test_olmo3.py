@@ -19,7 +19,7 @@ def test_the_published_scaling_is_only_for_the_global_layers(tmp_path):
     build("olmo3", num_hidden_layers=4, sliding_window=5).save_pretrained(tmp_path)
     scaling = YARN | {"original_max_position_embeddings": 64}
     dropped = ["rope_parameters", "layer_types"]
-    edit_json(tmp_path / "config.json", drop=dropped, rope_theta=1000, rope_scaling=scaling)
+    edit_json(tmp_path / "config.json", drop=dropped, rope_theta=500000, rope_scaling=scaling)
     expected = run(transformers.Olmo3ForCausalLM.from_pretrained(tmp_path), IDS).logits
     model = jm.load(tmp_path)
     assert_close(model(IDS).logits, expected)
@@ -27,6 +27,14 @@ def test_the_published_scaling_is_only_for_the_global_layers(tmp_path):
     jm.save(model, tmp_path)
     assert_close(run(transformers.Olmo3ForCausalLM.from_pretrained(tmp_path), IDS).logits, expected)
     assert jm.load(tmp_path, abstract=True).config.rotary == model.config.rotary
+
+
+def test_a_base_that_may_not_be_for_every_layer_is_refused_and_never_written():
+    with pytest.raises(jm.JaxModelsError, match="may or may not be for the sliding layers"):
+        Olmo3Config.from_dict({"rope_theta": 8e6})
+    config = Olmo3Config(rope_parameters={"full_attention": {"rope_theta": 8e6}})
+    assert config.to_dict()["rope_theta"] == 8e6
+    assert Olmo3Config.from_dict(config.to_dict()).rotary == config.rotary
 
 
 @pytest.mark.slow

@@ -196,6 +196,7 @@ def test_a_null_partial_rotary_factor_turns_the_whole_head_as_in_transformers():
         ({"layer_types": ["sliding_attention"] * 32}, "layer_types must be"),
         ({"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim must be at least 2"),
         ({"attn_output_gate": False}, "attn_output_gate must be true"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type must be 'silu'"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused(entries, message):

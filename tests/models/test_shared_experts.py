@@ -37,6 +37,7 @@ SCOUTS_ROPE = {
     "high_freq_factor": 1.0,
     "original_max_position_embeddings": 64,
 }
+DENSE_LLAMA = {"moe_layers": [], "interleave_moe_layer_step": 0, "num_local_experts": 0}
 IDS = token_ids(2, 11)
 
 
@@ -58,7 +59,7 @@ def mixture(family="glm4_moe", **options):
         exhaustive("qwen2_moe", {"num_hidden_layers": 2, "decoder_sparse_step": 2}),
         slow("llama4_text", {"rope_parameters": SCOUTS_ROPE, "num_experts_per_tok": 1}),
         exhaustive("llama4_text", {"use_qk_norm": False, "attention_chunk_size": None}),
-        exhaustive("llama4_text", {"moe_layers": [], "attention_bias": True}),
+        slow("llama4_text", DENSE_LLAMA | {"attention_bias": True}),
         exhaustive(
             "llama4_text",
             {"no_rope_layers": [0], "attn_temperature_tuning": False, "floor_scale": 2},

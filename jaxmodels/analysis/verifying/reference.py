@@ -71,12 +71,15 @@ def _load(source: str | os.PathLike[str], model: Model, revision: str | None) ->
     import transformers
 
     cls = reference_class(model)
-    options = _plain_kernels(model)
+    options: dict[str, object] = {**_plain_kernels(model)}
     with local_folder(source) as location:
         try:
             entries, _ = transformers.PreTrainedConfig.get_config_dict(location, revision=revision)
-            if entries.get("model_type") in transformers.CONFIG_MAPPING:  # else it borrows a class
+            if entries.get("model_type") in transformers.CONFIG_MAPPING:
                 _require_same_type(model, location, revision)
+            else:  # it borrows a class, whose weights are converted only under that one's type
+                borrowed = entries | {"model_type": cls.config_class.model_type}
+                options["config"] = cls.config_class.from_dict(borrowed)
             return cls.from_pretrained(location, revision=revision, dtype="float32", **options)
         except Exception as error:  # it raises many kinds
             raise JaxModelsError(f"transformers can't open {source}: {error}") from error
@@ -111,9 +114,11 @@ def with_weights_of(model: Model, reference: "PreTrainedModel") -> Reweighted:
     config = copy.deepcopy(reference.config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+    is_whole = config.get_text_config() is not config
+    tensors = file_tensors(model, model.config.composite if is_whole else None)
     stored = {
         name: torch.tensor(np.asarray(tensor.read(), np.float32))
-        for name, tensor in file_tensors(model).items()
+        for name, tensor in tensors.items()
     }
     try:
         reweighted, report = type(reference).from_pretrained(
@@ -128,6 +133,11 @@ def with_weights_of(model: Model, reference: "PreTrainedModel") -> Reweighted:
         raise JaxModelsError(
             "The reference has other sizes than the model. Pass its source."
         ) from error
+    if report["unexpected_keys"]:
+        raise JaxModelsError(
+            f"The reference has no place for {min(report['unexpected_keys'])}. Pass the model's "
+            "source."
+        )
 
     run_reference(reference, [0])  # compressed-tensors decodes its weights in the first call
     originals, errors = reference.state_dict(), {}

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from jaxmodels.checkpoints.folder import Folder
 from jaxmodels.checkpoints.matching import fold_layers
 from jaxmodels.checkpoints.quantized.bitsandbytes import BitsAndBytes
@@ -101,7 +103,10 @@ def _expected_schemes(method: Method, model: Model) -> Schemes:
             continue
         for path in named_parts(param_path, param):
             module = names.in_file(path).removesuffix(".weight")
-            if scheme := method.expected(module, _kind(module, names)):
+            kind = _kind(module, names)
+            if kind == "projection" and param_path not in projections:  # a second table
+                kind = "embedding"
+            if scheme := method.expected(module, kind):
                 schemes[path] = scheme
     return schemes
 
@@ -109,9 +114,11 @@ def _expected_schemes(method: Method, model: Model) -> Schemes:
 def quantized_weights(method: Method, weights: Weights, names: CheckpointNames) -> Weights:
     """With one tensor in place of the several that hold each quantized weight."""
     tensors = dict(weights.tensors)
+    for name in method.modules(weights.tensors):
+        _unstack(name, tensors, names)
     lost = set(weights.lost)
     problems = []
-    for name in method.modules(weights.tensors):
+    for name in method.modules(list(tensors)):
         module = StoredModule(name, _kind(name, names), tensors, method.separator)
         try:
             tensors.update(method.read(module))
@@ -120,6 +127,24 @@ def quantized_weights(method: Method, weights: Weights, names: CheckpointNames) 
             lost.add(module.weight_name)
             module.discard_weight()
     return Weights(tensors, weights.problems + fold_layers(problems), lost)
+
+
+def _unstack(module: str, tensors: dict[str, Tensor], names: CheckpointNames) -> None:
+    """If `module` has the codes and scales of all a layer's experts, give each expert its own."""
+    experts, _, projection = module.rpartition(".")
+    codes = tensors.get(f"{module}.weight")
+    if codes is None or len(codes.shape) != 3 or experts.rpartition(".")[2] not in names.stacked:
+        return
+
+    def read(stack: Tensor, number: int) -> np.ndarray:
+        return stack.read()[number]
+
+    for name in [name for name in tensors if name.startswith(f"{module}.")]:
+        if tensors[name].shape[:1] == codes.shape[:1]:
+            stack, suffix = tensors.pop(name), name.removeprefix(module)
+            for number in range(codes.shape[0]):
+                one = Tensor(stack.shape[1:], stack.dtype, partial(read, stack, number))
+                tensors[f"{experts}.{number}.{projection}{suffix}"] = one
 
 
 def storable(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
