@@ -75,8 +75,21 @@ def image_digest(name: str, source: ImageSource) -> bytes:
     """A hash that images with different pixels never share."""
     if isinstance(source, ImageFile):
         return hashlib.sha256(b"file" + source.data).digest()
+    return _pixel_digest(open_image(name, source))
+
+
+def unchanged_image(name: str, source: ImageSource, digest: bytes) -> ImageSource:
+    """`source` in a form that its owner can't change, if it still has this `image_digest`."""
+    if isinstance(source, ImageFile):
+        return source
     image = open_image(name, source)
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+    if _pixel_digest(image) != digest:
+        raise JaxModelsError(
+            f"{name} has changed since it was given. Pass a copy, or leave its array or file "
+            "as it is until the request has finished."
+        )
+    image.info.clear()  # so that opening it again can't turn it again
+    return image
 
 
 def open_image(name: str, source: ImageSource) -> Image.Image:
@@ -100,6 +113,10 @@ def open_image(name: str, source: ImageSource) -> Image.Image:
     if isinstance(source, Image.Image) and not all(source.size):
         raise JaxModelsError(f"{name} has no pixels.")
     return _decode(name, source)
+
+
+def _pixel_digest(image: Image.Image) -> bytes:
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
 
 def _is_single(images: object) -> bool:

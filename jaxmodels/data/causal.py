@@ -1,7 +1,7 @@
 """Examples for language models: a row's tokens, with labels on those that are learned."""
 
 from bisect import bisect_right
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmodels.data.dialects import standardized
 from jaxmodels.data.examples import Example, ExampleMaker, RowMethod, text_of
-from jaxmodels.data.image_columns import with_images_in_messages
+from jaxmodels.data.image_columns import texts_around_image, with_images_in_messages
 from jaxmodels.data.row_formats import Row
 from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.layers.serialized.loss import IGNORED
@@ -120,24 +120,27 @@ class CausalExamples(ExampleMaker):
         labels = labels[mask == 1]
         check_token_ids("It", ids, self.config.vocab_size)
         check_token_ids("Its labels", labels[labels != IGNORED], self.config.vocab_size)
-        self._refuse_image_token(ids)
+        self._refuse_placeholders(ids.tolist())
         return [self._cut(ids.tolist(), labels.tolist())]
 
     def _caption(self, row: Row) -> list[Example]:
         """The caption follows the same prompt that the command `caption` gives."""
         prompt = text_of(row, "prompt") if row.get("prompt") else ""
         caption = text_of(row, "caption")
+        text_before, text_after = texts_around_image(prompt, self._image_placeholder)
         if chats_with_images(self.model) and self.tokenizer.chat_template:
-            question = image_message([row["image"]], prompt or CAPTION_REQUEST)
+            question = image_message([row["image"]], text_after if prompt else CAPTION_REQUEST)
+            question["content"].insert(0, {"type": "text", "text": text_before})
             answer = {"role": "assistant", "content": caption.strip()}
             return self._chat({"messages": [question, answer]})
         before, after = ids_around_image(self._vision_model, self.tokenizer, row["image"])
         prompt_ids = [
             *text_start(self._vision_model, self.tokenizer),
+            *self._encode_without_opening(text_before),
             *before,
             self.config.image_token_id,
             *after,
-            *self._encode_without_opening(prompt),
+            *self._encode_without_opening(text_after),
         ]
         ids = self._with_eos(prompt_ids + self._encode_without_opening(caption))
         return [self._example(ids, range(len(prompt_ids), len(ids)), [row["image"]])]
@@ -187,11 +190,12 @@ class CausalExamples(ExampleMaker):
         labels = [token if index in learned else IGNORED for index, token in enumerate(ids)]
         if images:
             return self._with_images(ids, labels, images)
-        self._refuse_image_token(ids)
+        self._refuse_placeholders(ids)
         return self._cut(ids, labels)
 
     def _with_images(self, ids: list[int], labels: list[int], images: Sequence[object]) -> Example:
         """Expand each placeholder to its image's tokens. A row is never cut within an image."""
+        self._refuse_placeholders(set(ids) - {self.config.image_token_id})  # which is counted next
         # For each id, the ids that it becomes.
         expansions = expand_images(self._vision_model, self.tokenizer, ids, images)
         kept = bisect_right(list(accumulate(map(len, expansions))), self.length)
@@ -207,10 +211,18 @@ class CausalExamples(ExampleMaker):
             example["images"] = tuple(images[:kept_images])
         return example
 
-    def _refuse_image_token(self, ids: Container[int]) -> None:
-        """In a batch with images, such a token would be taken for one."""
-        if self._image_placeholder is not None and self.config.image_token_id in ids:
+    def _refuse_placeholders(self, ids: Iterable[int]) -> None:
+        """The model would take such a token for an image, a video or a sound that isn't there."""
+        if self._image_placeholder is None:
+            return
+        present = set(ids)
+        if present & self._vision_model.placeholder_ids:
             raise JaxModelsError(f"has the token {self._image_placeholder}, but no image for it")
+        for id, medium in self._vision_model.other_media_ids.items():
+            if id in present:
+                raise JaxModelsError(
+                    f"has the token that marks {medium} (id {id}), which isn't supported. Remove it"
+                )
 
     def _cut(self, ids: list[int], labels: list[int]) -> Example:
         self.was_cut |= len(ids) > self.length

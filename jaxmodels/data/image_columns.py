@@ -61,6 +61,20 @@ def with_images_in_messages(row: Row, placeholder: str) -> Row:
     return other_columns | {key: _with_slots_filled(messages, images)}
 
 
+def texts_around_image(prompt: str, placeholder: str | None) -> tuple[str, str]:
+    """A caption's prompt before and after its image, whose place it may mark as a message does."""
+    pieces = _spellings(placeholder).split(prompt)
+    if len(pieces) > 2:
+        raise JaxModelsError(f"has 1 image, and its prompt has {len(pieces) - 1} places")
+    return (pieces[0], pieces[1]) if len(pieces) == 2 else ("", prompt)
+
+
+def _spellings(placeholder: str | None) -> re.Pattern[str]:
+    """What marks an image's place in a text."""
+    spellings = [placeholder or _USUAL_PLACEHOLDER, _USUAL_PLACEHOLDER]
+    return re.compile("|".join(map(re.escape, spellings)))
+
+
 def _located(folder: AnyPath, image: Json) -> Json:
     if isinstance(image, list):
         return [_located(folder, item) for item in image]
@@ -82,7 +96,7 @@ def _count_slots(messages: list[Json]) -> int:
 
 
 def _with_slots_at(placeholder: str, message: Json) -> Json:
-    spelling = re.compile("|".join(map(re.escape, [placeholder, _USUAL_PLACEHOLDER])))
+    spelling = _spellings(placeholder)
     parts = []
     for part in _parts_of(message):
         text = part.get("text") if isinstance(part, Mapping) else None

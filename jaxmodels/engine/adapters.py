@@ -15,6 +15,7 @@ from jaxmodels.locations.paths import Location
 from jaxmodels.lora.switching import with_adapters
 from jaxmodels.modeling.base import GENERATION_CONFIG
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.image_text import ImageTextModel
 from jaxmodels.sharding.tensors import Tensor
 from jaxmodels.text.template import replace_chat_template
 
@@ -77,7 +78,27 @@ def adapted_model(
 ) -> tuple[CausalLM, np.ndarray]:
     """`model` with all the adapters side by side, and the table of which ranks each owns."""
     attached = {name: adapter.weights.attach(model) for name, adapter in adapters.items()}
+    for name, adapted in attached.items():
+        _require_same_image_settings(name, adapted, model)
     return with_adapters(model, attached)
+
+
+def _require_same_image_settings(name: str, adapted: CausalLM, base: CausalLM) -> None:
+    """An engine prepares every request's images as its base does."""
+    if not (isinstance(adapted, ImageTextModel) and isinstance(base, ImageTextModel)):
+        return
+    entries, base_entries = adapted.preprocessor_config, base.preprocessor_config
+    if entries == base_entries or not entries or not base_entries:
+        return
+    # Two files may spell the same settings differently, as when one leaves out the defaults.
+    settings = base.settings_class.of(adapted.side_files, base.config)
+    differences = settings.differences(base.settings_class.of(base.side_files, base.config))
+    if differences:
+        raise JaxModelsError(
+            f"The adapter {name!r} has other image settings than its base "
+            f"({', '.join(differences)}), so it can't share a batch with it. Load it as the model "
+            "itself with jm.load, or give the base the same preprocessor_config."
+        )
 
 
 def _in_memory(adapter: Adapter) -> Adapter:

@@ -12,6 +12,7 @@ from jaxmodels.engine.prompts import IMAGE, PlacedImage, TokenizedPrompt
 from jaxmodels.engine.schedule import Step
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.images import unchanged_image
 from jaxmodels.layers.image_tokens import ImageTokens, grid_places, shift_after
 from jaxmodels.layers.rotary import has_sections
 from jaxmodels.modeling.vision import VisionLanguageModel
@@ -97,7 +98,9 @@ def _encode_image(model: VisionLanguageModel, sequence: Sequence, image: PlacedI
     ids = sequence.request.prompt.ids
     positions = [position for position in image.span if ids[position] == IMAGE]
     try:
-        features = model.image_format.encode(model, image.source)
+        # Other pixels would enter the prefix cache under this image's fingerprint.
+        pixels = unchanged_image("It", image.source, image.digest)
+        features = model.image_format.encode(model, pixels)
         sequence.encoded.update(zip(positions, features, strict=True))
     except ValueError as error:  # as when its file has gone or changed since
         raise JaxModelsError(f"An image can't be encoded: {error}") from error

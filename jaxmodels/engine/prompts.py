@@ -48,6 +48,7 @@ _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".t
 class PlacedImage(NamedTuple):
     source: ImageSource  # as it was given: the pixels of many would fill the memory
     span: range  # of its ids in the prompt
+    digest: bytes  # of its pixels when the prompt was given, since the caller may change `source`
     fingerprint: bytes  # what tells its tokens from another's, since their ids are all alike
     grid: tuple[int, int] | None = None  # its tokens' rows and columns, if positions follow those
     bidirectional_runs: tuple[range, ...] = ()  # of its tokens, which are computed in one step
@@ -168,6 +169,7 @@ def _tokenize_with_images(
     has_texts = isinstance(prompt, list | tuple) and any(isinstance(item, str) for item in prompt)
     items = prompt if has_texts or _has_images(prompt) else [prompt]
     tokenized = TokenizedPrompt([], [])
+    ids_in_texts: set[int] = set()
     for item in items:
         is_first = not tokenized.ids
         if is_image(item):
@@ -183,9 +185,17 @@ def _tokenize_with_images(
                 "use `jaxmodels caption`."
             )
         else:
-            tokenized.ids.extend(_token_ids(name, item, tokenizer, model, first=is_first))
+            ids = _token_ids(name, item, tokenizer, model, first=is_first)
+            tokenized.ids.extend(ids)
+            ids_in_texts.update(ids)
 
-    spells_placeholder = chats_with_images(model) and model.config.image_token_id in tokenized.ids
+    for id, medium in model.other_media_ids.items():
+        if id in ids_in_texts:
+            raise JaxModelsError(
+                f"{name} has the token that marks {medium} (id {id}), which isn't supported. "
+                "Remove it."
+            )
+    spells_placeholder = chats_with_images(model) and model.placeholder_ids & ids_in_texts
     if tokenized.images and spells_placeholder:
         raise JaxModelsError(
             f"{name} spells {model.image_placeholder}. Put the image itself in its place."
@@ -198,14 +208,15 @@ def _append_image(
 ) -> None:
     check_token_ids("An image's text", np.array(image_ids), model.config.vocab_size)
     settings = [model.side_files.get(name) for name in model.side_file_names]
-    fingerprint = hashlib.sha256(repr(settings).encode() + image_digest("An image", source))
+    digest = image_digest("An image", source)
+    fingerprint = hashlib.sha256(repr(settings).encode() + digest).digest()
     span = range(len(prompt.ids), len(prompt.ids) + len(image_ids))
     grid = None
     if isinstance(model, PatchLanguageModel) and has_sections(model.model.rotary):
         grid = model.token_grid(image_size("An image", source))
     prompt.ids.extend(IMAGE if id == model.config.image_token_id else id for id in image_ids)
     runs = _runs_of_image_tokens(prompt.ids, span) if model.bidirectional_span else ()
-    prompt.images.append(PlacedImage(source, span, fingerprint.digest(), grid, runs))
+    prompt.images.append(PlacedImage(source, span, digest, fingerprint, grid, runs))
 
 
 def _runs_of_image_tokens(ids: list[int], span: range) -> tuple[range, ...]:

@@ -66,7 +66,8 @@ class GridPositions(NamedTuple):
     ) -> "GridPositions":
         """For tokens after a `first_shift`. They may begin or end within an image."""
         row, column, rows, columns = jnp.unstack(places, axis=-1)
-        index = row * columns + column
+        index = row * columns + column  # of a token within its image, and 0 in a text
+        # An image's last token makes its whole shift, which moves only the tokens after it.
         own_shift = jnp.where(index == rows * columns - 1, shift_after(rows, columns), 0)
         before = jnp.cumsum(own_shift, axis=1) - own_shift
         if documents is not None:
@@ -75,6 +76,8 @@ class GridPositions(NamedTuple):
             before -= jax.lax.cummin(jnp.where(starts, before, 0), axis=1)
         if first_shift is not None:
             before += first_shift[:, None]
+        # Going back by `index` reaches the position of the image's first token. From there the
+        # time stands still, and the row and the column count on. A text is moved only by `before`.
         within = jnp.stack([jnp.zeros_like(row), row, column], axis=-1)
         return cls((before - index)[..., None] + within, before + own_shift)
 

@@ -49,11 +49,13 @@ class ImageTextConfig(Config):
     Attributes:
         text_types: The model types that `text_config` may have. The first is the default.
         vision_class: What reads `vision_config`.
+        other_media: transformers' defaults for `video_token_id` and `audio_token_id`, by medium.
         image_token_id: Marks an image's tokens in `input_ids`.
     """
 
     text_types: ClassVar[tuple[str, ...]]
     vision_class: ClassVar[type[TowerConfig]]
+    other_media: ClassVar[Mapping[str, int]] = {}
 
     text_config: DecoderConfig
     vision_config: TowerConfig

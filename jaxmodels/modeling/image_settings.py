@@ -14,6 +14,7 @@ from PIL import Image
 
 from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int, is_number, unknown
 from jaxmodels.modeling.base import C
+from jaxmodels.modeling.frozen_json import FrozenJson
 
 Size = tuple[int, int]  # width and height, as in Pillow
 Files = Mapping[str, Json]  # a checkpoint's side files, by name
@@ -23,10 +24,10 @@ PROCESSOR = "processor_config.json"
 FILES = (PREPROCESSOR, PROCESSOR, "video_preprocessor_config.json")  # the last only to be saved
 
 _LONGEST_GIVEN_EDGE = 2**20  # to scale an image, Pillow takes 48 bytes for each pixel of an edge
+_CLASS_KEYS = ("image_processor_type", "processor_class")
 # Keys that change no pixel. An image is always RGB by then.
 _WITHOUT_EFFECT = (
-    "image_processor_type",
-    "processor_class",
+    *_CLASS_KEYS,
     "do_convert_rgb",
     "return_tensors",
     "data_format",
@@ -116,6 +117,32 @@ class ImageSettings(Generic[C]):
             if spec.type is bool and not isinstance(getattr(self, spec.name), bool):
                 yield self.must_be(spec.name, "true or false")
 
+    def differences(self, other: Self) -> list[str]:
+        """The names of the fields in which `other` differs."""
+        ours, theirs = self._as_json(), other._as_json()
+        return [name for name in ours if ours[name] != theirs[name]]
+
+    def require_effect(self, old: Mapping[str, Json], new: Mapping[str, Json]) -> None:
+        """Files may have keys that change no pixel, but whoever changes one expects it to.
+
+        These settings are those of the `new` entries.
+        """
+        old, new = _as_json(old), _as_json(without_nulls(new))
+        changes = {name: value for name, value in new.items() if value != old.get(name)}
+        if problems := list(self.idle_changes(changes, old)):
+            raise JaxModelsError("These image settings would have no effect:", problems)
+
+    def idle_changes(self, changes: JsonObject, old: Mapping[str, Json]) -> Iterator[str]:
+        """A problem for each of these `changes` to the `old` entries that does nothing."""
+        for name, value in changes.items():
+            is_true_anyway = name in _CLASS_KEYS or (name, value) == ("do_convert_rgb", True)
+            if name in (*_WITHOUT_EFFECT, *self.without_effect) and not is_true_anyway:
+                known = ", ".join(spec.name for spec in fields(self))
+                yield f"{name} isn't read for this model. Leave it out, and choose from {known}"
+
+    def _as_json(self) -> JsonObject:
+        return _as_json({spec.name: getattr(self, spec.name) for spec in fields(self)})
+
     def must_be(self, name: str, wording: str) -> str:
         """The problem that the field `name` isn't as `wording` says."""
         return f"{name} must be {wording}, not {getattr(self, name)!r}"
@@ -179,6 +206,11 @@ def without_nulls(entries: Json) -> Json:
     if not isinstance(entries, Mapping):
         return entries
     return {name: value for name, value in entries.items() if value is not None}
+
+
+def _as_json(entries: Mapping[str, Json]) -> JsonObject:
+    """For comparing: as a file would hold them, with lists for tuples and no nulls in a `size`."""
+    return {name: without_nulls(value) for name, value in FrozenJson(entries).items()}
 
 
 def _is_per_channel(value: Json, minimum: float = -math.inf) -> bool:

@@ -39,6 +39,14 @@ class ImageTextModel(VisionLanguageModel):
         self.lm_head = None if config.tie_word_embeddings else Embedding(make, vocab, embed)
 
     @property
+    def other_media_ids(self) -> dict[int, str]:
+        config = self.config
+        return {
+            config.extra.get(f"{medium}_token_id", default): medium
+            for medium, default in config.other_media.items()
+        }
+
+    @property
     def preprocessor_config(self) -> Mapping[str, Json]:
         """How images are scaled and cut. Assign a new dict to change it."""
         return image_entries(self.side_files) or {}
@@ -48,7 +56,9 @@ class ImageTextModel(VisionLanguageModel):
         if not isinstance(entries, Mapping):
             raise JaxModelsError("preprocessor_config takes a dict, as that file holds one.")
         files = self.settings_class.in_files(self.side_files, entries, self.config)
-        self.settings_class.of(files, self.config)  # to refuse a mistake where it is made
+        settings = self.settings_class.of(files, self.config)  # refuses a mistake where it is made
+        if self.preprocessor_config:  # otherwise these stand for a file, which may have idle keys
+            settings.require_effect(self.preprocessor_config, entries)
         self.side_files = files
 
 

@@ -2,6 +2,26 @@
 
 The model's `image_format` makes arrays of images, and has its tower turn those into `ImageTokens`.
 The decoder takes those beside the ids, in a call, in the loss and in an engine alike.
+
+A family describes the text around an image in four parts:
+
+- `image_placeholder` is the one token that its chat template writes for the image.
+- `image_ids` take that token's place: the image's own tokens, with any markers among them.
+- `image_margins` are texts that transformers' processor adds on both sides. They are tokenized
+  together with a chat, since a token may span a margin and its neighbour.
+- `image_frame` has the ids that the template itself writes around the placeholder. A prompt
+  without a template gets them from here.
+
+So an image is: margin, frame, `image_ids`, frame, margin. For one of two tokens:
+
+    Gemma 3   template    <start_of_image>
+              margins     two newlines on each side
+              image_ids   <start_of_image><image_soft_token><image_soft_token><end_of_image>
+    Qwen      template    <|vision_start|><|image_pad|><|vision_end|>
+              frame       <|vision_start|> and <|vision_end|>
+              image_ids   <|image_pad|><|image_pad|>
+
+Until `expand_images` has run, one `config.image_token_id` stands for each image's `image_ids`.
 """
 
 from collections.abc import Sequence
@@ -93,6 +113,16 @@ class VisionLanguageModel(CausalLM):
     def image_frame(self) -> tuple[list[int], list[int]]:
         """The ids before and after an image that a chat template writes, for plain prompts."""
         return [], []
+
+    @property
+    def placeholder_ids(self) -> set[int]:
+        """The ids that stand for an image, and that a text beside one therefore must not hold."""
+        return {self.config.image_token_id}
+
+    @property
+    def other_media_ids(self) -> dict[int, str]:
+        """The placeholders of what isn't supported, each with "video" or "audio"."""
+        return {}
 
     @property
     def bidirectional_span(self) -> int:

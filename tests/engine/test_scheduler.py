@@ -37,7 +37,7 @@ def with_pictures(prompt):
     for token, group in groupby(prompt):
         run = range(len(ids), len(ids) + len(list(group)))
         if isinstance(token, bytes):
-            images.append(PlacedImage(None, run, token, bidirectional_runs=(run,)))
+            images.append(PlacedImage(None, run, token, token, bidirectional_runs=(run,)))
         ids += [IMAGE if isinstance(token, bytes) else token] * len(run)
     return TokenizedPrompt(ids, images)
 

@@ -17,9 +17,11 @@ from jaxmodels.models.granite_hybrid import GraniteMoeHybridConfig
 from jaxmodels.models.nemotron_h import NemotronHConfig
 from jaxmodels.planning.sources import model_spec
 from jaxmodels.planning.workload import abstract_mesh
+from jaxmodels.quantization.quantize import schemes_of
+from tests.checkpoints.quantized_files import fp8
 from tests.common import assert_close, edit_json, mesh, token_ids
 from tests.marks import exhaustive, slow
-from tests.references import build, randomized, run
+from tests.references import build, randomized, read_by_transformers, run
 
 IDS = token_ids(2, 150)
 GRANITE = {
@@ -128,6 +130,31 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_is(variant):
     theirs = run(with_long_memory(variant).bfloat16(), IDS).logits.float().numpy()
     ours = jm.load(reference_of(variant), dtype="bfloat16")(IDS).logits
     assert np.abs(ours - exact).mean() < 1.2 * np.abs(theirs - exact).mean()
+
+
+@pytest.mark.slow
+def test_granites_experts_load_from_one_stack_of_fp8_codes_and_scales(tmp_path):
+    reference = build(**GRANITE | {"num_local_experts": 3, "num_experts_per_tok": 2})
+    reference.save_pretrained(tmp_path)
+    packer, config = fp8("channel")
+    rng, stored = np.random.default_rng(0), load_file(tmp_path / "model.safetensors")
+    decoded = dict(stored)
+    for name in [name for name in stored if "block_sparse_moe" in name and stored[name].ndim == 3]:
+        experts, values = zip(*(packer(rng, (*x.shape,)) for x in stored[name]), strict=True)
+        codes = np.float32([expert["weight"] for expert in experts])
+        scales = np.stack([expert["weight_scale"] for expert in experts])
+        stored[name] = torch.tensor(codes).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale"] = torch.tensor(scales)
+        decoded[name] = torch.tensor(np.stack(values))
+    assert "model.layers.0.block_sparse_moe.input_linear.weight_scale" in stored
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    edit_json(tmp_path / "config.json", quantization_config=config)
+
+    model = jm.load(tmp_path)
+    assert any(".experts." in name for name in schemes_of(model))
+    reference = type(reference).from_pretrained(None, config=reference.config, state_dict=decoded)
+    weights = read_by_transformers(model, reference).state_dict()
+    torch.testing.assert_close(weights, reference.state_dict())
 
 
 @pytest.mark.slow

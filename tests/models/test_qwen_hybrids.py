@@ -14,6 +14,7 @@ from jaxmodels.models.qwen3_5.moe import Qwen3_5MoeTextConfig
 from jaxmodels.models.qwen3_5.text import Qwen3_5TextConfig
 from jaxmodels.models.qwen3_next import Qwen3NextConfig
 from jaxmodels.planning.sources import model_spec
+from jaxmodels.quantization.quantize import schemes_of
 from tests.checkpoints.test_block_fp8 import assert_same_files, write_fp8
 from tests.common import SIZES, assert_close, mesh, token_ids
 from tests.marks import exhaustive, slow
@@ -131,6 +132,18 @@ def test_a_text_folder_may_keep_the_whole_models_names_and_float32_decays(tmp_pa
     expected = {name.replace("language_model.", ""): x for name, x in stored.items()}
     saved = load_file(tmp_path / "out" / "model.safetensors")
     torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+
+
+def test_float32_decays_stay_exact_beside_fp8_and_bfloat16(tmp_path):
+    write_fp8(tmp_path, build("qwen3_5_text", **DELTA).bfloat16(), (4, 4))
+    stored = load_file(tmp_path / "model.safetensors")
+    name = "model.layers.0.linear_attn.A_log"
+    stored[name] = stored[name].float() + 1e-4  # which bfloat16 can't hold
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    model = jm.load(tmp_path, dtype="auto")
+    assert model.dtype == "bfloat16"
+    assert schemes_of(model)
+    np.testing.assert_array_equal(model.state_dict()[name], stored[name].numpy(), strict=True)
 
 
 @pytest.mark.exhaustive

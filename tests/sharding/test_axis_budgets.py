@@ -3,9 +3,11 @@
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.models.deepseek_v3 import DeepseekV3Config, DeepseekV3Model
 from jaxmodels.models.lfm2 import Lfm2Config, Lfm2Model
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
 from jaxmodels.models.nemotron_h import NemotronHConfig, NemotronHModel
+from jaxmodels.models.qwen3_5.text import Qwen3_5TextConfig, Qwen3_5TextModel
 from jaxmodels.planning import programs
 from tests.common import mesh, traffic
 from tests.marks import exhaustive, slow
@@ -67,6 +69,25 @@ def test_mamba2_adds_small_all_reduces_only_where_a_group_spans_devices(groups, 
     model = NemotronHModel(config, rngs=None, mesh=mesh(tp=4))
     sent = traffic(programs.forward_pass(model, ROWS, LENGTH))
     assert sent == {("all-reduce", "tp"): STREAM + LAYERS * STREAM * (WIDTH + small_sums) // WIDTH}
+
+
+@pytest.mark.slow
+def test_a_block_with_the_gated_delta_rule_has_two_all_reduces():
+    sizes = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    sizes |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    config = Qwen3_5TextConfig(**SIZES, **sizes, layer_types=("linear_attention",) * LAYERS)
+    model = Qwen3_5TextModel(config, rngs=None, mesh=mesh(tp=4))
+    sent = traffic(programs.forward_pass(model, ROWS, LENGTH))
+    assert sent == {("all-reduce", "tp"): (1 + 2 * LAYERS) * STREAM}
+
+
+@pytest.mark.slow
+def test_a_block_with_latent_attention_has_two_all_reduces():
+    sizes = SIZES | {"num_key_value_heads": 8, "kv_lora_rank": 16, "q_lora_rank": 16}
+    config = DeepseekV3Config(**sizes, first_k_dense_replace=LAYERS)
+    model = DeepseekV3Model(config, rngs=None, mesh=mesh(tp=4))
+    sent = traffic(programs.forward_pass(model, ROWS, LENGTH))
+    assert sent == {("all-reduce", "tp"): (1 + 2 * LAYERS) * STREAM}
 
 
 def test_sequence_parallelism_turns_each_all_reduce_into_its_two_halves():

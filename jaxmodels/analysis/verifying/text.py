@@ -64,10 +64,10 @@ def _default_length(model: Model, max_new_tokens: int) -> int:
 
 
 def _random_ids(model: Model, length: int) -> list[int]:
-    """Without the tokens that stand for padding or for a part of an image."""
+    """Without the tokens that stand for padding, or for a part of an image, video or sound."""
     config = model.config
     special = [config.pad_token_id]
     if isinstance(model, VisionLanguageModel):
-        special.append(config.image_token_id)
+        special += [config.image_token_id, *model.other_media_ids]
     plain = [token for token in range(config.vocab_size) if token not in special]
     return np.random.default_rng(0).choice(plain, length).tolist()

@@ -87,6 +87,10 @@ class Gemma3ForConditionalGeneration(ImageTextModel):
         self._declare_language_model(make)
 
     @property
+    def placeholder_ids(self) -> set[int]:
+        return {self.config.image_token_id, self.config.boi_token_id}
+
+    @property
     def bidirectional_span(self) -> int:
         return self.config.tokens_per_image
 

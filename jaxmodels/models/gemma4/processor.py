@@ -4,14 +4,14 @@ The result has each image's patches row by row, padded to the budget, and each o
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
-from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int
 from jaxmodels.modeling.image_settings import ImageSettings, Size, require_scalable
 from jaxmodels.modeling.patches import PatchGrid
 from jaxmodels.models.gemma4.vision_config import Gemma4Config
@@ -70,6 +70,13 @@ class Patcher(ImageSettings[Gemma4Config]):
             yield self.must_be("max_soft_tokens", f"one of {', '.join(map(str, BUDGETS))}")
         if not self.do_resize:
             yield self.must_be("do_resize", "true, since an image's sides must be whole tokens")
+
+    def idle_changes(self, changes: JsonObject, old: Mapping[str, Json]) -> Iterator[str]:
+        for name, value in changes.items():
+            if name not in ("size", "image_seq_length"):
+                yield from super().idle_changes({name: value}, old)
+            elif (name, value) != ("image_seq_length", self.max_soft_tokens):
+                yield f"{name} isn't read for this model. Set max_soft_tokens instead"
 
     def _patches(self, image: Image.Image) -> Float[np.ndarray, "rows columns values"]:
         """A patch's values are (row, column, channel)."""

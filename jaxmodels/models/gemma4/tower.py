@@ -5,10 +5,7 @@ keys and values. A patch's column and row enter twice, as learned vectors and as
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,44 +19,12 @@ from jaxmodels.layers.feed_forward import Hidden, activate
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm, rms_normalize
 from jaxmodels.layers.stack.block_list import BlockList
-from jaxmodels.modeling.field_types import NonNegative, Size
-from jaxmodels.modeling.patch_tower import RotaryTowerConfig, axial_rotation
+from jaxmodels.modeling.patch_tower import axial_rotation
 from jaxmodels.modeling.patches import PatchRows
-from jaxmodels.modeling.rope_formats import RopeFormat
 from jaxmodels.models.gemma2 import GemmaBlock
+from jaxmodels.models.gemma4.vision_config import Gemma4VisionConfig
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Builder
-
-
-@dataclass(frozen=True, kw_only=True)
-class Gemma4VisionConfig(RotaryTowerConfig):
-    """The tower's sizes, with transformers' defaults.
-
-    Attributes:
-        pooling_kernel_size: Each square of this many patches to a side becomes one token.
-        position_embedding_size: The most patches along a side of an image.
-        use_clipped_linears: Whether each projection keeps its input and its output within bounds.
-        standardize: Whether the tokens are shifted and scaled by stored statistics.
-    """
-
-    json_names: ClassVar[Mapping[str, str]] = {"hidden_act": "hidden_activation"}
-    rope_format = RopeFormat(theta=100.0)
-
-    model_type: str = "gemma4_vision"
-    hidden_size: int = 768
-    intermediate_size: int = 3072
-    num_hidden_layers: int = 16
-    num_attention_heads: int = 12
-    num_key_value_heads: int = 12
-    head_dim: int = 64
-    hidden_act: str = "gelu_pytorch_tanh"
-    rms_norm_eps: NonNegative = 1e-6
-    attention_bias: Literal[False] | None = False  # transformers' tower never has one
-    patch_size: Size = 16
-    pooling_kernel_size: Size = 3
-    position_embedding_size: Size = 10240
-    use_clipped_linears: bool = False
-    standardize: bool = False
 
 
 class HeadNorm(RMSNorm):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from jaxmodels.errors import JaxModelsError, JsonObject
+from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.images import CLIP_DEVIATION, CLIP_MEAN
 from jaxmodels.modeling.checks import as_array
 from jaxmodels.modeling.image_settings import (
@@ -20,6 +20,7 @@ from jaxmodels.modeling.patches import PatchGrid, as_patch_grid, require_whole_t
 from jaxmodels.models.mistral3.config import Mistral3Config
 
 IMAGE, BREAK, END = "[IMG]", "[IMG_BREAK]", "[IMG_END]"
+_TOKENS = {"image_token": IMAGE, "image_break_token": BREAK, "image_end_token": END}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,15 @@ class PixtralSettings(ImageSettings[Mistral3Config]):
         if not is_edges(self.size):
             examples = '{"longest_edge": 1024} or {"height": 512, "width": 1024}'
             yield self.must_be("size", f"pixels, as in {examples}")
+
+    @classmethod
+    def _processor_problems(
+        cls, entries: Mapping[str, Json], config: Mistral3Config
+    ) -> Iterator[str]:
+        yield from super()._processor_problems(entries, config)
+        for name, token in _TOKENS.items():
+            if entries.get(name, token) != token:
+                yield f"{name} must be {token!r}, as Mistral publishes it, not {entries[name]!r}"
 
 
 def patch_grids(inputs: Mapping[str, np.ndarray], config: Mistral3Config) -> list[PatchGrid]:

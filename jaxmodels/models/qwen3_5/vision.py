@@ -1,7 +1,8 @@
 """Qwen3.5 with images: Qwen3-VL's tower and positions, with no features added to the blocks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from jaxmodels.modeling.config import fixed
 from jaxmodels.modeling.decoder_config import DecoderConfig
@@ -23,6 +24,7 @@ class Qwen3_5Config(QwenImageConfig):
 
     text_types = ("qwen3_5_text",)
     vision_class = Qwen3_5VisionConfig
+    other_media: ClassVar[Mapping[str, int]] = {"video": 248057}
 
     model_type: str = "qwen3_5"
     text_config: DecoderConfig = field(default_factory=text.Qwen3_5TextConfig)

@@ -45,7 +45,7 @@ class QwenVisionConfig(SiglipConfig, RotaryTowerConfig):
     num_position_embeddings: Size = 2304
     deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
     layer_norm_eps: NonNegative = fixed(1e-6)
-    image_size: Size = fixed()  # that has a patch for each position embedding
+    image_size: Size = fixed()  # the side of a square with one patch for each learned position
 
     def derived_values(self) -> JsonObject:
         image_size = math.isqrt(self.num_position_embeddings) * self.patch_size
@@ -105,6 +105,7 @@ class Qwen3VLConfig(QwenImageConfig):
 
     text_types = ("qwen3_vl_text",)
     vision_class = QwenVisionConfig
+    other_media: ClassVar[Mapping[str, int]] = {"video": 151656}
 
     model_type: Literal["qwen3_vl"] = "qwen3_vl"
     text_config: DecoderConfig = field(default_factory=Qwen3VLTextConfig)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from jaxmodels.errors import JaxModelsError, is_int
+from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_int
 from jaxmodels.images import CLIP_DEVIATION, CLIP_MEAN
 from jaxmodels.modeling.checks import as_array
 from jaxmodels.modeling.image_settings import (
@@ -106,6 +106,14 @@ class QwenImageSettings(ImageSettings[QwenImageConfig]):
                 "size needs a shortest_edge and a longest_edge, or there must be min_pixels and "
                 f"max_pixels. Each is from 1 to {_MOST_PIXELS:,}, not {self._pixel_limits}"
             )
+
+    def idle_changes(self, changes: JsonObject, old: Mapping[str, Json]) -> Iterator[str]:
+        yield from super().idle_changes(changes, old)
+        size, old_size = changes.get("size", {}), old.get("size") or {}
+        for edge, name in [("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels")]:
+            pixels = getattr(self, name)
+            if pixels is not None and size.get(edge) not in (None, old_size.get(edge), pixels):
+                yield f"size's {edge} gives way to {name}={pixels}. Change that, or set it to null"
 
     @property
     def _pixel_limits(self) -> tuple[int, int]:
