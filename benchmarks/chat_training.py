@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import PASSAGE, SMOL, spread
@@ -90,12 +91,9 @@ def theirs(rows, options, report):
 class Training:
     """A setting's process, which runs only within `step`."""
 
-    def __init__(self, setting, count):
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", __spec__.name, "--setting", setting, "--chats", str(count)],
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+    def __init__(self, module, setting):
+        command = [sys.executable, "-m", module, "--setting", setting, *sys.argv[1:]]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.epochs = 0
 
     def __enter__(self):
@@ -126,12 +124,11 @@ def epoch(*trainings):
     return [*seconds.values()]
 
 
-def train(setting, count):
-    """Standard output gets the epochs done after each step, and nothing else."""
-    side, options = SETTINGS[setting]
+def reporting(train):
+    """Call `train(report)`. Standard output gets the epochs that it reports, and nothing else."""
     with os.fdopen(os.dup(1), "w", buffering=1) as pipe:
         os.dup2(2, 1)
-        globals()[side](chats(count), options, lambda epochs: print(epochs, file=pipe))
+        train(lambda epochs: print(epochs, file=pipe))
 
 
 def count_tokens(rows):
@@ -149,14 +146,15 @@ def main():
     parser.add_argument("--setting", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.setting:
-        train(args.setting, args.chats)
+        side, options = SETTINGS[args.setting]
+        reporting(partial(globals()[side], chats(args.chats), options))
         return
     tokens, (first, *others) = count_tokens(chats(args.chats)), SETTINGS
     print("| setting | tokens a second | ours, packed | ratio | peak GiB |\n" + "| --- " * 5 + "|")
-    with Training(first, args.chats) as packed:
+    with Training(__spec__.name, first) as packed:
         epoch(packed)
         for setting in filter(re.compile(args.only).search, others):
-            with Training(setting, args.chats) as other:
+            with Training(__spec__.name, setting) as other:
                 epoch(other)
                 rounds = [epoch(other, packed) for _ in range(args.rounds)]
                 speeds = (spread([tokens / s for s in own], 0) for own in zip(*rounds, strict=True))

@@ -12,7 +12,7 @@ def tokenized(model, tokenizer, rows, max_length=None):
     """The `TokenFile` of some dicts or paths. Its item n lists the examples of row n."""
     rows = Rows.of(rows)
     objective = select_objective(model, rows, Settings(), RunRules())
-    return encode_rows(objective.example_maker(model)(model, tokenizer, max_length), rows)
+    return encode_rows(objective.example_maker(model, tokenizer, max_length), rows)
 
 
 def dataset(model, tokenizer, rows, batch_size, max_length=None, **batching):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from tokenizers import Tokenizer, normalizers
 
 from jaxmodels.checkpoints.embedding_files import (
     KNOWN_MODULES,
@@ -17,7 +18,7 @@ from jaxmodels.checkpoints.embedding_files import (
     require_known_recipe,
 )
 from jaxmodels.errors import JaxModelsError, Json, require_int, unknown
-from jaxmodels.modeling.base import Model, require_model
+from jaxmodels.modeling.base import M, Model, require_model
 from jaxmodels.modeling.pooling import (
     POOLINGS,
     TORCH_ACTIVATIONS,
@@ -28,6 +29,7 @@ from jaxmodels.modeling.pooling import (
     Truncate,
 )
 from jaxmodels.modeling.tasks import SequenceClassification
+from jaxmodels.sharding.parameters import copied
 
 Files = Mapping[str, Json]  # a model's side files, by name
 
@@ -129,6 +131,43 @@ class Recipe:
         if not isinstance(name, str) or name not in self.prompts:
             raise JaxModelsError(unknown("The prompt", name, self.prompts))
         return self.prompts[name] or ""
+
+    def apply_casing(self, backend: Tokenizer) -> None:
+        """In the normalizer, as in sentence-transformers, so that "[SEP]" in a text stays whole."""
+        if self.lower_case:
+            first, rest = normalizers.Lowercase(), backend.normalizer
+            backend.normalizer = first if rest is None else normalizers.Sequence([first, rest])
+
+    def unpooled_tokens(self, name: str | None, backend: Tokenizer, special_ids: list[int]) -> int:
+        """How many of a text's first tokens are read but not pooled, under this prompt.
+
+        Those are the prompt's with the special tokens before it, but not the one that would end it.
+        """
+        prompt = self.prompt(name)
+        if self.pools_prompt or not prompt:
+            return 0
+        ids = backend.encode(prompt).ids
+        return len(ids) - 1 if ids and ids[-1] in special_ids else len(ids)
+
+
+def with_stated_recipe(model: M) -> M:
+    """The same model, with files that tell sentence-transformers how we pool it, if it has none."""
+    if MODULES in model.side_files:
+        return model
+    poolings = Recipe.of(model).poolings
+    switches = {switch: name in poolings for name, switch in _POOLING_SWITCHES.items()}
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate(kinds.items())
+    ]
+    stated = copied(model)
+    stated.side_files = {
+        **model.side_files,
+        MODULES: modules,
+        "1_Pooling/config.json": {"word_embedding_dimension": model.config.hidden_size, **switches},
+    }
+    return stated
 
 
 def _without_final_normalizing(steps: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -185,7 +185,11 @@ def read_checkpoint(
         chosen = _automatic_cast(checkpoint, stored_dtype, is_quantized=bool(quantized))
     model_dtype = stored_dtype if chosen is None else chosen
     model = checkpoint.unquantized_abstract_model(dtype=model_dtype)
-    tensors = _cast(model, storable(model, tensors), quantized if chosen is None else tensors)
+    to_cast: Collection[str] = tensors
+    if chosen is None:  # beside codes, only a tensor in float32 keeps its own dtype
+        narrow = {name for name, tensor in tensors.items() if tensor.dtype != np.float32}
+        to_cast = {*quantized, *narrow} if quantized else ()
+    tensors = _cast(model, storable(model, tensors), to_cast)
 
     schemes = schemes_in(tensors)
     checkpoint = replace(checkpoint, dtype=model_dtype.name, schemes=lambda _: schemes)

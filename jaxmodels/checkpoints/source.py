@@ -41,6 +41,7 @@ from jaxmodels.modeling.registry import (
     model_class,
     registered,
 )
+from jaxmodels.modeling.rope_formats import PARTIAL_FACTOR
 from jaxmodels.modeling.side_files import SideFile
 from jaxmodels.modeling.storage import PLAIN, WeightStorage
 from jaxmodels.modeling.tasks import SequenceClassification
@@ -197,6 +198,13 @@ def _open_in_memory(
         raise JaxModelsError("Only hub models have a revision, and this one is already in memory.")
     name = _transformers_class(type(model)).__name__
     entries = json.loads(model.config.to_json_string()) | {"architectures": [name]}
+    for part in (entries, entries.get("text_config") or {}):
+        # A config that was made with a null here turns whole heads, and leaves that out of its JSON.
+        if (
+            "rope_type" in (rope := part.get("rope_parameters") or {})
+            and PARTIAL_FACTOR not in rope
+        ):
+            part.setdefault(PARTIAL_FACTOR, None)
     if entries.get("quantization_config"):
         raise refusal(name, ["it is quantized in memory: pass its folder or hub name instead"])
     try:

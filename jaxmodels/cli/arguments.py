@@ -7,6 +7,7 @@ that adds its flags. Flags that several commands share follow those functions.
 import re
 from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 
 AddFlags = Callable[[ArgumentParser], None]
@@ -197,10 +198,48 @@ def _finetune(parser: ArgumentParser) -> None:
     add("--weight-decay", type=float, metavar="D", help="default: 0")
     add("--clip", type=float, metavar="NORM", help="of the gradient (default: 1; 0 is off)")
     add("--dpo-beta", type=float, metavar="B", help="for chosen and rejected (default: 0.1)")
+    add("--reward-model", action="store_true", help="learn to score those, in place of DPO")
+    add("--center-rewards-coefficient", type=float, metavar="C", help="keeps such scores near 0")
+    add("--scale", type=float, metavar="S", help="of an embedder's similarities (default: 20)")
     _add_memory_flags(add)
     add("--seed", type=int, help="for the order, new weights and dropout (default: 0)")
+    _add_reward_flags(parser)
     _add_image_flags(parser)
     _add_magma_flags(parser)
+
+
+def _add_reward_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("reinforcement learning, by GRPO").add_argument
+    add_function = partial(add, action="append", default=[], metavar="FILE:FUNCTION")
+    add_function("--reward", help="scores completions, as in trl; may be repeated")
+    add(
+        "--reward-weight",
+        action="append",
+        type=float,
+        dest="reward_weights",
+        metavar="W",
+        help="one for each --reward (default: 1)",
+    )
+    add_function("--tool", help="that the model may call; may be repeated")
+    add("--max-tool-calling-iterations", type=int, metavar="N", help="default: no limit")
+    add("--num-generations", type=int, metavar="N", help="for each prompt (default: 8)")
+    add("--num-generations-eval", type=int, metavar="N", help="default: as many")
+    add("--max-new-tokens", type=int, metavar="N", help="in a completion (default: 512)")
+    add("--temperature", type=float, metavar="T", help="default: 1")
+    add("--top-k", type=int, metavar="K", help="default: off")
+    add("--top-p", type=float, metavar="P", help="default: off")
+    add("--min-p", type=float, metavar="P", help="default: off")
+    add("--repetition-penalty", type=float, metavar="R", help="default: off")
+    add("--chat-template-kwargs", metavar="JSON", help="variables for the template")
+    add("--loss-type", choices=["dapo", "grpo", "dr_grpo"], help="default: dapo")
+    add("--scale-rewards", choices=["group", "batch", "none"], help="default: group")
+    add("--importance-sampling-level", choices=["token", "sequence"], help="default: token")
+    add("--epsilon", type=float, metavar="E", help="the ratio's clipping (default: 0.2)")
+    add("--epsilon-high", type=float, metavar="E", help="upwards (default: the same)")
+    add("--beta", type=float, metavar="B", help="the KL term's weight (default: 0)")
+    add("--num-iterations", type=int, metavar="N", help="updates on each batch (default: 1)")
+    add("--router-aux-loss-coef", type=float, metavar="C", help="for a mixture of experts")
+    add("--mask-truncated-completions", action="store_true", default=None, help="don't learn those")
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -241,6 +280,8 @@ def _plan(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--train", choices=["all", "lora", "adapters"], help="default: plan for inference")
     add("--lora-rank", type=int, metavar="R", help="default: 8")
+    add("--num-generations", type=int, metavar="N", help="plan for GRPO, with N for each prompt")
+    add("--beta", type=float, metavar="B", help="its KL term's weight, which needs a reference")
     _add_memory_flags(add)
 
 

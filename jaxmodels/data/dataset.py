@@ -3,6 +3,7 @@
 A batch depends only on the seed and on its step, so a run resumes without any saved position.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, cast
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from jaxmodels.data.examples import Example
+from jaxmodels.data.other_columns import OtherColumns
 from jaxmodels.data.packing import Packing, best_fit_decreasing, packed_batch, require_packable
 from jaxmodels.data.padding import HostBatch, padded_batch, with_masked_tokens
 from jaxmodels.data.token_file import TokenFile
@@ -41,6 +43,7 @@ class Batching:
         filler: Whether blank rows make an epoch's last batch as large as the others.
         binary_labels: Whether a single output's labels are given as whole numbers, which makes
             its loss binary cross-entropy.
+        collate: What makes a batch of some examples and a number of rows, if not plain padding.
     """
 
     batch_size: int
@@ -48,6 +51,7 @@ class Batching:
     packing: bool = False
     filler: bool = True
     binary_labels: bool = False
+    collate: Callable[[list[Example], int], HostBatch] | None = None
 
 
 class Dataset:
@@ -57,6 +61,7 @@ class Dataset:
         examples: Their indices in the file.
         row_count: How many rows of batches they take.
         max_row_length: The length of the longest batch.
+        other_columns: Those that its batches have for a user's own loss.
     """
 
     def __init__(
@@ -76,6 +81,10 @@ class Dataset:
             included = np.ones(len(tokens), bool)
         self.examples = tokens.examples_of(included)
 
+        self.other_columns = OtherColumns(
+            [objects["cells"] for objects in tokens.objects.values() if "cells" in objects]
+        )
+
         lengths = tokens.lengths(self.examples)
         longest = int(lengths.max(initial=0))
         if batching.packing:
@@ -94,17 +103,32 @@ class Dataset:
 
     def batch(self, step: int) -> HostBatch:
         """The batch for this step, counted from 0."""
-        rows = [[self.tokens.example(index) for index in row] for row in self._rows_at(step)]
+        indices = self._rows_at(step)
+        rows = [[self.tokens.example(index) for index in row] for row in indices]
         size = self.batching.batch_size if self.batching.filler else len(rows)
         if self.batching.packing:
             batch = packed_batch(rows, size, self.max_row_length)
+        elif self.batching.collate is not None:
+            batch = self.batching.collate([example for (example,) in rows], size)
         else:
             batch = self._padded_batch([example for (example,) in rows], size, step)
-        return batch | self._images(rows, size)
+
+        lengths = [
+            {index: len(example["input_ids"]) for index, example in zip(*row, strict=True)}
+            for row in zip(indices, rows, strict=True)
+        ]
+        others = self.other_columns.batch(
+            lengths, batch["input_ids"].shape, is_packed=self.batching.packing
+        )
+        return others | batch | self._images(rows, size)
+
+    def examples_at(self, step: int) -> np.ndarray:
+        """The indices of those in that step's batch."""
+        return np.concatenate(self._rows_at(step))
 
     def count_tokens(self, step: int) -> int:
         """In that step's batch, without its padding."""
-        return int(self.tokens.sequence_lengths(np.concatenate(self._rows_at(step))).sum())
+        return int(self.tokens.sequence_lengths(self.examples_at(step)).sum())
 
     def checksum(self) -> int:
         return self.tokens.checksum(self.examples)

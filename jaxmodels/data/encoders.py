@@ -51,7 +51,7 @@ class EncoderExamples(ExampleMaker):
 
     def _text(self, row: Row) -> Iterator[Example]:
         """Which of the `maskable` tokens are masked is drawn anew for each batch."""
-        encoding = self._encode(text_of(row, "text"))
+        encoding = self._encode_to_fit(text_of(row, "text"))
         if all(encoding.special_tokens_mask):
             raise JaxModelsError("has a text with no tokens in it")
         maskable = [1 - is_special for is_special in encoding.special_tokens_mask]
@@ -59,7 +59,7 @@ class EncoderExamples(ExampleMaker):
 
     def _label(self, row: Row) -> Iterator[Example]:
         pair = text_of(row, "text_pair") if "text_pair" in row else None
-        encoding = self._encode(text_of(row, "text"), pair)
+        encoding = self._encode_to_fit(text_of(row, "text"), pair)
         inputs = self._inputs(encoding.ids, encoding.type_ids)
         if len(self.config.labels) > 1:
             yield inputs | {"labels": np.int32(self._class_index(row["label"]))}
@@ -74,7 +74,7 @@ class EncoderExamples(ExampleMaker):
             raise JaxModelsError("needs a list of tokens, and a tag for each")
         words = [text_of({"token": word}, "token") for word in words]
         # With the spaces that they have in a text, since byte-level BPE makes those part of a word.
-        encoding = self._encode([words[0], *(f" {word}" for word in words[1:])])
+        encoding = self._encode_to_fit([words[0], *(f" {word}" for word in words[1:])])
         classes = [self._class_index(tag) for tag in tags]
 
         labels = []
@@ -114,17 +114,6 @@ class EncoderExamples(ExampleMaker):
         if self.config.type_vocab_size <= 1:
             type_ids = [0] * len(ids)
         return {"input_ids": ids, "token_type_ids": type_ids}
-
-    def _encode(self, text: str | list[str], pair: str | None = None) -> Encoding:
-        """A text, a pair or a list of words, cut to `length` by the tokenizer if it must be."""
-        is_pretokenized = isinstance(text, list)
-        encoding = self.backend.encode(text, pair, is_pretokenized)
-        if len(encoding) > self.length:
-            self.was_cut = True
-            self.backend.enable_truncation(self.length)
-            encoding = self.backend.encode(text, pair, is_pretokenized)
-            self.backend.no_truncation()
-        return encoding
 
     def _class_index(self, label: Json) -> int:
         name = label_name(label)

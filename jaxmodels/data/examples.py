@@ -7,22 +7,24 @@ raises a `JaxModelsError` such as "has no answer", before which `encode_rows` pu
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
+from tokenizers import Encoding
 
+from jaxmodels.data.other_columns import numeric_cells
 from jaxmodels.data.row_formats import Row, describe, format_of, refuse_unused_keys
 from jaxmodels.errors import JaxModelsError, Json, require_utf8
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.checks import check_token_ids
-from jaxmodels.modeling.tasks import task_of
+from jaxmodels.modeling.tasks import predicts_next_token, task_of
 from jaxmodels.text.tokenizing import plain_backend
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# One row of a batch, unpadded: arrays by the batch's names, and perhaps a tuple of `images`.
+# One row of a batch, unpadded: arrays by the batch's names, and any other objects, like `images`.
 Example = dict[str, Any]
 RowMethod = Callable[[Row], Iterable[Example]]
 
@@ -39,7 +41,11 @@ class ExampleMaker:
         now: The date that a chat template writes. By default, today.
         was_cut: Whether the last row was too long.
         turn_ends: The tokens that have ended a text or an assistant's turn in the rows so far.
+        hands_on_columns: Whether a row's other numbers go into its examples, as their `cells`.
+        honoured_keys: Those that it reads, though their row format would refuse them.
     """
+
+    honoured_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -61,6 +67,7 @@ class ExampleMaker:
         self.now = now
         self.was_cut = False
         self.turn_ends: set[int] = set()
+        self.hands_on_columns = False
 
     @cached_property
     def formats(self) -> list[str]:
@@ -71,16 +78,27 @@ class ExampleMaker:
         """The examples in one row, or an error that says what is wrong with it."""
         entries = row.items() if isinstance(row, Mapping) else ()
         row = self._standardized({key: value for key, value in entries if value is not None})
-        row_format = format_of(row, tokenized="tokenized" in self.formats)
+        row_format = self._format_of(row)
         if row_format is None or row_format not in self.formats:
             self._refuse_format(row, row_format)
-        refuse_unused_keys(row_format, row)
+        cells = {}
+        if self.hands_on_columns:
+            cells = numeric_cells(row, row_format, [*self.model.input_names, *self.honoured_keys])
+        refuse_unused_keys(row_format, row, honoured=[*self.honoured_keys, *cells])
 
         self.was_cut = False
         examples = [_with_arrays(example) for example in self._row_methods()[row_format](row)]
         for example in examples:
             check_token_ids("It", example["input_ids"], self.config.vocab_size)
+            if self.hands_on_columns:
+                example["cells"] = cells
         return examples
+
+    def _format_of(self, row: Row) -> str | None:
+        row_format = format_of(row, tokenized="tokenized" in self.formats)
+        if row_format == "label" and self.hands_on_columns and predicts_next_token(self.model):
+            return "text"  # and the label is the loss's to use
+        return row_format
 
     def _row_methods(self) -> Mapping[str, RowMethod]:
         """The method for each row format. An example that one yields may hold lists of ints."""
@@ -91,9 +109,21 @@ class ExampleMaker:
         return row
 
     def _refuse_format(self, row: Row, row_format: str | None) -> NoReturn:
-        raise JaxModelsError(
-            f"has {list(row)!r:.200}, but this model learns from {describe(self.formats)}"
-        )
+        message = f"has {list(row)!r:.200}, but this model learns from {describe(self.formats)}"
+        if row_format == "prompt" and predicts_next_token(self.model):
+            message += ". A prompt alone needs rewards (--reward)"
+        raise JaxModelsError(message)
+
+    def _encode_to_fit(self, text: str | list[str], pair: str | None = None) -> Encoding:
+        """A text, a pair or a list of words, cut to `length` by the tokenizer if it must be."""
+        is_pretokenized = isinstance(text, list)
+        encoding = self.backend.encode(text, pair, is_pretokenized)
+        if len(encoding) > self.length:
+            self.was_cut = True
+            self.backend.enable_truncation(self.length)
+            encoding = self.backend.encode(text, pair, is_pretokenized)
+            self.backend.no_truncation()
+        return encoding
 
 
 def default_window(model: Model) -> int:
@@ -108,6 +138,11 @@ def text_of(row: Row, key: str) -> str:
         raise JaxModelsError(f"needs a text for {key!r}, not {text!r:.40}")
     require_utf8("It", text)
     return text
+
+
+def arrays_of(example: Example) -> Example:
+    """Without its other objects."""
+    return {name: x for name, x in example.items() if isinstance(x, np.ndarray | np.generic)}
 
 
 def _with_arrays(example: Example) -> Example:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxmodels.data.examples import Example
+from jaxmodels.data.examples import Example, arrays_of
 from jaxmodels.layers.serialized.loss import IGNORED
 
 HostBatch = dict[str, np.ndarray]
@@ -57,7 +57,7 @@ def with_masked_tokens(
 
 
 def _with_attention_masks(example: Example) -> Example:
-    arrays = {name: value for name, value in example.items() if name != "images"}
+    arrays = arrays_of(example)
     masks = {
         name.replace("input_ids", "attention_mask"): np.ones_like(ids)
         for name, ids in arrays.items()

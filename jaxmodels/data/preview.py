@@ -1,12 +1,13 @@
 """Examples as text, to check by eye what a model will see and learn."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby, repeat
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxmodels.data.examples import Example
+from jaxmodels.data.pairs import documents_of
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.tasks import predicts_next_token
@@ -34,6 +35,15 @@ class RowPreview(NamedTuple):
 def preview_example(
     row_name: str, example: Example, model: Model, tokenizer: "PreTrainedTokenizerBase"
 ) -> Iterator[RowPreview]:
+    if "document_input_ids" in example:
+        texts = [example["input_ids"], *documents_of(example)]
+        for side, ids in zip(
+            chain(["anchor", "positive"], repeat("negative")), texts, strict=False
+        ):
+            text = _marked(ids, np.zeros(len(ids), bool), tokenizer)
+            yield RowPreview(row_name, f"{side}, {len(ids)} tokens", text)
+        return
+
     is_preference = "rejected_input_ids" in example
     sides = {"": "chosen, ", "rejected_": "rejected, "} if is_preference else {"": ""}
     for prefix, side in sides.items():
@@ -55,7 +65,7 @@ def _learned_tokens(example: Example, prefix: str, model: Model) -> np.ndarray:
         return example["maskable"] == 1
     if "start_positions" in example:
         return (example["start_positions"] <= positions) & (positions <= example["end_positions"])
-    if example["labels"].ndim == 0:  # the label is the whole row's
+    if "labels" not in example or example["labels"].ndim == 0:  # the whole row is scored
         return np.zeros(len(positions), bool)
     return example["labels"] != IGNORED
 

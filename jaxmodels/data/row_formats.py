@@ -1,6 +1,8 @@
 """The formats that a row of training data can have, each known by its keys."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ class NamedRow(NamedTuple):
 FORMATS = {
     "caption": ("image", "caption"),
     "preference": ("chosen", "rejected"),
+    "pair": ("anchor", "positive"),
     "tokenized": ("input_ids",),
     "chat": ("messages",),
     "completion": ("prompt", "completion"),
@@ -28,7 +31,9 @@ FORMATS = {
     "tags": ("tokens", "tags"),
     "label": ("text", "label"),
     "text": ("text",),
+    "prompt": ("prompt",),
 }
+NEGATIVES = re.compile(r"(?i)negative(s|[ _-]?\d+)?")  # the columns that a pair may have besides
 # Rows with these keys are rewritten as chats.
 DIALECTS = {"ShareGPT": ("conversations",), "Alpaca": ("instruction", "output")}
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -48,8 +53,16 @@ _REFUSED_KEYS = {
     "chat": (*_BESIDE_A_PROMPT, *_VERDICTS, "completion"),
     "completion": (*_BESIDE_A_PROMPT, *_VERDICTS),
     "text": (*_TARGETS, *_CONTEXT, *_FOR_TEMPLATES, "text_pair", "completion"),
+    "pair": (*_TARGETS, *_MEDIA, "label", "prompt", "instruction"),
+    "prompt": (*_MEDIA, *_FOR_TEMPLATES, "system", "system_prompt", "history", "chat_template"),
 }
-_OPTIONAL_KEYS = ("answer_start", "attention_mask")
+# Words in the name of a column that holds one side of a preference or of a pair, as `text_rejected`
+# and `hard_negatives` do.
+_PREFERENCE_WORDS = "chosen|rejected|(dis|un)?preferred|winn(er|ing)|los(er|ing)|better|worse"
+_PAIR_WORDS = "anchors?|positives?|negatives?|pos|negs?|hypothesis"
+_SECOND_TEXT = "(text|sentence|question|response|completion|answer|output|messages)_?(b|2|k)"
+_ABOUT_A_TEXT = re.compile(r"(?:^|_)(ids?|model|score|rating|source|name|index|type|tags)(?:$|_)")
+_OPTIONAL_KEYS = ("answer_start", "attention_mask", "negative")
 # Every key that means something to us.
 KEYS = tuple(
     dict.fromkeys(
@@ -78,9 +91,9 @@ def is_empty(value: Json) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def refuse_unused_keys(row_format: str, row: Row) -> None:
+def refuse_unused_keys(row_format: str, row: Row, honoured: Collection[str] = ()) -> None:
     """Refuse a key that can't be honoured. To drop it would teach something else than the row."""
-    refused = list(_REFUSED_KEYS.get(row_format, _TARGETS))
+    refused = [key for key in _REFUSED_KEYS.get(row_format, _TARGETS) if key not in honoured]
     description = describe([row_format])
     if row_format in ("completion", "preference"):
         answer = row[FORMATS[row_format][-1]]
@@ -97,3 +110,31 @@ def refuse_unused_keys(row_format: str, row: Row) -> None:
                 f"has the key {key!r}, which a row with {description} can't honour. "
                 f"Work it into those, or leave it out (--drop-column {key})"
             )
+    for key, value in row.items():
+        is_read = key in FORMATS[row_format] or (row_format == "pair" and NEGATIVES.fullmatch(key))
+        if not is_read and _is_other_side(row_format, str(key)) and _holds_text(value):
+            raise JaxModelsError(
+                f"has the key {key!r}, which looks like one side of a preference or a pair, and a "
+                f"row with {description} would ignore it. Rename the columns to chosen and "
+                "rejected; to anchor, positive and negative; or to text and text_pair. Or leave "
+                f"it out (--drop-column {key})"
+            )
+
+
+@lru_cache(1024)
+def _is_other_side(row_format: str, key: str) -> bool:
+    """Beside a preference such a column only repeats it, and beside a prompt it is for rewards."""
+    if row_format in ("preference", "prompt", "tags"):
+        return False
+    name = re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.strip())).lower()
+    words = f"{_PREFERENCE_WORDS}|{_PAIR_WORDS}|{_SECOND_TEXT}"
+    return bool(re.search(rf"(^|_)({words})(\d*$|_)", name)) and not _ABOUT_A_TEXT.search(name)
+
+
+def _holds_text(value: Json) -> bool:
+    """Rather than a number or a truth value, which a CSV has as texts too."""
+    if isinstance(value, list):
+        return any(map(_holds_text, value))
+    if isinstance(value, str):
+        return not re.fullmatch(r"(?i)[-+\d.,e\s]*|true|false", value)
+    return isinstance(value, Mapping)

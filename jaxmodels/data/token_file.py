@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmodels.data.examples import Example, ExampleMaker
+from jaxmodels.data.examples import Example, ExampleMaker, arrays_of
 from jaxmodels.data.row_formats import NamedRow
 from jaxmodels.errors import JaxModelsError
 
@@ -39,14 +39,16 @@ class TokenFile:
         window: The length of a packed row, unless an example is longer.
         turn_ends: The tokens that end a text or an assistant's turn in these rows.
         fields: What each example has, by name.
-        images: Those of the examples that have any, by the example's index.
+        objects: Whatever else an example has, such as `images`, by its index. It stays in memory.
+        row_names: Likewise, where each example that has such objects came from.
     """
 
     def __init__(self, window: int) -> None:
         self.window = window
         self.turn_ends: set[int] = set()
         self.fields: dict[str, Field] = {}
-        self.images: dict[int, tuple[object, ...]] = {}
+        self.objects: dict[int, Example] = {}
+        self.row_names: dict[int, str] = {}
         self._offsets = array("q", [0])  # of each field of each example
         self._first_examples = array("q", [0])  # of each row
         self._file = TemporaryFile(buffering=0)  # noqa: SIM115
@@ -64,18 +66,19 @@ class TokenFile:
 
     @property
     def sequences(self) -> list[str]:
-        """The fields that the model reads as ids: one, or two for a preference."""
+        """The fields that the model reads as ids: one, or two for a preference or a pair."""
         return [name for name in self.fields if name.endswith("input_ids")]
 
-    def append(self, examples: list[Example]) -> None:
+    def append(self, row_name: str, examples: list[Example]) -> None:
         """Add one row."""
         if examples and not self.fields:
-            arrays = {name: value for name, value in examples[0].items() if name != "images"}
+            arrays = arrays_of(examples[0])
             self.fields = {name: Field(value.dtype, value.ndim) for name, value in arrays.items()}
         pieces = []
         for index, example in enumerate(examples, start=self._first_examples[-1]):
-            if "images" in example:
-                self.images[index] = example["images"]
+            if objects := {name: example[name] for name in example if name not in self.fields}:
+                self.objects[index] = objects
+                self.row_names[index] = row_name
             for name in self.fields:
                 piece = example[name].tobytes()
                 pieces.append(piece)
@@ -88,9 +91,7 @@ class TokenFile:
         for slot, (name, field) in enumerate(self.fields.items(), start=index * len(self.fields)):
             values = np.frombuffer(self._read(slot, slot + 1), field.dtype)
             example[name] = values if field.ndim else values[0]
-        if index in self.images:
-            example["images"] = self.images[index]
-        return example
+        return example | self.objects.get(index, {})
 
     def examples_of(self, row_mask: np.ndarray) -> np.ndarray:
         """The indices of the examples in the rows for which `row_mask` is true."""
@@ -165,7 +166,7 @@ def encode_rows(maker: ExampleMaker, rows: Iterable[NamedRow]) -> TokenFile:
             is_sentence = str(error)[0].isupper()
             bad_rows.add(f"{name}: {error}" if is_sentence else f"{name} {error}")
             continue
-        tokens.append(examples)
+        tokens.append(name, examples)
         if maker.was_cut:
             cut_rows.add(name)
     tokens.turn_ends = maker.turn_ends

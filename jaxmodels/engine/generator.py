@@ -7,15 +7,16 @@ call steps it leaves each of the others its updates, in that call's inbox.
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxmodels.engine.completion import Completion, Update
-from jaxmodels.engine.engine import requests_of, submit
+from jaxmodels.engine.engine import LARGEST_BATCH, requests_of, submit
 from jaxmodels.engine.options import OptionValue, OptionValues
 from jaxmodels.engine.prompts import Messages, Prompt, as_list, is_conversation
 from jaxmodels.engine.requests import Request
 from jaxmodels.engine.resizing_engine import ResizingEngine
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.locations.paths import Location
 from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.causal_lm import CausalLM
@@ -185,10 +186,19 @@ class Generator:
         return self._batch_size
 
     def generate(
-        self, prompts: Iterable[Prompt] | Prompt, **options: OptionValue
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        *,
+        num_return_sequences: int = 1,
+        **options: OptionValue,
     ) -> list[Completion]:
-        """A completion for each prompt, in their order."""
-        requests = self._prepare(as_list(prompts), options)
+        """A completion for each prompt, in their order.
+
+        With `num_return_sequences`, each prompt has that many in a row. They are drawn apart, and
+        share the prompt's prefill.
+        """
+        require_int("num_return_sequences", num_return_sequences, 1, LARGEST_BATCH)
+        requests = _repeated(self._prepare(as_list(prompts), options), num_return_sequences)
         # Longest first, so that a lack of memory shows at once.
         requests.sort(key=lambda request: -len(request.prompt.ids))
         completions = {}
@@ -274,3 +284,16 @@ class Generator:
             id = self._abandoned.pop()
             if self._calls.pop(id, None) is not None:
                 self._engine.cancel(id)
+
+
+def _repeated(requests: list[Request], count: int) -> list[Request]:
+    if count > 1 and any(request.options.sampling.temperature == 0 for request in requests):
+        raise JaxModelsError(
+            f"Greedy decoding would give the same completion {count} times. With "
+            "num_return_sequences, pass a temperature above 0."
+        )
+    return [
+        replace(request, place=request.place * count + number)
+        for request in requests
+        for number in range(count)
+    ]

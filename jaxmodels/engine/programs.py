@@ -258,9 +258,12 @@ def _sample(
     tokens = jnp.where(forced >= 0, forced, tokens)
 
     empty = Sampled.empty(len(tokens), head.vocab_size)
+    assert sampler.temperature is not None
+    is_tempered = (counts.tempers_logprobs[:, None] != 0) & (sampler.temperature > 0)
+    temperature = jnp.where(is_tempered, sampler.temperature, 1)
     logprobs, top_ids = jax.lax.cond(
         (counts.wants_logprobs != 0).any(),
-        lambda: _logprobs(head.unpad(logits), tokens, top=empty.top_ids.shape[1]),
+        lambda: _logprobs(head.unpad(logits) / temperature, tokens, top=empty.top_ids.shape[1]),
         lambda: (empty.logprobs, empty.top_ids),
     )
     sampled = Sampled(jnp.pad(tokens, (0, max_rows - len(tokens))), logprobs, top_ids)

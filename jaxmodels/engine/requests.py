@@ -40,11 +40,13 @@ class Request:
     cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
     thinking_budget: int | None = None  # after this many tokens, a thought is closed
     thought_closing_ids: tuple[int, ...] = ()  # with these
+    has_tempered_logprobs: bool = False  # whether they are from after the temperature
 
     @cached_property
     def row_options(self) -> RowOptions:
         """What the sampler needs of it."""
-        return RowOptions.of(self.options, self.place, len(self.prompt.ids))
+        options = RowOptions.of(self.options, self.place, len(self.prompt.ids))
+        return options._replace(tempers_logprobs=self.has_tempered_logprobs)
 
 
 class RequestBuilder:

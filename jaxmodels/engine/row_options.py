@@ -34,6 +34,7 @@ class RowOptions(NamedTuple):
     is_masked: int = 0
     forced_id_plus_one: int = 0
     is_biased: int = 0
+    tempers_logprobs: int = 0
 
     @classmethod
     def of(cls, options: Options, place: int, prompt_length: int) -> "RowOptions":
@@ -71,6 +72,7 @@ class RowCounts(NamedTuple):
     is_masked: jax.Array  # whether only some tokens are allowed
     forced_id_plus_one: jax.Array  # of a token that is only to be scored, or 0 to sample one
     is_biased: jax.Array  # whether it has a `logit_bias`
+    tempers_logprobs: jax.Array  # whether its log-probabilities are at its temperature
 
 
 def pack(rows: list[RowOptions], biases: Mapping[int, Mapping[int, float]]) -> np.ndarray:

@@ -32,6 +32,11 @@ class Head(struct.PyTreeNode):
         logits = self.padded(x)
         return logits if logits.shape[-1] == self.vocab_size else self.unpad(logits)
 
+    def at_temperature(self, temperature: float) -> "Head":
+        """The head whose logits are this one's, divided by `temperature`."""
+        softcap = None if self.softcap is None else self.softcap / temperature
+        return self.replace(scale=self.scale / temperature, softcap=softcap)
+
     @jax.named_scope("head")
     def padded(self, x: Hidden) -> PaddedLogits:
         """Float32 logits, still split, with minus infinity for padding."""

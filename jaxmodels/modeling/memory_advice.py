@@ -80,14 +80,17 @@ def _ladders(options: Options) -> list[Ladder]:
     values: dict[str, Sequence[object]] = {}
     if train and not options["rematerialize"]:
         values["rematerialize"] = [True]
+    generations = options.get("num_generations", 1)
     if train:
-        values["accumulate"] = _doublings(options["accumulate"], options["batch_size"])
+        values["accumulate"] = _doublings(
+            options["accumulate"], options["batch_size"] * generations
+        )
     if options["dtype"] == "float32":
         values["dtype"] = ["bfloat16"]
     if train == "all":
         values["train"] = ["lora"]
     values["quantize"] = _NARROWER_FORMATS.get(options["quantize"], [])
-    if rows and not train:
+    if rows and (not train or generations > 1):  # which both fill a cache
         values["batch_size"] = [rows // factor for factor in _doublings(1, rows)]
     if length:
         factors = _doublings(1, length // _SHORTEST_ROW)

@@ -127,7 +127,7 @@ class NextToken(Task[CausalLMT]):
         if balancing_weight:
             assert output.router_logits is not None
             top_k = model.config.num_experts_per_tok
-            imbalance = load_balancing_loss(output.router_logits, top_k, _token_mask(batch))
+            imbalance = load_balancing_loss(output.router_logits, top_k, token_mask_of(batch))
             loss += balancing_weight * imbalance * self.counts(batch)[0]
         return [Term(loss)]
 
@@ -315,7 +315,7 @@ def _leaves_loss_open(config: Config) -> bool:
     return len(config.labels) == 1 and config.problem_type is None
 
 
-def _token_mask(batch: Batch) -> jax.Array:
+def token_mask_of(batch: Batch) -> jax.Array:
     """Which positions hold a real token, and so count in the experts' load."""
     mask = batch.get("attention_mask")
     positions = batch.get("position_ids")

@@ -38,12 +38,19 @@ def plot_plan(plans: Plan | Mapping[str, Plan]) -> "Figure":
     return figure
 
 
+def _bytes_at_the_peak(plan: Plan, part: str) -> int:
+    """With rollouts, the cache adds only what it needs beyond the update's memory."""
+    if part == "cache":
+        return plan.total - sum(getattr(plan, other) for other in PARTS if other != part)
+    return getattr(plan, part)
+
+
 def _draw_bars(axes: "Axes", plans: Mapping[str, Plan]) -> None:
     """Each plan's parts end to end, and then its total in figures."""
     labels = [literal(str(label)) for label in plans]
     ends = [0.0] * len(plans)
     for part, colour in zip(PARTS, COLOURS, strict=False):
-        sizes = [getattr(plan, part) / GIB for plan in plans.values()]
+        sizes = [_bytes_at_the_peak(plan, part) / GIB for plan in plans.values()]
         if not any(sizes):
             continue
         name = part.replace("_", " ")

@@ -55,6 +55,8 @@ def plan(
     accumulate: int = 1,
     rematerialize: bool = False,
     optimizer: optax.GradientTransformation | None = None,
+    num_generations: int | None = None,
+    beta: float = 0.0,
     revision: str | None = None,
 ) -> Plan:
     """Work out what each device will hold and how fast it can go, without weights or devices.
@@ -84,13 +86,16 @@ def plan(
         accumulate: As in `jm.train_step`.
         rematerialize: As in `jm.TrainState.create`.
         optimizer: One of optax's. By default, AdamW.
+        num_generations: Plan for `jm.finetune` with rewards, which samples this many completions
+            for each of `batch_size` prompts. Its cache and its gradients take turns.
+        beta: With those, the KL term's weight. Above 0, a reference model is kept too.
         revision: A branch, tag or commit on the hub.
     """
     given = {"tp": tp, "dp": dp, "fsdp": fsdp, "ep": ep, "cp": cp, "pp": pp}
     mesh = {axis: size for axis, size in given.items() if size is not None}
     machine = None if hardware is None else parse_hardware(hardware)
     _check_devices(mesh, machine, devices, memory)
-    _check_compile(compile, machine)
+    _check_compile(compile, machine, num_generations)
     if machine is None:
         limit = _memory_limit(memory)
     else:
@@ -115,6 +120,8 @@ def plan(
         accumulate=accumulate,
         rematerialize=rematerialize,
         optimizer=optimizer,
+        num_generations=num_generations,
+        beta=beta,
     )
     meshes = [mesh] if mesh else candidate_meshes(spec, work, devices or 1)
     placements = [{**sizes, "sequence_parallel": sequence_parallel} for sizes in meshes]
@@ -159,11 +166,15 @@ def _check_hardware(
         )
 
 
-def _check_compile(compile: bool, hardware: Hardware | None) -> None:
+def _check_compile(compile: bool, hardware: Hardware | None, num_generations: int | None) -> None:
     if not isinstance(compile, bool):
         raise JaxModelsError(f"compile must be True or False, not {compile!r}.")
     if compile and hardware is None:
         raise JaxModelsError('compile needs hardware to compile for, such as "h100x8".')
+    if compile and num_generations is not None:
+        raise JaxModelsError(
+            "compile asks about one program, and with num_generations two take turns. Leave it out."
+        )
 
 
 def _memory_limit(memory: int | str | None) -> int | None:
@@ -221,7 +232,8 @@ def _rank(plan: Plan) -> tuple[float, ...]:
         return 0, -rounded_speed(plan), plan.step_seconds["links"]
     options = plan.options
     replicas = options["dp"] * options["fsdp"] * options["ep"]
-    idle_rows = -options["batch_size"] % (replicas * options["accumulate"])
+    rows = options["batch_size"] * options.get("num_generations", 1)
+    idle_rows = -rows % (replicas * options["accumulate"])
     return 0, idle_rows, plan.idle_share, plan.communication / (replicas * options["cp"])
 
 

@@ -18,6 +18,7 @@ class Plan(Displayed):
         name: Of the model.
         options: The arguments of `jm.plan` that it holds for, with the defaults filled in.
         total: The sum of `weights`, `cache`, `gradients`, `optimizer_state` and `activations`.
+            With `num_generations` it is less, since the cache is freed for each update.
         compiled_total: With `compile`, the same by the hardware's compiler.
         padding: How much of the weights and the cache is there only to make an axis divide.
         communication: The size of a device's collectives, for each token that it works on.
@@ -86,7 +87,7 @@ class Plan(Displayed):
         cells = {"mesh": self.label}
         unused = ["cache"] if self.options["train"] else ["gradients", "optimizer_state"]
         for part in PARTS:
-            if part not in unused:
+            if part not in unused or "num_generations" in self.options:
                 cells[part.replace("_", " ")] = byte_size(getattr(self, part))
         cells["total"] = byte_size(self.total)
         if self.compiled_total is not None:
@@ -122,7 +123,8 @@ def describe(plan: Plan) -> str:
     words.append(f"{activity} in {options['dtype']}")
     if options["quantize"]:
         words.append(f"{options['quantize']} weights")
-    words.append(f"{options['batch_size']} x {options['sequence_length']:,} tokens")
+    groups = f" x {options['num_generations']} completions" if "num_generations" in options else ""
+    words.append(f"{options['batch_size']}{groups} x {options['sequence_length']:,} tokens")
     if options["accumulate"] > 1:
         words.append(f"in {options['accumulate']} parts")
     if options["rematerialize"]:

@@ -52,7 +52,7 @@ def _without_a_checkpoint(source: PlanSource) -> ModelSpec | None:
         return _of_model(source)
     if isinstance(source, Config):
         cls = default_class(source)
-        return ModelSpec(type(source).__name__, cls, source, None)
+        return ModelSpec(type(source).__name__, cls, source, None, stated_schemes(source.to_dict()))
     if not isinstance(source, str | os.PathLike):
         return None
     path = resolve(source)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from jaxmodels.errors import JaxModelsError, require_int, unknown
+from jaxmodels.errors import JaxModelsError, is_number, require_int, unknown
+from jaxmodels.kernels.platform import Platform
 from jaxmodels.layers.experts import require_runnable_experts
 from jaxmodels.lora.adapt import USUAL_RANK, add_lora
 from jaxmodels.modeling.base import Model
@@ -22,10 +23,16 @@ from jaxmodels.modeling.tasks import MaskedToken
 from jaxmodels.planning.sources import ModelSpec
 from jaxmodels.sharding.axes import MESH_AXES, AnyMesh, Rules
 from jaxmodels.sharding.mesh import make_mesh, mesh_shape
+from jaxmodels.training.rollouts.batches import BatchShape
 from jaxmodels.training.state import refuse_float16
 from jaxmodels.training.trainable import KINDS
 
-_TRAINING_DEFAULTS = {"accumulate": 1, "rematerialize": False, "optimizer": None}
+_TRAINING_DEFAULTS: Options = {
+    "accumulate": 1,
+    "rematerialize": False,
+    "optimizer": None,
+    "num_generations": None,
+}
 # With a device stated, no layer asks JAX for its default one, which would start a backend.
 _ANY_ACCELERATOR = AbstractDevice(device_kind="", num_cores=None, platform="accelerator")
 
@@ -50,6 +57,8 @@ class Workload:
     accumulate: int
     rematerialize: bool
     optimizer: optax.GradientTransformation | None
+    num_generations: int | None = None
+    beta: float = 0.0
 
     def __post_init__(self) -> None:
         for name in (*MESH_AXES, "batch_size", "sequence_length", "accumulate"):
@@ -70,7 +79,11 @@ class Workload:
                 )
         if self.lora_rank is not None and self.train != "lora":
             raise JaxModelsError('lora_rank needs train="lora".')
-        if self.accumulate > self.batch_size:
+        if self.num_generations is not None:
+            require_int("num_generations", self.num_generations, 2)
+        if not is_number(self.beta, 0) or (self.beta and self.num_generations is None):
+            raise JaxModelsError("beta is a number of at least 0, and needs num_generations.")
+        if self.accumulate > self.batch_size * (self.num_generations or 1):
             raise JaxModelsError(
                 "accumulate cuts a batch into parts, so it can't exceed batch_size."
             )
@@ -81,8 +94,11 @@ class Workload:
 
     @property
     def options(self) -> Options:
-        """All but the optimizer, which JSON can't hold."""
-        names = [field.name for field in fields(self) if field.name != "optimizer"]
+        """All but the optimizer, which JSON can't hold, and those of rollouts if there are none."""
+        left_out = (
+            ["optimizer"] if self.num_generations else ["optimizer", "num_generations", "beta"]
+        )
+        names = [field.name for field in fields(self) if field.name not in left_out]
         return {name: getattr(self, name) for name in names}
 
     def with_options(self, options: Options) -> Self:
@@ -120,6 +136,32 @@ class Workload:
     def stream_shards(self) -> int:
         """How many devices split the residual stream's tokens once more."""
         return self.tp if self.sequence_parallel else 1
+
+    @property
+    def sampling(self) -> Self:
+        """With `num_generations`: the inference that samples a batch of completions."""
+        rows = self.batch_size * (self.num_generations or 1)
+        training = {**_TRAINING_DEFAULTS, "train": None, "lora_rank": None, "beta": 0.0}
+        return self.with_options({**training, "batch_size": rows})
+
+    @property
+    def learning(self) -> Self:
+        """With `num_generations`: the training on such a batch, as it is packed at its longest."""
+        shape = BatchShape.holding(
+            self.sampling.batch_size,
+            self.sequence_length,
+            replicas=self.replicas,
+            accumulate=self.accumulate,
+            budget=Platform.tokens_per_batch,
+        )
+        return replace(
+            self,
+            batch_size=shape.microbatches * shape.rows,
+            sequence_length=shape.length,
+            accumulate=shape.microbatches,
+            num_generations=None,
+            beta=0.0,
+        )
 
     def shallow_model(self, spec: ModelSpec) -> tuple[Model, LayerSample]:
         """A model with just enough layers to stand for one stage's, and how they do so."""

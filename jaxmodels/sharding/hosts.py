@@ -1,5 +1,6 @@
 """What differs when a mesh spans several processes. All of them must make the same calls."""
 
+import json
 import secrets
 from collections.abc import Callable
 
@@ -8,8 +9,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.sharding.axes import AnyMesh
+
+
+class OtherHostError(JaxModelsError):
+    """Work that all processes do has failed in another one."""
 
 
 def spans_hosts(mesh: AnyMesh | None) -> bool:
@@ -59,6 +64,24 @@ def shared_seed(mesh: AnyMesh | None) -> int:
     """A new random one, which is the same in all the mesh's processes."""
     seed = secrets.randbits(32)
     return from_every_host(seed)[0] if spans_hosts(mesh) else seed
+
+
+def as_on_first_host(mesh: AnyMesh | None, work: Callable[[], Json]) -> Json:
+    """Run `work` in every process, since it may use the devices, and give all the first's result.
+
+    They all fail if any does.
+    """
+    if not spans_hosts(mesh):
+        return work()
+    failed = True
+    try:
+        result = json.dumps(work())
+        failed = False
+    finally:
+        failures = from_every_host(failed)
+    if any(failures):
+        raise OtherHostError(f"Process {failures.index(True)} failed. Its output says why.")
+    return json.loads(from_first_host(result.encode()))
 
 
 def on_first_host(

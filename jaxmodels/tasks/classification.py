@@ -16,6 +16,7 @@ from jaxmodels.modeling.causal_lm import context_length
 from jaxmodels.modeling.tasks import SequenceClassification, TokenClassification, require_task
 from jaxmodels.tasks.batching import Batch, Batcher, logits_of
 from jaxmodels.tasks.texts import Text, Texts, without_blanks
+from jaxmodels.text.conversation import Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,7 +55,7 @@ class _Word(NamedTuple):
 def classify(
     model: Model,
     tokenizer: "PreTrainedTokenizerBase",
-    texts: Iterable[Text] | str,
+    texts: Iterable[Text | Sequence[Message]] | str,
     *,
     max_length: int | None = None,
     batch_size: int | None = None,
@@ -62,9 +63,9 @@ def classify(
 ) -> list[Classification] | list[list[Entity]]:
     """Classify texts, or find their entities, according to the model's head.
 
-    A sequence classifier takes texts or (text, text) pairs, and gives each a result with `label`,
-    `score`, `scores` and `logits`. Scores are a softmax; with one label or a multi-label model,
-    sigmoids; and for regression, the logits.
+    A sequence classifier takes texts, (text, text) pairs or lists of messages, and gives each a
+    result with `label`, `score`, `scores` and `logits`. Scores are a softmax; with one label or a
+    multi-label model, sigmoids; and for regression, the logits. A reward is `logits[0]`.
 
     A token classifier gives each text a list of entities, with `label`, `text`, `start`, `end`
     and `score`. The other arguments are those of `jm.embed`.
@@ -72,7 +73,8 @@ def classify(
     require_task(model, "classify", SequenceClassification, TokenClassification)
     is_tagger = isinstance(model.task, TokenClassification)
     pairs = False if is_tagger else None
-    source = Texts(texts, tokenizer, context_length(model), max_length, pairs=pairs)
+    limit = context_length(model)
+    source = Texts(texts, tokenizer, limit, max_length, pairs=pairs, chats=not is_tagger)
     batcher = Batcher(model, source.max_length, batch_size)
     chunks = source.encoded_chunks("Classifying", progress)
     labels = model.config.labels

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tokenizers import Tokenizer, normalizers
 
 from jaxmodels.checkpoints.embedding_recipe import Recipe, require_embedder
 from jaxmodels.modeling.base import Model, require_model
@@ -87,15 +86,14 @@ class Embedder:
         if max_length is None and recipe.max_length:
             max_length = min(recipe.max_length, limit)
         self.source = Texts(texts, tokenizer, limit, max_length, pairs=False, cut=recipe.cuts)
-        if recipe.lower_case:
-            _add_lower_casing(self.source.backend)
+        backend = self.source.backend
+        recipe.apply_casing(backend)
 
         self._prompt = recipe.prompt(prompt_name)
-        skipped = 0
-        if not recipe.pools_prompt:
-            skipped = _prompt_length(self._prompt, self.source.backend, tokenizer.all_special_ids)
-        self.skipped_tokens = skipped
-        self.forward = partial(_embed, head=head, skipped=skipped)
+        self.skipped_tokens = recipe.unpooled_tokens(
+            prompt_name, backend, tokenizer.all_special_ids
+        )
+        self.forward = partial(_embed, head=head, skipped=self.skipped_tokens)
 
     def prompted(self, text: str) -> str:
         return self._prompt + text
@@ -104,21 +102,6 @@ class Embedder:
 def is_reranker(model: Model) -> bool:
     """Whether it gives one score for a text or a pair, as cross-encoders and reward models do."""
     return isinstance(type(model).task, SequenceClassification) and len(model.config.labels) == 1
-
-
-def _add_lower_casing(backend: Tokenizer) -> None:
-    """In the normalizer, as sentence-transformers has it, so that "[SEP]" in a text stays whole."""
-    first = normalizers.Lowercase()
-    rest = backend.normalizer
-    backend.normalizer = first if rest is None else normalizers.Sequence([first, rest])
-
-
-def _prompt_length(prompt: str, backend: Tokenizer, special_ids: list[int]) -> int:
-    """With the special tokens before it, but not the one that would end it."""
-    ids = backend.encode(prompt).ids if prompt else []
-    if ids and ids[-1] in special_ids:
-        return len(ids) - 1
-    return len(ids)
 
 
 @partial(jax.jit, static_argnames="skipped")

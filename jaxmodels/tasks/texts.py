@@ -5,13 +5,17 @@ Every task takes its input through `Texts`, which checks each item, and cuts or 
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tokenizers import Encoding
 
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
 from jaxmodels.progress import progress_bar
+from jaxmodels.text.chat import ChatEncoder
+from jaxmodels.text.conversation import Conversation
 from jaxmodels.text.tokenizing import plain_backend
 
 if TYPE_CHECKING:
@@ -37,6 +41,21 @@ class EncodedChunk(NamedTuple):
     encodings: list[Encoding]
 
 
+@dataclass(frozen=True)
+class _ChatIds:
+    """As much of an `Encoding` as a sequence classifier reads."""
+
+    ids: list[int]
+    type_ids: int = 0
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def _is_chat(item: object) -> bool:
+    return isinstance(item, list | tuple) and any(isinstance(part, Mapping) for part in item)
+
+
 def without_blanks(text: str, start: int, end: int) -> tuple[int, int]:
     """A span less the white space at its ends, which some tokenizers count as part of a token."""
     start = end - len(text[start:end].lstrip())
@@ -54,11 +73,12 @@ class Texts:
         pairs: Whether items are two texts or one, with None for either.
         fault: Says what else is wrong with an item, if anything.
         cut: Whether to cut long texts even without a `max_length`, instead of refusing them.
+        chats: Whether an item may also be a list of messages, which the chat template writes.
     """
 
     def __init__(
         self,
-        texts: Iterable[Text] | str,
+        texts: Iterable[Item] | str,
         tokenizer: "PreTrainedTokenizerBase",
         model_limit: int,
         max_length: int | None,
@@ -66,6 +86,7 @@ class Texts:
         pairs: bool | None,
         fault: Callable[[Item], str | None] = lambda item: None,
         cut: bool = False,
+        chats: bool = False,
     ) -> None:
         if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
             raise JaxModelsError(
@@ -79,7 +100,10 @@ class Texts:
                     f"max_length is {max_length}, but the model takes {model_limit}."
                 )
         self.max_length = max_length or min(model_limit, int(tokenizer.model_max_length))
-        self._items = [texts] if isinstance(texts, str) else texts
+        is_one_item = isinstance(texts, str) or (chats and _is_chat(texts))
+        self._items: Iterable[Item] = [texts] if is_one_item else texts
+        self._tokenizer = tokenizer
+        self._takes_chats = chats
         self._pairs = pairs
         self._fault = fault
         self._may_cut = cut or max_length is not None
@@ -120,21 +144,35 @@ class Texts:
     def _can_be_read_twice(self) -> bool:
         return not isinstance(self._items, Iterator)
 
-    def _encode(self, texts: list[Text], first_number: int) -> list[Encoding]:
-        encodings = self.backend.encode_batch(texts)
-        for index, encoding in enumerate(encodings):
-            if len(encoding) <= self.max_length:
-                continue
-            if not self._may_cut:
-                raise self._too_long(first_number + index, encoding)
-            encodings[index] = self._encode_cut(first_number + index, texts[index])
+    def _encode(self, texts: list[Item], first_number: int) -> list[Encoding]:
+        of_texts = iter(self.backend.encode_batch([text for text in texts if not _is_chat(text)]))
+        encodings = []
+        for number, text in enumerate(texts, first_number):
+            encoding = self._encode_chat(number, text) if _is_chat(text) else next(of_texts)
+            if len(encoding) > self.max_length:
+                if not self._may_cut:
+                    raise self._too_long(number, encoding)
+                encoding = self._cut(number, text, encoding)
+            encodings.append(encoding)
         return encodings
 
-    def _encode_cut(self, number: int, text: Text) -> Encoding:
+    def _encode_chat(self, number: int, messages: Item) -> Encoding:
+        try:
+            return cast(Encoding, _ChatIds(self._chats.whole(Conversation.parse(messages))))
+        except JaxModelsError as error:
+            raise JaxModelsError(f"Input {number}: {error}") from None
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer)
+
+    def _cut(self, number: int, text: Item, whole: Encoding) -> Encoding:
         """Texts that are cut are reported together, at the end."""
         self._cut_count += 1
         if len(self._first_cut) < _CUT_TEXTS_NAMED:
             self._first_cut.append(number)
+        if _is_chat(text):
+            return cast(Encoding, _ChatIds(whole.ids[: self.max_length]))
         self.backend.enable_truncation(self.max_length)
         (encoding,) = self.backend.encode_batch([text])
         self.backend.no_truncation()
@@ -144,13 +182,12 @@ class Texts:
         most_special_tokens = self.backend.num_special_tokens_to_add(True)
         for number, item in enumerate(self._items, 1):
             text = prepare(self._checked(number, item))
-            joined = "".join(text) if isinstance(text, tuple) else text
-            # A token has at least one byte, so most texts need no tokenizing to tell.
-            if len(joined.encode()) + most_special_tokens <= self.max_length:
-                continue
-            (encoding,) = self.backend.encode_batch([text])
-            if len(encoding) > self.max_length:
-                raise self._too_long(number, encoding)
+            if not _is_chat(text):
+                joined = "".join(text) if isinstance(text, tuple) else text
+                # A token has at least one byte, so most texts need no tokenizing to tell.
+                if len(joined.encode()) + most_special_tokens <= self.max_length:
+                    continue
+            self._encode([text], number)
 
     def _too_long(self, number: int, encoding: Encoding) -> JaxModelsError:
         return JaxModelsError(
@@ -160,6 +197,8 @@ class Texts:
         )
 
     def _checked(self, number: int, item: Item) -> Item:
+        if self._takes_chats and _is_chat(item):
+            return item  # whose messages are checked as they are rendered
         is_pair = isinstance(item, list | tuple) and len(item) == 2
         strings = list(item) if is_pair else [item]
         is_right_kind = self._pairs is None or self._pairs == is_pair

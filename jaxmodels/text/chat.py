@@ -5,6 +5,7 @@ in the same way, so a model learns each answer after exactly the prompt that wil
 """
 
 import re
+import secrets
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokenizers import Tokenizer
 
 from jaxmodels.errors import JaxModelsError, unknown
-from jaxmodels.text.conversation import IMAGE, ROLES, Conversation, ImageSource, Message
+from jaxmodels.text.conversation import (
+    IMAGE,
+    ROLES,
+    Conversation,
+    ImageSource,
+    Message,
+    ToolCall,
+    tool_call,
+)
 from jaxmodels.text.effort import Effort, resolve_effort
 from jaxmodels.text.fitting import fitted
 from jaxmodels.text.learned_turns import LearnedTurns
@@ -23,7 +32,7 @@ from jaxmodels.text.probes import Probe, habits_of, thinking_controls
 from jaxmodels.text.replies.formats import Prompted, ReplyFormat, Thought
 from jaxmodels.text.replies.learning import learn_format
 from jaxmodels.text.replies.templated import stated_thought_marks
-from jaxmodels.text.special_tokens import SpecialTokens
+from jaxmodels.text.special_tokens import SpecialTokens, any_of
 from jaxmodels.text.template import ChatTemplate, Render
 from jaxmodels.text.tokenizing import encode_after
 from jaxmodels.text.turns import Turn, Turns
@@ -32,6 +41,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _NO_CONVERSATION = Conversation([], None, {})
+# Digits survive JSON and escaping, and random ones are in nobody's text.
+_CALL_MARK, _RESULT_MARK = (f"{secrets.randbits(64):020}" for _ in range(2))
 
 
 class ChatPrompt(NamedTuple):
@@ -92,6 +103,7 @@ class ChatEncoder:
         *,
         reasoning_effort: str | None = None,
         is_checked: bool = True,
+        now: datetime | None = None,
     ) -> ChatPrompt:
         """By default, the last message is continued if it is the assistant's.
 
@@ -107,7 +119,7 @@ class ChatEncoder:
 
         format = self.format(conversation)
         escaped = self._tokens.escape(conversation)
-        render = self._render(escaped, format, None)
+        render = self._render(escaped, format, now)
         if is_checked:
             self._warn_of_unknown_roles(conversation)
         if continue_final_message:
@@ -123,6 +135,49 @@ class ChatEncoder:
         if continue_final_message:
             return ChatPrompt(ids, conversation, last, format, Prompted.NOTHING, effort.budget)
         return ChatPrompt(ids, conversation, None, format, format.prompted(text), effort.budget)
+
+    def after_calls(
+        self, prompt: ChatPrompt, calls: list[ToolCall], results: list[Message], ends: Sequence[int]
+    ) -> ChatPrompt:
+        """The next turn's prompt, with only the ids that follow the token which ended the calls.
+
+        A template may rewrite a turn once it is past, so that turn is rendered with a mark for its
+        arguments, and all up to the first of `ends` after the mark is left out.
+        """
+        marked_calls = [tool_call(call["function"]["name"], {"mark": _CALL_MARK}) for call in calls]
+        turn = {"role": "assistant", "content": "", "tool_calls": marked_calls}
+
+        def followed_by(results: list[Message]) -> tuple[Conversation, str]:
+            added = Conversation.parse([turn, *results]).messages
+            whole = prompt.conversation._replace(messages=prompt.conversation.messages + added)
+            escaped = self._tokens.escape(whole)
+            render = self._render(escaped, prompt.format, None)
+            return whole, render(escaped.messages, escaped.tools, True)
+
+        _, probed = followed_by([result | {"content": _RESULT_MARK} for result in results])
+        between, has_results, _ = probed.rpartition(_CALL_MARK)[2].partition(_RESULT_MARK)
+        end_tokens = any_of(token for token, id in self._tokens.ids.items() if id in ends)
+        end = end_tokens.search(between)
+        if _CALL_MARK not in probed or not has_results or end is None:
+            raise JaxModelsError(
+                "The chat template must write a tool call, then a token at which the model stops, "
+                "and then the call's result. Use one that does, or leave out the tools."
+            )
+        conversation, text = followed_by(results)
+        rest = text.rpartition(_CALL_MARK)[2][end.end() :]
+        ids = encode_after(self._encode, end[0], rest).ids
+        return prompt._replace(
+            ids=ids, conversation=conversation, prompted=prompt.format.prompted(text)
+        )
+
+    def whole(self, conversation: Conversation, now: datetime | None = None) -> list[int]:
+        """A finished conversation, as a reward model reads it."""
+        conversation = conversation._replace(variables=self._effort(None, conversation).variables)
+        format = self.format(conversation)
+        escaped = self._tokens.escape(conversation)
+        turns = Turns(escaped, self._render(escaped, format, now), _inline_thought(format))
+        self._warn_of_unknown_roles(conversation)
+        return self._tokens.encode(turns.checked_whole())
 
     def format(self, conversation: Conversation = _NO_CONVERSATION) -> ReplyFormat:
         """Of the replies to this conversation, whose variables may change it."""

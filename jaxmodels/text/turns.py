@@ -58,6 +58,12 @@ class Turns:
     def whole(self) -> str:
         return self._render(self._messages)
 
+    def checked_whole(self) -> str:
+        """The same, or an error if the template leaves anything out."""
+        marked = self._render_marked(self._marked_messages)
+        self._require_context_shown(len(self._messages), marked)
+        return self.whole()
+
     def next_prompt(self) -> str:
         """The prompt for a new turn after the last message."""
         marked = self._render_marked(self._marked_messages, as_prompt=True)

@@ -53,7 +53,7 @@ def make_datasets(
     max_length = settings.max_length
     if max_length is None and rules.cuts_long_rows:
         max_length = default_window(model)
-    maker = objective.example_maker(model)(model, tokenizer, max_length, now)
+    maker = objective.example_maker(model, tokenizer, max_length, now)
 
     row_count = 0  # of `rows`, which may have no length
 

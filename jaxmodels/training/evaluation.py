@@ -68,7 +68,8 @@ def evaluate(
 
     objective = select_objective(abstract, rows, settings, RunRules())
     objective.require_measurable(abstract)
-    maker = objective.example_maker(abstract)(abstract, tokenizer, settings.max_length)
+    abstract = objective.prepared(abstract, tokenizer)
+    maker = objective.example_maker(abstract, tokenizer, settings.max_length)
     tokens = encode_rows(maker, rows)
     if not len(tokens):
         raise JaxModelsError("There are no rows to evaluate on.")
@@ -76,7 +77,8 @@ def evaluate(
     data = Dataset(tokens, abstract, tokenizer, objective.batching(abstract, tokens, requested))
 
     with jax.set_mesh(None), explaining_memory("Lower the batch size or the maximum length"):
-        means = mean_metrics(objective, load(), _one_epoch(data, progress))
+        loaded = objective.prepared(load(), tokenizer)
+        means = mean_metrics(objective, loaded, _one_epoch(data, progress))
     return means | objective.derived_metrics(abstract, means)
 
 

@@ -24,8 +24,9 @@ from jaxmodels.training.model_source import (
 )
 from jaxmodels.training.output import OutputFolder
 from jaxmodels.training.reporting import Record, Reporter, explaining_memory
+from jaxmodels.training.requirements import OptionValue
 from jaxmodels.training.run import Run
-from jaxmodels.training.settings import OptionValue, Settings
+from jaxmodels.training.settings import Settings
 from jaxmodels.training.trainable import default_kind
 
 if TYPE_CHECKING:
@@ -65,8 +66,9 @@ def finetune(
             with `abstract=True` first, so that bad rows are refused before weights are fetched.
         tokenizer: From `jm.load_tokenizer`.
         rows: Dicts such as {"text": ...}, {"prompt": ..., "completion": ...}, {"messages": ...},
-            {"text": ..., "label": ...} or {"image": ..., "caption": ...}, in any iterable, such as
-            a `datasets.Dataset`. Or the path of a JSON, CSV, Parquet or text file, or several.
+            {"text": ..., "label": ...}, {"anchor": ..., "positive": ...} or
+            {"image": ..., "caption": ...}, in any iterable, such as a `datasets.Dataset`. Or the
+            path of a JSON, CSV, Parquet or text file, or several.
         eval_rows: To evaluate on. By default, `eval_fraction` of `rows` is held out: 5%, up to 500.
         output: A folder for the metrics, the training state and the result. If it holds an
             unfinished run, that is resumed.
@@ -82,7 +84,10 @@ def finetune(
         progress: Whether to show progress on standard error.
         options: `train` ("all", "lora" or "adapters"; by default what the model has);
             `dtype`, `rematerialize`, `seed` and `loss` as in `jm.TrainState.create`;
-            `dpo_beta` (0.1), for rows with `chosen` and `rejected`, which train by DPO;
+            `dpo_beta` (0.1), for rows with `chosen` and `rejected`, which train by DPO, or on a
+            sequence classifier `center_rewards_coefficient` (0); `scale` (20), for an embedder;
+            `rewards`, a list of functions, to train on prompts by GRPO, with `num_generations` (8),
+            `max_new_tokens` (512), `tools` and other options of trl's `GRPOConfig`;
             `epochs` (1) or `steps`; `batch_size` (8) and `accumulate` (1); `max_length`, to cut
             rows; `packing`, to fill each row of `max_length` (1024) tokens with whole examples;
             `eval_every` (each epoch) and `save_every` (100); and an `optimizer`, or for AdamW
@@ -91,7 +96,8 @@ def finetune(
             `clip` (1, and 0 for none).
 
     Raises:
-        JaxModelsError: Before training, naming bad rows. Or when the loss stops being finite.
+        JaxModelsError: Before training, naming bad rows. Or when the loss stops being finite,
+            or a reward fails.
         KeyboardInterrupt: After Ctrl-C, SIGTERM or SIGHUP, once the state has been saved.
     """
     reporter = Reporter(progress, callback)

@@ -33,7 +33,12 @@ from jaxmodels.training.settings import Settings
 Identity = JsonObject
 
 _FINGERPRINTS = ("loss", "optimizer")
-_CHECKSUMS = {"data": "data", "weights": "weights", "all_weights": "weights"}  # and of what
+_CHECKSUMS = {  # and of what
+    "data": "data",
+    "other_columns": "rows' other columns",
+    "weights": "weights",
+    "all_weights": "weights",
+}
 # What a config.json says that has no bearing on training.
 _INCIDENTAL_CONFIG = (
     *("_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version"),
@@ -53,6 +58,7 @@ def setup_identity(
         "batch_size": settings.batch_size,
         "seed": settings.seed,
         "data": data.checksum(),
+        "other_columns": data.other_columns.checksum(),
         "packing": data.max_row_length if settings.packing else None,
         **_objective_entries(settings, objective),
         **_optimizer_entries(settings),
@@ -90,6 +96,8 @@ def comparable(identity: Identity, saved: Identity) -> Identity:
     else:
         entries = {name: value for name, value in identity.items() if name in saved}
     entries.pop("release", None)
+    if "other_columns" not in saved:  # its loss was handed none
+        entries.pop("other_columns", None)
     if entries.pop("fingerprinted_with", None) != saved.get("fingerprinted_with"):
         # Bytecode and optax's closures differ between versions, which leaves only the names.
         for name in entries.keys() & _FINGERPRINTS:
@@ -105,7 +113,7 @@ def _without_digest(fingerprint: str) -> str:
 def _objective_entries(settings: Settings, objective: Objective) -> Identity:
     entries: Identity = dict.fromkeys(OBJECTIVE_OF_OPTION)
     if settings.loss is None:
-        entries |= {"loss": "the usual", **objective.options}
+        entries |= {"loss": "the usual", **json.loads(json.dumps(objective.options, default=str))}
     else:
         entries["loss"] = loss_fingerprint(settings.loss)
     if objective.compares_rows:  # so it matters which rows share a microbatch

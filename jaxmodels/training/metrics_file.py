@@ -1,12 +1,12 @@
-"""A run's metrics, as a line of JSON for each record."""
+"""A run's metrics or its sample completions, as a line of JSON for each record."""
 
 import json
 import time
 from contextlib import suppress
 
+from jaxmodels.errors import JsonObject
 from jaxmodels.locations.bucket import BucketError, BucketPath
 from jaxmodels.locations.paths import AnyPath, replacing
-from jaxmodels.training.reporting import Record
 
 _SECONDS_BETWEEN_UPLOADS = 30.0
 
@@ -20,7 +20,7 @@ class MetricsFile:
         self._is_behind = False  # whether the bucket lacks some of them
         self._next_upload_at = 0.0
 
-    def records_until(self, step: int) -> list[Record]:
+    def records_until(self, step: int) -> list[JsonObject]:
         """What the file has up to and including this step."""
         if not self.path.is_file():
             return []
@@ -32,12 +32,12 @@ class MetricsFile:
                     records.append(record)
         return records
 
-    def start_with(self, records: list[Record]) -> None:
+    def start_with(self, records: list[JsonObject]) -> None:
         """Replace whatever the file has."""
         self._lines = [_line(record) for record in records]
         self._write_all()
 
-    def append(self, record: Record) -> None:
+    def append(self, record: JsonObject) -> None:
         if not isinstance(self.path, BucketPath):
             with self.path.open("a") as file:
                 file.write(_line(record))
@@ -60,5 +60,5 @@ class MetricsFile:
         self._is_behind = False
 
 
-def _line(record: Record) -> str:
+def _line(record: JsonObject) -> str:
     return json.dumps(record) + "\n"

@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple, TypeGuard, cast
 
 from jaxmodels.checkpoints import loading
+from jaxmodels.checkpoints.embedding_recipe import require_embedder
 from jaxmodels.checkpoints.peft import Adapter
 from jaxmodels.checkpoints.source import open_checkpoint
 from jaxmodels.data.labels import labels_for_head
@@ -98,11 +99,20 @@ class NamedModel:
         return self._loading_with(adapters={**existing, **adapters}, fresh="adapters")
 
     def with_head_for(self, rows: Rows, eval_rows: Rows | None, train: str | None) -> "NamedModel":
-        """An encoder or a classifier gets the head that the rows need. A language model stays."""
+        """An encoder or a classifier gets the head that the rows need. A language model stays.
+
+        For pairs, any model loses its head, which training an embedder would leave useless.
+        """
         model = self.load(abstract=True)
+        row_format = rows.usual_format()
+        if row_format == "pair":
+            has_head = type(model).task is not None and self.adapter is None
+            require_embedder(model)
+            return self._loading_with(architecture="Model") if has_head else self
         if predicts_next_token(model):
             return self
-        row_format = rows.usual_format()
+        if row_format == "preference":
+            return self.as_reward_model()
         head_class = _class_that_learns_from(row_format, model)
         if head_class is None:
             return self  # the rows are refused when they are tokenized
@@ -124,6 +134,17 @@ class NamedModel:
         wanted = "a number" if len(labels) == 1 else ", ".join(map(repr, labels))
         self.reporter.say(f"Training a new head, for {wanted:.200}.")
         return with_head._loading_with(labels=labels)
+
+    def as_reward_model(self) -> "NamedModel":
+        """With a classifier that has one output: its own, or else a new one."""
+        model = self.load(abstract=True)
+        head_class = _class_that_learns_from("label", model)
+        if head_class is None or (head_class is type(model) and len(model.config.labels) == 1):
+            return self
+        if self.adapter is not None and self.adapter.head_paths(model):
+            raise JaxModelsError(f"{self.name} has a head for other labels. Start from its base.")
+        self.reporter.say("Training a new head, for a reward.")
+        return self._loading_with(architecture=head_class, fresh="head", labels=("reward",))
 
     def for_training(
         self, settings: Settings, train: str | None, lora: Mapping[str, Json], *, merge: bool

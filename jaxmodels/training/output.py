@@ -15,7 +15,7 @@ from jaxmodels.checkpoints.peft import save_lora
 from jaxmodels.checkpoints.saving import MODEL_FILES, save
 from jaxmodels.checkpoints.staging import MARKERS
 from jaxmodels.checkpoints.writing import remove_model
-from jaxmodels.errors import JaxModelsError
+from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.locations.bucket import BucketError
 from jaxmodels.locations.locks import lock_at
 from jaxmodels.locations.paths import Location, resolve
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _STATES = "training-state"
 _METRICS = "metrics.jsonl"
+_SAMPLES = "completions.jsonl"
 _LOCK = ".jaxmodels-training"
 _WHOLE_MODEL_FILES = ("config.json", *MODEL_FILES)
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -51,6 +52,7 @@ class OutputFolder:
         self.path = resolve(location)
         self._mesh = mesh
         self._metrics = MetricsFile(self.path / _METRICS)
+        self._samples = MetricsFile(self.path / _SAMPLES)
         self._identity: Identity = {}
         self._lock = lock_at(self.path / _LOCK)
         self._is_locked = False
@@ -76,7 +78,7 @@ class OutputFolder:
         self._is_locked = False
         with suppress(JaxModelsError):  # or it would hide the error that ended the run
             self._lock.require_held()
-            self._metrics.flush()
+            self._flush()
         self._lock.release()
         if isinstance(self.path, Path):
             with suppress(OSError):  # only empty folders go, as when the data was refused
@@ -108,11 +110,14 @@ class OutputFolder:
                 "Repeat that run's command to resume it, or choose another output folder.",
             )
 
-    def resume(self, state: TrainState) -> tuple[TrainState, list[Record]]:
+    def resume(self, state: TrainState, *, has_samples: bool) -> tuple[TrainState, list[Record]]:
         """The newest state, or else `state`, and the metrics up to it. Later ones are dropped."""
         step = self.saved_step
         records = self._metrics.records_until(step) if step else []
         on_first_host(self._mesh, lambda: self._metrics.start_with(records))
+        if has_samples:
+            samples = self._samples.records_until(step) if step else []
+            on_first_host(self._mesh, lambda: self._samples.start_with(samples))
         if step is not None:
             state = self._storage.restore(state)
         return state, records
@@ -123,9 +128,13 @@ class OutputFolder:
         if jax.process_index() == 0:
             self._metrics.append(record)
 
+    def log_sample(self, sample: JsonObject) -> None:
+        if jax.process_index() == 0:
+            self._samples.append(sample)
+
     def save_state(self, state: TrainState, rules: RunRules, began: datetime) -> None:
         self._require_lock()
-        on_first_host(self._mesh, self._metrics.flush)  # first, so that no state is ahead of them
+        on_first_host(self._mesh, self._flush)  # first, so that no state is ahead of them
         run = self._identity | {"began": began.isoformat(), "version": rules.version}
         self._storage.save(state, run)
 
@@ -153,6 +162,10 @@ class OutputFolder:
         """This run's own, if it was of the other kind, or if a killed save set it aside."""
         self._require_lock()
         on_first_host(self._mesh, lambda: remove_model(self.path, files))
+
+    def _flush(self) -> None:
+        self._metrics.flush()
+        self._samples.flush()
 
     def _acquire_lock(self) -> None:
         self._is_locked = self._lock.acquire(wait=False)

@@ -60,8 +60,9 @@ def preview_rows(
     abstract = source_of(model).abstract
 
     objective = select_objective(abstract, rows, settings, RunRules())
+    abstract = objective.prepared(abstract, tokenizer)
     first_rows = list(islice(rows, count))
-    maker = objective.example_maker(abstract)(abstract, tokenizer, max_length)
+    maker = objective.example_maker(abstract, tokenizer, max_length)
     tokens = encode_rows(maker, first_rows)
     previews: list[RowPreview] = []
     for index, (row_name, _) in enumerate(first_rows):

@@ -7,13 +7,16 @@
     state = run.train(state)           # the loop
     model = run.trained_model(state)
 
-What is minimized is the `Objective`'s business, and one update is `train_step`'s.
+What is minimized is the `Objective`'s business, each batch is its `Feed`'s, and one update is
+`train_step`'s.
 """
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import jax
@@ -23,14 +26,16 @@ import optax
 from jaxmodels.checkpoints.generation_config import stopping_at
 from jaxmodels.checkpoints.migrations import RunRules, was_tokenized_wrongly
 from jaxmodels.data.rows import Rows
+from jaxmodels.engine.failures import NotFinite
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.tasks import Batch, predicts_next_token
+from jaxmodels.modeling.tasks import predicts_next_token
 from jaxmodels.progress import progress_bar
-from jaxmodels.sharding.hosts import from_every_host, spans_hosts
+from jaxmodels.sharding.hosts import OtherHostError, from_every_host, spans_hosts
 from jaxmodels.sharding.parameters import Role, paths_with_role
 from jaxmodels.training.datasets import make_datasets, select_objective
 from jaxmodels.training.evaluation import mean_metrics
+from jaxmodels.training.feed import FeedError, FeedSetup, StepBatch
 from jaxmodels.training.identity import setup_identity, weights_identity
 from jaxmodels.training.interrupts import deferring_interrupts
 from jaxmodels.training.optimizer import OnStoredArrays
@@ -65,7 +70,6 @@ class Run:
     ) -> None:
         """Refuse what can be refused before weights are fetched. `model` may be abstract."""
         self.tokenizer = tokenizer
-        self.settings = settings
         self.output = output
         self.reporter = reporter
         self.mesh = model.mesh
@@ -82,16 +86,28 @@ class Run:
             self.began = self._now_on_first_host()
 
         self.objective = select_objective(model, rows, settings, self.rules)
+        self.settings = settings = settings.for_objective(self.objective)
+        model = self.objective.prepared(model, tokenizer)
         self.data, self.held_out = make_datasets(
             self.objective, model, tokenizer, rows, eval_rows, settings, self.rules, self.began
         )
-        self.steps = settings.steps or math.ceil((settings.epochs or 1) * self.data.steps_per_epoch)
+        setup = FeedSetup(
+            self.data,
+            self.held_out,
+            tokenizer,
+            settings.accumulate,
+            settings.count_steps,
+            reporter.say,
+        )
+        self.feed = self.objective.feed(model, setup)
+        self.steps = settings.count_steps(self.feed.steps_per_epoch)
         self._check_schedule()
         if output is not None:
             self._identify_setup(output, model, rows)
 
     def initial_state(self, model: Model) -> TrainState:
         """The newest state in the output folder, or else the state before the first step."""
+        model = self.objective.prepared(model, self.tokenizer)
         if self.output is not None:
             # This refuses to resume a run that began from other weights.
             self.output.identify(weights_identity(model, self.output.saved_run))
@@ -108,7 +124,7 @@ class Run:
             loss=self.objective,
         )
         if self.output is not None:
-            state, self.records = self.output.resume(state)
+            state, self.records = self.output.resume(state, has_samples=self.feed.has_samples)
         return state
 
     def train(self, state: TrainState) -> TrainState:
@@ -141,23 +157,15 @@ class Run:
 
     def _loop(self, state: TrainState, done: int, interrupts: list[int]) -> TrainState:
         """Take the steps after `done`. A signal that arrives meanwhile is added to `interrupts`."""
-        eval_every = self.settings.eval_every or self.data.steps_per_epoch
-        batch = self.data.batch(done)
+        eval_every = self.settings.eval_every or self.feed.steps_per_epoch
+        is_save_due = False
         with progress_bar("Training", self.steps, self.reporter.progress, " steps", done) as bar:
             for step in range(done + 1, self.steps + 1):
                 is_last = step == self.steps
-                started = time.perf_counter()
-                token_count = self.data.count_tokens(step - 1)
-                state, metrics = train_step(state, batch, accumulate=self.settings.accumulate)
-                batch = self.data.batch(step)  # the next step's, made while the devices work
-                if not metrics.pop("finite"):  # this waits for the devices
-                    self._fail_as_non_finite(
-                        state, f"The loss or its gradient isn't finite at step {step}."
-                    )
-
-                speed = token_count / (time.perf_counter() - started)
-                self._log_step(step, metrics, speed)
-                status = f"loss {float(metrics['loss']):.4f}, {speed:,.0f} tokens/s"
+                state, record = self._take_step(state, step)
+                followed = "reward" if "reward" in record else "loss"
+                speed = record["tokens_per_second"]
+                status = f"{followed} {record[followed]:.4f}, {speed:,.0f} tokens/s"
                 bar.set_postfix_str(status, refresh=False)
                 bar.update()
 
@@ -165,31 +173,62 @@ class Run:
                     self._evaluate(state, step)
                 if is_last:
                     self._check_last_update(state)
+                is_save_due |= step % self.settings.save_every == 0 or is_last
+                if step % self.feed.steps_per_batch and not is_last:
+                    continue  # a resumed run couldn't make this batch again
                 if self._is_any_host_interrupted(interrupts):
                     self._save_and_stop(state)
-                if step % self.settings.save_every == 0 or is_last:
+                if is_save_due:
                     self._save(state)
+                    is_save_due = False
         return state
+
+    def _take_step(self, state: TrainState, step: int) -> tuple[TrainState, Record]:
+        started = time.perf_counter()
+        with self._using_feed(state):
+            batch = self.feed.batch(step - 1, state)
+        state, metrics = train_step(state, batch.arrays, accumulate=batch.microbatches)
+        self.feed.prefetch(step)
+        if not metrics.pop("finite"):  # this waits for the devices
+            self._fail_as_non_finite(
+                state, f"The loss or its gradient isn't finite at step {step}."
+            )
+        speed = batch.token_count / (time.perf_counter() - started)
+        return state, self._log_step(step, batch, metrics, speed)
 
     def _evaluate(self, state: TrainState, step: int) -> None:
         if not self.held_out.row_count:
             return
-        batches = (self.held_out.batch(index) for index in range(self.held_out.steps_per_epoch))
-        means = self._measure(state, batches)
-        if not math.isfinite(means["loss"]):
+        accumulate = self.settings.accumulate
+        measure = partial(mean_metrics, state.objective, state.model, accumulate=accumulate)
+        with self._using_feed(state):
+            means = self.feed.evaluate(state, measure)
+        if not math.isfinite(means.get("loss", 0)):
             self._fail_as_non_finite(state, f"The held-out loss isn't finite after step {step}.")
         self._log({"step": step} | {f"eval_{name}": mean for name, mean in means.items()})
         summary = ", ".join(f"{name} {mean:.4f}" for name, mean in means.items())
         self.reporter.say(f"Step {step}, held out: {summary}")
-
-    def _measure(self, state: TrainState, batches: Iterable[Batch]) -> dict[str, float]:
-        return mean_metrics(state.objective, state.model, batches, self.settings.accumulate)
 
     def _save(self, state: TrainState) -> None:
         if self.output is not None:
             self.output.save_state(state, self.rules, self.began)
 
     # Ending early.
+
+    @contextmanager
+    def _using_feed(self, state: TrainState) -> Iterator[None]:
+        """A feed may run the model and a user's functions. If those fail, no work is lost."""
+        try:
+            yield
+        except NotFinite:
+            reason = f"The model's numbers aren't finite after step {int(state.step)}."
+            self._fail_as_non_finite(state, reason)
+        except (FeedError, OtherHostError) as error:
+            if int(state.step):
+                self._save(state)
+            saved = self._what_is_saved()
+            advice = f"{saved}Once that is corrected, the same command resumes." if saved else ""
+            raise JaxModelsError(str(error), advice=advice) from error.__cause__
 
     def _is_any_host_interrupted(self, interrupts: list[int]) -> bool:
         """All hosts must stop at the same step, whichever of them got the signal."""
@@ -228,8 +267,11 @@ class Run:
         # Weights whose squares overflow may still give a finite loss, since norms then give 0.
         if not _has_finite_norm(state.trainable):
             return False
-        last_batch = self.data.batch(int(state.step) - 1)
-        return math.isfinite(self._measure(state, [last_batch])["loss"])
+        last = self.feed.past_batch(int(state.step) - 1)
+        if last is None:
+            return True
+        means = mean_metrics(state.objective, state.model, [last.arrays], last.microbatches)
+        return math.isfinite(means["loss"])
 
     # Reporting.
 
@@ -244,14 +286,20 @@ class Run:
             message += " It began under jaxmodels 0.1, and goes on by that release's rules."
         self.reporter.say(message)
 
-    def _log_step(self, step: int, metrics: Metrics, tokens_per_second: float) -> None:
-        record: Record = {"step": step, "loss": float(metrics["loss"])}
+    def _log_step(
+        self, step: int, batch: StepBatch, metrics: Metrics, tokens_per_second: float
+    ) -> Record:
+        record: Record = {"step": step, "loss": float(metrics["loss"]), **batch.metrics}
         record |= {name: float(value) for name, value in metrics.items()}
         if self.settings.optimizer is None:  # a user's own doesn't tell its rate
             schedule = self.settings.learning_rate_schedule(self.steps)
             record["learning_rate"] = float(schedule(step - 1))
         record["tokens_per_second"] = round(tokens_per_second, 1)
+        if self.output is not None:
+            for sample in batch.samples:
+                self.output.log_sample({"step": step} | sample)
         self._log(record)
+        return record
 
     def _log(self, record: Record) -> None:
         self.records.append(record)

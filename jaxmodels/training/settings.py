@@ -1,21 +1,31 @@
 """The options of a fine-tuning run, checked, and the optimizer that they describe."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 
 import optax
 from jax.typing import DTypeLike
 
-from jaxmodels.errors import JaxModelsError, Json, is_int, is_number, is_seed, unknown
+from jaxmodels.errors import Json, is_int, is_number, is_seed, unknown
 from jaxmodels.modeling.base import Model, float_dtype
 from jaxmodels.sharding.parameters import Role, named_params, paths_with_role
+from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.objectives.custom import LossFunction
 from jaxmodels.training.objectives.selection import OBJECTIVE_OF_OPTION
 from jaxmodels.training.optimizer import OnStoredArrays
+from jaxmodels.training.requirements import (
+    COUNT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    OptionValue,
+    Requirement,
+    bad_values,
+    one_of,
+    refuse_options,
+)
 from jaxmodels.training.trainable import KINDS, Weights
-
-OptionValue = Any  # whatever a caller passed, until it has been checked
 
 SCHEDULES = ("cosine", "linear", "constant")
 _DEFAULT_LEARNING_RATES = {"all": 2e-5, "lora": 2e-4, "adapters": 8e-4}
@@ -61,19 +71,37 @@ class Settings:
     eval_every: int | None = None
     save_every: int = 100
 
+    given: frozenset[str] = frozenset()  # the names of those that the user chose
+
     @classmethod
     def of(cls, options: Mapping[str, OptionValue]) -> "Settings":
         """One error names every problem. An option that is None counts as not given."""
         problems = [unknown("the option", name, OPTIONS) for name in options if name not in OPTIONS]
         given = {name: value for name, value in options.items() if value is not None}
-        problems += _bad_values(given)
+        problems += bad_values(_REQUIREMENTS, given)
         problems += _conflicts(given)
-        if not problems and given.get("accumulate", 1) > given.get("batch_size", cls.batch_size):
+        cuts_rows = "rewards" not in given  # with those, a row becomes several completions
+        batch_size = given.get("batch_size", cls.batch_size)
+        if not problems and cuts_rows and given.get("accumulate", 1) > batch_size:
             problems.append("accumulate cuts a batch into parts, so it can't exceed batch_size")
-        if problems:
-            raise JaxModelsError("These training options aren't valid:", problems)
+        refuse_options(problems)
         objective_options = {name: given.pop(name) for name in OBJECTIVE_OF_OPTION if name in given}
-        return cls(**given, objective_options=objective_options)
+        return cls(**given, objective_options=objective_options, given=frozenset(given))
+
+    def for_objective(self, objective: Objective) -> "Settings":
+        """With its defaults, where the user chose nothing."""
+        refuse_options(
+            [
+                f"{name} doesn't apply to {objective.rows_description}: {reason}"
+                for name, reason in objective.refused_settings.items()
+                if getattr(self, name)
+            ]
+        )
+        defaults = objective.default_settings
+        return replace(self, **{name: defaults[name] for name in defaults.keys() - self.given})
+
+    def count_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or math.ceil((self.epochs or 1) * steps_per_epoch)
 
     def learning_rate_schedule(self, steps: int, peak: float | None = None) -> optax.Schedule:
         """Up in a line and then down, and never zero at a step that is taken."""
@@ -125,56 +153,40 @@ class Settings:
         return self.encoder_learning_rate
 
 
+_NOT_OPTIONS = ("objective_options", "given")
 OPTIONS = (
-    *(setting.name for setting in fields(Settings) if setting.name != "objective_options"),
+    *(setting.name for setting in fields(Settings) if setting.name not in _NOT_OPTIONS),
     *OBJECTIVE_OF_OPTION,
 )
 
 
-class _Requirement(NamedTuple):
-    description: str
-    is_met_by: Callable[[OptionValue], bool]
-
-
-_COUNT = _Requirement("a whole number above 0", lambda value: is_int(value, 1))
-_POSITIVE = _Requirement("above 0", lambda value: is_number(value) and value > 0)
-_NOT_NEGATIVE = _Requirement("a number of at least 0", lambda value: is_number(value, 0))
-_SWITCH = _Requirement("True or False", lambda value: isinstance(value, bool))
 _REQUIREMENTS = {
-    "train": _Requirement(" or ".join(KINDS), lambda value: value in KINDS),
-    "loss": _Requirement("a function of (model, batch, key)", callable),
-    "epochs": _POSITIVE,
-    "steps": _COUNT,
-    "batch_size": _COUNT,
-    "max_length": _Requirement("a whole number of at least 8", lambda value: is_int(value, 8)),
-    "packing": _SWITCH,
-    "seed": _Requirement("a whole number from 0 and below 2**32", is_seed),
-    "optimizer": _Requirement(
+    "train": one_of(KINDS),
+    "loss": Requirement("a function of (model, batch, key)", callable),
+    "epochs": POSITIVE,
+    "steps": COUNT,
+    "batch_size": COUNT,
+    "max_length": Requirement("a whole number of at least 8", lambda value: is_int(value, 8)),
+    "packing": SWITCH,
+    "seed": Requirement("a whole number from 0 and below 2**32", is_seed),
+    "optimizer": Requirement(
         "one of optax's", lambda value: isinstance(value, optax.GradientTransformation)
     ),
-    "learning_rate": _POSITIVE,
-    "encoder_learning_rate": _POSITIVE,
-    "warmup": _NOT_NEGATIVE,
-    "schedule": _Requirement(" or ".join(SCHEDULES), lambda value: value in SCHEDULES),
-    "weight_decay": _NOT_NEGATIVE,
-    "clip": _NOT_NEGATIVE,
-    "accumulate": _COUNT,
-    "dtype": _Requirement("float32 or bfloat16", lambda value: float_dtype(value) != "float16"),
-    "rematerialize": _SWITCH,
-    "eval_fraction": _Requirement(
+    "learning_rate": POSITIVE,
+    "encoder_learning_rate": POSITIVE,
+    "warmup": NOT_NEGATIVE,
+    "schedule": one_of(SCHEDULES),
+    "weight_decay": NOT_NEGATIVE,
+    "clip": NOT_NEGATIVE,
+    "accumulate": COUNT,
+    "dtype": Requirement("float32 or bfloat16", lambda value: float_dtype(value) != "float16"),
+    "rematerialize": SWITCH,
+    "eval_fraction": Requirement(
         "from 0 to below 1", lambda value: is_number(value, 0) and value < 1
     ),
-    "eval_every": _COUNT,
-    "save_every": _COUNT,
+    "eval_every": COUNT,
+    "save_every": COUNT,
 }
-
-
-def _bad_values(given: Mapping[str, OptionValue]) -> list[str]:
-    return [
-        f"{name} must be {requirement.description}, not {given[name]!r}"
-        for name, requirement in _REQUIREMENTS.items()
-        if name in given and not requirement.is_met_by(given[name])
-    ]
 
 
 def _conflicts(given: Mapping[str, OptionValue]) -> list[str]:

@@ -125,12 +125,16 @@ class _BatchLoss:
         self.known_weights = objective.known_weights(frozen, batch)
 
     def value(self, trainable: Weights) -> jax.Array:
-        _, sums = self._sum_over_microbatches(partial(self._of_microbatch, trainable))
+        # A line search differentiates this, which a loop that skips some wouldn't allow.
+        of_microbatch = partial(self._of_microbatch, trainable)
+        _, sums = self._sum_over_microbatches(of_microbatch, skip_blank=False)
         return sums.means()["loss"]
 
     def gradients(self, trainable: Weights) -> tuple[Weights, LossSums]:
         gradients_of = jax.grad(self._of_microbatch, has_aux=True)
-        grads, sums = self._sum_over_microbatches(partial(gradients_of, trainable))
+        grads, sums = self._sum_over_microbatches(
+            partial(gradients_of, trainable), skip_blank=self.objective.skips_blank_microbatches
+        )
         if self.known_weights is None:  # so these are the gradients of a sum, and not yet a mean
             grads = optax.tree.scale(1 / as_divisor(sums.weights.sum()), grads)
         return grads, sums
@@ -145,10 +149,12 @@ class _BatchLoss:
             return sums.losses.sum(), sums
         return (sums.losses / as_divisor(self.known_weights)).sum(), sums
 
-    def _sum_over_microbatches(self, function: Callable[[Microbatches, jax.Array], T]) -> T:
-        """The sum of `function(microbatch, key)`, by one scan for each group."""
+    def _sum_over_microbatches(
+        self, function: Callable[[Microbatches, jax.Array], T], *, skip_blank: bool
+    ) -> T:
+        """The sum of `function(microbatch, key)`, by one loop for each group."""
         first_microbatch = jax.tree.map(lambda stacked: stacked[0], self.groups[0])
-        if len(self.keys) == 1:
+        if sum(len(group.row_mask) for group in self.groups) == 1:
             return function(first_microbatch, self.keys[0])
 
         def add(total: T, microbatch_and_key: tuple[Microbatches, jax.Array]) -> tuple[T, None]:
@@ -159,9 +165,25 @@ class _BatchLoss:
         start = 0
         for group in self.groups:
             end = start + len(group.row_mask)
-            total, _ = jax.lax.scan(add, total, (group, self.keys[start:end]))
+            scan = _scan_until_blank if skip_blank else jax.lax.scan
+            total, _ = scan(add, total, (group, self.keys[start:end]))
             start = end
         return total
+
+
+def _scan_until_blank(
+    step: Callable[[T, tuple[Microbatches, jax.Array]], tuple[T, None]],
+    total: T,
+    stacked: tuple[Microbatches, jax.Array],
+) -> tuple[T, None]:
+    """`jax.lax.scan` over microbatches and their keys, up to the last that has a real row."""
+    has_rows = stacked[0].row_mask.any(axis=1)
+    count = jnp.max(has_rows * jnp.arange(1, len(has_rows) + 1))
+
+    def take(index: jax.Array, total: T) -> T:
+        return step(total, jax.tree.map(lambda array: array[index], stacked))[0]
+
+    return jax.lax.fori_loop(0, count, take, total), None
 
 
 def _with_zero_padding(frozen: Model, weights: Weights) -> Weights:

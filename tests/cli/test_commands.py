@@ -67,7 +67,9 @@ def test_a_thought_goes_to_standard_error_under_a_template_from_a_file(
     (tmp_path / name).write_text(text, encoding="utf-8-sig")
     flags = ["--dtype=float32", "--max-new-tokens=6", f"--chat-template={tmp_path / name}"]
     main(["generate", model, "Hi", *flags])
-    thought = TOKENIZER.decode(expected("Hi<think>"), skip_special_tokens=True).strip()
+    prompt = TOKENIZER.encode("Hi<think>", add_special_tokens=False)  # the template writes no BOS
+    ids = greedy(tiny(vocab_size=259), prompt, 6)
+    thought = TOKENIZER.decode(ids, skip_special_tokens=True).strip()
     out, err = capsys.readouterr()
     assert (out, thought in err) == ("\n", True)
 

@@ -485,7 +485,8 @@ def test_a_budget_closes_a_thought_at_its_token_though_steps_sample_several(
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}<think>"
     engine = jm.Engine(model, tokenizer, batch_size=4, cache_tokens=512)
-    prompt, closing = (tokenizer.encode(text) for text in ("abab<think>", "\n</think>"))
+    texts = "abab<think>", "\n</think>"
+    prompt, closing = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
     thought = greedy(tiny(**TALKER), prompt, 9) + closing
     expected = thought + greedy(tiny(**TALKER), prompt + thought, 7)
     options = options | {"thinking_token_budget": 9, "max_new_tokens": len(expected)}

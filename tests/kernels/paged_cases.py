@@ -59,7 +59,10 @@ def case(
     **pattern,
 ):
     rng, length = np.random.default_rng(seed), PAGES_IN_A_ROW * page_size
-    scoring, pattern = Scoring(0.3, softcap, log_sum_exp, is_latent), Pattern(**pattern)
+    # A latent's score is a sum over its values too, and is scaled to spread as widely as a key's.
+    terms = head_dim + (value_dim or head_dim) * is_latent
+    scale = 0.3 * (head_dim / terms) ** 0.5
+    scoring, pattern = Scoring(float(scale), softcap, log_sum_exp, is_latent), Pattern(**pattern)
     pages = np.int32(rng.permutation(ROWS * PAGES_IN_A_ROW).reshape(ROWS, -1))
     layers = () if layer is None else (2,)
     pool, held = [], []

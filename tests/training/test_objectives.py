@@ -18,8 +18,8 @@ class SecondId(Objective):
     def takes(cls, model, row_format):
         return row_format == "text"
 
-    def example_maker(self, model):
-        return CausalExamples
+    def example_maker(self, *arguments):
+        return CausalExamples(*arguments)
 
     def sums(self, model, batch, row_mask, key):
         ids = batch["input_ids"][:, 1]

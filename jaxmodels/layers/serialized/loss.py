@@ -60,7 +60,14 @@ def serialized_cross_entropy(
     hidden = jnp.asarray(hidden_states)
     labels = labels if isinstance(labels, jax.Array) else np.asarray(labels)
     _require_a_label_for_each(head, hidden, labels)
-    return head.table.layout.run(partial(_losses, factor=factor), head, hidden, labels)
+    (losses,) = head.table.layout.run(partial(_losses, factor=factor), head, hidden, labels)
+    return losses
+
+
+def losses_and_entropies(head: Head, hidden: jax.Array, labels: jax.Array) -> list[jax.Array]:
+    """`serialized_cross_entropy`, and each labelled position's entropy, which has no gradient."""
+    _require_plain_head(head)
+    return head.table.layout.run(partial(_losses, with_entropy=True), head, hidden, labels)
 
 
 def _require_plain_head(head: Head) -> None:
@@ -120,9 +127,15 @@ class _StoredWeights(NamedTuple):
     to_matrix: Callable[..., Matrix]  # from the same ids' slice of each of a piece's arrays
 
 
-@partial(jax.jit, static_argnames="factor")
+@partial(jax.jit, static_argnames=["factor", "with_entropy"])
 @jax.named_scope("loss")
-def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None) -> jax.Array:
+def _losses(
+    head: Head,
+    hidden: jax.Array,
+    labels: jax.Array,
+    factor: int | None = None,
+    with_entropy: bool = False,
+) -> list[jax.Array]:
     layout = head.table.layout
     num_rows = labels.size + -labels.size % layout.shards(_ROWS)
     rows = pad_to(to_rows(layout, hidden, labels.shape), [num_rows])
@@ -135,8 +148,9 @@ def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None
 
     weights = _stored([piece.weight for piece in pieces], layout, rows.dtype)
     finish = partial(finish_logits, scale=head.scale, softcap=head.softcap)
+    vocab_axis = weights.names.index("vocab")
     summarizer = _Summarizer(
-        layout, weights.names.index("vocab"), weights.to_matrix, finish, head.vocab_size, factor
+        layout, vocab_axis, weights.to_matrix, finish, head.vocab_size, factor, with_entropy
     )
     summarize = layout.on_each_device(
         summarizer.summarize, [[_ROWS], [_ROWS], weights.names, ["vocab"]], ["vocab", None, _ROWS]
@@ -145,11 +159,18 @@ def _losses(head: Head, hidden: jax.Array, labels: jax.Array, factor: int | None
     summaries = summarize(rows, row_labels, weights.arrays, biases_and_ids)
 
     # Over the steps of all devices. Only one of them has a token's label, and the rest give 0.
-    log_sums, label_logits = jnp.unstack(summaries, axis=1)
-    losses = jax.nn.logsumexp(log_sums, axis=0) - label_logits.sum(axis=0)
-    losses = layout.constrain(losses, _ROWS)
-    losses = jnp.where(labels == IGNORED, 0, from_rows(layout, losses[: labels.size], labels.shape))
-    return jnp.where(_is_valid(head, labels), losses, jnp.nan)
+    log_sums, label_logits, *mean_logits = jnp.unstack(summaries, axis=1)
+    log_sum = jax.nn.logsumexp(log_sums, axis=0)
+    results = [log_sum - label_logits.sum(axis=0)]
+    if with_entropy:
+        mean_logit = (jnp.exp(log_sums - log_sum) * mean_logits[0]).sum(axis=0)
+        results.append(jax.lax.stop_gradient(log_sum - mean_logit))
+
+    def like_labels(values: jax.Array) -> jax.Array:
+        values = from_rows(layout, layout.constrain(values, _ROWS)[: labels.size], labels.shape)
+        return jnp.where(_is_valid(head, labels), jnp.where(labels == IGNORED, 0, values), jnp.nan)
+
+    return [like_labels(values) for values in results]
 
 
 def _pieces(head: Head) -> list[_Piece]:
@@ -193,6 +214,7 @@ class _Summarizer:
     finish: Callable[[jax.Array, jax.Array], jax.Array]  # from products and a bias to logits
     vocab_size: int
     factor: int | None
+    with_entropy: bool
 
     def summarize(
         self,
@@ -200,8 +222,11 @@ class _Summarizer:
         labels: Int[Array, " rows"],
         weights: list[list[jax.Array]],
         biases_and_ids: list[tuple[jax.Array, jax.Array]],
-    ) -> Float[Array, "steps 2 rows"]:
-        """For each step, its logits' logsumexp, and the label's logit if it has that."""
+    ) -> Float[Array, "steps numbers rows"]:
+        """For each step, its logits' logsumexp, and the label's logit if it has that.
+
+        For the entropy, a third number is the mean of its logits under their softmax.
+        """
         row_counts = self._row_counts(rows)
         if len(row_counts) == 1:
             summary = partial(self._summary, len(rows), rows, labels)
@@ -232,7 +257,7 @@ class _Summarizer:
         rows: Rows,
         weights: list[list[jax.Array]],
         biases_and_ids: list[tuple[jax.Array, jax.Array]],
-    ) -> Float[Array, "steps 2 rows"]:
+    ) -> Float[Array, "steps numbers rows"]:
         wide_rows = rows.astype(jnp.float32)  # so that the steps' gradients add up in float32
 
         def scan_piece(arrays: list[jax.Array], bias: jax.Array, ids: jax.Array) -> jax.Array:
@@ -262,11 +287,15 @@ class _Summarizer:
         matrix: Matrix,
         bias: jax.Array,
         ids: jax.Array,
-    ) -> Float[Array, "2 rows"]:
+    ) -> Float[Array, "numbers rows"]:
         """One step, for the first `count` rows. `rows` gives only the shape and the dtype."""
         product = fastest_product(rows, self.layout, jnp.float32)
         logits = self.finish(product(wide_rows[:count].astype(rows.dtype), matrix), bias)
         logits += jnp.where(ids < self.vocab_size, 0, MASKED)
         label_logits = jnp.where(ids == labels[:count, None], logits, 0).sum(axis=1)
-        summary = jnp.stack([jax.nn.logsumexp(logits, axis=1), label_logits])
-        return pad_to(summary, [2, len(rows)])
+        summary = [jax.nn.logsumexp(logits, axis=1), label_logits]
+        if self.with_entropy:
+            probabilities = jnp.exp(logits - summary[0][:, None])
+            real_logits = jnp.where(ids < self.vocab_size, logits, 0)
+            summary.append(jax.lax.stop_gradient((probabilities * real_logits).sum(axis=1)))
+        return pad_to(jnp.stack(summary), [len(summary), len(rows)])

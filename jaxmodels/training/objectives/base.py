@@ -2,14 +2,15 @@
 
 The step and the run know no objective by name. They call these methods, in this order:
 
-    before training   takes, from_options, example_maker, batching, start
+    before training   takes, from_options, prepared, example_maker, batching, feed, start
     in each step      check_batch, microbatches, known_weights, sums
     after training    finish
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Self
+from datetime import datetime
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from jaxmodels.errors import JaxModelsError, Json, JsonObject
 from jaxmodels.layers.dropout import Key
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.tasks import Batch
+from jaxmodels.training.feed import Feed, FeedSetup
 from jaxmodels.training.microbatches import (
     Microbatches,
     split_with_filler,
@@ -32,6 +34,9 @@ from jaxmodels.training.microbatches import (
     without_blank_rows,
 )
 from jaxmodels.training.trainable import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 RowMask = Bool[Array, " batch"]  # true for a real row, and false for filler
 
@@ -81,12 +86,20 @@ class Objective(struct.PyTreeNode):
     Attributes:
         compares_rows: Whether one row's loss depends on the others, as with in-batch negatives.
             Such an objective is never given a filler row, at the price of more compiled shapes.
+        skips_blank_microbatches: Whether its batches end in microbatches that have only filler.
         option_names: The options of `jm.finetune` that are this objective's alone.
+        selecting_option: One of those, which selects it whatever the rows are.
+        default_settings: Its own defaults for options that all objectives have.
+        refused_settings: Those of them that can't apply to it, each with the reason.
         rows_description: What it trains on, for messages.
     """
 
     compares_rows: ClassVar[bool] = False
+    skips_blank_microbatches: ClassVar[bool] = False
     option_names: ClassVar[tuple[str, ...]] = ()
+    selecting_option: ClassVar[str | None] = None
+    default_settings: ClassVar[Mapping[str, Json]] = {}
+    refused_settings: ClassVar[Mapping[str, str]] = {}
     rows_description: ClassVar[str] = "rows"
 
     # Being selected.
@@ -106,15 +119,29 @@ class Objective(struct.PyTreeNode):
         """The value of each of `option_names`. A resumed run must have the same."""
         return {}
 
+    def prepared(self, model: Model, tokenizer: "PreTrainedTokenizerBase") -> Model:
+        """The model, which may be abstract, with any config or files that this training needs."""
+        return model
+
     # From rows to batches.
 
-    def example_maker(self, model: Model) -> type[ExampleMaker]:
+    def example_maker(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_length: int | None,
+        now: datetime | None = None,
+    ) -> ExampleMaker:
         """What tokenizes this objective's rows."""
         raise NotImplementedError
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
         """How these examples are batched, given the size, seed and packing that the user chose."""
         return replace(requested, filler=not self.compares_rows)
+
+    def feed(self, model: Model, setup: FeedSetup) -> Feed:
+        """What gives each step its batch. `model` may be abstract."""
+        return Feed(setup)
 
     def check_batch(self, model: Model, batch: Batch) -> Batch:
         """The batch as arrays. By default it has the model's inputs, and any other numbers."""

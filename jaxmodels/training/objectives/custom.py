@@ -1,8 +1,10 @@
 """A user's own loss: a function of `(model, batch, key)`, given as `loss=`."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from datetime import datetime
 from functools import partial
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,9 @@ from flax import struct
 from jax.tree_util import PyTreeDef
 
 from jaxmodels.checkpoints.migrations import RunRules
+from jaxmodels.data.dataset import Batching
 from jaxmodels.data.examples import ExampleMaker
+from jaxmodels.data.token_file import TokenFile
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.dropout import Key
 from jaxmodels.modeling.base import Model
@@ -19,6 +23,9 @@ from jaxmodels.modeling.tasks import Batch
 from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
 from jaxmodels.training.objectives.reference import Reference, using_default_reference
 from jaxmodels.training.trainable import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # It returns (losses, weights) or (losses, weights, metrics), which is checked when it is traced.
 LossFunction = Callable[..., object]
@@ -72,18 +79,48 @@ class CustomLoss(Objective):
         keeps_lora = not (has_reference or rules.reference_has_no_lora)
         return cls(BoundFunction.of(bound), Reference(keeps_lora=keeps_lora), replaced)
 
-    def example_maker(self, model: Model) -> type[ExampleMaker]:
-        assert self.replaced is not None
-        return self.replaced.example_maker(model)
+    def prepared(self, model: Model, tokenizer: "PreTrainedTokenizerBase") -> Model:
+        return self._of_the_rows.prepared(model, tokenizer)
+
+    def example_maker(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_length: int | None,
+        now: datetime | None = None,
+    ) -> ExampleMaker:
+        maker = self._of_the_rows.example_maker(model, tokenizer, max_length, now)
+        maker.hands_on_columns = True
+        return maker
+
+    def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
+        collate = self._of_the_rows.batching(model, tokens, requested).collate
+        return replace(requested, filler=False, collate=collate)
 
     def start(self, model: Model, trainable: Weights, frozen: Model) -> Self:
         return self.replace(reference=self.reference.remembering_lora(trainable, frozen))
 
     def sums(self, model: Model, batch: Batch, row_mask: RowMask, key: Key) -> LossSums:
         with using_default_reference(self.reference.of(model)):
-            result = self.function(model, dict(batch), key)
+            result = self._call(model, batch, key)
         losses, weights, metrics = _checked_result(result, rows=len(row_mask))
         return LossSums.weighted(losses, weights, metrics, row_mask)
+
+    def _call(self, model: Model, batch: Batch, key: Key) -> object:
+        try:
+            return self.function(model, dict(batch), key)
+        except KeyError as error:
+            if self.replaced is not None:
+                error.add_note(
+                    f"The batch has {', '.join(sorted(batch))}. A column is among those only if "
+                    "every row has a number for it, or a list of numbers of one shape."
+                )
+            raise
+
+    @property
+    def _of_the_rows(self) -> Objective:
+        assert self.replaced is not None
+        return self.replaced
 
 
 def _is_array(leaf: object) -> bool:

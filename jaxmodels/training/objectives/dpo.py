@@ -1,7 +1,8 @@
 """Direct preference optimization (Rafailov et al., 2023), for rows with `chosen` and `rejected`."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Self, cast
+from datetime import datetime
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,17 @@ from jaxmodels.errors import JaxModelsError, Json, JsonObject, is_number
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.experts import load_balancing_loss
 from jaxmodels.layers.serialized.loss import IGNORED, next_token_losses
-from jaxmodels.lora.adapt import is_lora, lora_layers, without_lora
+from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, task_of
 from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
-from jaxmodels.training.objectives.reference import Reference, default_reference
-from jaxmodels.training.trainable import Weights, for_training
+from jaxmodels.training.objectives.reference import Reference, default_reference, fixed_reference
+from jaxmodels.training.trainable import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _DEFAULT_BETA = 0.1
 _BATCH_KEYS = ("input_ids", "attention_mask", "labels")  # and each with the prefix "rejected_"
@@ -64,18 +68,23 @@ class Dpo(Objective):
     def options(self) -> JsonObject:
         return {"dpo_beta": self.beta}
 
-    def example_maker(self, model: Model) -> type[ExampleMaker]:
+    def example_maker(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_length: int | None,
+        now: datetime | None = None,
+    ) -> ExampleMaker:
         require_language_head(model)
-        return PreferenceExamples
+        return PreferenceExamples(model, tokenizer, max_length, now)
 
     def start(self, model: Model, trainable: Weights, frozen: Model) -> Self:
-        trains_only_lora = all(map(is_lora, trainable)) and not model.modules_to_save
-        if self.reference.model is None and not trains_only_lora:
-            # The base's weights are about to change, so keep the whole model as it is now.
-            return self.replace(reference=Reference(model))
-        return self.replace(reference=self.reference.remembering_lora(trainable, frozen))
+        return self.replace(reference=self.reference.as_training_begins(model, trainable, frozen))
 
     def sums(self, model: Model, batch: Batch, row_mask: RowMask, key: Key) -> LossSums:
+        for name in batch:
+            if name.removeprefix("rejected_") not in _BATCH_KEYS:
+                raise JaxModelsError(f"DPO would ignore the batch's {name}. Leave it out.")
         reference = self.reference.of(model)
         losses, weights, metrics = dpo_loss(
             model, batch, key, beta=self.beta, reference=reference, dropout=self.dropout
@@ -116,13 +125,15 @@ def dpo_loss(
         Each pair's loss and weight, and the metrics `reward_margin` and `reward_accuracy`.
     """
     _require_positive("beta", beta)
-    for name in batch:
-        if name.removeprefix("rejected_") not in _BATCH_KEYS:
+    for name in batch:  # which may also have a row's other columns, for the loss that calls this
+        if name not in _BATCH_KEYS and name.removeprefix("rejected_") in _other_inputs(model):
             raise JaxModelsError(f"DPO would ignore the batch's {name}. Leave it out.")
     require_language_head(model)
     policy = cast(CausalLM, with_dropout_key(model, key if dropout else None))
-    fixed = _fixed_reference(model, reference)
-    ids, mask, labels = (_interleaved(batch, name) for name in _BATCH_KEYS)
+    if reference is None:
+        reference = default_reference()  # the run's, if a user's own loss has called this
+    fixed = fixed_reference(model, reference)
+    ids, mask, labels = (interleaved(batch, name) for name in _BATCH_KEYS)
 
     balancing_weight = 0 if key is None else model.config.load_balancing_weight
     if balancing_weight:
@@ -143,39 +154,18 @@ def dpo_loss(
     return losses, has_answer, {"reward_margin": margin, "reward_accuracy": margin > 0}
 
 
-def _fixed_reference(policy: Model, reference: Model | None) -> CausalLM:
-    """The reference, without gradients and in the policy's dtype.
-
-    In another dtype, rounding alone would make the two models differ.
-    """
-    if reference is None:
-        reference = default_reference()  # the run's, if a user's own loss has called `dpo_loss`
-    if reference is None:
-        reference = _base_of(policy)
-    require_language_head(reference)
-    reference = for_training(reference, policy.dtype, rematerialize=False)
-    return cast(CausalLM, jax.lax.stop_gradient(reference))
-
-
-def _base_of(policy: Model) -> Model:
-    if not lora_layers(policy):
-        raise JaxModelsError("Without LoRA, DPO needs the model before training as its reference.")
-    if policy.modules_to_save:
-        raise JaxModelsError(
-            f"This adapter replaced {policy.modules_to_save[0]}, so DPO needs the model before "
-            "training as its reference."
-        )
-    return without_lora(policy)
-
-
-def _interleaved(batch: Mapping[str, jax.Array], name: str) -> jax.Array:
+def interleaved(batch: Mapping[str, jax.Array], name: str) -> jax.Array:
     """Chosen and rejected rows in turn, so that a pair stays on one device."""
     shape = batch["input_ids"].shape
     keys = (name, f"rejected_{name}")
     for key in keys:
         if key not in batch or batch[key].shape != shape:
-            raise JaxModelsError(f"A batch for DPO needs {key}, of the shape {shape}.")
+            raise JaxModelsError(f"A batch of preferences needs {key}, of the shape {shape}.")
     return jnp.stack([batch[key] for key in keys], axis=1).reshape(-1, shape[1])
+
+
+def _other_inputs(model: Model) -> set[str]:
+    return {*model.input_names, "inputs_embeds"} - {*_BATCH_KEYS}
 
 
 def _answer_logprobs(model: CausalLM, output: Output, labels: jax.Array) -> jax.Array:

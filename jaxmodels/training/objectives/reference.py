@@ -6,15 +6,17 @@ Under LoRA, it shares the frozen weights with the model that trains, so it takes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxmodels.lora.adapt import is_lora, lora_layers
+from jaxmodels.errors import JaxModelsError
+from jaxmodels.lora.adapt import is_lora, lora_layers, without_lora
 from jaxmodels.modeling.base import Model
-from jaxmodels.training.trainable import Weights, join_trainable
+from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
+from jaxmodels.training.trainable import Weights, for_training, join_trainable
 
 _default_reference: ContextVar[Model | None] = ContextVar("default_reference", default=None)
 
@@ -31,6 +33,13 @@ class Reference(struct.PyTreeNode):
     model: Model | None = None
     initial_weights: Weights | None = None
     keeps_lora: bool = struct.field(pytree_node=False, default=True)
+
+    def as_training_begins(self, model: Model, trainable: Weights, frozen: Model) -> Self:
+        """This reference, with what it needs to stay `model` while that one trains."""
+        trains_only_lora = all(map(is_lora, trainable)) and not model.modules_to_save
+        if self.model is None and not trains_only_lora:
+            return self.replace(model=model)  # whose base's weights are about to change
+        return self.remembering_lora(trainable, frozen)
 
     def remembering_lora(self, trainable: Weights, frozen: Model) -> Self:
         """This reference, with a copy of `trainable` as its `initial_weights` if it needs them.
@@ -49,6 +58,29 @@ class Reference(struct.PyTreeNode):
         if self.initial_weights is not None:
             return join_trainable(self.initial_weights, policy)
         return self.model
+
+
+def fixed_reference(policy: Model, reference: Model | None) -> CausalLM:
+    """The reference, or else the policy's base, without gradients and in the policy's dtype.
+
+    In another dtype, rounding alone would make the two models differ.
+    """
+    if reference is None:
+        reference = _base_of(policy)
+    require_language_head(reference)
+    reference = for_training(reference, policy.dtype, rematerialize=False)
+    return cast(CausalLM, jax.lax.stop_gradient(reference))
+
+
+def _base_of(policy: Model) -> Model:
+    if not lora_layers(policy):
+        raise JaxModelsError("Without LoRA, DPO needs the model before training as its reference.")
+    if policy.modules_to_save:
+        raise JaxModelsError(
+            f"This adapter replaced {policy.modules_to_save[0]}, so DPO needs the model before "
+            "training as its reference."
+        )
+    return without_lora(policy)
 
 
 @contextmanager

@@ -7,12 +7,15 @@ from jaxmodels.checkpoints.migrations import RunRules
 from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.modeling.base import Model
 from jaxmodels.training.objectives.base import Objective
+from jaxmodels.training.objectives.contrastive import Contrastive
 from jaxmodels.training.objectives.custom import CustomLoss, LossFunction
 from jaxmodels.training.objectives.dpo import Dpo, dpo_loss
+from jaxmodels.training.objectives.grpo import Grpo
+from jaxmodels.training.objectives.reward_model import RewardModel
 from jaxmodels.training.objectives.supervised import Supervised
 
-# The first that takes the rows is selected.
-OBJECTIVES: tuple[type[Objective], ...] = (Dpo, Supervised)
+# The first that an option asks for, or that takes the rows, is selected.
+OBJECTIVES: tuple[type[Objective], ...] = (Grpo, Contrastive, RewardModel, Dpo, Supervised)
 OBJECTIVE_OF_OPTION = {name: cls for cls in OBJECTIVES for name in cls.option_names}
 
 
@@ -24,7 +27,9 @@ def objective_for_rows(
     rules: RunRules,
 ) -> Objective:
     """For `jm.finetune` and `jm.evaluate`. `options` are those that belong to some objective."""
-    selected = next(cls for cls in OBJECTIVES if cls.takes(model, row_format))
+    selected = next(
+        cls for cls in OBJECTIVES if cls.selecting_option in options or cls.takes(model, row_format)
+    )
     for name in options:
         if name not in selected.option_names:
             raise JaxModelsError(f"{name} is for {OBJECTIVE_OF_OPTION[name].rows_description}.")

@@ -5,7 +5,8 @@ The head's `Task` has the labels and the formula. This is the objective unless a
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self
+from datetime import datetime
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,9 @@ from jaxmodels.modeling.user_code.refusals import require_no_override
 from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
 from jaxmodels.training.trainable import Weights
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class Supervised(Objective):
     """The loss of the model's own head. It needs no row mask: a filler row has no labels."""
@@ -43,9 +47,16 @@ class Supervised(Objective):
     def from_options(cls, options: Mapping[str, Json], rules: RunRules) -> Self:
         return cls(allows_binary_labels=not rules.one_output_is_regression)
 
-    def example_maker(self, model: Model) -> type[ExampleMaker]:
+    def example_maker(
+        self,
+        model: Model,
+        tokenizer: "PreTrainedTokenizerBase",
+        max_length: int | None,
+        now: datetime | None = None,
+    ) -> ExampleMaker:
         _require_head(model)
-        return CausalExamples if predicts_next_token(model) else EncoderExamples
+        maker = CausalExamples if predicts_next_token(model) else EncoderExamples
+        return maker(model, tokenizer, max_length, now)
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
         can_be_binary = self.allows_binary_labels and may_be_binary(model)
