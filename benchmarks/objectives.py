@@ -79,7 +79,7 @@ def our_grpo(report, train):
 
 
 def their_grpo(report, train):
-    """A group at a time goes through the model, which is its fastest, but all are sampled at once."""
+    """All groups are sampled at once, and then trained on one at a time, to save memory."""
     import datasets
     import peft
     import transformers

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.hub
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
-# What these two learn isn't checked, so one of the model's 30 layers is enough.
+# What these learn isn't checked, so one of the model's 30 layers is enough.
 ONE_LAYER = {
     'jm.load(name, dtype="float32")': 'jm.load(name, dtype="float32", check_config=False, '
     "config=jm.load(name, abstract=True).config.with_layers(1))"
@@ -47,6 +47,8 @@ SMALLER = {
         "max_new_tokens=40": "max_new_tokens=4",
         "max_length=256": "max_length=128",
     },
+    "12_learning_from_rewards": ONE_LAYER
+    | {"rows[:64]": "rows[:2]", "batch_size=4": "batch_size=1"},
 }
 
 

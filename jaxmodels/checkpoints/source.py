@@ -199,11 +199,9 @@ def _open_in_memory(
     name = _transformers_class(type(model)).__name__
     entries = json.loads(model.config.to_json_string()) | {"architectures": [name]}
     for part in (entries, entries.get("text_config") or {}):
-        # A config that was made with a null here turns whole heads, and leaves that out of its JSON.
-        if (
-            "rope_type" in (rope := part.get("rope_parameters") or {})
-            and PARTIAL_FACTOR not in rope
-        ):
+        # A config that was made with a null factor turns whole heads, but its JSON doesn't say so.
+        rope = part.get("rope_parameters") or {}
+        if "rope_type" in rope and PARTIAL_FACTOR not in rope:
             part.setdefault(PARTIAL_FACTOR, None)
     if entries.get("quantization_config"):
         raise refusal(name, ["it is quantized in memory: pass its folder or hub name instead"])

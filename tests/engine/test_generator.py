@@ -39,6 +39,19 @@ def talker():
     return jm.Generator(jm.load(tiny(vocab_size=259), mesh=mesh(2, 2)), byte_tokenizer())
 
 
+@pytest.mark.slow
+def test_several_samples_of_each_prompt_come_in_a_row_and_share_its_prefill(generator):
+    options = {"max_new_tokens": 6, "temperature": 1.0, "seed": 3, "logprobs": True}
+    results = generator.generate(PROMPTS[3:], num_return_sequences=3, **options)
+    assert len({tuple(result.token_ids) for result in results}) == 6
+    assert [result.cached_tokens >= 32 for result in results[3:]] == [False, True, True]
+    for number, result in enumerate(results):
+        logits = run(tiny(), [PROMPTS[3 + number // 3] + result.token_ids[:-1]]).logits[0, -6:]
+        assert_close(result.logprobs, logits.log_softmax(-1)[range(6), result.token_ids])
+    with pytest.raises(jm.JaxModelsError, match="the same completion 2 times"):
+        generator.generate(PROMPTS, num_return_sequences=2)
+
+
 @pytest.mark.parametrize(
     ("tp", "dp"), [exhaustive(1, 1), exhaustive(3, 1), slow(4, 2), slow(8, 1), exhaustive(1, 4)]
 )

@@ -6,7 +6,7 @@ from jaxmodels.engine.sequence import Sequence
 
 
 def soon_ending(reference):
-    """A transformers model that stops at any of 30 tokens, so that its completions differ in length."""
+    """The transformers model stops at any of 30 tokens, so its completions differ in length."""
     reference.generation_config.eos_token_id = [2, *range(230, 259)]
     return reference
 

@@ -36,7 +36,7 @@ def odd_length(completions, **_):
 
 
 def trls_run(reference, tokenizer, rows, turns, folder, *, steps, rewards, tools=None, **options):
-    """`turns` has, for each prompt's ids, the completions to give it. Returns the log of each step."""
+    """`turns` has the completions for each prompt's ids. Returns the log of each step."""
 
     class Replaying(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, images, num_generations):

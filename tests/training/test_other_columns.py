@@ -40,7 +40,8 @@ def test_numbers_are_handed_on_whether_from_objects_or_a_table(tmp_path):
         {"text": "bb", "weight": 0.5, "label": False, "pair": [3, 4], "id": 1, "note": "y"},
     ]
     (table := tmp_path / "rows.csv").write_text(
-        f'text,weight,label,pair,id,note,few\na,2,TRUE,"[1, 2]",{2**40},x,1\nbb,0.5,false,"[3,4]",1,y,'
+        f'text,weight,label,pair,id,note,few\na,2,TRUE,"[1, 2]",{2**40},x,1\n'
+        'bb,0.5,false,"[3,4]",1,y,'
     )
     for source in (rows, table):
         batch = first_batch(source)
