@@ -28,7 +28,8 @@ from jaxmodels.lora import adapt as lora
 from jaxmodels.lora.layer import DoraLinear
 from jaxmodels.lora.merging import merged_tensor
 from jaxmodels.lora.replacing import vocabulary_paths, with_config, with_tensors
-from jaxmodels.modeling.base import GENERATION_CONFIG, M, Model, names_in_files, require_weights
+from jaxmodels.modeling.base import GENERATION_CONFIG, C, M, Model, names_in_files, require_weights
+from jaxmodels.modeling.classifier import DecoderClassifier
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.file_layout import FileTensor, file_layout
 from jaxmodels.modeling.names import CheckpointNames
@@ -96,6 +97,8 @@ def save_lora(
     files |= {name: model.side_files[name] for name in side_files if name in model.side_files}
     if classifier_tensors(type(model), model.config):
         files[_LABELS] = {"labels": model.config.labels, "problem_type": model.config.problem_type}
+        if isinstance(model, DecoderClassifier):  # which scores its last token that isn't padding
+            files[_LABELS]["pad_token_id"] = model.config.pad_token_id
     outdated = (_LABELS, MODULES, *side_files)
     write_folder(model.mesh, folder, files, shards, outdated, tokenizer, False)
 
@@ -230,6 +233,13 @@ class Adapter:
         numbered = [f"LABEL_{index}" for index in range(counts[0])]
         return Labels(stated.get("labels", numbered), stated.get("problem_type"))
 
+    def with_its_padding(self, config: C) -> C:
+        """With the `pad_token_id` that its classifier was trained with, if it tells that."""
+        stated = self.folder.json(_LABELS) if _LABELS in self.folder.files else {}
+        if stated.get("pad_token_id", config.pad_token_id) == config.pad_token_id:
+            return config
+        return replace(config, pad_token_id=stated["pad_token_id"])
+
     def side_files_over(self, base: Mapping[str, Json], cls: type[Model]) -> JsonObject:
         """Its own files win: training may have taught it another end token, or another pooling."""
         problems: list[str] = []
@@ -245,6 +255,8 @@ class Adapter:
         """A copy of `model` with these weights and files. An abstract one is only checked."""
         adapted, tensors = self._place(model)
         adapted.side_files = self.side_files_over(model.side_files, type(model))
+        if isinstance(adapted, DecoderClassifier):
+            adapted.config = self.with_its_padding(adapted.config)
         factors, whole = _split_lora(tensors)
         if saved := sorted(whole.keys() - set(lora.task_head(adapted))):
             adapted.modules_to_save = tuple(saved)

@@ -102,7 +102,8 @@ class Checkpoint:
         labels = adapter.labels(head)
         if labels is None:
             return replace(self, lora=adapter)
-        relabelled = replace(self, lora=adapter, config=self.config.with_labels(*labels))
+        config = adapter.with_its_padding(self.config.with_labels(*labels))
+        relabelled = replace(self, lora=adapter, config=config)
         return relabelled._without_tensors(head.keys() & adapter.tensors)
 
     def _without_tensors(self, names: Collection[str]) -> "Checkpoint":

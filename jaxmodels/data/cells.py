@@ -3,7 +3,7 @@
 import json
 import re
 
-from jaxmodels.data.row_formats import TOKEN_MASKS, Row
+from jaxmodels.data.row_formats import NEGATIVES, TOKEN_MASKS, Row
 from jaxmodels.errors import JaxModelsError, Json, JsonObject
 
 # Tables of any kind often hold these as text, since their shapes vary from row to row.
@@ -30,7 +30,8 @@ def from_csv_cells(cells: Row) -> JsonObject:
     """A row of a CSV, with its lists decoded and a space after its prompt."""
     row = dict(cells)
     for key, cell in cells.items():
-        if key in _LISTS or (key in _TEXTS_OR_MESSAGES and _START_OF_MESSAGES.match(cell)):
+        is_messages = key in _TEXTS_OR_MESSAGES and _START_OF_MESSAGES.match(cell)
+        if key in _LISTS or is_messages or NEGATIVES.fullmatch(key):
             row[key] = _decoded(key, cell)
     # Cells are trimmed, which would join a prompt's last word to its answer's first.
     if _is_text(row.get("prompt")):

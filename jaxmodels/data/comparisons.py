@@ -8,7 +8,7 @@ import numpy as np
 from jaxmodels.data.dialects import standardized
 from jaxmodels.data.examples import Example, ExampleMaker, RowMethod, text_of
 from jaxmodels.data.labels import as_number, refuse_ambiguous_number
-from jaxmodels.data.row_formats import Row
+from jaxmodels.data.row_formats import Row, is_empty
 from jaxmodels.errors import JaxModelsError, Json
 from jaxmodels.modeling.checks import check_token_ids
 from jaxmodels.text.chat import ChatEncoder
@@ -68,7 +68,7 @@ class ComparisonExamples(ExampleMaker):
 
 
 def _margin(row: Row) -> np.float32:
-    margin = as_number(row.get("margin", 0))
+    margin = 0 if is_empty(row.get("margin")) else as_number(row["margin"])
     if margin is None:
         raise JaxModelsError(f"needs a number as its margin, not {row['margin']!r:.40}")
     refuse_ambiguous_number(row.get("margin"))

@@ -96,8 +96,9 @@ class ExampleMaker:
 
     def _format_of(self, row: Row) -> str | None:
         row_format = format_of(row, tokenized="tokenized" in self.formats)
-        if row_format == "label" and self.hands_on_columns and predicts_next_token(self.model):
-            return "text"  # and the label is the loss's to use
+        may_be_handed_on = self.hands_on_columns and predicts_next_token(self.model)
+        if row_format == "label" and may_be_handed_on and "label" in numeric_cells(row, "text", ()):
+            return "text"
         return row_format
 
     def _row_methods(self) -> Mapping[str, RowMethod]:
@@ -110,7 +111,7 @@ class ExampleMaker:
 
     def _refuse_format(self, row: Row, row_format: str | None) -> NoReturn:
         message = f"has {list(row)!r:.200}, but this model learns from {describe(self.formats)}"
-        if row_format == "prompt" and predicts_next_token(self.model):
+        if row_format is None and "prompt" in row and predicts_next_token(self.model):
             message += ". A prompt alone needs rewards (--reward)"
         raise JaxModelsError(message)
 

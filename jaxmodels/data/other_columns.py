@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmodels.data.labels import as_number
-from jaxmodels.data.row_formats import FORMATS, TOKEN_MASKS, Row
-from jaxmodels.errors import Json, decode_json
+from jaxmodels.data.row_formats import FORMATS, KEYS, TOKEN_MASKS, Row
+from jaxmodels.errors import JaxModelsError, Json, decode_json
 
 # These are about the model's own inputs and labels, so they are read or refused as usual.
 _NEVER_HANDED_ON = ("input_ids", "labels", "seq_lengths", "answer_start", *TOKEN_MASKS)
@@ -64,6 +64,13 @@ class OtherColumns:
             dtype = _dtype_for([cell.values for cell in column])
             if len(shapes) == 1 and dtype is not None:
                 self._dtypes[name] = dtype
+        # These would have been refused, had the loss not been expected to read them.
+        for name in {name for cells in examples for name in cells if name in KEYS}:
+            if name not in self._dtypes:
+                raise JaxModelsError(
+                    f"Your loss can't be handed {name!r}, since not all rows have numbers of one "
+                    f"shape for it. Fill those in, or leave it out (--drop-column {name})."
+                )
 
     def checksum(self) -> int | None:
         """Of all the values, or None if there is no column."""

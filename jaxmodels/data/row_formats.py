@@ -31,7 +31,7 @@ FORMATS = {
     "tags": ("tokens", "tags"),
     "label": ("text", "label"),
     "text": ("text",),
-    "prompt": ("prompt",),
+    "prompt": ("prompt",),  # only with rewards, and then whatever its other keys are
 }
 NEGATIVES = re.compile(r"(?i)negative(s|[ _-]?\d+)?")  # the columns that a pair may have besides
 # Rows with these keys are rewritten as chats.
@@ -74,7 +74,7 @@ KEYS = tuple(
 def format_of(keys: Collection[str], *, tokenized: bool = True) -> str | None:
     """Without `tokenized`, ids beside a text are passed over, for a model that needs the text."""
     for row_format, needed in FORMATS.items():
-        if row_format == "tokenized" and not tokenized:
+        if row_format == "prompt" or (row_format == "tokenized" and not tokenized):
             continue
         if all(key in keys for key in needed):
             return row_format

@@ -160,7 +160,7 @@ class Rows:
     def _require_known_format(self, names: list[str]) -> None:
         keys = self._column_of_each_key(tuple(names)).keys()
         is_dialect = any(keys >= set(needed) for needed in DIALECTS.values())
-        if format_of(keys) is None and not is_dialect:
+        if format_of(keys) is None and not is_dialect and "prompt" not in keys:
             raise JaxModelsError(
                 f"has {names!r:.120}, and no column 'text' or other that training needs: "
                 f"{describe(FORMATS)}; or those of {' or '.join(DIALECTS)}. "

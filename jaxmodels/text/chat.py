@@ -144,7 +144,10 @@ class ChatEncoder:
         A template may rewrite a turn once it is past, so that turn is rendered with a mark for its
         arguments, and all up to the first of `ends` after the mark is left out.
         """
-        marked_calls = [tool_call(call["function"]["name"], {"mark": _CALL_MARK}) for call in calls]
+        marked_calls = [
+            tool_call(call["function"]["name"], {"mark": _CALL_MARK}, call.get("id"))
+            for call in calls
+        ]
         turn = {"role": "assistant", "content": "", "tool_calls": marked_calls}
 
         def followed_by(results: list[Message]) -> tuple[Conversation, str]:
@@ -155,13 +158,13 @@ class ChatEncoder:
             return whole, render(escaped.messages, escaped.tools, True)
 
         _, probed = followed_by([result | {"content": _RESULT_MARK} for result in results])
-        between, has_results, _ = probed.rpartition(_CALL_MARK)[2].partition(_RESULT_MARK)
+        between, *after_results = probed.rpartition(_CALL_MARK)[2].split(_RESULT_MARK)
         end_tokens = any_of(token for token, id in self._tokens.ids.items() if id in ends)
         end = end_tokens.search(between)
-        if _CALL_MARK not in probed or not has_results or end is None:
+        if _CALL_MARK not in probed or len(after_results) < len(results) or end is None:
             raise JaxModelsError(
-                "The chat template must write a tool call, then a token at which the model stops, "
-                "and then the call's result. Use one that does, or leave out the tools."
+                "The chat template must write tool calls, then a token at which the model stops, "
+                "and then their results. Use one that does, or leave out the tools."
             )
         conversation, text = followed_by(results)
         rest = text.rpartition(_CALL_MARK)[2][end.end() :]

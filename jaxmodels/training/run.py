@@ -132,6 +132,9 @@ class Run:
         done = int(state.step)  # more than 0 if the run was resumed
         if done > self.steps:
             raise JaxModelsError(f"The saved run has taken {done} steps, more than {self.steps}.")
+        is_evaluated = any("loss" not in each for each in self.records if each["step"] == done)
+        if done and self._is_due(self._eval_every, done) and not is_evaluated:
+            self._evaluate(state, done)  # which is what stopped the run, as when a reward raised
         if done == self.steps:
             self.reporter.say(
                 f"This run has already taken its {done} steps. Its result is saved again."
@@ -157,11 +160,8 @@ class Run:
 
     def _loop(self, state: TrainState, done: int, interrupts: list[int]) -> TrainState:
         """Take the steps after `done`. A signal that arrives meanwhile is added to `interrupts`."""
-        eval_every = self.settings.eval_every or self.feed.steps_per_epoch
-        is_save_due = False
         with progress_bar("Training", self.steps, self.reporter.progress, " steps", done) as bar:
             for step in range(done + 1, self.steps + 1):
-                is_last = step == self.steps
                 state, record = self._take_step(state, step)
                 followed = "reward" if "reward" in record else "loss"
                 speed = record["tokens_per_second"]
@@ -169,19 +169,28 @@ class Run:
                 bar.set_postfix_str(status, refresh=False)
                 bar.update()
 
-                if step % eval_every == 0 or is_last:
+                if not self._ends_a_batch(step):
+                    continue  # a run that stopped here couldn't make this batch again
+                if self._is_due(self._eval_every, step):
                     self._evaluate(state, step)
-                if is_last:
+                if step == self.steps:
                     self._check_last_update(state)
-                is_save_due |= step % self.settings.save_every == 0 or is_last
-                if step % self.feed.steps_per_batch and not is_last:
-                    continue  # a resumed run couldn't make this batch again
                 if self._is_any_host_interrupted(interrupts):
                     self._save_and_stop(state)
-                if is_save_due:
+                if self._is_due(self.settings.save_every, step):
                     self._save(state)
-                    is_save_due = False
         return state
+
+    def _ends_a_batch(self, step: int) -> bool:
+        return step % self.feed.steps_per_batch == 0 or step == self.steps
+
+    def _is_due(self, every: int, step: int) -> bool:
+        """Whether the batch that ends at `step` was the last, or reached a multiple of `every`."""
+        return step % every < self.feed.steps_per_batch or step == self.steps
+
+    @property
+    def _eval_every(self) -> int:
+        return self.settings.eval_every or self.feed.steps_per_epoch
 
     def _take_step(self, state: TrainState, step: int) -> tuple[TrainState, Record]:
         started = time.perf_counter()

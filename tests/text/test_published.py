@@ -80,6 +80,29 @@ def as_far_as_written(answer, text, tokenizer):
     return assistant(content, reasoning_content=thought, tool_calls=calls)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "llama3_2", "mistral_7b_v0_3", "gptoss", "glm4moe"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_what_follows_calls_is_how_transformers_ends_that_conversation(name, count):
+    tokenizer = tokenizer_of(name)
+    ends = ["<|im_end|>", "<|eot_id|>", "</s>", "<|call|>", "<|observation|>"]
+    ends = [id for token, id in tokenizer.get_added_vocab().items() if token in ends]
+    calls = [call("now", id=f"abcde123{number}") for number in range(count)]
+    results = [{"role": "tool", "name": "now", "content": f"{hour} h"} for hour in range(count)]
+    chats = ChatEncoder(tokenizer)
+    prompt = chats.prompt(Conversation.parse(QUESTION, TOOLS))
+    if count > 1 and name in ("llama3_2", "gptoss"):  # which take one call in a turn
+        with pytest.raises(jm.JaxModelsError, match="and then their results"):
+            chats.after_calls(prompt, calls, results, ends)
+        return
+    answered = [each | {"tool_call_id": f"abcde123{n}"} for n, each in enumerate(results)]
+    messages = [*QUESTION, assistant("", tool_calls=calls), *answered]
+    whole = tokenizer.apply_chat_template(messages, TOOLS, add_generation_prompt=True)["input_ids"]
+    following = chats.after_calls(prompt, calls, results, ends).ids
+    assert whole[-len(following) :] == following
+    assert whole[-len(following) - 1] in ends
+    assert "0 h" in tokenizer.decode(following)
+
+
 def round_trips(name, tags):
     """None if the template writes neither calls nor thoughts. False if it refuses tools."""
     tokenizer, is_rich = tokenizer_of(name, tags), False

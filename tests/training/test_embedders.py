@@ -98,5 +98,9 @@ def test_pairs_are_previewed_and_never_packed(tmp_path):
         *("anchor", "positive", "negative", "negative")
     ]
     assert previews[3].text == "<s>No"
+    (table := tmp_path / "a.csv").write_text(
+        'anchor,positive,negatives\na,b,"[""c"", ""d""]"\ne,f,'
+    )
+    assert [each.text[3:] for each in jm.preview_rows(tmp_path, tokenizer, table)] == [*"abcdef"]
     with pytest.raises(jm.JaxModelsError, match="one vector for each row"):
         jm.finetune(tmp_path, tokenizer, PAIRS, packing=True)

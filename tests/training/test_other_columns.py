@@ -51,6 +51,21 @@ def test_numbers_are_handed_on_whether_from_objects_or_a_table(tmp_path):
         assert others == {"weight": [2, 0.5], "label": [True, False], "pair": [[1, 2], [3, 4]]}
 
 
+def test_a_weight_that_cannot_reach_the_loss_is_refused():
+    with pytest.raises(jm.JaxModelsError, match="can't be handed 'weight'"):
+        first_batch([{"text": "a", "weight": 2}, {"text": "b"}])
+    with pytest.raises(jm.JaxModelsError, match="has a label, which a language model can't learn"):
+        first_batch([{"text": "a", "label": "good"}])
+
+
+def test_a_prompt_beside_a_dialect_changes_nothing():
+    row = {"instruction": "a", "output": "b"}
+    (with_it,), (without,) = (
+        tokenized(MODEL, TOKENIZER, [each])[0] for each in (row | {"prompt": "c"}, row)
+    )
+    assert with_it["labels"].tolist() == without["labels"].tolist()
+
+
 def test_a_list_for_each_token_follows_its_ids_through_padding_and_packing():
     rows = [
         {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "gain": [9, 1, 2], "n": 7},

@@ -2,6 +2,7 @@
 
 import datasets
 import optax
+import peft
 import pytest
 import torch
 import transformers
@@ -83,6 +84,23 @@ def test_a_step_is_trls_and_the_result_scores_alike(rows, pad, options, sizes, t
         ids = tokenizer.apply_chat_template(chat)["input_ids"]
         assert_close(result.logits, run(saved, [ids]).logits[0])
     assert len(jm.classify(trained, tokenizer, chats[0], progress=False)) == 1
+
+
+@pytest.mark.slow
+def test_an_adapter_scores_the_token_that_it_was_trained_on_however_it_is_opened(tmp_path):
+    (reference := classifier()).save_pretrained(base := tmp_path / "base")
+    jm.finetune(
+        base, byte_tokenizer(), CHATS, train="lora", output=(run_folder := tmp_path / "run")
+    )
+    jm.export(run_folder, tmp_path / "merged", progress=False)
+    theirs = peft.PeftModel.from_pretrained(reference, run_folder)
+    expected = run(theirs, [[1, 9, 8]]).logits  # EOS serves as padding, so it isn't what is scored
+    for model in (
+        jm.load(run_folder),
+        jm.load_lora(jm.load(base), run_folder),
+        jm.load(tmp_path / "merged"),
+    ):
+        assert_close(model([[1, 9, 8, 2]]).logits, expected)
 
 
 def test_a_reward_model_has_one_output():

@@ -125,6 +125,22 @@ def test_a_failing_reward_saves_the_run_which_then_ends_with_the_same_bits(itera
 
 
 @pytest.mark.exhaustive
+def test_an_evaluation_that_a_reward_stopped_is_made_when_the_run_resumes(tmp_path):
+    def faulty(completion_ids, n, trainer_state):
+        return [math.nan] * 4 if n[0] < 0 < trainer_state.global_step else low_ids(completion_ids)
+
+    faulty.__name__ = "low_ids"
+    options = {"steps": 4, "learning_rate": 1e-2, "num_iterations": 2, "eval_every": 1}
+    options["eval_rows"] = [{"prompt": "Held out", "n": -1}]
+    with pytest.raises(jm.JaxModelsError, match=r"(?s)Evaluation row 1.*after step 2 is saved"):
+        train(policy(), output=tmp_path, rewards=[faulty], **options)
+    resumed, whole = train(policy(), output=tmp_path, **options), train(policy(), **options)
+    for records in (resumed.metrics, whole.metrics):
+        assert [record["step"] for record in records if "eval_reward" in record] == [0, 2, 4]
+    assert resumed.metrics[-2]["loss"] == whole.metrics[-2]["loss"]
+
+
+@pytest.mark.exhaustive
 def test_a_run_is_saved_only_between_two_batches(tmp_path):
     def crash(record):
         if record["step"] == 5:

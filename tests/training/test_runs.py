@@ -600,6 +600,22 @@ def test_two_processes_share_out_stages_and_experts(files, mixture, flags, tmp_p
     assert_same_result(tmp_path / "out", mixture[1], atol=2e-4)
 
 
+@pytest.mark.exhaustive
+def test_two_processes_learn_from_the_first_ones_rewards(files, command, tmp_path):
+    (tmp_path / "by_host.py").write_text(
+        "import jax\n"
+        "def first_id(completion_ids):\n"
+        "    return [(-1) ** jax.process_index() * ids[0] for ids in completion_ids]"
+    )
+    flags = [f"--reward={tmp_path / 'by_host.py'}:first_id", "--max-new-tokens=4", "--steps=2"]
+    flags += ["--batch-size=2", "--num-generations=3", "--learning-rate=1e-3", "--dtype=float32"]
+    command(*files, f"--output={tmp_path / 'one'}", *flags)
+    arguments = ["finetune", *files, f"--output={tmp_path / 'two'}", *flags, "--tp=2", "--dp=2"]
+    in_two_processes(["-m", "jaxmodels"], arguments)
+    one, two = ((tmp_path / name / "completions.jsonl").read_text() for name in ("one", "two"))
+    assert one == two
+
+
 @pytest.mark.slow
 def test_two_processes_load_generate_train_and_save_as_one_does(files, unbroken, tmp_path):
     arguments = ["finetune", *files, f"--output={tmp_path / 'out'}", *FLAGS, "--dtype=float32"]

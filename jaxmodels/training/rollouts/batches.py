@@ -41,7 +41,11 @@ class BatchShape(NamedTuple):
 def episode_batch(
     episodes: Sequence[Episode], advantages: np.ndarray, shape: BatchShape, options: RolloutOptions
 ) -> HostBatch:
-    """Each entry has a value for each token. `train_step` deals its rows to the microbatches."""
+    """Each entry has a value for each token.
+
+    `train_step` gives microbatch i the rows `i::microbatches`. Those are filled one microbatch
+    after another, so that the blank ones come last.
+    """
     ids, positions, labels = np.zeros((3, shape.microbatches * shape.rows, shape.length), np.int32)
     labels[:] = IGNORED
     logprobs, token_advantages, token_weights = np.zeros((3, *ids.shape), np.float32)
