@@ -123,6 +123,9 @@ class Cpu(Platform):
     def state_space_kernel(self) -> StateSpaceKernel:
         return partial(chunked_state_space, _STATE_SPACE_CHUNK)
 
+    def unfused(self, function: Callable[..., T], *args: PyTree) -> T:
+        return _kept_apart(function, *args)
+
     def rematerialized(self, backward: Callable[..., T], *args: PyTree) -> T:
         return _kept_apart(backward, *args)
 

@@ -27,6 +27,15 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
+def for_each_token(weight: jax.Array, like: jax.Array) -> jax.Array:
+    """`weight` in the shape of `like`, so that its gradient is summed over the batch axis too.
+
+    Implicit broadcasting leaves a batch of one out of that sum. XLA's CPU backend then takes a
+    hundred times as long over it.
+    """
+    return jnp.broadcast_to(weight, like.shape)
+
+
 def zeros_after(x: jax.Array, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
     """Zeros for a loop to add up in, which aren't made before `x` exists.
 

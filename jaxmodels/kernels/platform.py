@@ -179,6 +179,10 @@ class Platform:
         # A block is copied out of the cache. For several rows, spare keys cost less than that.
         return max(self.decode_key_block, queries, 256 if rows_per_device > 1 else 0)
 
+    def unfused(self, function: Callable[..., T], *args: PyTree) -> T:
+        """`function(*args)`, with its arguments and results in memory where fusing would hurt."""
+        return function(*args)
+
     def rematerialized(self, backward: Callable[..., T], *args: PyTree) -> T:
         """Call `backward` as a whole, apart from the first forward pass and from other blocks."""
         # Without the outer barrier, weights' gradients are put off and all that they need is kept.

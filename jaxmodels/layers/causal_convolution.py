@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.errors import require_int
+from jaxmodels.kernels.dot import for_each_token
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.state.base import BlockCache
 from jaxmodels.layers.state.per_sequence import Chunk, SequenceState
@@ -100,10 +101,10 @@ class CausalConvolution(nnx.Module):
         for tap in reversed(range(history + 1)):
             shifted = slice(tap, tap + seq)
             is_seen = jnp.expand_dims(in_same_document, channel_dims)
-            y += jnp.where(is_seen, inputs[:, shifted], 0) * taps[tap]
+            y += jnp.where(is_seen, inputs[:, shifted], 0) * for_each_token(taps[tap], y)
             in_same_document &= ~is_first[:, shifted]
         if self.bias is not None:
-            y += self.bias[...]
+            y += for_each_token(self.bias[...], y)
 
         last_real = jnp.expand_dims(lengths[:, None] + jnp.arange(history), channel_dims)
         return jnp.take_along_axis(inputs, last_real, axis=1, mode="clip"), y.astype(inputs.dtype)

@@ -18,6 +18,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.kernels.dot import for_each_token
 from jaxmodels.kernels.state_space import CHUNK, Heads, State, Tokens, state_space_in_spans
 from jaxmodels.layers.causal_convolution import CausalConvolution
 from jaxmodels.layers.context import Context
@@ -110,7 +111,7 @@ class Mamba2(nnx.Module):
 
         y, cache = self.state.advance(self._recur, (x, B, C, dt), context, cache)
 
-        y = y + self.D[...].astype(jnp.float32)[..., None] * x
+        y = y + for_each_token(self.D[...].astype(jnp.float32)[..., None], x) * x
         return self.out_proj(self.norm(y, gate.reshape(x.shape))), cache
 
     def _recur(

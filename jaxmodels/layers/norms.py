@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxmodels.kernels.dot import for_each_token
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.layout import pad_to
 from jaxmodels.sharding.parameters import Builder
@@ -71,7 +72,8 @@ class GatedRMSNorm(nnx.Module):
         if self.gate_first:
             wide *= opening
         mean_square = self._sum_in_groups(wide * wide) / (math.prod(self.sizes) // self.groups)
-        y = wide * jax.lax.rsqrt(mean_square + self.eps) * self.weight[...].astype(jnp.float32)
+        weight = for_each_token(self.weight[...].astype(jnp.float32), wide)
+        y = wide * jax.lax.rsqrt(mean_square + self.eps) * weight
         return (y if self.gate_first else y * opening).astype(gate.dtype)
 
     def _sum_in_groups(self, x: jax.Array) -> jax.Array:

@@ -138,6 +138,8 @@ class SequenceState(State):
             states = states.at[:, layer].set(new_states)
             states = self.layout.constrain(states, "batch", "layer", *self._axis_names)
         else:
+            # Or the read of one row's slot is fused into its users, and XLA copies the whole pool.
+            advance_rows = partial(platform_of(self.layout).unfused, advance_rows)
             states, outputs = _advance_in_pool(
                 advance_rows, states, layer, rows, context.state_slots
             )

@@ -16,7 +16,8 @@ from jaxmodels.training.rollouts.episodes import Episode
 from jaxmodels.training.rollouts.options import RolloutOptions
 
 _LENGTH_STEP = 64
-_SHORTEST_ROW = 256  # tokens. In a shorter one, much of the room would be left over
+# Longer rows leave less room over, but an attention kernel may compute all of a row's scores.
+_ROW_LENGTH = 2048
 
 
 class BatchShape(NamedTuple):
@@ -31,7 +32,7 @@ class BatchShape(NamedTuple):
         """A microbatch has up to `budget` tokens on each replica, or one row if that is longer."""
         on_a_replica = -(-episodes // (replicas * accumulate))
         tokens = max(longest, min(budget, on_a_replica * longest))
-        rows = max(1, tokens // max(longest, _SHORTEST_ROW))
+        rows = max(1, tokens // max(longest, _ROW_LENGTH))
         length = tokens // rows
         length += -length % _LENGTH_STEP
         episodes_at_least = replicas * rows * (length // longest)
