@@ -22,6 +22,8 @@ from jaxmodels.kernels.attention import native as native_attention
 from jaxmodels.kernels.attention.interface import Kernel, Problem
 from jaxmodels.kernels.attention.paged import PagedKernel, PagedLayer
 from jaxmodels.kernels.attention.plain import triangular_attention
+from jaxmodels.kernels.delta_rule.interface import DeltaRule, DeltaTokens
+from jaxmodels.kernels.delta_rule.native import native_delta_rule
 from jaxmodels.kernels.derivatives import PyTree, only_when_evaluated
 from jaxmodels.kernels.dot import Rows, dot
 from jaxmodels.kernels.experts import Matrices
@@ -47,6 +49,7 @@ Elementwise = Callable[[jax.Array], jax.Array]
 _NATIVE_ROWS = 256  # the most for which the native kernels take quantized weights and experts
 _FLASH_TOKENS = 128  # the fewest on a device that get native attention, as on a TPU
 _TRIANGULAR_TOKENS = 256  # with more, and no native attention, skipping hidden scores pays
+_DELTA_TOKENS = 64  # the fewest in a row that get the native delta rule
 _STATE_SPACE_CHUNK = 64  # tokens. The work for each grows with the chunk
 
 
@@ -119,6 +122,13 @@ class Cpu(Platform):
         if instruction_set is None:
             return super().paged_attention_kernel(problem, cached)
         return partial(native_attention.paged_attention, instruction_set)
+
+    def delta_rule_kernel(self, tokens: DeltaTokens) -> DeltaRule:
+        plain = super().delta_rule_kernel(tokens)
+        instruction_set = native_kernels() if tokens.is_first.shape[1] >= _DELTA_TOKENS else None
+        if instruction_set is None:
+            return plain
+        return partial(native_delta_rule, instruction_set, plain)
 
     def state_space_kernel(self) -> StateSpaceKernel:
         return partial(chunked_state_space, _STATE_SPACE_CHUNK)

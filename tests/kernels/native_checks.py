@@ -12,12 +12,19 @@ import numpy as np
 
 from jaxmodels.kernels.attention import KeyValues, Pattern, Scoring, native
 from jaxmodels.kernels.attention.masks import Mask
+from jaxmodels.kernels.delta_rule.chunked import chunked_delta_rule
+from jaxmodels.kernels.delta_rule.native import native_delta_rule
 from jaxmodels.kernels.native import build, products
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import MXFP4, NF4_LEVELS, Scheme
 from jaxmodels.quantization.shards import InputShards
 from tests.kernels.masks_by_hand import padded_rows, who_sees_whom
 from tests.kernels.paged_cases import assert_attends
+from tests.kernels.test_delta_rule import (
+    assert_follows_the_definition,
+    assert_has_the_definitions_gradient,
+    drawn,
+)
 
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
 
@@ -178,6 +185,15 @@ def check_flash_attention(instruction_set, seed):
         assert abs(error) < 1e-5 * np.linalg.norm(step)
 
 
+def check_delta_rule(instruction_set, seed):
+    seq, key_dim, value_dim = [(37, 7, 70), (16, 8, 3), (1, 1, 130)][seed]
+    state, tokens = drawn(seq, range(5, seq, 16), key_dim, value_dim)
+    kernel = partial(native_delta_rule, instruction_set, partial(chunked_delta_rule, 64, 64))
+    assert_follows_the_definition(kernel, state, tokens)
+    if seq > 1:
+        assert_has_the_definitions_gradient(kernel, state, tokens, rtol=1e-4)
+
+
 # With how many seeds.
 CHECKS = {
     check_plain: 30,
@@ -185,6 +201,7 @@ CHECKS = {
     check_mxfp4: 9,
     check_attention: 12,
     check_flash_attention: 12,
+    check_delta_rule: 3,
 }
 
 if __name__ == "__main__":

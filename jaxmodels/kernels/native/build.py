@@ -19,7 +19,15 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.locations.home import cache_folder
 
 SETTING = "JAXMODELS_NATIVE_KERNELS"
-HANDLERS = ("matmul", "quantized_matmul", "paged_attention", "flash_attention", "flash_gradients")
+HANDLERS = (
+    "matmul",
+    "quantized_matmul",
+    "paged_attention",
+    "flash_attention",
+    "flash_gradients",
+    "delta_rule",
+    "delta_gradients",
+)
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The best first, each with the features that it needs, by Linux's names.
