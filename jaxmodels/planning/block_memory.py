@@ -174,11 +174,13 @@ class BlockMemory:
         if self.work.train != "adapters":
             values += sublayer.inner_width
         is_gated_feed_forward = sublayer.is_gated and not sublayer.is_state_space
-        if is_gated_feed_forward and self.work.train == "lora":  # its term stays apart
+        keeps_lora_apart = is_gated_feed_forward and self.work.train == "lora"
+        if keeps_lora_apart:
             values += sublayer.up_width + sublayer.inner_width
         total = self.itemsize * values
         if sublayer.activation in _KEEP_A_TANH:
-            total += (FLOAT32 + self.itemsize * sublayer.is_gated) * sublayer.inner_width
+            tanh = 0 if keeps_lora_apart else FLOAT32  # with LoRA, XLA keeps no float32 copy
+            total += (tanh + self.itemsize * sublayer.is_gated) * sublayer.inner_width
         if sublayer.is_state_space:  # its input in chunks, its output, and the gated norm's terms
             total += 2 * (self.itemsize + FLOAT32) * sublayer.inner_width
         # A scan keeps the state before each of its steps.
