@@ -106,10 +106,10 @@ class Dataset:
         indices = self._rows_at(step)
         rows = [[self.tokens.example(index) for index in row] for row in indices]
         size = self.batching.batch_size if self.batching.filler else len(rows)
+        if self.batching.collate is not None:
+            return self.batching.collate([example for (example,) in rows], size)
         if self.batching.packing:
             batch = packed_batch(rows, size, self.max_row_length)
-        elif self.batching.collate is not None:
-            batch = self.batching.collate([example for (example,) in rows], size)
         else:
             batch = self._padded_batch([example for (example,) in rows], size, step)
 

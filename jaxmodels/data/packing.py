@@ -28,10 +28,10 @@ class Packing(NamedTuple):
 
 
 def require_packable(model: Model, tokens: TokenFile) -> None:
+    if "document_input_ids" in tokens.fields:
+        raise JaxModelsError("An embedder's texts are packed wherever they can be. Omit packing.")
     if not model.config.is_causal or "position_ids" not in model.input_names:
         reason = f"a {type(model).__name__} would let them attend to each other"
-    elif "document_input_ids" in tokens.fields:
-        reason = "an embedder has one vector for each row"
     elif not predicts_next_token(model):
         reason = "a classifier has one label for each row"
     elif len(tokens.sequences) > 1:

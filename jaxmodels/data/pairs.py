@@ -1,6 +1,6 @@
 """Examples for an embedder: an `anchor`, the `positive` that belongs to it, and any negatives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from itertools import chain
@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxmodels.checkpoints.embedding_recipe import Recipe
 from jaxmodels.data.examples import Example, ExampleMaker, RowMethod, text_of
-from jaxmodels.data.padding import HostBatch
 from jaxmodels.data.row_formats import NEGATIVES, Row, is_empty
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import context_length
@@ -18,8 +17,6 @@ from jaxmodels.modeling.checks import check_token_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_SHORTEST_BATCH = 16  # tokens
 
 
 class PairExamples(ExampleMaker):
@@ -75,34 +72,3 @@ class PairExamples(ExampleMaker):
 
 def documents_of(example: Example) -> list[np.ndarray]:
     return np.split(example["document_input_ids"], example["document_lengths"].cumsum()[:-1])
-
-
-def pair_batch(examples: Sequence[Example], rows: int, *, documents: int, limit: int) -> HostBatch:
-    """Anchors are (rows, length), and documents (rows, documents, length), with their masks.
-
-    Anchors are often far shorter, so each kind has a length of its own, of at most `limit`.
-    """
-    anchors = _padded([[example["input_ids"]] for example in examples], (rows, 1), limit)
-    others = _padded([documents_of(example) for example in examples], (rows, documents), limit)
-    for texts in (anchors, others):  # a prompt may be read, but not pooled
-        texts["pooling_mask"] = texts["attention_mask"].copy()
-        texts["pooling_mask"][..., : examples[0]["unpooled_tokens"]] = 0
-    batch = {name: array[:, 0] for name, array in anchors.items()}
-    return batch | {f"document_{name}": array for name, array in others.items()}
-
-
-def _padded(texts: list[list[np.ndarray]], shape: tuple[int, int], limit: int) -> HostBatch:
-    length = min(_rounded_up(max(map(len, chain(*texts)))), limit)
-    ids, mask = np.zeros((2, *shape, length), np.int32)
-    for row, of_row in enumerate(texts):
-        for place, text in enumerate(of_row):
-            ids[row, place, : len(text)] = text
-            mask[row, place, : len(text)] = 1
-    return {"input_ids": ids, "attention_mask": mask}
-
-
-def _rounded_up(length: int) -> int:
-    """To a power of two, or half-way between two. Each length is compiled."""
-    power = max(_SHORTEST_BATCH, 1 << (length - 1).bit_length())
-    half_way = power * 3 // 4
-    return half_way if _SHORTEST_BATCH < length <= half_way else power

@@ -1,7 +1,9 @@
 """Training embedders, against sentence-transformers."""
 
 import copy
+from collections import Counter
 
+import numpy as np
 import optax
 import pytest
 import torch
@@ -10,6 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import jaxmodels as jm
+from jaxmodels.data.pair_batches import TextPacker
 from tests.common import BERT_SIZES, assert_close, byte_tokenizer, mesh
 from tests.marks import exhaustive, slow
 from tests.references import build, randomized
@@ -24,10 +27,11 @@ TRIPLETS = [row | {"negative": row["positive"][::-1], "negative_2": "No"} for ro
 def checkpoint(family, folder):
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = "<pad>"
-    if family == "bert":
+    if family in ("bert", "roberta", "mpnet"):
         rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        config = transformers.BertConfig(**BERT_SIZES | {"vocab_size": 259}, **rates)
-        randomized(transformers.BertModel(config)).save_pretrained(folder)
+        sizes = BERT_SIZES | {"vocab_size": 259}
+        config = transformers.AutoConfig.for_model(family, **sizes, **rates)
+        randomized(transformers.AutoModel.from_config(config)).save_pretrained(folder)
     else:
         build(family, vocab_size=259, num_hidden_layers=1).save_pretrained(folder)
     # With a chat template, sentence-transformers would put a plain folder's texts into chats.
@@ -48,8 +52,10 @@ def their_loss(model, rows):
         slow("bert", TRIPLETS, 3, {"tp": 2, "dp": 2}),
         slow("llama", PAIRS, 1, {}),
         exhaustive("llama", TRIPLETS, 2, {"fsdp": 2, "cp": 2}),
+        exhaustive("roberta", TRIPLETS, 1, {}),
+        exhaustive("mpnet", TRIPLETS, 2, {}),
     ],
-    ids=["encoder", "decoder", "decoder in parts"],
+    ids=["encoder", "decoder", "decoder in parts", "positions from 2", "a text in each row"],
 )
 def test_a_step_is_theirs_and_the_result_opens_there(family, rows, accumulate, sizes, tmp_path):
     tokenizer = checkpoint(family, base := tmp_path / "base")
@@ -91,7 +97,28 @@ def test_an_adapter_opens_there_and_only_some_rows_need_negatives(tmp_path):
     assert_close(jm.embed(trained, tokenizer, documents, progress=False), opened.encode(documents))
 
 
-def test_pairs_are_previewed_and_never_packed(tmp_path):
+@pytest.mark.parametrize("first_position", [None, 2])
+def test_every_text_is_found_in_its_batch_and_most_batches_share_a_shape(first_position):
+    rng = np.random.default_rng(0)
+    lengths = [1 + rng.lognormal(2, 0.8, rng.integers(1, 4)).astype(int) for _ in range(800)]
+    packer = TextPacker.fitted(lengths, 16, first_position)
+    shapes = Counter()
+    for first in range(0, 800, 16):
+        texts = [[rng.integers(1, 99, n) for n in own] for own in lengths[first : first + 16]]
+        batch = packer.batch(texts, 17, unpooled=0)
+        shapes[batch["input_ids"].shape] += 1
+        assert (batch["slots"] >= 0).sum(axis=1).tolist() == [*map(len, texts), 0]
+        for own, slots in zip(texts, batch["slots"], strict=False):
+            for text, slot in zip(own, slots, strict=False):
+                place = row, _ = divmod(slot, batch["starts"].shape[1])
+                span = row, slice(batch["starts"][place], batch["ends"][place])
+                assert batch["input_ids"][span].tolist() == text.tolist()
+                if first_position:
+                    assert batch["position_ids"][span].tolist() == [*range(2, 2 + len(text))]
+    assert max(shapes.values()) >= 40
+
+
+def test_pairs_are_previewed_and_take_no_packing_option(tmp_path):
     tokenizer = checkpoint("llama", tmp_path)
     previews = jm.preview_rows(tmp_path, tokenizer, TRIPLETS, count=1)
     assert [preview.title.partition(",")[0] for preview in previews] == [
@@ -102,5 +129,5 @@ def test_pairs_are_previewed_and_never_packed(tmp_path):
         'anchor,positive,negatives\na,b,"[""c"", ""d""]"\ne,f,'
     )
     assert [each.text[3:] for each in jm.preview_rows(tmp_path, tokenizer, table)] == [*"abcdef"]
-    with pytest.raises(jm.JaxModelsError, match="one vector for each row"):
+    with pytest.raises(jm.JaxModelsError, match="packed wherever they can be"):
         jm.finetune(tmp_path, tokenizer, PAIRS, packing=True)

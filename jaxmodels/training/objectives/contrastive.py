@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from jaxtyping import Array, Float
 
 from jaxmodels.checkpoints.embedding_recipe import Recipe, require_embedder, with_stated_recipe
 from jaxmodels.checkpoints.migrations import RunRules
 from jaxmodels.data.dataset import Batching
 from jaxmodels.data.examples import ExampleMaker
-from jaxmodels.data.pairs import PairExamples, pair_batch
+from jaxmodels.data.pair_batches import ANCHORS, DOCUMENTS, PairBatcher
+from jaxmodels.data.pairs import PairExamples
 from jaxmodels.data.token_file import TokenFile
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.layers.dropout import Key
@@ -70,50 +72,65 @@ class Contrastive(Objective):
         return PairExamples(model, tokenizer, max_length, now)
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
-        examples = (example for row in range(len(tokens)) for example in tokens[row])
-        documents = limit = 0
-        for example in examples:
-            documents = max(documents, len(example["document_lengths"]))
-            limit = max(limit, len(example["input_ids"]), *example["document_lengths"].tolist())
-        return replace(requested, collate=partial(pair_batch, documents=documents, limit=limit))
+        return replace(requested, collate=PairBatcher.fitted(model, tokens, requested.batch_size))
+
+    def check_batch(self, model: Model, batch: Batch) -> Batch:
+        return batch  # only `PairBatcher` makes them, from examples that were checked
 
     def microbatches(self, model: Model, batch: Batch, count: int) -> list[Microbatches]:
-        """Only one, whose arrays have an axis for the parts before their rows."""
-        (parts,) = split_with_filler(batch, model.layout, count)
-        return [jax.tree.map(lambda array: array[None], parts)]
+        """Only one, in which the rows of tokens have an axis for the parts before them."""
+        arrays = {}
+        for kind in (ANCHORS, DOCUMENTS):
+            texts = _of_kind(batch, kind)
+            slots = texts.pop("slots")
+            (parts,) = split_with_filler(texts, model.layout, count)
+            arrays |= {kind + name: array for name, array in parts.batch.items()}
+            arrays[kind + "slots"] = slots
+        whole = Microbatches(arrays, row_mask=arrays[ANCHORS + "slots"][:, 0] >= 0)
+        return [jax.tree.map(lambda array: array[None], whole)]
 
     def sums(self, model: Model, batch: Batch, row_mask: RowMask, key: Key) -> LossSums:
-        parts = len(row_mask)
-        keys = None if key is None else jax.random.split(key, (parts, 2))
-        embed = partial(_embed_part, model)
-        if parts == 1:
-            anchors, documents = embed(jax.tree.map(lambda array: array[0], (batch, keys)))
-        else:
-            anchors, documents = jax.lax.map(jax.checkpoint(embed), (batch, keys))
-        width, per_row = anchors.shape[-1], batch["document_input_ids"].shape[2]
-        anchors, documents = anchors.reshape(-1, width), documents.reshape(-1, width)
+        anchor_key, document_key = (None, None) if key is None else jax.random.split(key)
+        anchors = _embed(model, _of_kind(batch, ANCHORS), anchor_key)
+        documents = _embed(model, _of_kind(batch, DOCUMENTS), document_key)
 
+        is_document = batch[DOCUMENTS + "slots"] >= 0
         similarities = jnp.matmul(anchors, documents.T, precision="highest")
-        is_document = batch["document_attention_mask"].any(axis=-1).ravel()
-        logits = jnp.where(is_document, self.scale * similarities, -1e9)
-        positives = per_row * jnp.arange(len(anchors))
+        logits = jnp.where(is_document.ravel(), self.scale * similarities, -1e9)
+        positives = is_document.shape[1] * jnp.arange(len(anchors))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, positives)
         metrics = {"accuracy": logits.argmax(axis=1) == positives}
-        return LossSums.weighted(losses, jnp.ones_like(losses), metrics, row_mask.ravel())
+        return LossSums.weighted(losses, jnp.ones_like(losses), metrics, row_mask)
 
 
-def _embed_part(model: Model, part_and_keys: tuple[Batch, Key]) -> tuple[Vectors, Vectors]:
-    """Unit vectors for the anchors, and for each one's documents in turn."""
-    part, keys = part_and_keys
+def _of_kind(batch: Batch, kind: str) -> dict[str, jax.Array]:
+    return {name.removeprefix(kind): batch[name] for name in batch if name.startswith(kind)}
+
+
+def _embed(model: Model, texts: Batch, key: Key) -> Vectors:
+    """A unit vector for each text of each example in turn."""
+    parts = {name: array for name, array in texts.items() if name != "slots"}
+    count = len(parts["input_ids"])
+    keys = None if key is None else jax.random.split(key, count)
+    embed = partial(_embed_part, model)
+    if count == 1:
+        by_row = embed(jax.tree.map(lambda array: array[0], (parts, keys)))
+    else:  # the rows were dealt out to the parts
+        by_row = jax.lax.map(jax.checkpoint(embed), (parts, keys)).swapaxes(0, 1)
+    return by_row.reshape(-1, by_row.shape[-1])[texts["slots"].ravel()]
+
+
+def _embed_part(model: Model, part_and_key: tuple[Batch, Key]) -> Float[Array, "rows texts width"]:
+    part, key = part_and_key
     bare, head = without_head(model), Recipe.of(model).head(normalize=True)
     assert callable(bare)
+    inputs = {name: part[name] for name in part.keys() & {"attention_mask", "position_ids"}}
+    hidden = bare(part["input_ids"], **inputs, dropout_key=key).last_hidden_state
 
-    def embed(prefix: str, key: Key) -> Vectors:
-        ids, mask, is_pooled = (
-            part[prefix + name].reshape(-1, part[prefix + name].shape[-1])
-            for name in ("input_ids", "attention_mask", "pooling_mask")
-        )
-        return head(bare(ids, mask, dropout_key=key).last_hidden_state, is_pooled)
-
-    anchor_key, document_key = (None, None) if keys is None else keys
-    return embed("", anchor_key), embed("document_", document_key)
+    # Each text is moved to the start of a row of its own, as `jm.embed` has it.
+    rows, length, width = hidden.shape
+    tokens = part["starts"][..., None] + jnp.arange(length)
+    is_pooled = (tokens >= part["pooling_starts"][..., None]) & (tokens < part["ends"][..., None])
+    by_text = jnp.take_along_axis(hidden, tokens.reshape(rows, -1, 1), axis=1, mode="clip")
+    vectors = head(by_text.reshape(-1, length, width), is_pooled.reshape(-1, length))
+    return vectors.reshape(rows, -1, vectors.shape[-1])
