@@ -251,7 +251,7 @@ def _sample(
         return layout.constrain(tokens)
 
     def likeliest() -> jax.Array:
-        return layout.constrain(argmax(logits))  # with no need to gather the logits
+        return layout.constrain(argmax(logits, head))  # with no need to gather the logits
 
     tokens = jax.lax.cond(is_all_greedy(options), likeliest, with_options)
     forced = counts.forced_id_plus_one.astype(jnp.int32) - 1
@@ -262,8 +262,8 @@ def _sample(
     is_tempered = (counts.tempers_logprobs[:, None] != 0) & (sampler.temperature > 0)
     temperature = jnp.where(is_tempered, sampler.temperature, 1)
     logprobs, top_ids = jax.lax.cond(
-        (counts.wants_logprobs != 0).any(),
-        lambda: _logprobs(head.unpad(logits) / temperature, tokens, top=empty.top_ids.shape[1]),
+        (counts.wanted_logprobs != 0).any(),
+        lambda: _logprobs(head.unpad(logits) / temperature, tokens, counts, empty),
         lambda: (empty.logprobs, empty.top_ids),
     )
     sampled = Sampled(jnp.pad(tokens, (0, max_rows - len(tokens))), logprobs, top_ids)
@@ -294,11 +294,15 @@ def _history(ids: Int[Array, "batch capacity"], counts: RowCounts, vocab_size: i
 
 
 def _logprobs(
-    logits: Scores, tokens: Int[Array, " batch"], top: int
+    logits: Scores, tokens: Int[Array, " batch"], counts: RowCounts, empty: Sampled
 ) -> tuple[jax.Array, jax.Array]:
     """The `logprobs` and the `top_ids` of a `Sampled`."""
     logprobs = jax.nn.log_softmax(logits)
-    top_logprobs, top_ids = jax.lax.top_k(logprobs, top)
+    top_logprobs, top_ids = jax.lax.cond(
+        (counts.wanted_logprobs > 1).any(),
+        lambda: tuple(jax.lax.top_k(logprobs, empty.top_ids.shape[1])),
+        lambda: (empty.logprobs[:, 1:], empty.top_ids),
+    )
     of_tokens = jnp.take_along_axis(logprobs, tokens[:, None], 1, mode="clip")
     return jnp.hstack([of_tokens, top_logprobs]), top_ids
 

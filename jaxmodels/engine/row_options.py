@@ -29,7 +29,7 @@ class RowOptions(NamedTuple):
     seed: int = 0
     place: int = 0
     prompt_length: int = 0
-    wants_logprobs: int = 0
+    wanted_logprobs: int = 0  # how many: that of the token, and then those of the likeliest
     answer_length: int = 0
     is_masked: int = 0
     forced_id_plus_one: int = 0
@@ -51,7 +51,7 @@ class RowOptions(NamedTuple):
             seed=options.seed,
             place=place,
             prompt_length=prompt_length,
-            wants_logprobs=options.sampling.logprobs,
+            wanted_logprobs=options.sampling.logprobs * (1 + options.top_logprobs),
             is_biased=bool(options.logit_bias),
         )
 
@@ -67,7 +67,7 @@ class RowCounts(NamedTuple):
     seed: jax.Array
     place: jax.Array  # among the prompts that share that seed
     prompt_length: jax.Array
-    wants_logprobs: jax.Array
+    wanted_logprobs: jax.Array
     answer_length: jax.Array  # how many new tokens come before the one to sample
     is_masked: jax.Array  # whether only some tokens are allowed
     forced_id_plus_one: jax.Array  # of a token that is only to be scored, or 0 to sample one

@@ -136,7 +136,7 @@ class Runner:
             batch_ids = ids[start : start + rows]
             inputs = SamplerInputs.greedy(rows)
             for row, id in enumerate(batch_ids):
-                inputs.options[row] = RowOptions(wants_logprobs=1, forced_id_plus_one=id + 1)
+                inputs.options[row] = RowOptions(wanted_logprobs=1 + top, forced_id_plus_one=id + 1)
             batch = np.resize(hidden[start : start + rows], (rows, 1, hidden.shape[1]))
             sampled = to_host(self._sample(self._on_devices(batch, "batch"), tables, inputs))
             logprobs += [logprob_of(sampled, row, top) for row in range(len(batch_ids))]

@@ -24,6 +24,7 @@ Option = jax.Array | np.float32 | None
 NO_TOKEN = -1  # what is sampled from logits that aren't finite
 _LARGEST_OPTION = 1e30  # any more does the same, and infinity would make a NaN
 _GREEDY_TEMPERATURE = 1e-20  # dividing by any less would overflow
+_DRAW_GROUP = 256  # tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,10 +158,10 @@ class Sampler(NamedTuple):
         def draw() -> Int[Array, " batch"]:
             # From whole, unpadded scores, so that every mesh draws the same noise.
             kept = self.truncate(head.unpad(scores))
-            drawn = jax.vmap(jax.random.categorical)(keys(), kept).astype(jnp.int32)
+            drawn = jax.vmap(_draw)(keys(), kept)
             return jnp.where(jnp.isnan(kept).any(axis=-1), NO_TOKEN, drawn)
 
-        return _where_on([self.temperature], draw, argmax(scores))
+        return _where_on([self.temperature], draw, argmax(scores, head))
 
     def truncate(self, logits: Scores) -> Scores:
         """Apply the temperature, and put minus infinity for every token that may not be drawn."""
@@ -189,8 +190,33 @@ def fold_in(keys: Key[Array, " batch"], numbers: Int[Array, " batch"]) -> Key[Ar
     return jax.vmap(jax.random.fold_in)(keys, numbers)
 
 
-def argmax(logits: Scores) -> Int[Array, " batch"]:
-    """The first highest, or NO_TOKEN if any overflowed. A separate check would be a collective."""
+def _draw(key: Key[Array, ""], scores: Float[Array, " vocab"]) -> Int[Array, ""]:
+    """A group of tokens first, and then one of its own. The highest score is zero.
+
+    Noise for every token would cost as much as a small model's step. A search of the summed
+    probabilities would be cheap too, but there a mesh's rounding would change more of the draws.
+    """
+    padded = jnp.pad(scores, (0, -len(scores) % _DRAW_GROUP), constant_values=-jnp.inf)
+    groups = padded.reshape(-1, _DRAW_GROUP)
+    group_key, token_key = jax.random.split(key)
+    group = jax.random.categorical(group_key, jnp.log(jnp.exp(groups).sum(axis=1)))
+    token = jax.random.categorical(token_key, groups[group])
+    return (group * _DRAW_GROUP + token).astype(jnp.int32)
+
+
+def argmax(logits: Scores, head: Head) -> Int[Array, " batch"]:
+    """The first highest of `head`'s logits, or NO_TOKEN if any overflowed."""
+    if head.table.layout.shards("vocab") > 1:
+        return _argmax_in_one_reduction(logits)
+    # Plain reductions are four times as fast on a CPU. Float32 holds any id exactly.
+    highest = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(axis=-1, keepdims=True)
+    ids = jnp.arange(logits.shape[-1], dtype=jnp.float32)
+    first = jnp.where(logits == highest, ids, logits.shape[-1]).min(axis=-1).astype(jnp.int32)
+    return jnp.where(highest[:, 0] < jnp.inf, first, NO_TOKEN)
+
+
+def _argmax_in_one_reduction(logits: Scores) -> Int[Array, " batch"]:
+    """For split logits, of which each further reduction would be a collective."""
     is_bad = ~(logits < jnp.inf)  # NaN too
     ids = jnp.where(is_bad, NO_TOKEN, jnp.arange(logits.shape[-1], dtype=jnp.int32))
     candidates = jnp.where(is_bad, jnp.inf, logits), ids

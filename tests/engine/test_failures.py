@@ -130,9 +130,10 @@ def test_a_nan_in_a_draft_that_would_be_rejected_is_no_fault(monkeypatch):
     assert result.token_ids == expected
 
 
-def test_an_infinite_logit_is_an_error_and_not_the_likeliest_token():
-    logits = np.float32([[0, np.inf, 1], [0, -np.inf, 1]])
-    assert argmax(logits).tolist() == [-1, 2]
+@pytest.mark.parametrize("tp", [1, 2])
+def test_an_infinite_logit_is_an_error_and_not_the_likeliest_token(tp):
+    logits = np.float32([[0, np.inf, 1], [0, -np.inf, 1], [2, np.nan, 1], [0, 3, 3]])
+    assert argmax(logits, jm.load(tiny(), mesh=mesh(tp)).head).tolist() == [-1, 2, -1, 1]
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("float32", np.nan), ("float16", 4e4)])

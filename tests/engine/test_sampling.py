@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import jaxmodels as jm
-from jaxmodels.engine.sampling import Sampler
+from jaxmodels.engine.sampling import Sampler, _draw
 from tests.common import assert_close, mesh, token_ids
 from tests.references import build, run, tiny
 
@@ -64,6 +64,15 @@ def test_draws_follow_the_penalized_and_truncated_distribution():
     state = prefill(model, prompt.repeat(draws, 0), cache, key=key)
     four_deviations = 4 * 0.5 / draws**0.5
     assert_close(np.bincount(state.token, minlength=101) / draws, expected, atol=four_deviations)
+
+
+def test_draws_from_a_large_vocabulary_follow_its_probabilities():
+    expected, draws = np.zeros(1000), 20_000
+    expected[[0, 1, 255, 256, 257, 700, 999]] = 0.3, 0.05, 0.1, 0.02, 0.28, 0.05, 0.2
+    scores = jax.numpy.log(expected / expected.max())
+    drawn = jax.vmap(_draw, (0, None))(jax.random.split(jax.random.key(0), draws), scores)
+    assert set(drawn.tolist()) == set(np.flatnonzero(expected))
+    assert_close(np.bincount(drawn) / draws, expected, atol=4 * 0.5 / draws**0.5)
 
 
 @pytest.mark.slow

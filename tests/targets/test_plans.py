@@ -16,6 +16,7 @@ WORKLOADS = {
     "long prefill": ("qwen3-4b", 1, {"hardware": "h200", "tp": 1} | rows(4, 32768)),
     "quantized prefill": ("llama-3-8b", 1, {"tp": 4, "quantize": "int4"} | rows(8, 2048)),
     "shared keys": ("gemma-4-e2b", 4, {"tp": 1} | rows(32, 32768)),
+    "delta rule": ("qwen3.5-27b", 4, {"tp": 2} | rows(64, 4096)),
     "encoder": ("bert-large", 1, {"hardware": "a100-80gx2", "dp": 2} | rows(64, 512)),
     "training": ("qwen3-4b", 2, {"dp": 2, "train": "all", "accumulate": 2} | rows(32, 2048)),
     "lora": ("llama-2-13b", 2, {"tp": 2, "train": "lora"} | rows(4, 2048)),
