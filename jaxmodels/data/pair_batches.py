@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.data.examples import Example
@@ -138,7 +139,7 @@ class PairBatcher:
 
 def _first_position_if_packed(model: Model) -> int | None:
     """None if the model's positions don't keep a row's texts apart, as a user's layer's may not."""
-    bare, one_token = without_head(model), np.ones((1, 1), np.int32)
+    bare, one_token = without_head(model), jnp.ones((1, 1), jnp.int32)
     if has_users_code(bare) or "position_ids" not in bare.input_names:
         return None
     if not isinstance(bare, Encoder):

@@ -79,7 +79,7 @@ class Contrastive(Objective):
 
     def microbatches(self, model: Model, batch: Batch, count: int) -> list[Microbatches]:
         """Only one, in which the rows of tokens have an axis for the parts before them."""
-        arrays = {}
+        arrays: dict[str, jax.Array] = {}
         for kind in (ANCHORS, DOCUMENTS):
             texts = _of_kind(batch, kind)
             slots = texts.pop("slots")
