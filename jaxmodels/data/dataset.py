@@ -22,6 +22,8 @@ from jaxmodels.modeling.vision import VisionLanguageModel
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Collate = Callable[[list[Example], int], HostBatch]
+
 
 class _Stream(IntEnum):
     """The independent random streams that a seed gives. Saved runs depend on these numbers."""
@@ -51,7 +53,7 @@ class Batching:
     packing: bool = False
     filler: bool = True
     binary_labels: bool = False
-    collate: Callable[[list[Example], int], HostBatch] | None = None
+    collate: Collate | None = None
 
 
 class Dataset:
@@ -106,10 +108,12 @@ class Dataset:
         indices = self._rows_at(step)
         rows = [[self.tokens.example(index) for index in row] for row in indices]
         size = self.batching.batch_size if self.batching.filler else len(rows)
-        if self.batching.collate is not None:
-            return self.batching.collate([example for (example,) in rows], size)
         if self.batching.packing:
             batch = packed_batch(rows, size, self.max_row_length)
+        elif self.batching.collate is not None:
+            batch = self.batching.collate([example for (example,) in rows], size)
+            if "input_ids" not in batch:  # a layout of the objective's own, with no other columns
+                return batch
         else:
             batch = self._padded_batch([example for (example,) in rows], size, step)
 

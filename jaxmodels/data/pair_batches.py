@@ -137,6 +137,25 @@ class PairBatcher:
         return {kind + name: array for kind in kinds for name, array in kinds[kind].items()}
 
 
+def padded_pairs(limit: int, examples: list[Example], size: int) -> HostBatch:
+    """For a user's loss: anchors as (rows, length), and documents as (rows, documents, length)."""
+    anchors = _padded([[example["input_ids"]] for example in examples], size, limit)
+    documents = _padded([documents_of(example) for example in examples], size, limit)
+    batch = {name: array[:, 0] for name, array in anchors.items()}
+    return batch | {DOCUMENTS + name: array for name, array in documents.items()}
+
+
+def _padded(texts: list[list[np.ndarray]], size: int, limit: int) -> HostBatch:
+    longest = max(map(len, chain(*texts)))
+    length = max(longest, min(1 << (longest - 1).bit_length(), limit))  # each is compiled
+    ids, mask = np.zeros((2, size, max(map(len, texts)), length), np.int32)
+    for row, own in enumerate(texts):
+        for place, text in enumerate(own):
+            ids[row, place, : len(text)] = text
+            mask[row, place, : len(text)] = 1
+    return {"input_ids": ids, "attention_mask": mask}
+
+
 def _first_position_if_packed(model: Model) -> int | None:
     """None if the model's positions don't keep a row's texts apart, as a user's layer's may not."""
     bare, one_token = without_head(model), jnp.ones((1, 1), jnp.int32)

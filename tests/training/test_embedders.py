@@ -97,6 +97,21 @@ def test_an_adapter_opens_there_and_only_some_rows_need_negatives(tmp_path):
     assert_close(jm.embed(trained, tokenizer, documents, progress=False), opened.encode(documents))
 
 
+def test_a_loss_of_ones_own_gets_a_row_for_each_pair_and_its_other_columns(tmp_path):
+    tokenizer = checkpoint("bert", tmp_path)
+    rows = [row | {"score": number} for number, row in enumerate(TRIPLETS)]
+
+    def loss(model, batch, key):
+        sizes = batch["attention_mask"].sum(1) + batch["document_attention_mask"][:, 0].sum(1)
+        return batch["score"] * sizes, np.ones(len(sizes))
+
+    sizes = [
+        len(tokenizer.encode(row["anchor"]) + tokenizer.encode(row["positive"])) for row in rows
+    ]
+    found = jm.evaluate(tmp_path, tokenizer, rows, loss=loss, progress=False)
+    assert found["loss"] == pytest.approx(np.mean(np.arange(5) * sizes))
+
+
 @pytest.mark.parametrize("first_position", [None, 2])
 def test_every_text_is_found_in_its_batch_and_most_batches_share_a_shape(first_position):
     rng = np.random.default_rng(0)

@@ -19,7 +19,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float
 
 from jaxmodels.checkpoints.migrations import RunRules
-from jaxmodels.data.dataset import Batching
+from jaxmodels.data.dataset import Batching, Collate
 from jaxmodels.data.examples import ExampleMaker
 from jaxmodels.data.token_file import TokenFile
 from jaxmodels.errors import JaxModelsError, Json, JsonObject
@@ -138,6 +138,10 @@ class Objective(struct.PyTreeNode):
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
         """How these examples are batched, given the size, seed and packing that the user chose."""
         return replace(requested, filler=not self.compares_rows)
+
+    def collate_for_own_loss(self, model: Model) -> Collate | None:
+        """What gives a user's loss these examples, a row for each, if plain padding can't."""
+        return None
 
     def feed(self, model: Model, setup: FeedSetup) -> Feed:
         """What gives each step its batch. `model` may be abstract."""

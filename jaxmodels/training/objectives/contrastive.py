@@ -14,15 +14,15 @@ from jaxtyping import Array, Float
 
 from jaxmodels.checkpoints.embedding_recipe import Recipe, require_embedder, with_stated_recipe
 from jaxmodels.checkpoints.migrations import RunRules
-from jaxmodels.data.dataset import Batching
+from jaxmodels.data.dataset import Batching, Collate
 from jaxmodels.data.examples import ExampleMaker
-from jaxmodels.data.pair_batches import ANCHORS, DOCUMENTS, PairBatcher
+from jaxmodels.data.pair_batches import ANCHORS, DOCUMENTS, PairBatcher, padded_pairs
 from jaxmodels.data.pairs import PairExamples
 from jaxmodels.data.token_file import TokenFile
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.layers.dropout import Key
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.causal_lm import without_head
+from jaxmodels.modeling.causal_lm import context_length, without_head
 from jaxmodels.modeling.pooling import Vectors
 from jaxmodels.modeling.tasks import Batch
 from jaxmodels.training.microbatches import Microbatches, split_with_filler
@@ -73,6 +73,9 @@ class Contrastive(Objective):
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
         return replace(requested, collate=PairBatcher.fitted(model, tokens, requested.batch_size))
+
+    def collate_for_own_loss(self, model: Model) -> Collate:
+        return partial(padded_pairs, context_length(model))
 
     def check_batch(self, model: Model, batch: Batch) -> Batch:
         return batch  # only `PairBatcher` makes them, from examples that were checked

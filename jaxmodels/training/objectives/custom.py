@@ -94,7 +94,7 @@ class CustomLoss(Objective):
         return maker
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
-        collate = self._of_the_rows.batching(model, tokens, requested).collate
+        collate = self._of_the_rows.collate_for_own_loss(model)
         return replace(requested, filler=False, collate=collate)
 
     def start(self, model: Model, trainable: Weights, frozen: Model) -> Self:
