@@ -73,7 +73,7 @@ def test_the_examples_on_a_page_print_what_it_shows(page, tmp_path, monkeypatch)
 
 def test_the_commands_that_are_only_shown_have_valid_flags():
     shown = "".join(block[2] for page in PAGES for block in blocks(page, "sh"))
-    commands = re.findall(r"\bjaxmodels ([a-z][^<\n]*)", shown)
+    commands = re.findall(r"\bjaxmodels ([a-z][^<\n]*)", shown.replace("\\\n", ""))
     assert commands
     for command in commands:
         unquoted = command.removesuffix('"') if command.count('"') % 2 else command  # under ssh

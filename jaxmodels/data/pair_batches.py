@@ -113,7 +113,7 @@ class PairBatcher:
     @classmethod
     def fitted(cls, model: Model, tokens: TokenFile, batch_size: int) -> "PairBatcher":
         first_position = _first_position_if_packed(model)
-        # RoBERTa gives the padding id a position of its own, which would begin another text.
+        # Where positions start after the padding id, it has its own, which would begin a text.
         padding_id = getattr(model.config, "padding_idx", None) if first_position else None
         anchors, documents = [], []
         for example in chain.from_iterable(tokens[row] for row in range(len(tokens))):

@@ -148,7 +148,7 @@ def test_a_needless_gather_and_a_wrong_choice_of_token_are_caught(monkeypatch):
         return model.layout.constrain(normalize(self, split), "batch")
 
     monkeypatch.setattr(RMSNorm, "__call__", scatter_and_gather)
-    monkeypatch.setattr(programs, "argmax", lambda logits: logits.argmin(axis=1))
+    monkeypatch.setattr(programs, "argmax", lambda logits, head: logits.argmin(axis=1))
     result = jm.verify(model, tiny(**EVEN, num_key_value_heads=2), SHORT, max_new_tokens=2)
     assert failures(result) == ["collectives", "greedy text"]
     assert not result

@@ -487,6 +487,7 @@ MAY_NAME = {
     "data/padding.py": r"bert",  # the paper that it follows
     "layers/adapter.py": r"magma",  # likewise
     "kernels/delta_rule/tpu.py": r"kimi",  # the name of tokamax's function
+    "modeling/vision.py": r"gemma|qwen",  # as examples
     "planning/plan.py": r"llama",  # as an example
 }
 
