@@ -27,13 +27,18 @@ def with_nested_values(row: Row) -> JsonObject:
 
 
 def from_csv_cells(cells: Row) -> JsonObject:
-    """A row of a CSV, with its lists decoded and a space after its prompt."""
+    """A row of a CSV, with its lists decoded."""
     row = dict(cells)
     for key, cell in cells.items():
         is_messages = key in _TEXTS_OR_MESSAGES and _START_OF_MESSAGES.match(cell)
         if key in _LISTS or is_messages or NEGATIVES.fullmatch(key):
             row[key] = _decoded(key, cell)
-    # Cells are trimmed, which would join a prompt's last word to its answer's first.
+    return row
+
+
+def with_space_after_prompt(cells: Row) -> JsonObject:
+    """A CSV's cells are trimmed, which would join a prompt's last word to its answer's first."""
+    row = dict(cells)
     if _is_text(row.get("prompt")):
         for key in row.keys() & _AFTER_A_PROMPT:
             if _is_text(row[key]):

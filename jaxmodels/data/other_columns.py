@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmodels.data.labels import as_number
-from jaxmodels.data.row_formats import FORMATS, KEYS, TOKEN_MASKS, Row
+from jaxmodels.data.row_formats import KEYS, TOKEN_MASKS, Row, is_read
 from jaxmodels.errors import JaxModelsError, Json, decode_json
 
 # These are about the model's own inputs and labels, so they are read or refused as usual.
@@ -37,10 +37,10 @@ def numeric_cells(row: Row, row_format: str, input_names: Collection[str]) -> Ce
         if ids is not None and ids.ndim == 1:
             is_token = np.ones(len(ids), bool) if mask is None else mask == 1
 
-    taken = {*FORMATS[row_format], *_NEVER_HANDED_ON, *input_names}
+    taken = {*_NEVER_HANDED_ON, *input_names}
     cells = {}
     for name, value in row.items():
-        values = None if name in taken else _as_numbers(value)
+        values = None if name in taken or is_read(row_format, name) else _as_numbers(value)
         if values is not None:
             is_by_token = is_token is not None and values.shape[:1] == is_token.shape
             cells[name] = Cell(values, values[is_token] if is_by_token else None)

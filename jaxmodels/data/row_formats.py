@@ -34,6 +34,7 @@ FORMATS = {
     "prompt": ("prompt",),  # only with rewards, and then whatever its other keys are
 }
 NEGATIVES = re.compile(r"(?i)negative(s|[ _-]?\d+)?")  # the columns that a pair may have besides
+_OPTIONAL_TEXTS = {"preference": ("prompt",), "label": ("text_pair",)}
 # Rows with these keys are rewritten as chats.
 DIALECTS = {"ShareGPT": ("conversations",), "Alpaca": ("instruction", "output")}
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -61,7 +62,12 @@ _REFUSED_KEYS = {
 _PREFERENCE_WORDS = "chosen|rejected|(dis|un)?preferred|winn(er|ing)|los(er|ing)|better|worse"
 _PAIR_WORDS = "anchors?|positives?|negatives?|pos|negs?|hypothesis"
 _SECOND_TEXT = "(text|sentence|question|response|completion|answer|output|messages)_?(b|2|k)"
-_ABOUT_A_TEXT = re.compile(r"(?:^|_)(ids?|model|score|rating|source|name|index|type|tags)(?:$|_)")
+_SIDE = re.compile(rf"(^|_)({_PREFERENCE_WORDS}|{_PAIR_WORDS}|{_SECOND_TEXT})(\d*$|(?=_))")
+# What is left of a name such as `chosen_model` or `is_negative`, which only describes a side.
+_ABOUT_A_SIDE = re.compile(
+    r"^(is|has|num)(_|$)|(^|_)(id|model|model_name|score|rating|source|index|type|tag)s?(_\d+)?$"
+)
+_SIMILARITIES = ("score", "scores")  # which say how far a pair belongs together
 _OPTIONAL_KEYS = ("answer_start", "attention_mask", "negative")
 # Every key that means something to us.
 KEYS = tuple(
@@ -91,6 +97,13 @@ def is_empty(value: Json) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
+def is_read(row_format: str, key: str) -> bool:
+    """Whether it is one of the keys that the format needs, or an optional text of its own."""
+    if row_format == "pair" and NEGATIVES.fullmatch(str(key)):
+        return True
+    return key in FORMATS[row_format] or key in _OPTIONAL_TEXTS.get(row_format, ())
+
+
 def refuse_unused_keys(row_format: str, row: Row, honoured: Collection[str] = ()) -> None:
     """Refuse a key that can't be honoured. To drop it would teach something else than the row."""
     refused = [key for key in _REFUSED_KEYS.get(row_format, _TARGETS) if key not in honoured]
@@ -102,6 +115,8 @@ def refuse_unused_keys(row_format: str, row: Row, honoured: Collection[str] = ()
             description = f"plain texts for {description}"
     if row_format == "preference" and is_empty(row.get("prompt")):
         refused += ["question", "instruction"]
+    if row_format == "pair":
+        refused += [key for key in _SIMILARITIES if key not in honoured]
 
     for key in refused:
         is_neutral_weight = key in _WEIGHTS and row.get(key) in (1, "1", "1.0")
@@ -110,9 +125,11 @@ def refuse_unused_keys(row_format: str, row: Row, honoured: Collection[str] = ()
                 f"has the key {key!r}, which a row with {description} can't honour. "
                 f"Work it into those, or leave it out (--drop-column {key})"
             )
+    own_side = row[FORMATS[row_format][-1]]
     for key, value in row.items():
-        is_read = key in FORMATS[row_format] or (row_format == "pair" and NEGATIVES.fullmatch(key))
-        if not is_read and _is_other_side(row_format, str(key)) and _holds_text(value):
+        if is_read(row_format, key) or not _names_a_side(row_format, str(key)):
+            continue
+        if _holds_text(value) or (key not in honoured and _is_alike(value, own_side)):
             raise JaxModelsError(
                 f"has the key {key!r}, which looks like one side of a preference or a pair, and a "
                 f"row with {description} would ignore it. Rename the columns to chosen and "
@@ -122,13 +139,20 @@ def refuse_unused_keys(row_format: str, row: Row, honoured: Collection[str] = ()
 
 
 @lru_cache(1024)
-def _is_other_side(row_format: str, key: str) -> bool:
+def _names_a_side(row_format: str, key: str) -> bool:
     """Beside a preference such a column only repeats it, and beside a prompt it is for rewards."""
     if row_format in ("preference", "prompt", "tags"):
         return False
     name = re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.strip())).lower()
-    words = f"{_PREFERENCE_WORDS}|{_PAIR_WORDS}|{_SECOND_TEXT}"
-    return bool(re.search(rf"(^|_)({words})(\d*$|_)", name)) and not _ABOUT_A_TEXT.search(name)
+    rest, count = _SIDE.subn("", name)
+    if row_format == "tokenized" and rest.endswith("_ids"):  # which are then a text's tokens
+        return count > 0
+    return count > 0 and not _ABOUT_A_SIDE.search(rest.strip("_"))
+
+
+def _is_alike(value: Json, own_side: Json) -> bool:
+    """Where a row's own answer is a number or a list of ids, so is the other side's."""
+    return not _holds_text(own_side) and type(value) is type(own_side) and not is_empty(value)
 
 
 def _holds_text(value: Json) -> bool:
@@ -136,5 +160,5 @@ def _holds_text(value: Json) -> bool:
     if isinstance(value, list):
         return any(map(_holds_text, value))
     if isinstance(value, str):
-        return not re.fullmatch(r"(?i)[-+\d.,e\s]*|true|false", value)
+        return not re.fullmatch(r"(?i)\s*|[-+.\s]*\d[-+\d.,e\s]*|true|false", value)
     return isinstance(value, Mapping)

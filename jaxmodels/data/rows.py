@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, islice
 
-from jaxmodels.data.cells import from_csv_cells, with_nested_values
+from jaxmodels.data.cells import from_csv_cells, with_nested_values, with_space_after_prompt
 from jaxmodels.data.files.arrow import without_nulls
 from jaxmodels.data.files.columns import find_column
 from jaxmodels.data.files.data_file import DataFile
@@ -63,6 +63,7 @@ class Rows:
             self._objects = sources
         self._started_pass: Iterator[NamedRow] | None = None
         self._in_memory: list[NamedRow] | None = None
+        self._answers_follow_prompts = True
 
     @classmethod
     def of(cls, source: "Source | Rows", noun: str = "Row") -> "Rows":
@@ -86,6 +87,10 @@ class Rows:
             format_of(row, tokenized=False) for _, row in first_rows if isinstance(row, Mapping)
         )
         return max(formats, key=formats.__getitem__, default=None)
+
+    def keep_answers_apart(self) -> None:
+        """For rewards, which are handed a row's answer as it was written. Call this first."""
+        self._answers_follow_prompts = False
 
     def allow_several_passes(self) -> None:
         """Keep the rows in memory if they come from a source that may give them only once."""
@@ -134,6 +139,8 @@ class Rows:
         row = self._with_our_keys(row)
         if file.format == "csv":
             row = from_csv_cells(row)
+            if self._answers_follow_prompts:
+                row = with_space_after_prompt(row)
         return with_paths_from(file.path.parent, row)
 
     def _with_our_keys(self, row: Row) -> JsonObject:

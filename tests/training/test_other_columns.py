@@ -6,6 +6,8 @@ import pytest
 
 import jaxmodels as jm
 from jaxmodels.checkpoints.migrations import RunRules
+from jaxmodels.data.other_columns import numeric_cells
+from jaxmodels.data.row_formats import refuse_unused_keys
 from jaxmodels.data.rows import Rows
 from jaxmodels.training.datasets import make_datasets, select_objective
 from jaxmodels.training.settings import Settings
@@ -107,6 +109,10 @@ def test_a_loss_reads_a_column_and_a_resume_notices_its_change(tmp_path):
         {"prompt": "a", "completion": "b", "completion_2": "c"},
         {"prompt": "a", "completion": "b", "dispreferred": [{"role": "assistant", "content": "c"}]},
         {"instruction": "a", "output": "b", "worse_output": "c"},
+        {"prompt": "a", "completion": "b", "rejected_model_response": "c"},
+        {"prompt": "2+2=", "completion": "4", "losing_completion": "5"},
+        {"prompt": "a", "completion": "b", "completion_b": "..."},
+        {"input_ids": [1, 5, 6], "rejected_input_ids": [1, 7, 8]},
     ],
     ids=lambda row: [*row][-1],
 )
@@ -115,8 +121,21 @@ def test_another_side_of_a_preference_or_a_pair_is_never_ignored(row):
         tokenized(MODEL, TOKENIZER, [row])
 
 
+def test_a_pair_with_a_score_is_not_taken_for_a_match():
+    with pytest.raises(jm.JaxModelsError, match="has the key 'score'"):
+        refuse_unused_keys("pair", {"anchor": "a", "positive": "b", "score": 0.0})
+
+
+def test_an_optional_text_that_looks_like_a_number_stays_a_text():
+    pair = {"anchor": "a", "positive": "b", "negative": "1984", "negative_2": "7", "year": "1984"}
+    assert [*numeric_cells(pair, "pair", ())] == ["year"]
+    assert not numeric_cells({"prompt": "1", "chosen": "2", "rejected": "3"}, "preference", ())
+    assert not numeric_cells({"text": "1", "text_pair": "2", "label": 1}, "label", ())
+
+
 def test_what_is_only_about_a_side_is_no_side():
     about = {"chosen_model": "x", "positive": "0.3", "is_negative": False, "position": "top"}
+    about |= {"positive_passage_id": "d1", "model_rejected": "y", "negative_id_2": "d2"}
     assert len(tokenized(MODEL, TOKENIZER, [{"text": "a", **about}])) == 1
     assert (
         len(tokenized(MODEL, TOKENIZER, [{"chosen": "a", "rejected": "b", "old_chosen": "c"}])) == 1
