@@ -106,6 +106,9 @@ def finetune(
     rows = Rows.of(rows)
     if eval_rows is not None:
         eval_rows = Rows.of(eval_rows, "Evaluation row")
+    if "rewards" in settings.objective_options:
+        for each in filter(None, (rows, eval_rows)):
+            each.keep_answers_apart()
     if base_model is not None:
         resolve(base_model)  # so that a scheme which nothing serves is refused now
 

@@ -9,7 +9,8 @@ from jaxmodels.cli import main
 from tests.common import byte_tokenizer, seeded_llama
 
 CHECKS = """
-def longer(completions, weight_of, **kwargs):
+def longer(completions, weight_of, chosen, log_extra, **kwargs):
+    log_extra("chosen", chosen)
     return [len(text) * float(weight) for text, weight in zip(completions, weight_of)]
 
 def broken(completions, **kwargs):
@@ -41,7 +42,8 @@ def test_a_reward_comes_from_a_file_and_its_error_has_no_traceback(finetune, tmp
     result = json.loads(capsys.readouterr().out)
     assert result["reward"] == pytest.approx(2 * result["rewards/longer"])
     assert result["learning_rate"] == pytest.approx(1e-6)
-    assert len((tmp_path / "run" / "completions.jsonl").read_text().splitlines()) == 3
+    samples = (tmp_path / "run" / "completions.jsonl").read_text().splitlines()
+    assert [json.loads(line)["logged"]["chosen"] for line in samples] in (["a"] * 3, ["c"] * 3)
 
 
 @pytest.mark.exhaustive
@@ -56,6 +58,7 @@ def test_a_language_model_becomes_a_reward_model(finetune):
         ("--reward=my-checks.py", "takes FILE:FUNCTION"),
         ("--reward=my-checks.py:longr", "longer"),
         ("--reward=absent.py:f", "there is no file absent.py"),
+        ("--tool=my-checks.py:longer", "tools is for training with rewards"),
         ("--beta=0.1", "beta is for training with rewards"),
     ],
 )

@@ -139,7 +139,12 @@ def test_the_steps_are_trls_on_the_same_completions(rows, options, sizes, tmp_pa
 
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [slow("lfm2", {}), exhaustive("qwen3_moe", {"ep": 2}), exhaustive("gemma2", {"tp": 2})],
+    [
+        slow("lfm2", {}),
+        exhaustive("qwen3_moe", {"ep": 2}),
+        exhaustive("gemma2", {"tp": 2}),
+        exhaustive("qwen3_5_text", {"tp": 2}),
+    ],
     ids=str,
 )
 def test_lora_on_other_kinds_of_model_is_trls(family, sizes, tmp_path, monkeypatch):
@@ -147,6 +152,11 @@ def test_lora_on_other_kinds_of_model_is_trls(family, sizes, tmp_path, monkeypat
         "lfm2": {"layer_types": ["conv", "full_attention"]},
         "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
         "gemma2": {"sliding_window": 6, "final_logit_softcapping": 3.0},
+        "qwen3_5_text": {
+            "layer_types": ["linear_attention", "full_attention"],
+            **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+            **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "head_dim"], 8),
+        },
     }[family]
     reference = soon_ending(build(family, vocab_size=259, **entries))
     reference.set_attn_implementation("eager")
@@ -171,6 +181,35 @@ def add(a: int, b: int) -> int:
         b: The other.
     """
     return a + b
+
+
+async def add_later(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: One.
+        b: The other.
+    """
+    return a + b
+
+
+@pytest.mark.exhaustive
+def test_an_async_tool_is_called_for_no_more_rounds_than_are_allowed(monkeypatch):
+    tokenizer = tokenizer_of("qwen3")
+    call = '<tool_call>\n{"name": "add_later", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+    ids = tokenizer.encode(call + "<|im_end|>", add_special_tokens=False)
+    forcing(monkeypatch, lambda place: ids)
+    results = []
+
+    def recording(completions):
+        results.extend([m["content"] for m in each if m["role"] == "tool"] for each in completions)
+        return [0.0, 1.0]
+
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "max_position_embeddings": 2048}
+    options = {"tools": [add_later], "max_tool_calling_iterations": 2, "num_generations": 2}
+    model = jm.load(build(**sizes))
+    our_run(model, tokenizer, CHATS[:1], monkeypatch, rewards=[recording], steps=1, **options)
+    assert results == [["3", "3"]] * 2
 
 
 @pytest.mark.slow

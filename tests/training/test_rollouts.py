@@ -3,6 +3,9 @@
 import asyncio
 import json
 import math
+import os
+import signal
+import sys
 
 import jax
 import numpy as np
@@ -141,6 +144,23 @@ def test_an_evaluation_that_a_reward_stopped_is_made_when_the_run_resumes(tmp_pa
 
 
 @pytest.mark.exhaustive
+def test_a_run_that_is_terminated_while_it_samples_ends_with_the_same_bits(tmp_path):
+    def terminating(completion_ids, trainer_state):
+        if trainer_state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return low_ids(completion_ids)
+
+    terminating.__name__ = "low_ids"
+    options = {"steps": 5, "learning_rate": 1e-2}
+    with pytest.raises(KeyboardInterrupt):
+        train(policy(), output=tmp_path, rewards=[terminating], **options)
+    resumed, whole = train(policy(), output=tmp_path, **options), train(policy(), **options)
+    jax.tree.map(
+        np.testing.assert_array_equal, resumed.model.state_dict(), whole.model.state_dict()
+    )
+
+
+@pytest.mark.exhaustive
 def test_a_run_is_saved_only_between_two_batches(tmp_path):
     def crash(record):
         if record["step"] == 5:
@@ -174,7 +194,11 @@ def test_no_mesh_changes_what_is_sampled(sizes):
 
 @pytest.mark.parametrize(
     ("quantize", "dtype", "gap"),
-    [slow("int8", "float32", 1e-4), exhaustive(None, "bfloat16", 0.02)],
+    [
+        slow("int8", "float32", 1e-4),
+        exhaustive("int4", "float32", 1e-4),
+        exhaustive(None, "bfloat16", 0.02),
+    ],
 )
 def test_the_sampler_agrees_with_the_trainer_however_weights_are_stored(
     quantize, dtype, gap, folder
@@ -182,7 +206,12 @@ def test_the_sampler_agrees_with_the_trainer_however_weights_are_stored(
     jm.save(policy(), folder.parent / "policy")
     model = jm.load(folder.parent / "policy", quantize=quantize, dtype=dtype, scan_layers=True)
     options = {"steps": 3, "learning_rate": 1e-2, "beta": 0.1, "rematerialize": True}
-    _, records = train(jm.add_lora(model), **options)
+    counts = []
+    with compilations() as compiled:
+        _, records = train(
+            jm.add_lora(model), callback=lambda _: counts.append(len(compiled)), **options
+        )
+    assert counts[1] == counts[2]
     assert max(record["logprob_gap"] for record in records) < gap
     assert records[0]["kl"] == 0 < records[-1]["kl"]
 
@@ -191,6 +220,32 @@ def test_the_sampler_agrees_with_the_trainer_however_weights_are_stored(
 def test_it_says_when_no_group_teaches_anything(capsys):
     train(policy(), rewards=[lambda prompts: [1] * len(prompts)], steps=6, progress=True)
     assert capsys.readouterr().err.count("all completions got the same reward") == 1
+
+
+@pytest.mark.exhaustive
+def test_it_says_when_every_completion_is_masked(capsys):
+    model = policy()
+    model.generation_config = {"eos_token_id": []}
+    train(model, steps=2, mask_truncated_completions=True, progress=True)
+    assert capsys.readouterr().err.count("ran out of tokens") == 1
+
+
+@pytest.mark.exhaustive
+def test_a_reward_model_can_be_the_reward_also_of_fewer_held_out_completions(folder):
+    jm.save(policy(), folder.parent / "policy")
+    head = {"architecture": "ForSequenceClassification", "labels": ["reward"], "fresh": "head"}
+    scorer, given = jm.load(folder.parent / "policy", **head), []
+
+    def preferred(prompts, completions):
+        chats = [prompt + reply for prompt, reply in zip(prompts, completions, strict=True)]
+        given.append([each.logits[0] for each in jm.classify(scorer, TOKENIZER, chats)])
+        return given[-1]
+
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in "ab"]
+    options = {"eval_rows": rows[:1], "num_generations_eval": 3, "steps": 1}
+    _, (before, update, _) = train(policy(), rows, rewards=[preferred], **options)
+    assert [*map(len, given)] == [3, 8, 3]
+    assert_close([before["eval_reward"], update["reward"]], [*map(np.mean, given[:2])])
 
 
 # Rewards.
@@ -244,6 +299,16 @@ def test_a_reward_that_is_no_finite_number_names_its_row(result, message):
         scores(lambda: result)
 
 
+async def exiting_later():
+    sys.exit(3)
+
+
+@pytest.mark.parametrize("function", [lambda: sys.exit(3), exiting_later], ids=["plain", "async"])
+def test_a_function_that_exits_has_only_failed(function):
+    with pytest.raises(jm.JaxModelsError, match=r"failed on Row 1.*SystemExit\(3\)"):
+        scores(function)
+
+
 def test_advantages_leave_out_what_no_reward_applies_to():
     nan = math.nan
     rewards = np.array([[1, nan, 3], [0.1, 0.1, 0.1], [nan, nan, 5], [nan, nan, nan]])
@@ -279,6 +344,7 @@ def tool():
         (ROWS, {"rewards": [lambda answer: 0]}, "missing a required argument: 'answer'.*, n"),
         (ROWS, {"num_generations": 1}, "num_generations must be at least 2"),
         (ROWS, {"temperature": 0}, "temperature must be above 0"),
+        (ROWS, {"top_k": 1}, "top_k must be 0, or at least 2"),
         (ROWS, {"reward_weights": [1, 2]}, "one for each of 1 rewards"),
         (ROWS, {"max_completion_length": 3}, "are one option"),
         (ROWS, {"packing": True}, "always packed"),

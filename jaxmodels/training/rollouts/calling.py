@@ -27,12 +27,24 @@ def name_of(function: Callable[..., object]) -> str:
 def _outcome(call: Callable[[], object]) -> object:
     try:
         return call()
-    except Exception as error:
-        return error
+    except (Exception, SystemExit) as error:
+        return _as_failure(error)
+
+
+async def _awaited(awaitable: Awaitable[object]) -> object:
+    try:
+        return await awaitable
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return _as_failure(error)
+
+
+def _as_failure(error: BaseException) -> Exception:
+    """A tool that runs the model's code may meet `exit()`, which mustn't end the run."""
+    return error if isinstance(error, Exception) else RuntimeError(f"It raised {error!r}")
 
 
 async def _gathered(awaitables: Iterable[Awaitable[object]]) -> list[object]:
-    return await asyncio.gather(*awaitables, return_exceptions=True)
+    return await asyncio.gather(*map(_awaited, awaitables))
 
 
 @cache

@@ -76,7 +76,7 @@ class RolloutFeed(Feed):
         self._latest: dict[int, StepBatch] = {}  # by the batch's number
         batch_count = -(-self._steps // self.steps_per_batch)
         self._equal_shares: deque[float] = deque(maxlen=min(_BATCHES_WATCHED, batch_count))
-        self._has_told_of_equal_rewards = False
+        self._warnings_given: set[str] = set()
 
     def batch(self, step: int, learner: Learner) -> StepBatch:
         self._steps_taken = step
@@ -124,6 +124,12 @@ class RolloutFeed(Feed):
             )
         metrics = self._metrics([rollouts])
         self._watch_for_equal_rewards(metrics["equal_groups"])
+        if options.mask_truncated_completions and metrics["truncated"] == 1:
+            self._say_once(
+                "truncated",
+                "All of a batch's completions ran out of tokens, so with "
+                "mask_truncated_completions it teaches nothing. Raise max_new_tokens.",
+            )
         return StepBatch(
             arrays,
             self._shape.microbatches,
@@ -174,14 +180,18 @@ class RolloutFeed(Feed):
     def _watch_for_equal_rewards(self, share: float) -> None:
         shares = self._equal_shares
         shares.append(share)
-        is_due = len(shares) == shares.maxlen and fmean(shares) >= _NEARLY_ALL
-        if is_due and not self._has_told_of_equal_rewards:
-            self._has_told_of_equal_rewards = True
-            self.setup.say(
+        if len(shares) == shares.maxlen and fmean(shares) >= _NEARLY_ALL:
+            self._say_once(
+                "equal",
                 f"In {fmean(shares):.0%} of the latest groups, all completions got the same "
                 "reward, and such a group teaches nothing. Unless the task is learned, give "
-                "partial credit, or raise num_generations or the temperature."
+                "partial credit, or raise num_generations or the temperature.",
             )
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._warnings_given:
+            self._warnings_given.add(topic)
+            self.setup.say(message)
 
 
 def _prompt_row(data: Dataset, index: int) -> PromptRow:

@@ -84,7 +84,10 @@ _REQUIREMENTS = {
     "max_new_tokens": COUNT,
     "max_completion_length": COUNT,
     "temperature": POSITIVE,
-    "top_k": Requirement("a whole number of at least 0", lambda value: is_int(value, 0)),
+    "top_k": Requirement(
+        "0, or at least 2, since with 1 a group's completions are all the same",
+        lambda value: is_int(value, 0) and value != 1,
+    ),
     "top_p": _FRACTION,
     "min_p": _FRACTION,
     "repetition_penalty": POSITIVE,
