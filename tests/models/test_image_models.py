@@ -7,6 +7,7 @@ values come from transformers' whole passes over single chats.
 
 import base64
 import io
+import json
 from functools import cache
 
 import jax
@@ -257,14 +258,26 @@ def test_a_language_model_in_fp8_loads_beside_its_tower(family, tmp_path):
 
 @pytest.mark.exhaustive
 @families()
-def test_a_server_answers_about_an_image_url(family, saved):
+def test_a_server_without_torch_answers_about_an_image_in_each_api(family, saved):
     WIDE.save(file := io.BytesIO(), "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
-    with serving(saved(family), few_shapes=True) as server:
+    data = base64.b64encode(file.getvalue()).decode()
+    url, text = f"data:image/png;base64,{data}", {"type": "text", "text": "What?"}
+    parts = [{"type": "image_url", "image_url": {"url": url}}, text]
+    without_torch = "import sys; sys.modules['torch'] = None"
+    with serving(saved(family), few_shapes=True, setup=without_torch) as server:
         options = {"model": "tiny", "max_tokens": 1, "temperature": 0, "logprobs": True}
         messages = [{"role": "user", "content": parts}]
         reply = server.client.chat.completions.create(messages=messages, **options)
+
+        parts = [{"type": "input_image", "image_url": url}, text | {"type": "input_text"}]
+        body = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 1}
+        others = [server.send("/v1/responses", body)]
+        source = {"type": "base64", "media_type": "image/png", "data": data}
+        parts = [{"type": "image", "source": source}, text]
+        body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+        others.append(server.send("/v1/messages", body))
+    for _, answer in others:
+        assert json.loads(answer)["usage"]["input_tokens"] == reply.usage.prompt_tokens
     inputs = family.inputs([[user(Image.open(file), "What?")]])
     expected = logits_of(family.reference(), inputs)[-1].log_softmax(-1).max()
     assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]

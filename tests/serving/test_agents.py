@@ -351,6 +351,43 @@ def test_a_message_says_why_it_has_stopped(claude):
     assert [model.id for model in claude.models.list()] == ["tiny"]
 
 
+@pytest.mark.parametrize(("question", "limit"), [("Broken?", 200), ("Both?", 48)])
+def test_a_broken_call_goes_back_through_the_other_apis_too(server, claude, question, limit):
+    asked = {"tools": RESPONSES_TOOLS, **TINY}
+    first = server.client.responses.create(input=question, max_output_tokens=limit, **asked)
+    output = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "7"}
+    items = [user(question), *first.output, output]
+    assert server.client.responses.create(input=items, **asked).output_text == "Yes."
+
+    asked = {"tools": ANTHROPIC_TOOLS, **BRIEF}
+    first = claude.messages.create(messages=[user(question)], **asked | {"max_tokens": limit})
+    uses = [block.id for block in first.content if block.type == "tool_use"]
+    outputs = [{"type": "tool_result", "tool_use_id": id, "content": "7"} for id in uses]
+    messages = [user(question), assistant(first.content), user(outputs or "So?")]
+    assert claude.messages.create(messages=messages, **asked).content[0].text == "Yes."
+
+
+def test_the_other_apis_enforce_a_named_tool_a_strict_one_and_none(server, claude):
+    def calls_in_response(question, tools=RESPONSES_TOOLS, **options):
+        options |= {"tools": tools, "max_output_tokens": 200, **TINY}
+        output = server.client.responses.create(input=question, **options).output
+        return [json.loads(item.arguments) for item in output if item.type == "function_call"]
+
+    def calls_in_message(question, tools=ANTHROPIC_TOOLS, **options):
+        message = claude.messages.create(messages=[user(question)], tools=tools, **options, **BRIEF)
+        return [block.input for block in message.content if block.type == "tool_use"]
+
+    for (arguments,) in (
+        calls_in_response("Rome?", tool_choice={"type": "function", "name": "weather"}),
+        calls_in_response("Rome?", [RESPONSES_TOOLS[0] | {"strict": True}]),
+        calls_in_message("Rome?", tool_choice={"type": "tool", "name": "weather"}),
+        calls_in_message("Rome?", [ANTHROPIC_TOOLS[0] | {"strict": True}]),
+    ):
+        assert arguments["city"] in ("Oslo", "Lima")
+    assert not calls_in_response("Oslo?", tool_choice="none")
+    assert not calls_in_message("Oslo?", tool_choice={"type": "none"})
+
+
 def test_an_agents_large_cap_and_its_edits_that_change_nothing_are_accepted(server):
     edits = [{"type": "clear_thinking_20251015", "keep": "all"}]
     body = {

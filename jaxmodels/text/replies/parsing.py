@@ -37,7 +37,7 @@ def parse_reply(
         messages: The conversation that was answered. Its prompt may have opened a thought.
         token_ids: What followed that prompt. The token that ends the turn may be there or not,
             and whatever comes after it is left out.
-        tools: Those that were offered. Without any, no calls are read.
+        tools: Those that were offered. Without any, only a `response_template` reads calls.
         chat_template_kwargs: The variables that the prompt was written with.
         continue_final_message: Whether the tokens go on with the last message. By default, only
             if that one is the assistant's.
