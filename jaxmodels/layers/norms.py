@@ -32,13 +32,15 @@ class RMSNorm(nnx.Module):
         self.zero_centered = zero_centered
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
+        # Beside an axis of size one, XLA's CPU backend sums the gradient ten times as slowly.
+        single = [axis for axis in range(x.ndim - len(self.sizes)) if x.shape[axis] == 1]
+        wide = x.squeeze(single).astype(jnp.float32)
         squares = jnp.sum(wide * wide, axis=range(-len(self.sizes), 0), keepdims=True)
         scale = jax.lax.rsqrt(squares / math.prod(self.sizes) + self.eps)
         weight = self.weight[...].astype(jnp.float32)
         if self.zero_centered:
             weight = 1 + weight
-        return (wide * scale * weight).astype(x.dtype)
+        return jnp.expand_dims(wide * scale * weight, single).astype(x.dtype)
 
 
 def rms_normalize(x: jax.Array, eps: float) -> jax.Array:

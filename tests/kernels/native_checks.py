@@ -60,6 +60,18 @@ def check_plain(instruction_set, seed):
     assert_product(instruction_set, rng, dtype, weight.__getitem__, np.float64(weight), lone=lone)
 
 
+def check_many_rows(instruction_set, seed):
+    """Whole and broken registers of rows, and whole and broken tiles and blocks of outputs."""
+    rng, dtype = np.random.default_rng(seed), jnp.dtype(["float32", "bfloat16"][seed % 2])
+    rows, inputs, outputs = [(9, 130, 97), (32, 64, 333), (61, 31, 5), (1, 8, 200), (47, 334, 700)][
+        seed // 2
+    ]
+    x, weight = (rng.normal(size=(size, inputs)).astype(dtype) for size in (rows, outputs))
+    product = jax.jit(partial(products.matmul, instruction_set))(x, weight)
+    x, weight = np.float64(x), np.float64(weight)
+    assert (np.abs(product - x @ weight.T) <= 2e-6 * np.abs(x) @ np.abs(weight.T)).all()
+
+
 def check_quantized(instruction_set, seed):
     rng, kind = np.random.default_rng(seed), ["int8", "int4", "nf4", "fp8"][seed % 4]
     inputs, outputs = int(rng.choice([*SIZES, 128, 192, 320])), int(rng.choice(SIZES))
@@ -197,6 +209,7 @@ def check_delta_rule(instruction_set, seed):
 # With how many seeds.
 CHECKS = {
     check_plain: 30,
+    check_many_rows: 10,
     check_quantized: 120,
     check_mxfp4: 9,
     check_attention: 12,

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "flash.h"
+#include "many_rows.h"
 #include "parallel.h"
 #include "products.h"
 
@@ -70,8 +71,32 @@ void for_each_band(Threads threads, AnyBuffer x, Integers numbers, int matrices,
   });
 }
 
+template <typename Element>
+ffi::Error many_rows_product(Threads threads, AnyBuffer x, AnyBuffer w, int depth, Result y) {
+  int64_t count = size(x, 2), outputs = size(w, 2);
+  TransposedRows rows(data<float>(x), count, depth);
+  int64_t tasks = std::clamp<int64_t>(count * depth * outputs / SMALLEST_TASK, 1,
+                                      PLAIN_TASKS * threads.per_device);
+  int width = ceil_div(outputs, tasks * TILE_OUTPUTS) * TILE_OUTPUTS;
+  parallel_for(threads, ceil_div(outputs, width), [&](int task) {
+    int end = std::min<int>((task + 1) * width, outputs);
+    many_rows_band(rows, data<Element>(w), task * width, end, y->typed_data(), outputs);
+  });
+  return ffi::Error::Success();
+}
+
 ffi::Error matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers numbers, AnyBuffer w,
                   Result y) {
+  // With few inputs, as LoRA's second matrix has, a dot product is nearly all overhead.
+  bool fills_lanes = size(x, 2) > LANES / 2 || size(x, 1) < 2 * LANES;
+  if (fills_lanes && !numbers.element_count() && y->element_count()) {
+    if (w.element_type() == DataType::F32)
+      return many_rows_product<float>({pool, devices}, x, w, size(x, 1), y);
+#ifdef __AVX512BF16__
+    if (x.element_type() == DataType::BF16 && size(x, 1) % 2 == 0)
+      return many_rows_product<Pair>({pool, devices}, x, w, size(x, 1) / 2, y);
+#endif
+  }
   auto run = [&](auto input, auto weight) {
     using Input = decltype(input);
     int64_t inputs = size(w, 1), outputs = size(w, 2),
