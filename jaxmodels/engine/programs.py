@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxmodels.engine.options import MOST_TOP_LOGPROBS
-from jaxmodels.engine.row_options import PackedOptions, RowCounts, is_all_greedy, unpack, with_bias
-from jaxmodels.engine.sampling import NO_TOKEN, History, Scores, argmax, fold_in
+from jaxmodels.engine.row_options import PackedOptions, RowCounts, needed_sampler, unpack, with_bias
+from jaxmodels.engine.sampling import NO_TOKEN, History, Sampler, Scores, argmax, fold_in
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.platform import Platform
@@ -250,10 +250,16 @@ def _sample(
         tokens = sampler.sample(scores, head, history=history, is_allowed=is_allowed, keys=keys)
         return layout.constrain(tokens)
 
+    def tempered() -> jax.Array:
+        plain, scores = Sampler(temperature=sampler.temperature), head.unpad(logits)
+        tokens = plain.sample(scores, head, history=history, is_allowed=None, keys=keys)
+        return layout.constrain(tokens)
+
     def likeliest() -> jax.Array:
         return layout.constrain(argmax(logits, head))  # with no need to gather the logits
 
-    tokens = jax.lax.cond(is_all_greedy(options), likeliest, with_options)
+    # A step that is skipped still copies the logits, so the usual cases have branches of their own.
+    tokens = jax.lax.switch(needed_sampler(options), [likeliest, tempered, with_options])
     forced = counts.forced_id_plus_one.astype(jnp.int32) - 1
     tokens = jnp.where(forced >= 0, forced, tokens)
 
@@ -263,7 +269,7 @@ def _sample(
     temperature = jnp.where(is_tempered, sampler.temperature, 1)
     logprobs, top_ids = jax.lax.cond(
         (counts.wanted_logprobs != 0).any(),
-        lambda: _logprobs(head.unpad(logits) / temperature, tokens, counts, empty),
+        lambda: _logprobs(head.unpad(logits), temperature, tokens, counts, empty),
         lambda: (empty.logprobs, empty.top_ids),
     )
     sampled = Sampled(jnp.pad(tokens, (0, max_rows - len(tokens))), logprobs, top_ids)
@@ -294,16 +300,25 @@ def _history(ids: Int[Array, "batch capacity"], counts: RowCounts, vocab_size: i
 
 
 def _logprobs(
-    logits: Scores, tokens: Int[Array, " batch"], counts: RowCounts, empty: Sampled
+    logits: Scores,
+    temperature: jax.Array,
+    tokens: Int[Array, " batch"],
+    counts: RowCounts,
+    empty: Sampled,
 ) -> tuple[jax.Array, jax.Array]:
     """The `logprobs` and the `top_ids` of a `Sampled`."""
-    logprobs = jax.nn.log_softmax(logits)
+    highest = logits.max(axis=1, keepdims=True)
+
+    def scaled(some: jax.Array) -> jax.Array:
+        return (some - highest) / temperature
+
+    log_sums = jnp.log(jnp.exp(scaled(logits)).sum(axis=1, keepdims=True))
     top_logprobs, top_ids = jax.lax.cond(
         (counts.wanted_logprobs > 1).any(),
-        lambda: tuple(jax.lax.top_k(logprobs, empty.top_ids.shape[1])),
+        lambda: tuple(jax.lax.top_k(scaled(logits) - log_sums, empty.top_ids.shape[1])),
         lambda: (empty.logprobs[:, 1:], empty.top_ids),
     )
-    of_tokens = jnp.take_along_axis(logprobs, tokens[:, None], 1, mode="clip")
+    of_tokens = scaled(jnp.take_along_axis(logits, tokens[:, None], 1, mode="clip")) - log_sums
     return jnp.hstack([of_tokens, top_logprobs]), top_ids
 
 

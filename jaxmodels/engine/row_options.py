@@ -106,11 +106,11 @@ def with_bias(logits: Scores, packed: PackedOptions) -> Scores:
     return jax.lax.cond(is_biased.any(), lambda: logits + dense(ids, bits), lambda: logits)
 
 
-def is_all_greedy(packed: PackedOptions) -> jax.Array:
-    """Whether every row just takes its highest logit."""
-    floats = jax.lax.bitcast_convert_type(packed[:, :_FLOATS], jnp.float32)
-    _, counts = unpack(packed)
-    return (floats == 0).all() & ((counts.is_masked | counts.is_biased) == 0).all()
+def needed_sampler(packed: PackedOptions) -> jax.Array:
+    """0 if every row takes its highest logit, 1 if some have just a temperature, and else 2."""
+    (temperature, *others), counts = unpack(packed)
+    has_others = (jnp.hstack(others) != 0).any() | (counts.is_masked | counts.is_biased).any()
+    return jnp.where(has_others, 2, jnp.any(temperature != 0))
 
 
 def _float_bits(numbers: np.ndarray) -> np.ndarray:
