@@ -94,11 +94,9 @@ class Scheduler:
             memory.begin_step()
 
         if self._was_prefill:
-            step = self._plan_decode(propose, multi_step) or self._plan_prefill()
-        else:
-            step = self._plan_prefill() or self._plan_decode(propose, multi_step)
-        self._was_prefill = step is not None and step.is_prefill
-        return step
+            self._was_prefill = False
+            return self._plan_decode(propose, multi_step) or self._plan_prefill()
+        return self._plan_prefill() or self._plan_decode(propose, multi_step)
 
     def decode_step(self, spans: list[Span], *, in_order: bool = False) -> Step:
         """The smallest decode step that has a row for each of `spans`, which are of one token."""
@@ -184,7 +182,14 @@ class Scheduler:
             self._add_chunk(prefill, sequence)
         if not prefill.spans:
             return None
+        self._was_prefill = True
 
+        if len(prefill.spans) <= self.shapes.decodes[-1] and all(
+            map(_is_last_token, prefill.spans)
+        ):
+            # As when the cache has the whole prompt. A prefill's rows would be nearly all padding.
+            step = self.decode_step(prefill.spans, in_order=True)
+            return step._replace(page_copies=tuple(prefill.page_copies))
         for shape in self.shapes.all_prefills:
             rows = self._rows_by_replica(prefill.spans, shape.width)
             if max(map(len, rows)) <= shape.rows:
@@ -275,6 +280,12 @@ class Scheduler:
             assert span.sequence.replica is not None
             rows[span.sequence.replica] += span.in_rows_of(width)
         return rows
+
+
+def _is_last_token(span: Span) -> bool:
+    """Whether it is only the last of a text's several tokens, so that a decode step can run it."""
+    sequence = span.sequence
+    return 0 < span.start == len(sequence.tokens) - 1 and not sequence.request.prompt.images
 
 
 def _span_stops(sequence: Sequence, rows: int, width: int) -> list[int]:

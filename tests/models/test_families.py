@@ -317,6 +317,9 @@ def test_the_engine_chunks_preempts_reuses_and_drafts_without_a_trace(
     prompts.append(first_turn + first_turn[:2])
     completions += answers(engine, prompts[-1:], max_new_tokens=6, **options)
     assert completions[-1].cached_tokens >= 64
+    prompts.append(first_turn[:65])  # of which only the last token is left to compute
+    completions += answers(engine, prompts[-1:], max_new_tokens=2, **options)
+    assert completions[-1].cached_tokens == 64
     for prompt, completion in zip(prompts, completions, strict=True):
         assert_is_greedy(reference, prompt, completion)
 

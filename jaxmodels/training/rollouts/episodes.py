@@ -109,11 +109,12 @@ class EpisodeSampler:
         """`count` for each prompt. One's draws depend only on `seed`, its place and its turn."""
         turns: list[_Turn] = []
         for prompt in prompts:
-            # A group's requests follow each other, so the prefix cache shares their prompt.
             request = self._first_request(prompt, seed)
             for _ in range(count):
                 turns.append(_Turn(Episode(prompt), replace(request, place=len(turns))))
         episodes = [turn.episode for turn in turns]
+        # Each group's first goes ahead, so that the others find their whole prompt in the cache.
+        turns.sort(key=lambda turn: turn.request.place % count > 0)
 
         engine = self._engine_for(model)
         try:
