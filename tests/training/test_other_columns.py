@@ -140,3 +140,8 @@ def test_what_is_only_about_a_side_is_no_side():
     assert (
         len(tokenized(MODEL, TOKENIZER, [{"chosen": "a", "rejected": "b", "old_chosen": "c"}])) == 1
     )
+
+
+def test_the_fence_around_a_copied_table_is_no_prompt(tmp_path):
+    (table := tmp_path / "rows.csv").write_text("```csv\nprompt,answer\nOne,1\n```\n")
+    assert [row for _, row in Rows(table)] == [{"prompt": "One", "answer": "1"}]

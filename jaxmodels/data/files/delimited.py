@@ -51,6 +51,8 @@ def _by_column(cells: list[str], header: _Header, place: str) -> dict[str, str] 
     if not any(cells):
         return None
     width = len(header.columns)
+    if cells == ["```"] and width > 1:  # the end of a table that was copied from a chat
+        return None
     if any(cells[width:]):
         raise JaxModelsError(
             f"{place} has more cells than the header. Quote texts that hold a {header.delimiter!r}."

@@ -406,11 +406,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_paged_attention, paged_attention,
                                   .Attr<float>("softcap")
                                   .Attr<int32_t>("page_size"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_flash_attention, flash_attention,
-                              like_flash_attention()
-                                  .Ret<Float32s>()
-                                  .Ret<Float32s>()
-                                  .Attr<float>("softcap"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxmodels_flash_attention, flash_attention,
+    like_flash_attention().Ret<Float32s>().Ret<Float32s>().Attr<float>("softcap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmodels_flash_gradients, flash_gradients,
                               like_flash_attention()
