@@ -108,9 +108,10 @@ def with_bias(logits: Scores, packed: PackedOptions) -> Scores:
 
 def needed_sampler(packed: PackedOptions) -> jax.Array:
     """0 if every row takes its highest logit, 1 if some have just a temperature, and else 2."""
-    (temperature, *others), counts = unpack(packed)
-    has_others = (jnp.hstack(others) != 0).any() | (counts.is_masked | counts.is_biased).any()
-    return jnp.where(has_others, 2, jnp.any(temperature != 0))
+    is_on = jax.lax.bitcast_convert_type(packed[:, :_FLOATS], jnp.float32) != 0
+    has_temperature, has_others = is_on[:, 0].any(), is_on[:, 1:].any()
+    _, counts = unpack(packed)
+    return jnp.where(has_others | (counts.is_masked | counts.is_biased).any(), 2, has_temperature)
 
 
 def _float_bits(numbers: np.ndarray) -> np.ndarray:

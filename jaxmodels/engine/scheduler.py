@@ -184,9 +184,8 @@ class Scheduler:
             return None
         self._was_prefill = True
 
-        if len(prefill.spans) <= self.shapes.decodes[-1] and all(
-            map(_is_last_token, prefill.spans)
-        ):
+        fits_a_decode = len(prefill.spans) <= self.shapes.decodes[-1]
+        if fits_a_decode and all(map(_is_last_token, prefill.spans)):
             # As when the cache has the whole prompt. A prefill's rows would be nearly all padding.
             step = self.decode_step(prefill.spans, in_order=True)
             return step._replace(page_copies=tuple(prefill.page_copies))
