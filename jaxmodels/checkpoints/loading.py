@@ -73,7 +73,7 @@ def load(
             then what the model computes in. A checkpoint that is already quantized needs none.
         serialize: Keep the embedding matrix and the head in this many pieces on each device.
         scan_layers: Run the layers with `lax.scan`. Compiling then takes no longer for a deep
-            model than for a shallow one, but decoding is slower.
+            model than for a shallow one, but decoding may be slower.
         adapters: For a family with bottleneck adapters, the config's `adapter_config`.
         labels: The classes of its classifier, if it has one.
         fresh: Create the "adapters" or the "head" that the checkpoint lacks, ready to be trained.

@@ -67,6 +67,7 @@ class Cpu(Platform):
         "xla_cpu_prefer_vector_width": 512
     }
     shares_host_memory = True
+    copies_slices = True
     loss_branches = 8
     smallest_expert_tile = 1  # here even a few spare rows take time
     largest_expert_tile = 256

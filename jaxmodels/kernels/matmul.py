@@ -2,19 +2,24 @@
 
 There are three ways to run it. Usually it is a plain product, which XLA's partitioner splits. Under
 FSDP or sequence parallelism, or for a kernel that the partitioner can't split, it is spelt out for
-each device. A quantized weight goes to `kernels/quantized.py`.
+each device. A quantized weight goes to `kernels/quantized.py`, and one that can be read where a
+scan keeps it to `kernels/in_stack.py`.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxmodels.kernels.derivatives import only_when_evaluated
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.dot import Matrix, Rows
+from jaxmodels.kernels.in_stack import InStack, kernel_for_stack, partial_sums_in_stack
 from jaxmodels.kernels.quantized import quantized_partial_sums, rounded_inputs
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.axes import Axis
@@ -27,14 +32,18 @@ PartialSums = Float[Array, "shards batch seq out"]  # a term for each shard of t
 PRODUCT = "product"  # what a pipeline calls each result, to keep it for the backward pass
 
 
-def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) -> jax.Array:
+def matmul(
+    x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike, place: InStack | None = None
+) -> jax.Array:
     """(batch, seq, *inputs) times (*outputs, *inputs) gives (batch, seq, *outputs), in `dtype`.
 
     Among the inputs and among the outputs, split axes must come first.
     """
     value = weight.get_value()
-    if isinstance(value, Quantized):
-        sums = matmul_partial_sums(x, weight, layout).reshape(-1, *x.shape[:2], *value.outputs)
+    if isinstance(value, Quantized) or (place and kernel_for_stack(x, place, layout)):
+        # Both kernels give each device's partial sums, with the outputs flat.
+        outputs = value.outputs if isinstance(value, Quantized) else value.shape[: 2 - x.ndim]
+        sums = matmul_partial_sums(x, weight, layout, place).reshape(-1, *x.shape[:2], *outputs)
         y = _add_up(sums, *_split_axes(weight.axes, x), layout)
     else:
         shards = Shards.of(weight, layout)
@@ -47,8 +56,18 @@ def matmul(x: jax.Array, weight: nnx.Param, layout: Layout, dtype: DTypeLike) ->
     return checkpoint_name(y, PRODUCT) if over_stages.value else y
 
 
-def matmul_partial_sums(x: jax.Array, weight: nnx.Param, layout: Layout) -> PartialSums:
+def matmul_partial_sums(
+    x: jax.Array, weight: nnx.Param, layout: Layout, place: InStack | None = None
+) -> PartialSums:
     """Each device's partial sum of `matmul`, with the outputs flat. There is no all-reduce."""
+    if place and (kernel := kernel_for_stack(x, place, layout)):
+
+        def from_slice(x: jax.Array, weight: nnx.Param, _: InStack) -> PartialSums:
+            return matmul_partial_sums(x, weight, layout).astype(jnp.float32)
+
+        from_stack = partial(partial_sums_in_stack, kernel, layout)
+        return only_when_evaluated(from_stack, from_slice, x, weight, place)
+
     value = weight.get_value()
     if isinstance(value, Quantized):
         flat = rounded_inputs(x, weight).reshape(*x.shape[:2], -1)

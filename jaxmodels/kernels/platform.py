@@ -89,6 +89,7 @@ class Platform:
     delta_rule_chunk: ClassVar[int] = 64  # tokens
     delta_rule_span: ClassVar[int] = 512  # tokens, whose chunks are prepared at once
     shares_host_memory: ClassVar[bool] = False
+    copies_slices: ClassVar[bool] = False  # whether a scan's slice of a weight is written out
     memory_advice: ClassVar[str] = ""  # for a user whose model doesn't fit
 
     @property

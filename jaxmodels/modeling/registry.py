@@ -19,6 +19,7 @@ import jax
 from flax import nnx
 
 from jaxmodels.errors import JaxModelsError, Json, unknown
+from jaxmodels.layers.user_code import is_ours
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.classifier import DecoderClassifier, classifier_class, classifier_name
@@ -27,7 +28,6 @@ from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.decoder import Decoder
 from jaxmodels.modeling.tasks import Task
 from jaxmodels.modeling.user_code.call import overrides_its_call
-from jaxmodels.modeling.user_code.detection import is_ours
 
 ENTRY_POINT_GROUP = "jaxmodels.families"
 _WRITING_ONE = "To write it yourself and add it with jm.register, see docs/own-model.md"

@@ -67,7 +67,10 @@ def check_many_rows(instruction_set, seed):
         seed // 2
     ]
     x, weight = (rng.normal(size=(size, inputs)).astype(dtype) for size in (rows, outputs))
-    product = jax.jit(partial(products.matmul, instruction_set))(x, weight)
+    matmul = jax.jit(partial(products.matmul, instruction_set))
+    product = matmul(x, weight)
+    of_a_stack = matmul(x, np.stack([-weight, weight]), np.ones(rows, np.int32))
+    np.testing.assert_array_equal(of_a_stack, product)
     x, weight = np.float64(x), np.float64(weight)
     assert (np.abs(product - x @ weight.T) <= 2e-6 * np.abs(x) @ np.abs(weight.T)).all()
 

@@ -1,5 +1,8 @@
 """Stacked layers under a loop, against transformers."""
 
+import math
+import re
+
 import jax
 import numpy as np
 import optax
@@ -48,6 +51,35 @@ def test_a_quantized_stack_generates_with_refilled_slots():
     jax.tree.map(np.testing.assert_array_equal, model.state_dict(), unstacked.state_dict())
     with pytest.raises(jm.JaxModelsError, match="this model's new_cache"):
         model(IDS, cache=unstacked.new_cache(2, 8))
+
+
+@pytest.mark.parametrize(
+    ("tp", "quantize"), [(1, None), slow(3, None), slow(1, "int8")], ids=["plain", "tp", "int8"]
+)
+def test_a_decode_step_copies_no_matrix_out_of_its_stack(tp, quantize):
+    model = jm.load(tiny(), mesh=mesh(tp), quantize=quantize, scan_layers=True)
+
+    def step(model, cache):
+        return model(IDS[:, :1], cache=cache).logits
+
+    cache = model.new_cache(2, 8)
+    compiled = jax.jit(step).lower(model, cache).compile()
+    assert_close(compiled(model, cache), run(with_weights_of(model, tiny()), IDS[:, :1]).logits)
+    slices = re.findall(r"\[([\d,]+)\]\S* dynamic-slice\(", compiled.as_text())
+    assert 0 < max(math.prod(map(int, shape.split(","))) for shape in slices) < 72 * 16
+
+    def gradient(model):
+        return jax.grad(lambda x: model(inputs_embeds=x, cache=model.new_cache(1, 8)).logits.sum())
+
+    x, unstacked = np.float32(np.sin(np.arange(72))[None, None]), jm.load(tiny(), quantize=quantize)
+    assert_close(jax.jit(gradient(model))(x), jax.jit(gradient(unstacked))(x), 1e-3)
+
+
+def test_a_serialized_layer_in_a_stack_decodes_with_its_own_pieces():
+    model = jm.load(tiny(), scan_layers=True)
+    mlp = model.model.layers.each.mlp
+    mlp.down_proj = jm.SerializedLinear(mlp.down_proj, factor=2, mode="output_channels")
+    assert_close(model(IDS, cache=model.new_cache(2, 8)).logits, run(tiny(), IDS).logits)
 
 
 def test_the_program_keeps_its_size_and_its_budget_at_any_depth():

@@ -37,12 +37,20 @@ int64_t size(const Buffer& buffer, int from_end) {
   return buffer.dimensions()[buffer.dimensions().size() - from_end];
 }
 
+// The number of the matrix that all rows take, as in a layer of a scan, or -1 if there is none.
+int shared_matrix(Integers numbers, int matrices) {
+  const int32_t *begin = numbers.typed_data(), *end = begin + numbers.element_count();
+  if (begin == end) return 0;
+  bool is_shared = std::count(begin, end, *begin) == end - begin;
+  return is_shared && *begin >= 0 && *begin < matrices ? *begin : -1;
+}
+
 // Calls `band(rows, begin, end)` for bands of the outputs of each matrix that some row has chosen.
 // A row whose number isn't a matrix's gets zeros. With no numbers, there is one matrix.
 template <typename Input, typename Band>
-void for_each_band(Threads threads, AnyBuffer x, Integers numbers, int matrices, Result y,
-                   int tasks_per_thread, int narrowest, int widest, Band band) {
-  int64_t count = size(x, 2), inputs = size(x, 1), outputs = size(*y, 1);
+void for_each_band(Threads threads, const Input* x, int64_t inputs, Integers numbers, int matrices,
+                   Result y, int tasks_per_thread, int narrowest, int widest, Band band) {
+  int64_t count = size(*y, 2), outputs = size(*y, 1);
   std::vector<Rows<Input>> groups;
   std::vector<int> group_of(matrices, -1);
   for (int64_t row = 0; row < count; row++) {
@@ -56,7 +64,7 @@ void for_each_band(Threads threads, AnyBuffer x, Integers numbers, int matrices,
       group_of[number] = groups.size();
       groups.push_back({number, {}, {}});
     }
-    groups[group_of[number]].x.push_back(data<Input>(x) + row * inputs);
+    groups[group_of[number]].x.push_back(x + row * inputs);
     groups[group_of[number]].y.push_back(result);
   }
   if (groups.empty() || !outputs) return;
@@ -72,15 +80,17 @@ void for_each_band(Threads threads, AnyBuffer x, Integers numbers, int matrices,
 }
 
 template <typename Element>
-ffi::Error many_rows_product(Threads threads, AnyBuffer x, AnyBuffer w, int depth, Result y) {
+ffi::Error many_rows_product(Threads threads, AnyBuffer x, AnyBuffer w, int number, int depth,
+                             Result y) {
   int64_t count = size(x, 2), outputs = size(w, 2);
+  const Element* matrix = data<Element>(w) + number * outputs * depth;
   TransposedRows rows(data<float>(x), count, depth);
   int64_t tasks = std::clamp<int64_t>(count * depth * outputs / SMALLEST_TASK, 1,
                                       PLAIN_TASKS * threads.per_device);
   int width = ceil_div(outputs, tasks * TILE_OUTPUTS) * TILE_OUTPUTS;
   parallel_for(threads, ceil_div(outputs, width), [&](int task) {
     int end = std::min<int>((task + 1) * width, outputs);
-    many_rows_band(rows, data<Element>(w), task * width, end, y->typed_data(), outputs);
+    many_rows_band(rows, matrix, task * width, end, y->typed_data(), outputs);
   });
   return ffi::Error::Success();
 }
@@ -89,24 +99,25 @@ ffi::Error matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers n
                   Result y) {
   // With few inputs, as LoRA's second matrix has, a dot product is nearly all overhead.
   bool fills_lanes = size(x, 2) > LANES / 2 || size(x, 1) < 2 * LANES;
-  if (fills_lanes && !numbers.element_count() && y->element_count()) {
+  int matrices = numbers.element_count() ? size(w, 3) : 1;
+  int shared = shared_matrix(numbers, matrices);
+  if (fills_lanes && shared >= 0 && y->element_count()) {
     if (w.element_type() == DataType::F32)
-      return many_rows_product<float>({pool, devices}, x, w, size(x, 1), y);
+      return many_rows_product<float>({pool, devices}, x, w, shared, size(x, 1), y);
 #ifdef __AVX512BF16__
     if (x.element_type() == DataType::BF16 && size(x, 1) % 2 == 0)
-      return many_rows_product<Pair>({pool, devices}, x, w, size(x, 1) / 2, y);
+      return many_rows_product<Pair>({pool, devices}, x, w, shared, size(x, 1) / 2, y);
 #endif
   }
   auto run = [&](auto input, auto weight) {
     using Input = decltype(input);
-    int64_t inputs = size(w, 1), outputs = size(w, 2),
-            matrices = numbers.element_count() ? size(w, 3) : 1;
-    for_each_band<Input>({pool, devices}, x, numbers, matrices, y, PLAIN_TASKS, 16, outputs,
-                         [&](auto& rows, int begin, int end) {
-                           plain_band(rows,
-                                      data<decltype(weight)>(w) + rows.matrix * outputs * inputs,
-                                      inputs, begin, end);
-                         });
+    int64_t inputs = size(w, 1), outputs = size(w, 2);
+    auto band = [&](auto& rows, int begin, int end) {
+      auto* matrix = data<decltype(weight)>(w) + rows.matrix * outputs * inputs;
+      plain_band(rows, matrix, inputs, begin, end);
+    };
+    for_each_band({pool, devices}, data<Input>(x), inputs, numbers, matrices, y, PLAIN_TASKS, 16,
+                  outputs, band);
     return ffi::Error::Success();
   };
 #ifdef __AVX512BF16__
@@ -152,48 +163,63 @@ ScaleType scale_type(const AnyBuffer& scales) {
   }
 }
 
+// The arrays of a quantized weight, which may hold several matrices.
+struct StoredWeight {
+  AnyBuffer codes, scales, zeros;
+  ffi::Span<const float> codebook;  // empty for 8 bits
+  int inputs, matrices;
+
+  template <typename Code>
+  Quantized<Code> matrix(int64_t number) const {
+    auto own = [&](AnyBuffer stacked) {
+      return data<char>(stacked) + stacked.size_bytes() / matrices * number;
+    };
+    return {(const Code*)own(codes),
+            own(scales),
+            zeros.element_count() ? (const int8_t*)own(zeros) : nullptr,
+            codebook.begin(),
+            scale_type(scales),
+            inputs,
+            int(size(codes, 1)),
+            int(inputs / size(scales, 2)),
+            codebook.size() ? codebook[1] == 1 : std::is_same_v<Code, int8_t>};
+  }
+};
+
+template <typename Code, typename Input>
+void quantized_product(Threads threads, const Input* x, Integers numbers, const StoredWeight& w,
+                       Result y) {
+  int rows = size(*y, 2), shared = shared_matrix(numbers, w.matrices);
+  if (rows == 1 && shared >= 0 && int64_t(w.inputs) * size(*y, 1) >= SMALLEST_TASK)
+    return one_row_product(threads, x, w.matrix<Code>(shared), y->typed_data());
+  int widest =
+      std::max(BAND_SUMS / std::max(shared >= 0 ? rows : ceil_div(rows, w.matrices), 1), 1);
+  auto band = [&](auto& group, int begin, int end) {
+    quantized_band(group, w.matrix<Code>(group.matrix), begin, end);
+  };
+  for_each_band(threads, x, w.inputs, numbers, w.matrices, y, QUANTIZED_TASKS, COLUMNS, widest,
+                band);
+}
+
 ffi::Error quantized_matmul(ffi::ThreadPool pool, int32_t devices, AnyBuffer x, Integers numbers,
                             AnyBuffer codes, AnyBuffer scales, AnyBuffer zeros, Result y,
                             ffi::Span<const float> codebook) {
-  auto run = [&](auto input, auto code) {
-    using Input = decltype(input);
-    using Code = decltype(code);
-    int inputs = size(x, 1), outputs = size(codes, 1), groups = size(scales, 2);
-    int matrices = numbers.element_count() ? size(codes, 3) : 1;
-    bool is_linear = codebook.size() ? codebook[1] == 1 : std::is_same_v<Code, int8_t>;
-    auto matrix = [&](int64_t number) {
-      auto of_matrix = [&](AnyBuffer stacked) {
-        return data<char>(stacked) + stacked.size_bytes() / matrices * number;
-      };
-      return Quantized<Code>{(const Code*)of_matrix(codes),
-                             of_matrix(scales),
-                             zeros.element_count() ? (const int8_t*)of_matrix(zeros) : nullptr,
-                             codebook.begin(),
-                             scale_type(scales),
-                             inputs,
-                             outputs,
-                             inputs / groups,
-                             is_linear};
-    };
-    if (size(x, 2) == 1 && !numbers.element_count() && int64_t(inputs) * outputs >= SMALLEST_TASK) {
-      one_row_product({pool, devices}, data<Input>(x), matrix(0), y->typed_data());
-    } else {
-      int widest = std::max<int>(BAND_SUMS / ceil_div(size(x, 2), matrices), 1);
-      for_each_band<Input>({pool, devices}, x, numbers, matrices, y, QUANTIZED_TASKS, COLUMNS,
-                           widest, [&](auto& rows, int begin, int end) {
-                             quantized_band(rows, matrix(rows.matrix), begin, end);
-                           });
-    }
+  Threads threads{pool, devices};
+  int matrices = numbers.element_count() ? size(codes, 3) : 1;
+  StoredWeight w{codes, scales, zeros, codebook, int(size(x, 1)), matrices};
+  auto run = [&](auto* rows) {
+    if (codebook.size())
+      quantized_product<Nibbles>(threads, rows, numbers, w, y);
+    else if (codes.element_type() == DataType::S8)
+      quantized_product<int8_t>(threads, rows, numbers, w, y);
+    else
+      quantized_product<Float8>(threads, rows, numbers, w, y);
     return ffi::Error::Success();
   };
-  auto run_for = [&](auto input) {
-    if (codebook.size()) return run(input, Nibbles());
-    return codes.element_type() == DataType::S8 ? run(input, int8_t()) : run(input, Float8());
-  };
 #ifdef __AVX512BF16__
-  if (x.element_type() == DataType::BF16) return run_for(Bfloat16());
+  if (x.element_type() == DataType::BF16) return run(data<Bfloat16>(x));
 #endif
-  return run_for(float());
+  return run(data<float>(x));
 }
 
 // A task has some of one row's tokens, for one KV head. Queries that see nothing get zeros.

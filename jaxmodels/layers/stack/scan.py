@@ -6,6 +6,7 @@ weights are stacked over the iterations.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmodels.kernels.attention import VisibleKeys
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.context import Context
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.intermediates import Sown, keep_sown, sown_in
+from jaxmodels.layers.linear import with_places
 from jaxmodels.layers.stack.base import BlockStack, RunResult, StoredBlock, block_types
 from jaxmodels.layers.stack.call import (
     BlockInputs,
@@ -27,6 +30,7 @@ from jaxmodels.layers.stack.call import (
     run_block,
 )
 from jaxmodels.layers.stack.stacked import LikeLayers, StackedBlocks
+from jaxmodels.layers.user_code import has_users_code
 from jaxmodels.sharding.axes import Axis
 from jaxmodels.sharding.parameters import Stack
 from jaxmodels.sharding.stacking import abstract_one_of, one_of, stacked
@@ -40,7 +44,12 @@ class ScannedBlocks(StackedBlocks):
 
     def _run(self, x: Hidden, context: Context, states: list[BlockStates]) -> RunResult:
         blocks = self.stored_blocks
-        result = run_scanned(self._run_layer, blocks, self.loop_sizes, x, context, states)
+        # A user's block might change a weight before it is used.
+        in_place = platform_of(self.layout).copies_slices and not has_users_code(self)
+        in_place &= any(block_states is not None for block_states in states)
+        result = run_scanned(
+            self._run_layer, blocks, self.loop_sizes, x, context, states, in_place=in_place
+        )
         records = self._records_by_layer(result.records, lambda place, array: array[place])
         return result._replace(records=records)
 
@@ -83,12 +92,17 @@ def run_scanned(
     x: Hidden,
     context: Context,
     states: Sequence[BlockStates],
+    *,
+    in_place: bool = False,
 ) -> RunResult:
-    """Run each loop in turn. The result has a record for each stored block, of all its layers."""
+    """Run each loop in turn. The result has a record for each stored block, of all its layers.
+
+    With `in_place`, linear layers may read their weights from the stacks, and not from slices.
+    """
     new_states: list[BlockStates] = []
     records: list[Record] = []
     for start, stop in pairwise(accumulate(loop_sizes, initial=0)):
-        result = _run_loop(run, blocks[start:stop], x, context, states[start:stop])
+        result = _run_loop(run, blocks[start:stop], x, context, states[start:stop], in_place)
         new_states += result.states
         records += result.records
         x = result.x
@@ -121,6 +135,7 @@ def _run_loop(
     x: Hidden,
     context: Context,
     states: Sequence[BlockStates],
+    in_place: bool,
 ) -> RunResult:
     """Run one loop, whose pattern is `blocks`."""
 
@@ -128,7 +143,10 @@ def _run_loop(
         x = carry.x
         new_states, records = [], []
         shared_keys: dict[str, VisibleKeys] = {}
-        places = zip(iteration.modules, iteration.layers, carry.states, strict=True)
+        sliced = iteration.modules
+        if in_place:
+            sliced = list(map(partial(with_places, index=iteration.scan_index), sliced, modules))
+        places = zip(sliced, iteration.layers, carry.states, strict=True)
         for module, layer, block_states in places:
             inputs = BlockInputs(x, context, block_states, layer, iteration.scan_index)
             result = run("layers.each", module, inputs)
@@ -136,7 +154,7 @@ def _run_loop(
             records.append(result.record(x))
             shared_keys |= result.shared_keys
             x = result.x.astype(x.dtype)  # a loop's carry keeps its dtype
-        sown = [sown_in(module) for module in iteration.modules]
+        sown = [sown_in(module) for module in sliced]
         return _Carry(x, new_states), _IterationResult(records, sown, shared_keys)
 
     layers = [jnp.asarray(block.layer_numbers) for block in blocks]

@@ -10,9 +10,9 @@ from contextlib import suppress
 import jax
 import numpy as np
 
+from jaxmodels.layers.user_code import is_ours
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.outputs import Output
-from jaxmodels.modeling.user_code.detection import is_ours
 
 _IDS = np.zeros((1, 2), np.int32)
 _MASK = {"attention_mask": np.array([[0, 1]])}

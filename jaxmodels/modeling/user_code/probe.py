@@ -19,8 +19,8 @@ from jaxmodels.layers.dropout import Keyed
 from jaxmodels.layers.rotary import Rotary
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
+from jaxmodels.layers.user_code import has_users_code
 from jaxmodels.modeling.base import Model
-from jaxmodels.modeling.user_code.detection import has_users_code
 from jaxmodels.modeling.user_code.trial import AbstractModule, Setting, Trial, layer_input_shape
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import copied, find_nodes, map_nodes
