@@ -43,7 +43,7 @@ def measure(root, source, weights):
     runtime, start = resident("VmRSS"), time.perf_counter()
     chosen = {"quantize" if weights in KINDS else "dtype": weights}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        export(root / source, folder, progress=False, **chosen)
+        export(root / source, folder, calibration=False, progress=False, **chosen)
         seconds, peak = time.perf_counter() - start, resident("VmHWM")
     largest = max(t.nbytes for t in read_safetensors(root / "base/model.safetensors").values())
     sizes = " | ".join(f"{size / GIB:.2f}" for size in (largest, runtime, peak))

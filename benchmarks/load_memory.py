@@ -88,7 +88,8 @@ def main():
             source = Path(folder, case[2]) if "saved" in case[2] else Path(folder)
             if not source.exists():
                 with warnings.catch_warnings(action="ignore"):
-                    jm.export(folder, source, quantize=case[2].split()[1], progress=False)
+                    kind = case[2].split()[1]
+                    jm.export(folder, source, quantize=kind, calibration=False, progress=False)
             command = [sys.executable, __file__, "--case", source, *map(str, case)]
             subprocess.run(command, check=True)
 

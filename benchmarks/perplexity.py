@@ -28,7 +28,17 @@ def rounded_by_us(name, wanted):
     """Each kind's name, its model, and the bytes of its weights."""
     for kind in (None, *filter(wanted, ["int8", "int4", "w4a16"])):
         model = jm.load(name, dtype="float32", quantize=kind, progress=False)
-        yield kind or "float32", model, sum(array.nbytes for array in jax.tree.leaves(model))
+        yield kind or "float32", model, size_of(model)
+    for kind in ("int4", "w4a16"):
+        if wanted(f"{kind}, exported"):
+            with tempfile.TemporaryDirectory() as folder:
+                jm.export(name, folder, dtype="float32", quantize=kind)
+                model = jm.load(folder, progress=False)
+            yield f"{kind}, exported", model, size_of(model)
+
+
+def size_of(model):
+    return sum(array.nbytes for array in jax.tree.leaves(model))
 
 
 def rounded_by_llama_cpp(name, wanted, program):

@@ -5,7 +5,6 @@ from .analysis.graph_picture import plot_graph as plot_graph
 from .analysis.sharding_picture import plot_sharding as plot_sharding
 from .analysis.verifying.verify import verify as verify
 from .checkpoints.embedding_recipe import pooling_head as pooling_head
-from .checkpoints.exporting import export as export
 from .checkpoints.loading import load as load
 from .checkpoints.magma import load_magma as load_magma
 from .checkpoints.peft import load_lora as load_lora
@@ -22,6 +21,7 @@ from .engine.sampling import Sampling as Sampling
 from .engine.steps import decode_step as decode_step
 from .engine.steps import prefill as prefill
 from .errors import JaxModelsError as JaxModelsError
+from .exporting.export import export as export
 from .images import load_images as load_images
 from .kernels.attention import Attended as Attended
 from .kernels.attention import KeyValues as KeyValues

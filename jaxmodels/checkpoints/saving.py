@@ -17,6 +17,7 @@ from jaxmodels.display import parse_size
 from jaxmodels.errors import JaxModelsError, JsonObject
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.serialized.swapping import plain_layers
+from jaxmodels.layers.user_code import is_ours
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import lora_layers, without_lora
 from jaxmodels.modeling.abstract import build_abstract
@@ -32,7 +33,6 @@ from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.file_layout import file_layout
 from jaxmodels.modeling.names import CheckpointNames
 from jaxmodels.modeling.registry import architecture
-from jaxmodels.modeling.user_code.detection import is_ours
 from jaxmodels.quantization.quantize import schemes_in
 from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.sharding.tensors import Tensor, to_tensors

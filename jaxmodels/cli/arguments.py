@@ -290,6 +290,14 @@ def _export(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="FOLDER", required=True, help="where to write it")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file (default: 5GB)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="texts to calibrate four bits on, up to 65,536 tokens (default: the model's own)",
+    )
+    add("--no-calibration", action="store_true", help="only round the weights, as loading does")
+    parser.add_argument("--column", metavar="NAME", help="of that file's texts (default: text)")
 
 
 def _verify(parser: ArgumentParser) -> None:
@@ -342,7 +350,7 @@ def _add_running_flags(parser: ArgumentParser) -> None:
     parser.set_defaults(chat_template=None)
     add = parser.add_argument
     add("--serialize", type=int, metavar="N", help="keep the embedding and head in N pieces")
-    add("--scan-layers", action="store_true", help="compile sooner, but decode more slowly")
+    add("--scan-layers", action="store_true", help="compile sooner, but perhaps decode more slowly")
     add("--no-check-config", action="store_true", help="load despite tensors that the config lacks")
 
     add = parser.add_argument_group("several hosts, each running this command").add_argument

@@ -21,10 +21,10 @@ from jaxmodels.data.packing import Packing, best_fit_decreasing
 from jaxmodels.data.padding import HostBatch
 from jaxmodels.data.pairs import documents_of
 from jaxmodels.data.token_file import TokenFile
+from jaxmodels.layers.user_code import has_users_code
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import without_head
 from jaxmodels.modeling.encoder import Encoder
-from jaxmodels.modeling.user_code.detection import has_users_code
 
 ANCHORS, DOCUMENTS = "anchor_", "document_"
 _MOST_IN_A_ROW = 8  # texts. Pooling lays each out at the row's length

@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.layers.context import Context
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
@@ -265,13 +266,10 @@ def _forward(
     padded, cache = inputs.padded(model.layout), inputs.cache
     trim = partial(model.layout.trim, batch=len(inputs.tokens))
 
-    embeds, layer_inputs = _embed(model, padded)
-    context = padded.causal_context(as_rotaries(model.rotary))._replace(
-        all_layer_inputs=layer_inputs,
-        output_attentions=wanted.attentions,
-        output_router_logits=wanted.router_logits,
+    x, context = first_block_inputs(model, padded)
+    context = context._replace(
+        output_attentions=wanted.attentions, output_router_logits=wanted.router_logits
     )
-    x = model.embed_sequence(embeds, padded.positions)
     stack = model.layers(x, context, None if cache is None else cache.layers)
     *block_inputs, x = stack.hidden_states
     x = trim(model.norm(x) if wanted.final_norm else x)
@@ -296,6 +294,14 @@ def _forward(
         cache=cache,
     )
     return output, sown_in(model)
+
+
+def first_block_inputs(model: Decoder, inputs: Inputs) -> tuple[Hidden, Context]:
+    """For checked inputs, whose batch divides over the mesh."""
+    embeds, layer_inputs = _embed(model, inputs)
+    context = inputs.causal_context(as_rotaries(model.rotary))
+    x = model.embed_sequence(embeds, inputs.positions)
+    return x, context._replace(all_layer_inputs=layer_inputs)
 
 
 def _embed(model: Decoder, inputs: Inputs) -> tuple[Hidden, jax.Array | None]:

@@ -7,7 +7,13 @@ from jaxmodels.layers.serialized.swapping import serialize_embeddings
 from jaxmodels.layers.stack.base import BlockStack, block_projections
 from jaxmodels.layers.stack.scan import scanned
 from jaxmodels.modeling.base import M, Model
-from jaxmodels.quantization.quantize import Schemes, quantized, schemes_for
+from jaxmodels.quantization.quantize import (
+    Schemes,
+    has_mixed_widths,
+    kind_of,
+    quantized,
+    schemes_for,
+)
 from jaxmodels.sharding.parameters import Role, map_nodes, paths_with_role
 from jaxmodels.sharding.tensors import to_tensors
 
@@ -36,6 +42,8 @@ class WeightStorage:
         `stored` says how the checkpoint's tensors are quantized already, if any are.
         """
         if self.quantize is None:
+            return stored
+        if has_mixed_widths(stored) and kind_of(stored) == self.quantize:
             return stored
         head = model.head.table.weight if hasattr(model, "head") else None
         wanted = schemes_for(model, self.quantize, block_projections(model), head)

@@ -111,9 +111,21 @@ def schemes_of(model: nnx.Module) -> dict[str, Scheme]:
 
 
 def quantization_of(model: nnx.Module) -> str | None:
-    """The `quantize` that made this model, if one did. Only ours round its embedding matrix."""
-    schemes = set(schemes_of(model).values())
-    return next((name for name, recipe in KINDS.items() if set(recipe) <= schemes), None)
+    """The `quantize` that would make this model, if one would. Only ours round its embeddings."""
+    schemes = schemes_of(model)
+    return None if has_mixed_widths(schemes) else kind_of(schemes)
+
+
+def kind_of(schemes: Schemes) -> str | None:
+    """The `quantize` that these came from, at load or in an export."""
+    found = set(schemes.values())
+    # Four bits first, since an export may keep some of their projections in eight.
+    return next((name for name in reversed(KINDS) if set(KINDS[name]) <= found), None)
+
+
+def has_mixed_widths(schemes: Schemes) -> bool:
+    """Whether an export has kept some projections of a four-bit model in eight."""
+    return kind_of(schemes) not in (None, "int8") and INT8 in schemes.values()
 
 
 def require_unquantized(model: nnx.Module, action: str, advice: str) -> None:

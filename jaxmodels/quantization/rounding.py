@@ -51,6 +51,12 @@ def rounded(tensors: Sequence[Tensor], scheme: Scheme, dtype: np.dtype) -> list[
     ]
 
 
+def int4_scales(weight: np.ndarray) -> np.ndarray:
+    """Those that rounding a matrix to the nearest codes would choose."""
+    (tensor,) = rounded([Tensor(weight.shape, weight.dtype, weight.view)], INT4, weight.dtype)
+    return tensor.by_output()["scales"]
+
+
 def _encode(tensor: Tensor, scheme: Scheme, encoder: Encoder, blocks: Iterator[slice]) -> Arrays:
     outputs, inputs = tensor.shape
     read = row_reader(tensor)

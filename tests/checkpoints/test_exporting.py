@@ -42,7 +42,7 @@ def assert_same_folders(actual, expected, atol):
     [{"dtype": "bfloat16"}, {"quantize": "int8", "dtype": "float16"}, {"quantize": "int4"}],
 )
 def test_it_writes_the_bytes_that_load_and_save_do(options, base, tmp_path):
-    jm.export(base, tmp_path / "exported", max_shard_size="50KB", **options)
+    jm.export(base, tmp_path / "exported", max_shard_size="50KB", calibration=False, **options)
     jm.save(jm.load(base, **options), tmp_path / "saved", max_shard_size="50KB")
     assert_same_folders(tmp_path / "exported", tmp_path / "saved", atol=0)
     jm.export(tmp_path / "saved", tmp_path / "saved", max_shard_size="50KB")  # in place

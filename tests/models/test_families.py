@@ -422,6 +422,17 @@ def test_quantizing_rounds_every_matrix_and_nothing_else(key, saved):
     assert_close(model(IDS).logits, run(rounded, IDS).logits)
 
 
+@cases(LANGUAGE_MODELS, by_default=())
+def test_an_export_is_calibrated_on_its_own_text_and_beats_rounding(key, saved, tmp_path):
+    jm.export(saved(key), tmp_path, quantize="int4", progress=False)
+    expected = run(reference_of(key), [TEXT]).logits.numpy()
+    calibrated, rounded = (
+        np.median(np.abs(model([TEXT]).logits - expected))
+        for model in (jm.load(tmp_path), jm.load(saved(key), quantize="int4"))
+    )
+    assert calibrated < rounded
+
+
 @pytest.mark.slow
 @language_models(turn=2)
 def test_it_plans_its_real_buffers_and_verifies(key, saved):

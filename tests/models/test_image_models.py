@@ -258,6 +258,22 @@ def test_a_language_model_in_fp8_loads_beside_its_tower(family, tmp_path):
 
 @pytest.mark.exhaustive
 @families()
+def test_an_export_calibrates_the_language_model_and_beats_rounding(family, saved, tmp_path):
+    jm.export(saved(family), tmp_path, quantize="int4", progress=False)
+    inputs = arrays(family.inputs(CHATS[:1]))
+    exact, calibrated, rounded = (
+        model(**inputs).logits
+        for model in (
+            jm.load(saved(family)),
+            jm.load(tmp_path),
+            jm.load(saved(family), quantize="int4"),
+        )
+    )
+    assert np.median(np.abs(calibrated - exact)) < np.median(np.abs(rounded - exact))
+
+
+@pytest.mark.exhaustive
+@families()
 def test_a_server_without_torch_answers_about_an_image_in_each_api(family, saved):
     WIDE.save(file := io.BytesIO(), "PNG")
     data = base64.b64encode(file.getvalue()).decode()
