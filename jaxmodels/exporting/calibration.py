@@ -52,22 +52,9 @@ def calibrated_tensors(
 ) -> dict[str, Tensor]:
     """As `quantized_tensors`, for an abstract model. The codes are read from `scratch`."""
     in_float32 = build_abstract(type(model), model.config)
-    tensors, schemes = _calibrate(in_float32, tensors, schemes, samples, scratch, progress)
-    in_its_dtype = {name: tensors[name].astype(model.dtype) for name in schemes_in(tensors)}
-    return quantized_tensors(model, {**tensors, **in_its_dtype}, schemes)
-
-
-def _calibrate(
-    model: CausalLM,
-    tensors: Mapping[str, Tensor],
-    schemes: Schemes,
-    samples: Samples,
-    scratch: Path,
-    progress: bool,
-) -> tuple[dict[str, Tensor], Schemes]:
-    """The tensors, of which those that calibration is for are rounded, and the schemes of all."""
-    (stack_path,) = (p for p, s in find_nodes(model, BlockStack).items() if s is model.model.layers)
-    ends = fill(map_nodes(lambda _, s: BlockList([], s.layout), model, BlockStack), tensors)
+    stack = in_float32.model.layers
+    (stack_path,) = (path for path, s in find_nodes(in_float32, BlockStack).items() if s is stack)
+    ends = fill(map_nodes(lambda _, s: BlockList([], s.layout), in_float32, BlockStack), tensors)
     batches = [_embedded(ends, ids) for ids in samples]
     # A kind of projection goes by its weight's path within a block.
     trials: dict[str, Batch] = {}
@@ -94,7 +81,7 @@ def _calibrate(
             names_by_kind[kind] += names
             result.update(rounded)
 
-    blocks = model.model.layers.single_blocks
+    blocks = stack.single_blocks
     with progress_bar("Calibrating", len(blocks), progress, " layers") as bar:
         for layer, abstract in enumerate(blocks):
             calibrate_block(layer, abstract)
@@ -103,7 +90,9 @@ def _calibrate(
     harms = {kind: float(_divergence(ends, batches[0].x, own.x)) for kind, own in trials.items()}
     kinds = _worth_eight_bits(harms, names_by_kind, tensors, schemes)
     in_eight_bits = {name: INT8 for kind in kinds for name in names_by_kind[kind]}
-    return result | {name: tensors[name] for name in in_eight_bits}, {**schemes, **in_eight_bits}
+    result |= {name: tensors[name] for name in in_eight_bits}
+    result |= {name: result[name].astype(model.dtype) for name in schemes_in(result)}
+    return quantized_tensors(model, result, {**schemes, **in_eight_bits})
 
 
 def require_room_for_a_block(model: CausalLM) -> None:
