@@ -1,6 +1,7 @@
 """The three libraries behind one interface. Each is imported only in the process that runs it."""
 
 import time
+from functools import cached_property
 
 
 def precision(weights):
@@ -22,6 +23,7 @@ class Ours:
         self.model = jm.load(folder, mesh=mesh, **precision(weights), **options)
         self.generator = jm.Generator(self.model, jm.load_tokenizer(folder))
         self.batches = jm.Generator(self.model, batch_size=8)
+        self.engine = None
 
     def stream(self, prompt, count, **options):
         """The new tokens, and when the first and the last of them arrived."""
@@ -29,6 +31,19 @@ class Ours:
         stream = self.generator.stream(prompt, **options)
         arrivals = [time.perf_counter() for _ in stream]
         return stream.completion.token_ids, arrivals[0], time.perf_counter()
+
+    def go_on(self, prompt, count):
+        """As `stream`, but a prompt that is given again is cached."""
+        import jaxmodels as jm
+
+        self.engine = self.engine or jm.Engine(self.model, cache_tokens=2 * len(prompt))
+        self.engine.add(prompt, max_new_tokens=count, temperature=0, eos_token_id=[])
+        tokens, arrivals = [], []
+        while self.engine.is_busy:
+            for update in self.engine.step():
+                tokens += update.token_ids
+                arrivals += [time.perf_counter()] * len(update.token_ids)
+        return tokens, arrivals
 
     def generate(self, prompts, count, eos=()):
         results = self.batches.generate(prompts, max_new_tokens=count, eos_token_id=list(eos))
@@ -110,37 +125,55 @@ class LlamaCpp:
         with tempfile.TemporaryDirectory() as scratch:
             write_gguf(folder, path := f"{scratch}/model.gguf", weights)
             self.model = llama_cpp.Llama(path, n_ctx=512, use_mmap=False, verbose=False, **threads)
-        sizes = llama_cpp.llama_context_params.from_buffer_copy(self.model.context_params)
-        sizes.n_seq_max, sizes.n_ctx, sizes.n_batch = 8, 2048, 1024
-        self.batches = llama_cpp.llama_init_from_model(self.model.model, sizes)
-        self.batch = llama_cpp.llama_batch_init(sizes.n_batch, 0, 1)
+        self.batch, self.has_cached = llama_cpp.llama_batch_init(4096, 0, 1), False
+
+    # Its flash attention is the faster for a batch, and the slower for one long text.
+    @cached_property
+    def batches(self):
+        return self._context(8, 2048, flash_attention=True)
+
+    @cached_property
+    def long(self):
+        return self._context(1, 4096, flash_attention=False)
 
     def stream(self, prompt, count):
-        self.model.reset()
-        tokens, arrivals = [], []
-        for _ in range(count):
-            self.model.eval(tokens[-1:] or prompt)
-            tokens.append(self._likeliest(self.model.ctx, -1))
-            arrivals.append(time.perf_counter())
-        return tokens, arrivals[0], arrivals[-1]
+        tokens, arrivals = self._decode(self.model.ctx, [prompt], count)
+        return tokens[0], arrivals[0], arrivals[-1]
+
+    def go_on(self, prompt, count):
+        cached, self.has_cached = self.has_cached * (len(prompt) - 1), True
+        tokens, arrivals = self._decode(self.long, [prompt], count, cached)
+        return tokens[0], arrivals
 
     def generate(self, prompts, count):
         """Up to eight prompts together."""
+        return self._decode(self.batches, prompts, count)[0]
+
+    def _decode(self, context, prompts, count, cached=0):
         import llama_cpp
 
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.batches), True)
-        texts, batch = [list(prompt) for prompt in prompts], self.batch
-        fed = [(row, at) for row, text in enumerate(texts) for at in range(len(text))]
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), -1, cached, -1)
+        texts, batch, arrivals = [list(prompt) for prompt in prompts], self.batch, []
+        fed = [(row, at) for row, text in enumerate(texts) for at in range(cached, len(text))]
         for _ in range(count):
             batch.n_tokens = len(fed)
             for i, (row, at) in enumerate(fed):
                 batch.token[i], batch.pos[i], batch.seq_id[i][0] = texts[row][at], at, row
                 batch.n_seq_id[i], batch.logits[i] = 1, at == len(texts[row]) - 1
-            assert llama_cpp.llama_decode(self.batches, batch) == 0
+            assert llama_cpp.llama_decode(context, batch) == 0
             for i, (row, _) in enumerate(fed):
-                texts[row] += [self._likeliest(self.batches, i)] if batch.logits[i] else []
+                texts[row] += [self._likeliest(context, i)] if batch.logits[i] else []
             fed = [(row, len(text) - 1) for row, text in enumerate(texts)]
-        return [text[-count:] for text in texts]
+            arrivals.append(time.perf_counter())
+        return [text[-count:] for text in texts], arrivals
+
+    def _context(self, rows, tokens, flash_attention):
+        import llama_cpp
+
+        sizes = llama_cpp.llama_context_params.from_buffer_copy(self.model.context_params)
+        sizes.n_seq_max, sizes.n_ctx, sizes.n_batch = rows, tokens, tokens
+        sizes.flash_attn_type = int(flash_attention)
+        return llama_cpp.llama_init_from_model(self.model.model, sizes)
 
     def _likeliest(self, context, index):
         import llama_cpp

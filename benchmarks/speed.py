@@ -60,14 +60,24 @@ def against(title, figure, weights, task="stream", **targets):
     ]
 
 
+def against_the_limit(weights):
+    run = Run("ours", weights)
+    return Row(
+        f"decode, {weights}", "decode", run, run._replace(task="limit"), 0.9, "the memory limit"
+    )
+
+
 ours = partial(Run, "ours", "float32")
+WIDTHS = {"float32": 1.05, "bfloat16": 1.05, "int8": 1.1, "int4": 1.1}  # with decoding's targets
 CPU_ROWS = [
-    *against("decode, float32", "decode", "float32", torch=2.3, cpp=1.05),
-    *against("decode, bfloat16", "decode", "bfloat16", torch=2.3, cpp=1.05),
-    *against("decode, int8", "decode", "int8", cpp=1.05),
-    *against("decode, int4", "decode", "int4", cpp=1.05),
+    *(against_the_limit(weights) for weights in WIDTHS),
+    *(against(f"decode, {w}", "decode", w, cpp=target)[0] for w, target in WIDTHS.items()),
+    *against("decode, float32", "decode", "float32", torch=2.3),
+    *against("decode, bfloat16", "decode", "bfloat16", torch=2.3),
     *against("decode, batch 8, float32", "decode", "float32", "batch", torch=2, cpp=None),
-    *against("decode, batch 8, int8", "decode", "int8", "batch", cpp=1),
+    *against("decode, batch 8, int8", "decode", "int8", "batch", cpp=1.5),
+    *against("decode, batch 8, int4", "decode", "int4", "batch", cpp=1.5),
+    *against("decode after 4,000 tokens, int8", "decode", "int8", "long", cpp=1.1),
     *against("prefill, float32", "prefill", "float32", torch=1.5, cpp=1),
     *against("prefill, bfloat16", "prefill", "bfloat16", torch=None, cpp=1),
     *against("prefill, int8", "prefill", "int8", cpp=1),
@@ -75,10 +85,11 @@ CPU_ROWS = [
     Row("copying, with prompt lookup", "decode", ours("lookup"), ours("copy"), 1.5, "without"),
     Row("decode, tp=2", "decode", Run("ours, tp=2", "float32"), ours(), 0.9, "tp=1"),
     Row(
-        "decode, `scan_layers`", "decode", Run("ours, scanned", "float32"), ours(), None, "without"
+        "decode, `scan_layers`", "decode", Run("ours, scanned", "float32"), ours(), 0.95, "without"
     ),
 ]
 GPU_ROWS = [
+    against_the_limit("bfloat16"),
     *against("decode, bfloat16", "decode", "bfloat16", compiled=2, torch=None),
     *against("prefill, bfloat16", "prefill", "bfloat16", torch=1.3),
     Row(
@@ -103,6 +114,10 @@ class Worker:
             "decode": (self.count - 1) / (last - first),
         }
         return speeds | {"tokens": tokens}
+
+    def long(self):
+        tokens, arrivals = self.engine.go_on([5 + 41 * i % 997 for i in range(4000)], self.count)
+        return {"decode": (self.count - 1) / (arrivals[-1] - arrivals[0]), "tokens": tokens}
 
     def copy(self, **options):
         return self.stream(self._chat(f"Repeat this text exactly:\n\n{PASSAGE}"), **options)
@@ -237,10 +252,7 @@ def main():
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one GPU
     on_cpu = args.suite == "cpu"
-    run = Run("ours", "float32" if on_cpu else "bfloat16")
-    title, bound = f"decode, {run.weights}", run._replace(task="limit")
-    limit = Row(title, "decode", run, bound, None if on_cpu else 0.8, "the memory limit")
-    rows = [limit, *(CPU_ROWS if on_cpu else GPU_ROWS)]
+    rows = CPU_ROWS if on_cpu else GPU_ROWS
     rows = [row for row in rows if re.search(args.only, row.title)]
     rows = [row for row in rows if not re.search(args.without, row.rival.engine)]
     runs = dict.fromkeys(run for row in rows for run in (row.run, row.rival))

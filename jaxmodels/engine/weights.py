@@ -9,10 +9,12 @@ import numpy as np
 from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
 from jaxmodels.engine.programs import Leaves, Structure
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.decoder import stable_length, state_specs
 from jaxmodels.modeling.vision import VisionLanguageModel
+from jaxmodels.sharding.huge_pages import move_to_huge_pages
 from jaxmodels.sharding.parameters import copied
 
 
@@ -27,6 +29,7 @@ class Weights:
         self.adapter_ranks: np.ndarray | None = None
         self.adapter_rows = {name: row for row, name in enumerate([None, *adapters])}
         self._adapters = adapters
+        self._was_held = False
         leaves, structure = jax.tree.flatten(model)
         self._model_structure: Structure = structure
         self._bare_structure: Structure = jax.tree.structure(_without_generation_config(model))
@@ -47,6 +50,9 @@ class Weights:
         self._model_structure = structure
         self._bare_structure = bare_structure
         self.require_usable()
+        is_new, self._was_held = has_changed or not self._was_held, True
+        if is_new and platform_of(self.model.layout).shares_host_memory:
+            move_to_huge_pages(leaf for leaf in self.leaves if isinstance(leaf, jax.Array))
         return has_changed
 
     def drop(self) -> None:

@@ -28,7 +28,8 @@ from jaxmodels.kernels.derivatives import PyTree, only_when_evaluated
 from jaxmodels.kernels.dot import Rows, dot
 from jaxmodels.kernels.experts import Matrices
 from jaxmodels.kernels.native import products as native_products
-from jaxmodels.kernels.native.build import cpu_features, native_kernels
+from jaxmodels.kernels.native.build import native_kernels
+from jaxmodels.kernels.native.compiling import cpu_features, usable_instruction_sets
 from jaxmodels.kernels.paged import BFLOAT16_BITS
 from jaxmodels.kernels.platform import (
     FEW_ROWS,
@@ -46,7 +47,7 @@ from jaxmodels.sharding.mesh import CPU_COMPILER_OPTIONS
 
 Elementwise = Callable[[jax.Array], jax.Array]
 
-_NATIVE_ROWS = 256  # the most for which the native kernels take quantized weights and experts
+_NATIVE_ROWS = 256  # the most for which the native kernels multiply floats by codes or by experts
 _FLASH_TOKENS = 128  # the fewest on a device that get native attention, as on a TPU
 _TRIANGULAR_TOKENS = 256  # with more, and no native attention, skipping hidden scores pays
 _DELTA_TOKENS = 64  # the fewest in a row that get the native delta rule
@@ -84,7 +85,7 @@ class Cpu(Platform):
         return partial(dot, dtype=jnp.float32)  # the only result that XLA's 16-bit kernel has
 
     def matmul_kernel(self, rows: int) -> Matmul | None:
-        instruction_set = native_kernels() if rows <= FEW_ROWS else None
+        instruction_set = native_kernels("matmul") if rows <= FEW_ROWS else None
         if instruction_set is None:
             return None
         kernel = partial(native_products.matmul, instruction_set)
@@ -107,7 +108,7 @@ class Cpu(Platform):
     def fused_attention_kernel(self, problem: Problem) -> Kernel | None:
         if problem.cache_length or problem.queries < _FLASH_TOKENS:
             return None
-        instruction_set = native_kernels()
+        instruction_set = native_kernels("flash_attention")
         if instruction_set is None:
             return None
         return partial(native_attention.flash_attention, instruction_set)
@@ -119,14 +120,15 @@ class Cpu(Platform):
         return super().plain_attention_kernel(problem)
 
     def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
-        instruction_set = native_kernels()
+        instruction_set = native_kernels("paged_attention")
         if instruction_set is None:
             return super().paged_attention_kernel(problem, cached)
         return partial(native_attention.paged_attention, instruction_set)
 
     def delta_rule_kernel(self, tokens: DeltaTokens) -> DeltaRule:
         plain = super().delta_rule_kernel(tokens)
-        instruction_set = native_kernels() if tokens.is_first.shape[1] >= _DELTA_TOKENS else None
+        is_long = tokens.is_first.shape[1] >= _DELTA_TOKENS
+        instruction_set = native_kernels("delta_rule") if is_long else None
         if instruction_set is None:
             return plain
         return partial(native_delta_rule, instruction_set, plain)
@@ -169,10 +171,12 @@ class Cpu(Platform):
 
 def _native_matmul(rows: int, weights: Sequence[Weight]) -> ExpertsMatmul | None:
     """The native product for experts or quantized weights, where it supports them and pays."""
-    if rows > _NATIVE_ROWS or not all(map(native_products.can_multiply, weights)):
-        return None
-    instruction_set = native_kernels()
-    return None if instruction_set is None else partial(native_products.matmul, instruction_set)
+    best = usable_instruction_sets()[0]
+    libraries = {native_products.library_for(best, weight) for weight in weights}
+    pays = rows <= _NATIVE_ROWS or libraries == {"rounded_matmul"}
+    if pays and all(map(native_products.can_multiply, weights)) and native_kernels(*libraries):
+        return partial(native_products.matmul, best)
+    return None
 
 
 def _kept_apart(function: Callable[..., T], *args: PyTree) -> T:

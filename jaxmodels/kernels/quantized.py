@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxmodels.kernels.dequantizing import blockwise_transposed_dot
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.dot import Rows
+from jaxmodels.kernels.native.products import exact_activations
 from jaxmodels.kernels.platform import Platform
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import Layout, pad_to
@@ -89,7 +90,8 @@ def _product(platform: Platform, rows: Rows, weight: Quantized) -> Float[Array, 
 
 
 def _product_forward(platform: Platform, rows: Rows, weight: Quantized) -> tuple[jax.Array, _Saved]:
-    return _product(platform, rows, weight), (rows[:0], weight)
+    with exact_activations():  # since the gradient is that of the exact product
+        return platform.quantized_matmul(rows, _gathered_after(rows, weight)), (rows[:0], weight)
 
 
 def _product_backward(platform: Platform, saved: _Saved, gradient: jax.Array) -> tuple[Rows, None]:

@@ -14,6 +14,7 @@ from jaxmodels.data.dataset import Batching, Dataset
 from jaxmodels.data.rows import Rows, Source
 from jaxmodels.data.token_file import encode_rows
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.native.products import exact_activations
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.tasks import Batch
 from jaxmodels.progress import progress_bar
@@ -86,7 +87,8 @@ def mean_metrics(
     objective: Objective, model: Model, batches: Iterable[Batch], accumulate: int = 1
 ) -> dict[str, float]:
     """The objective's loss and metrics over all the batches, without dropout."""
-    sums = [jax.device_get(_batch_sums(objective, model, batch, accumulate)) for batch in batches]
+    with exact_activations():
+        sums = [jax.device_get(_batch_sums(objective, model, each, accumulate)) for each in batches]
     total: LossSums = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=float), *sums)
     return {name: float(mean) for name, mean in total.means().items()}
 

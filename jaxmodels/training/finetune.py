@@ -10,6 +10,7 @@ import jax
 from jaxmodels.checkpoints.saving import require_savable
 from jaxmodels.data.rows import Rows, Source
 from jaxmodels.errors import JaxModelsError, Json
+from jaxmodels.kernels.native.products import exact_activations
 from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.modeling.base import Model
 from jaxmodels.quantization.quantize import require_unquantized
@@ -133,6 +134,7 @@ def finetune(
     with (
         nullcontext() if folder is None else closing(folder),
         jax.set_mesh(None),  # the caller's ambient mesh might clash with the model's
+        exact_activations(),  # so that a sampler or a reference agrees with the trainer
         explaining_memory("Take each batch in parts with --accumulate, or lower --batch-size"),
     ):
         run = Run(source.abstract, tokenizer, rows, eval_rows, settings, folder, reporter)

@@ -15,6 +15,7 @@ import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.kernels.native.products import exact_activations
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.tasks import Batch
@@ -59,7 +60,7 @@ def train_step(
     batch = state.objective.check_batch(state.frozen, batch)
 
     # The caller's ambient mesh might clash with the model's.
-    with nullcontext() if is_traced else jax.set_mesh(None):
+    with nullcontext() if is_traced else jax.set_mesh(None), exact_activations():
         layout = state.frozen.layout
         batch = {name: _off_explicit_axes(array, layout) for name, array in batch.items()}
         next_state, metrics = compiled_step(*step_arguments(state, batch, accumulate))

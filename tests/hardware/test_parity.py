@@ -174,6 +174,7 @@ def test_quantized_weights_give_the_logits_of_the_values_that_they_stand_for(qua
         for dtype in ("float32", "bfloat16")
     )
     reference, ids = with_weights_of(wide, original), token_ids(*shape)
-    assert error(wide(ids).logits, exact := run(reference, ids).logits) <= 1e-4
+    with jm.exact_activations():
+        assert error(wide(ids).logits, exact := run(reference, ids).logits) <= 1e-4
     rounded = run(reference.bfloat16(), ids).logits
     assert error(narrow(ids).logits, exact) <= 1.5 * error(rounded, exact)

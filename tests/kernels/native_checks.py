@@ -14,7 +14,7 @@ from jaxmodels.kernels.attention import KeyValues, Pattern, Scoring, native
 from jaxmodels.kernels.attention.masks import Mask
 from jaxmodels.kernels.delta_rule.chunked import chunked_delta_rule
 from jaxmodels.kernels.delta_rule.native import native_delta_rule
-from jaxmodels.kernels.native import build, products
+from jaxmodels.kernels.native import products
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import MXFP4, NF4_LEVELS, Scheme
 from jaxmodels.quantization.shards import InputShards
@@ -29,27 +29,28 @@ from tests.kernels.test_delta_rule import (
 ROWS, SIZES = [1, 1, 1, 2, 3, 5, 7, 13, 40], [1, 3, 16, 31, 64, 65, 96, 130, 256, 333]
 
 
-def assert_product(instruction_set, rng, dtype, weight_of, matrices, *, lone=False, rounds=False):
+def assert_product(
+    instruction_set, rng, dtype, weight_of, matrices, *, lone=False, rounds=False, in_blocks=None
+):
     """`weight_of(index)` has those of `matrices`. Errors are against the sum of terms' sizes."""
     count = 1 if lone else int(rng.choice(ROWS))
     x = rng.normal(size=(count, matrices.shape[2])) * 10 ** rng.uniform(-3, 3)
     x, numbers = x.astype(jnp.dtype(dtype)), rng.integers(-1, len(matrices) + 1, count, np.int32)
+    rounded = in_blocks(x) if in_blocks else np.float64(x)
     matmul = jax.jit(partial(products.matmul, instruction_set))
     if lone or rng.random() < 0.5:
         product, numbers = np.asarray(matmul(x, weight_of(0))), np.zeros(count, int)
     else:
         product = np.asarray(matmul(x, weight_of(slice(None)), numbers))
 
-    def is_product(matrices, bound=2e-6):
-        terms = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * np.float64(x)[:, None]
-        return (np.abs(product - terms.sum(axis=2)) <= bound * np.abs(terms).sum(axis=2)).all()
+    def is_product(matrices):
+        terms = np.concatenate([matrices, 0 * matrices[:1]])[numbers] * rounded[:, None]
+        return np.abs(product - terms.sum(axis=2)) <= 2e-6 * np.abs(terms).sum(axis=2)
 
-    if not rounds:
-        assert is_product(matrices)
-    elif 1 in np.unique(numbers, return_counts=True)[1]:  # a matrix's only row has two digits
-        assert is_product(matrices, 2**-8)
-    else:  # what codes stand for may be rounded to the rows' dtype, as it is in XLA's kernels
-        assert is_product(matrices) or is_product(np.float64(np.float32(matrices).astype(x.dtype)))
+    is_right = is_product(matrices)
+    if rounds:  # what codes stand for may be rounded to the rows' dtype, as it is in XLA's kernels
+        is_right |= is_product(np.float64(np.float32(matrices).astype(x.dtype)))
+    assert is_right.all()
 
 
 def check_plain(instruction_set, seed):
@@ -115,7 +116,42 @@ def check_quantized(instruction_set, seed):
     matrices = matrices[:, :inputs].swapaxes(1, 2)
     dtype = "bfloat16" if seed >= 68 else "float32"
     rounds = (dtype, instruction_set) == ("bfloat16", "avx512_bf16")
-    assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, rounds=rounds)
+    with products.exact_activations():
+        assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, rounds=rounds)
+
+
+def check_rounded(instruction_set, seed):
+    """Each 32 inputs are rounded to whole numbers up to 127, times a scale."""
+    if instruction_set == "portable":
+        return
+    rng, kind = np.random.default_rng(seed), ["int8", "int4"][seed % 2]
+    inputs, outputs = [(384, 192), (128, 701), (1152, 65), (32, 16500), (256, 259)][seed % 5]
+    group = rng.choice([None, 32, 32, 128]) if inputs > 32 else None
+    scheme = Scheme(kind, group, "bfloat16", zero_points=seed % 3 == 0)
+    shards, limit = InputShards.of(scheme, [inputs], [inputs], 1), 2 ** (scheme.bits - 1)
+    levels = rng.integers(-limit, limit, (3, inputs, outputs))
+    arrays = {
+        "codes": np.int8(levels if kind == "int8" else levels[:, 1::2] << 4 | levels[:, ::2] & 15),
+        "scales": rng.normal(size=(3, shards.groups, outputs)).astype(jnp.bfloat16),
+    }
+    if scheme.zero_points:
+        arrays["zeros"] = rng.integers(-2, 3, arrays["scales"].shape, np.int8)
+    spread = {
+        name: np.float64(x).repeat(inputs // x.shape[1], axis=1) for name, x in arrays.items()
+    }
+    matrices = ((levels - spread.get("zeros", 0)) * spread["scales"]).swapaxes(1, 2)
+
+    def weight_of(index):
+        own = {name: x[index] for name, x in arrays.items()}
+        return Quantized(own, {}, shards, (outputs, inputs), np.float32, ((), ()), (outputs,), ())
+
+    def in_blocks(x):
+        blocks = np.float32(x).reshape(len(x), -1, 32)
+        sizes = np.abs(blocks).max(axis=2, keepdims=True)
+        return (np.rint(np.float64(blocks) * (127 / sizes)) * sizes / 127).reshape(x.shape)
+
+    dtype, lone = ["float32", "bfloat16"][seed // 10 % 2], seed < 10
+    assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, in_blocks=in_blocks)
 
 
 def check_mxfp4(instruction_set, seed):
@@ -154,6 +190,12 @@ def check_attention(instruction_set, seed):
         is_latent=seed % 3 == 1,
         query_heads=int(rng.choice([3, 3, 35])),
     )
+
+
+def check_long_decode(instruction_set, seed):
+    """A row's keys are then shared among tasks, whose results are merged."""
+    kernel, window = partial(native.paged_attention, instruction_set), [None, 513, 1024][seed]
+    assert_attends(kernel, seed=seed, page_size=200, window=window, is_latent=seed == 1)
 
 
 def check_flash_attention(instruction_set, seed):
@@ -214,14 +256,15 @@ CHECKS = {
     check_plain: 30,
     check_many_rows: 10,
     check_quantized: 120,
+    check_rounded: 30,
     check_mxfp4: 9,
     check_attention: 12,
+    check_long_decode: 3,
     check_flash_attention: 12,
     check_delta_rule: 3,
 }
 
 if __name__ == "__main__":
-    build.load(*sys.argv[1:])
     for check, count in CHECKS.items():
         for seed in range(count):
             check(sys.argv[1], seed)

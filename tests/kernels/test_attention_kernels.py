@@ -30,7 +30,7 @@ KERNELS = {
     "local": partial(plain.local_attention, plain.dense_attention),
     "blockwise": partial(plain.chunked_blockwise_attention, 5, 16),
     "padded blockwise": partial(plain.chunked_blockwise_attention, 5, 16, loop=padded_loop),
-    "native": lambda *args: native.flash_attention(native_kernels(), *args),
+    "native": lambda *args: native.flash_attention(native_kernels("flash_attention"), *args),
     "cudnn": CudnnAttention(),
     "cudnn decode": cudnn_decode_attention,
     "splash": splash.SplashAttention(interpret=True),

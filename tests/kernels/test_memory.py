@@ -12,7 +12,7 @@ import pytest
 import jaxmodels as jm
 from jaxmodels.cli.loading import choose_dtype
 from jaxmodels.engine import budget
-from jaxmodels.kernels.native.build import SETTING
+from jaxmodels.kernels.native.compiling import SETTING
 from jaxmodels.sharding.layout import DeviceType, Layout
 from jaxmodels.sharding.tensors import fill, to_tensors
 from tests.common import seeded_llama

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
-from jaxmodels.kernels.native import build, products
+from jaxmodels.kernels.native import build, compiling, products
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import Scheme
 from jaxmodels.quantization.shards import InputShards
@@ -20,8 +20,11 @@ from tests.common import assert_close, mesh, seeded_llama, token_ids
 from tests.kernels.native_checks import CHECKS
 from tests.marks import exhaustive, slow
 
-BEST, *OTHERS = build.usable_instruction_sets()
-SHOW = "from jaxmodels.kernels.native.build import native_kernels as n; print(n(), n())"
+BEST, *OTHERS = compiling.usable_instruction_sets()
+SHOW = (
+    "from jaxmodels.kernels.native.build import native_kernels as n;"
+    "print(n('matmul'), n('matmul', *{!r}))"
+)
 
 
 def python(*arguments, **variables):
@@ -41,18 +44,18 @@ def calls(function, *args):
     "name", [pytest.param(BEST, marks=[pytest.mark.wheel, pytest.mark.slow]), *map(slow, OTHERS)]
 )
 def test_each_kernel_equals_numpy_on_each_instruction_set(name, check):
-    build.load(name)
     for seed in range(CHECKS[check]):
         check(name, seed)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's sanitizer")
-def test_no_kernel_reads_or_writes_outside_its_arrays():
+def test_no_kernel_reads_or_writes_outside_its_arrays(tmp_path):
     asks = (["g++", f"-print-file-name=lib{name}.so"] for name in ("asan", "stdc++"))
     preloaded = " ".join(subprocess.check_output(ask, text=True).strip() for ask in asks)
-    variables = {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0", "CXX": "g++"}
-    python("-m", "tests.kernels.native_checks", BEST, "-fsanitize=address", "-O1", **variables)
+    variables = {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0"}
+    variables |= {"CXX": "g++ -fsanitize=address", "XDG_CACHE_HOME": str(tmp_path)}
+    python("-m", "tests.kernels.native_checks", BEST, **variables)
 
 
 @pytest.mark.slow
@@ -62,33 +65,45 @@ def test_clang_builds_kernels_that_equal_numpy(tmp_path):
     python("-m", "tests.kernels.native_checks", BEST, CXX="clang++", XDG_CACHE_HOME=str(tmp_path))
 
 
-def times_equal_codes(name, row, kind, byte):
-    """32 inputs times 64 outputs whose codes are all in that byte, with scales of 1."""
-    build.load(name)
+def times_equal_codes(name, rows, kind, byte):
+    """32 inputs times 2,048 outputs whose codes are all in that byte, with scales of 1."""
     shards = InputShards.of(scheme := Scheme(kind), [32], [32], 1)
-    codes = np.full((32 * scheme.bits // 8, 64), byte, np.int8)
-    arrays = {"codes": codes, "scales": np.ones((1, 64), np.float32)}
-    weight = Quantized(arrays, {}, shards, (64, 32), np.float32, ((), ()), (64,), ())
-    return products.matmul(name, np.float32([row]), weight)
+    codes = np.full((32 * scheme.bits // 8, 2048), byte, np.uint8).view(np.int8)
+    arrays = {"codes": codes, "scales": np.ones((1, 2048), np.float32)}
+    weight = Quantized(arrays, {}, shards, (2048, 32), np.float32, ((), ()), (2048,), ())
+    return np.asarray(products.matmul(name, np.float32(rows), weight))
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_an_input_that_is_not_finite_survives_the_integer_products(bad, kind):
-    assert not np.isfinite(times_equal_codes(BEST, [1] * 20 + [bad] + [1] * 11, kind, 0x11)).any()
+def test_an_input_that_is_not_finite_spoils_its_own_row(bad, kind):
+    spoilt, zero = times_equal_codes(BEST, [[1] * 20 + [bad] + [1] * 11, [0] * 32], kind, 0x11)
+    assert not np.isfinite(spoilt).any()
+    assert not zero.any()
 
 
-@pytest.mark.parametrize(("kind", "byte", "code"), [("int8", 0x7F, 127), ("int4", 0x77, 7)])
+@pytest.mark.parametrize(
+    ("kind", "byte", "code"),
+    [("int8", 0x7F, 127), ("int8", 0x80, -128), ("int4", 0x77, 7), ("int4", 0x88, -8)],
+)
 @pytest.mark.parametrize("name", [BEST, *map(slow, OTHERS)])
-def test_the_largest_codes_and_digits_do_not_overflow_a_sum(name, kind, byte, code):
-    for whole in (0x3F7F7F, -0x3F8080):  # whose two low digits are 127, or -128
-        row = [2**22] + [whole] * 31
-        found = times_equal_codes(name, row, kind, byte)
-        np.testing.assert_allclose(found, code * sum(row), rtol=1e-6)
+def test_the_largest_codes_and_inputs_do_not_overflow_a_sum(name, kind, byte, code):
+    signs = np.tile([[1], [-1]], (101, 1))  # more rows than a task takes
+    found = times_equal_codes(name, signs.repeat(32, axis=1), kind, byte)
+    np.testing.assert_allclose(found / signs, 32 * code, rtol=1e-6)
+
+
+@pytest.mark.skipif(BEST == "portable", reason="it has no byte products")
+def test_activations_are_rounded_unless_that_is_switched_off(monkeypatch):
+    row = [127, 0.4] + [0] * 30
+    assert times_equal_codes(BEST, [row], "int8", 1)[0, 0] == pytest.approx(127)
+    with products.exact_activations():
+        assert times_equal_codes(BEST, [row], "int8", 1)[0, 0] == pytest.approx(127.4)
+    monkeypatch.setenv(products.ROUNDING_SETTING, "0")
+    assert times_equal_codes(BEST, [row], "int8", 1)[0, 0] == pytest.approx(127.4)
 
 
 def test_many_threads_can_multiply_at_once():
-    build.load(BEST)
     matrix = np.float32(np.arange(600 * 500).reshape(600, 500) % 7)
     product = jax.jit(partial(products.matmul, BEST))
 
@@ -122,7 +137,7 @@ def test_a_model_gives_the_same_with_the_kernels_as_without(sizes, monkeypatch):
         return calls(logits, model, ids), sorted(collectives), values
 
     native_calls, *native = results()
-    monkeypatch.setenv(build.SETTING, "0")
+    monkeypatch.setenv(compiling.SETTING, "0")
     plain_calls, *plain = results()
     monkeypatch.undo()
     jax.clear_caches()
@@ -134,12 +149,12 @@ def test_a_model_gives_the_same_with_the_kernels_as_without(sizes, monkeypatch):
 @pytest.mark.slow
 def test_processes_that_start_together_build_one_library_that_later_ones_load(tmp_path):
     """Their compiler waits until both have called it, and then copies a library that works."""
-    library = build._cached_library(build.compiler_flags(BEST), tmp_path)
+    library = compiling.cached_library("matmul", compiling.compiler_flags(BEST), tmp_path)
     (tmp_path / "calls").mkdir()
     wait = 'touch "$1/$$"; while [ "$(ls "$1" | wc -l)" -lt 2 ]; do sleep 0.05; done'
     script = f'{wait}; for last; do :; done; cp "$0" "${{last#-o}}"'
     compiler = shlex.join(["timeout", "120", "sh", "-c", script, str(library), f"{tmp_path}/calls"])
-    start = partial(python, "-c", SHOW, XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
+    start = partial(python, "-c", SHOW.format([]), XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
     with ThreadPoolExecutor(2) as threads:
         results = list(threads.map(lambda _: start(), range(2)))
     assert [each.stdout for each in [*results, start(CXX="false")]] == [f"{BEST} {BEST}\n"] * 3
@@ -152,28 +167,29 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch, damage):
     compiler = 'for last; do :; done; printf library > "${last#-o}"; echo >> "$0"'
     monkeypatch.setenv("CXX", shlex.join(["sh", "-c", compiler, str(tmp_path / "builds")]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    build._cached_library((), tmp_path).write_bytes(damage)
-    assert [build._cached_library((), tmp_path).read_bytes() for _ in range(2)] == [b"library"] * 2
+    library = partial(compiling.cached_library, "matmul", (), tmp_path)
+    library().write_bytes(damage)
+    assert [library().read_bytes() for _ in range(2)] == [b"library"] * 2
     assert (tmp_path / "builds").read_text() == "\n" * 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_working_compiler_there_is_one_notice(tmp_path, compiler):
-    result = python("-c", SHOW, XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
+    result = python("-c", SHOW.format(["delta_rule"]), XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
     assert (result.stdout, result.stderr.count("couldn't be built")) == ("None None\n", 1)
 
 
 @pytest.mark.parametrize(
     ("features", "best"),
-    [("avx2 fma f16c avx512f", "avx2"), ("avx2 fma", "portable"), ("asimd bf16", "portable")],
+    [("avx2 fma f16c avx512f", "avx2"), ("avx2 fma", "portable"), ("asimd asimddp", "neon_dot")],
 )
 def test_the_instruction_set_follows_the_cpu(monkeypatch, features, best):
-    monkeypatch.setattr(build, "cpu_features", lambda: {*features.split()})
-    assert build.usable_instruction_sets()[0] == best
+    monkeypatch.setattr(compiling, "cpu_features", lambda: {*features.split()})
+    assert compiling.usable_instruction_sets()[0] == best
 
 
 def test_a_misspelt_setting_is_refused(monkeypatch):
-    monkeypatch.setenv(build.SETTING, "off")
+    monkeypatch.setenv(compiling.SETTING, "off")
     with pytest.raises(jm.JaxModelsError, match="must be 0 or 1"):
         build.native_kernels()

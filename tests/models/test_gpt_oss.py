@@ -164,7 +164,9 @@ def test_mxfp4_takes_four_and_a_quarter_bits_and_plans_know_it(mxfp4):
     assert jm.plan(mxfp4[0], dtype="float32").weights == device_bytes(model)
 
 
-@pytest.mark.skipif(not native_kernels(), reason="The native kernels aren't built.")
+@pytest.mark.skipif(
+    not native_kernels("quantized_matmul"), reason="The native kernels aren't built."
+)
 def test_a_cpu_multiplies_by_the_codes_of_all_experts_in_its_native_kernel(mxfp4):
     mlp = jm.load(mxfp4[0], abstract=True).model.layers[0].mlp
     context = Context.unpadded(1, 1, is_causal=True)

@@ -94,7 +94,8 @@ def test_transformers_reads_what_is_saved_and_so_do_we(family, kind, dtype, tmp_
     jax.tree.map(np.testing.assert_array_equal, again, model)
     if dtype == "float32":
         theirs = type(reference).from_pretrained(tmp_path)
-        assert_close(model(IDS).logits, run(theirs, IDS).logits)
+        with jm.exact_activations():
+            assert_close(model(IDS).logits, run(theirs, IDS).logits)
 
 
 def test_the_first_format_still_opens():

@@ -22,6 +22,7 @@ from jaxmodels.analysis.verifying.result import Check, Verification
 from jaxmodels.analysis.verifying.routing import FollowingReference
 from jaxmodels.analysis.verifying.text import checked_text, edges
 from jaxmodels.errors import JaxModelsError, is_number, require_int
+from jaxmodels.kernels.native.products import exact_activations
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model, require_weights
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
@@ -79,8 +80,20 @@ def verify(
     if schemes_of(model):
         opened, checks["weights"] = rounded_reference(model, opened)
         model = without_rounded_activations(model)
-    following = FollowingReference(opened, model, tolerance)
+    with exact_activations():
+        return _compare(model, opened, ids, max_new_tokens, tolerance, checks)
 
+
+def _compare(
+    model: Model,
+    opened: "PreTrainedModel",
+    ids: list[int],
+    max_new_tokens: int,
+    tolerance: float,
+    checks: dict[str, Check],
+) -> Verification:
+    """`checks` has those that were made already."""
+    following = FollowingReference(opened, model, tolerance)
     batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every replica is checked
     pairs = _paired(model(batch, output_hidden_states=True), following(ids))
     if isinstance(model, VisionLanguageModel):

@@ -1,6 +1,6 @@
 """Attention on a CPU, by the C++ kernels in `kernels.native`. They work in float32.
 
-Each function here is a kernel once it has the instruction set that `native_kernels()` names.
+Each function here is a kernel once it has the instruction set that `native_kernels` names.
 """
 
 from functools import partial

@@ -1,5 +1,5 @@
 """CPU kernels in C++, which are built on first use and called through `jax.ffi`.
 
-`build` compiles and loads them, and `handlers` calls one. `products` and `attention.native` wrap
-them as JAX functions. In the C++, start at kernels.cc.
+`compiling` builds a library from each .cc file, `build` loads it, and `handlers` calls it.
+`products` and `attention.native` wrap the calls as JAX functions. In the C++, start at a .cc file.
 """

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "tiles.h"
 
@@ -18,32 +19,46 @@ struct Range {
   bool is_empty() const { return last < first; }
 };
 
-// One head's keys or values, as one row's table orders them.
+// Where in the pool each token of a block is, for one row.
+struct Slots {
+  int32_t at[DEPTH];
+  int count;
+
+  Slots(const int32_t* table, int page_size, int start, int end)
+      : count(std::clamp(end - start, 0, DEPTH)) {
+    for (int i = 0, page = start / page_size, place = start % page_size; i < count;
+         page++, place = 0) {
+      for (int first = table[page] * page_size; place < page_size && i < count; place++)
+        at[i++] = first + place;
+    }
+  }
+};
+
+// One head's keys or values.
 template <typename Stored>
 struct Pages {
   const Stored* pool;
   const float* scales;  // or null
-  const int32_t* table;
-  int page_size, head_dim;
+  int head_dim;
 
-  void prefetch(int token, int end) const {
-    for (int count; token < end; token += count) {
-      count = std::min(page_size - token % page_size, end - token);
-      size_t slot = (size_t)table[token / page_size] * page_size + token % page_size;
-      for (size_t at = 0; at < count * head_dim * sizeof(Stored); at += 64)
-        ask_for((uintptr_t)(pool + slot * head_dim) + at);
+  INLINE void prefetch(const Slots& slots, int first, int count) const {
+    size_t bytes = head_dim * sizeof(Stored);
+    for (int i = first; i < std::min(first + count, slots.count); i++) {
+      for (size_t at = 0; at < bytes; at += 64) ask_for((uintptr_t)pool + slots.at[i] * bytes + at);
     }
   }
 
-  // Widens `count` tokens' channels from `channel` on, into rows of `vectors` registers.
-  void read(int token, int count, int channel, int vectors, Floats* to) const {
-    for (int page = token / page_size, at = token % page_size; count > 0; page++, at = 0) {
-      for (; at < page_size && count > 0; at++, count--) {
-        size_t slot = (size_t)table[page] * page_size + at;
-        const Stored* from = pool + slot * head_dim + channel;
-        float scale = scales ? scales[slot] : 1;
-        for (int i = 0; i < vectors; i++)
-          *to++ = widen(from + i * LANES, head_dim - channel - i * LANES) * scale;
+  // Widens a panel's width of channels from `channel` on, into rows that are `stride` apart.
+  void read(const Slots& slots, int channel, Floats* to, int stride) const {
+    const Pages own = *this;  // or each store would make the compiler read the fields again
+    int left = head_dim - channel;
+    for (int token = 0, count = slots.count; token < count; token++, to += stride) {
+      const Stored* from = own.pool + size_t(slots.at[token]) * own.head_dim + channel;
+      float scale = own.scales ? own.scales[slots.at[token]] : 1;
+      if (left >= COLUMNS) {
+        UNROLLED for (int i = 0; i < 4; i++) to[i] = widen(from + i * LANES) * scale;
+      } else {
+        for (int i = 0; i < 4; i++) to[i] = widen(from + i * LANES, left - i * LANES) * scale;
       }
     }
   }
@@ -83,17 +98,39 @@ inline float weigh(Query& query, const Scoring& scoring, int start,
   return shrink;
 }
 
+using Scores = Floats[DEPTH / LANES];  // one query's, for a block of keys
+
+// Adds the products of a widened `block` with each query's channels from `first` on.
+// It calls `meanwhile(key)` once for each fourth key.
+template <typename Meanwhile>
+void add_scores(const std::vector<Query>& queries, int first, int channels, const Floats* block,
+                int stride, int depth, Scores* scores, Meanwhile meanwhile) {
+  in_tiles(queries.size(), [&](auto size, int query) {
+    const float* own[size];
+    for (int i = 0; i < size; i++) own[i] = queries[query + i].channels + first;
+    for (int key = 0; key < depth; key += 4) {
+      if (query == 0) meanwhile(key);
+      const float* four_keys[4];
+      UNROLLED for (int i = 0; i < 4; i++) four_keys[i] = (float*)(block + (key + i) * stride);
+      Prefetcher nothing{(uintptr_t)block, 0};
+      FourFloats products[size];
+      dot_tile<size>(own, four_keys, channels, nothing, products);
+      UNROLLED for (int i = 0; i < size; i++)((FourFloats*)scores[query + i])[key / 4] +=
+          products[i];
+    }
+  });
+}
+
 // Writes each query's result and log-sum-exp. Every query must see some key.
 template <typename Stored>
 void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<Stored>& values,
-            const Scoring& scoring) {
+            const int32_t* table, int page_size, const Scoring& scoring) {
   int count = queries.size();
-  int key_vectors = ceil_div(keys.head_dim, LANES);
-  int latent_vectors = scoring.is_latent ? ceil_div(values.head_dim, LANES) : 0;
   int width = ceil_div(values.head_dim, COLUMNS) * COLUMNS;  // of a query's sums
-  int block_size = DEPTH * std::max(key_vectors, latent_vectors) * LANES;
-  float* sums = zeroed_scratch<Query>(count * (width + DEPTH) + block_size);
-  auto* scores = (Floats(*)[DEPTH / LANES])(sums + count * width);
+  int key_width =
+      std::max(ceil_div(keys.head_dim, COLUMNS) * COLUMNS, scoring.is_latent ? width : 0);
+  float* sums = zeroed_scratch<Query>(count * (width + DEPTH) + DEPTH * key_width);
+  Scores* scores = (Scores*)(sums + count * width);
   Floats* key_block = (Floats*)(scores + count);
 
   std::vector<const float*> weights(count);
@@ -104,44 +141,31 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
     end = std::max(end, queries[i].sees.last + 1);
   }
 
-  // The products of a block of `pages` with each query's channels from `first` on.
-  auto score = [&](const Pages<Stored>& pages, int start, int depth, int first, auto adds) {
-    int vectors = ceil_div(pages.head_dim, LANES);
-    pages.read(start, depth, 0, vectors, key_block);
-    in_tiles(count, [&](auto size, int query) {
-      const float* channels[size];
-      for (int i = 0; i < size; i++) channels[i] = queries[query + i].channels + first;
-      for (int key = 0; key < depth; key += 4) {
-        const float* four_keys[4];
-        for (int i = 0; i < 4; i++) four_keys[i] = (float*)(key_block + (key + i) * vectors);
-        Prefetcher nothing{(uintptr_t)key_block, 0};
-        FourFloats products[size];
-        dot_tile<size>(channels, four_keys, pages.head_dim, nothing, products);
-        for (int i = 0; i < size; i++) {
-          float* four_scores = (float*)scores[query + i] + key;
-          if constexpr (decltype(adds)::value)
-            for (int at = 0; at < 4; at++) products[i][at] += four_scores[at];
-          store(four_scores, products[i]);
-        }
-      }
-    });
-  };
-
-  keys.prefetch(begin, std::min(begin + DEPTH, end));
+  Slots next(table, page_size, begin, end);
+  keys.prefetch(next, 0, DEPTH);
   for (int start = begin; start < end; start += DEPTH) {
-    int depth = std::min(DEPTH, end - start);
-    values.prefetch(start, start + depth);
-    score(keys, start, depth, 0, std::false_type());
-    if (scoring.is_latent) score(values, start, depth, keys.head_dim, std::true_type());
-    keys.prefetch(start + depth, std::min(start + depth + DEPTH, end));
+    Slots slots = std::exchange(next, Slots(table, page_size, start + DEPTH, end));
+    // Memory is asked a little at a time, so that it works while the scores are computed.
+    auto prefetch = [&](int key) ALWAYS_INLINE {
+      values.prefetch(slots, key, 4);
+      keys.prefetch(next, key, 4);
+    };
+    memset(scores, 0, count * sizeof(Scores));
+    for (int side = 0; side <= scoring.is_latent; side++) {
+      const Pages<Stored>& scored = side ? values : keys;
+      for (int channel = 0; channel < scored.head_dim; channel += COLUMNS)
+        scored.read(slots, channel, key_block + channel / LANES, key_width / LANES);
+      add_scores(queries, side * keys.head_dim, scored.head_dim, key_block, key_width / LANES,
+                 slots.count, scores, prefetch);
+    }
     for (int i = 0; i < count; i++) {
       float shrink = weigh(queries[i], scoring, start, scores[i]);
       for (int at = 0; at < width; at += LANES) *(Floats*)(sums + i * width + at) *= shrink;
     }
     for (int channel = 0; channel < values.head_dim; channel += COLUMNS) {
       Panel panel;
-      values.read(start, depth, channel, 4, panel.at[0]);
-      add_panel(weights.data(), count, 0, depth, panel, sums + channel, width);
+      values.read(slots, channel, panel.at[0], 4);
+      add_panel(weights.data(), count, 0, slots.count, panel, sums + channel, width);
     }
   }
 

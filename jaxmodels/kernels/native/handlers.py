@@ -1,9 +1,11 @@
-"""Calling one of the handlers of kernels.cc, on one device's arrays."""
+"""Calling one of the handlers of the C++, on one device's arrays."""
 
 from collections.abc import Sequence
 
 import jax
 import numpy as np
+
+from jaxmodels.kernels.native.build import target_name
 
 ABSENT = np.zeros(0, np.int32)  # what a handler gets for an optional array that isn't there
 
@@ -16,9 +18,9 @@ def call_handler(
     result_shapes: Sequence[tuple[int, ...]],
     **attributes: np.generic | np.ndarray,
 ) -> Sequence[jax.Array]:
-    """Its results are float32. `instruction_set` is what `native_kernels()` has loaded."""
+    """Its results are float32. `instruction_set` is what `native_kernels` returns."""
     result_types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in result_shapes]
-    handler = jax.ffi.ffi_call(f"jaxmodels_{name}_{instruction_set}", result_types)
+    handler = jax.ffi.ffi_call(target_name(name, instruction_set), result_types)
     mesh_size = max(jax.sharding.get_abstract_mesh().size, 1)
     sharing_the_cores = min(mesh_size, jax.local_device_count())
     results = handler(*arrays, devices=np.int32(sharing_the_cores), **attributes)

@@ -1,18 +1,20 @@
-// One row times integer codes by x86's byte products, which spare widening each code.
-// The row is rounded to digits of a byte. Three lose no more than float32's sums do, and two no
-// more than rounding it to bfloat16 did.
+// The byte products of x86 and ARM, each of which adds four codes times four inputs to a word.
 #pragma once
 
-#include "tiles.h"
+#include "vectors.h"
+#ifdef __ARM_FEATURE_DOTPROD
+#include <arm_neon.h>
+#endif
+
+// Of 16 inputs, those whose codes are the low halves of four bytes, and then the high halves.
+constexpr uint8_t BY_HALVES[] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
 
 #ifdef __AVX2__
 
-// Bytes are shuffled within blocks of 16, so `restore_order` must transpose those blocks.
+// x86 interleaves bytes within blocks of 16, which leaves four registers' outputs shuffled.
 #ifdef __AVX512F__
 #define SIMD(name) _mm512_##name
 using Bytes = __m512i;
-
-INLINE Floats permuted(Floats x, Ints order) { return _mm512_permutexvar_ps((Bytes)order, x); }
 
 INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
   Floats even[] = {_mm512_shuffle_f32x4(x[0], x[1], 0x88), _mm512_shuffle_f32x4(x[2], x[3], 0x88)};
@@ -22,11 +24,17 @@ INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
   y[2] = _mm512_shuffle_f32x4(even[0], even[1], 0xDD);
   y[3] = _mm512_shuffle_f32x4(odd[0], odd[1], 0xDD);
 }
+
+INLINE void shuffle_order(const Floats (&x)[4], Floats (&y)[4]) { restore_order(x, y); }
+
+INLINE Bytes with_signs_of(Bytes x, Bytes signs) {
+  return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), Bytes{}, x);
+}
+
+INLINE void store_bytes(int8_t* to, Ints x) { store(to, _mm512_cvtepi32_epi8((Bytes)x)); }
 #else
 #define SIMD(name) _mm256_##name
 using Bytes = __m256i;
-
-INLINE Floats permuted(Floats x, Ints order) { return _mm256_permutevar8x32_ps(x, (Bytes)order); }
 
 INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
   y[0] = _mm256_permute2f128_ps(x[0], x[1], 0x20);
@@ -34,109 +42,109 @@ INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) {
   y[2] = _mm256_permute2f128_ps(x[0], x[1], 0x31);
   y[3] = _mm256_permute2f128_ps(x[2], x[3], 0x31);
 }
+
+INLINE void shuffle_order(const Floats (&x)[4], Floats (&y)[4]) {
+  y[0] = _mm256_permute2f128_ps(x[0], x[2], 0x20);
+  y[1] = _mm256_permute2f128_ps(x[0], x[2], 0x31);
+  y[2] = _mm256_permute2f128_ps(x[1], x[3], 0x20);
+  y[3] = _mm256_permute2f128_ps(x[1], x[3], 0x31);
+}
+
+INLINE Bytes with_signs_of(Bytes x, Bytes signs) { return _mm256_sign_epi8(x, signs); }
+
+INLINE void store_bytes(int8_t* to, Ints x) {
+  __m128i low = _mm256_castsi256_si128((Bytes)x), high = _mm256_extracti128_si256((Bytes)x, 1);
+  __m128i halves = _mm_packs_epi32(low, high);
+  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(halves, halves));
+}
 #endif
 
-// Each word of `sums` gains the products of its four unsigned codes with four signed digits.
+INLINE void order_by_halves(int8_t* inputs) {
+  store(inputs, _mm_shuffle_epi8(load<__m128i>(inputs), load<__m128i>(BY_HALVES)));
+}
+
+// Each word then has one output's codes from the four rows.
+INLINE void interleave(const Bytes (&rows)[4], Bytes (&fours)[4]) {
+  Bytes low[] = {SIMD(unpacklo_epi8)(rows[0], rows[1]), SIMD(unpacklo_epi8)(rows[2], rows[3])};
+  Bytes high[] = {SIMD(unpackhi_epi8)(rows[0], rows[1]), SIMD(unpackhi_epi8)(rows[2], rows[3])};
+  fours[0] = SIMD(unpacklo_epi16)(low[0], low[1]);
+  fours[1] = SIMD(unpackhi_epi16)(low[0], low[1]);
+  fours[2] = SIMD(unpacklo_epi16)(high[0], high[1]);
+  fours[3] = SIMD(unpackhi_epi16)(high[0], high[1]);
+}
+
+// x86 multiplies unsigned bytes by signed ones, so `OFFSET` is added to each code. Sums `start` at
+// what takes that away again, for inputs with that sum.
+template <int BITS>
+struct ByteProduct {
 #ifdef __AVX512VNNI__
-constexpr int CODE_BITS = 8;  // the most for which the sums have room
-INLINE Bytes add_products(Bytes sums, Bytes codes, Bytes digits) {
-  return _mm512_dpbusd_epi32(sums, codes, digits);
-}
-INLINE Ints word_sums(Bytes sums) { return (Ints)sums; }
+  static constexpr int OFFSET = 1 << (BITS - 1);
+
+  static INLINE Bytes add(Bytes sums, Bytes codes, int32_t inputs) {
+    // With the intrinsic, GCC 12 copies each sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(_mm512_set1_epi32(inputs)));
+    return sums;
+  }
+  static INLINE Bytes start(int level_sum) { return _mm512_set1_epi32(-OFFSET * level_sum); }
+  static INLINE Ints total(Bytes sums) { return (Ints)sums; }
 #else
-constexpr int CODE_BITS = 4;  // Each half of a word has its own sum, of up to 16 products.
-INLINE Bytes add_products(Bytes sums, Bytes codes, Bytes digits) {
-  return SIMD(add_epi16)(sums, SIMD(maddubs_epi16)(codes, digits));
-}
-INLINE Ints word_sums(Bytes sums) { return (Ints)SIMD(madd_epi16)(sums, SIMD(set1_epi16)(1)); }
+  // Products come in sums of two, in 16 bits. Those have room for a block's 4-bit codes. An 8-bit
+  // code fits only once its sign has been moved to the input.
+  static constexpr int OFFSET = BITS == 4 ? 8 : 0;
+
+  static INLINE Bytes add(Bytes sums, Bytes codes, int32_t inputs) {
+    Bytes x = SIMD(set1_epi32)(inputs);
+    if (BITS == 4) return SIMD(add_epi16)(sums, SIMD(maddubs_epi16)(codes, x));
+    Bytes twos = SIMD(maddubs_epi16)(SIMD(abs_epi8)(codes), with_signs_of(x, codes));
+    return SIMD(add_epi32)(sums, in_words(twos));
+  }
+  static INLINE Ints total(Bytes sums) { return (Ints)(BITS == 4 ? in_words(sums) : sums); }
+  static INLINE Bytes start(int level_sum) {
+    return SIMD(set1_epi32)(uint16_t(-OFFSET * level_sum));
+  }
+  static INLINE Bytes in_words(Bytes twos) { return SIMD(madd_epi16)(twos, SIMD(set1_epi16)(1)); }
 #endif
 
-// The inputs of up to 16 rows of codes, of which `PER_BYTE` share a byte.
-template <int PER_BYTE, int DIGITS>
-class IntegerInputs {
-  // Where there is room, a byte's high code stays in place, and counts 16 times as much.
-  static constexpr float HIGH_WORTH = CODE_BITS == 8 ? 16 : 1;
-  int32_t digits[4 * PER_BYTE][4];  // for each four inputs, a word for each digit
-  int words;
-  float unit, bias;  // The bias is what making the codes unsigned adds to their product.
-
- public:
-  static constexpr bool HAS_ROOM = 8 / PER_BYTE <= CODE_BITS;
-
-  INLINE IntegerInputs(const float* x, int size) : words(size / 4) {
-    Floats sizes = Floats{} + 1e-30f, sum = {};
-    for (int at = 0; at < size; at += LANES)
-      sizes = SIMD(max_ps)(sizes, SIMD(max_ps)(widen(x + at), -widen(x + at)));
-    unit = largest(sizes) / (1 << (8 * DIGITS - 2));
-    // A word multiplies four bytes' low halves, or their high ones.
-    constexpr int BY_HALVES[] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
-    Ints order = load<Ints>(BY_HALVES);
-    Floats worth = order & (PER_BYTE - 1) ? Floats{} + HIGH_WORTH : Floats{} + 1;
-    Ints by_digit;  // transposes each four words' bytes
-    UNROLLED for (int lane = 0; lane < LANES; lane++) {
-      by_digit[lane] = 0x0C080400 + lane % 4 * 0x01010101;
-    }
-    for (int at = 0; at < size; at += LANES) {
-      Floats inputs = PER_BYTE == 2 ? permuted(widen(x + at), order) : widen(x + at);
-      Ints whole = (Ints)SIMD(cvtps_epi32)(inputs * (1 / unit) * (1 / worth));
-      sum += to_floats(whole) * worth + inputs * 0;  // the last term passes any NaN on
-      Ints signed_digits = (whole + 0x8080) ^ 0x8080;
-      store(digits[at / 4], SIMD(shuffle_epi8)((Bytes)signed_digits, (Bytes)by_digit));
-    }
-    bias = sum_of(sum) * (PER_BYTE == 2 ? 8 : 128);
+  // The codes that are in this half of each byte, or in all of it.
+  static INLINE Bytes codes(Bytes stored, int half) {
+    if (BITS == 8) return stored ^ SIMD(set1_epi8)(char(OFFSET));
+    return ((Bytes)((Ints)stored >> 4 * half) & SIMD(set1_epi8)(15)) ^ SIMD(set1_epi8)(OFFSET);
   }
+};
 
-  // These times a panel's width of codes. Their rows are `stride` apart.
-  template <typename Prefetch>
-  INLINE void times(const int8_t* codes, size_t stride, Prefetch& prefetch,
-                    Floats (&products)[4]) const {
-    Bytes sums[4][DIGITS] = {};
-    for (auto* run = digits; run < digits + words; run += 4) {
-      UNROLLED for (int word = 0; word < 4; word += PER_BYTE, codes += 4 * stride) {
-        Bytes rows[4], fours[4];
-        UNROLLED for (int i = 0; i < 4; i++) {
-          rows[i] = load<Bytes>(codes + i * stride);
-          prefetch();
-        }
-        interleave(rows, fours);
-        UNROLLED for (int half = 0; half < PER_BYTE; half++) {
-          UNROLLED for (int i = 0; i < 4; i++) {
-            Bytes four_codes = unsigned_codes(fours[i], half);
-            UNROLLED for (int digit = 0; digit < DIGITS; digit++) {
-              Bytes four_digits = SIMD(set1_epi32)(run[word + half][digit]);
-              sums[i][digit] = add_products(sums[i][digit], four_codes, four_digits);
-            }
-          }
-        }
-      }
-    }
-    Floats shuffled[4];
-    UNROLLED for (int i = 0; i < 4; i++) {
-      Floats high = Floats{} - bias;
-      if constexpr (DIGITS == 3)
-        high = SIMD(fmadd_ps)(to_floats(word_sums(sums[i][2])), Floats{} + 65536, high);
-      Ints low = (word_sums(sums[i][1]) << 8) + word_sums(sums[i][0]);
-      shuffled[i] = (high + to_floats(low)) * unit;
-    }
-    restore_order(shuffled, products);
+#else
+
+using Bytes = int8x16_t;
+
+INLINE void restore_order(const Floats (&x)[4], Floats (&y)[4]) { std::copy_n(x, 4, y); }
+INLINE void shuffle_order(const Floats (&x)[4], Floats (&y)[4]) { std::copy_n(x, 4, y); }
+
+INLINE void store_bytes(int8_t* to, Ints x) {
+  store(to, __builtin_convertvector(x, Vector<int8_t>::type));
+}
+
+INLINE void order_by_halves(int8_t* inputs) {
+  vst1q_s8(inputs, vqtbl1q_s8(vld1q_s8(inputs), vld1q_u8(BY_HALVES)));
+}
+
+INLINE void interleave(const Bytes (&rows)[4], Bytes (&fours)[4]) {
+  int8x16x2_t first = vzipq_s8(rows[0], rows[1]), second = vzipq_s8(rows[2], rows[3]);
+  UNROLLED for (int i = 0; i < 2; i++) {
+    int16x8x2_t words = vzipq_s16((int16x8_t)first.val[i], (int16x8_t)second.val[i]);
+    fours[2 * i] = (Bytes)words.val[0];
+    fours[2 * i + 1] = (Bytes)words.val[1];
   }
+}
 
- private:
-  static INLINE Bytes unsigned_codes(Bytes bytes, int half) {
-    auto splat = [](char byte) { return SIMD(set1_epi8)(byte); };
-    if (HIGH_WORTH == 1) return (Bytes)((Ints)(bytes ^ splat(0x88)) >> 4 * half) & splat(0x0F);
-    int mask = PER_BYTE == 1 ? 0xFF : 0x0F << 4 * half, sign = mask & ~(mask >> 1);
-    return (bytes & splat(mask)) ^ splat(sign);
+template <int BITS>
+struct ByteProduct {
+  static INLINE Bytes start(int) { return Bytes{}; }
+  static INLINE Bytes add(Bytes sums, Bytes codes, int32_t inputs) {
+    return (Bytes)vdotq_s32((int32x4_t)sums, codes, (Bytes)vdupq_n_s32(inputs));
   }
-
-  // Each word then has one output's codes from the four rows.
-  static INLINE void interleave(const Bytes (&rows)[4], Bytes (&fours)[4]) {
-    Bytes low[] = {SIMD(unpacklo_epi8)(rows[0], rows[1]), SIMD(unpacklo_epi8)(rows[2], rows[3])};
-    Bytes high[] = {SIMD(unpackhi_epi8)(rows[0], rows[1]), SIMD(unpackhi_epi8)(rows[2], rows[3])};
-    fours[0] = SIMD(unpacklo_epi16)(low[0], low[1]);
-    fours[1] = SIMD(unpackhi_epi16)(low[0], low[1]);
-    fours[2] = SIMD(unpacklo_epi16)(high[0], high[1]);
-    fours[3] = SIMD(unpackhi_epi16)(high[0], high[1]);
+  static INLINE Ints total(Bytes sums) { return (Ints)sums; }
+  static INLINE Bytes codes(Bytes stored, int half) {
+    return BITS == 8 ? stored : vshrq_n_s8(half ? stored : vshlq_n_s8(stored, 4), 4);
   }
 };
 

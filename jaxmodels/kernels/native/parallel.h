@@ -88,8 +88,7 @@ struct Threads {
 };
 
 // The caller takes tasks too, and waits only for those that have begun: a busy pool can't block it.
-inline void parallel_for(Threads threads, int count, const std::function<void(int)>& task) {
-  if (count == 1) return task(0);
+inline void run_with_crew(Threads threads, int count, const std::function<void(int)>& task) {
   thread_local const auto crew = std::make_shared<Crew>();
   crew->begin(task, count, threads.per_device);
   busy_threads++;
@@ -106,4 +105,14 @@ inline void parallel_for(Threads threads, int count, const std::function<void(in
       std::this_thread::yield();
   }
   busy_threads--;
+}
+
+// build.py points each library's at the first one's, so that all kernels share their helpers.
+extern "C" {
+__attribute__((visibility("default"))) auto* jaxmodels_run_with_crew = run_with_crew;
+}
+
+inline void parallel_for(Threads threads, int count, const std::function<void(int)>& task) {
+  if (count == 1) return task(0);
+  jaxmodels_run_with_crew(threads, count, task);
 }

@@ -25,10 +25,15 @@ INLINE void in_tiles(int rows, Tile tile, int first = 0) {
 
 // Memory that each thread keeps, since a kernel runs for only microseconds.
 template <typename Use>
-float* zeroed_scratch(size_t size) {
+float* scratch(size_t size) {
   thread_local std::vector<Floats> memory;
-  memory.assign(ceil_div(size, LANES), Floats{});
+  if (memory.size() * LANES < size) memory.resize(ceil_div(size, LANES));
   return (float*)memory.data();
+}
+
+template <typename Use>
+float* zeroed_scratch(size_t size) {
+  return (float*)memset(scratch<Use>(size), 0, size * sizeof(float));
 }
 
 // Prefetches a line into the second-level cache. Into the first, memory is read more slowly.

@@ -17,7 +17,9 @@ constexpr int LANES = 8, TILE_ROWS = 3;  // half as many registers
 constexpr int LANES = 4, TILE_ROWS = 4;
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
+#define ROLLED _Pragma("GCC unroll 1")
 #define UNROLLED _Pragma("GCC unroll 16")
 
 template <typename T, int N = LANES>
@@ -210,12 +212,20 @@ INLINE float largest(Floats x) {
 #endif
 }
 
+// In each four lanes, the sums of a's two pairs and then those of b's.
+INLINE Floats sums_of_pairs(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xDD);
+#elif defined(__AVX2__)
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+#else
+  return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
+#endif
+}
+
 // The sum of each of four registers.
 INLINE FourFloats totals(const Floats (&x)[4]) {
-  auto pairs = [](FourFloats a, FourFloats b) {
-    return FourFloats{a[0], a[2], b[0], b[2]} + FourFloats{a[1], a[3], b[1], b[3]};
-  };
-  return pairs(pairs(fold(x[0]), fold(x[1])), pairs(fold(x[2]), fold(x[3])));
+  return fold(sums_of_pairs(sums_of_pairs(x[0], x[1]), sums_of_pairs(x[2], x[3])));
 }
 
 // To about an ulp, for x up to 88. Below -87 it is zero, and NaN stays NaN.
