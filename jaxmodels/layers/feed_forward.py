@@ -101,7 +101,8 @@ class GatedFeedForward(nnx.Module):
         """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
 
         def gated(gate_up: Float[Array, "batch seq mlp 2"]) -> Inner:
-            return activate(self.activation, gate_up[..., 0]) * gate_up[..., 1]
+            wide = gate_up.astype("float32")  # so that the result is rounded only once
+            return (activate(self.activation, wide[..., 0]) * wide[..., 1]).astype(gate_up.dtype)
 
         return platform_of(self.layout).elementwise(gated, self.gate_up_proj(x))
 

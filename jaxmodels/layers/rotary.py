@@ -49,14 +49,14 @@ class Rotation(NamedTuple):
 
     def __call__(self, x: Heads) -> Heads:
         cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
-        turning, still = jnp.split(x, [2 * cos.shape[-1]], axis=-1)
+        turning, still = jnp.split(x.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)
         if self.interleaved:
             pairs, pair_axis = turning.reshape(*x.shape[:-1], -1, 2), -1
         else:
             pairs, pair_axis = turning.reshape(*x.shape[:-1], 2, -1), -2
         first, second = jnp.unstack(pairs, axis=pair_axis)
         turned = jnp.stack([first * cos - second * sin, second * cos + first * sin], pair_axis)
-        return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), still], axis=-1)
+        return jnp.concatenate([turned.reshape(turning.shape), still], axis=-1).astype(x.dtype)
 
     def of_queries(self, q: Heads) -> Heads:
         """Rotated, and in some models lengthened by their position."""

@@ -65,10 +65,15 @@ inline void relax() {
 // Waking a thread takes longer than a small product, so a helper waits a moment for the next one.
 inline void help(Crew& crew, int thread, int threads) {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::microseconds PATIENCE(100);
-  for (auto last = Clock::now(); Clock::now() - last < PATIENCE; relax()) {
+  constexpr std::chrono::microseconds PATIENCE(300), SPINNING(20);
+  for (auto last = Clock::now(), now = last; now - last < PATIENCE; now = Clock::now()) {
     if (crew.work(thread)) last = Clock::now();
     if (busy_threads > threads) break;
+    // Linux may have woken it on the caller's core, which it would then hold for milliseconds.
+    if (now - last > SPINNING)
+      std::this_thread::yield();
+    else
+      relax();
   }
   crew.helpers--;
   busy_threads--;
