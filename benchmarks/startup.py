@@ -36,8 +36,17 @@ def seconds_to_output(*arguments, **environment):
     ) as process:
         assert process.stdout.read(1)
         seconds = time.perf_counter() - start
+        if "serve" in arguments:
+            process.kill()
         process.communicate()
     return seconds
+
+
+def seconds_to_serve(folder):
+    """With no compiled programs and no native kernels."""
+    with tempfile.TemporaryDirectory() as home:
+        command = "-m", "jaxmodels", "serve", folder, "--quantize=int8", "--port=0"
+        return seconds_to_output(*command, XDG_CACHE_HOME=home, JAX_COMPILATION_CACHE_DIR=home)
 
 
 def main():
@@ -51,6 +60,9 @@ def main():
     times = defaultdict(list)
     for _ in range(args.rounds):
         times["transformers"].append(seconds_to_output("-c", THEIRS, folder, PROMPT))
+        times["`serve` in int8, to be ready, with both caches empty"].append(
+            seconds_to_serve(folder)
+        )
         with tempfile.TemporaryDirectory() as home:
             for title, programs in [
                 ("the first run, which builds the native kernels", "first"),

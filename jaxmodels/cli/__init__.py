@@ -19,6 +19,7 @@ from types import ModuleType
 from jaxmodels.cli.arguments import parse
 from jaxmodels.cli.user_code import import_user_module
 from jaxmodels.errors import JaxModelsError
+from jaxmodels.kernels.native.compiling import build_in_background
 
 # Exit statuses. The last two are a shell's for SIGINT and SIGPIPE.
 _MISTAKE = 2
@@ -48,6 +49,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(args: Namespace) -> None:
+    if args.module in ("generation", "serving"):
+        # On a first run, another core builds these while this one imports.
+        product = "rounded_matmul" if args.quantize else "matmul"
+        build_in_background(product, "paged_attention")
     module = _import_without_collecting(f"jaxmodels.cli.{args.module}")
     command = getattr(module, args.command.replace("-", "_"))
     for name in args.imports:

@@ -39,10 +39,11 @@ from jaxmodels.engine.recurrent_memory import RecurrentMemory
 from jaxmodels.engine.requests import Request, RequestBuilder
 from jaxmodels.engine.runner import MAX_ENDING_IDS, Runner, SamplerInputs, logprob_of
 from jaxmodels.engine.sampling import NO_TOKEN
-from jaxmodels.engine.schedule import MIN_DECODE_ROWS, MULTI_STEP_ROWS, PageCopy, Step, StepShapes
+from jaxmodels.engine.schedule import MIN_DECODE_ROWS, MULTI_STEP_ROWS, Step, StepShapes
 from jaxmodels.engine.scheduler import Scheduler
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.engine.speculation import Drafter
+from jaxmodels.engine.warm_up import GradualWarmUp, warm_up
 from jaxmodels.engine.weights import require_same_architecture
 from jaxmodels.errors import JaxModelsError, require_int, unknown
 from jaxmodels.kernels.dispatch import platform_of
@@ -133,11 +134,13 @@ class Engine:
 
         # The devices' side.
         self._shapes = self._step_shapes(model).with_room_for(longest_bidirectional_span(model))
+        if assistant_model is None:
+            self._shapes = self._shapes._replace(multi_step=_max_multi_step(model))
+        self._warm_up: GradualWarmUp | None = None  # with one, only its shapes are used
         max_rows = self._replicas * self._shapes.max_rows
         self._drafter = Drafter(model, assistant_model, num_assistant_tokens, max_rows)
         self._adapters = open_adapters(adapters)
         self._runner = Runner(model, max_rows, self._adapters)
-        self._max_multi_step = _max_multi_step(model) if assistant_model is None else 0
         self._specs = self._first_pool_specs(cache_tokens)  # one for each of `_runners`
         self._queued: _QueuedStep | None = None
         # Whether the runners must take their models' arrays again before the next step. They drop
@@ -220,13 +223,7 @@ class Engine:
 
     def compile(self) -> None:
         """Compile every program now, so that no request waits for that."""
-        self._must_hold_weights = True
-        with self._using_devices(), showing_compilation():
-            for runner in self._runners:
-                for step in self._steps_of_padding(runner):
-                    runner.compile(step)
-            if isinstance(self.model, VisionLanguageModel):
-                self.model.image_format.compile(self.model)
+        self._compile(gradually=False)
 
     def update_weights(self, model: CausalLM) -> None:
         """Go on with `model`, such as a training state's, and empty the cache.
@@ -271,6 +268,7 @@ class Engine:
 
     def _advance(self) -> None:
         """Plan a step and queue it, and read the step before."""
+        self._scheduler.shapes = self._usable_shapes
         if self._must_read_before_planning():
             self._read_queued_step()
         if self._has_just_restarted:
@@ -429,7 +427,8 @@ class Engine:
 
     def _multi_step_length(self) -> int:
         """How many tokens the device may sample before the host looks, or 0 for a usual step."""
-        if not self._max_multi_step:
+        most = self._scheduler.shapes.multi_step
+        if not most:
             return 0
         decoding = self._scheduler.decoding
         if len(decoding) != 1 or self._speculates(decoding[0]):
@@ -439,7 +438,7 @@ class Engine:
             # The host must look after each token, to start other requests. A multi-step decode of
             # one token spares compiling the usual decode program.
             return 1
-        length = min(self._max_multi_step, 1 + self._max_tokens_ahead(sequence))
+        length = min(most, 1 + self._max_tokens_ahead(sequence))
         if sequence.request.options.stop_strings:
             # Only the host sees a stop string, so bound the waste to an eighth of the answer.
             length = min(length, 1 + sequence.answer_length // 8)
@@ -584,6 +583,7 @@ class Engine:
             raise
 
     def _run_with(self, model: CausalLM, adapters: dict[str, OfferedAdapter]) -> None:
+        self._end_warm_up()
         with jax.set_mesh(None):
             self._runner = Runner(model, self._runner.max_rows, adapters)
         self._adapters = adapters
@@ -605,7 +605,7 @@ class Engine:
 
     def _new_scheduler(self, batch_size: int) -> Scheduler:
         memories = [self._new_memory() for _ in range(self._replicas)]
-        return Scheduler(memories, batch_size, self._shapes)
+        return Scheduler(memories, batch_size, self._usable_shapes)
 
     def _new_memory(self) -> PageMemory:
         spec, prefix_cache = self._specs[0], self._prefix_cache
@@ -630,21 +630,33 @@ class Engine:
         prefills = list(platform_of(model.layout).prefill_shapes)
         return StepShapes.of(prefills, decodes=[*powers_of_two, max_rows])
 
-    def _steps_of_padding(self, runner: Runner) -> Iterator[Step]:
-        """A step that has only padding, for each program that `runner` may need."""
-        first_pages = dict.fromkeys(self._specs[0].windows, 0)
-        page_copies = (PageCopy(0, first_pages, first_pages),)
-        for rows, width in self._shapes.prefills:
-            yield Step([None] * (rows * self._replicas), width, page_copies, in_order=True)
-        if longest_bidirectional_span(runner.model):
-            for rows, width in self._shapes.all_prefills:
-                yield Step([None] * (rows * self._replicas), width, in_order=True, sees_ahead=True)
-        for rows in self._shapes.decodes:
-            yield Step([None] * (rows * self._replicas), width=1)
-            if runner.has_sequence_state:  # whose drafts need a program of their own
-                yield Step([None] * (rows * self._replicas), width=1, in_order=True)
-        if self._max_multi_step:
-            yield Step([None] * MULTI_STEP_ROWS, width=1, is_multi_step=True)
+    # Compiling beforehand
+
+    def _compile(self, *, gradually: bool) -> None:
+        self._end_warm_up()
+        self._must_hold_weights = True
+        with self._using_devices(), showing_compilation():
+            if isinstance(self.model, VisionLanguageModel):
+                self.model.image_format.compile(self.model)
+            if gradually:
+                self._warm_up = GradualWarmUp(self._runners, self._shapes)
+            else:
+                warm_up(self._runners, self._shapes)
+
+    def _end_warm_up(self) -> None:
+        if self._warm_up is not None:
+            self._warm_up.stop()
+            self._warm_up = None
+
+    @property
+    def _usable_shapes(self) -> StepShapes:
+        return self._shapes if self._warm_up is None else self._warm_up.shapes
+
+
+def compile_gradually(engine: Engine) -> None:
+    """As `engine.compile`, but it returns once any request can run, and goes on in a thread."""
+    # Hosts must take the same shapes, and their threads wouldn't keep in step.
+    engine._compile(gradually=not spans_hosts(engine.model.mesh))
 
 
 def submit(engine: Engine, request: Request) -> int:

@@ -3,7 +3,7 @@
 Its methods return as soon as their work is queued, with arrays that the host can read later.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, cast
 
 import jax
@@ -74,18 +74,18 @@ class Runner:
 
     def allocate(self, spec: PoolSpec) -> None:
         """Make the pool if there is none, or enlarge it to `spec` and keep its contents."""
-        if self.pool and spec is self._spec:
+        if self.pool and spec is self.spec:
             return
         if self._previous_tokens is None:
             self._previous_tokens = self._on_devices(np.zeros(self.max_rows, np.int32))
-        if not self.pool or spec != self._spec:
+        if not self.pool or spec != self.spec:
             self.pool = new_pool(spec, self.pool, self._previous_tokens)
-        self._spec: PoolSpec = spec
+        self.spec: PoolSpec = spec
         self.has_sequence_state = has_sequence_state(spec.layers)
         structures = self.weights.structure, self.weights.head_structure
         self._programs = compiled_programs(*structures, spec, self.max_rows)
 
-    def compile(self, step: Step) -> None:
+    def run_padding(self, step: Step) -> None:
         """Run a step of padding, which changes nothing."""
         inputs = SamplerInputs.greedy(len(step.rows))
         if step.is_multi_step:
@@ -94,9 +94,33 @@ class Runner:
             hidden, tables = self.forward(step)
             jax.block_until_ready(self._sample(hidden.last, tables, inputs))
 
+    def compiler_for(self, step: Step) -> Callable[[], None]:
+        """What compiles the programs for a step of padding. Any thread may call it, at any time."""
+        programs, weights, ranks = self._programs, self.weights.leaves, self.weights.adapter_ranks
+        head, previous, rows = self.weights.head_leaves, self._previous_tokens, self._rows(step)
+        pool = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in self.pool]
+        sampler = self._sampler_arrays(SamplerInputs.greedy(len(step.rows)))
+        by_batch = self._sharding("batch")
+
+        def multi_step() -> None:
+            programs.multi_step.lower(
+                weights, pool, rows, ranks, *sampler, _ending_ids([])
+            ).compile()
+
+        def forward_and_sample() -> None:
+            forward = programs.forward.lower(weights, pool, rows, previous, ranks)
+            forward.compile()
+            last = forward.out_info[1].last
+            hidden = jax.ShapeDtypeStruct(last.shape, last.dtype, sharding=by_batch)
+            programs.sample.lower(head, hidden, *sampler, pool[-1], rows.tables).compile()
+
+        return multi_step if step.is_multi_step else forward_and_sample
+
     def forward(self, step: Step) -> Forwarded:
         """Queue the model's blocks."""
         self.weights.require_usable()
+        if not step.is_prefill:
+            self.weights.settle()
         for page_copy in step.page_copies:
             self._copy_page(page_copy)
         rows = self._rows(step)
@@ -116,16 +140,14 @@ class Runner:
     ) -> tuple[jax.Array, Sampled]:
         """Queue `forward` and `sample` for each row in turn. Also returns which rows are finite."""
         self.weights.require_usable()
-        ending_ids = ending_ids[:MAX_ENDING_IDS]
-        padded_ending_ids = np.full(MAX_ENDING_IDS, PADDING, np.int32)
-        padded_ending_ids[: len(ending_ids)] = ending_ids
+        self.weights.settle()
         self.pool, is_finite, sampled = self._programs.multi_step(
             self.weights.leaves,
             self.pool,
             self._rows(step),
             self.weights.adapter_ranks,
             *self._sampler_arrays(inputs),
-            padded_ending_ids,
+            _ending_ids(ending_ids),
         )
         return is_finite, sampled
 
@@ -151,7 +173,7 @@ class Runner:
 
     def _copy_page(self, page_copy: PageCopy) -> None:
         """The other replicas copy their first page onto itself."""
-        windows = self._spec.windows
+        windows = self.spec.windows
         moves = np.zeros((self.model.layout.shards("batch"), len(windows), 2), np.int32)
         for index, window in enumerate(windows):
             moves[page_copy.replica, index] = page_copy.sources[window], page_copy.targets[window]
@@ -168,7 +190,7 @@ class Runner:
         return pack(options, inputs.biases), allowed
 
     def _rows(self, step: Step) -> Rows:
-        count, windows = len(step.rows), self._spec.windows
+        count, windows = len(step.rows), self.spec.windows
         ids = np.full((count, step.width), PADDING, np.int32)
         scalars = np.zeros((count, 4), np.int32)
         tables = self._empty_tables(count)
@@ -203,18 +225,25 @@ class Runner:
         return StateSlots(sources, targets, starts, in_order)
 
     def _empty_tables(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, len(self._spec.windows), self._spec.table_width), np.int32)
+        return np.zeros((rows, len(self.spec.windows), self.spec.table_width), np.int32)
 
     def _on_devices(self, array: np.ndarray, *axis_names: str) -> jax.Array:
-        """Placed as a program's result would be, or the programs would be compiled again for it."""
-        sharding = self.model.layout.sharding(*axis_names) or self.weights.leaves[0].sharding
+        sharding = self._sharding(*axis_names)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    def _sharding(self, *axis_names: str) -> jax.sharding.Sharding:
+        """As a program's result has it. With another, the programs would be compiled again."""
+        return self.model.layout.sharding(*axis_names) or self.weights.leaves[0].sharding
 
 
 def logprob_of(sampled: Sampled, row: int, top: int) -> Logprob:
     """From results that are on the host."""
     value, *top_values = sampled.logprobs[row, : 1 + top].tolist()
     return Logprob(value, dict(zip(sampled.top_ids[row].tolist(), top_values, strict=False)))
+
+
+def _ending_ids(ids: list[int]) -> np.ndarray:
+    return np.array((ids + [PADDING] * MAX_ENDING_IDS)[:MAX_ENDING_IDS], np.int32)
 
 
 def _as_argument(array: np.ndarray) -> jax.Array:

@@ -85,6 +85,7 @@ class StepShapes(NamedTuple):
     decodes: list[int]  # rows, from the fewest
     # Only for a picture that is longer than a chunk and can't be cut. From the smallest.
     long_prefills: tuple[PrefillShape, ...] = ()
+    multi_step: int = 0  # the most tokens in a multi-step decode, or 0 if there is to be none
 
     @classmethod
     def of(cls, prefills: list[tuple[int, int]], decodes: list[int]) -> "StepShapes":
@@ -100,6 +101,12 @@ class StepShapes(NamedTuple):
             shapes.insert(0, PrefillShape(-(-picture // width), width))
             picture = -(-picture // 2)
         return self._replace(long_prefills=tuple(shapes))
+
+    def joined(self, other: "StepShapes") -> "StepShapes":
+        """With the other's prefills, decodes and multi-step decode too."""
+        both = self.of([*self.prefills, *other.prefills], self.decodes + other.decodes)
+        multi_step = max(self.multi_step, other.multi_step)
+        return both._replace(long_prefills=self.long_prefills, multi_step=multi_step)
 
     @property
     def all_prefills(self) -> list[PrefillShape]:

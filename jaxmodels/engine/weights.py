@@ -29,7 +29,7 @@ class Weights:
         self.adapter_ranks: np.ndarray | None = None
         self.adapter_rows = {name: row for row, name in enumerate([None, *adapters])}
         self._adapters = adapters
-        self._was_held = False
+        self._are_settled = False
         leaves, structure = jax.tree.flatten(model)
         self._model_structure: Structure = structure
         self._bare_structure: Structure = jax.tree.structure(_without_generation_config(model))
@@ -50,10 +50,14 @@ class Weights:
         self._model_structure = structure
         self._bare_structure = bare_structure
         self.require_usable()
-        is_new, self._was_held = has_changed or not self._was_held, True
-        if is_new and platform_of(self.model.layout).shares_host_memory:
-            move_to_huge_pages(leaf for leaf in self.leaves if isinstance(leaf, jax.Array))
+        self._are_settled &= not has_changed
         return has_changed
+
+    def settle(self) -> None:
+        """Have them where decoding reads them fastest. A first token shouldn't wait for this."""
+        if not self._are_settled and platform_of(self.model.layout).shares_host_memory:
+            move_to_huge_pages(leaf for leaf in self.leaves if isinstance(leaf, jax.Array))
+        self._are_settled = True
 
     def drop(self) -> None:
         """So that arrays which the model has replaced can be freed."""

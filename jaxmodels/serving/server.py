@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import jax
 import uvicorn
 
-from jaxmodels.engine.engine import Engine, requests_of
+from jaxmodels.engine.engine import Engine, compile_gradually, requests_of
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.base import Model
 from jaxmodels.serving.access import Access, is_loopback
@@ -70,7 +70,7 @@ class Server:
         if engine is None:
             self._encoder.compile()
         else:
-            engine.compile()
+            compile_gradually(engine)
             for adapter in (None, *names[1:]):
                 prepare_for_serving(requests_of(engine).tokenizer_for(adapter), chats=True)
         self._worker = Worker(engine, self._encoder, jax.process_count())

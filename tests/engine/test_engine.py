@@ -1,4 +1,5 @@
 import json
+import threading
 import weakref
 from functools import partial
 
@@ -11,7 +12,9 @@ import transformers
 from flax import nnx
 
 import jaxmodels as jm
+from jaxmodels.engine.engine import compile_gradually
 from jaxmodels.engine.runner import Runner
+from jaxmodels.engine.warm_up import GradualWarmUp
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
 from tests.engine.common import answers, compilations, finish, tokens
 from tests.marks import exhaustive, slow
@@ -95,6 +98,39 @@ def test_dynamic_rotary_scaling_survives_chunks_preemption_and_shared_prefixes()
     # transformers' model remembers the longest text that it has seen.
     expected = [greedy(build(**options), prompt, 40) for prompt in prompts]
     assert tokens(answers(engine, prompts, max_new_tokens=40)) == expected
+
+
+@pytest.mark.parametrize("sizes", [slow({}), exhaustive({"tp": 2, "dp": 2})], ids=str)
+def test_no_request_waits_for_a_program_while_others_compile(sizes, all_programs, monkeypatch):
+    jax.clear_caches()
+    model = jm.load(tiny(**TALKER), mesh=mesh(**sizes) if sizes else None)
+    engine, may_compile = jm.Engine(model, batch_size=4, cache_tokens=1024), threading.Event()
+    compile_the_rest, forward, rows = GradualWarmUp._compile, Runner.forward, []
+    monkeypatch.setattr(
+        GradualWarmUp, "_compile", lambda *args: may_compile.wait(300) and compile_the_rest(*args)
+    )
+    compile_gradually(engine)
+    monkeypatch.setattr(
+        Runner, "forward", lambda self, step: rows.append(len(step.rows)) or forward(self, step)
+    )
+
+    def sizes_of_steps(seed):
+        rows.clear()
+        prompts = [token_ids(length, seed=seed + length).tolist() for length in (5, 40, 90)]
+        with compilations() as compiled:
+            found = answers(engine, prompts, max_new_tokens=4)
+            found += answers(engine, [prompts[0][::-1]], max_new_tokens=4)
+        assert compiled == []
+        expected = [greedy(tiny(**TALKER), prompt, 4) for prompt in [*prompts, prompts[0][::-1]]]
+        assert tokens(found) == expected
+        return {count // model.layout.shards("batch") for count in rows}
+
+    try:
+        assert sizes_of_steps(0) == {8, 16}  # the largest prefill and the largest decode step
+    finally:
+        may_compile.set()
+    engine._warm_up._thread.join()
+    assert min(sizes_of_steps(1)) == 1
 
 
 @pytest.mark.parametrize("sizes", [slow({}), exhaustive({"tp": 2, "dp": 2})], ids=str)

@@ -35,34 +35,36 @@ struct Slots {
 };
 
 // One head's keys or values.
-template <typename Stored>
 struct Pages {
-  const Stored* pool;
+  const char* pool;
   const float* scales;  // or null
   int head_dim;
+  size_t token_bytes;
+  // Widens a panel's width of channels from `channel` on, into rows that are `stride` apart.
+  void (*read)(Pages pages, const Slots& slots, int channel, Floats* to, int stride);
 
   INLINE void prefetch(const Slots& slots, int first, int count) const {
-    size_t bytes = head_dim * sizeof(Stored);
     for (int i = first; i < std::min(first + count, slots.count); i++) {
-      for (size_t at = 0; at < bytes; at += 64) ask_for((uintptr_t)pool + slots.at[i] * bytes + at);
-    }
-  }
-
-  // Widens a panel's width of channels from `channel` on, into rows that are `stride` apart.
-  void read(const Slots& slots, int channel, Floats* to, int stride) const {
-    const Pages own = *this;  // or each store would make the compiler read the fields again
-    int left = head_dim - channel;
-    for (int token = 0, count = slots.count; token < count; token++, to += stride) {
-      const Stored* from = own.pool + size_t(slots.at[token]) * own.head_dim + channel;
-      float scale = own.scales ? own.scales[slots.at[token]] : 1;
-      if (left >= COLUMNS) {
-        UNROLLED for (int i = 0; i < 4; i++) to[i] = widen(from + i * LANES) * scale;
-      } else {
-        for (int i = 0; i < 4; i++) to[i] = widen(from + i * LANES, left - i * LANES) * scale;
-      }
+      uintptr_t token = (uintptr_t)pool + slots.at[i] * token_bytes;
+      for (size_t at = 0; at < token_bytes; at += 64) ask_for(token + at);
     }
   }
 };
+
+template <typename Stored>
+void read_pages(Pages pages, const Slots& slots, int channel, Floats* to, int stride) {
+  int left = pages.head_dim - channel;
+  for (int token = 0, count = slots.count; token < count; token++, to += stride) {
+    const Stored* from =
+        (const Stored*)(pages.pool + slots.at[token] * pages.token_bytes) + channel;
+    float scale = pages.scales ? pages.scales[slots.at[token]] : 1;
+    if (left >= COLUMNS) {
+      UNROLLED for (int i = 0; i < 4; i++) to[i] = widen(from + i * LANES) * scale;
+    } else {
+      for (int i = 0; i < 4; i++) to[i] = widen(from + i * LANES, left - i * LANES) * scale;
+    }
+  }
+}
 
 // One head of one token.
 struct Query {
@@ -105,26 +107,25 @@ using Scores = Floats[DEPTH / LANES];  // one query's, for a block of keys
 template <typename Meanwhile>
 void add_scores(const std::vector<Query>& queries, int first, int channels, const Floats* block,
                 int stride, int depth, Scores* scores, Meanwhile meanwhile) {
-  in_tiles(queries.size(), [&](auto size, int query) {
-    const float* own[size];
+  for (int query = 0, count = queries.size(); query < count; query += TILE_ROWS) {
+    int size = std::min(TILE_ROWS, count - query);
+    const float* own[TILE_ROWS];
     for (int i = 0; i < size; i++) own[i] = queries[query + i].channels + first;
     for (int key = 0; key < depth; key += 4) {
       if (query == 0) meanwhile(key);
       const float* four_keys[4];
       UNROLLED for (int i = 0; i < 4; i++) four_keys[i] = (float*)(block + (key + i) * stride);
       Prefetcher nothing{(uintptr_t)block, 0};
-      FourFloats products[size];
-      dot_tile<size>(own, four_keys, channels, nothing, products);
-      UNROLLED for (int i = 0; i < size; i++)((FourFloats*)scores[query + i])[key / 4] +=
-          products[i];
+      FourFloats products[TILE_ROWS];
+      dot_products(own, size, four_keys, channels, nothing, products);
+      for (int i = 0; i < size; i++) ((FourFloats*)scores[query + i])[key / 4] += products[i];
     }
-  });
+  }
 }
 
 // Writes each query's result and log-sum-exp. Every query must see some key.
-template <typename Stored>
-void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<Stored>& values,
-            const int32_t* table, int page_size, const Scoring& scoring) {
+inline void attend(std::vector<Query>& queries, const Pages& keys, const Pages& values,
+                   const int32_t* table, int page_size, const Scoring& scoring) {
   int count = queries.size();
   int width = ceil_div(values.head_dim, COLUMNS) * COLUMNS;  // of a query's sums
   int key_width =
@@ -152,9 +153,9 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
     };
     memset(scores, 0, count * sizeof(Scores));
     for (int side = 0; side <= scoring.is_latent; side++) {
-      const Pages<Stored>& scored = side ? values : keys;
+      const Pages& scored = side ? values : keys;
       for (int channel = 0; channel < scored.head_dim; channel += COLUMNS)
-        scored.read(slots, channel, key_block + channel / LANES, key_width / LANES);
+        scored.read(scored, slots, channel, key_block + channel / LANES, key_width / LANES);
       add_scores(queries, side * keys.head_dim, scored.head_dim, key_block, key_width / LANES,
                  slots.count, scores, prefetch);
     }
@@ -164,7 +165,7 @@ void attend(std::vector<Query>& queries, const Pages<Stored>& keys, const Pages<
     }
     for (int channel = 0; channel < values.head_dim; channel += COLUMNS) {
       Panel panel;
-      values.read(slots, channel, panel.at[0], 4);
+      values.read(values, slots, channel, panel.at[0], 4);
       add_panel(weights.data(), count, 0, slots.count, panel, sums + channel, width);
     }
   }

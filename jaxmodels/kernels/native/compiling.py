@@ -72,15 +72,13 @@ def compiler_flags(instruction_set: str) -> tuple[str, ...]:
 def build_in_background(*names: str) -> None:
     """Have these libraries in the cache by the time that they are needed."""
 
-    def build() -> None:
-        flags = compiler_flags(usable_instruction_sets()[0])
-        # Whoever needs one tries again, and reports the failure.
+    def build(name: str) -> None:
+        # Whoever needs it tries again, and reports the failure.
         with suppress(*BUILD_ERRORS), tempfile.TemporaryDirectory() as scratch:
-            for name in names:
-                cached_library(name, flags, Path(scratch))
+            cached_library(name, compiler_flags(usable_instruction_sets()[0]), Path(scratch))
 
-    if is_switched_on(SETTING):
-        threading.Thread(target=build, name="jaxmodels-build").start()
+    for name in names if is_switched_on(SETTING) else ():
+        threading.Thread(target=build, args=[name], name="jaxmodels-build").start()
 
 
 def cached_library(name: str, flags: tuple[str, ...], scratch: Path) -> Path:

@@ -42,15 +42,16 @@ void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int b
     size_t next = (size_t)(first + block) * inputs * sizeof(Weight);
     Prefetcher ahead{(uintptr_t)matrix + next,
                      (size_t)ceil_div(Dot<Input>::STEP * sizeof(Weight), passes)};
-    in_tiles(count, [&](auto size, int row) {
+    for (int row = 0; row < count; row += TILE_ROWS) {
+      int size = std::min(TILE_ROWS, count - row);
       for (int output = first; output < std::min(first + block, end); output += 4) {
         const Weight* w[4];
         for (int i = 0; i < 4; i++) w[i] = matrix + (size_t)std::min(output + i, end - 1) * inputs;
-        FourFloats y[size];
-        dot_tile<size>(&rows.x[row], w, inputs, ahead, y);
+        FourFloats y[TILE_ROWS];
+        dot_products(&rows.x[row], size, w, inputs, ahead, y);
         for (int i = 0; i < size; i++) store_some(rows.y[row + i] + output, y[i], end - output);
       }
-    });
+    }
   }
 }
 

@@ -25,6 +25,19 @@ void merge(Partial total, Partial part, size_t query, int width) {
   own = both;
 }
 
+Pages pages_from(size_t slot, AnyBuffer numbers, AnyBuffer scales) {
+  int head_dim = size(numbers, 1);
+  auto of = [&](auto stored) {
+    size_t bytes = head_dim * sizeof stored;
+    const float* own_scales = scales.element_count() ? data<float>(scales) + slot : nullptr;
+    return Pages{data<char>(numbers) + slot * bytes, own_scales, head_dim, bytes,
+                 read_pages<decltype(stored)>};
+  };
+  if (numbers.element_type() == DataType::S8) return of(int8_t());
+  if (numbers.element_type() == DataType::U16) return of(Bfloat16());
+  return numbers.element_type() == DataType::F16 ? of(Float16()) : of(float());
+}
+
 // Some of one row's tokens, and some of the heads that share one KV head.
 struct Task {
   int row, first_token, kv_head, first_head, segment;
@@ -84,32 +97,14 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
     return queries;
   };
 
-  auto run = [&](const Task& task, std::vector<Query>& queries, auto stored) {
-    using Stored = decltype(stored);
-    size_t first_slot = ((size_t)layer.typed_data()[0] * kv_heads + task.kv_head) * size(keys, 2);
-    auto pages = [&](AnyBuffer numbers, AnyBuffer scales) {
-      int head_dim = size(numbers, 1);
-      return Pages<Stored>{data<Stored>(numbers) + first_slot * head_dim,
-                           scales.element_count() ? data<float>(scales) + first_slot : nullptr,
-                           head_dim};
-    };
-    attend(queries, pages(keys, key_scales), pages(values, value_scales),
-           table.typed_data() + task.row * size(table, 1), page_size, scoring);
-  };
   parallel_for({pool, devices}, tasks.size(), [&](int number) {
     const Task& task = tasks[number];
     std::vector<Query> queries = queries_of(task);
     if (queries.empty()) return;
-    switch (keys.element_type()) {
-      case DataType::S8:
-        return run(task, queries, int8_t());
-      case DataType::U16:
-        return run(task, queries, Bfloat16());
-      case DataType::F16:
-        return run(task, queries, Float16());
-      default:
-        return run(task, queries, float());
-    }
+    size_t first_slot = ((size_t)layer.typed_data()[0] * kv_heads + task.kv_head) * size(keys, 2);
+    attend(queries, pages_from(first_slot, keys, key_scales),
+           pages_from(first_slot, values, value_scales),
+           table.typed_data() + task.row * size(table, 1), page_size, scoring);
   });
 
   for (int row = 0, row_queries = kv_heads * heads; row < rows; row++)

@@ -50,32 +50,54 @@ struct Prefetcher {
   }
 };
 
-// y[row] = the dot products of x[row] with four vectors.
+// y[row] = the dot products of x[row] with four vectors, whose size is a multiple of `Dot`'s step.
 template <int ROWS, typename Input, typename Weight>
 void dot_tile(const Input* const* x, const Weight* const (&w)[4], int size, Prefetcher& ahead,
               FourFloats* y) {
   using D = Dot<Input>;
   Floats sums[ROWS][4] = {};
   Prefetcher prefetch = ahead;
-  auto step = [&](int at, int count) __attribute__((always_inline)) {
-    auto read = [&](auto* from) __attribute__((always_inline)) {
-      return read_some<D::STEP>(from + at, count, [](auto* whole) { return D::read(whole); });
-    };
-    decltype(read(w[0])) weights[4];
+  for (int at = 0; at < size; at += D::STEP) {
+    decltype(D::read(w[0])) weights[4];
     UNROLLED for (int i = 0; i < 4; i++) {
-      weights[i] = read(w[i]);
+      weights[i] = D::read(w[i] + at);
       prefetch();
     }
     UNROLLED for (int row = 0; row < ROWS; row++) {
-      auto input = read(x[row]);
+      auto input = D::read(x[row] + at);
       UNROLLED for (int i = 0; i < 4; i++) sums[row][i] = D::add(sums[row][i], input, weights[i]);
     }
-  };
-  int at = 0;
-  for (; at + D::STEP <= size; at += D::STEP) step(at, D::STEP);
-  if (at < size) step(at, size - at);
+  }
   UNROLLED for (int row = 0; row < ROWS; row++) y[row] = totals(sums[row]);
   ahead = prefetch;
+}
+
+// Adds the products of the inputs from `start` to `stop`, which are too few for `dot_tile`.
+template <typename Input, typename Weight>
+__attribute__((noinline)) void add_last_products(const Input* const* x, int rows,
+                                                 const Weight* const (&w)[4], int start, int stop,
+                                                 FourFloats* y) {
+  using D = Dot<Input>;
+  auto read = [&](auto* from) {
+    return read_some<D::STEP>(from + start, stop - start,
+                              [](auto* whole) { return D::read(whole); });
+  };
+  decltype(read(w[0])) weights[] = {read(w[0]), read(w[1]), read(w[2]), read(w[3])};
+  for (int row = 0; row < rows; row++) {
+    auto input = read(x[row]);
+    Floats sums[4];
+    UNROLLED for (int i = 0; i < 4; i++) sums[i] = D::add(Floats{}, input, weights[i]);
+    y[row] += totals(sums);
+  }
+}
+
+// y[row] = the dot products of x[row] with four vectors of any size, for up to TILE_ROWS rows.
+template <typename Input, typename Weight>
+INLINE void dot_products(const Input* const* x, int rows, const Weight* const (&w)[4], int size,
+                         Prefetcher& ahead, FourFloats* y) {
+  int whole = size - size % Dot<Input>::STEP;
+  in_tiles(rows, [&](auto count, int) ALWAYS_INLINE { dot_tile<count>(x, w, whole, ahead, y); });
+  if (whole < size) add_last_products(x, rows, w, whole, size, y);
 }
 
 // y[row] += the sum over k of x(first + row, k) * panel[k]. Rows of y are `stride` apart.
