@@ -27,6 +27,9 @@ Matrices = Float[Array, "experts out in"]
 Gates = Float[Array, "rows top_k"]  # what each chosen expert's result is multiplied by
 Choices = Int[Array, "rows top_k"]  # a number that isn't one of this device's experts adds nothing
 RowExperts = Int[Array, " rows"]  # the number of each row's expert
+Loads = Int[Array, " experts"]  # how many rows each expert has
+# Multiplies rows that are sorted by expert. The results of any rows after those are unset.
+GroupedMatmul = Callable[[Rows, Matrices, Loads], Rows]
 # Multiplies each row by the matrix of its expert, in float32.
 GatheredMatmul = Callable[[Rows, Weights, RowExperts], jax.Array]
 
@@ -63,20 +66,30 @@ def dense_experts(
 
 
 def ragged_experts(
-    experts: AllExperts, weights: Weights, rows: Rows, gates: Gates, chosen: Choices
+    kernel: GroupedMatmul,
+    experts: AllExperts,
+    weights: Weights,
+    rows: Rows,
+    gates: Gates,
+    chosen: Choices,
 ) -> Rows:
-    """For a compiler with a grouped matmul."""
+    """For a device with a grouped matmul, which is `ragged_dot` or a faster equal of it."""
     order, loads = _sort_by_expert(chosen, _num_experts(weights))
 
     def matmul(x: Rows, matrices: Matrices) -> Rows:
-        inputs_first = matrices.astype(x.dtype).swapaxes(1, 2)
-        return jax.lax.ragged_dot(x, inputs_first, loads, precision_for(x.dtype), x.dtype)
+        return kernel(x, matrices.astype(x.dtype), loads)
 
-    is_used = (jnp.arange(len(order)) < loads.sum())[:, None]  # ragged_dot leaves the rest unset
+    is_used = (jnp.arange(len(order)) < loads.sum())[:, None]
     sorted_rows = jnp.where(is_used, rows[order // chosen.shape[1]], 0)
     grouping = Grouping(matmul, jnp.ravel(chosen)[order])
     results = jnp.where(is_used, experts(grouping, weights, sorted_rows), 0)
     return _weighted_sum(results[jnp.argsort(order)], gates)
+
+
+def ragged_dot(rows: Rows, matrices: Matrices, loads: Loads) -> Rows:
+    """XLA's `GroupedMatmul`."""
+    inputs_first = matrices.swapaxes(1, 2)
+    return jax.lax.ragged_dot(rows, inputs_first, loads, precision_for(rows.dtype), rows.dtype)
 
 
 def gathered_experts(
@@ -309,14 +322,14 @@ def _fold_tiles(
     def most_tiles(choices: int) -> int:
         """Each expert's last tile may have a single row, and no row chooses an expert twice."""
         if_last_tiles_are_emptiest = (choices + num_experts * (size - 1)) // size
-        return min(if_last_tiles_are_emptiest, num_experts * -(-num_rows // size))
+        return min(choices, if_last_tiles_are_emptiest, num_experts * -(-num_rows // size))
 
     even_load = -(-chosen.size // tiling.devices)
     count = Count(tile_ends[-1], usual=most_tiles(even_load), most=most_tiles(chosen.size))
     return tiling.loop(count, step, start)
 
 
-def _sort_by_expert(chosen: Choices, num_experts: int) -> tuple[jax.Array, Int[Array, " experts"]]:
+def _sort_by_expert(chosen: Choices, num_experts: int) -> tuple[jax.Array, Loads]:
     """The order that sorts the flattened choices, and each expert's load. Others' come last."""
     flat = jnp.where(_is_here(chosen, num_experts), chosen, num_experts).ravel()
     return jnp.argsort(flat), jnp.bincount(flat, length=num_experts + 1)[:-1]

@@ -6,14 +6,16 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxmodels.kernels import hopper
 from jaxmodels.kernels.attention.cudnn import CudnnAttention, cudnn_decode_attention
 from jaxmodels.kernels.attention.interface import FEW_QUERIES, Kernel, Problem
 from jaxmodels.kernels.attention.paged import PagedKernel, PagedLayer
 from jaxmodels.kernels.attention.split_decode import split_decode_attention
 from jaxmodels.kernels.dequantizing import strip_sums
 from jaxmodels.kernels.dot import Rows
+from jaxmodels.kernels.experts import GroupedMatmul
 from jaxmodels.kernels.loops import Loop, padded_loop
-from jaxmodels.kernels.platform import Platform
+from jaxmodels.kernels.platform import Platform, Shapes
 from jaxmodels.quantization.format import Quantized
 
 _DECODE_SEGMENT = 256  # slots
@@ -52,6 +54,11 @@ class Gpu(Platform):
         if len(rows) == 1 and not weight.is_cast_and_scaled:  # its decoding fuses into the sum
             return strip_sums(rows[0], weight, 1).sum(axis=0, keepdims=True).astype(rows.dtype)
         return super().quantized_matmul(rows, weight)
+
+    def grouped_kernel(self, dtype: np.dtype, shapes: Shapes) -> GroupedMatmul | None:
+        is_supported = all(hopper.can_multiply(dtype, *shape) for shape in shapes)
+        is_hopper = self._generation == 9
+        return hopper.grouped_matmul if is_hopper and is_supported else None
 
     def has_cudnn(self, dtype: np.dtype, head_dim: int) -> bool:
         """Its flash attention needs Ampere or later. Only Hopper takes heads wider than 128."""

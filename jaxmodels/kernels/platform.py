@@ -36,7 +36,7 @@ from jaxmodels.kernels.delta_rule.interface import DeltaRule, DeltaTokens
 from jaxmodels.kernels.dequantizing import blockwise_dot
 from jaxmodels.kernels.derivatives import PyTree
 from jaxmodels.kernels.dot import Matrix, Rows, dot, dot_untransposed
-from jaxmodels.kernels.experts import Matrices, gathered_dot
+from jaxmodels.kernels.experts import GroupedMatmul, Matrices, gathered_dot
 from jaxmodels.kernels.loops import Loop, exact_loop
 from jaxmodels.kernels.state_space import CHUNK, StateSpaceKernel, chunked_state_space
 from jaxmodels.quantization.format import Quantized
@@ -112,6 +112,10 @@ class Platform:
 
     def experts_kernel(self, rows: int, weights: Sequence[Weight]) -> ExpertsMatmul | None:
         """A `gathered_matmul` that reads each matrix once, and takes quantized ones too."""
+        return None
+
+    def grouped_kernel(self, dtype: np.dtype, shapes: Shapes) -> GroupedMatmul | None:
+        """One without a gradient, for matrices of these (outputs, inputs)."""
         return None
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:

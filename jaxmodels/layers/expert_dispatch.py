@@ -29,6 +29,7 @@ from jaxmodels.kernels.experts import (
     batched_experts,
     gathered_experts,
     grouped_experts,
+    ragged_dot,
     ragged_experts,
     tiled_experts,
 )
@@ -183,12 +184,22 @@ def _apply(
         return tiled(*arguments)
     if platform.has_grouped_matmul:
         # Without the checkpoint, the backward pass would keep `top_k` copies of every row.
-        return jax.checkpoint(partial(ragged_experts, _all_experts))(*arguments)
+        return jax.checkpoint(partial(ragged_experts, ragged_dot, _all_experts))(*arguments)
     if chosen.size <= layout.shard_size(Axis("expert", count)):
         return gathered_experts(platform.gathered_matmul, _all_experts, *arguments)
+    if grouped_kernel := platform.grouped_kernel(rows.dtype, tuple(map(_matrix_shape, layers))):
+        ragged = partial(ragged_experts, grouped_kernel, _all_experts)
+        return only_when_evaluated(ragged, tiled, *arguments)
     if platform.batches_experts and len(rows) <= platform.smallest_expert_tile:
         return batched_experts(_all_experts, *arguments)
     return tiled(*arguments)
+
+
+def _matrix_shape(layer: Linear) -> tuple[int, int]:
+    """The outputs and the inputs that one of this device's experts has."""
+    _, *shape = layer.weight.shape
+    outputs = len(layer.weight.declaration.groups[0])
+    return math.prod(shape[:outputs]), math.prod(shape[outputs:])
 
 
 def _has_only_plain_linears(experts: AnyFeedForward) -> bool:

@@ -29,6 +29,9 @@ _ANY_GPU = {
     "block_dim_limit_z": 65535,
     "registers_per_core_limit": 65536,
     "registers_per_block_limit": 65536,
+    # Without these, XLA would keep branches out of its CUDA graphs.
+    "driver_version": '"13.0.0"',
+    "runtime_version": '"13.0.0"',
 }
 _AMPERE = _ANY_GPU | {
     "shared_memory_per_core": 164 * 1024,

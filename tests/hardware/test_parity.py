@@ -178,3 +178,14 @@ def test_quantized_weights_give_the_logits_of_the_values_that_they_stand_for(qua
         assert error(wide(ids).logits, exact := run(reference, ids).logits) <= 1e-4
     rounded = run(reference.bfloat16(), ids).logits
     assert error(narrow(ids).logits, exact) <= 1.5 * error(rounded, exact)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (16, 1), (2, 150)])
+def test_sixteen_bit_experts_are_as_near_to_float32_as_transformers_are(shape):
+    """Their widths suit a grouped kernel. Each token takes every expert, so no tie decides."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 3}
+    reference, ids = copy.deepcopy(tiny("mixtral", **sizes, **experts)), token_ids(*shape)
+    found = jm.load(reference, mesh=all_devices(), dtype="bfloat16")(ids).logits
+    exact = run(reference, ids).logits
+    assert error(found, exact) <= 1.5 * error(run(reference.bfloat16(), ids).logits, exact)

@@ -47,7 +47,7 @@ KERNELS = {
     "tiles in a padded loop": partial(experts.tiled_experts, Tiling(4, padded_loop), one),
     "more tiles than usual": partial(experts.tiled_experts, Tiling(2, padded_loop, 8), one),
     "batched": partial(experts.batched_experts, together),
-    "ragged": partial(experts.ragged_experts, together),
+    "ragged": partial(experts.ragged_experts, experts.ragged_dot, together),
     "grouped": partial(experts.grouped_experts, skipping_matmul, together),
     "gathered": partial(experts.gathered_experts, experts.gathered_dot, together),
     "gathered on a CPU": partial(

@@ -3,12 +3,14 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
-from jax.extend.core import subjaxprs
+from jax.extend.core import jaxprs_in_params
 
 import jaxmodels as jm
+from jaxmodels.kernels import hopper
 from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.models.gpt_oss import GptOssConfig, GptOssForCausalLM
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
@@ -23,6 +25,7 @@ pytestmark = [
     pytest.mark.wheel,
     pytest.mark.filterwarnings("error::DeprecationWarning"),
 ]
+KERNELS = ("pallas_call", "core_map", "mpmd_map")
 UNMASKED, MASKED = "fmhaSoftmax", "fmhaScaleBiasSoftmax"  # cuDNN's, by whether a mask is given
 
 
@@ -53,8 +56,10 @@ def mixtral(quantize=None, **sizes):
 
 
 def primitives(jaxpr):
-    names = {equation.primitive.name for equation in jaxpr.eqns}
-    return names.union(*map(primitives, subjaxprs(jaxpr)))
+    """Without those inside a Pallas kernel, whose loops run on the device."""
+    outer = [equation for equation in jaxpr.eqns if equation.primitive.name not in KERNELS]
+    inner = (each for equation in outer for each in jaxprs_in_params(equation.params))
+    return {equation.primitive.name for equation in outer}.union(*map(primitives, inner))
 
 
 def lowered(program):
@@ -125,6 +130,25 @@ def test_experts_have_loops_of_known_lengths_or_none():
     assert "stablehlo.while" in lowered(programs.train_step(mixtral(ep=4, tp=2), 4, 512))
     assert "stablehlo.while" in lowered(programs.engine_step(mixtral("int8"), (8, 1), 8, 512))
     assert "stablehlo.while" not in lowered(programs.engine_step(mixtral(), (64, 1), 64, 512))
+
+
+@pytest.mark.wheel
+def test_experts_take_hoppers_grouped_kernel_but_not_for_a_gradient():
+    assert "mosaic_gpu" in lowered(programs.engine_step(mixtral(tp=2), (16, 1), 16, 512))
+    assert "mosaic_gpu" not in lowered(programs.train_step(mixtral(tp=2), 4, 512))
+
+
+@pytest.mark.wheel
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="it needs Mosaic GPU's interpreter")
+def test_hoppers_grouped_kernel_gives_each_row_its_experts_product():
+    from jax.pallas.mosaic_gpu import force_gpu_interpret_mode
+
+    rng, loads = np.random.default_rng(0), np.int32([3, 0, 70])
+    rows, matrices = (rng.integers(-1, 2, shape) for shape in [(80, 128), (3, 192, 128)])
+    with force_gpu_interpret_mode():
+        found = jax.jit(hopper.grouped_matmul)(*(jnp.bfloat16(x) for x in (rows, matrices)), loads)
+    expected = np.einsum("ri,roi->ro", rows[:73], matrices.repeat(loads, axis=0))
+    np.testing.assert_array_equal(found[:73], expected)
 
 
 @pytest.mark.parametrize("sizes", [{}, exhaustive({"pp": 2, "ep": 2, "tp": 2})], ids=str)

@@ -3,6 +3,7 @@
 A compiler gives memory and collectives, but no values and no times.
 """
 
+import re
 from itertools import pairwise
 
 import pytest
@@ -174,6 +175,46 @@ def test_fsdp_gathers_a_block_at_a_time(devices):
 
 def mixtral(devices, **options):
     return placed(devices, MixtralForCausalLM, MixtralConfig(num_hidden_layers=2), **options)
+
+
+def steps_that_wait_for_the_host(program, folder):
+    """A GPU's branches outside a CUDA graph, and its loops of a length that XLA doesn't know."""
+    compiled = program.function.lower(*program.args).compile({"xla_dump_to": str(folder)})
+    (thunks,) = folder.glob("*forward.thunk_sequence_after_thunk_passes.txt")
+    branches = re.findall(r"^\d+: kConditional", thunks.read_text(), re.MULTILINE)
+    loops = [line for line in compiled.as_text().splitlines() if " while(" in line]
+    assert "kCommandBuffer" in thunks.read_text()
+    return branches + [loop for loop in loops if "known_trip_count" not in loop]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "rows"),
+    [
+        (llama, {"tp": 2}, 8),
+        exhaustive(llama, {"quantize": "int4"}, 1),
+        exhaustive(llama, {"quantize": "int4", "scan_layers": True}, 8),
+        exhaustive(gemma, {"quantize": "int8"}, 8),
+        exhaustive(mixtral, {"tp": 2}, 1),
+        (mixtral, {"ep": 2}, 16),
+        (mixtral, {"quantize": "int8"}, 2),
+    ],
+)
+def test_a_gpus_decode_step_never_waits_for_the_host(devices, model, options, rows, tmp_path):
+    if devices[0].platform != "gpu":
+        pytest.skip("a TPU runs its own loops")
+    program = programs.engine_step(model(devices, **options), (rows, 1), rows, 2048)
+    assert steps_that_wait_for_the_host(program, tmp_path) == []
+
+
+@pytest.mark.parametrize("shape", [(16, 1), exhaustive((1, 2048))], ids=["decode", "prefill"])
+def test_experts_take_a_grouped_kernel_that_copies_no_weight(devices, shape):
+    if devices[0].platform != "gpu":
+        pytest.skip("a TPU's is XLA's own")
+    program = programs.engine_step(mixtral(devices, tp=2), shape, 16, 4096)
+    compiled = program.function.lower(*program.args).compile()
+    calls = [line for line in compiled.as_text().splitlines() if "custom-call(" in line]
+    assert sum("mosaic_gpu" in call for call in calls) == 2 * 2  # for two products in each layer
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * INNER // 2 * WIDTH * 2
 
 
 STREAM = 8 * 2048 * WIDTH * 2  # the bytes of a batch's hidden states
