@@ -62,16 +62,20 @@ def calibrated(matrices: Sequence[Matrix], scheme: Scheme, moments: InputMoments
 def _gains(weight: Matrix, hessian: np.ndarray) -> np.ndarray:
     """An input's steps are finer if its weights are small, or its values large (Lin et al., 2023).
 
-    These minimize the products' error, if a group's step follows the norm of its weights.
+    What counts is the part of its values that later inputs can't stand in for, since feedback
+    cancels the rest. These gains minimize the error, if a group's step follows its weights' norm.
     """
-    norms = np.sqrt(np.einsum("oi,oi->i", weight, weight))
-    gains = np.sqrt(norms / np.sqrt(np.diag(hessian)))
+    order = _largest_first(hessian)
+    spreads = np.empty(len(order))
+    spreads[order] = np.diag(_triangle(hessian[np.ix_(order, order)]))
+    gains = np.sqrt(np.sqrt(np.einsum("oi,oi->i", weight, weight)) / spreads)
     return np.where(gains == 0, 1, gains / max(gains.max(), 1e-30)).astype(jnp.bfloat16)
 
 
 def _codes_with_feedback(weight: Matrix, scales: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-    order = np.argsort(-np.diag(hessian), kind="stable")
-    feedback = _feedback(hessian[np.ix_(order, order)])
+    order = _largest_first(hessian)
+    lower = _triangle(hessian[np.ix_(order, order)])
+    feedback = np.ascontiguousarray(lower / np.diag(lower)[:, None], np.float32)
     steps = np.ascontiguousarray(scales.T)
     inverse_steps = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
 
@@ -89,8 +93,11 @@ def _codes_with_feedback(weight: Matrix, scales: np.ndarray, hessian: np.ndarray
     return np.ascontiguousarray(codes.T)
 
 
-def _feedback(hessian: np.ndarray) -> np.ndarray:
-    """The lower triangle L, with ones on its diagonal, for which `hessian` is Lᵀ D L."""
-    reverse = scipy.linalg.cholesky(hessian[::-1, ::-1], lower=False)
-    lower = reverse[::-1, ::-1]
-    return np.ascontiguousarray(lower / np.diag(lower)[:, None], np.float32)
+def _largest_first(hessian: np.ndarray) -> np.ndarray:
+    return np.argsort(-np.diag(hessian), kind="stable")
+
+
+def _triangle(hessian: np.ndarray) -> np.ndarray:
+    """The lower triangle L for which `hessian` is Lᵀ L."""
+    reverse: np.ndarray = scipy.linalg.cholesky(hessian[::-1, ::-1], lower=False)
+    return reverse[::-1, ::-1]

@@ -77,15 +77,19 @@ INLINE void interleave(const Bytes (&rows)[4], Bytes (&fours)[4]) {
 // what takes that away again, for inputs with that sum.
 template <int BITS>
 struct ByteProduct {
-#ifdef __AVX512VNNI__
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
   static constexpr int OFFSET = 1 << (BITS - 1);
 
   static INLINE Bytes add(Bytes sums, Bytes codes, int32_t inputs) {
-    // With the intrinsic, GCC 12 copies each sum to another register and back.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(_mm512_set1_epi32(inputs)));
+    // With the intrinsics, GCC 12 copies each sum to another register and back.
+#ifdef __AVX512VNNI__
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(SIMD(set1_epi32)(inputs)));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(SIMD(set1_epi32)(inputs)));
+#endif
     return sums;
   }
-  static INLINE Bytes start(int level_sum) { return _mm512_set1_epi32(-OFFSET * level_sum); }
+  static INLINE Bytes start(int level_sum) { return SIMD(set1_epi32)(-OFFSET * level_sum); }
   static INLINE Ints total(Bytes sums) { return (Ints)sums; }
 #else
   // Products come in sums of two, in 16 bits. Those have room for a block's 4-bit codes. An 8-bit
