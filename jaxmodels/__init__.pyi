@@ -26,7 +26,7 @@ from .images import load_images as load_images
 from .kernels.attention import Attended as Attended
 from .kernels.attention import KeyValues as KeyValues
 from .kernels.attention import VisibleKeys as VisibleKeys
-from .kernels.native.products import exact_activations as exact_activations
+from .kernels.exactness import exact_activations as exact_activations
 from .layers.attention import Attention as Attention
 from .layers.causal_convolution import CausalConvolution as CausalConvolution
 from .layers.dropout import Dropout as Dropout

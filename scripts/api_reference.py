@@ -26,7 +26,7 @@ result, which you don't import yourself.
 """
 # Each title, with a pattern for the modules that it covers. The first that matches is taken.
 SECTIONS = {
-    "Loading and saving": r"checkpoints\.(?!peft)|exporting\.|kernels\.native|images",
+    "Loading and saving": r"checkpoints\.(?!peft)|exporting\.|kernels\.exactness|images",
     "Meshes and sharding": r"sharding\.",
     "Generation": r"engine\.|text\.",
     "Scoring and encoder tasks": r"tasks\.",

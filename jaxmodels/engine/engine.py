@@ -573,7 +573,7 @@ class Engine:
                 if self._must_hold_weights:
                     self._hold_weights()
                 trial_has_ended = self._suspects.end_trial(self._is_unfinished)
-                if trial_has_ended:
+                if self._runner.weights.rounding_has_changed() or trial_has_ended:
                     self._restart()
                 for runner, spec in zip(self._runners, self._specs, strict=True):
                     runner.allocate(spec)
@@ -583,9 +583,9 @@ class Engine:
             raise
 
     def _run_with(self, model: CausalLM, adapters: dict[str, OfferedAdapter]) -> None:
-        self._end_warm_up()
         with jax.set_mesh(None):
             self._runner = Runner(model, self._runner.max_rows, adapters)
+        self._end_warm_up()
         self._adapters = adapters
         self._must_hold_weights = True
         self._restart()

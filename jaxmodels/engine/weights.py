@@ -10,10 +10,12 @@ from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
 from jaxmodels.engine.programs import Leaves, Structure
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.kernels.exactness import may_round_activations
 from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.decoder import stable_length, state_specs
 from jaxmodels.modeling.vision import VisionLanguageModel
+from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.huge_pages import move_to_huge_pages
 from jaxmodels.sharding.parameters import copied
 
@@ -30,6 +32,8 @@ class Weights:
         self.adapter_rows = {name: row for row, name in enumerate([None, *adapters])}
         self._adapters = adapters
         self._are_settled = False
+        self._is_quantized = bool(schemes_of(model))
+        self._rounds: bool | None = None
         leaves, structure = jax.tree.flatten(model)
         self._model_structure: Structure = structure
         self._bare_structure: Structure = jax.tree.structure(_without_generation_config(model))
@@ -52,6 +56,11 @@ class Weights:
         self.require_usable()
         self._are_settled &= not has_changed
         return has_changed
+
+    def rounding_has_changed(self) -> bool:
+        """Since the last call, as `jm.exact_activations` begins or ends. A cache is then stale."""
+        before, self._rounds = self._rounds, self._is_quantized and may_round_activations()
+        return before is not None and before != self._rounds
 
     def settle(self) -> None:
         """Have them where decoding reads them fastest. A first token shouldn't wait for this."""

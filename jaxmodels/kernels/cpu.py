@@ -92,7 +92,8 @@ class Cpu(Platform):
         return partial(only_when_evaluated, kernel, partial(dot, dtype=jnp.float32))
 
     def experts_kernel(self, rows: int, weights: Sequence[Weight]) -> ExpertsMatmul | None:
-        return _native_matmul(rows, weights)
+        # With more rows, the experts go a tile at a time, which bounds their memory.
+        return _native_matmul(rows, weights) if rows <= _NATIVE_ROWS else None
 
     def quantized_matmul(self, rows: Rows, weight: Quantized) -> Float[Array, "rows out"]:
         kernel = _native_matmul(len(rows), [weight])
@@ -174,9 +175,10 @@ def _native_matmul(rows: int, weights: Sequence[Weight]) -> ExpertsMatmul | None
     best = usable_instruction_sets()[0]
     libraries = {native_products.library_for(best, weight) for weight in weights}
     pays = rows <= _NATIVE_ROWS or libraries == {"rounded_matmul"}
-    if pays and all(map(native_products.can_multiply, weights)) and native_kernels(*libraries):
-        return partial(native_products.matmul, best)
-    return None
+    if not (pays and all(map(native_products.can_multiply, weights))):
+        return None
+    instruction_set = native_kernels(*sorted(libraries))
+    return None if instruction_set is None else partial(native_products.matmul, instruction_set)
 
 
 def _kept_apart(function: Callable[..., T], *args: PyTree) -> T:

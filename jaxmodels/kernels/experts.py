@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmodels.kernels.derivatives import with_own_gradient
 from jaxmodels.kernels.dot import Rows, dot, precision_for, zeros_after
+from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.kernels.loops import Count, Loop, exact_loop
 from jaxmodels.quantization.format import Quantized
 
@@ -293,7 +294,12 @@ def _tiled_backward(
     return _SplitWeights(totals.weights, None), totals.rows, totals.gates, None
 
 
-_tiled.defvjp(lambda tiling, expert, *args: (_tiled(tiling, expert, *args), args), _tiled_backward)
+def _tiled_forward(tiling: Tiling, expert: OneExpert, *args: Any) -> tuple[Rows, Any]:
+    with exact_activations():  # as the backward pass has them
+        return _tiled(tiling, expert, *args), args
+
+
+_tiled.defvjp(_tiled_forward, _tiled_backward)
 
 
 def _fold_tiles(

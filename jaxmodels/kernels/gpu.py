@@ -15,7 +15,7 @@ from jaxmodels.kernels.dequantizing import strip_sums
 from jaxmodels.kernels.dot import Rows
 from jaxmodels.kernels.experts import GroupedMatmul
 from jaxmodels.kernels.loops import Loop, padded_loop
-from jaxmodels.kernels.platform import Platform, Shapes
+from jaxmodels.kernels.platform import PREFILL_CHUNK, Platform, Shapes
 from jaxmodels.quantization.format import Quantized
 
 _DECODE_SEGMENT = 256  # slots
@@ -55,10 +55,11 @@ class Gpu(Platform):
             return strip_sums(rows[0], weight, 1).sum(axis=0, keepdims=True).astype(rows.dtype)
         return super().quantized_matmul(rows, weight)
 
-    def grouped_kernel(self, dtype: np.dtype, shapes: Shapes) -> GroupedMatmul | None:
+    def grouped_kernel(self, rows: int, dtype: np.dtype, shapes: Shapes) -> GroupedMatmul | None:
         is_supported = all(hopper.can_multiply(dtype, *shape) for shape in shapes)
-        is_hopper = self._generation == 9
-        return hopper.grouped_matmul if is_hopper and is_supported else None
+        # It holds a result for each choice of each row, where a loop holds a tile's.
+        is_suitable = self._generation == 9 and rows <= PREFILL_CHUNK
+        return hopper.grouped_matmul if is_suitable and is_supported else None
 
     def has_cudnn(self, dtype: np.dtype, head_dim: int) -> bool:
         """Its flash attention needs Ampere or later. Only Hopper takes heads wider than 128."""

@@ -1,5 +1,11 @@
 """The experts' grouped product on a Hopper GPU, by JAX's own Mosaic kernel. It has no gradient."""
 
+import ctypes
+import signal
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +24,7 @@ def can_multiply(dtype: np.dtype, outputs: int, inputs: int) -> bool:
 
 def grouped_matmul(rows: Rows, matrices: Matrices, loads: Loads) -> Float[Array, "rows out"]:
     """A `GroupedMatmul`, which reads the matrices as they are stored."""
-    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu  # slow to import
-
-    y: jax.Array = ragged_dot_mgpu.ragged_dot(
+    y: jax.Array = _jax_module().ragged_dot(
         pad_to(rows, [len(rows) + -len(rows) % _TILE]),
         matrices,
         group_sizes=loads.astype(jnp.int32),
@@ -32,3 +36,15 @@ def grouped_matmul(rows: Rows, matrices: Matrices, loads: Loads) -> Float[Array,
         transpose_rhs=True,
     )
     return y[: len(rows)]
+
+
+@cache
+def _jax_module() -> ModuleType:
+    """Importing it takes over SIGTERM, on which a run must save. So the old handler is put back."""
+    # By C's `sigaction`, since Python's `signal` works only on the main thread.
+    sigaction, handler = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction(signal.SIGTERM, None, handler)
+    try:
+        return import_module("jax.experimental.pallas.ops.gpu.ragged_dot_mgpu")
+    finally:
+        sigaction(signal.SIGTERM, handler, None)

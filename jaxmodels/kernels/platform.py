@@ -114,7 +114,7 @@ class Platform:
         """A `gathered_matmul` that reads each matrix once, and takes quantized ones too."""
         return None
 
-    def grouped_kernel(self, dtype: np.dtype, shapes: Shapes) -> GroupedMatmul | None:
+    def grouped_kernel(self, rows: int, dtype: np.dtype, shapes: Shapes) -> GroupedMatmul | None:
         """One without a gradient, for matrices of these (outputs, inputs)."""
         return None
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxmodels.kernels.dequantizing import blockwise_transposed_dot
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.dot import Rows
-from jaxmodels.kernels.native.products import exact_activations
+from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.kernels.platform import Platform
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import Layout, pad_to

@@ -187,7 +187,8 @@ def _apply(
         return jax.checkpoint(partial(ragged_experts, ragged_dot, _all_experts))(*arguments)
     if chosen.size <= layout.shard_size(Axis("expert", count)):
         return gathered_experts(platform.gathered_matmul, _all_experts, *arguments)
-    if grouped_kernel := platform.grouped_kernel(rows.dtype, tuple(map(_matrix_shape, layers))):
+    shapes = tuple(map(_matrix_shape, layers))
+    if grouped_kernel := platform.grouped_kernel(len(rows), rows.dtype, shapes):
         ragged = partial(ragged_experts, grouped_kernel, _all_experts)
         return only_when_evaluated(ragged, tiled, *arguments)
     if platform.batches_experts and len(rows) <= platform.smallest_expert_tile:

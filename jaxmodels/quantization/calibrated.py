@@ -63,7 +63,8 @@ def _gains(weight: Matrix, hessian: np.ndarray) -> np.ndarray:
     """An input's steps are finer if its weights are small, or its values large (Lin et al., 2023).
 
     What counts is the part of its values that later inputs can't stand in for, since feedback
-    cancels the rest. These gains minimize the error, if a group's step follows its weights' norm.
+    cancels the rest. These gains would minimize the error if a group's step followed its weights'
+    norm, and if they didn't change the inputs' order.
     """
     order = _largest_first(hessian)
     spreads = np.empty(len(order))

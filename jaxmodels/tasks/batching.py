@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.kernels.dispatch import platform_of
+from jaxmodels.kernels.exactness import as_exact_as_here
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.sharding.axes import Axis
@@ -89,6 +90,7 @@ class Batcher:
         results: list[Arrays] = [None] * len(rows)
         self._rows_seen += len(rows)
 
+        @as_exact_as_here
         def compute(work: tuple[list[int], Batch]) -> tuple[list[int], Arrays]:
             indices, batch = work
             return indices, to_host(forward(self.model, batch))

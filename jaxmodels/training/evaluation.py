@@ -14,7 +14,7 @@ from jaxmodels.data.dataset import Batching, Dataset
 from jaxmodels.data.rows import Rows, Source
 from jaxmodels.data.token_file import encode_rows
 from jaxmodels.errors import JaxModelsError
-from jaxmodels.kernels.native.products import exact_activations
+from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.tasks import Batch
 from jaxmodels.progress import progress_bar

@@ -10,7 +10,7 @@ import jax
 from jaxmodels.checkpoints.saving import require_savable
 from jaxmodels.data.rows import Rows, Source
 from jaxmodels.errors import JaxModelsError, Json
-from jaxmodels.kernels.native.products import exact_activations
+from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.locations.paths import Location, resolve
 from jaxmodels.modeling.base import Model
 from jaxmodels.quantization.quantize import require_unquantized

@@ -15,7 +15,7 @@ import optax
 
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.kernels.dispatch import platform_of
-from jaxmodels.kernels.native.products import exact_activations
+from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.checks import require_not_donated
 from jaxmodels.modeling.tasks import Batch

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmodels.kernels import exactness
 from jaxmodels.kernels.attention import KeyValues, Pattern, Scoring, native
 from jaxmodels.kernels.attention.masks import Mask
 from jaxmodels.kernels.delta_rule.chunked import chunked_delta_rule
@@ -116,7 +117,7 @@ def check_quantized(instruction_set, seed):
     matrices = matrices[:, :inputs].swapaxes(1, 2)
     dtype = "bfloat16" if seed >= 68 else "float32"
     rounds = (dtype, instruction_set) == ("bfloat16", "avx512_bf16")
-    with products.exact_activations():
+    with exactness.exact_activations():
         assert_product(instruction_set, rng, dtype, weight_of, matrices, lone=lone, rounds=rounds)
 
 

@@ -1,6 +1,8 @@
 """Lowering for GPUs, which needs neither a device nor CUDA. It fails if JAX drops what we call."""
 
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -132,13 +134,21 @@ def test_experts_have_loops_of_known_lengths_or_none():
     assert "stablehlo.while" not in lowered(programs.engine_step(mixtral(), (64, 1), 64, 512))
 
 
-@pytest.mark.wheel
 def test_experts_take_hoppers_grouped_kernel_but_not_for_a_gradient():
     assert "mosaic_gpu" in lowered(programs.engine_step(mixtral(tp=2), (16, 1), 16, 512))
     assert "mosaic_gpu" not in lowered(programs.train_step(mixtral(tp=2), 4, 512))
 
 
-@pytest.mark.wheel
+def test_importing_hoppers_kernel_leaves_a_handler_of_sigterm_in_place():
+    program = (
+        "import signal; from jaxmodels.kernels import hopper;"
+        "signal.signal(signal.SIGTERM, lambda *_: print('saved'));"
+        "hopper._jax_module(); signal.raise_signal(signal.SIGTERM)"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, "SIGTERM" in result.stderr) == (0, "saved\n", False)
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="it needs Mosaic GPU's interpreter")
 def test_hoppers_grouped_kernel_gives_each_row_its_experts_product():
     from jax.pallas.mosaic_gpu import force_gpu_interpret_mode

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.kernels import exactness
 from jaxmodels.kernels.native import build, compiling, products
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.quantization.scheme import Scheme
@@ -97,9 +98,9 @@ def test_the_largest_codes_and_inputs_do_not_overflow_a_sum(name, kind, byte, co
 def test_activations_are_rounded_unless_that_is_switched_off(monkeypatch):
     row = [127, 0.4] + [0] * 30
     assert times_equal_codes(BEST, [row], "int8", 1)[0, 0] == pytest.approx(127)
-    with products.exact_activations():
+    with exactness.exact_activations():
         assert times_equal_codes(BEST, [row], "int8", 1)[0, 0] == pytest.approx(127.4)
-    monkeypatch.setenv(products.ROUNDING_SETTING, "0")
+    monkeypatch.setenv(exactness.ROUNDING_SETTING, "0")
     assert times_equal_codes(BEST, [row], "int8", 1)[0, 0] == pytest.approx(127.4)
 
 
@@ -178,6 +179,12 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch, damage):
 def test_without_a_working_compiler_there_is_one_notice(tmp_path, compiler):
     result = python("-c", SHOW.format(["delta_rule"]), XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
     assert (result.stdout, result.stderr.count("couldn't be built")) == ("None None\n", 1)
+
+
+def test_a_compiler_that_lacks_the_best_instruction_set_builds_the_next(monkeypatch):
+    monkeypatch.setitem(compiling.INSTRUCTION_SETS, "future", ("no_such_feature",))
+    monkeypatch.setattr(build, "usable_instruction_sets", lambda: ["future", BEST])
+    assert build._load_best.__wrapped__(("matmul",)) == BEST
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -11,15 +11,26 @@ import optax
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.kernels.native.compiling import usable_instruction_sets
 from jaxmodels.quantization.quantize import schemes_of
 from jaxmodels.sharding.memory import device_bytes
-from tests.common import EVEN, assert_close, mesh, token_ids
+from tests.common import EVEN, assert_close, byte_tokenizer, mesh, token_ids
+from tests.engine.common import answers
 from tests.magma_reference import build_gptj
 from tests.marks import exhaustive, slow
-from tests.references import build_bert, greedy, run, tiny, with_weights_of
+from tests.references import (
+    build,
+    build_bert,
+    greedy,
+    read_by_transformers,
+    run,
+    tiny,
+    with_weights_of,
+)
 from tests.sharding.test_budget import SUMS, WIDTH, assert_budget
 
 IDS = token_ids(2, 7)
+TEXT = "The ferry leaves the north pier at seven."
 FAMILIES = {
     "llama": tiny,
     "tied": partial(tiny, tie_word_embeddings=True, attention_bias=True),
@@ -96,6 +107,68 @@ def test_transformers_reads_what_is_saved_and_so_do_we(family, kind, dtype, tmp_
         theirs = type(reference).from_pretrained(tmp_path)
         with jm.exact_activations():
             assert_close(model(IDS).logits, run(theirs, IDS).logits)
+
+
+@cache
+def wide_enough_to_round(family):
+    # Every token takes both experts, or a router's near ties would decide the measure.
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2} if family == "mixtral" else {}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 259}
+    reference = build(family, **sizes, **heads, **experts)
+    for weight in reference.parameters():  # so that a product is no larger than its inputs
+        weight.data *= 0.3 if weight.ndim > 1 else 1
+    return reference
+
+
+needs_byte_products = pytest.mark.skipif(
+    usable_instruction_sets()[0] == "portable", reason="this CPU has no byte products"
+)
+
+
+@pytest.mark.slow
+@needs_byte_products
+def test_exact_activations_reach_scorings_threads_and_get_nothing_from_an_engines_cache():
+    reference, prompt = wide_enough_to_round("llama"), byte_tokenizer().encode(TEXT)
+    model = jm.load(reference, quantize="int8")
+    logits = run(with_weights_of(model, reference), [prompt]).logits[0].log_softmax(-1).numpy()
+    engine = jm.Engine(model, cache_tokens=256)
+
+    def errors():
+        (score,) = jm.score(model, byte_tokenizer(), TEXT, progress=False)
+        (answer,) = answers(engine, [prompt], max_new_tokens=1, logprobs=True)
+        of_prompt = np.abs(score.token_logprobs - logits[range(len(prompt) - 1), prompt[1:]]).max()
+        return of_prompt, abs(answer.logprobs[0].logprob - logits[-1, answer.token_ids[0]])
+
+    assert min(errors()) > 1e-4
+    with jm.exact_activations():
+        assert max(errors()) < 1e-4
+
+
+@needs_byte_products
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        slow("llama", "int4", {"mesh": (2, 1)}),
+        slow("mixtral", "int8", {}),
+        exhaustive("llama", "int8", {"scan_layers": True}),
+        exhaustive("mixtral", "int4", {"mesh": (2, 2)}),
+    ],
+)
+def test_rounded_activations_stay_near_the_exact_ones_whatever_the_neighbours(
+    family, kind, options
+):
+    reference = wide_enough_to_round(family)
+    options = options | {"mesh": mesh(*options["mesh"])} if "mesh" in options else options
+    model, ids = jm.load(reference, quantize=kind, **options), token_ids(2, 150)
+    expected = run(read_by_transformers(model, reference), ids).logits.numpy()
+
+    logits = np.asarray(model(ids).logits)
+    assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.03
+    beside_another = model(np.stack([ids[0], ids[1, ::-1]])).logits
+    np.testing.assert_array_equal(beside_another[0], logits[0])
+    with jm.exact_activations():
+        assert_close(model(ids).logits, expected)
 
 
 def test_the_first_format_still_opens():

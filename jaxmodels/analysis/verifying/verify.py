@@ -22,7 +22,7 @@ from jaxmodels.analysis.verifying.result import Check, Verification
 from jaxmodels.analysis.verifying.routing import FollowingReference
 from jaxmodels.analysis.verifying.text import checked_text, edges
 from jaxmodels.errors import JaxModelsError, is_number, require_int
-from jaxmodels.kernels.native.products import exact_activations
+from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model, require_weights
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head

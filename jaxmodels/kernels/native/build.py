@@ -32,8 +32,7 @@ _failures: list[Exception] = []
 
 def native_kernels(*libraries: str) -> str | None:
     """The instruction set for which these are loaded, or None if XLA's forms must serve."""
-    is_loaded = is_switched_on(SETTING) and all(map(_load_best, libraries))
-    return usable_instruction_sets()[0] if is_loaded else None
+    return _load_best(libraries) if is_switched_on(SETTING) else None
 
 
 def target_name(handler: str, instruction_set: str) -> str:
@@ -57,16 +56,19 @@ def _load(name: str, instruction_set: str) -> None:
 
 
 @cache
-def _load_best(name: str) -> bool:
-    """Returns whether that worked. Only the first failure is reported."""
-    try:
-        _load(name, usable_instruction_sets()[0])
-    except BUILD_ERRORS as error:
-        _failures.append(error)
-        if len(_failures) == 1:
-            _warn_of(error)
-        return False
-    return True
+def _load_best(libraries: tuple[str, ...]) -> str | None:
+    """An old compiler may not know the best instruction set. Only one failure is ever reported."""
+    for instruction_set in usable_instruction_sets():
+        try:
+            for name in libraries:
+                _load(name, instruction_set)
+            return instruction_set
+        except BUILD_ERRORS as error:
+            failure = error
+    if not _failures:
+        _warn_of(failure)
+    _failures.append(failure)
+    return None
 
 
 def _warn_of(error: Exception) -> None:

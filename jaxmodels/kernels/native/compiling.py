@@ -76,10 +76,12 @@ def build_in_background(*names: str) -> None:
     def build(name: str) -> None:
         # Whoever needs it tries again, and reports the failure.
         with suppress(*BUILD_ERRORS), tempfile.TemporaryDirectory() as scratch:
-            cached_library(name, compiler_flags(usable_instruction_sets()[0]), Path(scratch))
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            if os.access(cache_folder(), os.W_OK):
+                cached_library(name, compiler_flags(usable_instruction_sets()[0]), Path(scratch))
 
     for name in names if is_switched_on(SETTING) else ():
-        threading.Thread(target=build, args=[name], name="jaxmodels-build").start()
+        threading.Thread(target=build, args=[name], name="jaxmodels-build", daemon=True).start()
 
 
 def cached_library(name: str, flags: tuple[str, ...], scratch: Path) -> Path:

@@ -1,6 +1,6 @@
 // Many rows times one matrix of (outputs, inputs), with a row in each lane.
 //
-// The dot products of products.h load as much as they multiply, and end in a sum over the lanes.
+// The dot products of matmul.cc load as much as they multiply, and end in a sum over the lanes.
 // Here the rows are transposed once, and each weight then multiplies a whole register of them.
 #pragma once
 

@@ -18,11 +18,11 @@ struct Partial {
 void merge(Partial total, Partial part, size_t query, int width) {
   float &own = total.log_sum_exps[query], other = part.log_sum_exps[query],
         top = std::max(own, other);
-  float both = top + std::log(std::exp(own - top) + std::exp(other - top));
-  float own_share = std::exp(own - both), other_share = std::exp(other - both);
+  float own_share = std::exp(own - top), other_share = std::exp(other - top);
+  float both = own_share + other_share;
   for (size_t at = query * width; at < (query + 1) * width; at++)
-    total.results[at] = total.results[at] * own_share + part.results[at] * other_share;
-  own = both;
+    total.results[at] = (total.results[at] * own_share + part.results[at] * other_share) / both;
+  own = top + std::log(both);
 }
 
 Pages pages_from(size_t slot, AnyBuffer numbers, AnyBuffer scales) {

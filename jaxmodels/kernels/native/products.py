@@ -1,33 +1,20 @@
 """The native matrix products as JAX functions. Each is for one device, and sums in float32."""
 
-from contextlib import AbstractContextManager
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxmodels.kernels.dot import Rows
-from jaxmodels.kernels.native.compiling import is_switched_on
+from jaxmodels.kernels.exactness import may_round_activations
 from jaxmodels.kernels.native.handlers import ABSENT, call_handler
 from jaxmodels.quantization.format import Quantized
 from jaxmodels.sharding.layout import pad_to
 
 MatrixNumbers = Int[Array, " rows"] | np.ndarray
 
-ROUNDING_SETTING = "JAXMODELS_ROUND_ACTIVATIONS"
-_is_exact = jax.make_user_context(False)
 _BLOCK = 32  # inputs that share a scale
 _SMALLEST_ROUNDED = 2**16  # weights. For fewer, rounding would gain no time
-
-
-def exact_activations() -> AbstractContextManager[object]:
-    """Within this `with` block, a quantized model on a CPU doesn't round its activations.
-
-    That is slower, but two passes over the same tokens then agree as closely as a float model's.
-    It holds for the calling thread. Training, `jm.evaluate` and `jm.verify` always have it.
-    """
-    return _is_exact(True)
 
 
 def can_multiply(weight: jax.Array | Quantized) -> bool:
@@ -35,7 +22,7 @@ def can_multiply(weight: jax.Array | Quantized) -> bool:
     return not isinstance(weight, Quantized) or "group_index" not in weight.by_input
 
 
-def rounds_activations(instruction_set: str, weight: jax.Array | Quantized) -> bool:
+def _rounds_activations(instruction_set: str, weight: jax.Array | Quantized) -> bool:
     """Whether `matmul` rounds the rows to 8 bits in blocks, and so multiplies integers."""
     if not isinstance(weight, Quantized) or weight.size < _SMALLEST_ROUNDED:
         return False
@@ -43,15 +30,15 @@ def rounds_activations(instruction_set: str, weight: jax.Array | Quantized) -> b
     has_integers = scheme.type in ("int8", "int4") and instruction_set != "portable"
     has_whole_blocks = shards.slots // shards.groups % _BLOCK == 0
     # A format that rounds activations itself keeps its own numbers.
-    is_wanted = scheme.activations is None and not _is_exact.value
-    return has_integers and has_whole_blocks and is_wanted and is_switched_on(ROUNDING_SETTING)
+    is_wanted = scheme.activations is None and may_round_activations()
+    return has_integers and has_whole_blocks and is_wanted
 
 
 def library_for(instruction_set: str, weight: jax.Array | Quantized) -> str:
     """The one that `matmul` calls."""
     if not isinstance(weight, Quantized):
         return "matmul"
-    return "rounded_matmul" if rounds_activations(instruction_set, weight) else "quantized_matmul"
+    return "rounded_matmul" if _rounds_activations(instruction_set, weight) else "quantized_matmul"
 
 
 def matmul(
@@ -79,13 +66,14 @@ def _quantized_matmul(
     gains = weight.by_input.get("gains")
     if gains is not None:
         x *= gains.take(numbers, axis=0, mode="clip") if len(numbers) else gains
-    rounds = rounds_activations(instruction_set, weight)
-    if not rounds and _multiplies_in_bfloat16(instruction_set, rows) and inputs % 2 == 0:
+    library = library_for(instruction_set, weight)
+    takes_floats = library == "quantized_matmul"
+    if takes_floats and _multiplies_in_bfloat16(instruction_set, rows) and inputs % 2 == 0:
         x = x.astype(rows.dtype)  # they go in pairs
 
     stored = [weight.by_output.get(name, ABSENT) for name in ("codes", "scales", "zeros")]
     (product,) = call_handler(
-        library_for(instruction_set, weight),
+        library,
         instruction_set,
         [x, numbers, *stored],
         result_shapes=[(len(rows), weight.codes.shape[-1])],

@@ -10,6 +10,7 @@ constexpr int LONE_ROW_WORDS = LANES == 16 ? 2 : 4;  // see `add_band`
 // Neighbouring inputs of one row, which share a scale.
 struct Block {
   static constexpr int SIZE = 32, WORDS = SIZE / 4;
+  static_assert(8 * 127 * SIZE <= INT16_MAX, "Without VNNI, sums of 4-bit codes have 16 bits");
   int8_t levels[SIZE];
   float scale;
   int32_t level_sum;
@@ -109,6 +110,7 @@ INLINE void add_tile(const Block* const* x, unsigned first, Codes& codes, const 
   Bytes dots[ROWS][4];
   UNROLLED for (int row = 0; row < ROWS; row++) {
     blocks[row] = x[row] + first / Block::WORDS;
+    // A block may come in parts, of which the first takes all of its correction.
     Bytes start = Product::start(first_in_block ? 0 : blocks[row]->level_sum);
     UNROLLED for (int i = 0; i < 4; i++) dots[row][i] = start;
   }
@@ -179,6 +181,7 @@ void quantized_band(const Rows<Block>& rows, const Quantized<Code>& w, int begin
   constexpr bool HAS_NIBBLES = Quantized<Code>::PER_BYTE == 2;
   int count = rows.x.size(), panels = ceil_div(end - begin, COLUMNS);
   auto* sums = (Floats(*)[4])zeroed_scratch<Block>(count * panels * COLUMNS);
+  // Four-bit codes nearly always have groups, so their other form isn't worth compiling.
   bool is_grouped = HAS_NIBBLES || w.group < w.inputs || w.zeros;
   auto for_one = is_grouped ? add_band<true, true, Code> : add_band<true, HAS_NIBBLES, Code>;
   auto for_many = is_grouped ? add_band<false, true, Code> : add_band<false, HAS_NIBBLES, Code>;

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cache, partial
 
+from jaxmodels.kernels.exactness import as_exact_as_here
+
 
 def outcomes(calls: Iterable[Callable[[], object]]) -> list[object]:
     """What each call returns, or the exception that it raises. Async ones run together."""
@@ -51,5 +53,6 @@ async def _gathered(awaitables: Iterable[Awaitable[object]]) -> list[object]:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """On a thread, since a notebook's own is busy. It lasts, since a client keeps its first."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="jaxmodels rewards", daemon=True).start()
+    run = as_exact_as_here(loop.run_forever)
+    threading.Thread(target=run, name="jaxmodels rewards", daemon=True).start()
     return loop
