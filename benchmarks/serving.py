@@ -119,7 +119,7 @@ def run_in_process(name, folder, weights, requests):
 class Http:
     """A server that is asked through bare sockets, since a client library would take its cores."""
 
-    def __init__(self, stack, command):
+    def __init__(self, stack, command, route="health"):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -127,9 +127,11 @@ class Http:
             subprocess.Popen([*command, "--port", str(self.port)], **quiet)
         )
         stack.callback(process.kill)
+        url = f"http://127.0.0.1:{self.port}/{route}"
         while process.poll() is None:
-            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health"):
-                return
+            with suppress(OSError), urllib.request.urlopen(url) as reply:
+                if b"jaxmodels_compiling 1" not in reply.read():
+                    return
             time.sleep(0.5)
         raise RuntimeError(f"{command} didn't start")
 
@@ -205,7 +207,9 @@ def main():
         if "http" not in args.skip:
             width = "--quantize" if "int" in weights else "--dtype"
             command = [sys.executable, "-m", "jaxmodels", "serve", folder, width, weights]
-            sides["jaxmodels serve"] = Http(stack, [*command, f"--cache-tokens={CACHE_TOKENS}"]).run
+            sides["jaxmodels serve"] = Http(
+                stack, [*command, f"--cache-tokens={CACHE_TOKENS}"], "metrics"
+            ).run
         if "transformers" not in args.skip and "int" not in weights:
             sides["transformers' continuous batching"] = in_process("transformers")
         if args.llama_server:

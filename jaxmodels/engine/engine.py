@@ -659,6 +659,12 @@ def compile_gradually(engine: Engine) -> None:
     engine._compile(gradually=not spans_hosts(engine.model.mesh))
 
 
+def is_compiling(engine: Engine) -> bool:
+    """Whether `compile_gradually` has yet to finish. Any thread may ask."""
+    warm_up = engine._warm_up
+    return warm_up is not None and warm_up.is_compiling
+
+
 def submit(engine: Engine, request: Request) -> int:
     """`engine.add`, for callers that check all their requests before they start any."""
     return engine._submit(request)

@@ -42,6 +42,10 @@ class GradualWarmUp:
         )
         self._thread.start()
 
+    @property
+    def is_compiling(self) -> bool:
+        return self._thread.is_alive()
+
     def stop(self) -> None:
         """It waits for the program that is being compiled."""
         self._is_stopped = True

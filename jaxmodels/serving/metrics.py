@@ -1,10 +1,12 @@
 """What the server tells Prometheus."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from jaxmodels.engine.engine import Engine
+from jaxmodels.engine.engine import Engine, is_compiling
 
 _NAMESPACE = "jaxmodels"
 _BUCKET_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60)
@@ -30,7 +32,9 @@ class Metrics:
         self.between_tokens = self._histogram("time_between_tokens_seconds", "Within one choice")
         if engine is not None:
             for name, meaning in _ENGINE_GAUGES.items():
-                self._watch_engine(engine, name, meaning)
+                self._watch(name, meaning, partial(_load, engine, name))
+            meaning = "Whether the smaller steps are still being compiled"
+            self._watch("compiling", meaning, partial(is_compiling, engine))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, namespace=_NAMESPACE, registry=self.registry)
@@ -40,9 +44,12 @@ class Metrics:
             name, meaning, namespace=_NAMESPACE, registry=self.registry, buckets=_BUCKET_SECONDS
         )
 
-    def _watch_engine(self, engine: Engine, name: str, meaning: str) -> None:
-        gauge = Gauge(name, meaning, namespace=_NAMESPACE, registry=self.registry)
-        gauge.set_function(lambda: getattr(engine.load, name))
+    def _watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(name, meaning, namespace=_NAMESPACE, registry=self.registry).set_function(read)
+
+
+def _load(engine: Engine, field: str) -> int:
+    return int(getattr(engine.load, field))
 
 
 class TokenTimer:

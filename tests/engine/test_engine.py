@@ -12,7 +12,7 @@ import transformers
 from flax import nnx
 
 import jaxmodels as jm
-from jaxmodels.engine.engine import compile_gradually
+from jaxmodels.engine.engine import compile_gradually, is_compiling
 from jaxmodels.engine.runner import Runner
 from jaxmodels.engine.warm_up import GradualWarmUp
 from tests.common import assert_close, byte_tokenizer, mesh, token_ids
@@ -127,10 +127,11 @@ def test_no_request_waits_for_a_program_while_others_compile(sizes, all_programs
 
     try:
         assert sizes_of_steps(0) == {8, 16}  # the largest prefill and the largest decode step
+        assert is_compiling(engine)
     finally:
         may_compile.set()
     engine._warm_up._thread.join()
-    assert min(sizes_of_steps(1)) == 1
+    assert (min(sizes_of_steps(1)), is_compiling(engine)) == (1, False)
 
 
 @pytest.mark.parametrize("sizes", [slow({}), exhaustive({"tp": 2, "dp": 2})], ids=str)

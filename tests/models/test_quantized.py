@@ -138,7 +138,7 @@ def test_exact_activations_reach_scorings_threads_and_get_nothing_from_an_engine
         (score,) = jm.score(model, byte_tokenizer(), TEXT, progress=False)
         (answer,) = answers(engine, [prompt], max_new_tokens=1, logprobs=True)
         of_prompt = np.abs(score.token_logprobs - logits[range(len(prompt) - 1), prompt[1:]]).max()
-        return of_prompt, abs(answer.logprobs[0].logprob - logits[-1, answer.token_ids[0]])
+        return of_prompt, abs(answer.logprobs[0] - logits[-1, answer.token_ids[0]])
 
     assert min(errors()) > 1e-4
     with jm.exact_activations():

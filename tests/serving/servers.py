@@ -45,8 +45,8 @@ class Server:
         samples = (sample for family in families for sample in family.samples)
         return {each.name.removeprefix("jaxmodels_"): each.value for each in samples}
 
-    def wait_until(self, condition):
-        deadline = time.monotonic() + 60
+    def wait_until(self, condition, seconds=60):
+        deadline = time.monotonic() + seconds
         while not condition(metrics := self.metrics()):
             assert time.monotonic() < deadline, metrics
             time.sleep(0.02)

@@ -437,6 +437,7 @@ def test_a_soak_gives_each_good_request_its_answer_in_flat_memory(server, reques
         body = {"prompt": [7] * 8, "max_tokens": CACHE // 2 + 32, "n": 2, "ignore_eos": True}
         assert server.send("/v1/completions", body)[0] == 200
 
+    server.wait_until(lambda metrics: not metrics["compiling"], seconds=300)
     preemptions, sizes = server.wait_until_idle()["preemptions"], []
     with ThreadPoolExecutor(8) as clients:
         for seeds in np.arange(requests).reshape(4, -1).tolist():
