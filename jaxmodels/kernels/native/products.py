@@ -22,9 +22,9 @@ def can_multiply(weight: jax.Array | Quantized) -> bool:
     return not isinstance(weight, Quantized) or "group_index" not in weight.by_input
 
 
-def _rounds_activations(instruction_set: str, weight: jax.Array | Quantized) -> bool:
+def _rounds_activations(instruction_set: str, weight: Quantized) -> bool:
     """Whether `matmul` rounds the rows to 8 bits in blocks, and so multiplies integers."""
-    if not isinstance(weight, Quantized) or weight.size < _SMALLEST_ROUNDED:
+    if weight.size < _SMALLEST_ROUNDED:
         return False
     scheme, shards = weight.scheme, weight.shards
     has_integers = scheme.type in ("int8", "int4") and instruction_set != "portable"
