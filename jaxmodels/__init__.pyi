@@ -61,6 +61,10 @@ from .modeling.encoder_heads import SequenceClassifier as SequenceClassifier
 from .modeling.encoder_heads import TokenClassifier as TokenClassifier
 from .modeling.names import CheckpointNames as CheckpointNames
 from .modeling.registry import register as register
+from .models.bart import BartConfig as BartConfig
+from .models.bart import BartForConditionalGeneration as BartForConditionalGeneration
+from .models.bart import BartForSequenceClassification as BartForSequenceClassification
+from .models.bart import BartModel as BartModel
 from .models.bert.config import BertConfig as BertConfig
 from .models.bert.heads import BertForMaskedLM as BertForMaskedLM
 from .models.bert.heads import BertForPreTraining as BertForPreTraining
@@ -95,6 +99,15 @@ from .models.qwen2 import Qwen2Model as Qwen2Model
 from .models.qwen3 import Qwen3Config as Qwen3Config
 from .models.qwen3 import Qwen3ForCausalLM as Qwen3ForCausalLM
 from .models.qwen3 import Qwen3Model as Qwen3Model
+from .models.t5 import MT5Config as MT5Config
+from .models.t5 import MT5ForConditionalGeneration as MT5ForConditionalGeneration
+from .models.t5 import MT5Model as MT5Model
+from .models.t5 import T5Config as T5Config
+from .models.t5 import T5ForConditionalGeneration as T5ForConditionalGeneration
+from .models.t5 import T5Model as T5Model
+from .models.whisper import WhisperConfig as WhisperConfig
+from .models.whisper import WhisperForConditionalGeneration as WhisperForConditionalGeneration
+from .models.whisper import WhisperModel as WhisperModel
 from .planning.picture import plot_plan as plot_plan
 from .planning.plan import plan as plan
 from .sharding.axes import Axis as Axis
@@ -107,6 +120,9 @@ from .tasks.embedding import embed as embed
 from .tasks.fill_mask import fill_mask as fill_mask
 from .tasks.reranking import rerank as rerank
 from .tasks.scoring import score as score
+from .tasks.transcription import transcribe as transcribe
+from .tasks.transcripts import Segment as Segment
+from .tasks.transcripts import Transcription as Transcription
 from .text.replies.parsing import parse_reply as parse_reply
 from .text.replies.pieces import Piece as Piece
 from .training.evaluation import evaluate as evaluate

@@ -17,6 +17,16 @@ _INHERITED_KEYS = (
     "top_k",
     "top_p",
     "repetition_penalty",
+    "decoder_start_token_id",
+    "min_length",
+    "num_beams",
+    "length_penalty",
+    "early_stopping",
+    "no_repeat_ngram_size",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
 )
 
 

@@ -51,13 +51,28 @@ def head_differs_from_embedding(names: CheckpointNames, weights: Weights) -> boo
     """Whether a checkpoint has both, unequal. transformers then unties them, and so do we."""
     tensors = {names.plain(name): tensor for name, tensor in weights.tensors.items()}
     table, head = tensors.get(names.embedding), tensors.get(names.head)
-    if table is None or head is None:
-        return False
-    if table.shape != head.shape or len(table.shape) != 2:
+    return table is not None and head is not None and _differ(table, head)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
         return True
-    read_table, read_head = row_reader(table), row_reader(head)
-    blocks = row_blocks(table.shape)
-    return not all(np.array_equal(read_table(rows), read_head(rows)) for rows in blocks)
+    if len(first.shape) != 2:
+        return not np.array_equal(first.read(), second.read())
+    read_first, read_second = row_reader(first), row_reader(second)
+    blocks = row_blocks(first.shape)
+    return not all(np.array_equal(read_first(rows), read_second(rows)) for rows in blocks)
+
+
+def _unequal_copies(weights: Weights, names: CheckpointNames) -> list[str]:
+    """Files may hold a shared tensor under each of its names. We read only one of them."""
+    firsts: dict[str, str] = {}
+    problems = []
+    for name, tensor in weights.tensors.items():
+        first = firsts.setdefault(names.plain(name), name)
+        if first != name and _differ(weights.tensors[first], tensor):
+            problems.append(f"{first} and {name} differ, but the model has one tensor for both")
+    return problems
 
 
 def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | None) -> Match:
@@ -80,7 +95,7 @@ def match(model: Model, weights: Weights, names: CheckpointNames, fresh: str | N
     absent = _absent_paths(names, list(axes), tensors)
     excused_paths = set(absent.get(fresh or "", ()))
     already_reported = {names.plain(name) for name in weights.lost}
-    problems, advice = [], ""
+    problems, advice = _unequal_copies(weights, names), ""
     for name, expected in layout.items():
         path = next(iter(expected.members))
         if name in stored:

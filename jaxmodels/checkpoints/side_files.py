@@ -7,6 +7,7 @@ from jaxmodels.checkpoints.folder import Folder, collecting
 from jaxmodels.checkpoints.quantized.reading import CONFIG_KEYS
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.modeling.base import GENERATION_CONFIG, Model
+from jaxmodels.modeling.encoder_decoder import TargetTokens
 from jaxmodels.modeling.side_files import SideFile
 from jaxmodels.modeling.tasks import NextToken
 
@@ -30,7 +31,7 @@ def read_side_files(
     with collecting(problems):
         # `has` refuses a cache that may have missed the file, which matters only for generating.
         if GENERATION_CONFIG in folder.files or (
-            isinstance(task, NextToken) and folder.has(GENERATION_CONFIG)
+            isinstance(task, NextToken | TargetTokens) and folder.has(GENERATION_CONFIG)
         ):
             files[GENERATION_CONFIG] = content(folder.json(GENERATION_CONFIG))
     for name in family_files:

@@ -56,5 +56,5 @@ def sort_unused(
 
 
 def _is_zero_bias(name: str, weights: Weights) -> bool:
-    """AutoGPTQ used to give every layer a bias, of zeros where the model has none."""
-    return name.endswith(".bias") and not weights.tensors[name].read().any()
+    """Some files have a bias of zeros where the model has none, as AutoGPTQ's used to."""
+    return name.endswith((".bias", "_bias")) and not weights.tensors[name].read().any()

@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(args: Namespace) -> None:
-    if args.module in ("generation", "serving"):
+    if args.module in ("generation", "serving", "transcription"):
         # On a first run, another core builds these while this one imports.
         product = "rounded_matmul" if args.quantize else "matmul"
         build_in_background(product, "paged_attention")

@@ -60,6 +60,7 @@ def _parser() -> ArgumentParser:
     command(
         "serve", "serving", _serve, "Offer a model over HTTP, with OpenAI's and Anthropic's APIs."
     )
+    command("transcribe", "transcription", _transcribe, "Write down speech, or make subtitles.")
     command("score", "tasks", _score, "Give texts' log-probability and perplexity.")
     command("embed", "tasks", _embed, "Turn texts into vectors.")
     command("fill-mask", "tasks", _fill_mask, "Guess the token at each [MASK].")
@@ -129,9 +130,26 @@ def _serve(parser: ArgumentParser) -> None:
     _add_image_flags(parser)
 
 
+def _transcribe(parser: ArgumentParser) -> None:
+    _add_running_flags(parser)
+    add = parser.add_argument
+    add("texts", nargs="+", metavar="SOUND", help="WAV, FLAC, MP3 or Ogg; - reads standard input")
+    add("--language", help="that is spoken, as in fr or French (default: detect it)")
+    add("--translate", action="store_true", help="write English, whatever is spoken")
+    add("--timestamps", action="store_true", help="give each segment its start and end")
+    add("--format", choices=["text", "json", "srt", "vtt"], help="default: by --output, or text")
+    add("-o", "--output", metavar="PATH", help="a file, or a folder to hold one for each sound")
+    add("--prompt", metavar="TEXT", help="taken to come before, such as the spelling of names")
+    add("--temperature", type=float, metavar="T", help="default: 0, and higher where that fails")
+    add("--num-beams", type=int, metavar="N", help="for a beam search")
+    add("--batch-size", type=int, metavar="N", help="sounds that run at once")
+    add("--generation-config", metavar="JSON", help="entries to change in generation_config.json")
+
+
 def _score(parser: ArgumentParser) -> None:
     _add_task_flags(parser)
     add = parser.add_argument
+    add("--pairs", action="store_true", help="for an encoder-decoder: sources with their targets")
     add("--whole", action="store_true", help="score all of --file as one text")
     add("--stride", type=int, metavar="N", help="tokens between windows (default: half of one)")
 
@@ -398,6 +416,9 @@ def _add_generation_flags(parser: ArgumentParser, *, system: bool) -> None:
         add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--max-new-tokens", type=int, metavar="N", help="stop after this many tokens")
     add("--min-new-tokens", type=int, metavar="N", help="don't stop before this many")
+    add("--num-beams", type=int, metavar="N", help="above 1 is a beam search")
+    add("--length-penalty", type=float, metavar="P", help="in that, above 0 favours long answers")
+    add("--no-repeat-ngram-size", type=int, metavar="N", help="no N tokens in a row come twice")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")

@@ -198,7 +198,8 @@ def _generation_options(args: Namespace) -> JsonObject:
     options = {name: value for name, value in vars(args).items() if name in OPTIONS}
     schema = json_flag("--json-schema", args.json_schema, example='{"type": "object"}')
     options["json_schema"] = schema
-    Options.resolve(options, {})
+    # The checkpoint may have the beams that a length penalty needs.
+    Options.resolve(options | {"length_penalty": None}, {})
     return options
 
 

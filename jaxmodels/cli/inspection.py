@@ -13,6 +13,7 @@ from jaxmodels.cli.output import Report, print_report, say
 from jaxmodels.errors import JaxModelsError, require_int, require_utf8
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import context_length
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder, blank_source, call_on_ids
 
 _DEFAULT_LENGTH = 128
 
@@ -34,6 +35,8 @@ def _analysis(args: Namespace, loader: ModelLoader) -> Report:
         return _analyze_gradient(model, input_ids)
     if args.work == "decode":
         return _analyze_decode_step(model, input_ids)
+    if isinstance(model, EncoderDecoder):
+        return jm.analyze(model, model.abstract_source(*input_ids.shape), None, input_ids, wrt=0)
     return jm.analyze(model, input_ids, wrt=0)
 
 
@@ -53,8 +56,7 @@ def _analyze_gradient(model: Model, input_ids: jax.ShapeDtypeStruct) -> Report:
     # The report names weights after this argument, and `self` matches a forward pass's names.
     def loss(self: Model, input_ids: jax.Array) -> jax.Array:
         """A stand-in that every output feeds."""
-        assert callable(self)
-        outputs = jax.tree.leaves(self(input_ids))
+        outputs = jax.tree.leaves(call_on_ids(self, input_ids))
         first, *others = (jnp.square(output).mean(dtype=jnp.float32) for output in outputs)
         return sum(others, start=first)
 
@@ -69,8 +71,10 @@ def _analyze_decode_step(model: Model, input_ids: jax.ShapeDtypeStruct) -> Repor
     batch_size, capacity = input_ids.shape
 
     def prefill(model: jm.CausalLM) -> object:
-        first_tokens = jnp.zeros((batch_size, 1), jnp.int32)
-        return jm.prefill(model, first_tokens, model.new_cache(batch_size, capacity))
+        prompts = blank_source(
+            model, batch_size, capacity if isinstance(model, EncoderDecoder) else 1
+        )
+        return jm.prefill(model, prompts, model.new_cache(batch_size, capacity))
 
     # Compiling gives the state's shapes with the shardings that it would have.
     state = jax.jit(prefill).lower(model).compile().out_info

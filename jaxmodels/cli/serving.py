@@ -10,12 +10,14 @@ from pathlib import Path
 import jax
 
 import jaxmodels as jm
+from jaxmodels.audio import require_audio_extra
 from jaxmodels.cli.loading import ModelLoader
 from jaxmodels.cli.output import print_result, say
 from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
 from jaxmodels.engine.engine import LARGEST_BATCH
 from jaxmodels.engine.requests import RequestBuilder
 from jaxmodels.errors import JaxModelsError, require_int
+from jaxmodels.modeling.speech import SpeechModel
 from jaxmodels.tasks.embedding import is_reranker
 
 # A model that doesn't generate would ignore these.
@@ -145,6 +147,9 @@ def _check_model(
     loader.check_assistant()
     if isinstance(model, jm.CausalLM):
         RequestBuilder(model, tokenizer, adapters).check_defaults()
+        if isinstance(model, SpeechModel):
+            jm.transcribe(model, tokenizer, [])  # which refuses settings that it can't follow
+            require_audio_extra()
         if adapters:
             adapted_model(model, adapters)  # which fails if they don't fit the model
         return

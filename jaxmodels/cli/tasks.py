@@ -22,11 +22,12 @@ Results = TypeVar("Results")
 def score(args: Namespace) -> None:
     texts: Inputs
     if args.whole:
-        if args.file is None or args.texts or args.format or args.column:
+        if args.file is None or args.texts or args.format or args.column or args.pairs:
             raise JaxModelsError("--whole takes one plain --file, and no other texts.")
         texts = [read_text(args.file)]
     else:
-        texts = given_texts(args, ["text"])
+        in_pairs = args.pairs or len(args.column or ()) == 2
+        texts = given_texts(args, ["prompt", "completion"] if in_pairs else ["text"])
     scores = _run_task(args, jm.score, texts, stride=args.stride)
 
     for result in scores:

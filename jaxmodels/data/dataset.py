@@ -13,7 +13,7 @@ import numpy as np
 from jaxmodels.data.examples import Example
 from jaxmodels.data.other_columns import OtherColumns
 from jaxmodels.data.packing import Packing, best_fit_decreasing, packed_batch, require_packable
-from jaxmodels.data.padding import HostBatch, padded_batch, with_masked_tokens
+from jaxmodels.data.padding import HostBatch, bucket, padded_batch, with_masked_tokens
 from jaxmodels.data.token_file import TokenFile
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.modeling.base import Model
@@ -93,7 +93,7 @@ class Dataset:
             require_packable(model, tokens)
             capacity = max(tokens.window, longest)
             self._rows = self._pack(lengths, capacity)
-            self.max_row_length = min(_bucket(int(lengths.sum())), capacity)
+            self.max_row_length = min(bucket(int(lengths.sum())), capacity)
         else:
             self._rows = Packing(self.examples, starts=np.arange(len(self.examples) + 1))
             self.max_row_length = longest
@@ -157,7 +157,7 @@ class Dataset:
 
     def _padded_batch(self, examples: list[Example], size: int, step: int) -> HostBatch:
         longest = max(len(example[name]) for example in examples for name in self.tokens.sequences)
-        batch = padded_batch(examples, size, min(_bucket(longest), self.max_row_length))
+        batch = padded_batch(examples, size, min(bucket(longest), self.max_row_length))
 
         if "maskable" in batch:
             rng = _rng(self.batching.seed, _Stream.MASKING, step)
@@ -187,11 +187,6 @@ def hold_out(rows: int, fraction: float, seed: int) -> np.ndarray:
     is_held_out = np.zeros(rows, bool)
     is_held_out[shuffled[: round(fraction * rows)]] = True
     return is_held_out
-
-
-def _bucket(length: int) -> int:
-    """The next power of two. Each length is compiled, which takes as long as many steps."""
-    return max(32, 1 << (length - 1).bit_length())
 
 
 def _rng(seed: int, stream: _Stream, number: int = 0) -> np.random.RandomState:

@@ -89,7 +89,8 @@ class ExampleMaker:
         self.was_cut = False
         examples = [_with_arrays(example) for example in self._row_methods()[row_format](row)]
         for example in examples:
-            check_token_ids("It", example["input_ids"], self.config.vocab_size)
+            for name in example.keys() & {"input_ids", "decoder_input_ids"}:
+                check_token_ids("It", example[name], self.config.vocab_size)
             if self.hands_on_columns:
                 example["cells"] = cells
         return examples

@@ -20,14 +20,14 @@ _KEY_OF_MESSAGES = {"chat": "messages", "completion": "prompt"}
 
 
 def with_paths_from(folder: AnyPath, row: JsonObject) -> JsonObject:
-    """A row of a data file, whose relative paths to images now start from that file's `folder`."""
+    """A row of a data file, whose relative paths to images and sounds start from its `folder`."""
 
     def locate_part(part: Json) -> Json:
         if not isinstance(part, dict) or part.get("type") not in ("image", "image_url"):
             return part
         return part | {key: _located(folder, part[key]) for key in part.keys() & _KEYS_WITH_PATHS}
 
-    columns = {key: _located(folder, row[key]) for key in row.keys() & {"image", "images"}}
+    columns = {key: _located(folder, row[key]) for key in row.keys() & {"image", "images", "audio"}}
     chats = {key: _map_parts(locate_part, row[key]) for key in row.keys() & {"messages", "prompt"}}
     return row | columns | chats
 

@@ -17,6 +17,7 @@ from jaxmodels.data.token_file import TokenFile
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.tasks import predicts_next_token
 
 
@@ -30,7 +31,9 @@ class Packing(NamedTuple):
 def require_packable(model: Model, tokens: TokenFile) -> None:
     if "document_input_ids" in tokens.fields:
         raise JaxModelsError("An embedder's texts are packed wherever they can be. Omit packing.")
-    if not model.config.is_causal or "position_ids" not in model.input_names:
+    if isinstance(model, EncoderDecoder):
+        reason = "each target would see the others' sources"
+    elif not model.config.is_causal or "position_ids" not in model.input_names:
         reason = f"a {type(model).__name__} would let them attend to each other"
     elif not predicts_next_token(model):
         reason = "a classifier has one label for each row"

@@ -19,6 +19,11 @@ def padding_value(name: str, dtype: DTypeLike) -> float:
     return 0
 
 
+def bucket(length: int) -> int:
+    """The next power of two. Each length is compiled, which takes as long as many steps."""
+    return max(32, 1 << (length - 1).bit_length())
+
+
 def padded_batch(examples: Sequence[Example], rows: int, length: int) -> HostBatch:
     """The examples' arrays, padded on the right, with an attention mask for each sequence."""
     examples = [_with_attention_masks(example) for example in examples]

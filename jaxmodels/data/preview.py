@@ -44,6 +44,16 @@ def preview_example(
             yield RowPreview(row_name, f"{side}, {len(ids)} tokens", text)
         return
 
+    if "decoder_input_ids" in example:
+        if "input_ids" in example:
+            ids = example["input_ids"]
+            text = _marked(ids, np.zeros(len(ids), bool), tokenizer)
+            yield RowPreview(row_name, f"source, {len(ids)} tokens", text)
+        ids = example["labels"]
+        text = _marked(ids, np.ones(len(ids), bool), tokenizer)
+        yield RowPreview(row_name, f"target, {len(ids)} tokens", text)
+        return
+
     is_preference = "rejected_input_ids" in example
     sides = {"": "chosen, ", "rejected_": "rejected, "} if is_preference else {"": ""}
     for prefix, side in sides.items():

@@ -31,6 +31,7 @@ FORMATS = {
     "tags": ("tokens", "tags"),
     "label": ("text", "label"),
     "text": ("text",),
+    "speech": ("audio", "text"),  # only for a speech model. To any other, it is a text
     "prompt": ("prompt",),  # only with rewards, and then whatever its other keys are
 }
 NEGATIVES = re.compile(r"(?i)negative(s|[ _-]?\d+)?")  # the columns that a pair may have besides

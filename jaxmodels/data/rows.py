@@ -18,6 +18,8 @@ from jaxmodels.data.files.data_file import DataFile
 from jaxmodels.data.image_columns import with_paths_from
 from jaxmodels.data.row_formats import DIALECTS, FORMATS, KEYS, NamedRow, Row, describe, format_of
 from jaxmodels.errors import JaxModelsError, Json, JsonObject, unknown
+from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 
 FilePath = str | os.PathLike
 Source = FilePath | Iterable[FilePath] | Iterable[Row]
@@ -91,6 +93,11 @@ class Rows:
     def keep_answers_apart(self) -> None:
         """For rewards, which are handed a row's answer as it was written. Call this first."""
         self._answers_follow_prompts = False
+
+    def prepare_for(self, model: Model) -> None:
+        """Call this first too. An encoder-decoder's answer doesn't go on from its prompt."""
+        if isinstance(model, EncoderDecoder):
+            self.keep_answers_apart()
 
     def allow_several_passes(self) -> None:
         """Keep the rows in memory if they come from a source that may give them only once."""

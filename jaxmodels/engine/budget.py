@@ -21,6 +21,7 @@ from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 from jaxmodels.layers.state.specs import TokenStateSpec
 from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.decoder import state_specs
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.modeling.vision import longest_bidirectional_span
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.memory import device_bytes, free_memory
@@ -34,10 +35,19 @@ _MIN_SPARE_SLOTS = 8
 _SPARE_SLOTS_FRACTION = 0.25
 
 
-def pool_specs(models: list[CausalLM], pages: int, sequences: int, *, int8: bool) -> list[PoolSpec]:
+def pool_specs(
+    models: list[CausalLM],
+    pages: int,
+    sequences: int,
+    *,
+    int8: bool,
+    source_pages: int | None = None,
+) -> list[PoolSpec]:
     """A pool for each model, with `pages` and room for that many `sequences` on each replica.
 
-    The models are one and its draft model. They share their page tables and slot numbers.
+    The models are one and its draft model. They share their page tables and slot numbers. An
+    encoder-decoder has `source_pages` too. By default, those hold a full source for each full
+    context that `pages` hold, and at least one.
     """
     platform = platform_of(models[0].layout)
     layers_by_model = [state_specs(model.model) for model in models]
@@ -50,6 +60,10 @@ def pool_specs(models: list[CausalLM], pages: int, sequences: int, *, int8: bool
         per_sequence = window_pages(window, chunk, platform.page_size) + 1
         pages_by_window.append((window, min(pages, sequences * per_sequence)))
 
+    longest_source = _source_pages(models[0])
+    if source_pages is None:
+        source_pages = max(longest_source, longest_source * pages // _context_pages(models[0]))
+
     specs = [
         PoolSpec(
             layout=model.layout,
@@ -58,6 +72,8 @@ def pool_specs(models: list[CausalLM], pages: int, sequences: int, *, int8: bool
             page_size=platform.page_size,
             pages=tuple(pages_by_window),
             table_width=min(pages, _context_pages(models[0])),
+            source_pages=source_pages,
+            source_table_width=min(source_pages, longest_source),
         )
         for model, layers in zip(models, layers_by_model, strict=True)
     ]
@@ -127,6 +143,12 @@ def _with_state_slots(specs: list[PoolSpec], count: int) -> list[PoolSpec]:
 
 def _bytes_of(specs: list[PoolSpec]) -> int:
     return device_bytes([spec.abstract() for spec in specs])
+
+
+def _source_pages(model: CausalLM) -> int:
+    if not isinstance(model, Seq2SeqLM):
+        return 0
+    return -(-model.config.max_source_length // platform_of(model.layout).page_size)
 
 
 def _context_pages(model: CausalLM) -> int:

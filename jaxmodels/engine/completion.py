@@ -36,6 +36,9 @@ class Completion:
         top_logprobs: For each token, if asked for: the likeliest ids and their log-probabilities.
         prompt_logprobs: If asked for, those of the prompt's tokens after its first.
         prompt_top_logprobs: Their `top_logprobs`, if both were asked for.
+        beam_score: After a beam search, the sum of its log-probabilities over its length to the
+            power of `length_penalty`. transformers has this in `sequences_scores`.
+        runners_up: The other answers of that search, the best first.
     """
 
     text: str | None
@@ -50,6 +53,8 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[dict[int, float]] | None = None
+    beam_score: float | None = None
+    runners_up: list["Completion"] = field(default_factory=list, repr=False)
 
     @property
     def tool_calls(self) -> list[JsonObject]:

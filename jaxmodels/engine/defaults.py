@@ -8,12 +8,9 @@ from jaxmodels.errors import JaxModelsError, Json, is_int
 
 # Settings that would change the text and that we can't follow, with the value at which they don't.
 _UNSUPPORTED: dict[str, Json] = {
-    "num_beams": 1,
     "num_return_sequences": 1,
     "encoder_repetition_penalty": 1,
     "guidance_scale": 1,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "penalty_alpha": 0,
     "token_healing": False,
@@ -22,15 +19,16 @@ _UNSUPPORTED: dict[str, Json] = {
     "watermarking_config": None,
     "sequence_bias": None,
     "bad_words_ids": None,
-    "suppress_tokens": None,
-    "begin_suppress_tokens": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
     "force_words_ids": None,
     "constraints": None,
     "exponential_decay_length_penalty": None,
 }
 _UNSUPPORTED_WHEN_SAMPLING = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_UNSUPPORTED_WITH_BEAMS = {
+    "num_beam_groups": 1,
+    "diversity_penalty": 0,
+    "renormalize_logits": False,
+}
 
 
 def default_options(
@@ -38,9 +36,7 @@ def default_options(
 ) -> dict[str, OptionValue]:
     """The settings that are options. They are checked later, with those of the caller."""
     defaults = {
-        name: value
-        for name, value in settings.items()
-        if name in (*OPTIONS, "max_length") and value is not None
+        name: value for name, value in settings.items() if name in OPTIONS and value is not None
     }
     if defaults.get("top_k") == -1:  # how vLLM spells "off"
         defaults["top_k"] = 0
@@ -56,13 +52,14 @@ def default_options(
 
 
 def require_supported(
-    settings: Mapping[str, Json], *, is_sampling: bool, adapter: str | None = None
+    settings: Mapping[str, Json], *, is_sampling: bool, has_beams: bool, adapter: str | None = None
 ) -> None:
     """Going on without such a setting would give another text than the checkpoint's authors'.
 
     `adapter` names the one from whose folder the settings are, if they aren't the model's.
     """
     unsupported = _UNSUPPORTED | (_UNSUPPORTED_WHEN_SAMPLING if is_sampling else {})
+    unsupported |= _UNSUPPORTED_WITH_BEAMS if has_beams else {}
     names = [name for name, off in unsupported.items() if settings.get(name) not in (None, off, [])]
     if not names:
         return

@@ -2,8 +2,12 @@
 
 The result belongs to the sequence, as its `encoded`. An input is encoded only when a chunk first
 reaches it, so one that the prefix cache covers never is, and few are in memory at once.
+
+An encoder-decoder's source is encoded whole as its sequence starts, and goes straight to its pages.
 """
 
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,7 +19,37 @@ from jaxmodels.errors import JaxModelsError
 from jaxmodels.images import unchanged_image
 from jaxmodels.layers.image_tokens import ImageTokens, grid_places, shift_after
 from jaxmodels.layers.rotary import has_sections
+from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.modeling.vision import VisionLanguageModel
+
+
+def source_lengths(model: CausalLM) -> tuple[int, ...]:
+    """What sources are padded to: powers of two, and for long ones the points between those too."""
+    if not isinstance(model, Seq2SeqLM):
+        return ()
+    longest = model.config.max_source_length
+    lengths = [
+        32,
+        64,
+        *(half << shift for shift in range(6, longest.bit_length()) for half in (2, 3)),
+    ]
+    return tuple(
+        sorted({min(model.source_length(length), longest) for length in (*lengths, longest)})
+    )
+
+
+def encoder_rounds(
+    step: Step, replicas: int, lengths: tuple[int, ...]
+) -> Iterator[tuple[list[Sequence | None], int]]:
+    """The runs of the encoder before `step`: a sequence for each replica, and their length."""
+    queues = [
+        [sequence for sequence in step.to_encode if sequence.replica == replica]
+        for replica in range(replicas)
+    ]
+    for sequences in zip_longest(*queues):
+        longest = max(each.request.prompt.source_length for each in sequences if each is not None)
+        yield list(sequences), next(length for length in lengths if length >= longest)
 
 
 def chunks_to_encode(step: Step) -> dict[Sequence, range]:

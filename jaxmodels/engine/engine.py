@@ -3,7 +3,7 @@
 `add` makes a `Sequence` of each request. Then each call of `step` does this, in `_advance`:
 
 1. The scheduler plans a step: which tokens of which sequences to compute, and where in the cache.
-2. Any images that the step reaches are encoded, and any draft model writes its drafts.
+2. Any images or sources that it reaches are encoded, and any draft model writes its drafts.
 3. The runner queues the model's blocks.
 4. While the device works on those, the host reads the tokens of the step before.
 5. The runner queues the sampler, now that the host knows which tokens each grammar allows.
@@ -25,13 +25,15 @@ from itertools import count, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxmodels.engine.adapters import OfferedAdapter, open_adapters
+from jaxmodels.engine.beam_search import BeamSearch
 from jaxmodels.engine.budget import choose_pages, pool_specs
 from jaxmodels.engine.completion import Update
-from jaxmodels.engine.encoding import chunks_to_encode, encode
+from jaxmodels.engine.encoding import chunks_to_encode, encode, encoder_rounds, source_lengths
 from jaxmodels.engine.failures import NotFinite, Suspects, on_error
-from jaxmodels.engine.options import OptionValue
+from jaxmodels.engine.options import OptionValue, TooLong
 from jaxmodels.engine.page_memory import PageMemory
 from jaxmodels.engine.programs import Sampled
 from jaxmodels.engine.prompts import Prompt
@@ -42,6 +44,7 @@ from jaxmodels.engine.sampling import NO_TOKEN
 from jaxmodels.engine.schedule import MIN_DECODE_ROWS, MULTI_STEP_ROWS, Step, StepShapes
 from jaxmodels.engine.scheduler import Scheduler
 from jaxmodels.engine.sequence import Sequence
+from jaxmodels.engine.source_memory import SourceMemory
 from jaxmodels.engine.speculation import Drafter
 from jaxmodels.engine.warm_up import GradualWarmUp, warm_up
 from jaxmodels.engine.weights import require_same_architecture
@@ -134,6 +137,7 @@ class Engine:
 
         # The devices' side.
         self._shapes = self._step_shapes(model).with_room_for(longest_bidirectional_span(model))
+        self._shapes = self._shapes._replace(sources=source_lengths(model))
         if assistant_model is None:
             self._shapes = self._shapes._replace(multi_step=_max_multi_step(model))
         self._warm_up: GradualWarmUp | None = None  # with one, only its shapes are used
@@ -276,6 +280,7 @@ class Engine:
         self._renew_expired_rotations()
         multi_step = 0 if self._queued else self._multi_step_length()
         step = self._scheduler.next_step(self._propose_drafts, multi_step)
+        self._end_searches_that_dont_fit()
         if step is None:  # nothing more can be planned until the host has the queued tokens
             self._read_queued_step()
             return
@@ -292,11 +297,11 @@ class Engine:
         return not self._runner.pool
 
     def _must_read_before_planning(self) -> bool:
-        """Drafts and multi-step decodes are planned from the newest tokens, so can't run ahead."""
+        """Drafts, beams and multi-step decodes are planned from the newest tokens."""
         was_multi_step = self._queued is not None and self._queued.step.is_multi_step
         if was_multi_step or self._multi_step_length():
             return True
-        return any(map(self._speculates, self._scheduler.running))
+        return any(each.is_search or self._speculates(each) for each in self._scheduler.running)
 
     def _encode_images(self, step: Step) -> bool:
         """Encode the images that `step` reaches. If one fails, drop the step and return False."""
@@ -313,6 +318,10 @@ class Engine:
 
     def _queue(self, step: Step) -> None:
         """Queue the blocks, read the step before while they run, and then queue the sampler."""
+        for sequences, length in encoder_rounds(
+            step, self._replicas, self._scheduler.shapes.sources
+        ):
+            self._runner.encode(sequences, length)
         self._drafter.run_assistant(self._scheduler, step)
         forwarded = self._runner.forward(step)
         self._read_queued_step()
@@ -347,7 +356,7 @@ class Engine:
             inputs.options[row] = sequence.request.row_options._replace(answer_length=answer_length)
             if bias := sequence.request.options.logit_bias:
                 inputs.biases[row] = bias
-            with self._failing_alone(sequence):
+            with self._failing_alone(sequence.root):
                 mask = sequence.allowed_tokens(answer_length, vocab_size)
                 if mask is not None:
                     inputs.masks[row] = mask
@@ -366,7 +375,7 @@ class Engine:
             self._score_prompts(queued)
         not_finite: list[Sequence] = []
         for row, span in queued.step.spans():
-            sequence = span.sequence
+            sequence = span.sequence.root
             # A sequence's rows are in order, so those before its first NaN are sound.
             if sequence in not_finite:
                 continue
@@ -374,7 +383,12 @@ class Engine:
                 not_finite.append(sequence)
             elif span.is_awaited:
                 with self._failing_alone(sequence):
-                    self._append_token(sequence, queued.step, sampled, row)
+                    if sampled.tokens[row] == NO_TOKEN:  # its answer to logits that aren't finite
+                        raise NotFinite
+                    if isinstance(sequence, BeamSearch):
+                        self._offer_tokens(sequence, span.sequence, sampled, row)
+                    else:
+                        self._append_token(sequence, queued.step, sampled, row)
         if not_finite:
             self._recover_from_nan(not_finite)
 
@@ -382,8 +396,6 @@ class Engine:
         """Give `sequence` the token that was sampled in `row`, which may end it."""
         options = sequence.request.options
         token = int(sampled.tokens[row])
-        if token == NO_TOKEN:  # the sampler's answer to logits that aren't finite
-            raise NotFinite
         logprob = None
         if options.sampling.logprobs:
             logprob = logprob_of(sampled, row, options.top_logprobs)
@@ -395,6 +407,17 @@ class Engine:
         if step.is_multi_step and token in options.ending_ids[:MAX_ENDING_IDS]:
             sequence.skip_unread_rows()
         self._end(sequence, sequence.take_update())
+
+    def _offer_tokens(self, search: BeamSearch, beam: Sequence, sampled: Sampled, row: int) -> None:
+        """Give a search the best tokens after one beam. After its last beam, it goes on or ends."""
+        ids, logprobs = sampled.top_ids[row].tolist(), sampled.logprobs[row, 1:].tolist()
+        search.offer(beam, ids, np.asarray(sampled.beam_scores[row]), logprobs)
+        if not search.has_all_offers:
+            return
+        if parents := search.choose():
+            self._scheduler.replace_beams(search, parents)
+        else:
+            self._end(search, search.take_update())
 
     def _score_prompts(self, queued: _QueuedStep) -> None:
         """Record the prompt's log-probabilities, for requests that ask for `prompt_logprobs`."""
@@ -431,7 +454,7 @@ class Engine:
         if not most:
             return 0
         decoding = self._scheduler.decoding
-        if len(decoding) != 1 or self._speculates(decoding[0]):
+        if len(decoding) != 1 or decoding[0].is_search or self._speculates(decoding[0]):
             return 0
         (sequence,) = decoding
         if len(self._sequences) > 1:
@@ -481,7 +504,7 @@ class Engine:
     # Beginning and ending requests
 
     def _submit(self, request: Request) -> int:
-        sequence = Sequence(
+        sequence = (BeamSearch if request.options.beams.num_beams > 1 else Sequence)(
             request,
             self._requests.tokenizer_for(request.options.adapter),
             id=next(self._ids),
@@ -513,6 +536,16 @@ class Engine:
     def _failing_alone(self, sequence: Sequence) -> AbstractContextManager[None]:
         """An error within this block isn't raised. It ends `sequence`, and no other."""
         return on_error(partial(self._fail, sequence))
+
+    def _end_searches_that_dont_fit(self) -> None:
+        for search in dict.fromkeys(self._scheduler.too_large):
+            error = TooLong(
+                f"The cache has no room for {search.max_rows} beams. Ask for fewer, or for fewer "
+                "new tokens.",
+                python_advice="An engine with more cache_tokens and a larger batch_size has more.",
+            )
+            self._fail(search, error)
+        self._scheduler.too_large.clear()
 
     def _recover_from_nan(self, not_finite: list[Sequence]) -> None:
         """Empty the cache, since a NaN in a page would get through its next owner's mask."""
@@ -610,6 +643,8 @@ class Engine:
     def _new_memory(self) -> PageMemory:
         spec, prefix_cache = self._specs[0], self._prefix_cache
         pages = dict(spec.pages)
+        if spec.source_pages:
+            return SourceMemory(pages, spec.page_size, spec.source_pages, prefix_cache=prefix_cache)
         if not spec.state_slots:
             return PageMemory(pages, spec.page_size, prefix_cache=prefix_cache)
         return RecurrentMemory(pages, spec.page_size, spec.state_slots, prefix_cache=prefix_cache)

@@ -98,7 +98,7 @@ class _Call:
 
 
 class Generator:
-    """Generates from a causal language model, on whatever mesh the model is.
+    """Generates from a language model or an encoder-decoder, on whatever mesh the model is.
 
     A prompt is a text, a list of token ids, or a conversation: a list of
     `{"role": ..., "content": ...}` messages, to which the chat template is applied. For a
@@ -110,6 +110,16 @@ class Generator:
     the fields of `jm.Sampling`, and
 
     - `max_new_tokens`: 256 if the checkpoint doesn't say, or as many as the context allows.
+    - `max_length`, `min_length`: as in transformers, these count the prompt too. For an
+      encoder-decoder they count the decoder's first token instead.
+    - `num_beams`: above 1, a beam search with up to 16 beams, whose text comes only at its end.
+      `length_penalty` and `early_stopping` are transformers'. A method that the caller asks for,
+      beams or sampling, replaces the checkpoint's.
+    - `no_repeat_ngram_size`: no run of this many tokens comes twice.
+    - `suppress_tokens`, `begin_suppress_tokens`: ids that never come, or never come first.
+    - `forced_bos_token_id`, `forced_eos_token_id`: the second token of all, and the last that
+      there is room for. Pass `[]` to turn a checkpoint's off.
+    - `decoder_input_ids`: for an encoder-decoder, the ids that its answer goes on from.
     - `stop_strings`: a text, or several, that end a completion and are left out of it.
     - `seed`: the same one gives the same text on any mesh. By default, a new one for each call.
     - `prompt_lookup_num_tokens`: speculative decoding, with drafts of this many tokens from
@@ -195,17 +205,21 @@ class Generator:
         """A completion for each prompt, in their order.
 
         With `num_return_sequences`, each prompt has that many in a row. They are drawn apart, and
-        share the prompt's prefill.
+        share the prompt's prefill. After a beam search they are its best answers, in order.
         """
         require_int("num_return_sequences", num_return_sequences, 1, LARGEST_BATCH)
-        requests = _repeated(self._prepare(as_list(prompts), options), num_return_sequences)
-        # Longest first, so that a lack of memory shows at once.
-        requests.sort(key=lambda request: -len(request.prompt.ids))
-        completions = {}
-        for place, update in self._run(requests):
-            if update.completion is not None:
-                completions[place] = update.completion
-        return [completions[place] for place in range(len(requests))]
+        requests = self._prepare(as_list(prompts), options)
+        beams = requests[0].options.beams.num_beams if requests else 1
+        if beams == 1:
+            return self._complete(_repeated(requests, num_return_sequences))
+        if num_return_sequences > beams:
+            raise JaxModelsError(
+                f"num_return_sequences can be at most num_beams, which is {beams}."
+            )
+        answers = [[best, *best.runners_up] for best in self._complete(requests)]
+        if any(len(found) < num_return_sequences for found in answers):
+            raise JaxModelsError(f"The options allow fewer than {num_return_sequences} answers.")
+        return [answer for found in answers for answer in found[:num_return_sequences]]
 
     def stream(self, prompt: Prompt, **options: OptionValue) -> Stream:
         """The text that follows one prompt, piece by piece. A conversation works as in `chat`."""
@@ -226,6 +240,14 @@ class Generator:
 
     def _prepare(self, prompts: list[Prompt], options: OptionValues) -> list[Request]:
         return requests_of(self._engine).prepare(prompts, options, shared_seed(self.model.mesh))
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        # Longest first, so that a lack of memory shows at once.
+        completions = {}
+        for place, update in self._run(sorted(requests, key=lambda request: -_length(request))):
+            if update.completion is not None:
+                completions[place] = update.completion
+        return [completions[place] for place in range(len(requests))]
 
     def _run(
         self, requests: list[Request], *, is_stream: bool = False, is_chat: bool = False
@@ -264,7 +286,7 @@ class Generator:
     def _batch_size_for(self, request: Request) -> int:
         if self._batch_size is not None:
             return self._batch_size
-        fitting = max(1, _DEFAULT_TOKENS_PER_REPLICA // len(request.prompt.ids))
+        fitting = max(1, _DEFAULT_TOKENS_PER_REPLICA // _length(request))
         return min(fitting, _DEFAULT_BATCH_PER_REPLICA) * self._replicas
 
     def _step(self) -> None:
@@ -284,6 +306,10 @@ class Generator:
             id = self._abandoned.pop()
             if self._calls.pop(id, None) is not None:
                 self._engine.cancel(id)
+
+
+def _length(request: Request) -> int:
+    return len(request.prompt.ids) + request.prompt.source_length
 
 
 def _repeated(requests: list[Request], count: int) -> list[Request]:

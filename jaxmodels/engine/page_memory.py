@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jaxmodels.engine.prefix_pool import PrefixPool, Tokens, digest
 from jaxmodels.engine.schedule import Span
 from jaxmodels.engine.sequence import Sequence
-from jaxmodels.layers.state.paged import NO_WINDOW
+from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 
 
 class Prefix(NamedTuple):
@@ -28,6 +28,7 @@ class Prefix(NamedTuple):
     # Only for a model that has per-sequence state.
     state_slot: int | None = None  # the snapshot from which it goes on
     paged_length: int = 0  # how far the pages match, which may be past that snapshot
+    source_pages: tuple[int, ...] = ()  # for an encoder-decoder: all of the source's, or none
 
 
 class PageMemory:
@@ -40,8 +41,8 @@ class PageMemory:
         # Pages that the step being planned fills. It can read them, but copies come before it.
         self._unwritten: dict[int, set[int]] = {window: set() for window in sizes}
 
-    def grow(self, sizes: Mapping[int, int], state_slots: int) -> None:
-        for window, size in sizes.items():
+    def grow(self, spec: PoolSpec) -> None:
+        for window, size in spec.pages:
             self.pools[window].grow(size)
 
     def begin_step(self) -> None:
@@ -84,11 +85,28 @@ class PageMemory:
                 self.pools[window].release(pages.pop(0))
                 sequence.first_page[window] += 1
         missing = {window: self._missing_pages(sequence, window, length) for window in self.pools}
-        if any(missing[window] > pool.free for window, pool in self.pools.items()):
+        must_copy = self._shares_unfilled_page(sequence)
+        if any(missing[window] + must_copy > pool.free for window, pool in self.pools.items()):
             return False
         for window, pool in self.pools.items():
-            sequence.pages[window] += [pool.take() for _ in range(missing[window])]
+            pages = sequence.pages[window]
+            if must_copy:
+                sequence.pages_to_copy[window] = pages[-1]
+                pool.release(pages.pop())
+            pages += [pool.take() for _ in range(missing[window] + must_copy)]
         return True
+
+    def share(self, parent: Sequence, beam: Sequence) -> None:
+        """Give a new beam all that `parent` has computed. `reserve` copies a page if it must."""
+        beam.first_page, beam.pages_to_copy = dict(parent.first_page), {}
+        beam.pages = {
+            window: [self.pools[window].share(page) for page in pages]
+            for window, pages in parent.pages.items()
+        }
+
+    def drop(self, beam: Sequence) -> None:
+        """Give back a beam's share. Its last page isn't offered: others may go on writing to it."""
+        self._release_pages(beam)
 
     @property
     def spans_left(self) -> int:
@@ -107,6 +125,12 @@ class PageMemory:
         """Offer all that it has computed, its last page too, and give everything back."""
         self._publish_pages(sequence, -(-sequence.known_computed // self.page_size))
         self._release_pages(sequence)
+
+    def _shares_unfilled_page(self, sequence: Sequence) -> bool:
+        """Whether it is a beam whose next token would go where another's does."""
+        if sequence.root is sequence or sequence.computed % self.page_size == 0:
+            return False
+        return self.pools[NO_WINDOW].is_shared(sequence.pages[NO_WINDOW][-1])
 
     def _publish_pages(self, sequence: Sequence, count: int) -> None:
         if not self.prefix_cache:

@@ -71,6 +71,9 @@ class PrefixPool:
             self._unused[entry] = None
             self._unused.move_to_end(entry, last=entry in self._contents)
 
+    def is_shared(self, entry: int) -> bool:
+        return self._users[entry] > 1
+
     def is_published(self, entry: int) -> bool:
         """Whether others may read it, so that it must not be overwritten."""
         return entry in self._contents

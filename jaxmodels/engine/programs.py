@@ -3,6 +3,7 @@
 A step is `forward`, which runs the blocks, and then `sample`, which runs the head and the sampler.
 They are apart so that the host can read the last step's tokens in between, and work out which
 tokens a grammar allows. `multi_step` runs both in a loop, for a sequence that decodes alone.
+For an encoder-decoder, `encode` comes before a sequence's first step.
 """
 
 from collections.abc import Callable
@@ -15,18 +16,28 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxmodels.engine.options import MOST_TOP_LOGPROBS
 from jaxmodels.engine.row_options import PackedOptions, RowCounts, needed_sampler, unpack, with_bias
-from jaxmodels.engine.sampling import NO_TOKEN, History, Sampler, Scores, argmax, fold_in
+from jaxmodels.engine.sampling import (
+    NO_TOKEN,
+    History,
+    Sampler,
+    Scores,
+    argmax,
+    fold_in,
+    prefer_timestamps,
+)
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.paged import PageTable
 from jaxmodels.kernels.platform import Platform
-from jaxmodels.layers.context import StateSlots
+from jaxmodels.layers.context import Source, StateSlots
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.image_tokens import ImageTokens
 from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import NO_WINDOW, PagedCache, Pool, PoolSpec
-from jaxmodels.layers.state.specs import TokenStateSpec
+from jaxmodels.layers.state.specs import SourceStateSpec, TokenStateSpec
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.decoder import state_specs
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM, as_source, run_encoder
+from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.sharding.hosts import spans_hosts
 
 Leaves = list[jax.Array]  # flattening a model or a pool at each step would take milliseconds
@@ -34,6 +45,7 @@ Structure = Any  # a PyTreeDef, which JAX doesn't offer as a type
 PageTables = Int[Array, "batch windows width"]
 AllowedBits = UInt8[Array, "batch vocab/8"]
 AdapterRanks = Bool[Array, "adapters rank"]  # which ranks of the joined LoRA each adapter owns
+_Chosen = tuple[jax.Array, jax.Array, jax.Array]  # tokens, and a beam's best scores and their ids
 
 # Besides `prompts.IMAGE`, these stand in for ids.
 PADDING = -1
@@ -49,6 +61,7 @@ class Rows(NamedTuple):
     tables: PageTables
     images: ImageTokens | None = None  # where `ids` has IMAGE
     state_slots: StateSlots | None = None
+    sources: Int[Array, "batch 1+width"] | None = None  # each source's length, and then its pages
 
 
 class HiddenStates(NamedTuple):
@@ -62,7 +75,8 @@ class Sampled(NamedTuple):
 
     tokens: Int[Array, " max_rows"]  # NO_TOKEN where a logit wasn't finite
     logprobs: Float[Array, "batch 1+top"]  # of each token, and then of the likeliest ones
-    top_ids: Int[Array, "batch top"]
+    top_ids: Int[Array, "batch top"]  # for a beam, those of its best scores
+    beam_scores: Float[Array, "batch top"]  # log-probabilities, after the penalties and the mask
 
     @classmethod
     def empty(cls, rows: int, vocab_size: int) -> "Sampled":
@@ -71,12 +85,14 @@ class Sampled(NamedTuple):
             tokens=jnp.full(rows, NO_TOKEN, jnp.int32),
             logprobs=jnp.zeros((rows, 1 + top), jnp.float32),
             top_ids=jnp.zeros((rows, top), jnp.int32),
+            beam_scores=jnp.zeros((rows, top), jnp.float32),
         )
 
 
 class Programs(NamedTuple):
     """Each is the function of its name below, on the leaves of the model and of the pool."""
 
+    encode: jax.stages.Wrapped
     forward: jax.stages.Wrapped
     sample: jax.stages.Wrapped
     multi_step: jax.stages.Wrapped
@@ -87,6 +103,13 @@ class Programs(NamedTuple):
 def compiled_programs(model: Structure, head: Structure, spec: PoolSpec, max_rows: int) -> Programs:
     """For a model and a head that have these structures, and steps of up to `max_rows` rows."""
     pool_of = partial(jax.tree.unflatten, jax.tree.structure(spec.abstract()))
+
+    def encode(
+        weights: Leaves, pool: Leaves, rows: Rows, ranks: AdapterRanks | None, source: jax.Array
+    ) -> Leaves:
+        return jax.tree.leaves(
+            _encode(model.unflatten(weights), pool_of(pool), rows, ranks, source)
+        )
 
     def forward(
         weights: Leaves, pool: Leaves, rows: Rows, previous: jax.Array, ranks: AdapterRanks | None
@@ -105,6 +128,7 @@ def compiled_programs(model: Structure, head: Structure, spec: PoolSpec, max_row
 
     platform = platform_of(spec.layout)
     return Programs(
+        encode=_jit(encode, platform, donate=1),
         forward=_jit(forward, platform, donate=1),
         sample=_compiled_sample(head, spec.page_size, max_rows, platform),
         multi_step=_jit(multi_step, platform, donate=1),
@@ -124,7 +148,8 @@ def abstract_rows(spec: PoolSpec, rows: int, width: int) -> Rows:
         in_order = width > 1 and rows > spec.layout.shards("batch")
         state_slots = StateSlots(column(1), column(1), column(1), in_order)
     tables = column(len(spec.windows), spec.table_width)
-    return Rows(column(width), column(4), tables, state_slots=state_slots)
+    sources = column(1 + spec.source_table_width) if spec.source_pages else None
+    return Rows(column(width), column(4), tables, None, state_slots, sources)
 
 
 @lru_cache(maxsize=32)  # apart from the others, since the size of the pool doesn't change it
@@ -145,6 +170,31 @@ def _jit(
 
 
 # The blocks
+
+
+def _encode(
+    model: Seq2SeqLM, pool: Pool, rows: Rows, ranks: AdapterRanks | None, source: jax.Array
+) -> Pool:
+    """Run the encoder, and write each cross-attention's keys and values to the rows' pages.
+
+    The decoder's own blocks do that, however they are stored, as they pass over a token of padding.
+    """
+    rows, source = jax.tree.map(
+        lambda array: model.layout.constrain(array, "batch"), (rows, source)
+    )
+    cache = _paged_cache(model, pool, rows, ranks)
+    assert cache.source_lengths is not None
+    is_text = source.ndim == 2
+    mask = jnp.arange(source.shape[1]) < cache.source_lengths[:, None] if is_text else None
+    inputs = Inputs(source, mask, None, None)
+    hidden, tokens = as_source(
+        inputs, run_encoder(model, inputs, adapter_ranks=cache.adapter_ranks)
+    )
+    tokens = tokens._replace(token_mask=tokens.token_mask & (cache.source_lengths[:, None] > 0))
+    padding = jnp.zeros_like(rows.ids)
+    output = model.model(padding, padding, source=Source(hidden, tokens), cache=cache)
+    assert output.cache is not None
+    return pool.holding(output.cache.layers, pool.ids)
 
 
 def _forward(
@@ -186,6 +236,10 @@ def _paged_cache(model: CausalLM, pool: Pool, rows: Rows, ranks: AdapterRanks | 
         window: PageTable(rows.tables[:, index, None], spec.page_size)
         for index, window in enumerate(spec.windows)
     }
+    source_lengths = source_table = None
+    if rows.sources is not None:
+        source_lengths = rows.sources[:, 0]
+        source_table = PageTable(rows.sources[:, None, 1:], spec.page_size)
     return PagedCache(
         layers=pool.layers,
         lengths=starts,
@@ -198,6 +252,8 @@ def _paged_cache(model: CausalLM, pool: Pool, rows: Rows, ranks: AdapterRanks | 
         adapter_ranks=None if ranks is None else ranks[adapters, None],
         state_slots=rows.state_slots,
         first_shifts=shifts,
+        source_lengths=source_lengths,
+        source_table=source_table,
     )
 
 
@@ -243,36 +299,53 @@ def _sample(
         prompt_keys = fold_in(jax.vmap(jax.random.key)(counts.seed), counts.place)
         return fold_in(prompt_keys, counts.answer_length)
 
-    def with_options() -> jax.Array:
+    empty = Sampled.empty(len(logits), head.vocab_size)
+    no_beams = empty.beam_scores, empty.top_ids
+    is_beam = counts.is_beam[:, None] != 0
+
+    def with_options() -> _Chosen:
         bits = jnp.unpackbits(allowed, axis=1, count=head.vocab_size, bitorder="little")
         is_allowed = (bits != 0) | (counts.is_masked[:, None] == 0)
-        scores = with_bias(head.unpad(logits), options)
-        tokens = sampler.sample(scores, head, history=history, is_allowed=is_allowed, keys=keys)
-        return layout.constrain(tokens)
+        scores = head.unpad(logits)
+        # As in transformers, a beam's penalties apply to its log-probabilities.
+        scores -= jax.lax.cond(
+            is_beam.any(),
+            lambda: jnp.where(is_beam, jax.nn.logsumexp(scores, axis=1, keepdims=True), 0),
+            lambda: jnp.zeros(is_beam.shape),
+        )
+        scores = sampler.adjust(with_bias(scores, options), history, is_allowed)
+        scores = prefer_timestamps(scores, counts.first_timestamp)
+        best = jax.lax.cond(
+            is_beam.any(),
+            lambda: tuple(jax.lax.top_k(scores, empty.top_ids.shape[1])),
+            lambda: no_beams,
+        )
+        return jax.tree.map(layout.constrain, (sampler.choose(scores, head, keys), *best))
 
-    def tempered() -> jax.Array:
-        plain, scores = Sampler(temperature=sampler.temperature), head.unpad(logits)
-        tokens = plain.sample(scores, head, history=history, is_allowed=None, keys=keys)
-        return layout.constrain(tokens)
+    def tempered() -> _Chosen:
+        plain = Sampler(temperature=sampler.temperature)
+        return layout.constrain(plain.choose(head.unpad(logits), head, keys)), *no_beams
 
-    def likeliest() -> jax.Array:
-        return layout.constrain(argmax(logits, head))  # with no need to gather the logits
+    def likeliest() -> _Chosen:
+        return layout.constrain(
+            argmax(logits, head)
+        ), *no_beams  # with no need to gather the logits
 
     # A step that is skipped still copies the logits, so the usual cases have branches of their own.
-    tokens = jax.lax.switch(needed_sampler(options), [likeliest, tempered, with_options])
+    branches = [likeliest, tempered, with_options]
+    tokens, beam_scores, beam_ids = jax.lax.switch(needed_sampler(options), branches)
     forced = counts.forced_id_plus_one.astype(jnp.int32) - 1
     tokens = jnp.where(forced >= 0, forced, tokens)
 
-    empty = Sampled.empty(len(tokens), head.vocab_size)
     assert sampler.temperature is not None
     is_tempered = (counts.tempers_logprobs[:, None] != 0) & (sampler.temperature > 0)
     temperature = jnp.where(is_tempered, sampler.temperature, 1)
     logprobs, top_ids = jax.lax.cond(
         (counts.wanted_logprobs != 0).any(),
-        lambda: _logprobs(head.unpad(logits), temperature, tokens, counts, empty),
+        lambda: _logprobs(head.unpad(logits), temperature, tokens, counts, beam_ids),
         lambda: (empty.logprobs, empty.top_ids),
     )
-    sampled = Sampled(jnp.pad(tokens, (0, max_rows - len(tokens))), logprobs, top_ids)
+    sampled = Sampled(jnp.pad(tokens, (0, max_rows - len(tokens))), logprobs, top_ids, beam_scores)
     return jax.tree.map(layout.constrain, sampled)
 
 
@@ -304,7 +377,7 @@ def _logprobs(
     temperature: jax.Array,
     tokens: Int[Array, " batch"],
     counts: RowCounts,
-    empty: Sampled,
+    beam_ids: Int[Array, "batch top"],
 ) -> tuple[jax.Array, jax.Array]:
     """The `logprobs` and the `top_ids` of a `Sampled`."""
     highest = logits.max(axis=1, keepdims=True)
@@ -313,13 +386,14 @@ def _logprobs(
         return (some - highest) / temperature
 
     log_sums = jnp.log(jnp.exp(scaled(logits)).sum(axis=1, keepdims=True))
-    top_logprobs, top_ids = jax.lax.cond(
+    likeliest = jax.lax.cond(
         (counts.wanted_logprobs > 1).any(),
-        lambda: tuple(jax.lax.top_k(scaled(logits) - log_sums, empty.top_ids.shape[1])),
-        lambda: (empty.logprobs[:, 1:], empty.top_ids),
+        lambda: jax.lax.top_k(logits, beam_ids.shape[1])[1],
+        lambda: beam_ids,
     )
-    of_tokens = scaled(jnp.take_along_axis(logits, tokens[:, None], 1, mode="clip")) - log_sums
-    return jnp.hstack([of_tokens, top_logprobs]), top_ids
+    top_ids = jnp.where(counts.is_beam[:, None] != 0, beam_ids, likeliest)
+    ids = jnp.hstack([tokens[:, None], top_ids])
+    return scaled(jnp.take_along_axis(logits, ids, 1, mode="clip")) - log_sums, top_ids
 
 
 # Multi-step decode
@@ -413,7 +487,7 @@ def _copy_page(pool: Pool, moves: Int[Array, "replicas windows 2"]) -> Pool:
 
     layers = []
     for state, entry in zip(spec.layers, pool.layers, strict=True):
-        if isinstance(state, TokenStateSpec):
+        if isinstance(state, TokenStateSpec) and not isinstance(state, SourceStateSpec):
             copy_array = partial(copy, state.window or NO_WINDOW, state.axis_names)
             layers.append(jax.tree.map(copy_array, entry))
         else:

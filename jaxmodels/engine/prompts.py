@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxmodels.engine.options import OptionValues
+from jaxmodels.engine.options import OptionValues, TooLong
 from jaxmodels.engine.prefix_pool import Token
 from jaxmodels.errors import JaxModelsError, Json, is_int, require_utf8
 from jaxmodels.images import ImageSource, image_digest, image_size, is_image
 from jaxmodels.layers.rotary import has_sections
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.checks import check_token_ids
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.modeling.patches import PatchLanguageModel
+from jaxmodels.modeling.speech import SpeechModel
 from jaxmodels.modeling.vision import (
     VisionLanguageModel,
     chats_with_images,
@@ -54,10 +56,27 @@ class PlacedImage(NamedTuple):
     bidirectional_runs: tuple[range, ...] = ()  # of its tokens, which are computed in one step
 
 
+class EncoderInput(NamedTuple):
+    """The source of an encoder-decoder's request."""
+
+    array: np.ndarray  # a text's ids, or a sound's features
+    length: int  # how many tokens the encoder makes of it
+    digest: bytes
+
+    @classmethod
+    def of(cls, array: np.ndarray, length: int) -> "EncoderInput":
+        return cls(array, length, hashlib.sha256(array.tobytes()).digest())
+
+
 class TokenizedPrompt(NamedTuple):
     ids: list[int]
     images: list[PlacedImage]
     chat: ChatPrompt | None = None  # if the prompt is a conversation
+    source: EncoderInput | None = None  # for an encoder-decoder. `ids` are then the decoder's
+
+    @property
+    def source_length(self) -> int:
+        return 0 if self.source is None else self.source.length
 
     @property
     def bidirectional_runs(self) -> list[range]:
@@ -123,6 +142,30 @@ def tokenize_prompt(
     if not tokenized.ids:
         raise JaxModelsError(f"{name} is empty. The model needs at least one token to continue.")
     return tokenized
+
+
+def tokenize_source(
+    name: str, prompt: Unchecked, tokenizer: "PreTrainedTokenizerBase | None", model: Seq2SeqLM
+) -> EncoderInput:
+    """An encoder reads a whole text, so this one also gets the tokenizer's closing EOS."""
+    if isinstance(prompt, EncoderInput):
+        return prompt
+    if isinstance(model, SpeechModel):
+        raise JaxModelsError(
+            f"A {type(model).__name__} takes sound, not prompts. Use jm.transcribe, or the "
+            "command or the route that transcribes."
+        )
+    if is_conversation(prompt) or is_image(prompt) or _has_images(prompt):
+        raise JaxModelsError(f"{name} must be a text or a list of token ids, for this model.")
+    if isinstance(prompt, str):
+        require_utf8(name, prompt)
+        prompt = _require_tokenizer(name, tokenizer).encode(prompt, verbose=False)
+    ids = _token_ids(name, prompt, tokenizer, model, first=True)
+    if not ids:
+        raise JaxModelsError(f"{name} is empty. The encoder needs at least one token.")
+    if len(ids) > (limit := model.config.max_source_length):
+        raise TooLong(f"{name} has {len(ids)} tokens, and the encoder reads {limit}. Shorten it.")
+    return EncoderInput.of(np.array(ids, np.int32), len(ids))
 
 
 def text_ids(

@@ -18,10 +18,16 @@ from jaxmodels.engine.page_memory import PageMemory, Prefix
 from jaxmodels.engine.prefix_pool import PrefixPool, Tokens
 from jaxmodels.engine.schedule import Span
 from jaxmodels.engine.sequence import Sequence
+from jaxmodels.layers.state.paged import PoolSpec
 
 SLOTS_PER_SEQUENCE = 2  # a source and a target, so that every running sequence can always advance
 # A chat template may end a prompt with a few tokens that it leaves out of earlier turns.
 _GENERATION_PROMPT_TOKENS = 8
+
+
+def state_holders(sequence: Sequence) -> int:
+    """A search keeps its prompt's state beside those of its beams."""
+    return 1 + sequence.max_rows if sequence.is_search else 1
 
 
 class RecurrentMemory(PageMemory):
@@ -34,9 +40,9 @@ class RecurrentMemory(PageMemory):
         self.slots = PrefixPool(state_slots)
         self._running: list[Sequence] = []
 
-    def grow(self, sizes: Mapping[int, int], state_slots: int) -> None:
-        super().grow(sizes, state_slots)
-        self.slots.grow(state_slots)
+    def grow(self, spec: PoolSpec) -> None:
+        super().grow(spec)
+        self.slots.grow(spec.state_slots)
 
     def begin_step(self) -> None:
         """Give back the last step's sources, and the slots of its rejected drafts.
@@ -59,8 +65,8 @@ class RecurrentMemory(PageMemory):
         return self._paged_prefix(sequence, 0)._replace(paged_length=paged_length)
 
     def admit(self, sequence: Sequence, prefix: Prefix, chunk: int, spare: int) -> bool:
-        can_run = self.slots.size // SLOTS_PER_SEQUENCE
-        if len(self._running) >= can_run or self.slots.free < SLOTS_PER_SEQUENCE:
+        holders = sum(map(state_holders, [*self._running, sequence]))
+        if holders * SLOTS_PER_SEQUENCE > self.slots.size or self.slots.free < SLOTS_PER_SEQUENCE:
             return False
         if not super().admit(sequence, prefix, chunk, spare):
             return False
@@ -78,7 +84,7 @@ class RecurrentMemory(PageMemory):
         source = sequence.state_slots.get(start)
         if source is None:  # the start of a text, where the device puts zeros for what it reads
             source = target = self.slots.take()
-        elif sequence.drafts or self.slots.is_published(source):
+        elif sequence.drafts or self.slots.is_published(source) or self.slots.is_shared(source):
             target = self.slots.take()
         else:
             target = sequence.state_slots.pop(start)
@@ -86,6 +92,14 @@ class RecurrentMemory(PageMemory):
         if stop in sequence.snapshot_lengths:
             self._publish_snapshot(sequence, stop)
         return Span(sequence, start, stop, source, target)
+
+    def share(self, parent: Sequence, beam: Sequence) -> None:
+        super().share(parent, beam)
+        beam.state_slots = {parent.computed: self.slots.share(parent.state_slots[parent.computed])}
+
+    def drop(self, beam: Sequence) -> None:
+        self._release_slots(beam)
+        super().drop(beam)
 
     def retire(self, sequence: Sequence) -> None:
         # After a multi-step decode, the state may have seen tokens that the text doesn't have.

@@ -12,13 +12,27 @@ from jaxmodels.checkpoints.generation_config import generation_settings
 from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.constraint import Constraint
 from jaxmodels.engine.defaults import default_options, require_supported
-from jaxmodels.engine.grammar.replies import grammar_for
-from jaxmodels.engine.options import Options, OptionValue, OptionValues, TooLong
-from jaxmodels.engine.prompts import Prompt, TokenizedPrompt, tokenize_prompt
+from jaxmodels.engine.grammar.replies import grammar_for, has_grammar
+from jaxmodels.engine.options import (
+    MOST_TOP_LOGPROBS,
+    TOKEN_LISTS,
+    Options,
+    OptionValue,
+    OptionValues,
+    TooLong,
+)
+from jaxmodels.engine.prompts import (
+    EncoderInput,
+    Prompt,
+    TokenizedPrompt,
+    tokenize_prompt,
+    tokenize_source,
+)
 from jaxmodels.engine.row_options import RowOptions
 from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 from jaxmodels.modeling.causal_lm import CausalLM, context_length, require_language_head
 from jaxmodels.modeling.checks import check_token_ids
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.text.chat import ChatPrompt
 from jaxmodels.text.decoding import special_tokens
 from jaxmodels.text.tokenizing import encode_after
@@ -72,6 +86,7 @@ class RequestBuilder:
         for name, adapter in (adapters or {}).items():
             self.offer(name, adapter)
         self.max_length = context_length(model)
+        self._cache_tokens = cache_tokens
         if cache_tokens is not None:
             self.max_length = min(self.max_length, cache_tokens)
 
@@ -105,17 +120,27 @@ class RequestBuilder:
             raise JaxModelsError(
                 "The checkpoint's defaults aren't valid:", error.problems, advice
             ) from None
-        self._require_supported(adapter, is_sampling=options.sampling.temperature > 0)
+        is_sampling, has_beams = options.sampling.temperature > 0, options.beams.num_beams > 1
+        self._require_supported(adapter, is_sampling=is_sampling, has_beams=has_beams)
+        for name in TOKEN_LISTS:
+            check_token_ids(name, getattr(options.rules, name), self.model.config.vocab_size)
         check_token_ids("eos_token_id", options.sampling.eos_ids, self.model.config.vocab_size)
         check_token_ids("logit_bias", list(options.logit_bias), self.model.config.vocab_size)
         stop_ids = _stop_ids(options.stop_strings, self.tokenizer_for(adapter))
         return replace(options, stop_ids=stop_ids)
 
-    def request(self, name: str, prompt: Prompt, options: Options) -> Request:
+    def request(self, name: str, prompt: Prompt | EncoderInput, options: Options) -> Request:
         """It has yet to be `constrained`. `name` is what errors call the prompt."""
+        request = self._request(name, prompt, options)
+        if options.beams.num_beams > 1:
+            self._require_searchable(request)
+        return request
+
+    def _request(self, name: str, prompt: Prompt | EncoderInput, options: Options) -> Request:
         tokenized = self.tokenized(name, prompt, options)
         if tokenized.images and options.prompt_logprobs:
             raise JaxModelsError(f"{name} has an image, whose tokens have no prompt_logprobs.")
+        options = options.after_prompt(len(tokenized.ids))
         self._require_room(name, len(tokenized.ids), options.max_new_tokens or 1)
         max_new_tokens = options.new_tokens_after(len(tokenized.ids), self.max_length)
 
@@ -124,18 +149,27 @@ class RequestBuilder:
             if options.thinking_token_budget is not None:
                 raise JaxModelsError(f"{name} isn't a list of messages, so it has no thought.")
             continues = isinstance(prompt, str) or bool(tokenized.images)
+            if tokenized.source is not None:
+                continues = bool(options.decoder_input_ids)
             return Request(tokenized, max_new_tokens, options, continues)
         vocab_size = self.model.config.vocab_size
         options = options.ending_turn_at(id for id in chat.format.end_ids if id < vocab_size)
         request = Request(tokenized, max_new_tokens, options, continues=chat.continued is not None)
         return self._with_thinking_budget(request, chat)
 
-    def tokenized(self, name: str, prompt: Prompt, options: Options) -> TokenizedPrompt:
+    def tokenized(
+        self, name: str, prompt: Prompt | EncoderInput, options: Options
+    ) -> TokenizedPrompt:
         """As a request would have it, however long it is."""
         chat_options = dict(options.chat)
         if options.tool_choice == "none":
             chat_options["tools"] = None
         tokenizer = self.tokenizer_for(options.adapter)
+        if isinstance(self.model, Seq2SeqLM):
+            source = tokenize_source(name, prompt, tokenizer, self.model)
+            return TokenizedPrompt(self._decoder_prompt(options), [], source=source)
+        if options.decoder_input_ids:
+            raise JaxModelsError("decoder_input_ids are for an encoder-decoder. Extend the prompt.")
         return tokenize_prompt(name, prompt, tokenizer, self.model, chat_options)
 
     def constrained(self, request: Request) -> Request:
@@ -161,7 +195,46 @@ class RequestBuilder:
         """Refuse now what would fail every request that samples."""
         for adapter in (None, *self.adapters):
             self.options({"adapter": adapter}, seed=0)
-            self._require_supported(adapter, is_sampling=True)
+            self._require_supported(adapter, is_sampling=True, has_beams=False)
+
+    def _decoder_prompt(self, options: Options) -> list[int]:
+        """What an encoder-decoder's answer follows."""
+        if refused := [*options.chat, *["prompt_logprobs"] * options.prompt_logprobs]:
+            raise JaxModelsError(f"{' and '.join(refused)} can't apply to an encoder's input.")
+        start = self._settings(options.adapter).get("decoder_start_token_id")
+        if start is None:
+            start = self.model.config.decoder_start_token_id
+        ids = list(options.decoder_input_ids)
+        ids = ids if start in ids else [start, *ids]
+        check_token_ids("decoder_input_ids", ids, self.model.config.vocab_size)
+        return ids
+
+    def _require_searchable(self, request: Request) -> None:
+        beams, prompt_length = request.options.beams.num_beams, len(request.prompt.ids)
+        if has_grammar(request.options, request.prompt.chat) or request.thinking_budget is not None:
+            raise JaxModelsError(
+                "Beam search can't follow a schema, a forced tool or a budget for thinking. Drop "
+                "that, or pass num_beams=1."
+            )
+        # The sampler offers this many tokens for each beam, of which some may end it.
+        if beams > (most := MOST_TOP_LOGPROBS - len(request.options.ending_ids)):
+            raise JaxModelsError(f"With this many EOS tokens, num_beams can be at most {most}.")
+        expiry = self.model.model.cache_expires_at
+        if (
+            expiry is not None
+            and prompt_length <= expiry < prompt_length + request.max_new_tokens - 1
+        ):
+            raise TooLong(
+                f"Past {expiry} tokens this model rotates all its keys anew, which beams can't do. "
+                f"Ask for at most {expiry - prompt_length + 1} new tokens."
+            )
+        needed = prompt_length + beams * request.max_new_tokens
+        if self._cache_tokens is not None and needed > self._cache_tokens:
+            raise TooLong(
+                f"{beams} beams may need {needed} tokens of cache, which has {self._cache_tokens}. "
+                "Ask for fewer beams or fewer new tokens.",
+                python_advice="An engine with more cache_tokens would have more room.",
+            )
 
     def _with_thinking_budget(self, request: Request, chat: ChatPrompt) -> Request:
         """A budget that was asked for takes the place of the one that an effort comes to."""
@@ -197,9 +270,13 @@ class RequestBuilder:
             python_advice=python_advice,
         )
 
-    def _require_supported(self, adapter: str | None, *, is_sampling: bool) -> None:
+    def _require_supported(
+        self, adapter: str | None, *, is_sampling: bool, has_beams: bool
+    ) -> None:
         source = self._source_of_settings(adapter)
-        require_supported(self._settings(adapter), is_sampling=is_sampling, adapter=source)
+        require_supported(
+            self._settings(adapter), is_sampling=is_sampling, has_beams=has_beams, adapter=source
+        )
 
     def _settings(self, adapter: str | None) -> JsonObject:
         source = self._source_of_settings(adapter)

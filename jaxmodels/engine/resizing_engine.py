@@ -1,13 +1,19 @@
 """The engine behind a `Generator`, whose cache is only as large as its requests need."""
 
+from collections.abc import Callable
+from heapq import nlargest
+
 from jaxmodels.engine.budget import pool_specs
 from jaxmodels.engine.completion import Update
 from jaxmodels.engine.engine import Engine
 from jaxmodels.engine.options import DEFAULT_NEW_TOKENS
+from jaxmodels.engine.recurrent_memory import state_holders
+from jaxmodels.engine.requests import Request
 from jaxmodels.engine.schedule import StepShapes
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.layers.state.paged import NO_WINDOW, PoolSpec
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 
 _MIN_TOKENS = 512
 
@@ -40,26 +46,45 @@ class ResizingEngine(Engine):
 
     def _grow_if_needed(self) -> None:
         """So that any replica could take its part of the sequences, even if it got the longest."""
-        page_size = self._specs[0].page_size
-        sequences = -(-len(self._sequences) // self._replicas)
-        lengths = sorted(map(_expected_length, self._sequences.values()), reverse=True)
-        # With spare pages for each, without which the scheduler would hold the last one back.
-        tokens = sum(lengths[:sequences]) + 2 * (sequences - 1) * page_size
-        if tokens <= self._token_capacity and sequences <= self._sequence_capacity:
-            return
-        if self._specs[0].state_slots:  # whose number changes the programs
-            sequences = _next_power_of_two(sequences)
-        pages = max(_rounded_up(tokens), self._token_capacity) // page_size
-        self._specs = self._pool_specs_for(pages, max(sequences, self._sequence_capacity))
-        for memory in self._scheduler.memories:
-            memory.grow(dict(self._specs[0].pages), self._specs[0].state_slots)
+        spec, page_size = self._specs[0], self._specs[0].page_size
+        count = -(-len(self._sequences) // self._replicas)
 
-    def _pool_specs_for(self, pages: int, sequences: int) -> list[PoolSpec]:
+        def most(amount: Callable[[Sequence], int]) -> int:
+            return sum(nlargest(count, map(amount, self._sequences.values())))
+
+        sequences = most(state_holders)
+        # With spare pages for each, without which the scheduler would hold the last one back.
+        tokens = most(_expected_length) + 2 * (sequences - 1) * page_size
+        source_pages = most(lambda each: -(-each.request.prompt.source_length // page_size))
+        has_room = tokens <= self._token_capacity and source_pages <= spec.source_pages
+        if has_room and sequences <= self._sequence_capacity:
+            return
+        if spec.state_slots:  # whose number changes the programs
+            sequences = _next_power_of_two(sequences)
+        if source_pages:
+            source_pages = _rounded_up(source_pages * page_size) // page_size
+        self._specs = self._pool_specs_for(
+            max(_rounded_up(tokens), self._token_capacity) // page_size,
+            max(sequences, self._sequence_capacity),
+            max(source_pages, spec.source_pages),
+        )
+        for memory in self._scheduler.memories:
+            memory.grow(self._specs[0])
+
+    def _pool_specs_for(self, pages: int, sequences: int, source_pages: int) -> list[PoolSpec]:
         self._sequence_capacity = sequences
-        return pool_specs([runner.model for runner in self._runners], pages, sequences, int8=False)
+        models = [runner.model for runner in self._runners]
+        return pool_specs(models, pages, sequences, int8=False, source_pages=source_pages)
 
     def _first_pool_specs(self, cache_tokens: int | None) -> list[PoolSpec]:
-        return self._pool_specs_for(pages=1, sequences=0)
+        return self._pool_specs_for(
+            1, sequences=0, source_pages=int(isinstance(self.model, Seq2SeqLM))
+        )
+
+    def _submit(self, request: Request) -> int:
+        # A search that runs alone shouldn't pay for a larger step.
+        self._shapes = self._shapes.joined(StepShapes([], [request.options.beams.num_beams]))
+        return super()._submit(request)
 
     def _max_cached_length(self) -> int | None:
         return None
@@ -74,8 +99,9 @@ class ResizingEngine(Engine):
 
 def _expected_length(sequence: Sequence) -> int:
     """A high limit gets its room only as it is reached, since most answers end long before."""
-    usual = sequence.prompt_length + DEFAULT_NEW_TOKENS
-    return min(sequence.max_length, max(usual, sequence.length + 2))
+    new_tokens = sequence.rows[0].length - sequence.prompt_length
+    expected = min(sequence.request.max_new_tokens, max(DEFAULT_NEW_TOKENS, new_tokens + 2))
+    return sequence.prompt_length + sequence.max_rows * expected
 
 
 def _rounded_up(tokens: int) -> int:

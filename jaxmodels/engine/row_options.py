@@ -35,11 +35,14 @@ class RowOptions(NamedTuple):
     forced_id_plus_one: int = 0
     is_biased: int = 0
     tempers_logprobs: int = 0
+    is_beam: int = 0
+    first_timestamp: int = 0
 
     @classmethod
     def of(cls, options: Options, place: int, prompt_length: int) -> "RowOptions":
         """For the first token of an answer."""
-        sampler = Sampler.of(options.sampling)
+        sampler, timestamps = Sampler.of(options.sampling), options.rules.timestamps
+        is_beam = options.beams.num_beams > 1
         return cls(
             temperature=float(sampler.temperature or 0),
             top_k=float(sampler.top_k or 0),
@@ -51,7 +54,9 @@ class RowOptions(NamedTuple):
             seed=options.seed,
             place=place,
             prompt_length=prompt_length,
-            wanted_logprobs=options.sampling.logprobs * (1 + options.top_logprobs),
+            wanted_logprobs=is_beam or options.sampling.logprobs * (1 + options.top_logprobs),
+            is_beam=is_beam,
+            first_timestamp=0 if timestamps is None else timestamps.first,
             is_biased=bool(options.logit_bias),
         )
 
@@ -73,6 +78,8 @@ class RowCounts(NamedTuple):
     forced_id_plus_one: jax.Array  # of a token that is only to be scored, or 0 to sample one
     is_biased: jax.Array  # whether it has a `logit_bias`
     tempers_logprobs: jax.Array  # whether its log-probabilities are at its temperature
+    is_beam: jax.Array  # whether it wants its best tokens, with their scores
+    first_timestamp: jax.Array  # the id, or 0 if the row follows no `Timestamps`
 
 
 def pack(rows: list[RowOptions], biases: Mapping[int, Mapping[int, float]]) -> np.ndarray:
@@ -111,7 +118,8 @@ def needed_sampler(packed: PackedOptions) -> jax.Array:
     is_on = jax.lax.bitcast_convert_type(packed[:, :_FLOATS], jnp.float32) != 0
     has_temperature, has_others = is_on[:, 0].any(), is_on[:, 1:].any()
     _, counts = unpack(packed)
-    return jnp.where(has_others | (counts.is_masked | counts.is_biased).any(), 2, has_temperature)
+    has_others |= (counts.is_masked | counts.is_biased | counts.is_beam).any()
+    return jnp.where(has_others, 2, has_temperature)
 
 
 def _float_bits(numbers: np.ndarray) -> np.ndarray:

@@ -23,13 +23,14 @@ from jaxmodels.engine.programs import (
 )
 from jaxmodels.engine.prompts import IMAGE
 from jaxmodels.engine.row_options import GREEDY, RowOptions, pack
-from jaxmodels.engine.schedule import PageCopy, Step
+from jaxmodels.engine.schedule import PageCopy, Span, Step
 from jaxmodels.engine.sequence import Sequence
 from jaxmodels.engine.weights import Weights
 from jaxmodels.layers.context import StateSlots
 from jaxmodels.layers.state.cache import has_sequence_state
 from jaxmodels.layers.state.paged import PoolSpec, new_pool
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.hosts import to_host
 
@@ -115,6 +116,25 @@ class Runner:
             programs.sample.lower(head, hidden, *sampler, pool[-1], rows.tables).compile()
 
         return multi_step if step.is_multi_step else forward_and_sample
+
+    def encoder_compiler_for(self, length: int) -> Callable[[], object]:
+        """The same, for sources that are padded to this `length`."""
+        program, weights, ranks = (
+            self._programs.encode,
+            self.weights.leaves,
+            self.weights.adapter_ranks,
+        )
+        pool = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in self.pool]
+        rows, source = self._source_arrays([None] * self.model.layout.shards("batch"), length)
+        return lambda: program.lower(weights, pool, rows, ranks, source).compile()
+
+    def encode(self, sequences: list[Sequence | None], length: int) -> None:
+        """Queue the encoder, for up to one source on each replica, padded to this `length`."""
+        self.weights.require_usable()
+        rows, source = self._source_arrays(sequences, length)
+        self.pool = self._programs.encode(
+            self.weights.leaves, self.pool, rows, self.weights.adapter_ranks, source
+        )
 
     def forward(self, step: Step) -> Forwarded:
         """Queue the model's blocks."""
@@ -208,7 +228,30 @@ class Runner:
         if self.takes_images and step.is_prefill:
             images = image_tokens(cast(VisionLanguageModel, self.model), step, ids)
         slots = self._state_slots(step) if self.has_sequence_state else None
-        return Rows(_as_argument(ids), _as_argument(scalars), _as_argument(tables), images, slots)
+        sources = self._source_pages(step) if self.spec.source_pages else None
+        arrays = _as_argument(ids), _as_argument(scalars), _as_argument(tables)
+        return Rows(*arrays, images, slots, sources)
+
+    def _source_pages(self, step: Step) -> jax.Array:
+        table = np.zeros((len(step.rows), 1 + self.spec.source_table_width), np.int32)
+        for row, span in step.spans():
+            length, pages = span.sequence.request.prompt.source_length, span.sequence.source_pages
+            table[row] = pages[0]
+            table[row, : 1 + len(pages)] = length, *pages
+        return _as_argument(table)
+
+    def _source_arrays(
+        self, sequences: list[Sequence | None], length: int
+    ) -> tuple[Rows, np.ndarray]:
+        """A row with no tokens for each sequence, and the encoder's input."""
+        step = Step([None if each is None else Span(each, 0, 0) for each in sequences], width=1)
+        abstract = cast(Seq2SeqLM, self.model).abstract_source(len(sequences), length)
+        inputs = np.zeros(abstract.shape, abstract.dtype)
+        for row, span in step.spans():
+            source = span.sequence.request.prompt.source
+            assert source is not None
+            inputs[row, ..., : source.array.shape[-1]] = source.array
+        return self._rows(step), inputs
 
     def _adapter_row(self, sequence: Sequence) -> int:
         if self._is_draft:

@@ -150,10 +150,23 @@ class Sampler(NamedTuple):
             is_allowed: Which tokens may be sampled, or None for all.
             keys: Called only if there is a temperature.
         """
+        return self.choose(self.adjust(logits, history, is_allowed), head, keys)
+
+    def adjust(
+        self,
+        logits: Scores,
+        history: Callable[[], History],
+        is_allowed: Bool[Array, "batch vocab"] | None,
+    ) -> Scores:
+        """The first half of `sample`: the penalties and the mask."""
         penalties = [self.repetition_penalty, self.presence_penalty, self.frequency_penalty]
         scores = _where_on(penalties, lambda: self._penalize(logits, history()), logits)
-        if is_allowed is not None:
-            scores = jnp.where(is_allowed, scores, -jnp.inf)
+        return scores if is_allowed is None else jnp.where(is_allowed, scores, -jnp.inf)
+
+    def choose(
+        self, scores: Scores, head: Head, keys: Callable[[], Key[Array, " batch"]]
+    ) -> Int[Array, " batch"]:
+        """The second half."""
 
         def draw() -> Int[Array, " batch"]:
             # From whole, unpadded scores, so that every mesh draws the same noise.
@@ -183,6 +196,18 @@ class Sampler(NamedTuple):
         if counts is not None and self.frequency_penalty is not None:
             scores -= counts * self.frequency_penalty
         return scores
+
+
+def prefer_timestamps(scores: Scores, first: Int[Array, " batch"]) -> Scores:
+    """Leave only the ids from `first` on, where they together outweigh each other one. 0 is off."""
+
+    def preferred() -> Scores:
+        is_timestamp = jnp.arange(scores.shape[1]) >= first[:, None]
+        best_other = scores.max(axis=1, keepdims=True, where=~is_timestamp, initial=-jnp.inf)
+        weight = jnp.exp(scores - best_other).sum(axis=1, keepdims=True, where=is_timestamp)
+        return jnp.where((weight > 1) & ~is_timestamp, -jnp.inf, scores)
+
+    return _where_on([first[:, None]], preferred, scores)
 
 
 def fold_in(keys: Key[Array, " batch"], numbers: Int[Array, " batch"]) -> Key[Array, " batch"]:

@@ -59,6 +59,7 @@ class Step(NamedTuple):
     in_order: bool = False  # whether a row may go on from the state that an earlier row leaves
     is_multi_step: bool = False  # whether each row runs on the token that the one before sampled
     sees_ahead: bool = False  # whether any of its spans does
+    to_encode: tuple[Sequence, ...] = ()  # whose sources an encoder must read first
 
     @property
     def is_prefill(self) -> bool:
@@ -86,6 +87,9 @@ class StepShapes(NamedTuple):
     # Only for a picture that is longer than a chunk and can't be cut. From the smallest.
     long_prefills: tuple[PrefillShape, ...] = ()
     multi_step: int = 0  # the most tokens in a multi-step decode, or 0 if there is to be none
+    sources: tuple[
+        int, ...
+    ] = ()  # the lengths that an encoder's input is padded to, from the least
 
     @classmethod
     def of(cls, prefills: list[tuple[int, int]], decodes: list[int]) -> "StepShapes":
@@ -103,10 +107,13 @@ class StepShapes(NamedTuple):
         return self._replace(long_prefills=tuple(shapes))
 
     def joined(self, other: "StepShapes") -> "StepShapes":
-        """With the other's prefills, decodes and multi-step decode too."""
+        """With the other's prefills, decodes, multi-step decode and sources too."""
         both = self.of([*self.prefills, *other.prefills], self.decodes + other.decodes)
         multi_step = max(self.multi_step, other.multi_step)
-        return both._replace(long_prefills=self.long_prefills, multi_step=multi_step)
+        sources = tuple(sorted({*self.sources, *other.sources}))
+        return both._replace(
+            long_prefills=self.long_prefills, multi_step=multi_step, sources=sources
+        )
 
     @property
     def all_prefills(self) -> list[PrefillShape]:

@@ -7,6 +7,9 @@ the oldest always has what it needs.
 This is plain Python that knows nothing of models. `add` sequences, call `next_step` for work to
 run, append the tokens that it gives to the sequences, and `remove` those that are over.
 
+A beam search counts as one sequence, which decodes in several rows. It is admitted and preempted
+whole, and its step must be read before the next is planned.
+
 A step is a grid of *rows*, with the same number on each data-parallel replica. A decode's row is
 one token, and a prefill's is up to `width` tokens of one prompt. A *chunk* is all that one prefill
 takes of a prompt, and a *span* is a run of its tokens. Steps are planned before earlier ones have
@@ -33,6 +36,7 @@ class _PrefillPlan:
         self.rows_left = [rows] * replicas  # on each replica
         self.spans: list[Span] = []
         self.page_copies: list[PageCopy] = []
+        self.to_encode: list[Sequence] = []
 
 
 class Scheduler:
@@ -51,16 +55,14 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self.preemptions = 0
+        # Beam searches that don't fit even with a replica to themselves. Their owner must end them.
+        self.too_large: list[Sequence] = []
         self._was_prefill = False
 
     @property
     def decoding(self) -> list[Sequence]:
         """The sequences that the next decode step is for."""
-        return [
-            sequence
-            for sequence in self.running
-            if sequence.is_decoding and sequence.length < sequence.max_length
-        ]
+        return [sequence for sequence in self.running if sequence.can_decode]
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -71,12 +73,25 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
+        self.replace_beams(sequence, {})
         self.memories[sequence.replica].retire(sequence)
         sequence.replica = None
+
+    def replace_beams(self, search: Sequence, parents: dict[Sequence, Sequence]) -> None:
+        """Give a search new beams, each with a share of the memory of the one that it continues."""
+        memory = self._memory_of(search)
+        for beam, parent in parents.items():
+            memory.share(parent, beam)
+        for beam in search.beams:
+            memory.drop(beam)
+            beam.pending = 0  # so that whatever a queued step offers for it is ignored
+        search.beams = list(parents)
 
     def preempt(self, sequence: Sequence) -> None:
         """Take its memory away. It computes its text again before any newer sequence starts."""
         self.remove(sequence)
+        if sequence.is_search:
+            sequence.forget_cache()
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
@@ -116,19 +131,21 @@ class Scheduler:
             return None
         if propose is not None:
             self._assign_drafts(sequences, propose)
+        rows = [row for sequence in sequences for row in sequence.rows]
         spans = []
-        for sequence in sequences:
+        for sequence in rows:
             memory = self._memory_of(sequence)
             for position in range(sequence.computed, sequence.length + len(sequence.drafts)):
                 spans.append(memory.span(sequence, position, position + 1))
             sequence.computed += 1
             sequence.pending += 1
-        has_drafts = len(spans) > len(sequences)
-        return self.decode_step(spans, in_order=has_drafts)
+        has_drafts = len(spans) > len(rows)
+        page_copies = tuple(_page_copy(row, row.pages_to_copy) for row in rows if row.pages_to_copy)
+        return self.decode_step(spans, in_order=has_drafts)._replace(page_copies=page_copies)
 
     def _assign_drafts(self, sequences: list[Sequence], propose: ProposeDrafts) -> None:
         """The sequences on a replica share its spare rows equally."""
-        sequences_on_replica = Counter(sequence.replica for sequence in sequences)
+        sequences_on_replica = Counter(row.replica for each in sequences for row in each.rows)
         for sequence in sequences:
             drafts = propose(sequence)
             if not drafts:
@@ -161,9 +178,12 @@ class Scheduler:
         Returns False if the sequence is preempted itself, now or by an earlier call.
         """
         while sequence.replica is not None:
-            if self.memories[sequence.replica].reserve(sequence, sequence.length):
+            memory = self.memories[sequence.replica]
+            if all(memory.reserve(row, row.length) for row in sequence.rows):
                 return True
             neighbours = [other for other in self.running if other.replica == sequence.replica]
+            if sequence.is_search and neighbours == [sequence]:
+                self.too_large.append(sequence)
             self.preempt(neighbours[-1])
         return False
 
@@ -181,14 +201,17 @@ class Scheduler:
             self.running.append(sequence)
             self._add_chunk(prefill, sequence)
         if not prefill.spans:
+            if not self.running and self.waiting and self.waiting[0].is_search:
+                self.too_large.append(self.waiting[0])
             return None
         self._was_prefill = True
 
+        page_copies, to_encode = tuple(prefill.page_copies), tuple(prefill.to_encode)
         fits_a_decode = len(prefill.spans) <= self.shapes.decodes[-1]
         if fits_a_decode and all(map(_is_last_token, prefill.spans)):
             # As when the cache has the whole prompt. A prefill's rows would be nearly all padding.
             step = self.decode_step(prefill.spans, in_order=True)
-            return step._replace(page_copies=tuple(prefill.page_copies))
+            return step._replace(page_copies=page_copies, to_encode=to_encode)
         for shape in self.shapes.all_prefills:
             rows = self._rows_by_replica(prefill.spans, shape.width)
             if max(map(len, rows)) <= shape.rows:
@@ -196,9 +219,10 @@ class Scheduler:
         return Step(
             _padded(rows, shape.rows),
             shape.width,
-            tuple(prefill.page_copies),
+            page_copies,
             in_order=True,
             sees_ahead=any(span.sees_ahead for span in prefill.spans),
+            to_encode=to_encode,
         )
 
     def _add_chunk(self, prefill: _PrefillPlan, sequence: Sequence) -> None:
@@ -239,21 +263,25 @@ class Scheduler:
             return False
         loads = Counter(other.replica for other in self.running)
         max_load = self.batch_size / len(self.memories)
+        rows = Counter(other.replica for other in self.running for _ in range(other.max_rows))
         prefixes = {
             replica: memory.lookup(sequence)
             for replica, memory in enumerate(self.memories)
-            if prefill.rows_left[replica] and loads[replica] < max_load
+            if prefill.rows_left[replica]
+            and loads[replica] < max_load
+            and rows[replica] + sequence.max_rows <= self.shapes.decodes[-1]
         }
 
         def work(replica: int) -> int:
             """In tokens: a chunk for each running sequence, less what is cached of the new one."""
-            return loads[replica] * self.shapes.chunk - prefixes[replica].length
+            cached = _cached_tokens(sequence, prefixes[replica])
+            return loads[replica] * self.shapes.chunk - cached
 
         chunk = max([self.shapes.chunk, *map(len, sequence.request.prompt.bidirectional_runs)])
         for replica in sorted(prefixes, key=work):
             memory, prefix = self.memories[replica], prefixes[replica]
             # Leave a spare page for each sequence there, or their next tokens would preempt it.
-            if memory.admit(sequence, prefix, chunk, spare=loads[replica]):
+            if memory.admit(sequence, prefix, chunk, spare=rows[replica]):
                 self._start(prefill, sequence, replica, prefix)
                 return True
         return False
@@ -263,11 +291,12 @@ class Scheduler:
     ) -> None:
         sequence.replica = replica
         if sequence.cached_tokens is None:  # report its first start, and none after a preemption
-            sequence.cached_tokens = prefix.length
+            sequence.cached_tokens = _cached_tokens(sequence, prefix)
+        if sequence.request.prompt.source is not None and not prefix.source_pages:
+            prefill.to_encode.append(sequence)
         if prefix.partial_page:  # it will write to that page, so it needs its own
             self.memories[replica].reserve(sequence, prefix.length)
-            targets = {window: pages[-1] for window, pages in sequence.pages.items()}
-            prefill.page_copies.append(PageCopy(replica, prefix.partial_page, targets))
+            prefill.page_copies.append(_page_copy(sequence, prefix.partial_page))
 
     def _memory_of(self, sequence: Sequence) -> PageMemory:
         assert sequence.replica is not None
@@ -281,10 +310,26 @@ class Scheduler:
         return rows
 
 
+def _cached_tokens(sequence: Sequence, prefix: Prefix) -> int:
+    """Of what its user gave as the prompt, which for an encoder-decoder is the source."""
+    prompt = sequence.request.prompt
+    if prompt.source is None:
+        return prefix.length
+    return prompt.source_length if prefix.source_pages else 0
+
+
+def _page_copy(sequence: Sequence, sources: dict[int, int]) -> PageCopy:
+    """To its last page in each window."""
+    assert sequence.replica is not None
+    targets = {window: pages[-1] for window, pages in sequence.pages.items()}
+    return PageCopy(sequence.replica, sources, targets)
+
+
 def _is_last_token(span: Span) -> bool:
-    """Whether it is only the last of a text's several tokens, so that a decode step can run it."""
-    sequence = span.sequence
-    return 0 < span.start == len(sequence.tokens) - 1 and not sequence.request.prompt.images
+    """Whether it is one token that follows others or a source, so that a decode step can run it."""
+    prompt = span.sequence.request.prompt
+    follows = span.start > 0 or prompt.source is not None
+    return follows and span.start == len(span.sequence.tokens) - 1 and not prompt.images
 
 
 def _span_stops(sequence: Sequence, rows: int, width: int) -> list[int]:

@@ -4,6 +4,8 @@ What was asked is in its frozen `Request`. An engine has no other record of it.
 """
 
 import math
+from copy import copy
+from functools import reduce
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -14,6 +16,7 @@ from jaxmodels.engine.detokenizing import AnswerText
 from jaxmodels.engine.prefix_pool import Token
 from jaxmodels.engine.prompts import IMAGE
 from jaxmodels.engine.requests import Request
+from jaxmodels.engine.token_rules import NO_RULES
 from jaxmodels.text.replies.parsing import CONTEXT_TOKENS
 from jaxmodels.text.replies.pieces import joined_content
 
@@ -40,6 +43,7 @@ class Sequence:
         stable_length: float = math.inf,
     ) -> None:
         self.request = request
+        self.root = self  # the one that the engine and the scheduler know. For a beam, its search
         self.id = id
         self.prompt_length = len(request.prompt.ids)
         self.max_length = self.prompt_length + request.max_new_tokens
@@ -81,6 +85,16 @@ class Sequence:
         self.digests: list[bytes] = []  # of all that comes before each page
         self.state_slots: dict[int, int] = {}  # by how many tokens the state in each has seen
         self.snapshot_lengths: list[int] = []  # after how many tokens to publish its state
+        self.source_pages: list[int] = []
+        # The pages, by window, that its last ones must be copies of before it writes to them.
+        self.pages_to_copy: dict[int, int] = {}
+        self.beams: list[Sequence] = []  # if it is a search, and is past its prompt
+
+    def fork(self) -> "Sequence":
+        """A beam that stands where this sequence does. It has no share of the pages yet."""
+        beam = Sequence.__new__(Sequence)
+        vars(beam).update(vars(self), pending=0, beams=[], digests=copy(self.digests))
+        return beam
 
     # For the scheduler
 
@@ -100,6 +114,24 @@ class Sequence:
         return self.prompt_length <= self.computed == self.length - 1
 
     @property
+    def can_decode(self) -> bool:
+        """Whether the next decode step is for it."""
+        return self.is_decoding and self.length < self.max_length
+
+    @property
+    def rows(self) -> list["Sequence"]:
+        """What a decode step has a row for: itself, or its beams."""
+        return self.beams or [self]
+
+    @property
+    def max_rows(self) -> int:
+        return self.request.options.beams.num_beams
+
+    @property
+    def is_search(self) -> bool:
+        return self.max_rows > 1
+
+    @property
     def reuses_prefix(self) -> bool:
         """The cache holds no logits, so a prompt that is to be scored is computed whole."""
         return not self.request.options.prompt_logprobs
@@ -108,7 +140,9 @@ class Sequence:
     def salt(self) -> bytes:
         """Whatever its cache depends on besides its tokens."""
         rotation = 0 if self.rotary_length <= self._stable_length else self.rotary_length
-        return repr((self.request.options.adapter, rotation, self.request.cache_salt)).encode()
+        request, source = self.request, self.request.prompt.source
+        digest = None if source is None else source.digest
+        return repr((request.options.adapter, rotation, request.cache_salt, digest)).encode()
 
     def renew_rotation(self, length: int) -> None:
         """While it waits: from now on, its first `length` tokens are rotated as one text."""
@@ -134,7 +168,7 @@ class Sequence:
     @property
     def tokens_foreseen(self) -> int:
         """How many tokens the device may sample before the host must see them, to mask the next."""
-        if self.constraint is not None:
+        if self.constraint is not None or self.request.options.rules.need_the_last_token:
             return 1
         foreseen = None if self._reply is None else self._reply.tokens_foreseen
         return self.max_length if foreseen is None else foreseen
@@ -142,20 +176,24 @@ class Sequence:
     def allowed_tokens(self, number: int, vocab_size: int) -> np.ndarray | None:
         """A bit for each token that may be the answer's `number`-th, or None if any may."""
         options = self.request.options
-        mask = None
+        masks = []  # from the one that counts most
         if self.constraint is not None:
-            mask = self.constraint.allowed(options.sampling.eos_ids)
-        elif not self._may_end(number):
+            masks.append(self.constraint.allowed(options.sampling.eos_ids))
+        forced = options.rules.forced(self.prompt_length + number, self.max_length)
+        if self._reply is not None and self._reply.forced_token is not None:
+            forced = forced or (self._reply.forced_token,)
+        if forced:
+            is_forced = np.zeros(vocab_size, bool)
+            is_forced[list(forced)] = True
+            masks.append(np.packbits(is_forced, bitorder="little"))
+        may_end = self.constraint is not None or self._may_end(number)
+        if options.rules != NO_RULES or not may_end:
             is_allowed = np.ones(vocab_size, bool)
-            is_allowed[options.ending_ids] = False
-            mask = np.packbits(is_allowed, bitorder="little")
-
-        forced = None if self._reply is None else self._reply.forced_token
-        if forced is None:
-            return mask
-        only_forced = np.packbits(np.arange(vocab_size) == forced, bitorder="little")
-        # In the middle of a character, a grammar allows only the rest of that.
-        return only_forced if mask is None or (mask & only_forced).any() else mask
+            is_allowed[options.ending_ids] = may_end
+            options.rules.restrict(is_allowed, self.request.prompt.ids, self.new_ids(), number)
+            masks.append(np.packbits(is_allowed, bitorder="little"))
+        # One that would leave nothing gives way, as a forced token may to a grammar.
+        return reduce(lambda a, b: both if (both := a & b).any() else a, masks) if masks else None
 
     def _may_end(self, num_tokens: int) -> bool:
         """Whether the answer is long enough once there are that many new tokens."""
@@ -173,11 +211,14 @@ class Sequence:
             self.logprobs.append(logprob)
         self._settle_pending(token)
 
-        if token in self.request.options.stop_ids:
+        is_at_limit = len(self.tokens) == self.max_length
+        if is_at_limit and self.request.options.rules.forced_eos_token_id:
+            self.finish_reason = "length"
+        elif token in self.request.options.stop_ids:
             self.finish_reason = "stop"
         elif is_eos or ends_grammar:
             self.finish_reason = "eos"
-        elif len(self.tokens) == self.max_length:
+        elif is_at_limit:
             self.finish_reason = "length"
         self._extend_text(None if is_eos else token)
 
@@ -248,7 +289,7 @@ class Sequence:
             token_ids=self.new_ids(),
             finish_reason=self.finish_reason,
             logprobs=_values(logprobs),
-            prompt_tokens=self.prompt_length,
+            prompt_tokens=self.request.prompt.source_length or self.prompt_length,
             cached_tokens=self.cached_tokens or 0,
             message=message,
             reasoning_tokens=0 if self._reply is None else self._reply.reasoning_tokens,

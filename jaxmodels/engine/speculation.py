@@ -15,6 +15,7 @@ from jaxmodels.engine.sequence import Sequence
 from jaxmodels.errors import JaxModelsError, require_int
 from jaxmodels.modeling.base import require_weights
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.sharding.hosts import to_host
 
 _UNWRITTEN = -1  # a draft that has a row, and that the assistant has yet to write
@@ -47,6 +48,8 @@ class Drafter:
 
     def can_draft(self, sequence: Sequence) -> bool:
         if sequence.constraint is not None:  # its mask is known for only the next token
+            return False
+        if sequence.is_search:
             return False
         return self.assistant is not None or sequence.request.options.prompt_lookup_num_tokens > 0
 
@@ -104,5 +107,7 @@ def _rounds_of_drafting(step: Step) -> list[list[Span]]:
 def _require_assistant(model: CausalLM, assistant: CausalLM) -> None:
     require_weights(assistant)
     require_language_head(assistant)
+    if isinstance(model, Seq2SeqLM) or isinstance(assistant, Seq2SeqLM):
+        raise JaxModelsError("An encoder-decoder can't have an assistant_model, nor be one.")
     if assistant.mesh != model.mesh or assistant.rules != model.rules:
         raise JaxModelsError("Load the assistant_model with the same mesh and rules as the model.")

@@ -17,6 +17,7 @@ from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.state.cache import Cache
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
 from jaxmodels.modeling.checks import as_array, check_ids, check_token_ids
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM, as_source, run_encoder
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.vision import images_for_decoder
 
@@ -58,17 +59,29 @@ def prefill(
     """Run a batch of prompts into `cache`, and sample the first new token of each.
 
     Args:
-        model: A causal language model.
-        input_ids: (batch, seq), padded on either side.
+        model: A language model.
+        input_ids: (batch, seq), padded on either side. For an encoder-decoder, its source.
         cache: From `model.new_cache`, with room for the prompts and the tokens to come.
         attention_mask: (batch, seq), with 0 for padding.
         inputs_embeds: To read in place of the ids' own, such as those of text with images.
         sampling: By default greedy, with no EOS. Under jit, close over it or make it static.
         key: A JAX random key, needed when the temperature is above 0.
         **image_inputs: For a model that takes images, `pixel_values` and the like, as in its call.
+            For an encoder-decoder, any `decoder_input_ids` that its answers go on from.
     """
     sampling = Sampling() if sampling is None else sampling
     _check_arguments(model, cache, attention_mask, sampling, key)
+    if isinstance(model, Seq2SeqLM):
+        return _prefill_after_source(
+            model,
+            input_ids,
+            cache,
+            attention_mask,
+            sampling,
+            key,
+            inputs_embeds=inputs_embeds,
+            **image_inputs,
+        )
     ids = check_ids(model.config, input_ids)
     images = images_for_decoder(model, ids, inputs_embeds, image_inputs)
     if inputs_embeds is None:
@@ -77,14 +90,7 @@ def prefill(
         as_array("inputs_embeds", inputs_embeds, *ids.shape, model.config.hidden_size)
         output = model.model(None, attention_mask, inputs_embeds=inputs_embeds, cache=cache)
 
-    token_mask = jnp.ones(ids.shape, bool)
-    if attention_mask is not None:
-        token_mask = jnp.asarray(attention_mask) != 0
-    key = jax.random.key(0) if key is None else key
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(ids)))
-    prompts = jnp.where(token_mask, ids, -1)
-    start = partial(_first_state, sampling=sampling)
-    return model.layout.run(start, model, output, token_mask, prompts, keys)
+    return _start(model, output, ids, attention_mask, sampling, key)
 
 
 def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
@@ -94,6 +100,44 @@ def decode_step(model: CausalLM, state: DecodeState) -> DecodeState:
     output = model.model(ids, is_running, cache=state.cache)
     state = state.replace(cache=output.cache, step=state.step + 1)
     return model.layout.run(_with_next_token, model, output.last_hidden_state, state)
+
+
+def _prefill_after_source(
+    model: Seq2SeqLM,
+    source: ArrayLike,
+    cache: Cache,
+    attention_mask: ArrayLike | None,
+    sampling: Sampling,
+    key: jax.Array | None,
+    decoder_input_ids: ArrayLike | None = None,
+    **others: ArrayLike | None,
+) -> DecodeState:
+    if given := [name for name, value in others.items() if value is not None]:
+        raise JaxModelsError(f"An encoder-decoder's prefill takes no {' or '.join(given)}.")
+    inputs = model.check_source(source, attention_mask)
+    if decoder_input_ids is None:
+        decoder_input_ids = jnp.full((len(inputs.tokens), 1), model.config.decoder_start_token_id)
+    ids = check_ids(model.config, decoder_input_ids)
+    output = model.model(ids, source=as_source(inputs, run_encoder(model, inputs)), cache=cache)
+    return _start(model, output, ids, None, sampling, key)
+
+
+def _start(
+    model: CausalLM,
+    output: Output,
+    ids: Int[Array, "batch seq"],
+    attention_mask: ArrayLike | None,
+    sampling: Sampling,
+    key: jax.Array | None,
+) -> DecodeState:
+    token_mask = jnp.ones(ids.shape, bool)
+    if attention_mask is not None:
+        token_mask = jnp.asarray(attention_mask) != 0
+    key = jax.random.key(0) if key is None else key
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(ids)))
+    prompts = jnp.where(token_mask, ids, -1)
+    start = partial(_first_state, sampling=sampling)
+    return model.layout.run(start, model, output, token_mask, prompts, keys)
 
 
 def _check_arguments(

@@ -14,7 +14,7 @@ from jaxmodels.engine.runner import Runner
 from jaxmodels.engine.schedule import MULTI_STEP_ROWS, PageCopy, Step, StepShapes
 from jaxmodels.modeling.vision import longest_bidirectional_span
 
-Compile = Callable[[], None]
+Compile = Callable[[], object]
 
 
 def warm_up(runners: Sequence[Runner], shapes: StepShapes) -> None:
@@ -22,6 +22,8 @@ def warm_up(runners: Sequence[Runner], shapes: StepShapes) -> None:
     for runner in runners:
         for step in _steps_of_padding(runner, shapes):
             runner.run_padding(step)
+        for length in shapes.sources:  # which may be too long to be worth running
+            runner.encoder_compiler_for(length)()
 
 
 class GradualWarmUp:
@@ -33,6 +35,7 @@ class GradualWarmUp:
 
     def __init__(self, runners: Sequence[Runner], shapes: StepShapes) -> None:
         self.shapes = StepShapes(shapes.prefills[-1:], shapes.decodes[-1:], shapes.long_prefills)
+        self.shapes = self.shapes._replace(sources=shapes.sources[-1:])
         warm_up(runners, self.shapes)
 
         later = [(shape, _compilers(runners, shape)) for shape in _smaller_shapes(shapes)]
@@ -65,16 +68,17 @@ def _smaller_shapes(shapes: StepShapes) -> Iterator[StepShapes]:
     """Each alone. The smallest come first, since the largest stand in worst for them."""
     decodes = [StepShapes([], [rows]) for rows in shapes.decodes[:-1]]
     prefills = [StepShapes([shape], []) for shape in shapes.prefills[:-1]]
-    yield from filter(None, chain.from_iterable(zip_longest(decodes, prefills)))
+    sources = [StepShapes([], [], sources=(length,)) for length in shapes.sources[:-1]]
+    yield from filter(None, chain.from_iterable(zip_longest(sources, decodes, prefills)))
     yield StepShapes([], [], multi_step=shapes.multi_step)
 
 
 def _compilers(runners: Sequence[Runner], shapes: StepShapes) -> list[Compile]:
-    return [
-        runner.compiler_for(step)
-        for runner in runners
-        for step in _steps_of_padding(runner, shapes)
-    ]
+    compilers: list[Compile] = []
+    for runner in runners:
+        compilers += map(runner.compiler_for, _steps_of_padding(runner, shapes))
+        compilers += map(runner.encoder_compiler_for, shapes.sources)
+    return compilers
 
 
 def _steps_of_padding(runner: Runner, shapes: StepShapes) -> Iterator[Step]:

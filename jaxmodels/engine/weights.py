@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxmodels.engine.adapters import OfferedAdapter, adapted_model
+from jaxmodels.engine.encoding import source_lengths
 from jaxmodels.engine.programs import Leaves, Structure
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.kernels.dispatch import platform_of
@@ -106,7 +107,7 @@ def require_same_architecture(old: CausalLM, new: CausalLM) -> None:
             "dtype": model.dtype,
             "vocabulary": model.config.vocab_size,
             "context length": (context_length(model), stable_length(model.model)),
-            "kinds of input": isinstance(model, VisionLanguageModel),
+            "kinds of input": (isinstance(model, VisionLanguageModel), source_lengths(model)),
             "layers, or scan_layers": state_specs(model.model),
         }
 

@@ -23,6 +23,7 @@ from jaxmodels.locations.paths import Location, require_writable, resolve
 from jaxmodels.lora.adapt import task_head
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.quantization.quantize import quantized_tensors, schemes_in
 from jaxmodels.quantization.tensor import QuantizedTensor
@@ -112,6 +113,8 @@ def _is_calibrated(checkpoint: Checkpoint, quantize: str | None, calibration: Ca
         obstacle = "only int4 and w4a16 are calibrated"
     elif not isinstance(model, CausalLM):
         obstacle = f"a {type(model).__name__} isn't a language model"
+    elif isinstance(model, EncoderDecoder):
+        obstacle = "an encoder-decoder's weights are only rounded"
     elif checkpoint.schemes(model) and checkpoint.lora is None:
         obstacle = "these weights are quantized already"
     else:

@@ -46,7 +46,7 @@ class Gpu(Platform):
 
     def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
         # All heads share a latent, which is work for matrix products.
-        if problem.queries == 1 and not problem.scoring.is_latent:
+        if problem.queries == 1 and not problem.scoring.is_latent and cached.distance_bias is None:
             return partial(split_decode_attention, _DECODE_SEGMENT)
         return super().paged_attention_kernel(problem, cached)
 

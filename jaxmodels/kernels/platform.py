@@ -138,7 +138,7 @@ class Platform:
     def paged_attention_kernel(self, problem: Problem, cached: PagedLayer) -> PagedKernel:
         """For an engine's pool of pages."""
         fused = self.fused_attention_kernel(problem)
-        if problem.rows == 1 and isinstance(fused, FusedAttention):
+        if problem.rows == 1 and isinstance(fused, FusedAttention) and cached.distance_bias is None:
             return partial(gathered_paged_attention, fused)
         return partial(blockwise_paged_attention, self.paged_key_block, loop=self.loop)
 

@@ -13,6 +13,8 @@ Query heads are kept as (kv_heads, heads): a group of `heads` for each KV head. 
 don't divide those axes, they are padded with heads whose weights are zero.
 """
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -33,7 +35,7 @@ from jaxmodels.kernels.attention.softmax import Bias, Scores
 from jaxmodels.layers.context import Context, ScoreBias
 from jaxmodels.layers.dropout import Dropout, dropout
 from jaxmodels.layers.feed_forward import Hidden
-from jaxmodels.layers.intermediates import AttentionWeights
+from jaxmodels.layers.intermediates import AttentionWeights, ForTheStack
 from jaxmodels.layers.linear import Linear
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.partial_sums import PartialSum
@@ -70,6 +72,8 @@ class Attention(nnx.Module):
         keys_from: The name of the earlier layer whose keys and values this one reads. It then has
             no `k_proj`, `v_proj` or cache, and needs that layer's window, KV heads and sizes.
     """
+
+    weights_type: ClassVar[type[ForTheStack]] = AttentionWeights
 
     def __init__(
         self,
@@ -223,9 +227,13 @@ class Attention(nnx.Module):
         """
         scoring = Scoring(self.scale, self.softcap, returns_log_sum_exp=log_sum_exp)
         pattern = Pattern(context.is_causal, self.window, self.chunk)
+        by_distance = context.distance_bias
+        if by_distance is not None:
+            by_distance = self._in_groups(by_distance.swapaxes(1, 2))[0, :, :, 0]
         options = ScoreOptions(
             mask=None if context.mask is None else self._in_groups(context.mask),
             bias=None if context.bias is None else self._in_groups(context.bias),
+            distance_bias=by_distance,
             dropout=self._drop_weights if self.dropout.is_on else None,
             returns_weights=context.output_attentions,
         )
@@ -237,7 +245,7 @@ class Attention(nnx.Module):
         if attended.weights is not None:  # the stack collects these, for `output_attentions`
             of_real_heads = attended.weights[:, :, : self.kv_heads.size, : self.heads.size]
             ungrouped = jax.lax.collapse(of_real_heads, 2, 4)
-            self.weights = AttentionWeights(ungrouped.astype(queries.dtype))
+            self.weights = self.weights_type(ungrouped.astype(queries.dtype))
         # Zero the padded query heads. They average real values, and would give o_proj a gradient.
         output = self.layout.mask_padding(attended.values, self.heads, 3)
         return self.layout.constrain(output, *SPLIT_HEAD_AXES)

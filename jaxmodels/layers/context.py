@@ -18,6 +18,8 @@ from jaxmodels.pytrees import tuple_pytree
 from jaxmodels.sharding.layout import pad_to
 
 ScoreBias = Float[Array, "#batch #all_heads #seq keys"]  # to add to attention's scores
+# The same for causal attention, by how far back a key is. The last is for all that are farther.
+DistanceBias = Float[Array, "1 1 all_heads distances"]
 
 
 @tuple_pytree(static=1)
@@ -43,6 +45,19 @@ class RelayedKeys(NamedTuple):
     is_from_earlier_stage: Bool[Array, ""]  # false up to the stage that has the layer
 
 
+@tuple_pytree()
+class Source(NamedTuple):
+    """What cross-attention sees: an encoder's output, or the keys that a cache has made of it."""
+
+    hidden: Float[Array, "batch source_seq embed"] | None
+    tokens: TokenSlots
+
+    @classmethod
+    def cached(cls, lengths: Int[Array, " batch"]) -> "Source":
+        """Its `tokens` are one of padding, which stands after each row's `lengths`."""
+        return cls(None, TokenSlots(jnp.zeros((len(lengths), 1), bool), lengths[:, None]))
+
+
 @tuple_pytree(static=4)
 class Context(NamedTuple):
     """What the blocks of one forward pass share. A block passes it to its layers.
@@ -62,9 +77,12 @@ class Context(NamedTuple):
     shared_keys: dict[str, VisibleKeys] | None = None  # those of earlier blocks, by `shared_as`
     relayed_keys: dict[str, RelayedKeys] | None = None  # likewise
     common_input: Float[Array, "1 ..."] | None = None  # an encoder's, for all blocks and rows
+    source: Source | None = None  # in an encoder-decoder's decoder
 
     # Only in an engine's step.
     page_tables: dict[int, PageTable] | None = None  # by the window of the layers that use each
+    source_table: PageTable | None = None
+    distance_bias: DistanceBias | None = None  # in place of `bias`
     state_slots: StateSlots | None = None
     adapter_ranks: Bool[Array, "batch 1 rank"] | None = None  # which LoRA ranks each row uses
 
@@ -112,9 +130,13 @@ class Context(NamedTuple):
         )
 
     def only_where(self, is_real: Bool[Array, "..."]) -> "Context":
-        """This context, with padding wherever `is_real`, broadcast to (batch, seq), is false."""
-        token_mask = self.tokens.token_mask & is_real
-        return self._replace(tokens=self.tokens._replace(token_mask=token_mask))
+        """This context, with padding in the rows where `is_real`, of shape (batch, 1), is false."""
+
+        def masked(tokens: TokenSlots) -> TokenSlots:
+            return tokens._replace(token_mask=tokens.token_mask & is_real)
+
+        source = self.source and self.source._replace(tokens=masked(self.source.tokens))
+        return self._replace(tokens=masked(self.tokens), source=source)
 
     def for_layer(self, layer: Int[Array | np.ndarray, ""]) -> "Context":
         """This context as one layer sees it: with its `layer_input`, if there is one."""

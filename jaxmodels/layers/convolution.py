@@ -1,6 +1,9 @@
-"""Layers for images, which are (batch, height, width, channels). Every device holds them whole."""
+"""Layers for images, which are (batch, height, width, channels), and for sounds, which have time
+in place of height and width. Every device holds them whole.
+"""
 
 from dataclasses import replace
+from typing import Literal
 
 import jax
 from flax import nnx
@@ -30,12 +33,11 @@ class Convolution(nnx.Module):
         *,
         margin: int | None = None,
         bias: bool = False,
+        dimensions: Literal[1, 2] = 2,
     ) -> None:
-        kernel = [Axis("kernel", size)]
-        make = replace(make, stddev=(2 / (inputs * size * size)) ** 0.5)  # He et al., 2015
-        self.weight = make.normal(
-            [Axis("channel", outputs)], [Axis("channel", inputs)], kernel, kernel
-        )
+        kernel = [[Axis("kernel", size)]] * dimensions
+        make = replace(make, stddev=(2 / (inputs * size**dimensions)) ** 0.5)  # He et al., 2015
+        self.weight = make.normal([Axis("channel", outputs)], [Axis("channel", inputs)], *kernel)
         self.bias = make.constant(0, [Axis("channel", outputs)]) if bias else None
         self.stride = stride
         self.margin = size // 2 if margin is None else margin
@@ -45,12 +47,13 @@ class Convolution(nnx.Module):
         dtype = platform_of(self.layout).convolution_dtype(x.dtype)
         # An image stays whole. If a split of its tokens reached back to its height or width, XLA's
         # partitioner would count the kernel's gradient once for each device that has a replica.
+        space = "HW"[: x.ndim - 2]
         y = jax.lax.conv_general_dilated(
             self.layout.constrain(x, "batch").astype(dtype),
             self.weight[...].astype(x.dtype).astype(dtype),
-            (self.stride,) * 2,
-            [(self.margin, self.margin)] * 2,
-            dimension_numbers=("NHWC", "OIHW", "NHWC"),
+            (self.stride,) * len(space),
+            [(self.margin, self.margin)] * len(space),
+            dimension_numbers=(f"N{space}C", f"OI{space}", f"N{space}C"),
             precision=precision_for(x.dtype),
         )
         y = self.layout.constrain(y, "batch").astype(x.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmodels.kernels.dispatch import platform_of
@@ -37,33 +38,66 @@ def activate(name: str, x: jax.Array) -> jax.Array:
     return ACTIVATIONS[name](x.astype("float32")).astype(x.dtype)
 
 
-class FeedForward(nnx.Module):
-    """down(activation(up(x)))."""
+class _Sublayer(nnx.Module):
+    """What both kinds do with their `inner` values."""
+
+    down_proj: Linear
+    dropout: Dropout | None = None
+
+    @jax.named_scope("feed_forward")
+    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
+        """The result is in `dtype`, or else in that of `x`."""
+        inner = self._drop(self.inner(x))
+        return (
+            self.down_proj(inner)
+            if dtype is None or dtype == x.dtype
+            else self.down_proj(inner, dtype)
+        )
+
+    @jax.named_scope("feed_forward")
+    def partial(self, x: Hidden) -> PartialSum:
+        """The result before its all-reduce, as in `Attention.partial`."""
+        return self.down_proj.partial(self._drop(self.inner(x)))
+
+    def inner(self, x: Hidden) -> Inner:
+        raise NotImplementedError
+
+    def _drop(self, inner: Inner) -> Inner:
+        if self.dropout is None or not self.dropout.is_on:
+            return inner
+        # Drawn at the true width, so that the mesh's padding doesn't change the draws.
+        width = self.down_proj.weight.declaration.axes[-1].size
+        shape = (*inner.shape[:2], width)
+        return dropout(inner, self.dropout.rate, self.dropout.key, shape, self.dropout.rows)
+
+
+class FeedForward(_Sublayer):
+    """down(activation(up(x))). In training, `dropout` applies to the input of `down_proj`."""
 
     def __init__(
-        self, make: Builder, width: int, inner_width: int, *, activation: str, bias: bool = True
+        self,
+        make: Builder,
+        width: int,
+        inner_width: int,
+        *,
+        activation: str,
+        bias: bool = True,
+        dropout: float = 0.0,
     ) -> None:
         embed = Axis("embed", width)
         mlp = Axis("mlp", inner_width)
         self.up_proj = Linear(make, [embed], [mlp], bias=bias)
         self.down_proj = Linear(make, [mlp], [embed], bias=bias)
+        if dropout:
+            self.dropout = Dropout(dropout)
         self.activation = activation
-
-    @jax.named_scope("feed_forward")
-    def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(self.inner(x))
-
-    @jax.named_scope("feed_forward")
-    def partial(self, x: Hidden) -> PartialSum:
-        """The result before its all-reduce, as in `Attention.partial`."""
-        return self.down_proj.partial(self.inner(x))
 
     def inner(self, x: Hidden) -> Inner:
         """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
         return activate(self.activation, self.up_proj(x))
 
 
-class GatedFeedForward(nnx.Module):
+class GatedFeedForward(_Sublayer):
     """down(activation(gate(x)) * up(x)), with gate and up in one matmul.
 
     In training, `dropout` applies to the input of `down_proj`.
@@ -88,15 +122,6 @@ class GatedFeedForward(nnx.Module):
         self.activation = activation
         self.layout = make.layout
 
-    @jax.named_scope("feed_forward")
-    def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(self._drop(self.inner(x)))
-
-    @jax.named_scope("feed_forward")
-    def partial(self, x: Hidden) -> PartialSum:
-        """The result before its all-reduce, as in `Attention.partial`."""
-        return self.down_proj.partial(self._drop(self.inner(x)))
-
     def inner(self, x: Hidden) -> Inner:
         """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
 
@@ -105,14 +130,6 @@ class GatedFeedForward(nnx.Module):
             return (activate(self.activation, wide[..., 0]) * wide[..., 1]).astype(gate_up.dtype)
 
         return platform_of(self.layout).elementwise(gated, self.gate_up_proj(x))
-
-    def _drop(self, inner: Inner) -> Inner:
-        if self.dropout is None or not self.dropout.is_on:
-            return inner
-        # Drawn at the true width, so that the mesh's padding doesn't change the draws.
-        width = self.down_proj.weight.declaration.axes[-1].size
-        shape = (*inner.shape[:2], width)
-        return dropout(inner, self.dropout.rate, self.dropout.key, shape, self.dropout.rows)
 
 
 AnyFeedForward = FeedForward | GatedFeedForward

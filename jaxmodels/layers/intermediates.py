@@ -24,6 +24,10 @@ class AttentionWeights(ForTheStack):
     """Of shape (batch, seq, heads, keys), when the context asks for `output_attentions`."""
 
 
+class CrossAttentionWeights(ForTheStack):
+    """The same, where the keys are an encoder's."""
+
+
 class ChosenExperts(ForTheStack):
     """Of shape (batch, seq, top_k), when the context asks for `output_router_logits`."""
 

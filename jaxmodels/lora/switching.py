@@ -20,6 +20,7 @@ from jaxmodels.lora.adapt import is_in_experts, is_lora, lora_modules, require_l
 from jaxmodels.lora.layer import DoraLinear, LoraLinear
 from jaxmodels.modeling.base import M, Model
 from jaxmodels.modeling.causal_lm import without_head
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.sharding.parameters import find_nodes, map_nodes
 from jaxmodels.sharding.tensors import Tensor, fill, to_tensors
 
@@ -132,7 +133,9 @@ def _obstacle_to_switching(adapted: Model, base: Model) -> str | None:
         return "replaces whole weights"
     if any(map(is_in_experts, layers.values())):
         return "changes experts"
-    stacks = find_nodes(without_head(adapted), BlockStack).values()
+    stacks = find_nodes(
+        adapted if isinstance(adapted, EncoderDecoder) else without_head(adapted), BlockStack
+    ).values()
     if sum(len(find_nodes(stack, LoraLinear)) for stack in stacks) < len(layers):
         return "changes layers outside the decoder's blocks"
     return None

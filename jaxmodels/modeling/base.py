@@ -65,7 +65,8 @@ class Model(Displayed, nnx.Module, Generic[C]):
     config_class: ClassVar[type[Config]] = Config
     checkpoint_names: ClassVar[CheckpointNames] = CheckpointNames()
     task: ClassVar[Task | None] = None  # what its head predicts. A bare model has none
-    input_names: ClassVar[tuple[str, ...]] = ()  # that a batch may have, beside `input_ids`
+    main_input_name: ClassVar[str] = "input_ids"
+    input_names: ClassVar[tuple[str, ...]] = ()  # that a batch may have beside that
     presets: ClassVar[tuple[Preset, ...]] = ()
     training_defaults: ClassVar[Mapping[str, float]] = {}  # where its authors' recipe differs
     file_hints: ClassVar[Mapping[str, str]] = {}  # what to say of a file, by the end of its name

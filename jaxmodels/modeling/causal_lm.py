@@ -88,7 +88,10 @@ class CausalLM(Model[C]):
         output = decoder(*args, **options)
         if decoder is not self.model:
             keep_sown(self.model, sown_in(decoder))
-        return output.replace(logits=self.layout.run(_logits, self.head, output.last_hidden_state))
+        return output.replace(logits=self._head_logits(output.last_hidden_state))
+
+    def _head_logits(self, hidden: Hidden) -> jax.Array:
+        return self.layout.run(_logits, self.head, hidden)
 
     @property
     def head(self) -> Head:

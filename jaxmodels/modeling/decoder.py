@@ -15,12 +15,13 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxmodels.errors import JaxModelsError, require_int
-from jaxmodels.layers.context import Context
+from jaxmodels.layers.context import Context, Source
 from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.embedding import Embedding
 from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.image_tokens import ImageTokens
 from jaxmodels.layers.intermediates import Sown, keep_sown, method_version, sown_in
+from jaxmodels.layers.relative_bias import RelativeBias
 from jaxmodels.layers.rotary import Rotary, as_rotaries, has_sections
 from jaxmodels.layers.stack.base import BlockStack
 from jaxmodels.layers.stack.block_list import BlockList
@@ -29,6 +30,7 @@ from jaxmodels.layers.state.cache import (
     advanced,
     empty_cache,
     has_sequence_state,
+    with_room_for_source,
     with_shifts,
 )
 from jaxmodels.layers.state.paged import PagedCache
@@ -70,6 +72,7 @@ class Decoder(Model[C]):
     embed_tokens: Embedding
     rotary: Rotary | tuple[Rotary, ...] | None
     norm: Callable[[Hidden], Hidden]
+    relative_bias: RelativeBias | None = None
 
     input_names: ClassVar[tuple[str, ...]] = ("attention_mask", "position_ids")
     Classifier: ClassVar[
@@ -120,6 +123,7 @@ class Decoder(Model[C]):
         *,
         inputs_embeds: ArrayLike | None = None,
         images: ImageTokens | None = None,
+        source: Source | None = None,
         cache: Cache | None = None,
         final_norm: bool = True,
         output_hidden_states: bool = False,
@@ -139,6 +143,7 @@ class Decoder(Model[C]):
                 which doesn't see those before it.
             inputs_embeds: (batch, seq, hidden_size), in place of `input_ids`.
             images: What an image model's tower has made, for the places that `input_ids` mark.
+            source: What an encoder-decoder's encoder has made, for cross-attention.
             cache: From `new_cache` or an earlier output. Under jit, overfilling it gives NaN.
             final_norm: Whether `last_hidden_state` goes through the final norm.
             output_hidden_states: Also return the input of each block, then `last_hidden_state`.
@@ -156,7 +161,7 @@ class Decoder(Model[C]):
             )
         inputs = check_inputs(
             self.config, input_ids, attention_mask, position_ids, inputs_embeds, cache
-        )._replace(images=images)
+        )._replace(images=images, source=source)
         _check_against_model(self, inputs)
         if output_attentions and cache is not None:
             check_cache_keeps_all(cache, "The result of output_attentions")
@@ -228,6 +233,11 @@ def stable_length(model: Decoder) -> int:
 
 def _check_against_model(model: Decoder, inputs: Inputs) -> None:
     """Refuse arguments that are well formed, but that this model's layers can't follow."""
+    if inputs.source is not None and len(inputs.source.tokens.slots) != len(inputs.tokens):
+        raise JaxModelsError(
+            f"The encoder's input has {len(inputs.source.tokens.slots)} row(s), and "
+            f"decoder_input_ids has {len(inputs.tokens)}. Give each source one target."
+        )
     if model.rotary is None:
         check_learned_positions(inputs, decoder_context_length(model))
     if (limit := _cache_expiry(model, inputs.cache)) is not None:
@@ -263,7 +273,10 @@ class _Wanted(NamedTuple):
 def _forward(
     model: Decoder, inputs: Inputs, *, wanted: _Wanted, version: Hashable
 ) -> tuple[Output, Sown]:
-    padded, cache = inputs.padded(model.layout), inputs.cache
+    cache = inputs.cache
+    if inputs.source is not None and cache is not None and not isinstance(cache, PagedCache):
+        cache = with_room_for_source(cache, inputs.source.tokens.token_mask)
+    padded = inputs._replace(cache=cache).padded(model.layout)
     trim = partial(model.layout.trim, batch=len(inputs.tokens))
 
     x, context = first_block_inputs(model, padded)
@@ -289,6 +302,7 @@ def _forward(
         x,
         hidden_states=(*map(trim, block_inputs), x) if wanted.hidden_states else None,
         attentions=tuple(map(trim, stack.attentions)) if wanted.attentions else None,
+        cross_attentions=tuple(map(trim, stack.cross_attentions)) or None,
         router_logits=tuple(map(trim, stack.router_logits)) if wanted.router_logits else None,
         chosen_experts=tuple(map(trim, stack.chosen_experts)) if wanted.router_logits else None,
         cache=cache,
@@ -300,6 +314,8 @@ def first_block_inputs(model: Decoder, inputs: Inputs) -> tuple[Hidden, Context]
     """For checked inputs, whose batch divides over the mesh."""
     embeds, layer_inputs = _embed(model, inputs)
     context = inputs.causal_context(as_rotaries(model.rotary))
+    if model.relative_bias is not None:
+        context = inputs.with_relative_bias(context, model.relative_bias)
     x = model.embed_sequence(embeds, inputs.positions)
     return x, context._replace(all_layer_inputs=layer_inputs)
 

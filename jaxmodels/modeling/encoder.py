@@ -146,8 +146,7 @@ class Encoder(EncoderModel[E]):
 
         `ids` is None if the call had `inputs_embeds`.
         """
-        first = jnp.argmax(token_mask, axis=1, keepdims=True)
-        return jnp.maximum(jnp.arange(token_mask.shape[1]) - first, 0)
+        return positions_from_first_token(token_mask)
 
     def documents(self, position_ids: PerToken) -> PerToken | None:
         """Which text each token belongs to, in a call that has `position_ids` and no mask.
@@ -201,6 +200,11 @@ class Encoder(EncoderModel[E]):
             attentions=stack.attentions if wanted.attentions else None,
             pooler_output=None if pooled is None else pooled[:, 0],
         )
+
+
+def positions_from_first_token(token_mask: TokenMask) -> PerToken:
+    first = jnp.argmax(token_mask, axis=1, keepdims=True)
+    return jnp.maximum(jnp.arange(token_mask.shape[1]) - first, 0)
 
 
 def first_token(x: Hidden, token_mask: TokenMask) -> Float[Array, "batch 1 embed"]:

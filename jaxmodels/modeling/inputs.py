@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxmodels.kernels.attention import MASKED, TokenSlots
-from jaxmodels.layers.context import Context, ScoreBias
+from jaxmodels.layers.context import Context, ScoreBias, Source
 from jaxmodels.layers.image_tokens import GridPositions, ImageTokens
+from jaxmodels.layers.relative_bias import RelativeBias
 from jaxmodels.layers.rotary import Rotary, Rotation, has_sections
 from jaxmodels.layers.state.cache import Cache
 from jaxmodels.layers.state.paged import PagedCache
@@ -26,6 +27,7 @@ class Inputs(NamedTuple):
     cache: Cache | None
     token_type_ids: jax.Array | None = None
     images: ImageTokens | None = None
+    source: Source | None = None
 
     def padded(self, layout: Layout) -> "Inputs":
         """With rows of padding added, so that the batch divides over the mesh."""
@@ -41,7 +43,8 @@ class Inputs(NamedTuple):
         if self.cache is None:
             return padded
         # A cache's entries have those rows already.
-        counts = {name: getattr(self.cache, name) for name in ("lengths", "min_lengths", "shifts")}
+        names = "lengths", "min_lengths", "shifts", "source_lengths"
+        counts = {name: getattr(self.cache, name) for name in names}
         return padded._replace(cache=self.cache.replace(**jax.tree.map(add_rows, counts)))
 
     @property
@@ -109,8 +112,23 @@ class Inputs(NamedTuple):
             tokens=tokens,
             rotations=self._rotations(rotaries),
             mask=self.score_mask,
+            source=self._visible_source,
             padding_is_last=not self.has_padding_mask,
         )
+
+    def with_relative_bias(self, context: Context, bias: RelativeBias) -> Context:
+        """A decoder's `context`, with that bias in the form that suits its cache."""
+        if isinstance(self.cache, PagedCache):
+            return context._replace(distance_bias=bias.by_distance())
+        if self.cache is None:
+            return context._replace(bias=bias.among(self.tokens.shape[1]))
+        return context._replace(bias=bias(self.slots, self.cache.capacity))
+
+    @property
+    def _visible_source(self) -> Source | None:
+        if self.source is not None or self.cache is None or self.cache.source_lengths is None:
+            return self.source
+        return Source.cached(self.cache.source_lengths)
 
     def _engine_context(self, rotaries: Sequence[Rotary], cache: PagedCache) -> Context:
         lengths = jnp.maximum(cache.rotary_lengths[:, None], self.positions + 1)
@@ -119,6 +137,8 @@ class Inputs(NamedTuple):
             tokens=TokenSlots(self.token_mask, self.slots, ahead=ahead),
             rotations=self._rotations(rotaries, lengths),
             page_tables=cache.tables,
+            source=self._visible_source,
+            source_table=cache.source_table,
             state_slots=cache.state_slots,
             adapter_ranks=cache.adapter_ranks,
             padding_is_last=True,

@@ -22,3 +22,10 @@ class Output(struct.PyTreeNode):
     router_logits: tuple[Float[Array, "batch seq experts"], ...] | None = None
     attentions: tuple[Float[Array, "batch heads seq keys"], ...] | None = None
     chosen_experts: tuple[Int[Array, "batch seq top_k"], ...] | None = None  # beside router_logits
+    # An encoder-decoder's. Its `last_hidden_state` is the decoder's.
+    encoder_last_hidden_state: Hidden | None = None
+    encoder_hidden_states: tuple[Hidden, ...] | None = None
+    decoder_hidden_states: tuple[Hidden, ...] | None = None
+    encoder_attentions: tuple[Float[Array, "batch heads seq keys"], ...] | None = None
+    decoder_attentions: tuple[Float[Array, "batch heads seq keys"], ...] | None = None
+    cross_attentions: tuple[Float[Array, "batch heads seq keys"], ...] | None = None

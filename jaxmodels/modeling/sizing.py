@@ -18,8 +18,11 @@ from jaxmodels.layers.stack.pipeline import require_stages, stage_slots
 from jaxmodels.modeling.abstract import build_abstract
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.config import Config
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.sharding.parameters import dotted, find_nodes, named_params
+
+ENCODER_BLOCKS = "encoder.layers"  # in an encoder-decoder
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class LayerSample:
     counts: tuple[int, ...]  # how many of the whole model's layers each sampled one stands for
     path: str  # of the blocks within the model
     types: tuple[int, ...]  # for each of the whole model's layers, the one that stands for it
+    encoder_layers: int = 0  # an encoder-decoder's, of which a model with this config has all
+    encoder_share: float = 1  # how many of those count
 
     def on_a_stage(self, stages: int) -> "LayerSample":
         """Standing for the blocks that a stage of a pipeline holds, empty slots included."""
@@ -40,7 +45,8 @@ class LayerSample:
         for slot in stage_slots(self.types, stages):  # all the layers in a slot are of one type
             layer = next(layer for layer in slot if layer is not None)
             counts[self.types[layer]] += 1
-        return replace(self, counts=tuple(counts))
+        encoder_share = -(-self.encoder_layers // stages) / max(self.encoder_layers, 1)
+        return replace(self, counts=tuple(counts), encoder_share=encoder_share)
 
     def total(self, tree: PyTree, size: Callable[[PyTree], float] = device_bytes) -> int:
         """The bytes of a tree with this model's paths, if it had the whole model's layers."""
@@ -52,7 +58,9 @@ class LayerSample:
         blocks = find_nodes(model, BlockStack)[self.path].single_blocks
         return {number: block for number, block in enumerate(blocks) if self.counts[number]}
 
-    def _repeats(self, path: str) -> int:
+    def _repeats(self, path: str) -> float:
+        if self.encoder_layers and re.search(rf"(?:^|\.){re.escape(ENCODER_BLOCKS)}\.", path):
+            return self.encoder_share
         in_a_block = re.search(rf"(?:^|\.){re.escape(self.path)}\.(\d+)\.", path)
         return self.counts[int(in_a_block[1])] if in_a_block else 1
 
@@ -64,7 +72,8 @@ def sample_layers(cls: type[Model], config: Config) -> LayerSample:
     if not any(stacks.values()):  # a user's class may loop over its blocks itself
         return LayerSample(config, counts=(), path="", types=())
     # An image encoder has a stack too.
-    path = max(stacks, key=lambda path: len(stacks[path]) == config.num_hidden_layers)
+    candidates = [path for path in stacks if path != ENCODER_BLOCKS] or list(stacks)
+    path = max(candidates, key=lambda path: len(stacks[path]) == config.num_hidden_layers)
     types = tuple(block_types(stacks[path]))
     depth = max(types) + 1
     if _begins_the_same(whole, path, depth):
@@ -72,7 +81,8 @@ def sample_layers(cls: type[Model], config: Config) -> LayerSample:
     else:
         depth = len(types)
     counts = tuple(types.count(layer) for layer in range(depth))
-    return LayerSample(config, counts, path, types)
+    encoder_layers = whole.config.encoder_layers if isinstance(whole, EncoderDecoder) else 0
+    return LayerSample(config, counts, path, types, encoder_layers)
 
 
 def _begins_the_same(whole: Model, path: str, depth: int) -> bool:

@@ -18,7 +18,7 @@ from jaxmodels.layers.dropout import Key, with_dropout_key
 from jaxmodels.layers.experts import load_balancing_loss
 from jaxmodels.layers.head import Head
 from jaxmodels.layers.serialized.loss import IGNORED, next_token_losses, serialized_cross_entropy
-from jaxmodels.modeling.checks import as_array
+from jaxmodels.modeling.checks import Dim, as_array
 from jaxmodels.modeling.config import Config
 from jaxmodels.modeling.outputs import Output
 
@@ -280,7 +280,7 @@ def may_be_binary(model: "Model") -> bool:
 # What the tasks are made of.
 
 
-def class_labels(name: str, labels: ArrayLike, shape: list[int], classes: int) -> Labels:
+def class_labels(name: str, labels: ArrayLike, shape: list[Dim], classes: int) -> Labels:
     """Indices of classes, as an array of this shape. Values are checked if they are on the host."""
     array = as_array(name, labels, *shape, whole=True)
     if isinstance(array, np.ndarray):

@@ -25,6 +25,11 @@ def activation_bytes(sizes: ModelSizes, gradients: int, *, has_grouped_matmul: b
     return round(peak + buffers)
 
 
+def saved_by_blocks(sizes: ModelSizes) -> float:
+    """What a forward pass leaves for the backward one."""
+    return _saved_by_all_blocks(sizes, [BlockMemory(block, sizes) for block in sizes.blocks])
+
+
 def _inference_peak(sizes: ModelSizes, blocks: list[BlockMemory]) -> float:
     """Nothing outlives its block, so one of them sets the peak."""
     peak, fsdp = max(block.forward() for block in blocks), sizes.work.fsdp

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.planning.activations import activation_bytes
 from jaxmodels.planning.communication import traffic
+from jaxmodels.planning.encoders import EncoderCosts
 from jaxmodels.planning.hardware import Hardware
 from jaxmodels.planning.resident import resident_bytes
 from jaxmodels.planning.result import Plan
@@ -26,9 +28,13 @@ def estimate(
     sizes = ModelSizes.of(model, sample, work)
     on_a_tpu = hardware is not None and hardware.chip.platform == "tpu"
     activations = activation_bytes(sizes, resident.gradients, has_grouped_matmul=on_a_tpu)
+    encoder = EncoderCosts.of(model, sample, sizes) if isinstance(model, EncoderDecoder) else None
+    if encoder is not None:
+        activations = encoder.activations(activations)
     total = resident.weights + resident.cache + resident.gradients + resident.optimizer_state
     total += activations
     tokens = work.rows_on_a_device * work.length_on_a_device
+    sent = sum(traffic(sizes, tokens)) + (0 if encoder is None else encoder.sent())
     plan = Plan(
         name=spec.name,
         options=dict(work.options),
@@ -39,7 +45,7 @@ def estimate(
         activations=activations,
         total=total,
         padding=resident.padding,
-        communication=round(sum(traffic(sizes, tokens)) / tokens),
+        communication=round(sent / tokens),
         idle_share=sizes.step_schedule.idle_share,
         memory=memory,
         fits=None if memory is None else total <= memory,
@@ -47,6 +53,8 @@ def estimate(
     if hardware is None:
         return plan
     seconds = step_seconds(sizes, resident, hardware.chip)
+    if encoder is not None:
+        seconds = encoder.added_to(seconds, hardware.chip)
     slowest = max(seconds, key=lambda resource: seconds[resource])
     return replace(
         plan,
@@ -61,8 +69,10 @@ def _estimate_with_rollouts(
     spec: ModelSpec, work: Workload, memory: int | None, hardware: Hardware | None
 ) -> Plan:
     """Sampling and learning take turns on the same weights, so the larger of the two counts."""
-    if not issubclass(spec.model_class, CausalLM):
-        raise JaxModelsError(f"num_generations is for a language model, and {spec.name} isn't one.")
+    if not issubclass(spec.model_class, CausalLM) or issubclass(spec.model_class, EncoderDecoder):
+        raise JaxModelsError(
+            f"num_generations is for a causal language model, and {spec.name} isn't one."
+        )
     sampling = estimate(spec, work.sampling, None, hardware)
     learning = estimate(spec, work.learning, None, hardware)
     weights = learning.weights

@@ -16,8 +16,10 @@ from jaxmodels.engine.programs import abstract_rows, compiled_programs
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.platform import PREFILL_CHUNK
 from jaxmodels.layers.state.cache import Cache, abstract_entries
+from jaxmodels.layers.state.paged import PoolSpec
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder, Seq2SeqLM, call_on_ids
 from jaxmodels.modeling.tasks import SequenceClassification, task_of
 from jaxmodels.sharding.memory import device_bytes
 from jaxmodels.training.state import abstract_state
@@ -52,8 +54,17 @@ def prefill(model: CausalLM, rows: int, length: int) -> Program:
 
 
 def chunked_prefill(model: CausalLM, rows: int, length: int) -> Program:
-    """An engine's largest prefill, in a cache that has room for `rows` of this `length`."""
+    """An engine's largest prefill, in a cache that has room for `rows` of this `length`.
+
+    For an encoder-decoder, that is the run of its encoder.
+    """
     sequences = -(-rows // model.layout.shards("batch"))
+    if isinstance(model, Seq2SeqLM):
+        _, (weights, pool, step, _, ranks) = decode = engine_step(model, (1, 1), sequences, length)
+        source = model.abstract_source(model.layout.shards("batch"), length)
+        spec = _pool_spec(model, sequences, length)
+        encode = compiled_programs(jax.tree.structure(model), None, spec, len(step.ids)).encode
+        return decode._replace(function=encode, args=(weights, pool, step, ranks, source))
     return engine_step(model, (1, prefill_chunk(sequences, length)), sequences, length)
 
 
@@ -63,15 +74,23 @@ def engine_step(
     """Its blocks, where each replica has a step of `shape` and room for `sequences` of `length`."""
     rows_on_a_replica, tokens = shape
     rows = model.layout.shards("batch") * rows_on_a_replica
-    pages_of_a_row = -(-length // platform_of(model.layout).page_size)
-    (pool,) = pool_specs([model], sequences * pages_of_a_row, sequences, int8=int8)
-    pool = replace(pool, table_width=pages_of_a_row)
-
+    pool = _pool_spec(model, sequences, length, int8=int8)
     weights, structure = jax.tree.flatten(model)
     step = abstract_rows(pool, rows, tokens)
     previous_tokens = jax.ShapeDtypeStruct((rows,), "int32", sharding=model.layout.sharding())
     arguments = weights, jax.tree.leaves(pool.abstract()), step, previous_tokens, None
     return Program(compiled_programs(structure, None, pool, rows).forward, arguments)
+
+
+def _pool_spec(model: CausalLM, sequences: int, length: int, *, int8: bool = False) -> PoolSpec:
+    page_size = platform_of(model.layout).page_size
+    pages_of_a_row = -(-length // page_size)
+    source_length = model.source_length(length) if isinstance(model, Seq2SeqLM) else 0
+    source_pages = sequences * -(-source_length // page_size)
+    (pool,) = pool_specs(
+        [model], sequences * pages_of_a_row, sequences, int8=int8, source_pages=source_pages
+    )
+    return replace(pool, table_width=pages_of_a_row)
 
 
 def prefill_chunk(rows: int, length: int) -> int:
@@ -91,7 +110,7 @@ def forward_pass(model: Model, rows: int, length: int) -> Program:
     """Up to the last hidden states, for a model that doesn't generate."""
 
     def hidden_states(model: Model, ids: jax.Array) -> jax.Array:
-        return getattr(model, "base_model", model)(ids).last_hidden_state
+        return call_on_ids(getattr(model, "base_model", model), ids).last_hidden_state
 
     return Program(jax.jit(hidden_states), (model, token_ids(model, rows, length)))
 
@@ -109,7 +128,10 @@ def train_step(
     """`jm.train_step`. By default, with AdamW."""
     state = abstract_state(model, optimizer, train=train, rematerialize=rematerialize)
     task, ids = task_of(model), token_ids(model, rows, length)
-    batch = {"input_ids": ids} | dict.fromkeys(task.labels, _by_row(model, (rows,)))
+    source = model.abstract_source(rows, length) if isinstance(model, EncoderDecoder) else ids
+    batch = {model.main_input_name: _split_by_rows(model, source)} | dict.fromkeys(
+        task.labels, _by_row(model, (rows,))
+    )
     if "labels" in batch and not isinstance(task, SequenceClassification):
         batch["labels"] = ids  # one for each token
     return Program(compiled_step, step_arguments(state, batch, accumulate))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 from jaxtyping import PyTree
@@ -11,10 +11,16 @@ from jaxmodels.engine.budget import pool_specs, state_slot_count
 from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.kernels.platform import PREFILL_CHUNK
 from jaxmodels.layers.state.cache import has_sequence_state
-from jaxmodels.layers.state.specs import SequenceStateSpec, StateSpec, TokenStateSpec
+from jaxmodels.layers.state.specs import (
+    SequenceStateSpec,
+    SourceStateSpec,
+    StateSpec,
+    TokenStateSpec,
+)
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM
 from jaxmodels.modeling.decoder import state_specs
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.workload import Workload
 from jaxmodels.sharding.layout import Layout
@@ -68,6 +74,8 @@ def _cache_bytes(model: CausalLM, sample: LayerSample, work: Workload) -> tuple[
             return spec.abstract(layout, work.replicas * state_slots)
         assert isinstance(spec, TokenStateSpec)
         slots = spec.slots(work.sequence_length, spare=PREFILL_CHUNK)
+        if isinstance(spec, SourceStateSpec):
+            slots = cast(EncoderDecoder, model).source_length(work.sequence_length)
         return spec.abstract(layout, work.batch_size, slots, model.dtype)
 
     total, padding = 0, 0.0

@@ -14,6 +14,7 @@ from jaxmodels.layers.stack.microbatches import chunk_count, microbatch_count
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM, without_head
 from jaxmodels.modeling.decoder import Decoder
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.sizing import LayerSample
 from jaxmodels.planning.blocks import BlockReader, BlockSizes, Matrices, count_stream_norms
 from jaxmodels.planning.programs import prefill_chunk
@@ -89,9 +90,32 @@ class ModelSizes:
             outer_norms=count_stream_norms(model, LayerNorm) - norms_in_blocks,
             layer_inputs=len(sample.types) * _layer_input_width(without_head(model)),
             embedding_sums=sums.outside_blocks,
-            is_causal=isinstance(without_head(model), Decoder),
+            is_causal=isinstance(without_head(model), Decoder | EncoderDecoder),
             generates=generates,
             schedule=Schedule(work.pp, _microbatches(work, generates=generates), filled),
+        )
+
+    def of_encoder(self, model: EncoderDecoder, sample: LayerSample) -> Self:
+        """Given a decoder's sizes, its encoder's. An engine encodes one source at a time."""
+        work = replace(self.work, sequence_length=model.source_length(self.work.sequence_length))
+        if self.generates:
+            work = replace(work, batch_size=work.replicas)
+        params = named_params(model)
+        trainable = split_trainable(model, work.train)[0] if work.train else {}
+        reader = BlockReader(model.layout, [params[path] for path in trainable], has_cache=False)
+        sums = model_sums(type(model), sample.config, work.tp, of_encoder=True)
+        layers = round(sample.encoder_layers * sample.encoder_share)
+        block = model.encoder.layers.single_blocks[0]
+        return replace(
+            self,
+            work=work,
+            blocks=[reader.block(block, layers, sums.by_block.get(0, Sums()))],
+            head=Matrices(),
+            trained_in_embeddings=0,
+            embedding_sums=sums.outside_blocks,
+            is_causal=False,
+            generates=False,
+            schedule=replace(self.schedule, microbatches=_microbatches(work, generates=False)),
         )
 
     @property

@@ -27,7 +27,7 @@ from jaxmodels.serving.apis.responses_body import ResponsesBody
 from jaxmodels.serving.connection import EventStream, json_response, read_body, while_connected
 from jaxmodels.serving.dispatcher import Dispatcher
 from jaxmodels.serving.encoder_route import EncoderRoute
-from jaxmodels.serving.errors import ApiError, server_fault
+from jaxmodels.serving.errors import ApiError, blaming, server_fault
 from jaxmodels.serving.intake import Intake
 from jaxmodels.serving.metrics import Metrics, TokenTimer
 from jaxmodels.serving.parsing import parse_body
@@ -47,6 +47,8 @@ from jaxmodels.serving.tokenizing import (
     text_reply,
     tokens_reply,
 )
+from jaxmodels.serving.transcribing import audio_response, read_form, transcribed
+from jaxmodels.tasks.listening import Listening, require_speech_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -75,7 +77,7 @@ class Api:
     access: Access
     dispatcher: Dispatcher
     intake: Intake | None  # None for a model that doesn't generate
-    encoder: EncoderRoute
+    encoder: EncoderRoute | None  # None for an encoder-decoder
     metrics: Metrics
     responses: ResponseStore = field(default_factory=ResponseStore)
     start_time: int = field(default_factory=lambda: int(time.time()))
@@ -92,6 +94,8 @@ class Api:
             ("POST", "/v1/messages/count_tokens", self._count_tokens),
             ("POST", "/v1/embeddings", partial(self._encode, "/v1/embeddings")),
             ("POST", "/v1/rerank", partial(self._encode, "/v1/rerank")),
+            ("POST", "/v1/audio/transcriptions", partial(self._transcribe, "transcribe")),
+            ("POST", "/v1/audio/translations", partial(self._transcribe, "translate")),
             ("POST", "/tokenize", self._tokenize),
             ("POST", "/detokenize", self._detokenize),
             ("GET", "/v1/models", self._list_models),
@@ -194,6 +198,7 @@ class Api:
 
     def _require_intake(self) -> Intake:
         if self.intake is None:
+            assert self.encoder is not None
             raise ApiError(f"It has no language head. {self.encoder.offer}", "model")
         return self.intake
 
@@ -232,7 +237,9 @@ class Api:
     async def _tokenize(self, request: Request) -> Response:
         body = await _body_of(request, TokenizeBody)
         name = self.models.name_for(body.model)
-        max_length = (self.intake or self.encoder).max_length
+        route = self.intake or self.encoder
+        assert route is not None
+        max_length = route.max_length
         with self.models.using(name) as adapter, self.dispatcher.reserving(1, "model"):
             tokenizer = self._tokenizer_for(adapter)
             require_prompt_or_messages(body)
@@ -240,7 +247,8 @@ class Api:
                 async with while_connected(request.receive):
                     ids = await self._require_intake().chat_tokens(body.chat_body(), adapter)
             else:
-                tokenize = partial(prompt_tokens, generates=self.intake is not None)
+                continues = self.intake is not None and not self.intake.reads_a_source
+                tokenize = partial(prompt_tokens, generates=continues)
                 ids = await asyncio.to_thread(tokenize, body, tokenizer, max_length)
         reply = await asyncio.to_thread(tokens_reply, body, ids, tokenizer, max_length)
         return await asyncio.to_thread(json_response, reply)
@@ -259,6 +267,8 @@ class Api:
 
     async def _encode(self, path: str, request: Request) -> Response:
         data = await read_body(request)
+        if self.encoder is None:
+            raise ApiError(f"It is an encoder-decoder, which can't serve {path}.", "model")
         if path != self.encoder.path:
             raise ApiError(f"It can't serve {path}. {self.encoder.offer}", "model")
         async with while_connected(request.receive):
@@ -273,6 +283,32 @@ class Api:
         reply = await asyncio.to_thread(self.encoder.reply, body, outputs)
         reply |= {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
         return await asyncio.to_thread(json_response, reply)
+
+    # Speech
+
+    async def _transcribe(self, task: str, request: Request) -> Response:
+        body = await read_form(request)
+        name = self.models.name_for(body.model)
+        intake = self._require_intake()
+        with blaming("model"):
+            require_speech_model(intake.builder.model)
+        with self.models.using(name) as adapter, self.dispatcher.reserving(1, "model"):
+            with blaming(None):
+                listening = await asyncio.to_thread(
+                    Listening,
+                    intake.builder,
+                    self._tokenizer_for(adapter),
+                    language=body.language,
+                    task=task,
+                    timestamps=body.needs_timestamps,
+                    prompt=body.prompt,
+                    temperature=body.temperature or None,
+                    adapter=adapter,
+                )
+            async with while_connected(request.receive):
+                audio, salt = await intake.sound(body.file), cache_salt(request, None)
+                result = await transcribed(audio, listening, self.dispatcher, salt)
+        return await asyncio.to_thread(audio_response, body, task, result)
 
     # Models and adapters
 

@@ -17,23 +17,23 @@ from jaxmodels.serving.protocol import MAX_BODY_BYTES
 _TIMEOUT_SECONDS = 30  # a client that stalls would keep its place, and hold up a shutdown
 
 
-async def read_body(request: Request) -> bytes:
-    _require_small(int(request.headers.get("content-length", 0)))
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    _require_small(int(request.headers.get("content-length", 0)), limit)
     data = bytearray()
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS), aclosing(request.stream()) as chunks:
             async for chunk in chunks:
                 data += chunk
-                _require_small(len(data))
+                _require_small(len(data), limit)
     except TimeoutError:
         message = f"The body didn't arrive in {_TIMEOUT_SECONDS} seconds."
         raise ApiError(message, status=408) from None
     return bytes(data)
 
 
-def _require_small(body_bytes: int) -> None:
-    if body_bytes > MAX_BODY_BYTES:
-        raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.", status=413)
+def _require_small(body_bytes: int, limit: int) -> None:
+    if body_bytes > limit:
+        raise ApiError(f"The body is over the limit of {limit:,} bytes.", status=413)
 
 
 @asynccontextmanager

@@ -62,7 +62,7 @@ class ApiError(Exception):
 
 
 @contextmanager
-def blaming(param: str) -> Iterator[None]:
+def blaming(param: str | None) -> Iterator[None]:
     """Report the library's refusals in this block as a fault in that field."""
     try:
         yield

@@ -14,6 +14,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from jaxmodels.audio import Audio
 from jaxmodels.engine.adapters import OfferedAdapter
 from jaxmodels.engine.constraint import Constraint, vocabulary_of
 from jaxmodels.engine.grammar.replies import grammar_for, has_grammar
@@ -21,6 +22,8 @@ from jaxmodels.engine.options import MOST_BIASES, Options, TooLong
 from jaxmodels.engine.prompts import IMAGE, text_ids
 from jaxmodels.engine.requests import Request, RequestBuilder
 from jaxmodels.errors import JaxModelsError, Json, require_utf8
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
+from jaxmodels.modeling.speech import SpeechModel
 from jaxmodels.modeling.vision import chats_with_images
 from jaxmodels.serving.errors import ApiError, blaming, schema_field
 from jaxmodels.serving.grammars import Grammars
@@ -34,6 +37,7 @@ from jaxmodels.serving.protocol import (
     GenerationBody,
     ResponseFormat,
 )
+from jaxmodels.serving.sounds import Sounds
 from jaxmodels.text.conversation import Message
 from jaxmodels.text.special_tokens import SpecialTokens
 
@@ -46,6 +50,7 @@ _MAX_STOP_CHARACTERS = 2000  # the engine's thread looks for their beginnings af
 _SAME_NAMES = {
     *("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     "prompt_lookup_num_tokens",
+    "num_beams",
 }
 
 
@@ -78,12 +83,14 @@ class Intake:
 
     def __init__(self, builder: RequestBuilder, batch_size: int) -> None:
         self.max_length = builder.max_length
-        self._builder = builder
+        self.builder = builder
+        self.reads_a_source = isinstance(builder.model, Seq2SeqLM)
         self._vocab_size = builder.model.config.vocab_size
         # Most of the cores, and some of the event loop's threads, are left for the other work.
         cores = os.cpu_count() or 1
         cpu_turns = asyncio.Semaphore(min(max(cores // 4, 2), 8))
         self._pictures = Pictures(cpu_turns) if chats_with_images(builder.model) else None
+        self._sounds = Sounds(cpu_turns) if isinstance(builder.model, SpeechModel) else None
         vocabularies = {
             adapter: vocabulary_of(self.tokenizer_for(adapter), self._vocab_size)
             for adapter in (None, *builder.adapters)
@@ -95,13 +102,21 @@ class Intake:
         self._grammars.close()
         if self._pictures is not None:
             self._pictures.close()
+        if self._sounds is not None:
+            self._sounds.close()
+
+    async def sound(self, data: bytes) -> Audio:
+        """For a speech model: an uploaded file, which is known to decode."""
+        assert self._sounds is not None
+        with blaming("file"):
+            return await self._sounds.checked(data)
 
     def tokenizer_for(self, adapter: str | None) -> "PreTrainedTokenizerBase":
-        return self._builder.tokenizer_for(adapter)
+        return self.builder.tokenizer_for(adapter)
 
     def prepare_for(self, name: str, adapter: OfferedAdapter) -> None:
         """Refuse an adapter that is to be loaded, or get ready for its requests."""
-        builder = self._builder
+        builder = self.builder
         trial = RequestBuilder(builder.model, builder.tokenizer, {name: adapter})
         trial.check_defaults()
         tokenizer = trial.tokenizer_for(name)
@@ -133,9 +148,9 @@ class Intake:
         """The prompt that this body would be answered after."""
         options, messages = await self._chat(body, adapter)
         with blaming("messages"):
-            tokenize = self._builder.tokenized
+            tokenize = self.builder.tokenized
             prompt = await asyncio.to_thread(tokenize, "The conversation", messages, options)
-        config = self._builder.model.config
+        config = self.builder.model.config
         return [config.image_token_id if id == IMAGE else id for id in prompt.ids]
 
     async def _constraint(self, request: Request, stack: AsyncExitStack) -> Constraint | None:
@@ -154,7 +169,7 @@ class Intake:
         options, messages = await self._chat(body, adapter)
         with blaming("messages"):
             name = "The conversation"
-            return await asyncio.to_thread(self._builder.request, name, messages, options)
+            return await asyncio.to_thread(self.builder.request, name, messages, options)
 
     async def _chat(self, body: ChatBody, adapter: str | None) -> tuple[Options, list[Message]]:
         if not self.tokenizer_for(adapter).chat_template:
@@ -203,15 +218,17 @@ class Intake:
         if isinstance(body, CappedChatBody):  # a default gives way to the context
             options = replace(options, max_new_tokens=None, default_new_tokens=body.max_tokens)
         if options.default_new_tokens is None:  # a reply may then run to the end of the context
-            options = replace(options, default_new_tokens=self._builder.max_length)
+            options = replace(options, default_new_tokens=self.builder.max_length)
         with blaming("messages"):
             messages = checked_messages(body.messages)
             template_inputs = [messages, tools, body.chat_template_kwargs]
             text = json.dumps(template_inputs, ensure_ascii=False, default=lambda picture: "")
-            require_short([text], self._builder.max_length)
+            require_short([text], self.builder.max_length)
         return options, messages
 
     def _completion_requests(self, body: CompletionBody, adapter: str | None) -> list[Request]:
+        if body.echo and self.reads_a_source:
+            raise ApiError("An encoder-decoder's answer doesn't follow its prompt.", "echo")
         scores_prompt = body.echo and body.logprobs is not None
         if scores_prompt and body.stream:
             raise ApiError("It can't go with both logprobs and stream.", "echo")
@@ -229,15 +246,17 @@ class Intake:
             name = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
             with blaming("prompt"):
                 ids = self._prompt_ids(name, prompt, adapter)
-                request = self._builder.request(name, ids, options)
-            requests.append(replace(request, continues=True))
+                request = self.builder.request(name, ids, options)
+            requests.append(replace(request, continues=not self.reads_a_source))
         return requests
 
-    def _prompt_ids(self, name: str, prompt: object, adapter: str | None) -> list[int]:
+    def _prompt_ids(self, name: str, prompt: object, adapter: str | None) -> list[int] | str:
         """A text is tokenized here, since the library would look for a file of that name."""
-        max_length = self._builder.max_length
+        max_length = self.builder.max_length
         if isinstance(prompt, str):
             require_short([prompt], max_length)
+            if self.reads_a_source:  # which is never taken for a file
+                return prompt
             return text_ids(name, prompt, self.tokenizer_for(adapter))
         return checked_ids(name, prompt, self._vocab_size, max_length)
 
@@ -265,17 +284,24 @@ class Intake:
         if given["logprobs"]:
             with blaming("logprobs"):
                 self.speller(adapter)  # which raises if the reply couldn't spell its tokens
-        with blaming("stop"):  # the body's types have already settled every other option
+        with blaming("stop"):
             _check_stop_strings(body.stop or [])
-            return self._builder.options(given, secrets.randbits(32))
+        # The body's types have already settled every other option.
+        with blaming("stop" if body.stop else "num_beams"):
+            return self.builder.options(given, secrets.randbits(32))
 
     def _temperature(self, body: GenerationBody, adapter: str | None) -> float:
-        """As in OpenAI's API, a reply is sampled, unless the checkpoint says that it isn't."""
+        """As in OpenAI's API, a reply is sampled, unless the checkpoint says that it isn't.
+
+        Encoder-decoders aren't by default, and neither are beams.
+        """
         if body.temperature is not None:
             return body.temperature
-        defaults = self._builder.defaults(adapter)
+        defaults = self.builder.defaults(adapter)
         asks_to_sample = (body.top_p, body.top_k, body.min_p) != (None, None, None)
-        if defaults.get("do_sample") is False and not asks_to_sample:
+        has_beams = (body.num_beams or defaults.get("num_beams", 1)) > 1
+        samples = defaults.get("do_sample", not self.reads_a_source) and not has_beams
+        if not samples and not asks_to_sample:
             return 0.0
         return defaults.get("temperature", 1.0)
 

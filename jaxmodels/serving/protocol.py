@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from jaxmodels.engine.options import MOST_BIASES, MOST_TOP_LOGPROBS
+from jaxmodels.engine.options import MOST_BEAMS, MOST_BIASES, MOST_TOP_LOGPROBS
 from jaxmodels.errors import Json, JsonObject
 from jaxmodels.text.conversation import CACHE_HINTS
 
@@ -117,6 +117,7 @@ class ChatSettings(Strict):
 class GenerationBody(SampledBody):
     off_values = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
     n: int = Field(1, ge=1, le=128)
+    num_beams: int | None = Field(None, ge=1, le=MOST_BEAMS)
     stream_options: StreamOptions | None = None
     stop: StopStrings | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")

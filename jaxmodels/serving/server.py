@@ -17,6 +17,7 @@ import uvicorn
 from jaxmodels.engine.engine import Engine, compile_gradually, requests_of
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.serving.access import Access, is_loopback
 from jaxmodels.serving.app import Api
 from jaxmodels.serving.dispatcher import Dispatcher
@@ -66,8 +67,9 @@ class Server:
         self._engine = engine
         self._names = names
         encoder_class = Reranking if is_reranker(model) else Embeddings
-        self._encoder = encoder_class(model, tokenizer)
+        self._encoder = None if isinstance(model, Seq2SeqLM) else encoder_class(model, tokenizer)
         if engine is None:
+            assert self._encoder is not None
             self._encoder.compile()
         else:
             compile_gradually(engine)

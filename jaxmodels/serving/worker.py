@@ -71,7 +71,7 @@ Deliver = Callable[[list[Result]], None]
 class Worker:
     """`engine` is None for a model that doesn't generate, which is never sent `Generate`."""
 
-    def __init__(self, engine: Engine | None, encoder: EncoderRoute, hosts: int) -> None:
+    def __init__(self, engine: Engine | None, encoder: EncoderRoute | None, hosts: int) -> None:
         self._is_only_host = hosts == 1
         self._generation = None if engine is None else _Generation(engine, self._is_only_host)
         self._encoder = encoder
@@ -140,6 +140,7 @@ class Worker:
         job = self._to_encode.popleft()
         results: list[Result] = []
         with on_error(lambda error: results.append(Result(job.ticket, error))):
+            assert self._encoder is not None
             results.append(Result(job.ticket, self._encoder.compute(job.rows)))
         return results
 

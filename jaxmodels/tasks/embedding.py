@@ -11,6 +11,7 @@ import numpy as np
 from jaxmodels.checkpoints.embedding_recipe import Recipe, require_embedder
 from jaxmodels.modeling.base import Model, require_model
 from jaxmodels.modeling.causal_lm import context_length, without_head
+from jaxmodels.modeling.encoder_decoder import require_decoder_only
 from jaxmodels.modeling.pooling import PoolingHead, Vectors
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.tasks.batching import Batch, Batcher, call
@@ -76,6 +77,7 @@ class Embedder:
         max_length: int | None = None,
     ) -> None:
         require_model(model)
+        require_decoder_only(model, "Embedding")
         if pooling is None:
             require_embedder(model)
         recipe = Recipe.of(model)

@@ -12,10 +12,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def plain_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
-    """A copy of its Rust tokenizer, without the padding and truncation that files can set."""
+def require_tokenizer(tokenizer: object) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise JaxModelsError(f"Expected a tokenizer from jm.load_tokenizer, not {tokenizer!r}.")
+
+
+def plain_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
+    """A copy of its Rust tokenizer, without the padding and truncation that files can set."""
+    require_tokenizer(tokenizer)
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_padding()
     backend.no_truncation()

@@ -66,6 +66,7 @@ def evaluate(
     if is_name(model):
         model = partial(loading.load, model, progress=progress)
     abstract, load = source_of(model)
+    rows.prepare_for(abstract)
 
     objective = select_objective(abstract, rows, settings, RunRules())
     objective.require_measurable(abstract)

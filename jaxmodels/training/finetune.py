@@ -127,6 +127,8 @@ def finetune(
     else:
         refuse_options_for_names(load=load, lora=lora, adapters=adapters)
         source = source_of(model)
+        for each in filter(None, (rows, eval_rows)):
+            each.prepare_for(source.abstract)
         settings = replace(settings, train=train or default_kind(source.abstract))
     _check_saving(source.abstract, settings.train, output, merge=merge)
 

@@ -25,7 +25,7 @@ class Microbatches(NamedTuple):
 
 def split_with_filler(batch: Batch, layout: Layout, count: int) -> list[Microbatches]:
     """`count` of one shape, with filler rows added so that each divides over the devices."""
-    rows = len(batch["input_ids"])
+    rows = len(_main_input(batch))
     filler_rows = -rows % (count * layout.shards("batch"))
 
     def split(name: str, array: jax.Array) -> jax.Array:
@@ -40,7 +40,7 @@ def split_with_filler(batch: Batch, layout: Layout, count: int) -> list[Microbat
 
 def split_without_filler(batch: Batch, layout: Layout, count: int) -> list[Microbatches]:
     """Up to `count`, of up to two shapes: those that have one row more, and then the rest."""
-    rows = len(batch["input_ids"])
+    rows = len(_main_input(batch))
     size, longer_count = divmod(rows, count)
 
     def take(microbatches: slice, length: int) -> Microbatches:
@@ -73,9 +73,13 @@ def without_blank_rows(batch: Batch) -> Batch:
     }
 
 
+def _main_input(batch: Batch) -> jax.Array:
+    return batch["input_ids"] if "input_ids" in batch else batch["input_features"]
+
+
 def _row_mask(batch: Batch) -> jax.Array | np.ndarray:
     """A blank row has no token in its attention mask, or if it is packed, no position above 0."""
-    rows, length = batch["input_ids"].shape
+    rows, length = _main_input(batch).shape[:2]
     all_rows = np.ones(rows, bool)
     marks = batch.get("attention_mask", batch.get("position_ids"))
     if marks is None or marks.ndim != 2 or length == 1:

@@ -23,6 +23,7 @@ from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.locations.paths import Location
 from jaxmodels.lora.adapt import add_lora, lora_layers
 from jaxmodels.modeling.base import Model, require_model, require_weights
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.modeling.registry import family_of
 from jaxmodels.modeling.tasks import predicts_next_token
 from jaxmodels.training.reporting import Reporter
@@ -104,6 +105,8 @@ class NamedModel:
         For pairs, any model loses its head, which training an embedder would leave useless.
         """
         model = self.load(abstract=True)
+        for each in filter(None, (rows, eval_rows)):
+            each.prepare_for(model)
         row_format = rows.usual_format()
         if row_format == "pair":
             has_head = type(model).task is not None and self.adapter is None
@@ -116,6 +119,8 @@ class NamedModel:
         head_class = _class_that_learns_from(row_format, model)
         if head_class is None:
             return self  # the rows are refused when they are tokenized
+        if issubclass(head_class, Seq2SeqLM):  # whose head is its embedding matrix, or is stored
+            return self._loading_with(architecture=head_class)
         if row_format == "text" and train == "lora" and not hasattr(model, "head"):
             raise JaxModelsError(
                 f"{self.name} has no masked-token head, and LoRA wouldn't train one. "

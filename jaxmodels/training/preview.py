@@ -58,6 +58,7 @@ def preview_rows(
     else:
         refuse_options_for_names(revision=revision, load=load)
     abstract = source_of(model).abstract
+    rows.prepare_for(abstract)
 
     objective = select_objective(abstract, rows, settings, RunRules())
     abstract = objective.prepared(abstract, tokenizer)

@@ -1,6 +1,7 @@
 """The checks beside the layers' errors: replicas, collectives and greedy text."""
 
 from collections.abc import Callable, Mapping
+from typing import Any, cast
 from zlib import crc32
 
 import jax
@@ -12,9 +13,12 @@ from jaxmodels.analysis.verifying.reference import ReferenceOutput
 from jaxmodels.analysis.verifying.result import Check
 from jaxmodels.display import byte_size
 from jaxmodels.engine.generator import Generator
+from jaxmodels.engine.options import TOKEN_LISTS
+from jaxmodels.engine.prompts import EncoderInput, Prompt
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import call_on_ids
 from jaxmodels.sharding.all_reduces import AllReduce, needed_all_reduces
 from jaxmodels.sharding.hosts import from_every_host, spans_hosts
 from jaxmodels.sharding.layout import Layout
@@ -61,7 +65,7 @@ def check_collectives(model: Model, batch: np.ndarray) -> Check:
 
 
 def _last_hidden_state(model: Model, ids: jax.Array) -> jax.Array:
-    return model(ids).last_hidden_state
+    return call_on_ids(model, ids).last_hidden_state
 
 
 def _budget(model: Model, batch: np.ndarray) -> list[AllReduce]:
@@ -88,20 +92,27 @@ def check_greedy(
     *,
     logit_error: float | None,
     tolerance: float,
+    source: EncoderInput | None = None,
 ) -> Check:
     """The engine continues `ids`. The reference reads the result, and says what it would choose.
 
-    `logit_error` is the largest in a plain call, or None if that call was already wrong.
+    `logit_error` is the largest in a plain call, or None if that call was already wrong. With a
+    `source`, the ids are an encoder-decoder's decoder's.
     """
     try:
         (result,) = Generator(model).generate(
-            [ids],
+            [ids if source is None else cast(Prompt, source)],
+            decoder_input_ids=None if source is None else ids,
             max_new_tokens=count,
             logprobs=True,
             temperature=0,
             repetition_penalty=1,
             eos_token_id=[],
             stop_strings=[],
+            num_beams=1,
+            min_length=0,
+            no_repeat_ngram_size=0,
+            **{name: cast(Any, []) for name in TOKEN_LISTS},
         )
     except JaxModelsError as error:
         return Check(False, str(error))

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxmodels.analysis.verifying.encoder_decoder import Sample
 from jaxmodels.checkpoints.folder import local_folder
 from jaxmodels.errors import JaxModelsError
 from jaxmodels.layers.experts import Experts
 from jaxmodels.modeling.base import Model, file_tensors
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.registry import architecture
 from jaxmodels.sharding.parameters import find_nodes
 
@@ -29,6 +31,7 @@ class ReferenceOutput(NamedTuple):
 
     hidden_states: list[np.ndarray]  # each block's input, and then the last hidden state
     heads: dict[str, np.ndarray]  # its other outputs, by their names
+    encoder_hidden_states: tuple[np.ndarray, ...] = ()  # if `hidden_states` are a decoder's
 
 
 def require_torch() -> None:
@@ -139,7 +142,11 @@ def with_weights_of(model: Model, reference: "PreTrainedModel") -> Reweighted:
             "source."
         )
 
-    run_reference(reference, [0])  # compressed-tensors decodes its weights in the first call
+    # compressed-tensors decodes its weights in the first call.
+    if isinstance(model, EncoderDecoder):
+        run_encoder_decoder(reference, *Sample.of(model, [0])[:2])
+    else:
+        run_reference(reference, [0])
     originals, errors = reference.state_dict(), {}
     for name, weight in reweighted.state_dict().items():
         if name in report["missing_keys"]:  # of a part that we don't run
@@ -168,6 +175,26 @@ def run_reference(
     hidden_states = [*(block_inputs or output.hidden_states[:-1]), output.hidden_states[-1]]
     heads = {name: _only_row(value) for name, value in output.items() if torch.is_tensor(value)}
     return ReferenceOutput([_only_row(state) for state in hidden_states], heads)
+
+
+def run_encoder_decoder(
+    reference: "PreTrainedModel", source: np.ndarray, target: list[int]
+) -> ReferenceOutput:
+    import torch
+
+    device = reference.device
+    source_row = torch.tensor(source[None], device=device)
+    with torch.no_grad():
+        output = reference(
+            source_row if source_row.is_floating_point() else source_row.long(),
+            decoder_input_ids=torch.tensor([target], device=device),
+            output_hidden_states=True,
+        )
+    return ReferenceOutput(
+        [_only_row(state) for state in output.decoder_hidden_states],
+        {"logits": _only_row(output.logits)} if "logits" in output else {},
+        tuple(_only_row(state) for state in output.encoder_hidden_states),
+    )
 
 
 def _only_row(tensor: "torch.Tensor") -> np.ndarray:

@@ -17,6 +17,7 @@ from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM, context_length
 from jaxmodels.modeling.checks import check_ids
 from jaxmodels.modeling.decoder import stable_length
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.vision import VisionLanguageModel
 from jaxmodels.sharding.parameters import find_nodes
 
@@ -67,6 +68,8 @@ def _random_ids(model: Model, length: int) -> list[int]:
     """Without the tokens that stand for padding, or for a part of an image, video or sound."""
     config = model.config
     special = [config.pad_token_id]
+    if isinstance(model, EncoderDecoder):
+        special += [config.eos_token_id]
     if isinstance(model, VisionLanguageModel):
         special += [config.image_token_id, *model.other_media_ids]
     plain = [token for token in range(config.vocab_size) if token not in special]

@@ -4,18 +4,21 @@ It compares what goes into and comes out of each block, so it needs to know noth
 one. Generation is then checked through the engine, which covers the state that the layers keep.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxmodels.analysis.verifying.checks import check_collectives, check_greedy, check_replicas
+from jaxmodels.analysis.verifying.encoder_decoder import Sample
 from jaxmodels.analysis.verifying.quantized import rounded_reference, without_rounded_activations
 from jaxmodels.analysis.verifying.reference import (
     ReferenceOutput,
     ReferenceSource,
     open_reference,
+    run_encoder_decoder,
     run_reference,
 )
 from jaxmodels.analysis.verifying.result import Check, Verification
@@ -26,6 +29,7 @@ from jaxmodels.kernels.exactness import exact_activations
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model, require_weights
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.summary import mesh_label
 from jaxmodels.modeling.vision import VisionLanguageModel
@@ -95,7 +99,14 @@ def _compare(
     """`checks` has those that were made already."""
     following = FollowingReference(opened, model, tolerance)
     batch = np.tile(ids, (model.layout.shards("batch"), 1))  # so that every replica is checked
-    pairs = _paired(model(batch, output_hidden_states=True), following(ids))
+    read: Callable[[list[int]], ReferenceOutput] = following
+    arguments: tuple[np.ndarray | None, ...] = (batch,)
+    source = None
+    if isinstance(model, EncoderDecoder):
+        sample = Sample.of(model, ids)
+        read = partial(run_encoder_decoder, opened, sample.source)
+        arguments, ids, source = sample.batch(len(batch)), sample.target, sample.prompt
+    pairs = _paired(model(*arguments, output_hidden_states=True), read(ids))
     if isinstance(model, VisionLanguageModel):
         before_layers, after_layers = _image_pairs(model, opened, len(batch))
         pairs = before_layers | pairs | after_layers
@@ -113,7 +124,13 @@ def _compare(
         logit_error = None if diverging else pairs["logits"].absolute_error()
         pairs.clear()  # to free the logits before the reference makes more
         checks["greedy text"] = check_greedy(
-            model, following, ids, max_new_tokens, logit_error=logit_error, tolerance=tolerance
+            model,
+            read,
+            ids,
+            max_new_tokens,
+            logit_error=logit_error,
+            tolerance=tolerance,
+            source=source,
         )
     return Verification(
         name=f"{type(model).__name__} in {model.dtype} on {mesh_label(model.mesh)}",
@@ -173,9 +190,10 @@ class _Pair(NamedTuple):
 
 def _paired(output: Output, reference_output: ReferenceOutput) -> dict[str, _Pair]:
     """The activations to compare, by name and in order."""
-    assert output.hidden_states is not None
-    actual = _by_layer(output.hidden_states)
-    expected = _by_layer(reference_output.hidden_states)
+    actual = _by_layer(output.encoder_hidden_states, "encoder.")
+    actual |= _by_layer(output.hidden_states or output.decoder_hidden_states)
+    expected = _by_layer(reference_output.encoder_hidden_states, "encoder.")
+    expected |= _by_layer(reference_output.hidden_states)
     for name in _HEADS:  # a head that only the reference has is no matter
         if getattr(output, name, None) is None:
             continue
@@ -193,10 +211,11 @@ def _paired(output: Output, reference_output: ReferenceOutput) -> dict[str, _Pai
     return {name: _Pair(actual[name], expected[name]) for name in actual}
 
 
-def _by_layer(hidden_states: Sequence[T]) -> dict[str, T]:
-    embeddings, *after_blocks = hidden_states
-    layers = {f"layers.{number}": state for number, state in enumerate(after_blocks)}
-    return {"embeddings": embeddings} | layers
+def _by_layer(hidden_states: Sequence[T] | None, prefix: str = "") -> dict[str, T]:
+    return {
+        prefix + (f"layers.{number}" if number >= 0 else "embeddings"): state
+        for number, state in enumerate(hidden_states or (), -1)
+    }
 
 
 def _image_pairs(

@@ -62,7 +62,8 @@ def attend(
         _check_options(options, visible, stored.length)
         attended = _attend_explicitly(layout, options, scoring, q, unstacked(stored), mask)
     elif visible.table is not None:
-        attended = _attend_to_pages(layout, scoring, q, stored, mask, visible.table)
+        bias = options.distance_bias
+        attended = _attend_to_pages(layout, scoring, q, stored, mask, visible.table, bias)
     elif visible.source is None and _is_context_parallel(layout, q.shape[1]):
         attended = _attend_in_shards(layout, scoring, q, unstacked(stored), mask)
     elif isinstance(stored, StackedLayer):
@@ -82,7 +83,8 @@ def _mask_of(visible: VisibleKeys, pattern: Pattern) -> Mask:
                 "Cross-attention sees the whole of its source, so it takes no window, no chunk "
                 "and no packed source."
             )
-        return Mask.across(visible.tokens, visible.source)
+        mask = Mask.across(visible.tokens, visible.source)
+        return mask if visible.cached is None else mask._replace(key_slots=None)
     if visible.cached is not None:
         return Mask.over_cache(visible.tokens, pattern)
     return Mask.among(visible.tokens, pattern)
@@ -152,26 +154,38 @@ def _attend_in_shards(
 
 
 def _attend_to_pages(
-    layout: Layout, scoring: Scoring, q: Heads, stored: Stored, mask: Mask, table: PageTable
+    layout: Layout,
+    scoring: Scoring,
+    q: Heads,
+    stored: Stored,
+    mask: Mask,
+    table: PageTable,
+    distance_bias: jax.Array | None,
 ) -> Attended:
     """Under `cp`, each device has the whole pool and a part of each row's queries."""
     platform = platform_of(layout)
 
     def attend_locally(
-        q: Heads, mask: Mask, pool: KeyValues, layer: jax.Array | None, table: PageTable
+        q: Heads,
+        mask: Mask,
+        pool: KeyValues,
+        layer: jax.Array | None,
+        table: PageTable,
+        distance_bias: jax.Array | None,
     ) -> Attended:
-        cached = PagedLayer(pool, layer, table)
+        cached = PagedLayer(pool, layer, table, distance_bias)
         problem = _problem(scoring, q, pool, mask, rows=len(q))
         return platform.paged_attention_kernel(problem, cached)(scoring, q, cached, mask)
 
     sequence_axis = sequence_name(layout, q.shape[1])
     query_axes = ("batch", sequence_axis, "kv_heads", "heads")
     pool_axes = STACKED_KV_AXES if isinstance(stored, StackedLayer) else KV_AXES
-    axes = [query_axes, ("batch", sequence_axis), pool_axes, (None,), ("batch",)]
+    bias_axes = "kv_heads", "heads"
+    axes = [query_axes, ("batch", sequence_axis), pool_axes, (None,), ("batch",), bias_axes]
     sharded = layout.on_each_device(attend_locally, axes, query_axes)
     if isinstance(stored, StackedLayer):
-        return sharded(q, mask, stored.stack, stored.layer[None], table)
-    return sharded(q, mask, stored, None, table)
+        return sharded(q, mask, stored.stack, stored.layer[None], table, distance_bias)
+    return sharded(q, mask, stored, None, table, distance_bias)
 
 
 def _zero_where_nothing_is_seen(attended: Attended, mask: Mask) -> Attended:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxmodels.kernels.attention.interface import QUERY_CHUNK, Attended, Heads, KeyValues, Scoring
 from jaxmodels.kernels.attention.masks import KeyRanges, Mask
@@ -23,6 +23,8 @@ class ScoreOptions:
 
     mask: Bias | None = None  # added in place of the described mask
     bias: Bias | None = None  # added beside the mask
+    # In its place over an engine's pages, whose kernels take it. `PagedLayer` describes it.
+    distance_bias: Float[Array, "kv_heads heads distances"] | None = None
     # Given a chunk's weights and the index of its first query, drops some of them.
     dropout: Callable[[Scores, Int[Array, ""]], Scores] | None = None
     returns_weights: bool = False

@@ -33,11 +33,12 @@ def paged_attention(
     values, value_scales = numbers_and_scales(cached.pool.values)
     pool = keys, values, key_scales, value_scales
     layer = np.zeros(1, np.int32) if cached.layer is None else cached.layer.astype(jnp.int32)
+    bias = ABSENT if cached.distance_bias is None else cached.distance_bias
     ranges = jnp.stack(mask.ranges, axis=-1, dtype=jnp.int32)
     attended, log_sum_exp = call_handler(
         "paged_attention",
         instruction_set,
-        [q.astype(jnp.float32), ranges, cached.table.pages, layer, *pool],
+        [q.astype(jnp.float32), ranges, cached.table.pages, layer, *pool, bias],
         result_shapes=[(*q.shape[:-1], values.shape[-1]), q.shape[:-1]],
         scale=np.float32(scoring.scale),
         softcap=_softcap(scoring),

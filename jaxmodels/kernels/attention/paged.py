@@ -24,6 +24,8 @@ class PagedLayer(NamedTuple):
     pool: KeyValues  # (1, kv_heads, slots, channels), or with an axis of layers after the first
     layer: Int[Array, " 1"] | None  # which of those
     table: PageTable
+    # Added to a causal score, by how far back its key is. The last is for all that are farther.
+    distance_bias: Float[Array, "kv_heads heads distances"] | None = None
 
     @property
     def is_int8(self) -> bool:
@@ -88,7 +90,12 @@ def blockwise_paged_attention(
         start = visible.first + index * block_pages
         pages = cached.table.pages_at(jnp.arange(len(q)), start, block_pages)
         slots = start[:, None] * page_size + jnp.arange(block_pages * page_size)
-        return so_far.add(scoring, q, cached.gather(pages, q.dtype), mask.ranges.contain(slots))
+        bias = None
+        if cached.distance_bias is not None:
+            distances = mask.ranges.last[..., None] - slots[:, None]
+            bias = jnp.moveaxis(cached.distance_bias.take(distances.clip(0), 2, mode="clip"), 2, 0)
+        block = cached.gather(pages, q.dtype)
+        return so_far.add(scoring, q, block, mask.ranges.contain(slots), bias)
 
     blocks = Count(
         needed=-(-visible.counts.max() // block_pages),

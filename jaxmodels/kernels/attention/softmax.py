@@ -48,8 +48,17 @@ class OnlineSoftmax(NamedTuple):
         zeros = zeros_after(jax.lax.stop_gradient(q), shape, jnp.float32)
         return cls(zeros[..., :1] + MASKED, zeros[..., :1], zeros)
 
-    def add(self, scoring: Scoring, q: Heads, block: KeyValues, is_seen: IsSeen) -> "OnlineSoftmax":
+    def add(
+        self,
+        scoring: Scoring,
+        q: Heads,
+        block: KeyValues,
+        is_seen: IsSeen,
+        bias: Bias | None = None,
+    ) -> "OnlineSoftmax":
         scores = _scores(scoring, q, block) + as_bias(is_seen)
+        if bias is not None:
+            scores += bias
         top = jax.lax.stop_gradient(jnp.maximum(self.top, scores.max(axis=-1, keepdims=True)))
         weights = jnp.exp(scores - top)
         shrink = jnp.exp(self.top - top)

@@ -26,6 +26,7 @@ def can_attend(problem: Problem, cached: PagedLayer) -> bool:
         and problem.key_dim % 128 == 0
         and sees_whole_row
         and not problem.scoring.returns_log_sum_exp
+        and cached.distance_bias is None
         and cached.layer is None  # it can't pick a layer from a stack
         and not cached.is_int8  # it would first widen the scales of the whole pool
         and table.width <= MOST_TABLE_ENTRIES

@@ -71,6 +71,8 @@ struct Query {
   const float* channels;
   Range sees;
   float *result, *log_sum_exp;
+  const float* bias;  // or null. For each distance back from `slot`, up to `farthest`
+  int slot, farthest;
   float top = -1e30f, total = 0;  // of the online softmax
 };
 
@@ -82,8 +84,11 @@ inline float weigh(Query& query, const Scoring& scoring, int start,
   for (int lane = 0; lane < LANES; lane++) slots[lane] = start + lane;
   Floats tops = Floats{} + query.top;
   for (Floats& score : scores) {
+    score = capped(score * scoring.scale, scoring.softcap);
+    for (int lane = 0; query.bias && lane < LANES; lane++)
+      score[lane] += query.bias[std::clamp(query.slot - slots[lane], 0, query.farthest)];
     Ints is_seen = (slots >= query.sees.first) & (slots <= query.sees.last);
-    score = is_seen ? capped(score * scoring.scale, scoring.softcap) : Floats{} - INFINITY;
+    score = is_seen ? score : Floats{} - INFINITY;
     tops = score > tops ? score : tops;
     slots += LANES;
   }

@@ -46,11 +46,12 @@ struct Task {
 // Queries that see nothing get zeros. Those that are wider than the keys score a latent.
 ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers ranges,
                            Integers table, Integers layer, AnyBuffer keys, AnyBuffer values,
-                           AnyBuffer key_scales, AnyBuffer value_scales, Result y,
+                           AnyBuffer key_scales, AnyBuffer value_scales, AnyBuffer distance_bias, Result y,
                            Result log_sum_exp, float scale, float softcap, int32_t page_size) {
   int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2),
       width = size(*y, 1);
   size_t count = log_sum_exp->element_count();
+  int distances = distance_bias.element_count() / (kv_heads * heads);
   const Range* seen = (const Range*)ranges.typed_data();
   Scoring scoring{scale, softcap, size(q, 1) > size(keys, 1)};
   std::fill_n(y->typed_data(), y->element_count(), 0);
@@ -82,6 +83,7 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
     Partial to = partial(task.segment);
     for (int at = task.first_token; at < std::min(seq, task.first_token + QUERY_TOKENS); at++) {
       Range sees = seen[task.row * seq + at];
+      int slot = sees.last;
       if (seq == 1) {
         sees.first += task.segment * SEGMENT;
         sees.last = std::min(sees.last, sees.first + SEGMENT - 1);
@@ -90,8 +92,9 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
       for (int head = task.first_head; head < std::min(heads, task.first_head + QUERY_HEADS);
            head++) {
         size_t query = ((size_t)(task.row * seq + at) * kv_heads + task.kv_head) * heads + head;
+        const float* bias = data<float>(distance_bias) + (task.kv_head * heads + head) * distances;
         queries.push_back({data<float>(q) + query * size(q, 1), sees, to.results + query * width,
-                           to.log_sum_exps + query});
+                           to.log_sum_exps + query, distances ? bias : nullptr, slot, distances - 1});
       }
     }
     return queries;
@@ -121,6 +124,7 @@ EXPORT_HANDLER(paged_attention, on_the_pool()
                                     .Arg<Integers>()
                                     .Arg<Integers>()
                                     .Arg<Integers>()
+                                    .Arg<AnyBuffer>()
                                     .Arg<AnyBuffer>()
                                     .Arg<AnyBuffer>()
                                     .Arg<AnyBuffer>()

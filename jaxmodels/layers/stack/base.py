@@ -53,6 +53,7 @@ class StackOutput(NamedTuple):
     router_logits: tuple[Float[Array, "batch seq experts"], ...]  # of the blocks that have experts
     chosen_experts: tuple[Int[Array, "batch seq top_k"], ...]  # if the context asks for the logits
     attentions: tuple[Float[Array, "batch heads seq keys"], ...]  # if the context asks for them
+    cross_attentions: tuple[Float[Array, "batch heads seq keys"], ...] = ()  # likewise
 
 
 class BlockStack(Keyed, nnx.Module):
@@ -92,6 +93,9 @@ class BlockStack(Keyed, nnx.Module):
             router_logits=tuple(logits for logits in router_logits if logits is not None),
             chosen_experts=tuple(chosen for record in records for chosen in record.chosen_experts),
             attentions=tuple(attentions),
+            cross_attentions=tuple(
+                weights.swapaxes(1, 2) for record in records for weights in record.cross_attentions
+            ),
         )
 
     def _run(self, x: Hidden, context: Context, states: list[BlockStates]) -> RunResult:

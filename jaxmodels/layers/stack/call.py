@@ -20,6 +20,8 @@ from jaxmodels.layers.feed_forward import Hidden
 from jaxmodels.layers.intermediates import (
     AttentionWeights,
     ChosenExperts,
+    CrossAttentionWeights,
+    ForTheStack,
     SharedKeys,
     Sown,
     keep_sown,
@@ -56,6 +58,7 @@ class Record(NamedTuple):
     router_logits: Float[Array, "batch seq experts"] | None
     chosen_experts: tuple[Int[Array, "batch seq top_k"], ...]
     attentions: tuple[Float[Array, "batch seq heads keys"], ...]
+    cross_attentions: tuple[Float[Array, "batch seq heads keys"], ...]
 
 
 class BlockResult(NamedTuple):
@@ -66,10 +69,12 @@ class BlockResult(NamedTuple):
     router_logits: Float[Array, "batch seq experts"] | None
     chosen_experts: tuple[Int[Array, "batch seq top_k"], ...]
     attentions: tuple[Float[Array, "batch seq heads keys"], ...]
+    cross_attentions: tuple[Float[Array, "batch seq heads keys"], ...]
     shared_keys: dict[str, VisibleKeys]  # for later blocks to attend to, by name
 
     def record(self, block_input: Hidden) -> Record:
-        return Record(block_input, self.router_logits, self.chosen_experts, self.attentions)
+        attentions = self.attentions, self.cross_attentions
+        return Record(block_input, self.router_logits, self.chosen_experts, *attentions)
 
 
 # Runs a block, given the name of its scope in the compiled program.
@@ -131,14 +136,13 @@ def call_block(block: nnx.Module, inputs: BlockInputs) -> tuple[BlockResult, Sow
     name = type(block).__name__
     if not (isinstance(returned, tuple | list) and len(returned) in (2, 3)):
         raise JaxModelsError(f"A {name} must return its output and its cache, as (x, cache).")
-    attentions = find_nodes(block, AttentionWeights).values()
-    choices = find_nodes(block, ChosenExperts).values()
     result = BlockResult(
         x=returned[0],
         states=_updated_states(name, inputs.states, returned[1]),
         router_logits=returned[2] if len(returned) == 3 else None,
-        chosen_experts=tuple(chosen.get_value() for chosen in choices),
-        attentions=tuple(weights.get_value() for weights in attentions),
+        chosen_experts=_left_in(block, ChosenExperts),
+        attentions=_left_in(block, AttentionWeights),
+        cross_attentions=_left_in(block, CrossAttentionWeights),
         shared_keys=_keys_shared_by(block),
     )
     return result, sown_in(block)
@@ -154,6 +158,10 @@ def _prepared_copy(block: nnx.Module, context: Context) -> nnx.Module:
     if ranks is not None:
         block = map_nodes(lambda _, layer: layer.using(ranks), block, Switchable)
     return block
+
+
+def _left_in(block: nnx.Module, kind: type[ForTheStack]) -> tuple[jax.Array, ...]:
+    return tuple(variable.get_value() for variable in find_nodes(block, kind).values())
 
 
 def _keys_shared_by(block: nnx.Module) -> dict[str, VisibleKeys]:

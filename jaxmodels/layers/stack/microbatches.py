@@ -43,7 +43,8 @@ def microbatches_for(layout: Layout, context: Context, *, has_cache: bool) -> "M
     rows_share_a_pool = context.page_tables is not None and rows_per_device > 1
     if not has_cache or rows_share_a_pool:
         return RowGroups(layout, batch, microbatch_count(rows_per_device, stages))
-    if context.mask is not None or context.bias is not None:  # `TokenSpans.cut` can't cut those
+    source = None if context.source is None else context.source.hidden
+    if any(array is not None for array in (context.mask, context.bias, source)):  # can't be cut
         return TokenSpans(batch, count=1)
     return TokenSpans(batch, chunk_count(seq, stages, sequence_multiple(layout)))
 

@@ -4,6 +4,7 @@ A layer declares its state as it declares a parameter, by named axes and a lifet
 
 - `TokenState` keeps something for each token, as attention keeps keys and values.
 - `SequenceState` keeps one array for the whole sequence, as a recurrence or a convolution does.
+- `SourceState` keeps the keys and values of an encoder's tokens, which are written once.
 - `SharedTokenState` keeps nothing, and reads an earlier layer's `TokenState`.
 
 Each that keeps anything gives a `StateSpec`. Caches, the engine's pool, their shardings and plans

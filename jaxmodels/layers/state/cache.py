@@ -13,6 +13,7 @@ from jaxmodels.kernels.dispatch import platform_of
 from jaxmodels.layers.state.specs import (
     Entry,
     SequenceStateSpec,
+    SourceStateSpec,
     StateSpec,
     TokenStateSpec,
     constrain_like,
@@ -33,6 +34,9 @@ class Cache(struct.PyTreeNode):
         capacity: The most tokens that a row can have.
         shifts: If images take up fewer positions than tokens, by how much the position that
             follows each token differs from the number of tokens.
+        source_lengths: In an encoder-decoder, how many of the encoder's tokens each row has seen.
+            None until a call has had the encoder's input.
+        source_capacity: How many of those it has room for.
     """
 
     layers: tuple[Entry, ...]
@@ -42,6 +46,8 @@ class Cache(struct.PyTreeNode):
     specs: tuple[StateSpec, ...] = struct.field(pytree_node=False)
     layout: Layout = struct.field(pytree_node=False)
     shifts: Int[Array, "batch capacity"] | None = struct.field(default=None, kw_only=True)
+    source_lengths: Int[Array, " batch"] | None = struct.field(default=None, kw_only=True)
+    source_capacity: int = struct.field(default=0, pytree_node=False, kw_only=True)
 
     @property
     def next_shift(self) -> Int[Array, " batch"] | None:
@@ -86,11 +92,33 @@ def empty_cache(
 
 
 def abstract_entries(
-    layout: Layout, specs: Sequence[StateSpec], batch: int, capacity: int, dtype: np.dtype
+    layout: Layout,
+    specs: Sequence[StateSpec],
+    batch: int,
+    capacity: int,
+    dtype: np.dtype,
+    source_capacity: int = 0,
 ) -> tuple[Entry, ...]:
     """The shapes and shardings of `Cache.layers`."""
     dtype = platform_of(layout).cache_dtype(dtype)
-    return tuple(_abstract_entry(layout, spec, batch, capacity, dtype) for spec in specs)
+
+    def entry(spec: StateSpec) -> Entry:
+        if isinstance(spec, SourceStateSpec):
+            return spec.abstract(layout, batch, source_capacity, dtype)
+        if isinstance(spec, TokenStateSpec):
+            return spec.abstract(layout, batch, spec.slots(capacity), dtype)
+        assert isinstance(spec, SequenceStateSpec)
+        return spec.abstract(layout, batch)
+
+    return tuple(map(entry, specs))
+
+
+def with_room_for_source(cache: Cache, token_mask: Bool[Array, "batch source_seq"]) -> Cache:
+    """`cache`, before the pass that writes the keys of these tokens of an encoder."""
+    source_capacity = max(cache.source_capacity, token_mask.shape[1])
+    lengths = cache.layout.constrain(token_mask.sum(axis=1, dtype=jnp.int32), "batch")
+    cache = cache.replace(source_capacity=source_capacity, source_lengths=lengths)
+    return _grown(cache, cache.capacity)
 
 
 def advanced(cache: Cache, layers: tuple[Entry, ...], lengths: Int[Array, " batch"]) -> Cache:
@@ -138,17 +166,12 @@ def narrowest_window(specs: Sequence[StateSpec]) -> int | None:
     return min(windows_of(specs), default=None)
 
 
+def has_source_state(specs: Sequence[StateSpec]) -> bool:
+    return any(isinstance(spec, SourceStateSpec) for spec in specs)
+
+
 def has_sequence_state(specs: Sequence[StateSpec]) -> bool:
     return any(isinstance(spec, SequenceStateSpec) for spec in specs)
-
-
-def _abstract_entry(
-    layout: Layout, spec: StateSpec, batch: int, capacity: int, token_dtype: np.dtype
-) -> Entry:
-    if isinstance(spec, TokenStateSpec):
-        return spec.abstract(layout, batch, spec.slots(capacity), token_dtype)
-    assert isinstance(spec, SequenceStateSpec)
-    return spec.abstract(layout, batch)
 
 
 def _zeros(shapes: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> list[jax.Array]:
@@ -159,7 +182,9 @@ def _zeros(shapes: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> list[jax.Arr
 def _grown(cache: Cache, capacity: int) -> Cache:
     # Only the shapes and shardings matter here, and not the dtype.
     batch, dtype = len(cache.lengths), np.dtype("float32")
-    larger = abstract_entries(cache.layout, cache.specs, batch, capacity, dtype)
+    larger = abstract_entries(
+        cache.layout, cache.specs, batch, capacity, dtype, cache.source_capacity
+    )
     layers = jax.tree.map(lambda array, wanted: pad_to(array, wanted.shape), cache.layers, larger)
     shifts = cache.shifts
     if shifts is not None:

@@ -1,8 +1,9 @@
 """The engine's cache: a pool on each data-parallel replica, which all of its requests share.
 
 Per-token state lies in pages. Its arrays are those of a plain cache with one long row for each
-replica, and a request's page table says which parts of that row are its own. Per-sequence state
-lies in slots, each of which holds the state of every such layer after some token of some request.
+replica, and a request's page table says which parts of that row are its own. An encoder's keys
+and values have pages and tables of their own. A recurrent state lies in slots, each of which holds
+the state of every such layer after some token of some request.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from jaxmodels.layers.state.cache import Cache
 from jaxmodels.layers.state.specs import (
     Entry,
     SequenceStateSpec,
+    SourceStateSpec,
     StateSpec,
     TokenStateSpec,
     constrain_like,
@@ -41,6 +43,8 @@ class PoolSpec:
     pages: tuple[tuple[int, int], ...]  # (window, how many pages a replica has), NO_WINDOW first
     table_width: int  # the pages of the longest sequence
     state_slots: int = 0  # how many per-sequence states a replica has room for
+    source_pages: int = 0  # a replica's, for the keys and values of an encoder's tokens
+    source_table_width: int = 0  # the pages of the longest source
 
     @property
     def windows(self) -> tuple[int, ...]:
@@ -61,7 +65,9 @@ class PoolSpec:
             return spec.abstract_pool(self.layout, self.state_slots)
         assert isinstance(spec, TokenStateSpec)
         replicas = self.layout.shards("batch")
-        key_values = spec.abstract(self.layout, replicas, self.slots(spec.window), self.dtype)
+        is_source = isinstance(spec, SourceStateSpec)
+        slots = self.source_pages * self.page_size if is_source else self.slots(spec.window)
+        key_values = spec.abstract(self.layout, replicas, slots, self.dtype)
         if self.dtype != jnp.int8:
             return key_values
 
@@ -111,6 +117,7 @@ class PagedCache(Cache):
     adapter_ranks: Bool[Array, "batch 1 rank"] | None  # which LoRA ranks each row uses
     state_slots: StateSlots | None = None  # for a model that has per-sequence state
     first_shifts: Int[Array, " batch"] | None = None  # the host keeps these, in place of `shifts`
+    source_table: PageTable | None = None  # for an encoder-decoder
 
     @property
     def next_shift(self) -> Int[Array, " batch"] | None:

@@ -28,7 +28,7 @@ from jaxmodels.layers.context import Context
 from jaxmodels.layers.intermediates import SharedKeys
 from jaxmodels.layers.state.base import BlockCache, State
 from jaxmodels.layers.state.paged import NO_WINDOW
-from jaxmodels.layers.state.specs import TokenStateSpec
+from jaxmodels.layers.state.specs import SourceStateSpec, TokenStateSpec
 from jaxmodels.sharding.layout import Layout
 from jaxmodels.sharding.parameters import Builder
 
@@ -86,15 +86,18 @@ class TokenState(State):
             return None
         return SharedKeys({self.shared_as: visible._replace(window=self.window)})
 
+    def _stored_in(self, cache: BlockCache) -> Stored:
+        entry = cache.entries[self.path]
+        assert isinstance(entry, KeyValues)
+        return entry if cache.scan_index is None else StackedLayer(entry, cache.scan_index)
+
     def _store(
         self, new: KeyValues, context: Context, cache: BlockCache
     ) -> tuple[VisibleKeys, BlockCache]:
         layout, tokens = self.layout, context.tokens
         if layout.shards("sequence") > 1:  # a cache is whole on every device of `cp`
             new = _constrained(layout, new)
-        entry = cache.entries[self.path]
-        assert isinstance(entry, KeyValues)
-        stored = entry if cache.scan_index is None else StackedLayer(entry, cache.scan_index)
+        stored = self._stored_in(cache)
 
         # A caller's mask, and attention weights, have a column for each slot, so they need token
         # `n` in slot `n`. A ring is then written as a plain cache, and must not have wrapped yet.
@@ -108,6 +111,42 @@ class TokenState(State):
         else:
             stored = _write(layout, stored, new, tokens)
             visible = VisibleKeys(new, tokens, stored)
+        return visible, cache.with_entry(self.path, _all_layers(stored))
+
+
+class SourceState(TokenState):
+    """The keys and values of `context.source`. A cache is given them once, and then only read."""
+
+    def spec(self) -> SourceStateSpec:
+        return SourceStateSpec(
+            kv_heads=self.kv_heads, key_dim=self.key_dim, value_dim=self.value_dim
+        )
+
+    def update(
+        self, new: KeyValues, context: Context, cache: BlockCache | None
+    ) -> tuple[VisibleKeys, BlockCache | None]:
+        assert context.source is not None
+        layout, source = self.layout, context.source.tokens
+        new = _constrained(layout, new)
+        visible = VisibleKeys(new, context.tokens, source=source)
+        if cache is None:
+            return visible, None
+        if context.source_table is None:
+            stored = _write(layout, self._stored_in(cache), new, source)
+            return visible, cache.with_entry(self.path, _all_layers(stored))
+        stored = _write_pages(layout, self._stored_in(cache), new, source, context.source_table)
+        return self.read(context, cache, stored)
+
+    def read(
+        self, context: Context, cache: BlockCache | None, stored: Stored | None = None
+    ) -> tuple[VisibleKeys, BlockCache]:
+        """What an earlier pass has left in `cache`, or what this one has `stored` there."""
+        assert context.source is not None
+        assert cache is not None
+        stored = self._stored_in(cache) if stored is None else stored
+        visible = VisibleKeys(
+            stored.block(0, 0), context.tokens, stored, context.source_table, context.source.tokens
+        )
         return visible, cache.with_entry(self.path, _all_layers(stored))
 
 

@@ -67,6 +67,11 @@ class TokenStateSpec(StateSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SourceStateSpec(TokenStateSpec):
+    """The same for the tokens of an encoder, which have slots and pages of their own."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SequenceStateSpec(StateSpec):
     """One array of shape (batch, *stack, *axes), whatever the length of the sequence."""
 

@@ -149,15 +149,16 @@ class Objective(struct.PyTreeNode):
 
     def check_batch(self, model: Model, batch: Batch) -> Batch:
         """The batch as arrays. By default it has the model's inputs, and any other numbers."""
-        if not (hasattr(batch, "keys") and "input_ids" in batch):
-            raise JaxModelsError("A batch must be a dict with input_ids, whatever else it has.")
+        main_input = model.main_input_name
+        if not (hasattr(batch, "keys") and main_input in batch):
+            raise JaxModelsError(f"A batch must be a dict with {main_input}, whatever else it has.")
         arrays = {
             name: value if isinstance(value, jax.Array) else np.asarray(value)
             for name, value in batch.items()
         }
         checked = model.check_batch(arrays)
         inputs = {name: array for name, array in checked.items() if array is not None}
-        rows = len(inputs["input_ids"])
+        rows = len(inputs[main_input])
         # An input that the model has turned into others, such as a processor's images, is None.
         arrays = {name: array for name, array in arrays.items() if name not in checked}
         for name, array in arrays.items():

@@ -18,6 +18,7 @@ from jaxmodels.layers.serialized.loss import IGNORED, next_token_losses
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
+from jaxmodels.modeling.encoder_decoder import require_decoder_only
 from jaxmodels.modeling.outputs import Output
 from jaxmodels.modeling.tasks import Batch, task_of
 from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
@@ -76,6 +77,7 @@ class Dpo(Objective):
         now: datetime | None = None,
     ) -> ExampleMaker:
         require_language_head(model)
+        require_decoder_only(model, "DPO")
         return PreferenceExamples(model, tokenizer, max_length, now)
 
     def start(self, model: Model, trainable: Weights, frozen: Model) -> Self:
@@ -129,6 +131,7 @@ def dpo_loss(
         if name not in _BATCH_KEYS and name.removeprefix("rejected_") in _other_inputs(model):
             raise JaxModelsError(f"DPO would ignore the batch's {name}. Leave it out.")
     require_language_head(model)
+    require_decoder_only(model, "DPO")
     policy = cast(CausalLM, with_dropout_key(model, key if dropout else None))
     if reference is None:
         reference = default_reference()  # the run's, if a user's own loss has called this

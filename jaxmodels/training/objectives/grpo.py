@@ -24,6 +24,7 @@ from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.lora.adapt import lora_layers
 from jaxmodels.modeling.base import Model
 from jaxmodels.modeling.causal_lm import CausalLM, require_language_head
+from jaxmodels.modeling.encoder_decoder import require_decoder_only
 from jaxmodels.modeling.tasks import Batch, token_mask_of
 from jaxmodels.sharding.parameters import find_nodes
 from jaxmodels.training.feed import Feed, FeedSetup
@@ -92,6 +93,7 @@ class Grpo(Objective):
         now: datetime | None = None,
     ) -> ExampleMaker:
         require_language_head(model)
+        require_decoder_only(model, "GRPO")
         if any(layer.dropout.rate for layer in lora_layers(model)):
             raise JaxModelsError(
                 "With dropout, the trainer would disagree with the sampler. Set LoRA's to 0."

@@ -6,6 +6,7 @@ The head's `Task` has the labels and the formula. This is the objective unless a
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -18,11 +19,14 @@ from jaxmodels.data.causal import CausalExamples
 from jaxmodels.data.dataset import Batching
 from jaxmodels.data.encoders import EncoderExamples
 from jaxmodels.data.examples import ExampleMaker
+from jaxmodels.data.targets import TargetExamples, target_batch
 from jaxmodels.data.token_file import TokenFile
 from jaxmodels.errors import JaxModelsError, Json, unknown
 from jaxmodels.layers.dropout import Key
 from jaxmodels.layers.serialized.loss import IGNORED
 from jaxmodels.modeling.base import Model
+from jaxmodels.modeling.causal_lm import CausalLM
+from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
 from jaxmodels.modeling.tasks import Batch, may_be_binary, predicts_next_token, task_of
 from jaxmodels.modeling.user_code.refusals import require_no_override
 from jaxmodels.training.objectives.base import LossSums, Objective, RowMask
@@ -55,20 +59,24 @@ class Supervised(Objective):
         now: datetime | None = None,
     ) -> ExampleMaker:
         _require_head(model)
+        if isinstance(model, Seq2SeqLM):
+            return TargetExamples(model, tokenizer, max_length, now)
         maker = CausalExamples if predicts_next_token(model) else EncoderExamples
         return maker(model, tokenizer, max_length, now)
 
     def batching(self, model: Model, tokens: TokenFile, requested: Batching) -> Batching:
+        if isinstance(model, Seq2SeqLM):
+            return replace(requested, collate=partial(target_batch, model))
         can_be_binary = self.allows_binary_labels and may_be_binary(model)
         return replace(requested, binary_labels=can_be_binary and _all_labels_are_binary(tokens))
 
     def check_batch(self, model: Model, batch: Batch) -> Batch:
         """Shapes are always checked, and values where they are on the host."""
         task = task_of(model)
-        _require_keys(model, batch, needed=["input_ids", *task.labels])
+        _require_keys(model, batch, needed=[model.main_input_name, *task.labels])
         checked = model.check_batch(batch)
         arrays = {name: array for name, array in checked.items() if array is not None}
-        rows, length = arrays["input_ids"].shape
+        rows, length = arrays[model.main_input_name].shape[:2]
         for name in task.labels:
             arrays[name] = task.check_labels(model, name, batch[name], rows, length)
         marks_tokens = "attention_mask" in arrays or "position_ids" in arrays
@@ -94,7 +102,7 @@ class Supervised(Objective):
         return LossSums(jnp.stack([term.loss for term in terms]), task.counts(batch), metrics)
 
     def derived_metrics(self, model: Model, means: Mapping[str, float]) -> dict[str, float]:
-        if not predicts_next_token(model):
+        if not isinstance(model, CausalLM):
             return {}
         with np.errstate(over="ignore"):
             return {"perplexity": float(np.exp(means["loss"]))}
