@@ -6,8 +6,9 @@ libsndfile decodes it and libsoxr resamples it. Both come with the extra `audio`
 import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -69,7 +70,7 @@ class Audio:
         if isinstance(source, Mapping):
             source = source.get("bytes") or source.get("path") or source
         if isinstance(source, bytes):
-            self._file: bytes | os.PathLike[str] = source
+            self._file: bytes | Path = source
         elif isinstance(source, str | os.PathLike):
             self.name, self._file = os.fspath(source), local_file(source)
         else:
@@ -81,15 +82,18 @@ class Audio:
     @contextmanager
     def _decoder(self) -> Iterator[Any]:
         soundfile, source = _library("soundfile"), self._file
+
+        class Decoder(soundfile.SoundFile):  # type: ignore[name-defined]
+            def seekable(self) -> bool:
+                return False  # or it seeks after each read, which garbles an MP3 for a moment
+
         try:
-            # By its descriptor, so that the contents tell the format, and never the name.
-            with (
-                io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file,  # noqa: PTH123
-                soundfile.SoundFile(
-                    file if isinstance(source, bytes) else file.fileno(), closefd=False
-                ) as decoder,
-            ):
-                yield decoder
+            with ExitStack() as stack:
+                if isinstance(source, bytes):
+                    file: io.BytesIO | int = io.BytesIO(source)
+                else:  # by its descriptor, so that the contents tell the format, and not the name
+                    file = stack.enter_context(source.open("rb")).fileno()
+                yield stack.enter_context(Decoder(file, closefd=False))
         except OSError as error:
             raise JaxModelsError(f"{self.name} can't be read: {error.strerror}.") from None
         except soundfile.LibsndfileError as error:

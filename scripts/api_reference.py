@@ -29,7 +29,7 @@ SECTIONS = {
     "Loading and saving": r"checkpoints\.(?!peft)|exporting\.|kernels\.exactness|images",
     "Meshes and sharding": r"sharding\.",
     "Generation": r"engine\.|text\.",
-    "Scoring and encoder tasks": r"tasks\.",
+    "Scoring, encoder tasks and speech": r"tasks\.",
     "Training": r"training\.",
     "LoRA": r"lora\.|checkpoints\.peft",
     "Planning, verifying and analysis": r"planning\.|analysis\.",

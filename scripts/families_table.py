@@ -9,6 +9,7 @@ from jaxmodels.modeling.registry import registered
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 # The checkpoints that tests compare with transformers, by their model_type.
 REAL_WEIGHTS = {
+    "bart": ["facebook/bart-large-cnn", "facebook/bart-large-mnli"],
     "bert": ["google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"],
     "distilbert": [
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -22,6 +23,8 @@ REAL_WEIGHTS = {
     "modernbert": ["answerdotai/ModernBERT-base"],
     "mpnet": ["sentence-transformers/all-mpnet-base-v2"],
     "roberta": ["FacebookAI/roberta-base"],
+    "t5": ["google-t5/t5-small", "google/flan-t5-small"],
+    "whisper": ["openai/whisper-tiny"],
     "xlm-roberta": ["FacebookAI/xlm-roberta-base"],
 }
 

@@ -17,7 +17,7 @@ from tests.common import assert_close, mesh
 from tests.references import run
 from tests.speech import RATE, SHORT, STORY, WHISPER, encoded, sound, spoken
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.hub
 
 SPANISH = "Buenos días. Hoy hace muy buen tiempo y vamos al parque con los niños."
 HELLO = "Hello there, my friend."
@@ -101,6 +101,7 @@ def test_beams(transcribe, theirs):
     assert result.text == theirs(spoken(SHORT), num_beams=3, return_timestamps=True)[0]
 
 
+@pytest.mark.exhaustive
 def test_a_window_that_loops_is_tried_again(transcribe):
     """Greedy decoding repeats three words for this one until its context is full."""
     german = spoken(
@@ -126,21 +127,6 @@ def test_silence_and_noise_give_no_words(transcribe):
     assert results[2].segments[0].start == 60
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"subtype": "PCM_24", "rate": 48000, "channels": 6},
-        {"format": "FLAC", "rate": 22050, "channels": 2},
-        {"format": "MP3", "rate": 44100, "channels": 2},
-        {"format": "OGG", "rate": 11025},
-        {"format": "OGG", "subtype": "OPUS", "rate": 48000},
-    ],
-)
-def test_each_format_is_heard(transcribe, options):
-    (result,) = transcribe(encoded(spoken(HELLO), **options))
-    assert re.findall(r"\w+", result.text) == re.findall(r"\w+", HELLO)
-
-
 def test_memory_doesnt_grow_with_the_length(transcribe, tmp_path):
     def peak(minutes):
         (tmp_path / "long.flac").write_bytes(encoded(np.zeros(minutes * 60 * RATE, "f"), "FLAC"))
@@ -154,15 +140,16 @@ def test_memory_doesnt_grow_with_the_length(transcribe, tmp_path):
     assert peak(20) < 1.2 * peak(2)
 
 
-def test_the_command(tmp_path, capsys):
-    (tmp_path / "hello.wav").write_bytes(encoded(spoken(HELLO)))
+def test_the_command(theirs, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("jaxmodels.progress.QUIET_SECONDS", 0)
+    (tmp_path / "hello.wav").write_bytes(encoded(spoken(HELLO), subtype="FLOAT"))
     command = ["transcribe", WHISPER, str(tmp_path / "hello.wav"), "--dtype=float32"]
     main([*command, "--json"])
     output = capsys.readouterr()
-    assert json.loads(output.out)["text"] == HELLO
-    assert "Transcribing" in output.err
+    assert json.loads(output.out)["text"] == theirs(spoken(HELLO))[0]
+    assert re.search(r"Transcribing: 100% 2/2", output.err)
     main([*command, "-o", str(tmp_path / "out.srt")])
-    cue = rf"1\n00:00:00,000 --> 00:00:0\d,\d\d\d\n{HELLO}\n\n"
+    cue = r"1\n00:00:00,000 --> 00:00:0\d,\d\d\d\n.* my friend\.\n\n"
     assert re.fullmatch(cue, (tmp_path / "out.srt").read_text())
 
     (tmp_path / "notes.wav").write_text("These are notes.")

@@ -15,7 +15,7 @@ from tests.marks import exhaustive
 from tests.references import run
 from tests.speech import STORY
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.hub
 
 FLAN, CNN = "google/flan-t5-small", "facebook/bart-large-cnn"
 PROMPTS = ["translate English to German: The house is wonderful.", f"summarize: {STORY}"]
@@ -41,7 +41,9 @@ def test_logits_and_greedy_tokens(name, tp):
     results = jm.Generator(model, tokenizer).generate(PROMPTS, **options)
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert [result.token_ids] == generated(reference, tokenizer(prompt).input_ids, **options)[0]
-        assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+        assert result.text == tokenizer.decode(
+            result.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
 
 def test_bart_gives_transformers_summary_with_no_option_set():
@@ -84,10 +86,11 @@ def test_pairs_and_rows_have_transformers_loss(tmp_path):
 
 def test_a_tables_completions_get_no_space_before_them(tmp_path):
     (tmp_path / "rows.csv").write_text("prompt,completion\nA text.,Its summary.\n")
-    source, target = jm.preview(CNN, jm.load_tokenizer(CNN), tmp_path / "rows.csv")
+    source, target = jm.preview_rows(CNN, jm.load_tokenizer(CNN), tmp_path / "rows.csv")
     assert (source.text, target.text) == ("<s>A text.</s>", "⟦<s>Its summary.</s>⟧")
 
 
+@pytest.mark.exhaustive
 def test_the_commands_train_and_generate(tmp_path, capsys):
     rows = [{"prompt": f"Who wrote book {n}?", "completion": "Zorp did."} for n in range(8)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

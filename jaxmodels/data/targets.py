@@ -37,11 +37,12 @@ class TargetExamples(ExampleMaker):
             raise JaxModelsError("needs a sound for 'audio'")
         Audio("Its audio", row["audio"], model.spectrogram.seconds)
         text = "" if row["text"] == "" else text_of(row, "text")
-        language = row.get("language") or tokens.default_language or self.tokenizer.language
+        settings = self.tokenizer.init_kwargs | vars(self.tokenizer)
+        language = row.get("language") or settings.get("language") or tokens.default_language
         if language is None:
             opening = [tokens.start, tokens.no_timestamps]
         else:
-            task = self.tokenizer.task or tokens.default_task
+            task = settings.get("task") or tokens.default_task
             opening = tokens.opening(tokens.language_code(language), task, timestamps=False)
         text_ids = self.backend.encode(text, add_special_tokens=False).ids
         ids = [*opening, *text_ids, self.tokenizer.eos_token_id]

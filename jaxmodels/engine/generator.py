@@ -244,7 +244,9 @@ class Generator:
     def _complete(self, requests: list[Request]) -> list[Completion]:
         # Longest first, so that a lack of memory shows at once.
         completions = {}
-        for place, update in self._run(sorted(requests, key=lambda request: -_length(request))):
+        for place, update in self._run(
+            sorted(requests, key=lambda request: -request.prompt.given_length)
+        ):
             if update.completion is not None:
                 completions[place] = update.completion
         return [completions[place] for place in range(len(requests))]
@@ -286,7 +288,7 @@ class Generator:
     def _batch_size_for(self, request: Request) -> int:
         if self._batch_size is not None:
             return self._batch_size
-        fitting = max(1, _DEFAULT_TOKENS_PER_REPLICA // _length(request))
+        fitting = max(1, _DEFAULT_TOKENS_PER_REPLICA // request.prompt.given_length)
         return min(fitting, _DEFAULT_BATCH_PER_REPLICA) * self._replicas
 
     def _step(self) -> None:
@@ -306,10 +308,6 @@ class Generator:
             id = self._abandoned.pop()
             if self._calls.pop(id, None) is not None:
                 self._engine.cancel(id)
-
-
-def _length(request: Request) -> int:
-    return len(request.prompt.ids) + request.prompt.source_length
 
 
 def _repeated(requests: list[Request], count: int) -> list[Request]:

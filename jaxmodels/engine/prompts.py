@@ -75,6 +75,11 @@ class TokenizedPrompt(NamedTuple):
     source: EncoderInput | None = None  # for an encoder-decoder. `ids` are then the decoder's
 
     @property
+    def given_length(self) -> int:
+        """Of what a user gave as the prompt, which for an encoder-decoder is the source."""
+        return self.source_length or len(self.ids)
+
+    @property
     def source_length(self) -> int:
         return 0 if self.source is None else self.source.length
 

@@ -289,7 +289,7 @@ class Sequence:
             token_ids=self.new_ids(),
             finish_reason=self.finish_reason,
             logprobs=_values(logprobs),
-            prompt_tokens=self.request.prompt.source_length or self.prompt_length,
+            prompt_tokens=self.request.prompt.given_length,
             cached_tokens=self.cached_tokens or 0,
             message=message,
             reasoning_tokens=0 if self._reply is None else self._reply.reasoning_tokens,

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import soundfile
@@ -41,6 +42,25 @@ def test_the_spectrogram_is_transformers_however_the_sound_is_cut(mels, samples,
             spectrogram.features(part, levels.max())[:, : len(part)],
             expected[:, start : start + 3000],
         )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subtype": "PCM_24", "rate": 48000, "channels": 6},
+        {"subtype": "ULAW", "rate": 8000},
+        {"format": "FLAC", "rate": 22050, "channels": 2},
+        {"format": "MP3", "rate": 44100, "channels": 2},
+        {"format": "OGG", "rate": 11025},
+        {"format": "OGG", "subtype": "OPUS", "rate": 48000},
+    ],
+)
+def test_each_format_gives_the_sound_back(options):
+    seconds = np.arange(32 * RATE) / RATE
+    rising = (0.5 * np.sin(2 * np.pi * (200 + 20 * seconds) * seconds)).astype(np.float32)
+    samples = read(encoded(rising, **options))
+    assert len(samples) == len(rising)
+    assert_close(samples[2000:-2000], rising[2000:-2000], atol=0.05)
 
 
 def test_channels_are_averaged_and_resampled_across_blocks(tmp_path):
@@ -90,7 +110,7 @@ def test_the_rules_for_timestamps_are_transformers():
             scores = (rng.normal(size=40) + 2 * (np.arange(40) < 20)).astype(np.float32)
             is_allowed = np.ones(40, bool)
             rules.restrict(is_allowed, answer)
-            ours = prefer_timestamps(np.where(is_allowed, scores, -np.inf)[None], np.array([20]))
+            ours = prefer_timestamps(jnp.where(is_allowed, scores, -np.inf)[None], np.array([20]))
             expected = theirs(torch.tensor([answer], dtype=int), torch.tensor(scores[None]))
             assert np.array_equal(ours, expected)
             answer.append(int(expected.argmax()))

@@ -46,8 +46,9 @@ struct Task {
 // Queries that see nothing get zeros. Those that are wider than the keys score a latent.
 ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, Integers ranges,
                            Integers table, Integers layer, AnyBuffer keys, AnyBuffer values,
-                           AnyBuffer key_scales, AnyBuffer value_scales, AnyBuffer distance_bias, Result y,
-                           Result log_sum_exp, float scale, float softcap, int32_t page_size) {
+                           AnyBuffer key_scales, AnyBuffer value_scales, AnyBuffer distance_bias,
+                           Result y, Result log_sum_exp, float scale, float softcap,
+                           int32_t page_size) {
   int rows = size(q, 5), seq = size(q, 4), kv_heads = size(q, 3), heads = size(q, 2),
       width = size(*y, 1);
   size_t count = log_sum_exp->element_count();
@@ -94,7 +95,8 @@ ffi::Error paged_attention(ffi::ThreadPool pool, int32_t devices, AnyBuffer q, I
         size_t query = ((size_t)(task.row * seq + at) * kv_heads + task.kv_head) * heads + head;
         const float* bias = data<float>(distance_bias) + (task.kv_head * heads + head) * distances;
         queries.push_back({data<float>(q) + query * size(q, 1), sees, to.results + query * width,
-                           to.log_sum_exps + query, distances ? bias : nullptr, slot, distances - 1});
+                           to.log_sum_exps + query, distances ? bias : nullptr, slot,
+                           distances - 1});
       }
     }
     return queries;

@@ -144,7 +144,8 @@ void add_band(const Block* const* x, int rows, const Quantized<Code> w, int begi
               Floats (*sums)[4]) {
   constexpr int BITS = 8 / Quantized<Code>::PER_BYTE;
   // One row waits for memory, which is faster when fewer rows of codes are read side by side.
-  constexpr int WORDS = IS_ONE_ROW && !IS_GROUPED ? LONE_ROW_WORDS : Block::WORDS;
+  // That has a group's scales applied several times, for which only AVX-512 has time to spare.
+  constexpr int WORDS = IS_ONE_ROW && (!IS_GROUPED || LANES == 16) ? LONE_ROW_WORDS : Block::WORDS;
   using Stored = StoredCodes<BITS, WORDS>;
   size_t stride = w.outputs, step = Stored::ROWS * stride;
   const int8_t* codes = (const int8_t*)w.codes;
@@ -169,7 +170,8 @@ void add_band(const Block* const* x, int rows, const Quantized<Code> w, int begi
           add_tile<size, BITS>(x + row, first, unpacked, scales, own_sums + row);
         });
       }
-      if (IS_GROUPED && w.zeros) subtract_zeros(x, rows, first / WORDS, group, own_sums);
+      if (IS_GROUPED && w.zeros && first % Block::WORDS == 0)
+        subtract_zeros(x, rows, first / Block::WORDS, group, own_sums);
       prefetch = stored.prefetch;
     }
   }

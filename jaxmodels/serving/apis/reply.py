@@ -58,7 +58,7 @@ class Reply(ABC):
         firsts = range(0, len(self.requests), self._choices_per_prompt)
         finished = [self.completions[index] for index in firsts if index in self.completions]
         return Usage(
-            prompt_tokens=sum(len(self.requests[index].prompt.ids) for index in firsts),
+            prompt_tokens=sum(self.requests[index].prompt.given_length for index in firsts),
             cached_tokens=sum(completion.cached_tokens for completion in finished),
             completion_tokens=self._num_tokens,
             reasoning_tokens=sum(each.reasoning_tokens for each in self.completions.values()),
