@@ -50,13 +50,19 @@ class Ours:
         return [result.token_ids for result in results]
 
     def bytes_read(self):
-        """By a step: all weights, except a table that is only looked up in."""
+        """By a step: all weights but unchosen experts, and a table that is only looked up in."""
         import jax
 
+        from jaxmodels.layers.experts import Experts
+        from jaxmodels.sharding.parameters import find_nodes
+
+        def size(tree):
+            return sum(x.nbytes for x in jax.tree.leaves(tree))
+
         unread = [] if self.model.lm_head is None else self.model.model.embed_tokens
-        return sum(x.nbytes for x in jax.tree.leaves(self.model)) - sum(
-            x.nbytes for x in jax.tree.leaves(unread)
-        )
+        experts = find_nodes(self.model, Experts).values()
+        unchosen = sum(size(each) * (1 - each.top_k / each.count) for each in experts)
+        return round(size(self.model) - size(unread) - unchosen)
 
     def bandwidth(self, size):
         """Bytes a second, by the better of a sum and a matrix-vector product."""

@@ -1,33 +1,50 @@
 """Reading sound in blocks, as one channel at the rate that a model wants.
 
-libsndfile decodes it and libsoxr resamples it. Both come with the extra `audio`.
+FFmpeg's libraries decode it, through PyAV, and libsoxr resamples it. Both come with the extra
+`audio`. libsndfile wouldn't do: it stops early, without an error, in many MP3 and Ogg files.
 """
 
 import io
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
+from itertools import chain, groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from jaxmodels.errors import JaxModelsError, is_int
 from jaxmodels.locations.paths import local_file
 
-# A path, a file's bytes, or as the datasets library has it: a dict with `array` and
+# A file, as a path, as bytes or open. Or as the datasets library has it: a dict with `array` and
 # `sampling_rate`, or with `bytes` or `path`.
-AudioSource = str | os.PathLike[str] | bytes | Mapping[str, Any]
+AudioSource = str | os.PathLike[str] | bytes | IO[bytes] | Mapping[str, Any]
 
 MOST_SECONDS = 24 * 3600
 _RATES = range(1000, 768_001)
-_BLOCK_VALUES = 1 << 19  # of all the channels
+_BLOCK_SECONDS = 10
+_PADDING_SECONDS = 0.1  # that a lossy format may add to the length
+_MOST_BAD_PACKETS = 16  # tags between joined files count as such, and a player skips them
+# FFmpeg has other formats, such as playlists, which would open the files and URLs that they name.
+_OPTIONS = {
+    "format_whitelist": "wav,w64,aiff,flac,mp3,ogg,mov,matroska",
+    "protocol_whitelist": "none",
+}
+
+
+class _Block(NamedTuple):
+    rate: int
+    samples: np.ndarray  # (samples, channels)
 
 
 class Audio:
-    """A sound that can be read any number of times. Making one checks its header.
+    """A sound that can be read any number of times. Making one measures it, without decoding.
 
     Args:
         name: What errors call it, unless it has a path.
@@ -37,90 +54,139 @@ class Audio:
 
     def __init__(self, name: str, source: AudioSource, most_seconds: float = MOST_SECONDS) -> None:
         self.name = name
-        self._array: np.ndarray | None = None
+        self._most_seconds = most_seconds
+        self._array: _Block | None = None
         if isinstance(source, Mapping) and source.get("array") is not None:
-            self._array = _checked_array(name, source["array"])
-            self.rate, frames = source.get("sampling_rate", 0), len(self._array)
-        else:
-            self._open_file(source)
-            with self._decoder() as decoder:
-                self.rate, frames = decoder.samplerate, decoder.frames
-        if not (is_int(self.rate) and self.rate in _RATES):
-            raise JaxModelsError(
-                f"{self.name} needs a sampling_rate from {_RATES[0]:,} to {_RATES[-1]:,} Hz, not "
-                f"{self.rate!r}."
+            self._array = _Block(
+                source.get("sampling_rate", 0), _checked_array(name, source["array"])
             )
-        self.seconds = frames / self.rate
-        if self.seconds > most_seconds:
-            raise JaxModelsError(
-                f"{self.name} lasts {self.seconds:,.1f} seconds, and the limit is "
-                f"{most_seconds:,g}. Split it."
-            )
+            self._require_rate(self._array.rate)
+            self._require_short(len(self._array.samples) / self._array.rate)
+            return
+        self._file = self._file_of(source)
+        with self._packets() as packets:
+            seconds = 0.0
+            for packet in packets:
+                seconds += (packet.duration or 0) * float(packet.time_base or 0)
+                self._require_short(seconds)
 
     def blocks(self, rate: int) -> Iterator[np.ndarray]:
         """The mean of its channels at this `rate`, in float32, a few seconds at a time."""
-        if rate == self.rate:
-            yield from self._mono_blocks()
-            return
-        resampler = _library("soxr").ResampleStream(self.rate, rate, 1)
-        yield from map(resampler.resample_chunk, self._mono_blocks())
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        for stored_rate, blocks in groupby(self._mono_blocks(), key=lambda block: block.rate):
+            mono = (block.samples for block in blocks)
+            if stored_rate == rate:
+                yield from mono
+                continue
+            resampler = _library("soxr").ResampleStream(stored_rate, rate, 1)
+            yield from map(resampler.resample_chunk, mono)
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
-    def _open_file(self, source: object) -> None:
+    def _file_of(self, source: object) -> bytes | Path:
         if isinstance(source, Mapping):
             source = source.get("bytes") or source.get("path") or source
         if isinstance(source, bytes):
-            self._file: bytes | Path = source
-        elif isinstance(source, str | os.PathLike):
-            self.name, self._file = os.fspath(source), local_file(source)
-        else:
+            return source
+        if isinstance(source, io.BufferedIOBase | io.RawIOBase):
+            return self._copy_of(source)
+        if not isinstance(source, str | os.PathLike):
             raise JaxModelsError(
                 f'{self.name} must be a path, a file\'s bytes, or {{"array": samples, '
                 f'"sampling_rate": 16000}}, not a {type(source).__name__}.'
             )
+        self.name, path = os.fspath(source), local_file(source)
+        with self._naming_errors():
+            if not path.is_fifo():
+                return path
+            with path.open("rb") as pipe:
+                return self._copy_of(pipe)
+
+    def _copy_of(self, stream: Any) -> Path:
+        """A pipe can be read only once."""
+        with tempfile.NamedTemporaryFile(delete=False) as copy:
+            weakref.finalize(self, os.unlink, copy.name)
+            shutil.copyfileobj(stream, copy)
+        return Path(copy.name)
+
+    def _mono_blocks(self) -> Iterator[_Block]:
+        seconds = 0.0
+        for rate, samples in self._decoded_blocks() if self._array is None else _cut(self._array):
+            seconds += len(samples) / rate
+            self._require_short(seconds)
+            if not np.isfinite(samples).all():
+                raise JaxModelsError(f"{self.name} has samples that aren't finite numbers.")
+            yield _Block(rate, np.einsum("sc->s", samples.astype(np.float32)) / samples.shape[1])
+
+    def _decoded_blocks(self) -> Iterator[_Block]:
+        """Files that were joined may change their form on the way."""
+
+        def form(frame: Any) -> tuple[int, int, str]:
+            return frame.sample_rate, frame.layout.nb_channels, frame.format.name
+
+        with self._packets() as packets:
+            for (rate, channels, _), frames in groupby(self._frames(packets), key=form):
+                self._require_rate(rate)
+                to_floats = _library("av").AudioResampler("flt", frame_size=rate)
+                for frame in chain(frames, [None]):  # which makes it give up what it holds
+                    for second in to_floats.resample(frame):
+                        yield _Block(rate, second.to_ndarray().reshape(-1, channels))
+
+    def _frames(self, packets: Iterator[Any]) -> Iterator[Any]:
+        bad_packets, has_frames, should_have_some = 0, False, False
+        for packet in packets:
+            should_have_some = should_have_some or bool(packet.size or packet.stream.duration)
+            try:
+                frames = packet.decode()
+            except _library("av").InvalidDataError:
+                bad_packets += 1
+                if bad_packets > _MOST_BAD_PACKETS:
+                    break
+                continue
+            for frame in frames:
+                frame.pts, has_frames = None, True  # its times may start again too
+                yield frame
+        if bad_packets > _MOST_BAD_PACKETS or (should_have_some and not has_frames):
+            raise JaxModelsError(f"{self.name} is damaged: much of it can't be decoded.")
 
     @contextmanager
-    def _decoder(self) -> Iterator[Any]:
-        soundfile, source = _library("soundfile"), self._file
+    def _packets(self) -> Iterator[Iterator[Any]]:
+        source = self._file
+        with (
+            self._naming_errors(),
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+            _library("av").open(file, "r", options=_OPTIONS, metadata_errors="ignore") as container,
+        ):
+            if not container.streams.audio:
+                raise JaxModelsError(f"{self.name} has no sound in it.")
+            yield container.demux(audio=0)
 
-        class Decoder(soundfile.SoundFile):  # type: ignore[name-defined]
-            def seekable(self) -> bool:
-                return False  # or it seeks after each read, which garbles an MP3 for a moment
-
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
         try:
-            with ExitStack() as stack:
-                if isinstance(source, bytes):
-                    file: io.BytesIO | int = io.BytesIO(source)
-                else:  # by its descriptor, so that the contents tell the format, and not the name
-                    file = stack.enter_context(source.open("rb")).fileno()
-                yield stack.enter_context(Decoder(file, closefd=False))
+            yield
+        except _library("av").FFmpegError:
+            raise JaxModelsError(
+                f"{self.name} isn't sound in WAV, FLAC, MP3, Ogg, AIFF, M4A, MP4 or WebM, or is "
+                "damaged."
+            ) from None
         except OSError as error:
             raise JaxModelsError(f"{self.name} can't be read: {error.strerror}.") from None
-        except soundfile.LibsndfileError as error:
+
+    def _require_rate(self, rate: object) -> None:
+        if not (is_int(rate) and rate in _RATES):
             raise JaxModelsError(
-                f"{self.name} isn't whole WAV, FLAC, MP3 or Ogg audio ({error.error_string}) "
-                "For another format, such as M4A or WebM, run: ffmpeg -i FILE out.flac"
-            ) from None
+                f"{self.name} needs a sampling_rate from {_RATES[0]:,} to {_RATES[-1]:,} Hz, not "
+                f"{rate!r}."
+            )
 
-    def _mono_blocks(self) -> Iterator[np.ndarray]:
-        for block in self._stored_blocks():
-            if not np.isfinite(block).all():
-                raise JaxModelsError(f"{self.name} has samples that aren't finite numbers.")
-            yield block.mean(axis=1, dtype=np.float32)
-
-    def _stored_blocks(self) -> Iterator[np.ndarray]:
-        if self._array is not None:
-            size = _BLOCK_VALUES // self._array.shape[1]
-            yield from np.split(self._array, range(size, len(self._array), size))
-            return
-        with self._decoder() as decoder:
-            size = min(_BLOCK_VALUES // decoder.channels, 30 * decoder.samplerate)
-            while len(block := decoder.read(size, "float32", always_2d=True)):
-                yield block
+    def _require_short(self, seconds: float) -> None:
+        if seconds > self._most_seconds + _PADDING_SECONDS:
+            raise JaxModelsError(
+                f"{self.name} is too long: the limit is {self._most_seconds:,g} seconds. Split it."
+            )
 
 
 def require_audio_extra() -> None:
-    _library("soundfile")
+    _library("av")
     _library("soxr")
 
 
@@ -133,6 +199,12 @@ def _checked_array(name: str, samples: Any) -> np.ndarray:
             f"{array.dtype} of shape {np.shape(samples)}."
         )
     return array
+
+
+def _cut(whole: _Block) -> Iterator[_Block]:
+    size = _BLOCK_SECONDS * whole.rate
+    for start in range(0, len(whole.samples), size):
+        yield _Block(whole.rate, whole.samples[start : start + size])
 
 
 def _library(name: str) -> ModuleType:

@@ -25,11 +25,15 @@ STORY = (
 )
 
 
+def require_espeak():
+    if shutil.which("espeak-ng") is None:
+        pytest.skip("This needs the program espeak-ng.")
+
+
 @cache
 def spoken(text, voice="en-us"):
     """Samples at RATE."""
-    if shutil.which("espeak-ng") is None:
-        pytest.skip("This needs the program espeak-ng.")
+    require_espeak()
     command = ["espeak-ng", "-v", voice, "-s", "140", "--stdout", text]
     data = subprocess.run(command, capture_output=True, check=True).stdout
     samples, rate = soundfile.read(io.BytesIO(data), dtype="float32")
@@ -40,11 +44,13 @@ def sound(samples):
     return {"array": samples, "sampling_rate": RATE}
 
 
-def encoded(samples, format="WAV", subtype=None, rate=RATE, channels=1):
+def encoded(samples, format="WAV", subtype=None, rate=RATE, channels=1, given_rate=RATE, **options):
     """The bytes of a file."""
-    file, resampled = io.BytesIO(), soxr.resample(samples, RATE, rate)
+    file, resampled = io.BytesIO(), soxr.resample(samples, given_rate, rate)
     frames = np.tile(resampled[:, None], channels)
-    with soundfile.SoundFile(file, "w", rate, channels, subtype, format=format) as writer:
+    with soundfile.SoundFile(
+        file, "w", rate, channels, subtype, format=format, **options
+    ) as writer:
         for start in range(0, len(frames), 1 << 16):  # more overflows the stack of its Ogg encoder
             writer.write(frames[start : start + (1 << 16)])
     return file.getvalue()

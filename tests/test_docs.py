@@ -22,12 +22,13 @@ import pytest
 
 from jaxmodels.cli import main
 from jaxmodels.cli.arguments import parse
+from tests.speech import require_espeak
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 DOWNLOADS = re.compile(
-    r"HuggingFaceTB/|openai-community/|sentence-transformers/|dslim/|ibm-granite/"
+    r"HuggingFaceTB/|openai-community/|sentence-transformers/|dslim/|ibm-granite/|google/|openai/"
 )
 
 
@@ -60,6 +61,8 @@ def without_trailing_spaces(text):
 
 @pytest.mark.parametrize("page", [with_marks(p) for p in PAGES if blocks(p, "python", "console")])
 def test_the_examples_on_a_page_print_what_it_shows(page, tmp_path, monkeypatch):
+    if '"espeak-ng"' in page.read_text():
+        require_espeak()
     monkeypatch.chdir(tmp_path)
     # A command would otherwise change this for the rest of the process.
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)

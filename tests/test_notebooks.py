@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import jaxmodels as jm
+from tests.speech import require_espeak
 
 plt = pytest.importorskip("matplotlib.pyplot")
 
@@ -49,6 +50,9 @@ SMALLER = {
     },
     "12_learning_from_rewards": ONE_LAYER
     | {"rows[:64]": "rows[:2]", "batch_size=4": "batch_size=1"},
+    "13_translating_and_summarizing": ONE_LAYER
+    | {'"facebook/bart-large-cnn"': "name", "rows[:32], rows[32:]": "rows[:1], rows[1:9]"},
+    "14_speech": {'"batch_size": 2': '"batch_size": 1', "town in towns]": "town in towns[:1]]"},
 }
 
 
@@ -60,6 +64,8 @@ def with_few_steps(source):
 def smaller_cells(path):
     cells = json.loads(path.read_text("utf-8"))["cells"]
     sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    if '"espeak-ng"' in sources[0]:
+        require_espeak()
     for old, new in SMALLER.get(path.stem, {}).items():
         assert any(old in source for source in sources), f"{old} is gone. Update SMALLER."
         sources = [source.replace(old, new) for source in sources]

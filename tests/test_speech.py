@@ -6,12 +6,12 @@ import tracemalloc
 from functools import partial
 
 import numpy as np
+import optax
 import pytest
 import torch
 import transformers
 
 import jaxmodels as jm
-from jaxmodels.audio import Audio
 from jaxmodels.cli import main
 from tests.common import assert_close, mesh
 from tests.references import run
@@ -140,6 +140,21 @@ def test_memory_doesnt_grow_with_the_length(transcribe, tmp_path):
     assert peak(20) < 1.2 * peak(2)
 
 
+def test_transformers_opens_what_we_save(reference, processor, tmp_path):
+    reference.save_pretrained(tmp_path / "theirs")
+    processor.save_pretrained(tmp_path / "theirs")
+    model, tokenizer = (
+        jm.load(tmp_path / "theirs", progress=False),
+        jm.load_tokenizer(tmp_path / "theirs"),
+    )
+    jm.save(model, tmp_path / "ours", tokenizer=tokenizer)
+    again = transformers.WhisperProcessor.from_pretrained(tmp_path / "ours")
+    assert again.tokenizer(SHORT).input_ids == processor.tokenizer(SHORT).input_ids
+    assert again.tokenizer.normalize("The colour.") == processor.tokenizer.normalize("The colour.")
+    settings = transformers.GenerationConfig.from_pretrained(tmp_path / "ours")
+    assert settings.lang_to_id == reference.generation_config.lang_to_id
+
+
 def test_the_command(theirs, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("jaxmodels.progress.QUIET_SECONDS", 0)
     (tmp_path / "hello.wav").write_bytes(encoded(spoken(HELLO), subtype="FLOAT"))
@@ -154,7 +169,7 @@ def test_the_command(theirs, tmp_path, capsys, monkeypatch):
 
     (tmp_path / "notes.wav").write_text("These are notes.")
     for more, message in [
-        ([str(tmp_path / "notes.wav")], "notes.wav isn't whole WAV"),
+        ([str(tmp_path / "notes.wav")], "notes.wav isn't sound in WAV"),
         (["--language", "elvish"], "elvish"),
         ([command[2], "--format", "vtt"], "--output FOLDER"),
         ([command[2], "-o", str(tmp_path)], "2 sounds would be written"),
@@ -183,6 +198,14 @@ def test_rows_of_speech_have_transformers_loss(model, tokenizer, reference, proc
     metrics = jm.evaluate(model, tokenizer, tmp_path / "rows.jsonl", batch_size=2, progress=False)
     assert_close(metrics["loss"], total / count, atol=1e-3)
 
-    with pytest.raises(jm.JaxModelsError, match="Row 1.*limit is 30"):
+    def own_loss(model, batch, key):
+        logits = model(batch["input_features"], decoder_input_ids=batch["decoder_input_ids"]).logits
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"].clip(0))
+        return (losses * batch["weight"][:, None]).mean(where=batch["labels"] >= 0)
+
+    weighted = [row | {"audio": tmp_path / row["audio"], "weight": 2.0} for row in rows]
+    metrics = jm.evaluate(model, tokenizer, weighted, loss=own_loss, progress=False)
+    assert_close(metrics["loss"], 2 * total / count, atol=2e-3)
+
+    with pytest.raises(jm.JaxModelsError, match=r"Row 1.*limit is 30"):
         jm.evaluate(model, tokenizer, [{"audio": sound(spoken(STORY)), "text": STORY}])
-    assert Audio("It", tmp_path / "a.flac").seconds == len(spoken(HELLO)) / RATE

@@ -22,12 +22,13 @@ if TYPE_CHECKING:
 # A folder stands for the tokenizer in it, unread.
 SavableTokenizer: TypeAlias = "PreTrainedTokenizerBase | Folder"
 
-_SENTENCEPIECE = ("tokenizer.model", "sentencepiece.bpe.model", "spm.model")
+_SENTENCEPIECE = ("tokenizer.model", "sentencepiece.bpe.model", "spm.model", "spiece.model")
 _VOCABULARIES = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # in transformers' processors, it wins over any other
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     "merges.txt",
+    "normalizer.json",
     "added_tokens.json",
     "special_tokens_map.json",
     "tokenizer_config.json",

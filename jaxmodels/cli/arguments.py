@@ -133,7 +133,12 @@ def _serve(parser: ArgumentParser) -> None:
 def _transcribe(parser: ArgumentParser) -> None:
     _add_running_flags(parser)
     add = parser.add_argument
-    add("texts", nargs="+", metavar="SOUND", help="WAV, FLAC, MP3 or Ogg; - reads standard input")
+    add(
+        "texts",
+        nargs="+",
+        metavar="SOUND",
+        help="WAV, FLAC, MP3, Ogg and more; - is standard input",
+    )
     add("--language", help="that is spoken, as in fr or French (default: detect it)")
     add("--translate", action="store_true", help="write English, whatever is spoken")
     add("--timestamps", action="store_true", help="give each segment its start and end")

@@ -198,8 +198,7 @@ def _generation_options(args: Namespace) -> JsonObject:
     options = {name: value for name, value in vars(args).items() if name in OPTIONS}
     schema = json_flag("--json-schema", args.json_schema, example='{"type": "object"}')
     options["json_schema"] = schema
-    # The checkpoint may have the beams that a length penalty needs.
-    Options.resolve(options | {"length_penalty": None}, {})
+    Options.resolve(options, {})
     return options
 
 

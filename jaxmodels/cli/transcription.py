@@ -9,7 +9,6 @@ from pathlib import PurePath
 from typing import Any, cast
 
 import jaxmodels as jm
-from jaxmodels.audio import AudioSource
 from jaxmodels.cli.loading import ModelLoader
 from jaxmodels.cli.output import for_terminal, say
 from jaxmodels.errors import JaxModelsError
@@ -24,8 +23,7 @@ def transcribe(args: Namespace) -> None:
     targets = _targets(args.output, names, kind)
     if names.count("-") > 1:
         raise JaxModelsError("Standard input holds one sound, so pass - only once.")
-    sounds: list[AudioSource] = [sys.stdin.buffer.read() if name == "-" else name for name in names]
-    open_sounds(sounds)
+    sounds: list[Any] = open_sounds([sys.stdin.buffer if name == "-" else name for name in names])
     shared = "language", "prompt", "temperature", "num_beams", "batch_size"
     options: dict[str, Any] = {name: getattr(args, name) for name in shared} | {
         "task": "translate" if args.translate else None,

@@ -112,17 +112,19 @@ class Dataset:
             batch = packed_batch(rows, size, self.max_row_length)
         elif self.batching.collate is not None:
             batch = self.batching.collate([example for (example,) in rows], size)
-            if "input_ids" not in batch:  # a layout of the objective's own, with no other columns
+            # Without either, it has a layout of the objective's own, with no other columns.
+            if not batch.keys() & {"input_ids", "input_features"}:
                 return batch
         else:
             batch = self._padded_batch([example for (example,) in rows], size, step)
 
+        ids = "input_ids" if "input_ids" in batch else "decoder_input_ids"
         lengths = [
-            {index: len(example["input_ids"]) for index, example in zip(*row, strict=True)}
+            {index: len(example[ids]) for index, example in zip(*row, strict=True)}
             for row in zip(indices, rows, strict=True)
         ]
         others = self.other_columns.batch(
-            lengths, batch["input_ids"].shape, is_packed=self.batching.packing
+            lengths, batch[ids].shape, is_packed=self.batching.packing
         )
         return others | batch | self._images(rows, size)
 

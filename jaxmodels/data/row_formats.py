@@ -69,7 +69,7 @@ _ABOUT_A_SIDE = re.compile(
     r"^(is|has|num)(_|$)|(^|_)(id|model|model_name|score|rating|source|index|type|tag)s?(_\d+)?$"
 )
 _SIMILARITIES = ("score", "scores")  # which say how far a pair belongs together
-_OPTIONAL_KEYS = ("answer_start", "attention_mask", "negative")
+_OPTIONAL_KEYS = ("answer_start", "attention_mask", "negative", "language")
 # Every key that means something to us.
 KEYS = tuple(
     dict.fromkeys(

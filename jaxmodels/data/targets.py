@@ -39,11 +39,14 @@ class TargetExamples(ExampleMaker):
         text = "" if row["text"] == "" else text_of(row, "text")
         settings = self.tokenizer.init_kwargs | vars(self.tokenizer)
         language = row.get("language") or settings.get("language") or tokens.default_language
-        if language is None:
+        task = row.get("task") or settings.get("task") or tokens.default_task
+        tokens.check_task(task)
+        if language is not None:
+            opening = tokens.opening(tokens.language_code(language), task, timestamps=False)
+        elif task == "transcribe":
             opening = [tokens.start, tokens.no_timestamps]
         else:
-            task = settings.get("task") or tokens.default_task
-            opening = tokens.opening(tokens.language_code(language), task, timestamps=False)
+            raise JaxModelsError("needs the 'language' that it is translated from")
         text_ids = self.backend.encode(text, add_special_tokens=False).ids
         ids = [*opening, *text_ids, self.tokenizer.eos_token_id]
         self.was_cut = len(ids) > self.length + 1
@@ -51,7 +54,7 @@ class TargetExamples(ExampleMaker):
 
     @cached_property
     def _speech_tokens(self) -> SpeechTokens:
-        return SpeechTokens(cast(SpeechModel, self.model))
+        return SpeechTokens(cast(SpeechModel, self.model), self.model.generation_config)
 
 
 def target_batch(model: Seq2SeqLM, examples: list[Example], rows: int) -> HostBatch:
@@ -61,7 +64,9 @@ def target_batch(model: Seq2SeqLM, examples: list[Example], rows: int) -> HostBa
         length = min(bucket(max(len(example[name]) for example in examples)), limit)
         return padded_batch([{name: example[name]} for example in examples], rows, length)
 
-    batch = padded("labels", model.config.max_sequence_length)  # the loss shifts these itself
+    limit = model.config.max_sequence_length
+    batch = padded("labels", limit)
+    batch["decoder_input_ids"] = padded("decoder_input_ids", limit)["decoder_input_ids"]
     if not isinstance(model, SpeechModel):
         return batch | padded("input_ids", model.config.max_source_length)
     features = model.preprocess_audio([example["audio"]["source"] for example in examples])

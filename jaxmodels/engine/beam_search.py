@@ -37,7 +37,7 @@ class _Answer(NamedTuple):
 
 
 class BeamSearch(Sequence):
-    """As a sequence it holds only the prompt, and always awaits the token after that."""
+    """As a sequence it has only the prompt, and always awaits the token after that."""
 
     def __init__(
         self,

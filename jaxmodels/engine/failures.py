@@ -65,7 +65,7 @@ class Suspects:
         tried = self.on_trial
         if tried is None:
             return False
-        if is_unfinished(tried) and len(tried.tokens) < self._lengths_to_reach[tried]:
+        if is_unfinished(tried) and len(tried.rows[0].tokens) < self._lengths_to_reach[tried]:
             return False
         self._lengths_to_reach = {
             sequence: length

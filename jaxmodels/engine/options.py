@@ -128,7 +128,7 @@ class Options:
         has_minimum = "min_new_tokens" in (given if "min_length" in given else merged)
         return cls(
             sampling=replace(sampling, min_new_tokens=0) if not has_minimum else sampling,
-            beams=_beams(given, merged, sampling),
+            beams=_beams(merged, sampling),
             rules=TokenRules(
                 no_repeat_ngram_size=merged.get("no_repeat_ngram_size", 0),
                 suppress_tokens=_token_ids("suppress_tokens", merged),
@@ -157,6 +157,11 @@ class Options:
             has_default_eos="eos_token_id" not in given,
             stop_strings=_stop_strings(merged.get("stop_strings", ())),
         )
+
+    def require_beams_for(self, given: OptionValues) -> None:
+        ignored = [name for name in Beams._fields[1:] if given.get(name) is not None]
+        if ignored and self.beams.num_beams == 1:
+            raise JaxModelsError(f"Without num_beams, {' and '.join(ignored)} would be ignored.")
 
     @property
     def ending_ids(self) -> list[int]:
@@ -258,11 +263,9 @@ def _asks_to_sample(given: OptionValues) -> bool:
     return bool(is_asked_for) and given.get("temperature") != 0
 
 
-def _beams(given: OptionValues, merged: OptionValues, sampling: Sampling) -> Beams:
+def _beams(merged: OptionValues, sampling: Sampling) -> Beams:
     beams = Beams(**{name: merged[name] for name in Beams._fields if name in merged})
     if beams.num_beams == 1:
-        if ignored := [name for name in ("length_penalty", "early_stopping") if name in given]:
-            raise JaxModelsError(f"Without num_beams, {' and '.join(ignored)} would be ignored.")
         return beams
     obstacles = [name for name in _NOT_WITH_BEAMS if merged.get(name)]
     if sampling.temperature > 0:

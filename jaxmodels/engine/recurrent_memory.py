@@ -25,11 +25,6 @@ SLOTS_PER_SEQUENCE = 2  # a source and a target, so that every running sequence 
 _GENERATION_PROMPT_TOKENS = 8
 
 
-def state_holders(sequence: Sequence) -> int:
-    """A search keeps its prompt's state beside those of its beams."""
-    return 1 + sequence.max_rows if sequence.is_search else 1
-
-
 class RecurrentMemory(PageMemory):
     """Pages, and `state_slots` slots. A model without attention has pages too, for its ids."""
 
@@ -65,8 +60,8 @@ class RecurrentMemory(PageMemory):
         return self._paged_prefix(sequence, 0)._replace(paged_length=paged_length)
 
     def admit(self, sequence: Sequence, prefix: Prefix, chunk: int, spare: int) -> bool:
-        holders = sum(map(state_holders, [*self._running, sequence]))
-        if holders * SLOTS_PER_SEQUENCE > self.slots.size or self.slots.free < SLOTS_PER_SEQUENCE:
+        rows = sum(each.max_rows for each in (*self._running, sequence))
+        if rows * SLOTS_PER_SEQUENCE > self.slots.size or self.slots.free < SLOTS_PER_SEQUENCE:
             return False
         if not super().admit(sequence, prefix, chunk, spare):
             return False

@@ -33,6 +33,7 @@ from jaxmodels.errors import JaxModelsError, JsonObject, unknown
 from jaxmodels.modeling.causal_lm import CausalLM, context_length, require_language_head
 from jaxmodels.modeling.checks import check_token_ids
 from jaxmodels.modeling.encoder_decoder import Seq2SeqLM
+from jaxmodels.modeling.speech import SpeechModel
 from jaxmodels.text.chat import ChatPrompt
 from jaxmodels.text.decoding import special_tokens
 from jaxmodels.text.tokenizing import encode_after
@@ -120,6 +121,7 @@ class RequestBuilder:
             raise JaxModelsError(
                 "The checkpoint's defaults aren't valid:", error.problems, advice
             ) from None
+        options.require_beams_for(given)
         is_sampling, has_beams = options.sampling.temperature > 0, options.beams.num_beams > 1
         self._require_supported(adapter, is_sampling=is_sampling, has_beams=has_beams)
         for name in TOKEN_LISTS:
@@ -143,6 +145,10 @@ class RequestBuilder:
         options = options.after_prompt(len(tokenized.ids))
         self._require_room(name, len(tokenized.ids), options.max_new_tokens or 1)
         max_new_tokens = options.new_tokens_after(len(tokenized.ids), self.max_length)
+        beams = options.beams.num_beams
+        if beams > 1 and options.max_new_tokens is None and self._cache_tokens is not None:
+            room = (self._cache_tokens - len(tokenized.ids)) // beams
+            max_new_tokens = min(max_new_tokens, max(room, 1))
 
         chat = tokenized.chat
         if chat is None:
@@ -189,7 +195,7 @@ class RequestBuilder:
     def defaults(self, adapter: str | None) -> dict[str, OptionValue]:
         """The options of that adapter, or of the base, where a request doesn't say otherwise."""
         tokenizer_eos = getattr(self.tokenizer_for(adapter), "eos_token_id", None)
-        return default_options(self._settings(adapter), self.model.config.vocab_size, tokenizer_eos)
+        return default_options(self.settings(adapter), self.model.config.vocab_size, tokenizer_eos)
 
     def check_defaults(self) -> None:
         """Refuse now what would fail every request that samples."""
@@ -201,11 +207,13 @@ class RequestBuilder:
         """What an encoder-decoder's answer follows."""
         if refused := [*options.chat, *["prompt_logprobs"] * options.prompt_logprobs]:
             raise JaxModelsError(f"{' and '.join(refused)} can't apply to an encoder's input.")
-        start = self._settings(options.adapter).get("decoder_start_token_id")
+        start = self.settings(options.adapter).get("decoder_start_token_id")
         if start is None:
             start = self.model.config.decoder_start_token_id
         ids = list(options.decoder_input_ids)
-        ids = ids if start in ids else [start, *ids]
+        # A speech model's may come after the text of an earlier window.
+        has_start = start in (ids if isinstance(self.model, SpeechModel) else ids[:1])
+        ids = ids if has_start else [start, *ids]
         check_token_ids("decoder_input_ids", ids, self.model.config.vocab_size)
         return ids
 
@@ -275,10 +283,11 @@ class RequestBuilder:
     ) -> None:
         source = self._source_of_settings(adapter)
         require_supported(
-            self._settings(adapter), is_sampling=is_sampling, has_beams=has_beams, adapter=source
+            self.settings(adapter), is_sampling=is_sampling, has_beams=has_beams, adapter=source
         )
 
-    def _settings(self, adapter: str | None) -> JsonObject:
+    def settings(self, adapter: str | None) -> JsonObject:
+        """The generation config of that adapter, or of the base."""
         source = self._source_of_settings(adapter)
         owner = self.model if source is None else self.adapters[source]
         return generation_settings(self.model.config, owner.generation_config or {})

@@ -7,7 +7,6 @@ from jaxmodels.engine.budget import pool_specs
 from jaxmodels.engine.completion import Update
 from jaxmodels.engine.engine import Engine
 from jaxmodels.engine.options import DEFAULT_NEW_TOKENS
-from jaxmodels.engine.recurrent_memory import state_holders
 from jaxmodels.engine.requests import Request
 from jaxmodels.engine.schedule import StepShapes
 from jaxmodels.engine.sequence import Sequence
@@ -52,9 +51,10 @@ class ResizingEngine(Engine):
         def most(amount: Callable[[Sequence], int]) -> int:
             return sum(nlargest(count, map(amount, self._sequences.values())))
 
-        sequences = most(state_holders)
+        sequences = most(lambda each: each.max_rows)
         # With spare pages for each, without which the scheduler would hold the last one back.
         tokens = most(_expected_length) + 2 * (sequences - 1) * page_size
+        tokens += page_size if sequences > count else 0  # beams each copy their prompt's last
         source_pages = most(lambda each: -(-each.request.prompt.source_length // page_size))
         has_room = tokens <= self._token_capacity and source_pages <= spec.source_pages
         if has_room and sequences <= self._sequence_capacity:

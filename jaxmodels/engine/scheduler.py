@@ -82,6 +82,9 @@ class Scheduler:
         memory = self._memory_of(search)
         for beam, parent in parents.items():
             memory.share(parent, beam)
+        if parents and not search.beams:  # they take over what the prompt has
+            memory.drop(search)
+            search.computed = search.prompt_length
         for beam in search.beams:
             memory.drop(beam)
             beam.pending = 0  # so that whatever a queued step offers for it is ignored
@@ -259,7 +262,7 @@ class Scheduler:
         """Start a waiting sequence on the best replica that has room. Returns whether one had."""
         if sequence.pending:  # it was preempted, and the host has yet to read its newest token
             return False
-        if len(self.running) >= self.batch_size:
+        if len(self.running) >= self.batch_size or sequence in self.too_large:
             return False
         loads = Counter(other.replica for other in self.running)
         max_load = self.batch_size / len(self.memories)

@@ -1,4 +1,4 @@
-"""T5's position bias (Raffel et al., 2020): a learned score for each head and distance."""
+"""A relative position bias (Raffel et al., 2020): a learned score for each head and distance."""
 
 import math
 

@@ -43,7 +43,7 @@ class Spectrogram:
         samples = np.zeros(0, np.float32)
         margin, shortest = self.size // 2, self.window * self.hop
         has_begun = False
-        for block in blocks:
+        for block in _joined(blocks, shortest // 3):
             samples = np.concatenate([samples, block])
             if not has_begun and len(samples) >= shortest:
                 samples, has_begun = np.pad(samples, (margin, 0), "reflect"), True
@@ -80,6 +80,17 @@ class Spectrogram:
             weights = np.interp(hertz[bins], [low, middle, high], [0, 2 / (high - low), 0])
             filters.append((bins, weights.astype(np.float32)))
         return filters
+
+
+def _joined(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Blocks of at least `size` samples, but for the last, since each takes its time."""
+    held: list[np.ndarray] = []
+    for block in blocks:
+        held.append(block)
+        if sum(map(len, held)) >= size:
+            yield np.concatenate(held)
+            held = []
+    yield from held
 
 
 def may_have_speech(levels: Frames) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxmodels.audio import Audio, AudioSource
-from jaxmodels.errors import JaxModelsError, is_int, unknown
+from jaxmodels.errors import JaxModelsError, Json, is_int, unknown
 from jaxmodels.modeling.checks import as_array
 from jaxmodels.modeling.encoder_decoder import EncoderDecoder, TargetTokens
 from jaxmodels.modeling.encoder_decoder_config import EncoderDecoderConfig
@@ -19,6 +19,7 @@ from jaxmodels.modeling.inputs import Inputs
 from jaxmodels.modeling.spectrogram import Spectrogram
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"  # which since transformers 5 holds the other
 FRAMES_PER_TOKEN = 2  # of the encoder
 TASKS = ("transcribe", "translate")
 
@@ -47,7 +48,7 @@ class SpeechModel(EncoderDecoder[S]):
     """Its source is always a whole window of the spectrogram."""
 
     main_input_name = "input_features"
-    side_file_names = (PREPROCESSOR_CONFIG,)
+    side_file_names = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 
     @property
     def language_codes(self) -> Mapping[str, str]:
@@ -56,14 +57,16 @@ class SpeechModel(EncoderDecoder[S]):
 
     @property
     def spectrogram(self) -> Spectrogram:
-        """As its preprocessor_config.json describes it."""
-        stated = self.side_files.get(PREPROCESSOR_CONFIG)
+        """As its feature extractor's settings describe it."""
+        processor = self.side_files.get(PROCESSOR_CONFIG)
+        stated = processor.get("feature_extractor") if isinstance(processor, Mapping) else None
+        stated = stated or self.side_files.get(PREPROCESSOR_CONFIG)
         settings = stated if isinstance(stated, Mapping) else {}
         keys = {"rate": "sampling_rate", "size": "n_fft", "hop": "hop_length"}
         values = {name: settings[key] for name, key in keys.items() if key in settings}
         if settings.get("dither") or not all(is_int(value, 1) for value in values.values()):
             raise JaxModelsError(
-                f"{PREPROCESSOR_CONFIG} must have no dither, and positive whole numbers for "
+                "The feature extractor must have no dither, and positive whole numbers for "
                 f"{', '.join(keys.values())}."
             )
         window = FRAMES_PER_TOKEN * self.config.max_source_length
@@ -98,8 +101,7 @@ class SpeechTokens:
     only English have no language and no task. Every id after `no_timestamps` is a timestamp.
     """
 
-    def __init__(self, model: SpeechModel) -> None:
-        settings = model.generation_config
+    def __init__(self, model: SpeechModel, settings: Mapping[str, Json]) -> None:
         if not is_int(settings.get("no_timestamps_token_id"), 1):
             raise JaxModelsError(
                 "This speech model's generation_config.json has no no_timestamps_token_id. Copy "

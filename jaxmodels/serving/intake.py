@@ -136,6 +136,10 @@ class Intake:
             prompts = [await self._chat_request(body, adapter)]
         else:
             prompts = await asyncio.to_thread(self._completion_requests, body, adapter)
+        if body.n > 1 and prompts[0].options.beams.num_beams > 1:
+            raise ApiError(
+                "Every beam search would give the same. Sample, with a temperature.", "n"
+            )
         async with AsyncExitStack() as stack:
             constraint = await self._constraint(prompts[0], stack)
             choices = (request for request in prompts for _ in range(body.n))

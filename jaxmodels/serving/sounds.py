@@ -41,6 +41,6 @@ class SoundService:
 
     def decoded(self, data: bytes) -> Audio:
         audio = Audio("It", data, MAX_SECONDS)
-        for _ in audio.blocks(audio.rate):
+        for _ in audio.blocks(16000):
             pass
         return audio

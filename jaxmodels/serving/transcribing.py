@@ -68,7 +68,7 @@ async def transcribed(
 ) -> Transcription:
     """The sound is decoded on the event loop's threads, between the requests for its windows."""
     with blaming("file"):
-        listener = Listener(listening, audio)
+        listener = await asyncio.to_thread(Listener, listening, audio)
         request = await asyncio.to_thread(listener.advance)
         while request is not None:
             salted = replace(request, cache_salt=cache_salt)

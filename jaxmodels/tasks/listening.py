@@ -58,7 +58,7 @@ class Listening:
         adapter: str | None = None,
     ) -> None:
         model = require_speech_model(builder.model)
-        settings = model.generation_config
+        settings = builder.settings(adapter)
         if not isinstance(timestamps, bool):
             raise JaxModelsError(f"timestamps must be True or False, not {timestamps!r}.")
         if settings.get("condition_on_prev_tokens"):
@@ -70,7 +70,7 @@ class Listening:
         self.tokenizer = tokenizer
         self.spectrogram = model.spectrogram
         self.source_length = model.config.max_source_length
-        self.tokens = SpeechTokens(model)
+        self.tokens = SpeechTokens(model, settings)
         self.timestamps = timestamps
         language = language or self.tokens.default_language
         self.language = None if language is None else self.tokens.language_code(language)
@@ -163,9 +163,10 @@ class _Piece(NamedTuple):
 
 
 class Listener:
-    """The progress through one sound.
+    """The progress through one sound. Making one reads all of it, so a broken file shows at once.
 
     Attributes:
+        duration: In seconds.
         result: None until `advance` has no more requests.
         seconds_done: How much of the sound has been transcribed.
     """
@@ -176,6 +177,8 @@ class Listener:
         self._listening = listening
         self._audio = audio
         self._language = listening.language
+        # Features are relative to the loudest level of the whole sound, so it is read twice.
+        self._loudest, self.duration = self._survey()
         self._steps = self._run()
 
     def advance(self, completion: Completion | None = None) -> Request | None:
@@ -187,8 +190,7 @@ class Listener:
 
     def _run(self) -> Generator[Request, Completion, None]:
         listening, spectrogram = self._listening, self._listening.spectrogram
-        # Features are relative to the loudest level of the whole sound, so it is read twice.
-        loudest, duration = self._survey()
+        duration = self.duration
         frames = int(duration * spectrogram.frames_per_second + 1e-6)
         is_timed = listening.timestamps or frames > spectrogram.window
         blocks = spectrogram.levels(self._audio.blocks(spectrogram.rate))
@@ -201,12 +203,12 @@ class Listener:
             levels = ahead[: spectrogram.window]
             step = length = min(spectrogram.window, frames - position)
             if may_have_speech(levels[:length]):
-                features = np.ascontiguousarray(spectrogram.features(levels, loudest))
+                features = np.ascontiguousarray(spectrogram.features(levels, self._loudest))
                 window = EncoderInput.of(features, listening.source_length)
                 reading, no_speech = yield from self._read(window, is_timed)
                 if reading is not None:
                     pieces, step = _pieces(reading.ids, listening.tokens.first_timestamp, length)
-                    segments += self._segments(pieces, position, duration, reading, no_speech)
+                    segments += self._segments(pieces, position, reading, no_speech)
             ahead = ahead[step:]
             position += step
             self.seconds_done = min(position / spectrogram.frames_per_second, duration)
@@ -220,7 +222,7 @@ class Listener:
         )
 
     def _survey(self) -> tuple[float, float]:
-        """The loudest level, and the true duration. A broken file shows now, before any work."""
+        """The loudest level, and the duration."""
         spectrogram, sizes = self._listening.spectrogram, []
 
         def counted() -> Iterator[np.ndarray]:
@@ -260,13 +262,12 @@ class Listener:
         self,
         pieces: list[_Piece],
         position: int,
-        duration: float,
         reading: _Reading,
         no_speech: float,
     ) -> Iterator[Segment]:
         def seconds(frames: int) -> float:
             return min(
-                (position + frames) / self._listening.spectrogram.frames_per_second, duration
+                (position + frames) / self._listening.spectrogram.frames_per_second, self.duration
             )
 
         for piece in pieces:

@@ -117,6 +117,8 @@ def _score_targets(
     """The pairs are tokenized as the rows that the model would be trained on."""
     size = _DEFAULT_PAIRS * model.layout.shards("batch") if batch_size is None else batch_size
     require_int("batch_size", size, 1)
+    if max_length is not None:
+        require_int("max_length", max_length, 4)
     maker = TargetExamples(model, tokenizer, max_length)
     keys = FORMATS[maker.formats[0]]
 

@@ -1,5 +1,6 @@
 """`jm.transcribe`: the speech in some sounds, which share one engine."""
 
+import io
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -42,8 +43,9 @@ def transcribe(
     Args:
         model: A speech model, from `jm.load`.
         tokenizer: From `jm.load_tokenizer`.
-        sounds: One or several. Each is the path or the bytes of a WAV, FLAC, MP3 or Ogg file, at
-            any rate and with any channels, or a dict with `array` and `sampling_rate`.
+        sounds: One or several. Each is a file, as a path, as bytes or open, or a dict with `array`
+            and `sampling_rate`. WAV, FLAC, MP3, Ogg, AIFF, M4A, MP4 and WebM are read, at any rate
+            and with any channels.
         language: The one that is spoken, as in "fr" or "French". By default, the generation
             config's, or else it is detected from each sound's first speech.
         task: "transcribe", or "translate" for English text from any language.
@@ -74,19 +76,24 @@ def transcribe(
         return []
     listeners = [Listener(listening, audio) for audio in audios]
     engine = _engine(model, len(audios), batch_size, listening.attempts[0].beams.num_beams)
-    total = round(sum(audio.seconds for audio in audios))
+    total = round(sum(listener.duration for listener in listeners))
     with progress_bar("Transcribing", total, progress, unit=" s") as bar:
         _run(engine, listeners, lambda seconds: bar.update(min(round(seconds), total) - bar.n))
     return [cast(Transcription, listener.result) for listener in listeners]
 
 
 def open_sounds(sounds: AudioSource | Iterable[AudioSource]) -> list[Audio]:
-    """Every header is checked, so that a bad file shows before any work."""
-    if isinstance(sounds, str | os.PathLike | bytes | Mapping) or hasattr(sounds, "ndim"):
+    """Each is checked and measured."""
+    if isinstance(sounds, str | os.PathLike | bytes | Mapping | io.IOBase) or hasattr(
+        sounds, "ndim"
+    ):
         return [Audio("The sound", cast(AudioSource, sounds))]
     if not isinstance(sounds, Iterable):
         raise JaxModelsError(f"Expected a sound or a list of them, not a {type(sounds).__name__}.")
-    return [Audio(f"Sound {number}", source) for number, source in enumerate(sounds, 1)]
+    return [
+        source if isinstance(source, Audio) else Audio(f"Sound {number}", source)
+        for number, source in enumerate(sounds, 1)
+    ]
 
 
 def _engine(model: CausalLM, sounds: int, batch_size: int | None, beams: int) -> Engine:

@@ -112,7 +112,7 @@ def test_by_default_the_model_writes_the_text_and_what_harms_most_gets_eight_bit
     with torch.no_grad():  # attention then decides the result, and the feed-forward hardly counts
         for layer in reference.model.layers:
             layer.mlp.down_proj.weight *= 0.01
-    reference.generation_config.no_repeat_ngram_size = 2  # which the engine would refuse
+    reference.generation_config.bad_words_ids = [[5]]  # which the engine would refuse
     reference.save_pretrained(base)
     jm.export(base, out := tmp_path / "out", quantize="int4", dtype="float16")
     assert jm.load(out, abstract=True).dtype == "float16"

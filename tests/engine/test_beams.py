@@ -99,6 +99,8 @@ def test_a_generation_config_is_followed_whole():
         (answer,), (score,) = generated(reference, prompt)
         assert result.token_ids == answer
         assert_close(result.beam_score, score)
+    (shorter,) = generator.generate(prompts[0], length_penalty=-1.0)
+    assert [shorter.token_ids] == generated(reference, prompts[0], length_penalty=-1.0)[0]
     # A method that the caller asks for replaces the checkpoint's.
     (sampled,) = generator.generate(prompts[0], top_k=1)
     assert [sampled.token_ids] == generated(reference, prompts[0], num_beams=1)[0]
@@ -138,6 +140,7 @@ def test_a_search_that_outgrows_the_whole_cache_ends_alone(llama):
     engine = jm.Engine(llama, cache_tokens=64)
     with pytest.raises(jm.JaxModelsError, match="beams may need 85 tokens"):
         engine.add(PROMPTS[0], num_beams=4, max_new_tokens=20)
+    engine._recover_from_error = pytest.fail
     search = engine.add(PROMPTS[0], num_beams=8, max_new_tokens=4)
     plain = engine.add(PROMPTS[0], max_new_tokens=4)
     results = finish(engine)

@@ -114,7 +114,7 @@ def test_an_adapter_chats_with_the_template_and_the_eos_that_were_saved_with_it(
 
 @pytest.mark.parametrize(
     "settings",
-    [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"suppress_tokens": [5]}, {"min_length": 9}],
+    [{"bad_words_ids": [[5]]}, {"penalty_alpha": 0.6}, {"num_beams": 2, "num_beam_groups": 2}],
     ids=str,
 )
 def test_a_setting_that_cannot_be_followed_is_refused(base, settings):
@@ -128,19 +128,21 @@ def test_a_setting_that_cannot_be_followed_is_refused(base, settings):
 def test_the_flag_that_the_refusal_names_lets_the_command_generate(tmp_path, capsys):
     tiny(**TALKER).save_pretrained(tmp_path)
     (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
-    edit_json(tmp_path / "generation_config.json", num_beams=4, max_new_tokens=5)
+    edit_json(tmp_path / "generation_config.json", penalty_alpha=0.6, max_new_tokens=5)
     command = ["generate", str(tmp_path), "Hi", "--raw", "--json", "--dtype", "float32"]
     with pytest.raises(SystemExit):
         main(command)
-    assert """--generation-config '{"num_beams": null}'""" in capsys.readouterr().err
-    main([*command, "--generation-config", '{"num_beams": null}'])
+    assert """--generation-config '{"penalty_alpha": null}'""" in capsys.readouterr().err
+    main([*command, "--generation-config", '{"penalty_alpha": null}'])
     expected = greedy(tiny(**TALKER), tokenizer.encode("Hi"), 5)
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected
 
 
 def test_a_refusal_of_an_adapters_setting_names_the_file_that_has_it(base, tmp_path):
     saved_adapter(tmp_path, base)
-    (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
+    (tmp_path / "generation_config.json").write_text('{"penalty_alpha": 0.6}')
     generator = jm.Generator(jm.load(base), adapters={"tuned": tmp_path})
-    with pytest.raises(jm.JaxModelsError, match=r"'tuned' sets num_beams=4.*adapter's folder"):
+    with pytest.raises(
+        jm.JaxModelsError, match=r"'tuned' sets penalty_alpha=0.6.*adapter's folder"
+    ):
         generator.generate([PROMPT], adapter="tuned")

@@ -55,7 +55,7 @@ def test_greedy_tokens_and_their_logprobs(family, where, options):
 def test_a_long_decoder_prompt_without_native_kernels(monkeypatch):
     monkeypatch.setenv("JAXMODELS_NATIVE_KERNELS", "0")
     reference, (prompt,) = tiny("t5", num_heads=5), prompts_for("t5", [40])
-    given = [0, *range(4, 90)]
+    given = [0, *range(4, 90), 0]
     generator = jm.Generator(jm.load(reference, progress=False))
     (result,) = generator.generate(
         [prompt], decoder_input_ids=given[1:], max_new_tokens=5, logprobs=True

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.registry import registered_classes
 from jaxmodels.models.gpt_oss import GptOssForCausalLM
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
@@ -14,7 +15,11 @@ from jaxmodels.planning import programs
 from tests.marks import exhaustive
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::DeprecationWarning")]
-DECODERS = [cls for cls in registered_classes() if issubclass(cls, jm.CausalLM)]
+DECODERS = [
+    cls
+    for cls in registered_classes()
+    if issubclass(cls, jm.CausalLM) and not issubclass(cls, EncoderDecoder)
+]
 
 
 def kernels_in(program):

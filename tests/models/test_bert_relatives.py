@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 import jaxmodels as jm
 from jaxmodels.modeling.registry import model_class
-from jaxmodels.models.mpnet import relative_buckets
 from tests.common import BERT_SIZES, assert_close, edit_json, mesh, token_ids
 from tests.marks import exhaustive, slow, sweep
 from tests.references import randomized, run, with_weights_of
@@ -120,7 +119,9 @@ def test_left_padding_does_not_change_the_class(family):
 def test_relative_buckets_are_transformers_at_every_distance():
     offsets = np.arange(-600, 600)
     theirs = transformers.models.mpnet.modeling_mpnet.MPNetEncoder.relative_position_bucket
-    np.testing.assert_array_equal(relative_buckets(offsets), theirs(torch.tensor(offsets)))
+    bias = jm.load(build("MPNet")).base_model.relative_attention_bias
+    expected = bias.weight[...][theirs(torch.tensor(offsets)).numpy()].T
+    np.testing.assert_array_equal(bias(np.array([[600]]), 1200)[0, :, 0], expected)
 
 
 @pytest.mark.parametrize("family", [exhaustive("Roberta"), slow("MPNet")])

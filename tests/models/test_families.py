@@ -26,6 +26,7 @@ from safetensors.torch import load_file
 import jaxmodels as jm
 import tests.tutorial  # noqa: F401  # users' classes keep the same contract
 from jaxmodels.engine.schedule import StepShapes
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.registry import registered
 from jaxmodels.modeling.tasks import SequenceClassification
 from jaxmodels.sharding.memory import device_bytes
@@ -157,6 +158,7 @@ def one_of_each_family(keys, turn):
 
 
 KEYS = [(t, n) for t, names in sorted(registered().items()) if not is_composite(t) for n in names]
+KEYS = [key for key in KEYS if not issubclass(class_of(key), EncoderDecoder)]  # see their own file
 CLASSES = [key for key in KEYS if has_a_reference(*key)]
 ONLY_OURS = sorted({*map(class_of, KEYS)} - {*map(class_of, CLASSES)}, key=lambda cls: cls.__name__)
 WITH_A_LANGUAGE_HEAD = [key for key in CLASSES if issubclass(class_of(key), jm.CausalLM)]
@@ -508,7 +510,7 @@ MAY_NAME = {
 
 def test_no_source_file_outside_models_names_a_family():
     package = Path(jm.__file__).parent
-    stems = {re.match(r"gpt.?\w|[a-z]+", model_type)[0] for model_type in registered()}
+    stems = {re.match(r"gpt.?\w|m?t5|[a-z]+", model_type)[0] for model_type in registered()}
     names = "|".join(stem.replace("_", ".?") for stem in stems - {"mamba", "smollm", "xlm"})
     family = re.compile(rf"(?<![a-z])({names})(?!3[\"']|_config\.json)", re.IGNORECASE)
     strays = []

@@ -36,10 +36,9 @@ def test_the_audio_routes():
         assert "parque" not in create(spanish, "translations", extra_body={"language": "es"}).text
         assert create(("a.wav", encoded(np.zeros(RATE, "f")))).text == ""
 
-        hours = encoded(np.zeros(RATE, "f"), "FLAC", rate=1000)
-        hours = hours[:22] + (5 * 3600 * 1000).to_bytes(4) + hours[26:]  # its stated length
+        hours = encoded(np.zeros(5 * 3600 * 1000, "f"), "FLAC", rate=1000, given_rate=1000)
         for options, message in [
-            ({"file": ("a.wav", b"not a sound")}, "file: It isn't whole WAV"),
+            ({"file": ("a.wav", b"not a sound")}, "file: It isn't sound in WAV"),
             ({"file": ("a.flac", hours)}, "limit is 14,400"),
             ({"language": "elvish"}, "elvish"),
             ({"timestamp_granularities": ["word"]}, "doesn't support it"),
@@ -72,6 +71,7 @@ def test_completions_follow_the_checkpoints_beams(tmp_path):
         for path, body, message in [
             ("/v1/completions", {"prompt": "a", "echo": True}, "doesn't follow its prompt"),
             ("/v1/completions", {"prompt": "a", "stop": "b"}, "num_beams=1"),
+            ("/v1/completions", {"prompt": "a", "n": 2}, "would give the same"),
             ("/v1/embeddings", {"input": "a"}, "encoder-decoder"),
         ]:
             status, error = server.send(path, body)

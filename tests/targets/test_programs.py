@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 import jaxmodels as jm
+from jaxmodels.modeling.encoder_decoder import EncoderDecoder
 from jaxmodels.modeling.registry import registered_classes
 from jaxmodels.modeling.storage import WeightStorage
 from jaxmodels.models.mixtral import MixtralConfig, MixtralForCausalLM
@@ -274,10 +275,24 @@ def test_a_prefill_needs_no_more_memory_for_more_layers(devices):
 
 
 @pytest.mark.parametrize(
-    "cls", [cls for cls in registered_classes() if cls.task], ids=lambda c: c.__name__
+    "cls",
+    [cls for cls in registered_classes() if cls.task and not issubclass(cls, EncoderDecoder)],
+    ids=lambda c: c.__name__,
 )
 def test_every_family_compiles(devices, cls):
     model = placed(devices, cls, cls.config_class().with_layers(1), tp=3, dp=2)
     jm.analyze(model, programs.token_ids(model, 2, 129)).assert_no_gathered_weights()
     if isinstance(model, jm.CausalLM):
         analyze(programs.decode_step(model, 2, 64)).assert_no_gathered_weights()
+
+
+@pytest.mark.parametrize("cls", [jm.T5ForConditionalGeneration, jm.WhisperForConditionalGeneration])
+def test_an_encoder_decoders_programs_compile(devices, cls):
+    config = cls.config_class(encoder_layers=1, num_hidden_layers=1)
+    model = placed(devices, cls, config, tp=2, dp=2)
+    for program in (
+        programs.chunked_prefill(model, 4, 256),
+        programs.engine_step(model, (4, 1), 4, 256),
+        programs.train_step(model, 4, 256),
+    ):
+        analyze(program).assert_no_gathered_weights()

@@ -1,5 +1,8 @@
 """Reading sound, its spectrogram, the rules for timestamps, and subtitles."""
 
+import io
+import os
+from threading import Thread
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -63,6 +66,25 @@ def test_each_format_gives_the_sound_back(options):
     assert_close(samples[2000:-2000], rising[2000:-2000], atol=0.05)
 
 
+def test_files_that_misstate_their_length_are_read_whole(tmp_path):
+    ten = np.r_[NOISE[:RATE], 0 * NOISE[: 9 * RATE]]
+    mp3 = encoded(ten, "MP3", rate=44100, bitrate_mode="VARIABLE", compression_level=0.5)
+    wav, flac, ogg = encoded(ten), encoded(ten, "FLAC"), encoded(ten, "OGG")
+    tag = b"ID3\x03\0\0\0\0\x10\0" + bytes(2048)
+    for data, seconds in [
+        (mp3[mp3.index(mp3[:2], 100) :], 10),  # without the frame that counts the others
+        (tag + mp3 + tag + mp3, 20),
+        (ogg + encoded(ten, "OGG"), 20),
+        (wav[:40] + bytes(4) + wav[44:], 10),  # as a recorder that was cut off leaves it
+        (flac[:22] + bytes(4) + flac[26:], 10),  # as written to a pipe
+    ]:
+        assert abs(len(read(data)) / RATE - seconds) < 0.15
+
+    os.mkfifo(pipe := tmp_path / "pipe")
+    Thread(target=pipe.write_bytes, args=[wav]).start()
+    assert len(read(pipe)) == len(read(io.BytesIO(wav))) == len(ten)
+
+
 def test_channels_are_averaged_and_resampled_across_blocks(tmp_path):
     def tone(rate):
         return 0.4 * np.sin(2 * np.pi * 440 * np.arange(20 * rate) / rate)
@@ -79,9 +101,9 @@ def test_channels_are_averaged_and_resampled_across_blocks(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"", "isn't whole WAV"),
-        (b"\0\0\0 ftypM4A " + bytes(100), "ffmpeg"),
-        (encoded(NOISE[:50_000], "FLAC")[:30_000], "isn't whole WAV"),
+        (b"", "isn't sound in WAV"),
+        (b"#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:9,\na.mp3\n", "isn't sound in WAV"),
+        (encoded(NOISE, "FLAC")[:2000] + NOISE.tobytes(), "damaged"),
         ("no such file.wav", "No such file"),
         (".", "Is a directory"),
         (NOISE, "sampling_rate"),

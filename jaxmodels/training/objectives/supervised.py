@@ -16,7 +16,7 @@ from flax import struct
 
 from jaxmodels.checkpoints.migrations import RunRules
 from jaxmodels.data.causal import CausalExamples
-from jaxmodels.data.dataset import Batching
+from jaxmodels.data.dataset import Batching, Collate
 from jaxmodels.data.encoders import EncoderExamples
 from jaxmodels.data.examples import ExampleMaker
 from jaxmodels.data.targets import TargetExamples, target_batch
@@ -69,6 +69,9 @@ class Supervised(Objective):
             return replace(requested, collate=partial(target_batch, model))
         can_be_binary = self.allows_binary_labels and may_be_binary(model)
         return replace(requested, binary_labels=can_be_binary and _all_labels_are_binary(tokens))
+
+    def collate_for_own_loss(self, model: Model) -> Collate | None:
+        return partial(target_batch, model) if isinstance(model, Seq2SeqLM) else None
 
     def check_batch(self, model: Model, batch: Batch) -> Batch:
         """Shapes are always checked, and values where they are on the host."""
