@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import tracemalloc
 from functools import partial
 
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 import jaxmodels as jm
+from jaxmodels import progress
 from jaxmodels.cli import main
 from tests.common import assert_close, mesh
 from tests.references import run
@@ -140,13 +142,7 @@ def test_memory_doesnt_grow_with_the_length(transcribe, tmp_path):
     assert peak(20) < 1.2 * peak(2)
 
 
-def test_transformers_opens_what_we_save(reference, processor, tmp_path):
-    reference.save_pretrained(tmp_path / "theirs")
-    processor.save_pretrained(tmp_path / "theirs")
-    model, tokenizer = (
-        jm.load(tmp_path / "theirs", progress=False),
-        jm.load_tokenizer(tmp_path / "theirs"),
-    )
+def test_transformers_opens_what_we_save(model, tokenizer, reference, processor, tmp_path):
     jm.save(model, tmp_path / "ours", tokenizer=tokenizer)
     again = transformers.WhisperProcessor.from_pretrained(tmp_path / "ours")
     assert again.tokenizer(SHORT).input_ids == processor.tokenizer(SHORT).input_ids
@@ -156,7 +152,9 @@ def test_transformers_opens_what_we_save(reference, processor, tmp_path):
 
 
 def test_the_command(theirs, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("jaxmodels.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    hub_bars = sys.modules[progress.tqdm.__module__]
+    monkeypatch.setattr(hub_bars, "HF_HUB_DISABLE_PROGRESS_BARS", False)
     (tmp_path / "hello.wav").write_bytes(encoded(spoken(HELLO), subtype="FLOAT"))
     command = ["transcribe", WHISPER, str(tmp_path / "hello.wav"), "--dtype=float32"]
     main([*command, "--json"])
@@ -201,7 +199,7 @@ def test_rows_of_speech_have_transformers_loss(model, tokenizer, reference, proc
     def own_loss(model, batch, key):
         logits = model(batch["input_features"], decoder_input_ids=batch["decoder_input_ids"]).logits
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"].clip(0))
-        return (losses * batch["weight"][:, None]).mean(where=batch["labels"] >= 0)
+        return losses * batch["weight"][:, None], batch["labels"] >= 0
 
     weighted = [row | {"audio": tmp_path / row["audio"], "weight": 2.0} for row in rows]
     metrics = jm.evaluate(model, tokenizer, weighted, loss=own_loss, progress=False)

@@ -77,7 +77,7 @@ def transcribe(
     listeners = [Listener(listening, audio) for audio in audios]
     engine = _engine(model, len(audios), batch_size, listening.attempts[0].beams.num_beams)
     total = round(sum(listener.duration for listener in listeners))
-    with progress_bar("Transcribing", total, progress, unit=" s") as bar:
+    with progress_bar("Transcribing", total, progress, unit=" seconds") as bar:
         _run(engine, listeners, lambda seconds: bar.update(min(round(seconds), total) - bar.n))
     return [cast(Transcription, listener.result) for listener in listeners]
 

@@ -57,12 +57,10 @@ def test_a_long_decoder_prompt_without_native_kernels(monkeypatch):
     reference, (prompt,) = tiny("t5", num_heads=5), prompts_for("t5", [40])
     given = [0, *range(4, 90), 0]
     generator = jm.Generator(jm.load(reference, progress=False))
-    (result,) = generator.generate(
-        [prompt], decoder_input_ids=given[1:], max_new_tokens=5, logprobs=True
-    )
-    assert [result.token_ids] == generated(
-        reference, prompt, decoder_input_ids=torch.tensor([given]), max_new_tokens=5
-    )[0]
+    options = {"max_new_tokens": 5, "min_new_tokens": 5}
+    (result,) = generator.generate([prompt], decoder_input_ids=given[1:], logprobs=True, **options)
+    expected, _ = generated(reference, prompt, decoder_input_ids=torch.tensor([given]), **options)
+    assert [result.token_ids] == expected
     target = np.array([given + result.token_ids[:-1]])
     logprobs = run(reference, prompt[None], decoder_input_ids=target).logits[0, -5:].log_softmax(-1)
     assert_close(result.logprobs, logprobs[range(5), result.token_ids])
