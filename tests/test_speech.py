@@ -65,13 +65,15 @@ def theirs(reference, processor):
     return transcribe
 
 
-def test_logits_on_a_mesh(reference, processor):
+def test_logits_on_a_mesh(reference, processor, record_property):
     features = processor(spoken(SHORT), sampling_rate=RATE).input_features
     target = np.array([processor.tokenizer(SHORT).input_ids])
     model = jm.load(WHISPER, mesh=mesh(tp=4), progress=False)
     assert_close(model.preprocess_audio([sound(spoken(SHORT))]), features)
-    expected = run(reference, features, decoder_input_ids=target).logits
-    assert_close(model(features, decoder_input_ids=target).logits, expected, atol=1e-3)
+    expected = run(reference, features, decoder_input_ids=target).logits.numpy()
+    logits = model(features, decoder_input_ids=target).logits
+    record_property("max_error", float(abs(logits - expected).max()))
+    assert_close(logits, expected, atol=1e-3)
 
 
 def test_short_and_long_sounds_in_one_batch(transcribe, theirs):

@@ -30,12 +30,14 @@ def both(name, **options):
 @pytest.mark.parametrize(
     ("name", "tp"), [(FLAN, 4), exhaustive("google-t5/t5-small", 1), exhaustive(CNN, 1)]
 )
-def test_logits_and_greedy_tokens(name, tp):
+def test_logits_and_greedy_tokens(name, tp, record_property):
     (model, reference), tokenizer = both(name, mesh=mesh(tp=tp)), jm.load_tokenizer(name)
     inputs = dict(tokenizer(PROMPTS, padding=True, return_tensors="np"))
     labels = tokenizer(TARGETS, padding=True, return_tensors="pt").input_ids
     inputs["decoder_input_ids"] = reference.prepare_decoder_input_ids_from_labels(labels).numpy()
-    assert_close(model(**inputs).logits, run(reference, **inputs).logits, atol=1e-3)
+    logits, expected = model(**inputs).logits, run(reference, **inputs).logits.numpy()
+    record_property("max_error", float(abs(logits - expected).max()))
+    assert_close(logits, expected, atol=1e-3)
 
     options = {"num_beams": 1, "max_new_tokens": 60}
     results = jm.Generator(model, tokenizer).generate(PROMPTS, **options)
