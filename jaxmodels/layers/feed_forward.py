@@ -39,28 +39,17 @@ def activate(name: str, x: jax.Array) -> jax.Array:
 
 
 class _Sublayer(nnx.Module):
-    """What both kinds do with their `inner` values."""
+    """What both kinds do with their `inner` values.
+
+    Each has its public methods itself, since `nnx.capture` doesn't see inherited ones.
+    """
 
     down_proj: Linear
     dropout: Dropout | None = None
 
-    @jax.named_scope("feed_forward")
-    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
-        """The result is in `dtype`, or else in that of `x`."""
-        inner = self._drop(self.inner(x))
-        return (
-            self.down_proj(inner)
-            if dtype is None or dtype == x.dtype
-            else self.down_proj(inner, dtype)
-        )
-
-    @jax.named_scope("feed_forward")
-    def partial(self, x: Hidden) -> PartialSum:
-        """The result before its all-reduce, as in `Attention.partial`."""
-        return self.down_proj.partial(self._drop(self.inner(x)))
-
-    def inner(self, x: Hidden) -> Inner:
-        raise NotImplementedError
+    def _down(self, inner: Inner, dtype: DTypeLike | None) -> Hidden:
+        inner = self._drop(inner)
+        return self.down_proj(inner) if dtype is None else self.down_proj(inner, dtype)
 
     def _drop(self, inner: Inner) -> Inner:
         if self.dropout is None or not self.dropout.is_on:
@@ -92,6 +81,16 @@ class FeedForward(_Sublayer):
             self.dropout = Dropout(dropout)
         self.activation = activation
 
+    @jax.named_scope("feed_forward")
+    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
+        """The result is in `dtype`, or else in that of `x`."""
+        return self._down(self.inner(x), None if dtype == x.dtype else dtype)
+
+    @jax.named_scope("feed_forward")
+    def partial(self, x: Hidden) -> PartialSum:
+        """The result before its all-reduce, as in `Attention.partial`."""
+        return self.down_proj.partial(self._drop(self.inner(x)))
+
     def inner(self, x: Hidden) -> Inner:
         """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
         return activate(self.activation, self.up_proj(x))
@@ -121,6 +120,16 @@ class GatedFeedForward(_Sublayer):
         self.dropout = Dropout(dropout) if dropout else None
         self.activation = activation
         self.layout = make.layout
+
+    @jax.named_scope("feed_forward")
+    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
+        """The result is in `dtype`, or else in that of `x`."""
+        return self._down(self.inner(x), None if dtype == x.dtype else dtype)
+
+    @jax.named_scope("feed_forward")
+    def partial(self, x: Hidden) -> PartialSum:
+        """The result before its all-reduce, as in `Attention.partial`."""
+        return self.down_proj.partial(self._drop(self.inner(x)))
 
     def inner(self, x: Hidden) -> Inner:
         """The input of `down_proj`. An override must act on each channel alone, and keep zeros."""
