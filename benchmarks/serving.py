@@ -1,6 +1,6 @@
-"""Serving SmolLM2-135M: 64 uneven requests from 16 clients, each of which waits for its answer.
+"""Serving a Llama: 64 uneven requests from 16 clients, each of which waits for its answer.
 
-    python -m benchmarks.serving [--weights int8] [--llama-server PATH]
+    python -m benchmarks.serving [--model NAME] [--weights int8] [--llama-server PATH]
 
 Every side gets the same token ids, and must write the same number of tokens greedily. Each has a
 process of its own, and they take turns. Questions differ between rounds, so that only the system
@@ -183,6 +183,7 @@ def first_token_times(engines, folder, weights, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument(
         "--weights", default="float32", choices=["float32", "bfloat16", "int8", "int4"]
     )
@@ -192,10 +193,8 @@ def main():
     args = parser.parse_args()
     from huggingface_hub import snapshot_download
 
-    folder, weights = (
-        snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]),
-        args.weights,
-    )
+    folder = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"])
+    weights = args.weights
     with ExitStack() as stack:
         processes = {}
 
