@@ -26,6 +26,7 @@ AS_USERS_RUN = {"hardware", "targets", "test_docs", "test_installed", "test_smol
 if find_spec("torch") is None:  # as on the newest Python, where the rest run against the wheel
     needs_dev_extra = re.compile(
         r"^(import (torch|pyarrow|openai|jsonschema)|from tests(\.| import )\w*reference"
+        r"|from tests(\.| import )(encoder_decoders|speech)"
         r"|from tests\.kernels import|from tests\.text\.published)",
         re.MULTILINE,
     )
