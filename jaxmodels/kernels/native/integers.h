@@ -98,7 +98,11 @@ struct ByteProduct {
 
   static INLINE Bytes add(Bytes sums, Bytes codes, int32_t inputs) {
     Bytes x = SIMD(set1_epi32)(inputs);
-    if (BITS == 4) return SIMD(add_epi16)(sums, SIMD(maddubs_epi16)(codes, x));
+    if (BITS == 4) {
+      // With the intrinsic, GCC 12 puts off adding until the products no longer fit in registers.
+      asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(SIMD(maddubs_epi16)(codes, x)));
+      return sums;
+    }
     Bytes twos = SIMD(maddubs_epi16)(SIMD(abs_epi8)(codes), with_signs_of(x, codes));
     return SIMD(add_epi32)(sums, in_words(twos));
   }
