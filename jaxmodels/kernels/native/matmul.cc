@@ -8,32 +8,38 @@ namespace {
 
 constexpr int PLAIN_TASKS = 8;  // for each thread, so that one which starts late still gets a share
 
-// It reads the weights in the order in which they are stored, which memory serves fastest.
+// One row times `4 * quarter` outputs' weights. Memory serves a few long streams fastest, so each
+// quarter is read as one. The CPU foresees those, and prefetching them would only slow it down.
 template <typename Input, typename Weight>
-INLINE Floats products(const Input* x, const Weight* w, int size) {
+void one_row_products(const Input* x, const Weight* w, int inputs, int quarter, float* y) {
   using D = Dot<Input>;
-  constexpr int AHEAD = 2048;  // bytes
-  Floats sums[2] = {};
-  for (int at = 0; at < size; at += 2 * D::STEP) {
-    UNROLLED for (int i = 0; i < 2; i++) {
-      ask_for((uintptr_t)(w + at + i * D::STEP) + AHEAD);
-      sums[i] = D::add(sums[i], D::read(x + at + i * D::STEP), D::read(w + at + i * D::STEP));
+  size_t stream_gap = size_t(quarter) * inputs;
+  for (int output = 0; output < quarter; output++, w += inputs) {
+    Floats sums[2][4] = {};
+    for (int at = 0; at < inputs; at += 2 * D::STEP) {
+      UNROLLED for (int stream = 0; stream < 4; stream++) {
+        UNROLLED for (int i = 0; i < 2; i++) {
+          auto weights = D::read(w + stream * stream_gap + at + i * D::STEP);
+          sums[i][stream] = D::add(sums[i][stream], D::read(x + at + i * D::STEP), weights);
+        }
+      }
+    }
+    UNROLLED for (int stream = 0; stream < 4; stream++) sums[0][stream] += sums[1][stream];
+    FourFloats results = totals(sums[0]);
+    UNROLLED for (int stream = 0; stream < 4; stream++) {
+      y[stream * quarter + output] = results[stream];
     }
   }
-  return sums[0] + sums[1];
 }
 
 // For a matrix of (outputs, inputs).
 template <typename Input, typename Weight>
 void plain_band(const Rows<Input>& rows, const Weight* matrix, int inputs, int begin, int end) {
   if (rows.x.size() == 1 && inputs % (2 * Dot<Input>::STEP) == 0) {
-    for (; begin + 4 <= end; begin += 4) {
-      Floats sums[4];
-      UNROLLED for (int i = 0; i < 4; i++) {
-        sums[i] = products(rows.x[0], matrix + size_t(begin + i) * inputs, inputs);
-      }
-      store(rows.y[0] + begin, totals(sums));
-    }
+    int quarter = (end - begin) / 4;
+    const Weight* w = matrix + size_t(begin) * inputs;
+    one_row_products(rows.x[0], w, inputs, quarter, rows.y[0] + begin);
+    begin += 4 * quarter;
   }
   int count = rows.x.size(), passes = ceil_div(count, TILE_ROWS);
   // With many rows, a tile of them stays in the nearest cache while several outputs pass by.
